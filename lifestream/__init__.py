@@ -1,0 +1,1 @@
+"""Linear features that depend least on the state."""

@@ -1,0 +1,1 @@
+"""The mathematics of LIFE: arrays in, frozen values out."""

@@ -1,0 +1,42 @@
+"""Rows in memory, as the readers produce them and the store keeps them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+
+@dataclass(frozen=True)
+class Labels:
+    """A column of text: row `i` holds `names[codes[i]]`."""
+
+    codes: NDArray[np.int32]
+    names: tuple[str, ...]
+
+    def __getitem__(self, rows: Any) -> Labels:
+        return Labels(self.codes[rows], self.names)
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Consecutive rows of one table. All its batches have the same parts and types."""
+
+    features: NDArray[np.floating[Any]]
+    """(rows, features), finite, in float16, float32 or float64."""
+    state: Labels | None = None
+    target: Labels | NDArray[np.float64] | None = None
+    """Classes, or numbers of shape (rows, targets)."""
+    time: NDArray[Any] | None = None
+    """`datetime64[ns]` in UTC, or int64 or float64 where the time column holds plain numbers."""
+    sequence: Labels | None = None
+    carried: pa.Table | None = None
+    """Columns that the caller asked to pass through untouched. They are never stored."""
+
+    def __len__(self) -> int:
+        return len(self.features)

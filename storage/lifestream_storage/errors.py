@@ -1,0 +1,25 @@
+"""What can go wrong with files and stores, sorted by who can mend it."""
+
+
+class InputError(ValueError):
+    """A file or an option is wrong. Trying again will not help; the message says what will."""
+
+
+class StoreError(Exception):
+    """The store cannot be read or written."""
+
+
+class DamagedStoreError(StoreError):
+    """A committed file is missing, or is not what was written."""
+
+    def __init__(self, key: str, problem: str) -> None:
+        super().__init__(key, problem)
+        self.key = key
+        self.problem = problem
+
+    def __str__(self) -> str:
+        return f"The store is damaged: {self.key} {self.problem}."
+
+
+class ConflictError(StoreError):
+    """Another process changed what this one was working from. Starting again is safe."""
