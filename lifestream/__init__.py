@@ -1,1 +1,29 @@
-"""Linear features that depend least on the state."""
+"""Linear features that depend least on the state, from data larger than memory."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from lifestream.core.errors import DataError, LifestreamWarning
+    from lifestream.estimators.hmm import NonparametricHMM
+    from lifestream.estimators.life import LIFE
+
+__all__ = ["LIFE", "DataError", "LifestreamWarning", "NonparametricHMM"]
+
+# Imported on first use, so that the command line starts without scikit-learn or Dask.
+_HOMES = {
+    "LIFE": "lifestream.estimators.life",
+    "DataError": "lifestream.core.errors",
+    "LifestreamWarning": "lifestream.core.errors",
+    "NonparametricHMM": "lifestream.estimators.hmm",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'lifestream' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return sorted(__all__)

@@ -1,0 +1,33 @@
+"""Array types and the few matrix routines that everything shares."""
+
+from __future__ import annotations
+
+from dataclasses import field
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array: TypeAlias = NDArray[np.float64]
+Rows: TypeAlias = NDArray[Any]
+"""Data as users hold it: (rows, features), of any real type."""
+
+EPS = float(np.finfo(np.float64).eps)
+
+
+def axes(*dims: str, **options: Any) -> Any:
+    """A dataclass field that holds an array. A store keeps it under these dimension names."""
+    return field(metadata={"dims": dims}, repr=False, **options)
+
+
+def symmetric(matrix: Array) -> Array:
+    return (matrix + matrix.T) / 2
+
+
+def inverse_root(matrix: Array) -> Array:
+    """The symmetric `matrix^-½`. Raises `LinAlgError` unless `matrix` is positive definite."""
+    values, vectors = np.linalg.eigh(matrix)
+    if values[0] <= len(values) * EPS * values[-1]:
+        raise np.linalg.LinAlgError("the matrix is not positive definite")
+    half = vectors * values**-0.25
+    return half @ half.T

@@ -1,0 +1,218 @@
+"""The moments kernel: centred blocks through BLAS, accumulated in float64."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lifestream.core.arrays import EPS, Array, Rows
+from lifestream.core.errors import DataError
+from lifestream.core.moments import Moments
+from lifestream.core.sample import Sample, capacity, row_keys
+from lifestream.core.states import Summary
+
+Product = Literal["float32", "float64"]
+
+# Long enough to hide the features² work that follows each product; short enough that a float32
+# sum loses little, and that the centred block is still in cache when BLAS reads it.
+BLOCK_ROWS = 4096
+
+
+@dataclass(frozen=True)
+class Coded:
+    """A column of text: row `i` holds `names[codes[i]]`."""
+
+    codes: NDArray[Any]
+    names: Sequence[str]
+
+
+Target = Coded | Array | None
+"""Classes, numbers of shape (rows, targets), or nothing."""
+
+
+def input_eps(dtype: np.dtype[Any]) -> float:
+    return max(float(np.finfo(dtype).eps), EPS) if dtype.kind == "f" else EPS
+
+
+def summarise(
+    X: Rows, states: Coded, target: Target = None, product: Product = "float64"
+) -> dict[str, Summary]:
+    """The summary of each state among these rows."""
+    summariser = Summariser(product)
+    summariser.add(X, states, target)
+    return dict(summariser.finish())
+
+
+class Summariser:
+    """Running summaries of several states, fed with blocks of rows.
+
+    Parameters
+    ----------
+    product
+        The type in which each block's product is formed.
+    only
+        The states to summarise. Rows of other states are skipped.
+    prefilter
+        A (columns, features) basis onto which rows are projected first.
+    """
+
+    def __init__(
+        self,
+        product: Product,
+        only: Collection[str] | None = None,
+        prefilter: Array | None = None,
+    ) -> None:
+        self._scratch = _Scratch(np.dtype(product))
+        self._only = only
+        self._prefilter = prefilter
+        self._running: dict[str, _Running] = {}
+        self._seen: dict[str, int] = {}
+
+    def start_shard(self, seen: Mapping[str, int]) -> None:
+        """The next rows are from another shard, after `seen` rows of each state in it."""
+        self._seen = dict(seen)
+
+    def add(self, X: Rows, states: Coded, target: Target = None) -> None:
+        for name, rows in _rows_by_state(states):
+            if self._only is not None and name not in self._only:
+                continue
+            if name not in self._running:
+                self._running[name] = _Running(self._scratch)
+            running = self._running[name]
+            running.input_eps = max(running.input_eps, input_eps(X.dtype))
+            for start in range(0, len(rows), BLOCK_ROWS):
+                picked = rows[start : start + BLOCK_ROWS]
+                first, last = picked[0], picked[-1]
+                where = slice(first, last + 1) if last - first + 1 == len(picked) else picked
+                block, seen = X[where], self._seen.get(name, 0)
+                keys = row_keys(block[:, 0], seen)
+                self._seen[name] = seen + len(block)
+                if self._prefilter is not None:
+                    block = block @ self._prefilter
+                if isinstance(target, Coded):
+                    running.add(block, keys, Coded(target.codes[where], target.names))
+                else:
+                    running.add(block, keys, None if target is None else target[where])
+
+    def finish(self) -> Iterator[tuple[str, Summary]]:
+        """Each state's summary in turn. Its running sums are released as it goes."""
+        for name in sorted(self._running):
+            yield name, self._running.pop(name).finish()
+
+
+def _rows_by_state(states: Coded) -> Iterator[tuple[str, Any]]:
+    codes = states.codes
+    if not len(codes):
+        return
+    if codes.min() == codes.max():
+        yield states.names[codes[0]], range(len(codes))
+        return
+    # NumPy's stable sort is a radix sort only for keys of 16 bits.
+    order = np.argsort(codes.astype(np.uint16) if len(states.names) < 2**16 else codes, stable=True)
+    counts = np.bincount(codes)
+    ends = np.cumsum(counts)
+    for code in np.flatnonzero(counts):
+        yield states.names[code], order[ends[code] - counts[code] : ends[code]]
+
+
+class _Scratch:
+    """Buffers that every block reuses, since fresh memory costs as much as the centring."""
+
+    def __init__(self, dtype: np.dtype[Any]) -> None:
+        self.dtype = dtype
+        self._block = self._product = np.empty((0, 0), dtype)
+
+    def buffers(self, rows: int, width: int) -> tuple[Rows, Rows]:
+        if self._block.shape[1] != width:
+            self._block = np.empty((BLOCK_ROWS, width), self.dtype)
+            self._product = np.empty((width, width), self.dtype)
+        return self._block[:rows], self._product
+
+
+class _Running:
+    """One state's sums about a fixed shift, which is the mean of some of its first rows."""
+
+    def __init__(self, scratch: _Scratch) -> None:
+        self.input_eps = EPS
+        self._scratch = scratch
+        self._counts: dict[str | None, int] = {}
+        self._sums: dict[str | None, Array] = {}
+        self._candidates: list[Sample] = []
+        self._bar = np.iinfo(np.uint64).max
+
+    def add(self, X: Rows, keys: NDArray[np.uint64], target: Target) -> None:
+        n, m = X.shape
+        numbers = target if isinstance(target, np.ndarray) else np.empty((n, 0))
+        centred, product = self._scratch.buffers(n, m + numbers.shape[1])
+        with np.errstate(invalid="ignore", over="ignore"):  # `finish` reports these
+            if not self._counts:
+                some = slice(None, None, max(n // 128, 1))
+                wide_enough = np.result_type(X.dtype, centred.dtype)
+                self._shift = X[some].mean(axis=0, dtype=np.float64).astype(wide_enough)
+                self._target_shift = numbers[some].mean(axis=0)
+                self._products = np.zeros(product.shape)
+            np.subtract(X, self._shift, out=centred[:, :m], casting="same_kind")
+            centred[:, m:] = numbers - self._target_shift
+            self._products += np.matmul(centred.T, centred, out=product)
+            for cell, count, sums in _cell_sums(centred, target):
+                self._counts[cell] = self._counts.get(cell, 0) + count
+                self._sums[cell] = self._sums.get(cell, 0.0) + sums.astype(np.float64)
+        self._offer(X, keys, target)
+
+    def _offer(self, X: Rows, keys: NDArray[np.uint64], target: Target) -> None:
+        limit = capacity(X.shape[1])
+        if len(keys) > limit:
+            self._bar = min(self._bar, int(np.partition(keys, limit - 1)[limit - 1]))
+        rows = np.flatnonzero(keys <= self._bar)
+        if not len(rows):
+            return
+        labels = numbers = None
+        if isinstance(target, Coded):
+            labels = np.array(target.names, dtype=object)[target.codes[rows]]
+        elif target is not None:
+            numbers = target[rows]
+        self._candidates.append(Sample(keys[rows], X[rows], labels, numbers))
+        if sum(map(len, self._candidates)) > 2 * limit:
+            self._candidates = [Sample.merge(self._candidates)]
+            self._bar = int(self._candidates[0].keys[-1])
+
+    def finish(self) -> Summary:
+        if not np.isfinite(self._products.diagonal()).all():
+            raise DataError(
+                "The rows hold NaN, infinity, or values too large to square in "
+                f"{self._scratch.dtype}."
+            )
+        cells = sorted(self._counts, key=str)
+        counts = np.array([self._counts[cell] for cell in cells], dtype=float)
+        offsets = np.array([self._sums[cell] for cell in cells]) / counts[:, None]
+        between = offsets * np.sqrt(counts)[:, None]
+        self._products -= np.dot(between.T, between)
+        moments = Moments(
+            counts,
+            np.concatenate([self._shift, self._target_shift]) + offsets,
+            self._products,
+            tuple(cell for cell in cells if cell is not None),
+            len(self._target_shift),
+            input_eps(self._scratch.dtype),
+            self.input_eps,
+        )
+        return Summary(moments, Sample.merge(self._candidates))
+
+
+def _cell_sums(block: Rows, target: Target) -> Iterator[tuple[str | None, int, Rows]]:
+    n = len(block)
+    if not isinstance(target, Coded):
+        yield None, n, np.ones(n, block.dtype) @ block
+        return
+    from scipy.sparse import csc_array
+
+    counts = np.bincount(target.codes)
+    present = np.flatnonzero(counts)
+    cells = (np.cumsum(counts > 0) - 1)[target.codes]
+    sums = csc_array((np.ones(n, block.dtype), cells, np.arange(n + 1))) @ block
+    for code, row in zip(present, sums, strict=True):
+        yield target.names[code], int(counts[code]), row

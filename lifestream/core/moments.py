@@ -1,0 +1,120 @@
+"""Mergeable moments: all that LIFE needs to know about a set of rows."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from lifestream.core.arrays import EPS, Array, axes
+from lifestream.core.errors import DataError
+
+
+@dataclass(frozen=True, eq=False)
+class Moments:
+    """Counts, means and centred cross-products, in float64.
+
+    There is one cell per class, or a single cell where there are no classes. Numeric targets
+    are the last `n_targets` variables, after the features. One scatter matrix serves all cells,
+    so a thousand classes cost little more than one.
+    """
+
+    counts: Array = axes("cell")
+    means: Array = axes("cell", "variable")
+    scatter: Array = axes("variable", "variable_2")
+    """`Σ (v − m)(v − m)ᵀ` over rows, where `m` is the mean of the row's own cell."""
+    classes: tuple[str, ...] = ()
+    """The name of each cell, sorted."""
+    n_targets: int = 0
+    product_eps: float = EPS
+    """The machine epsilon of the coarsest products behind `scatter`."""
+    input_eps: float = EPS
+    """The machine epsilon of the coarsest rows."""
+
+    @classmethod
+    def empty(cls, n_features: int) -> Moments:
+        """The moments of no rows: the identity of `+`."""
+        return cls(np.zeros(1), np.zeros((1, n_features)), np.zeros((n_features, n_features)))
+
+    @property
+    def count(self) -> float:
+        return float(self.counts.sum())
+
+    @property
+    def n_features(self) -> int:
+        return self.means.shape[1] - self.n_targets
+
+    @property
+    def labelled(self) -> bool:
+        return bool(self.classes or self.n_targets)
+
+    @property
+    def mean(self) -> Array:
+        """The mean of every variable, over all cells."""
+        return self.means[0] + self.counts @ (self.means - self.means[0]) / self.count
+
+    @property
+    def covariance(self) -> Array:
+        """The total covariance of every variable, divided by the row count."""
+        return self.without_classes().scatter / self.count
+
+    def without_classes(self) -> Moments:
+        if not self.classes:
+            return self
+        mean = self.mean
+        between = (self.means - mean) * np.sqrt(self.counts)[:, None]
+        scatter = self.scatter + between.T @ between
+        return replace(
+            self, counts=np.array([self.count]), means=mean[None], scatter=scatter, classes=()
+        )
+
+    def marginal(self) -> Moments:
+        """The moments of the features alone, as if no target had been given."""
+        whole, m = self.without_classes(), self.n_features
+        return replace(whole, means=whole.means[:, :m], scatter=whole.scatter[:m, :m], n_targets=0)
+
+    def weighted(self, total: float) -> Moments:
+        """The same distribution, counted as `total` rows."""
+        factor = total / self.count
+        return replace(self, counts=self.counts * factor, scatter=self.scatter * factor)
+
+    def __add__(self, other: Moments) -> Moments:
+        """The moments of both sets of rows. If only one has targets, the result has none."""
+        if self.n_features != other.n_features:
+            raise DataError(
+                f"Moments of {self.n_features} and of {other.n_features} features cannot be merged."
+            )
+        if not self.count or not other.count:
+            return self if self.count else other
+        if self.labelled != other.labelled:
+            return self.marginal() + other.marginal()
+        if self.n_targets != other.n_targets:
+            raise DataError("Moments with different kinds of target cannot be merged.")
+
+        classes = tuple(sorted({*self.classes, *other.classes}))
+        (counts_a, means_a), (counts_b, means_b) = self._cells(classes), other._cells(classes)
+        counts = counts_a + counts_b
+        step = means_b - means_a
+        # Chan, Golub and LeVeque's update, once per cell.
+        between = step * np.sqrt(counts_a * counts_b / counts)[:, None]
+        scatter = np.dot(between.T, between)
+        scatter += self.scatter
+        scatter += other.scatter
+        return Moments(
+            counts,
+            means_a + step * (counts_b / counts)[:, None],
+            scatter,
+            classes,
+            self.n_targets,
+            max(self.product_eps, other.product_eps),
+            max(self.input_eps, other.input_eps),
+        )
+
+    def _cells(self, classes: tuple[str, ...]) -> tuple[Array, Array]:
+        if classes == self.classes:
+            return self.counts, self.means
+        position = {name: i for i, name in enumerate(classes)}
+        mine = [position[name] for name in self.classes]
+        counts, means = np.zeros(len(classes)), np.zeros((len(classes), self.means.shape[1]))
+        counts[mine], means[mine] = self.counts, self.means
+        return counts, means

@@ -1,0 +1,61 @@
+"""When the float32 product, which is twice as fast, is accurate enough."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, Literal
+
+import numpy as np
+
+from lifestream.core.arrays import Rows
+from lifestream.core.errors import DataError
+from lifestream.core.kernel import Product, input_eps
+from lifestream.core.subspace import product_tolerance
+
+Precision = Literal["auto", "float32", "float64"]
+
+MIN_FEATURES = 256
+"""Narrower products are bound by memory more than by arithmetic."""
+MIN_ROWS_PER_FEATURE = 32
+"""With fewer rows, the pilot costs as much as float32 saves."""
+MARGIN = 30
+"""How far above float32's rounding error every real eigenvalue must stand."""
+
+
+def choose_product(
+    precision: Precision, dtype: np.dtype[Any], shape: tuple[int, int], pilot: Callable[[int], Rows]
+) -> Product:
+    """The type for the products of rows of this `dtype` and `shape`.
+
+    `pilot(n)` gives about `n` rows from all over the data. It is called only if needed.
+    """
+    if precision not in ("auto", "float32", "float64"):
+        raise DataError(f"precision must be 'auto', 'float32' or 'float64', not {precision!r}.")
+    if precision != "auto":
+        return precision
+    rows, width = shape
+    if not np.can_cast(dtype, np.float32) or width < MIN_FEATURES:
+        return "float64"
+    if rows < MIN_ROWS_PER_FEATURE * width:
+        return "float64"
+    return "float32" if _well_conditioned(pilot(3 * width)) else "float64"
+
+
+def _well_conditioned(rows: Rows) -> bool:
+    """Whether each direction of the pilot is either plainly null or plainly real in float32."""
+    n, width = rows.shape
+    if n < 2 * width or not np.isfinite(rows).all():
+        return False
+    mean = rows.mean(axis=0, dtype=np.float64)
+    centred = rows - mean
+    covariance = centred.T @ centred / n
+    live = np.flatnonzero(covariance.diagonal() > 0)
+    variance = covariance.diagonal()[live]
+    if not len(live) or variance.max() > 1e20 or variance.min() < 1e-20:
+        return False
+    scale = np.sqrt(variance)
+    values = np.linalg.eigvalsh(covariance[np.ix_(live, live)] / scale / scale[:, None])
+    quantisation = input_eps(rows.dtype) ** 2 * np.mean(1 + mean[live] ** 2 / variance)
+    null = quantisation + product_tolerance(0, values[-1], width)
+    real = MARGIN * product_tolerance(input_eps(np.dtype("float32")), values[-1], width)
+    return not np.any((values > null) & (values < real))

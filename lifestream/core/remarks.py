@@ -1,0 +1,52 @@
+"""What a user should know about a fit, in plain words."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from lifestream.core.errors import listed
+from lifestream.core.model import Model
+
+CONFOUNDED = 0.3
+
+
+def remarks(model: Model, columns: Sequence[str]) -> list[str]:
+    found = [*_null_directions(model, columns)]
+    cells = max(len(model.pool.embedder.classes), 1)
+    needed = model.pool.rank + cells
+    if small := [s for s, n in zip(model.states, model.rows, strict=True) if n < needed]:
+        found.append(
+            f"Too few rows for a covariance of {model.pool.rank} directions, so shrunk towards "
+            f"the pool: {listed(small)}."
+        )
+    if model.pool.ridge.shape[1]:
+        found.append(
+            f"The target predicts {model.pool.ridge.shape[1]} direction(s) without noise. They "
+            "are kept, with a small ridge; check that the target has not leaked into the features."
+        )
+    if model.confounding > CONFOUNDED:
+        found.append(
+            f"The target is confounded with the state, which explains {model.confounding:.0%} of "
+            "its variation. What is removed as state dependence may be signal."
+        )
+    if not model.independent and model.settings.n_components == "auto":
+        found.append(
+            "No direction is state-independent: all lie above the noise floor. "
+            f"k = {model.k} is where dependence grows most."
+        )
+    return found
+
+
+def _null_directions(model: Model, columns: Sequence[str]) -> list[str]:
+    null = model.null
+    if model.prefilter is not None:
+        return []
+    found = []
+    if null.constant:
+        found.append(f"Dropped as constant: {listed(columns[i] for i in null.constant)}.")
+    if null.directions:
+        found.append(
+            f"Dropped {null.directions} null direction(s), from duplicate or collinear columns "
+            f"among {listed(columns[i] for i in null.collinear)}."
+        )
+    return found

@@ -1,0 +1,70 @@
+"""A bounded sample of a state's rows that does not depend on the order of arrival.
+
+Every row gets a pseudo-random key, and the rows with the smallest keys are the sample. Merging
+two samples therefore gives the sample of all their rows, in whatever order they are merged.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lifestream.core.arrays import Rows, axes
+
+
+def capacity(n_features: int) -> int:
+    """How many rows are kept of each state: about half a million values."""
+    return min(max(2**19 // n_features, 512), 4096)
+
+
+def row_keys(first_column: Rows, start: int) -> NDArray[np.uint64]:
+    """Keys for consecutive rows of one state in one shard, the first being its row `start`.
+
+    The position is hashed with the value, so that repeated rows are drawn independently.
+    """
+    keys = first_column.astype(np.float64).view(np.uint64)
+    keys += np.arange(start + 1, start + 1 + len(keys), dtype=np.uint64) * 0x9E3779B97F4A7C15
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):  # SplitMix64
+        keys ^= keys >> shift
+        keys *= factor
+    return keys
+
+
+@dataclass(frozen=True, eq=False)
+class Sample:
+    """Rows in ascending order of key, so that any prefix is a random sample too."""
+
+    keys: NDArray[np.uint64] = axes("sample")
+    features: Rows = axes("sample", "feature")
+    labels: NDArray[Any] | None = axes("sample", default=None)
+    """The class of each row, as Python strings."""
+    targets: NDArray[np.float64] | None = axes("sample", "target", default=None)
+
+    def __len__(self) -> int:
+        return len(self.keys)
+
+    def __getitem__(self, rows: Any) -> Sample:
+        return Sample(*(None if part is None else part[rows] for part in self._parts))
+
+    def __add__(self, other: Sample) -> Sample:
+        return Sample.merge([self, other])
+
+    @staticmethod
+    def merge(samples: list[Sample]) -> Sample:
+        """The sample of all these rows. Targets survive only if every row has them."""
+        parts: list[Any] = [
+            None if any(part is None for part in same) else np.concatenate(same)
+            for same in zip(*(sample._parts for sample in samples), strict=True)
+        ]
+        joined = Sample(*parts)
+        order = np.argsort(joined.keys)
+        if np.any(np.diff(joined.keys[order]) == 0):
+            order = np.lexsort((joined.features.sum(axis=1, dtype=np.float64), joined.keys))
+        return joined[order[: capacity(joined.features.shape[1])]]
+
+    @property
+    def _parts(self) -> tuple[Any, ...]:
+        return self.keys, self.features, self.labels, self.targets

@@ -1,0 +1,125 @@
+"""The reducer: three passes over the states, then one small eigenproblem."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from functools import partial
+
+import numpy as np
+
+from lifestream.algebra import Embedding, ratio
+from lifestream.core.arrays import Array, inverse_root, symmetric
+from lifestream.core.errors import DataError, listed
+from lifestream.core.model import Model
+from lifestream.core.pool import Pool, pool_states
+from lifestream.core.selection import count_independent, kurtosis, noise_floor, widest_gap
+from lifestream.core.settings import Settings
+from lifestream.core.states import States, Summary
+from lifestream.core.subspace import find_subspace
+from lifestream.core.survey import survey
+
+
+def solve(states: States, settings: Settings) -> Model:
+    """Fit LIFE. Memory holds a few features² matrices, however many states there are."""
+    rows = states.rows
+    if len(rows) < 2:
+        found = f"there is only one state, {listed(rows)}" if rows else "there are no rows"
+        raise DataError(f"LIFE compares states and needs at least two, but {found}.")
+    priors = settings.state_priors(rows)
+    overview = survey(states, priors, settings.conditional)
+    subspace = find_subspace(overview.total, settings.rank)
+    rank = subspace.basis.shape[1]
+    if settings.n_components != "auto" and settings.n_components > rank:
+        raise DataError(
+            f"Cannot keep {settings.n_components} features: the data has only {rank} "
+            f"directions{' within the rank asked for' if settings.rank == rank else ' that vary'}."
+        )
+    pool = pool_states(states, priors, overview, subspace, settings.shrinkage)
+
+    D, kappa, singular = states.total(partial(_term, pool, priors), samples=True)
+    if singular:
+        raise DataError(
+            f"Some direction does not vary within {listed(sorted(singular))} (too few rows, or a "
+            "column that is constant there), so its dependence is infinite. "
+            "Use shrinkage 'auto' or above 0, or a lower rank."
+        )
+    if settings.method == "paper":
+        eigenvalues, eigenvectors = _literal_spectrum(states, pool, priors)
+    else:
+        eigenvalues, eigenvectors = np.linalg.eigh(symmetric(D))
+
+    floor = noise_floor(pool, priors, rows, overview.support, kappa)
+    independent = min(count_independent(eigenvalues, floor), rank)
+    if settings.n_components == "auto":
+        k = independent or min(widest_gap(eigenvalues), rank)
+    else:
+        k = int(settings.n_components)
+    return Model(
+        settings=settings,
+        pool=pool,
+        k=k,
+        independent=independent,
+        dependence=max(float(np.trace(D) - rank) / 2, 0.0),
+        noise_floor=floor,
+        kurtosis=kappa,
+        confounding=overview.confounding,
+        null=subspace.null,
+        states=tuple(rows),
+        priors=np.array(list(priors.values())),
+        rows=np.array(list(rows.values()), dtype=float),
+        eigenvalues=eigenvalues,
+        eigenvectors=eigenvectors * _signs(pool.whitener.T @ eigenvectors),
+    )
+
+
+def ratio_block(state: Embedding, root: Array) -> Array:
+    """`Dₗ = H′ₗ^-½ (I + G′ₗG′ₗᵀ) H′ₗ^-½`, given a standardised state and `root = H′ₗ^-½`."""
+    shifts = root @ state.G
+    return root @ root.T + np.dot(shifts, shifts.T)
+
+
+def _term(
+    pool: Pool, priors: Mapping[str, float], name: str, summary: Summary
+) -> tuple[Array | float, float, list[str]]:
+    state, p = pool.standardise(summary.moments), priors[name]
+    try:
+        root = inverse_root(state.H)
+    except np.linalg.LinAlgError:
+        return 0.0, 0.0, [name]
+    # A variance this far below the pool's is rounding error, even where it is the only one.
+    if root.diagonal().max() ** -2 < pool.rank * summary.moments.product_eps * 1e-2:
+        return 0.0, 0.0, [name]
+    return p * ratio_block(state, root), p * kurtosis(pool, summary, root), []
+
+
+def _literal_spectrum(
+    states: States, pool: Pool, priors: Mapping[str, float]
+) -> tuple[Array, Array]:
+    """The eigenvectors of `R` as the paper forms it, in the data's own units."""
+    # Symmetric roots commute with rotations, so any orthonormal basis of the features will do.
+    _, triangle = np.linalg.qr(pool.whitener.T)
+    unwhiten = np.linalg.inv(triangle.T)
+    R = states.total(partial(_literal_term, pool, priors, unwhiten))
+    eigenvalues, eigenvectors = np.linalg.eigh(symmetric(R))
+    return eigenvalues, unwhiten.T @ eigenvectors[: pool.rank]
+
+
+def _literal_term(
+    pool: Pool, priors: Mapping[str, float], unwhiten: Array, name: str, summary: Summary
+) -> Array:
+    state = pool.standardise(summary.moments)
+    own = Embedding(unwhiten @ state.H @ unwhiten.T, unwhiten @ state.G)
+    pooled = Embedding(unwhiten @ unwhiten.T, np.zeros_like(own.G))
+    try:
+        return priors[name] * ratio(pooled, own).matrix
+    except np.linalg.LinAlgError:
+        raise DataError(
+            "The features' scales differ too much for the paper's method, which works in the "
+            "data's own units. Standardise them, or give a lower rank."
+        ) from None
+
+
+def _signs(directions: Array) -> Array:
+    """Each direction's largest weight is made positive, so that equal fits look equal."""
+    largest = np.argmax(np.abs(directions), axis=0)
+    return np.where(directions[largest, np.arange(len(largest))] < 0, -1.0, 1.0)

@@ -1,0 +1,70 @@
+"""Summaries of states, and the one way in which the mathematics visits many of them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from functools import reduce
+from typing import Any, Protocol, TypeVar
+
+from lifestream.core.moments import Moments
+from lifestream.core.sample import Sample
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, eq=False)
+class Summary:
+    """What is kept of a set of rows. There is no sample where only moments were shared."""
+
+    moments: Moments
+    sample: Sample | None = None
+
+    def __add__(self, other: Summary) -> Summary:
+        samples = [s for s in (self.sample, other.sample) if s is not None]
+        moments = self.moments + other.moments
+        sample = Sample.merge(samples) if samples else None
+        return Summary(moments, sample)
+
+
+class States(Protocol):
+    """States whose summaries may be too many for memory, and may lie on other machines."""
+
+    @property
+    def rows(self) -> Mapping[str, int]:
+        """The row count of each state, in sorted order of name."""
+
+    def total(self, term: Callable[[str, Summary], T], *, samples: bool = False) -> T:
+        """`term(name, summary)` summed over the states with `add`.
+
+        `term` may run in other processes, so it must pickle and change nothing. Summaries may
+        lack their samples unless `samples` is set. To collect something small from each state,
+        return `{name: value}`.
+        """
+
+    def only(self, names: Iterable[str]) -> States:
+        """Some of the states."""
+
+
+def add(a: Any, b: Any) -> Any:
+    """`a + b`, taken item by item in tuples and key by key in dictionaries."""
+    if isinstance(a, tuple):
+        return tuple(add(x, y) for x, y in zip(a, b, strict=True))
+    if isinstance(a, dict):
+        return a | {key: add(a[key], value) if key in a else value for key, value in b.items()}
+    return a + b
+
+
+@dataclass(frozen=True)
+class StatesInMemory:
+    summaries: Mapping[str, Summary]
+
+    @property
+    def rows(self) -> dict[str, int]:
+        return {name: round(self.summaries[name].moments.count) for name in sorted(self.summaries)}
+
+    def total(self, term: Callable[[str, Summary], T], *, samples: bool = False) -> T:
+        return reduce(add, (term(name, self.summaries[name]) for name in sorted(self.summaries)))
+
+    def only(self, names: Iterable[str]) -> StatesInMemory:
+        return StatesInMemory({name: self.summaries[name] for name in names})

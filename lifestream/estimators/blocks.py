@@ -1,0 +1,120 @@
+"""Arrays that may be lazy. Dask arrays are driven through their own methods, block by block."""
+
+from __future__ import annotations
+
+import sys
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from lifestream.core.arrays import Rows
+from lifestream.core.errors import DataError
+from lifestream.core.kernel import Coded, Product, Summariser, Target
+from lifestream.core.model import Projection
+from lifestream.core.precision import Precision, choose_product
+from lifestream.core.states import Summary, add
+
+
+def is_lazy(X: Any) -> bool:
+    return hasattr(X, "__dask_graph__") and hasattr(X, "map_blocks")
+
+
+def is_xarray(X: Any) -> bool:
+    return "xarray" in sys.modules and isinstance(X, sys.modules["xarray"].DataArray)
+
+
+def from_xarray(X: Any) -> Any:
+    """The array within. One that is still on disk becomes a Dask array."""
+    return X.data if X.chunks is not None or X.variable._in_memory else X.chunk("auto").data
+
+
+def row_blocks(X: Any) -> Any:
+    """A Dask array in blocks of whole rows."""
+    if X.ndim != 2 or X.dtype.kind not in "biuf":
+        raise DataError(f"X must be a 2-d array of numbers, not {X.ndim}-d of {X.dtype}.")
+    if np.isnan(X.shape).any():
+        raise DataError("X has chunks of unknown size. Call X.compute_chunk_sizes() first.")
+    return X if X.numblocks[1] == 1 else X.rechunk({0: "auto", 1: -1})
+
+
+def summarise_any(
+    X: Any, states: Coded, target: Target, precision: Precision
+) -> dict[str, Summary]:
+    """Each state's summary, from a NumPy array or a Dask array of whole rows."""
+    product = choose_product(precision, X.dtype, X.shape, partial(_pilot, X))
+    if not is_lazy(X):
+        return _summarise_block(X, states, target, product, 0, {})
+
+    from dask.base import compute
+    from dask.delayed import delayed
+
+    parts, start, seen = [], 0, np.zeros(len(states.names), int)
+    for block, size in zip(X.to_delayed().ravel(), X.chunks[0], strict=True):
+        rows = slice(start, start + size)
+        before = dict(zip(states.names, seen.tolist(), strict=True))
+        task = partial(
+            _summarise_block,
+            states=_cut(states, rows),
+            target=_cut(target, rows),
+            product=product,
+            start=start,
+            seen=before,
+        )
+        parts.append(delayed(task, traverse=False)(block))
+        start, seen = start + size, seen + np.bincount(states.codes[rows], minlength=len(seen))
+    while len(parts) > 1:
+        pairs = [delayed(add)(a, b) for a, b in zip(parts[::2], parts[1::2], strict=False)]
+        parts = pairs + parts[2 * len(pairs) :]
+    return compute(parts[0])[0]
+
+
+def project_any(X: Any, projection: Projection) -> Any:
+    if not is_lazy(X):
+        return _project_block(X, projection)
+    return X.map_blocks(
+        partial(_project_block, projection=projection),
+        chunks=(X.chunks[0], (projection.width,)),
+        meta=np.empty((0, 0), projection.dtype(X.dtype)),
+    )
+
+
+def require_finite(X: Rows, start: int = 0) -> None:
+    for offset in range(0, len(X), 4096):
+        finite = np.isfinite(X[offset : offset + 4096])
+        if not finite.all():
+            row, column = np.argwhere(~finite)[0]
+            raise DataError(
+                f"X holds NaN or infinity in row {start + offset + row}, column {column}. "
+                "Impute it or drop the row."
+            )
+
+
+def _pilot(X: Any, rows: int) -> Rows:
+    if is_lazy(X):
+        X = X.blocks[:: max(X.numblocks[0] // 4, 1)]
+    return np.asarray(X[:: max(len(X) // rows, 1)])
+
+
+def _cut(column: Any, rows: slice) -> Any:
+    if isinstance(column, Coded):
+        return Coded(column.codes[rows], column.names)
+    return None if column is None else column[rows]
+
+
+def _summarise_block(
+    X: Rows, states: Coded, target: Target, product: Product, start: int, seen: dict[str, int]
+) -> dict[str, Summary]:
+    summariser = Summariser(product)
+    summariser.start_shard(seen)
+    summariser.add(X, states, target)
+    try:
+        return dict(summariser.finish())
+    except DataError:
+        require_finite(X, start)  # only now worth a pass: it says where
+        raise
+
+
+def _project_block(X: Rows, projection: Projection) -> Rows:
+    require_finite(X)
+    return projection(X)

@@ -1,0 +1,271 @@
+"""`LIFE`, the scikit-learn transformer."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Mapping
+from typing import Any, ClassVar, Literal, Self
+
+import numpy as np
+from sklearn.base import BaseEstimator, TransformerMixin
+from sklearn.utils import Tags
+from sklearn.utils.validation import _check_feature_names_in, check_is_fitted, validate_data
+
+from lifestream.core.errors import DataError, LifestreamWarning
+from lifestream.core.kernel import Coded, Target
+from lifestream.core.model import Model, Output
+from lifestream.core.precision import Precision
+from lifestream.core.remarks import remarks
+from lifestream.core.settings import Settings
+from lifestream.core.solver import solve
+from lifestream.core.states import StatesInMemory, Summary, add
+from lifestream.core.tags import TargetType, as_text, encode, encode_target, infer_target_type
+from lifestream.estimators import blocks
+
+
+class LIFE(TransformerMixin, BaseEstimator):
+    """Linearly Independent Feature Extraction: the features that depend least on the state.
+
+    Parameters
+    ----------
+    n_components : int or "auto"
+        How many features to keep. "auto" keeps those within sampling noise of independence.
+    conditional : bool
+        Judge dependence given the target `y`. Use it when the features feed a predictor.
+    rank : int, optional
+        First keep only this many principal axes of the pooled covariance.
+    shrinkage : float or "auto"
+        How far each state's covariance is pulled towards the pool's, from 0 to 1. "auto" pulls
+        small states more. 0 turns every regulariser off.
+    priors : "rows", "uniform" or mapping
+        The weight of each state: its share of the rows, equal, or as given by name.
+    method : "standardised" or "paper"
+        "paper" is the published algorithm to the letter, for comparison only.
+    output : "features" or "columns"
+        What `transform` gives: the kept features, or the input columns with the dependence
+        removed.
+    target_type : "auto", "class" or "numeric"
+        "auto" takes text, and whole numbers with at most 32 distinct values, for classes.
+    precision : "auto", "float32" or "float64"
+        The type of the matrix products. "auto" takes float32 only where it is accurate enough.
+
+    Attributes
+    ----------
+    components_ : (n_components_, n_features_in_) array
+        The kept features are `(X - mean_) @ components_.T`, least dependent first.
+    mean_ : (n_features_in_,) array
+    eigenvalues_ : (rank,) array
+        Ascending. 1 means state-independent, and `(λ − 1) / 2` is a direction's share of
+        `dependence_`.
+    dependence_ : float
+        The mean KL divergence between two states, in nats, after shrinkage.
+    noise_floor_ : float
+        About the largest `λ − 1` that sampling noise alone would give.
+    n_components_ : int
+    states_ : (n_states,) array of str
+    notes_ : list of str
+        What needs a look, such as dropped columns. `fit` also gives each as a warning.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> site = np.repeat([0, 1], 500)
+    >>> X = np.random.default_rng(0).normal(size=(1000, 3))
+    >>> X[:, 0] += 2 * site
+    >>> LIFE().fit_transform(X, states=site).shape
+    (1000, 2)
+    """
+
+    __metadata_request__fit: ClassVar = {"states": True}
+    __metadata_request__partial_fit: ClassVar = {"states": True}
+
+    def __init__(
+        self,
+        n_components: int | Literal["auto"] = "auto",
+        conditional: bool = False,
+        rank: int | None = None,
+        shrinkage: float | Literal["auto"] = "auto",
+        *,
+        priors: Literal["rows", "uniform"] | Mapping[Any, float] = "rows",
+        method: Literal["standardised", "paper"] = "standardised",
+        output: Output = "features",
+        target_type: Literal["auto", "class", "numeric"] = "auto",
+        precision: Precision = "auto",
+    ) -> None:
+        self.n_components = n_components
+        self.conditional = conditional
+        self.rank = rank
+        self.shrinkage = shrinkage
+        self.priors = priors
+        self.method = method
+        self.output = output
+        self.target_type = target_type
+        self.precision = precision
+
+    def fit(self, X: Any, y: Any = None, states: Any = None) -> Self:
+        """Learn the features.
+
+        Parameters
+        ----------
+        X : (rows, features) array, data frame, Dask array or xarray DataArray
+            Lazy arrays are read block by block.
+        y : (rows,) or (rows, targets) array, optional
+            Needed if `conditional`, and otherwise ignored.
+        states : (rows,) array
+            The state of each row. Required.
+        """
+        settings = self._settings()
+        for name in [name for name in vars(self) if name.endswith("_") or name in _LEARNED]:
+            delattr(self, name)
+        summaries, target_type = self._summarise(X, y, states, None, reset=True)
+        model = solve(StatesInMemory(summaries), settings)
+        self._summaries, self._target_type, self._solved = summaries, target_type, model
+        for note in self.notes_:
+            warnings.warn(note, LifestreamWarning, stacklevel=2)
+        return self
+
+    def partial_fit(self, X: Any, y: Any = None, states: Any = None) -> Self:
+        """Add rows to those seen so far. A batch may hold a single state.
+
+        The eigenproblem is solved when a result is next needed, so many small batches are cheap.
+        """
+        self._settings()
+        first = not hasattr(self, "_summaries")
+        known = None if first else self._target_type
+        summaries, self._target_type = self._summarise(X, y, states, known, reset=first)
+        self._summaries: dict[str, Summary] = add({} if first else self._summaries, summaries)
+        self._solved: Model | None = None
+        return self
+
+    def transform(self, X: Any) -> Any:
+        """The kept features, of shape (rows, n_components_), or the cleaned columns.
+
+        A Dask array gives a lazy Dask array, and a DataArray gives a DataArray.
+        """
+        projection = self._model.projection(self.output)
+        out = blocks.project_any(self._validate(X, reset=False), projection)
+        if not blocks.is_xarray(X):
+            return out
+        if self.output == "columns":
+            return X.copy(data=out)
+        rows, columns = X.dims
+        coords = {name: c for name, c in X.coords.items() if columns not in c.dims}
+        coords["component"] = self.get_feature_names_out()
+        return type(X)(out, dims=(rows, "component"), coords=coords)
+
+    def get_feature_names_out(self, input_features: Any = None) -> Any:
+        """`life0`, `life1`…, or the input's names if `output="columns"`."""
+        k = self._model.k
+        columns = _check_feature_names_in(self, input_features)
+        if self.output == "columns":
+            return columns
+        return np.array([f"life{i}" for i in range(k)], dtype=object)
+
+    @property
+    def components_(self) -> Any:
+        return self._model.components
+
+    @property
+    def mean_(self) -> Any:
+        return self._model.mean
+
+    @property
+    def eigenvalues_(self) -> Any:
+        return self._model.eigenvalues
+
+    @property
+    def dependence_(self) -> float:
+        return self._model.dependence
+
+    @property
+    def noise_floor_(self) -> float:
+        return self._model.noise_floor
+
+    @property
+    def n_components_(self) -> int:
+        return self._model.k
+
+    @property
+    def states_(self) -> Any:
+        return np.array(self._model.states, dtype=object)
+
+    @property
+    def notes_(self) -> list[str]:
+        return remarks(self._model, _check_feature_names_in(self, None))
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return len(getattr(self, "_summaries", ())) > 0
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.target_tags.required = self.conditional
+        tags.transformer_tags.preserves_dtype = ["float64", "float32"]
+        return tags
+
+    @property
+    def _model(self) -> Model:
+        check_is_fitted(self)
+        if self._solved is None:
+            self._solved = solve(StatesInMemory(self._summaries), self._settings())
+        return self._solved
+
+    def _settings(self) -> Settings:
+        if self.output not in ("features", "columns"):
+            raise DataError(f"output must be 'features' or 'columns', not {self.output!r}.")
+        if self.target_type not in ("auto", "class", "numeric"):
+            raise DataError(
+                f"target_type must be 'auto', 'class' or 'numeric', not {self.target_type!r}."
+            )
+        priors: Any = self.priors
+        if hasattr(priors, "items"):
+            priors = {as_text(name): weight for name, weight in priors.items()}
+        return Settings(
+            self.n_components, self.conditional, self.rank, self.shrinkage, priors, self.method
+        )
+
+    def _validate(self, X: Any, *, reset: bool) -> Any:
+        if blocks.is_xarray(X):
+            if X.ndim == 2 and X.dims[1] in X.indexes:
+                header = X[:0].to_pandas()  # so that named features are checked like a frame's
+                validate_data(self, header, reset=reset, skip_check_array=True)
+                rows = blocks.from_xarray(X)
+                return blocks.row_blocks(rows) if blocks.is_lazy(rows) else rows
+            X = blocks.from_xarray(X)
+        if blocks.is_lazy(X):
+            X = blocks.row_blocks(X)
+            validate_data(self, np.empty((0, X.shape[1])), reset=reset, skip_check_array=True)
+            return X
+        # Types are left as they are, and NaN is found by the kernel: no copy, no extra pass.
+        return validate_data(self, X, reset=reset, dtype="numeric", ensure_all_finite=False)
+
+    def _summarise(
+        self, X: Any, y: Any, states: Any, target_type: TargetType | None, *, reset: bool
+    ) -> tuple[dict[str, Summary], TargetType | None]:
+        if states is None:
+            raise DataError(
+                "LIFE needs the state of each row: call fit(X, y, states=...). In a Pipeline, "
+                "call sklearn.set_config(enable_metadata_routing=True) and pass states= to its fit."
+            )
+        if self.conditional and y is None:
+            raise DataError("A conditional LIFE requires y to be passed, but the target y is None.")
+        X = self._validate(X, reset=reset)
+        tags = encode(states, "states")
+        _require_length("states", tags, len(X))
+        target: Target = None
+        if self.conditional:
+            y = np.asarray(y) if blocks.is_lazy(y) or blocks.is_xarray(y) else y
+            if target_type is None:
+                given = self.target_type
+                target_type = infer_target_type(y) if given == "auto" else given
+            target = encode_target(y, target_type)
+            _require_length("y", target, len(X))
+        return blocks.summarise_any(X, tags, target, self.precision), target_type
+
+
+_LEARNED = ("_summaries", "_target_type", "_solved")
+
+
+def _require_length(name: str, column: Any, rows: int) -> None:
+    length = len(column.codes if isinstance(column, Coded) else column)
+    if length != rows:
+        raise DataError(f"X has {rows} rows, but {name} has {length}.")
