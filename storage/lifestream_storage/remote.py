@@ -2,18 +2,32 @@
 
 from __future__ import annotations
 
+import os
 from datetime import timedelta
-from typing import TYPE_CHECKING
-from urllib.parse import urlsplit
+from typing import TYPE_CHECKING, Any
+from urllib.parse import unquote, urlsplit
 
 from lifestream_storage.errors import InputError
 
 if TYPE_CHECKING:
     from obstore.store import ObjectStore
 
+# With none of these set, the client would ask the cloud's metadata address for credentials.
+_SIGNING_VARIABLES = (
+    "AWS_ACCESS_KEY_ID",
+    "AWS_WEB_IDENTITY_TOKEN_FILE",
+    "AWS_CONTAINER_CREDENTIALS_RELATIVE_URI",
+    "AWS_CONTAINER_CREDENTIALS_FULL_URI",
+    "AWS_SKIP_SIGNATURE",
+)
+
 
 def is_url(location: str) -> bool:
     return "://" in location
+
+
+def is_http(location: str) -> bool:
+    return location.startswith(("http://", "https://"))
 
 
 def connect(url: str) -> tuple[ObjectStore, str]:
@@ -26,8 +40,26 @@ def connect(url: str) -> tuple[ObjectStore, str]:
             "A URL must not hold credentials, as it is recorded in the store and in logs. "
             "Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY instead."
         )
-    store = from_url(
-        f"{parts.scheme}://{parts.netloc}",
-        retry_config={"max_retries": 10, "retry_timeout": timedelta(minutes=3)},
-    )
-    return store, url.split("://", 1)[1].partition("/")[2].strip("/")
+    key = url.split("://", 1)[1].partition("/")[2].strip("/")
+    options: dict[str, Any] = {}
+    if is_http(url):
+        if parts.query:
+            raise InputError(
+                "A URL must not hold a query (?...): it may be a secret, and the URL is recorded "
+                "in the store and in logs. Download the file first, or use an s3:// URL."
+            )
+        key = unquote(parts.path).strip("/")
+        options["retry_config"] = {"max_retries": 3}
+        options["client_options"] = {"allow_http": True, "timeout": timedelta(hours=1)}
+    elif parts.scheme == "s3":
+        options["retry_config"] = {"max_retries": 10, "retry_timeout": timedelta(minutes=3)}
+        if not any(os.environ.get(name) for name in _SIGNING_VARIABLES):
+            options["skip_signature"] = True
+        endpoint = os.environ.get("AWS_ENDPOINT_URL") or os.environ.get("AWS_ENDPOINT", "")
+        if endpoint.startswith("http://"):
+            options["client_options"] = {"allow_http": True}
+    elif parts.scheme != "file":
+        raise InputError(
+            f"{parts.scheme}:// URLs are not supported. Use a path, s3://, https:// or http://."
+        )
+    return from_url(f"{parts.scheme}://{parts.netloc}", **options), key

@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal
 
+from lifestream_storage.errors import InputError
+
 
 @dataclass(frozen=True)
 class Roles:
@@ -22,3 +24,16 @@ class Roles:
     exclude: tuple[str, ...] = ()
     features: tuple[str, ...] | None = None
     """The feature columns in order. None takes every column that has no other role."""
+
+    def check(self) -> None:
+        """Refuse roles that contradict one another, whatever the table."""
+        if sum(way is not None for way in (self.state_column, self.state, self.state_from)) > 1:
+            raise InputError("Give only one of --state-column, --state and --state-from.")
+        if self.state_from not in (None, "filename", "hour", "day", "month"):
+            raise InputError(
+                f"--state-from must be filename, hour, day or month, not {self.state_from!r}."
+            )
+        if self.state_from not in (None, "filename") and self.time_column is None:
+            raise InputError(f"--state-from {self.state_from} needs --time-column.")
+        if self.target_type not in (None, "class", "numeric"):
+            raise InputError(f"--target-type must be class or numeric, not {self.target_type!r}.")

@@ -1,0 +1,204 @@
+"""Tables made of arrays that share their first axis."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Collection, Generator, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import DTypeLike, NDArray
+
+from lifestream_storage.errors import InputError
+from lifestream_storage.reading.messages import listing, quote
+from lifestream_storage.reading.source import Block, Field, Kind, Source, float_size
+
+_KINDS: dict[str, Kind] = {
+    **dict.fromkeys("fiu", "number"),
+    **dict.fromkeys("USTO", "text"),
+    "b": "bool",
+    "M": "time",
+}
+_SLAB_BYTES = 256 << 20
+
+
+@dataclass(frozen=True)
+class Array:
+    """An array that may be on disk, or not computed yet."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    pieces: Callable[[int], Iterator[NDArray[Any]]]
+    """Yields consecutive pieces of the given number of rows; the last may be shorter."""
+
+    def member(self, name: str) -> Array:
+        """One member of a structured array."""
+        dtype = self.dtype[name]
+        return Array(
+            self.shape + dtype.shape,
+            dtype.base,
+            lambda rows: (piece[name] for piece in self.pieces(rows)),
+        )
+
+
+def wrap(array: Any) -> Array:
+    """A NumPy, SciPy, Dask, xarray or Zarr array, to be read a slice at a time."""
+    if hasattr(array, "to_dask_array"):
+        array = array.to_dask_array(lengths=True)
+    elif hasattr(array, "tocsr"):
+        array = array.tocsr()
+    elif hasattr(array, "iloc") or not isinstance(getattr(array, "dtype", None), np.dtype):
+        array = np.asarray(array)
+    if any(math.isnan(length) for length in array.shape):
+        array = array.copy().compute_chunk_sizes()
+
+    def pieces(rows: int) -> Iterator[NDArray[Any]]:
+        held: list[NDArray[Any]] = []
+        count = 0
+        for first, last in pairwise(_slab_edges(array, rows)):
+            slab = _load(array[first:last])
+            while len(slab):
+                held.append(slab[: rows - count])
+                slab = slab[rows - count :]
+                count += len(held[-1])
+                if count == rows:
+                    yield _join(held)
+                    held, count = [], 0
+        if held:
+            yield _join(held)
+
+    dtype = array.dtype
+    if np.ma.is_masked(array) and dtype.kind in "iub":
+        dtype = np.dtype(np.float64)
+    return Array(tuple(array.shape), dtype, pieces)
+
+
+def _join(pieces: list[NDArray[Any]]) -> NDArray[Any]:
+    if len(pieces) == 1:
+        return pieces[0]
+    return np.concatenate(pieces)
+
+
+def _slab_edges(array: Any, rows: int) -> list[int]:
+    """Where to cut an array so that each of its chunks is computed or decoded about once."""
+    length = array.shape[0]
+    chunks = getattr(array, "chunks", None) or getattr(array, "encoding", {}).get("chunks")
+    if not chunks:
+        return [*range(0, length, rows), length]
+    sizes = chunks[0] if isinstance(chunks[0], tuple) else [chunks[0]] * -(-length // chunks[0])
+    row_bytes = max(1, math.prod(array.shape[1:]) * array.dtype.itemsize)
+    most = max(rows, _SLAB_BYTES // row_bytes)
+    edges = [0]
+    for end in accumulate(sizes):
+        if end - edges[-1] >= rows or end >= length:
+            end = min(end, length)
+            edges += [*range(edges[-1] + most, end, most), end]
+    return edges
+
+
+def _load(piece: Any) -> NDArray[Any]:
+    if hasattr(piece, "toarray"):
+        return piece.toarray()
+    if np.ma.is_masked(piece):
+        if piece.dtype.kind in "fiub":
+            return piece.astype(np.float64).filled(np.nan)
+        return np.where(piece.mask, np.array(None), piece.data.astype(object))
+    return np.asarray(piece)
+
+
+class ArraySource(Source):
+    """Named arrays. Those of one dimension are columns, and the others are vectors."""
+
+    def __init__(
+        self,
+        label: str,
+        arrays: Mapping[str, Array],
+        *,
+        indexes: Collection[str] = (),
+        is_bare: bool = False,
+    ) -> None:
+        super().__init__(label)
+        self.is_bare = is_bare
+        self.fields = []
+        self._arrays: list[Array] = []
+        for name, array in arrays.items():
+            if not array.shape or 0 in array.shape[1:]:
+                self.notes.append(f"{label}: left out {quote(name)}, which has no rows of values.")
+                continue
+            width = math.prod(array.shape[1:]) if len(array.shape) > 1 else None
+            kind = _KINDS.get(array.dtype.kind, "other")
+            size = float_size(array.dtype)
+            self.fields.append(Field(name, len(self._arrays), kind, size, width, name in indexes))
+            self._arrays.append(array)
+
+    @classmethod
+    def of(cls, label: str, array: Array) -> ArraySource:
+        """A table of one array."""
+        if array.dtype.names:
+            return cls(label, {name: array.member(name) for name in array.dtype.names})
+        return cls(label, {"x": array}, is_bare=True)
+
+    def check(self, fields: Sequence[Field]) -> None:
+        lengths = {field.name: self._arrays[field.position].shape[0] for field in fields}
+        if len(set(lengths.values())) > 1:
+            each = listing([f"{quote(name)} has {rows:,}" for name, rows in lengths.items()])
+            raise InputError(
+                f"{self.label} holds arrays with different numbers of rows: {each}. Leave out "
+                "those that are not part of the table with --exclude."
+            )
+
+    def blocks(self, fields: Sequence[Field], rows: int) -> Generator[Block, None, None]:
+        start = 0
+        streams = [self._arrays[field.position].pieces(rows) for field in fields]
+        for pieces in zip(*streams, strict=True):
+            yield _ArrayBlock(self.label, start, dict(zip(fields, pieces, strict=True)))
+            start += len(pieces[0])
+
+
+class _ArrayBlock(Block):
+    def __init__(self, label: str, start: int, pieces: Mapping[Field, NDArray[Any]]) -> None:
+        super().__init__(label, start, len(next(iter(pieces.values()))))
+        self._pieces = pieces
+
+    def values(self, field: Field) -> pa.Array:
+        flat = self._pieces[field].ravel()
+        if flat.dtype.kind == "S":
+            flat = np.char.decode(flat, "utf-8")
+        if flat.dtype.kind in "UT":
+            flat = flat.astype(object)
+        elif flat.dtype.kind == "M" and np.datetime_data(flat.dtype)[0] in "YMWhm":
+            flat = flat.astype("datetime64[s]")  # Arrow lacks these units.
+        elif not flat.dtype.isnative:
+            flat = flat.astype(flat.dtype.newbyteorder())
+        values = pa.array(flat, from_pandas=flat.dtype.kind in "OM")
+        return pa.FixedSizeListArray.from_arrays(values, field.width) if field.width else values
+
+    def numbers(self, fields: Sequence[Field], dtype: DTypeLike) -> NDArray[Any]:
+        parts = [self._pieces[field].reshape(self.rows, -1) for field in fields]
+        out = np.empty((self.rows, sum(part.shape[1] for part in parts)), dtype)
+        return np.concatenate(parts, axis=1, out=out, casting="unsafe")
+
+
+def from_xarray(label: str, data: Any) -> ArraySource:
+    """A Dataset or DataArray. Rows run along the first dimension of its largest variable."""
+    is_bare = not hasattr(data, "data_vars")
+    variables = {data.name or "x": data} if is_bare else dict(data.data_vars)
+    dims = max((v.dims for v in variables.values()), key=len, default=())
+    if not dims:
+        raise InputError(f"{label} holds no array with rows.")
+    indexes = {name: v for name, v in data.coords.items() if v.dims == dims[:1]}
+    arrays = {
+        str(name): wrap(v.variable if v.dims[0] == dims[0] else v.variable.transpose(dims[0], ...))
+        for name, v in {**variables, **indexes}.items()
+        if dims[0] in v.dims
+    }
+    source = ArraySource(label, arrays, indexes=set(map(str, indexes)), is_bare=is_bare)
+    source.notes += [
+        f"{label}: left out {quote(str(name))}, which does not run along {quote(str(dims[0]))}."
+        for name in variables
+        if str(name) not in arrays
+    ]
+    return source

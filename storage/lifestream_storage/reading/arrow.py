@@ -1,0 +1,123 @@
+"""Arrow columns as fields and as row-major numbers."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import DTypeLike, NDArray
+
+from lifestream_storage.errors import InputError
+from lifestream_storage.reading.messages import quote
+from lifestream_storage.reading.source import Block, Field, Kind
+
+_TILE = 64
+
+
+def plain(values: pa.Array) -> pa.Array:
+    """An array without its chunking, extension type or dictionary encoding."""
+    if isinstance(values, pa.ChunkedArray):
+        values = values.combine_chunks()
+    if isinstance(values, pa.ExtensionArray):
+        values = values.storage
+    return values.dictionary_decode() if isinstance(values, pa.DictionaryArray) else values
+
+
+def plain_type(type_: pa.DataType) -> pa.DataType:
+    if isinstance(type_, pa.BaseExtensionType):
+        type_ = type_.storage_type
+    return type_.value_type if pa.types.is_dictionary(type_) else type_
+
+
+def is_list(type_: pa.DataType) -> bool:
+    return isinstance(plain_type(type_), pa.ListType | pa.LargeListType | pa.FixedSizeListType)
+
+
+def list_width(values: pa.Array) -> int | None:
+    """The length of the first list that is not missing or empty."""
+    lengths = pc.list_value_length(plain(values)).fill_null(0).to_numpy()
+    return next((int(length) for length in lengths if length), None)
+
+
+def kind_of(type_: pa.DataType) -> tuple[Kind, int]:
+    """`Field.kind` and `Field.itemsize` for a scalar type."""
+    type_, types = plain_type(type_), pa.types
+    if types.is_floating(type_):
+        return "number", type_.byte_width
+    if types.is_integer(type_):
+        return "number", 4 if type_.byte_width <= 2 else 8
+    if types.is_boolean(type_):
+        return "bool", 4
+    if types.is_decimal(type_) or types.is_null(type_):
+        return "number", 8
+    if types.is_timestamp(type_) or types.is_date(type_):
+        return "time", 8
+    if types.is_string(type_) or types.is_large_string(type_) or types.is_string_view(type_):
+        return "text", 8
+    return "other", 8
+
+
+def describe(
+    name: str, position: int, type_: pa.DataType, width: int | None, is_index: bool
+) -> Field:
+    """The field of an Arrow column. `width` is the length of its lists, if it holds lists."""
+    kind, itemsize = kind_of(plain_type(type_).value_type if width else type_)
+    if width and kind not in ("number", "bool"):
+        kind, width = "other", None
+    return Field(name, position, kind, itemsize, width, is_index)
+
+
+def _floats(values: pa.Array) -> NDArray[Any]:
+    type_ = values.type
+    if not (pa.types.is_floating(type_) or pa.types.is_integer(type_)):
+        values = plain(values).cast(pa.float64(), safe=False)
+    return values.to_numpy(zero_copy_only=False)
+
+
+class ArrowBlock(Block):
+    def __init__(self, label: str, start: int, columns: Mapping[Field, pa.Array]) -> None:
+        super().__init__(label, start, len(next(iter(columns.values()))))
+        self._columns = columns
+
+    def values(self, field: Field) -> pa.Array:
+        return self._columns[field]
+
+    def numbers(self, fields: Sequence[Field], dtype: DTypeLike) -> NDArray[Any]:
+        out = np.empty((self.rows, sum(field.width or 1 for field in fields)), dtype)
+        # Writing one column at a time would touch every cache line of `out` once per column.
+        # So gather a tile of columns, and write it a row at a time. The odd count of cache
+        # lines between the tile's columns keeps them from evicting one another.
+        stride = (self.rows // 32 + 1 | 1) * 32
+        tile = np.empty((min(_TILE, len(fields)), stride), dtype)[:, : self.rows]
+        done = held = 0
+        for i, field in enumerate(fields):
+            if field.width:
+                self._copy_lists(field, out[:, done : done + field.width])
+                done += field.width
+                continue
+            tile[held] = _floats(self._columns[field])
+            held += 1
+            if held == _TILE or i + 1 == len(fields) or fields[i + 1].width:
+                out[:, done : done + held] = tile[:held].T
+                done, held = done + held, 0
+        return out
+
+    def _copy_lists(self, field: Field, out: NDArray[Any]) -> None:
+        lists = plain(self._columns[field])
+        lengths = pc.list_value_length(lists).fill_null(0).to_numpy()
+        present = lengths == field.width
+        if (ragged := np.flatnonzero(~present & (lengths > 0))).size:
+            raise InputError(
+                f"{self.where(ragged[0])}: column {quote(field.name)} holds "
+                f"{lengths[ragged[0]]} values, and other rows hold {field.width}. Give every row "
+                "the same number, or leave the column out with --exclude."
+            )
+        values = _floats(lists.flatten()).reshape(-1, out.shape[1])
+        if present.all():
+            out[:] = values
+        else:
+            out[present] = values
+            out[~present] = np.nan

@@ -1,0 +1,111 @@
+"""Text cells as numbers."""
+
+from __future__ import annotations
+
+import re
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+MISSING = frozenset(
+    {"", "na", "n/a", "<na>", "nan", "nat", "null", "none", "?", "-", ".", "\\n"}
+    | {"#n/a", "#div/0!", "#value!", "#ref!", "#num!", "#name?", "#null!"}
+)
+"""How tools write a missing number, in lower case."""
+
+_EXPONENT = r"(e[+-]?[0-9]+)?"
+_SPACES = "[ '’\u00a0\u202f]"
+_ANY_NUMBER = re.compile(
+    rf"[+\-−]?(([0-9]{{1,3}}(([.,]|{_SPACES})[0-9]{{3}})+|[0-9]+)([.,][0-9]*)?|[.,][0-9]+)"
+    rf"{_EXPONENT}|[+-]?inf(inity)?",
+    re.IGNORECASE,
+)
+_PLAIN = rf"^[+-]?(([0-9]+\.?[0-9]*|\.[0-9]+){_EXPONENT}|inf|infinity|nan)$"
+
+
+def is_number(cell: str) -> bool:
+    """Whether a cell is a number under some decimal mark."""
+    return _ANY_NUMBER.fullmatch(cell) is not None
+
+
+class CellError(Exception):
+    """The cell at `index` is no number. The message completes "holds X, which..."."""
+
+    def __init__(self, index: int, problem: str) -> None:
+        super().__init__(problem)
+        self.index = index
+
+
+def _match(cells: pa.Array, pattern: str) -> NDArray[np.bool_]:
+    return pc.match_substring_regex(cells, pattern).to_numpy(zero_copy_only=False)
+
+
+def _either_way(cells: pa.Array, mark: str) -> NDArray[np.bool_]:
+    """The cells, such as 1,234, in which `mark` could set off decimals or thousands."""
+    return _match(cells, rf"^[+-]?[1-9][0-9]{{0,2}}[{mark}][0-9]{{3}}$")
+
+
+class NumberParser:
+    """Reads one file's numbers. The first that have a decimal mark settle it for the rest."""
+
+    def __init__(self, mark: str | None) -> None:
+        self.mark = mark
+        self.is_guess = False
+        """Whether every point in the cells that settled the mark could set off thousands."""
+        self._given = mark is not None
+
+    def parse(self, cells: pa.Array) -> NDArray[np.float64]:
+        if self.mark is None:
+            self._settle(cells)
+        if self.mark != ",":
+            try:
+                return cells.cast(pa.float64()).to_numpy(zero_copy_only=False, writable=True)
+            except pa.ArrowInvalid:
+                pass
+        return self._parse_untidy(pc.replace_substring(pc.utf8_lower(cells), "−", "-"))
+
+    def _settle(self, cells: pa.Array) -> None:
+        marked = cells.filter(_match(cells, "[.,][0-9]"))
+        points = _match(marked, r"^[^.]*\.[^.,]*$") & ~_either_way(marked, ".")
+        commas = _match(marked, r"^[^,]*,[^.,]*$") & ~_either_way(marked, ",")
+        if commas.sum() > points.sum():
+            self.mark = ","
+        elif len(marked):
+            self.mark, self.is_guess = ".", not points.any()
+
+    def _parse_untidy(self, cells: pa.Array) -> NDArray[np.float64]:
+        mark = self.mark or "."
+        other = "," if mark == "." else "."
+        cells = pc.if_else(pc.is_in(cells, pa.array(MISSING)), "nan", cells)
+        cells = pc.if_else(pc.equal(cells, "true"), "1", cells)
+        cells = pc.if_else(pc.equal(cells, "false"), "0", cells)
+        group = f"([{other}]|{_SPACES})"
+        grouped = _match(cells, rf"^[+-]?[1-9][0-9]{{0,2}}({group}[0-9]{{3}})+([{mark}][0-9]*)?$")
+        tidy = cells
+        if grouped.any():
+            if not self._given and (unsure := _either_way(cells, other)).any():
+                raise CellError(
+                    int(unsure.argmax()),
+                    f"is ambiguous: the {other!r} may set off decimals or thousands. Name the "
+                    "decimal mark with --decimal , or --decimal .",
+                )
+            tidy = pc.if_else(grouped, pc.replace_substring_regex(cells, group, ""), cells)
+        stray = pc.match_substring(tidy, other).to_numpy(zero_copy_only=False)
+        if mark == ",":
+            tidy = pc.replace_substring(tidy, ",", ".")
+        if (bad := stray | ~_match(tidy, _PLAIN)).any():
+            index = int(bad.argmax())
+            if stray[index] and is_number(cells[index].as_py()):
+                raise CellError(
+                    index,
+                    f"is not a number when the decimal mark is {mark!r}. Use one decimal mark "
+                    "throughout the file, and name it with --decimal.",
+                )
+            raise CellError(
+                index,
+                "is not a number. Correct the cell, empty it and pass --drop-nonfinite, or leave "
+                "the column out with --exclude.",
+            )
+        return tidy.cast(pa.float64()).to_numpy(zero_copy_only=False, writable=True)

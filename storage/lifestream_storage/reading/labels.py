@@ -1,0 +1,78 @@
+"""States, classes and sequences as text."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from lifestream_storage.batch import Labels
+from lifestream_storage.reading.arrow import plain
+from lifestream_storage.reading.cells import MISSING
+from lifestream_storage.reading.source import Kind
+
+_WHOLE = re.compile(r"([+-]?[0-9]+)(?:[.,]0*)?")
+_MOST_GUESSED_CLASSES = 32
+
+
+def to_labels(values: pa.Array, rename: Callable[[str], str] = str) -> Labels:
+    """Values as the text that pandas would write to CSV. A missing one has the code -1."""
+    values = plain(values)
+    if pa.types.is_float16(values.type):
+        values = values.cast(pa.float32())
+    encoded = pc.dictionary_encode(values, null_encoding="encode")
+    distinct = encoded.dictionary
+    if pa.types.is_floating(distinct.type):
+        texts = ["" if np.isnan(v) else str(v) for v in distinct.to_numpy(zero_copy_only=False)]
+    else:
+        texts = [_text(value) for value in distinct.to_pylist()]
+    names: dict[str, int] = {}
+    codes = [names.setdefault(t, len(names)) if t.strip() else -1 for t in map(rename, texts)]
+    return Labels(np.array(codes, np.int32)[encoded.indices.to_numpy()], tuple(names))
+
+
+def _text(value: object) -> str:
+    if isinstance(value, bytes):
+        return value.decode(errors="backslashreplace")
+    return "" if value is None else str(value)
+
+
+def constant(name: str, rows: int) -> Labels:
+    return Labels(np.zeros(rows, np.int32), (name,))
+
+
+def compact(labels: Labels) -> Labels:
+    """The same labels without the names that no row has."""
+    used, codes = np.unique(labels.codes, return_inverse=True)
+    return Labels(codes.astype(np.int32), tuple(labels.names[code] for code in used))
+
+
+def _numeric_class(text: str) -> str:
+    """One name for a class that tools write as 1 or 1.0, and none for a missing number."""
+    if whole := _WHOLE.fullmatch(text):
+        return whole[1]
+    return "" if text.lower() in MISSING else text
+
+
+def _boolean_class(text: str) -> str:
+    """One name for a class that tools write as true, True or TRUE."""
+    if text.lower() in ("true", "false"):
+        return text.capitalize()
+    return "" if text.lower() in MISSING else text
+
+
+def to_classes(values: pa.Array, kind: Kind) -> Labels:
+    """Like `to_labels`, but the spellings of one number or truth value are one class."""
+    if kind == "number":
+        return to_labels(values, _numeric_class)
+    return to_labels(values, _boolean_class if kind == "bool" else str)
+
+
+def guess_target_type(values: pa.Array) -> tuple[bool, bool]:
+    """Whether some numbers are all whole, and whether they are few enough to be classes."""
+    names = to_labels(values, _numeric_class).names
+    whole = bool(names) and all(map(_WHOLE.fullmatch, names))
+    return whole, whole and len(names) <= _MOST_GUESSED_CLASSES

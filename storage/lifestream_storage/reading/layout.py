@@ -1,0 +1,120 @@
+"""Where the table lies in a text file: its separator, its header and its first row."""
+
+from __future__ import annotations
+
+import csv
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+from lifestream_storage.errors import InputError
+from lifestream_storage.reading.cells import MISSING, is_number
+
+# A tie goes to the earlier, as a comma may be a decimal mark and the others may not.
+_SEPARATORS = "\t;|,"
+
+Record = tuple[int, list[str]]
+"""The line on which a row ends, and its cells."""
+
+
+@dataclass(frozen=True)
+class Layout:
+    separator: str
+    names: list[str] | None
+    """The header's cells, or None if the file has no header."""
+    width: int
+    skip: int
+    """The lines before the first row of data."""
+    sample: list[list[str]]
+    """The first rows of data."""
+    notes: list[str]
+
+
+def find_layout(label: str, lines: Sequence[str]) -> Layout:
+    """The layout of a file that begins with `lines`."""
+    separator, records = _split(lines)
+    if not records:
+        raise InputError(f"{label} is empty. Export it again.")
+    at = _header_index(records)
+    line, header = records[at]
+    sample = [cells for _, cells in records[at + 1 :]]
+    notes = []
+    if at:
+        above = f"{at} lines" if at > 1 else "the line"
+        notes.append(f"{label}: took line {line} as the header, and skipped {above} above it.")
+    numeric = [j for j in range(len(header)) if _holds_numbers(sample or [header], j)]
+    cells = [header[j] for j in numeric if header[j].lower() not in MISSING]
+    if cells and all(map(is_number, cells)):
+        if _are_names(cells, [[row[j] for j in numeric if j < len(row)] for row in sample[:5]]):
+            notes.append(f"{label}: took the numbers on line {line} as the columns' names.")
+        elif at:
+            raise InputError(
+                f"{label}, line {line}: the rows start here with {len(header)} cells, but line "
+                f"{records[at - 1][0]} does not name that many columns. Give the file one header "
+                "line with a name for every column."
+            )
+        else:
+            note = f"{label} has no header line, so its columns are named x0, x1 and so on."
+            return Layout(separator, None, len(header), line - 1, [header, *sample], [note])
+    return Layout(separator, header, len(header), line, sample, notes)
+
+
+def _records(lines: Sequence[str], separator: str) -> list[Record]:
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
+    rows = ((reader.line_num, [cell.strip() for cell in row]) for row in reader)
+    return [(line, cells) for line, cells in rows if any(cells)]
+
+
+def _split(lines: Sequence[str]) -> tuple[str, list[Record]]:
+    """The separator that cuts the most lines into one number of cells, and the rows by it."""
+    single = [line.strip() for line in lines if line.strip()]
+    if single and not any(separator in single[0] for separator in _SEPARATORS):
+        rest = single[1:]
+        if all(is_number(cell) or cell.lower() in MISSING for cell in rest):
+            return "\t", _records(lines, "\t")  # One column, in which a comma is a decimal mark.
+    best: tuple[int, str, list[Record]] | None = None
+    for separator in _SEPARATORS:
+        if separator != "," and not any(separator in line for line in lines):
+            continue
+        try:
+            records = _records(lines, separator)
+        except csv.Error:  # Under the wrong separator, a long line is one oversized cell.
+            continue
+        widths = Counter(len(cells) for _, cells in records if len(cells) > 1)
+        score = max(widths.values(), default=0)
+        if best is None or score > best[0]:
+            best = score, separator, records
+    return best[1:] if best else (",", _records(lines, ","))
+
+
+def _header_index(records: Sequence[Record]) -> int:
+    """The first row that spans the table, unlike a title or a line of export details."""
+    widths = Counter(len(cells) for _, cells in records[len(records) // 2 :])
+    width = max(widths, key=lambda w: (widths[w], w))
+    body = [cells for _, cells in records if len(cells) == width]
+    used = [j for j in range(width) if any(cells[j] for cells in body)]
+    for at, (_, cells) in enumerate(records):
+        if len(cells) > used[-1]:
+            filled = [bool(cells[j]) for j in used]
+            if 2 * sum(filled) > len(used) or (len(used) > 1 and all(filled[1:])):
+                return at
+    return 0
+
+
+def _holds_numbers(rows: Sequence[list[str]], j: int) -> bool:
+    return any(j < len(row) and is_number(row[j]) for row in rows[:20])
+
+
+def _are_names(cells: Sequence[str], rows: Sequence[Sequence[str]]) -> bool:
+    """Whether numbers are names: 0, 1, 2 as pandas writes, or a rising axis such as wavelengths."""
+    if list(cells) == [str(j) for j in range(len(cells))]:
+        return True
+    return len(cells) >= 8 and _rises(cells) and not any(map(_rises, rows))
+
+
+def _rises(cells: Sequence[str]) -> bool:
+    try:
+        return all(a < b for a, b in pairwise(float(cell.replace(",", ".")) for cell in cells))
+    except ValueError:
+        return False

@@ -1,0 +1,207 @@
+"""From the paths, globs and URLs that users type to the sources that they mean."""
+
+from __future__ import annotations
+
+import glob
+import hashlib
+import os
+import re
+from collections.abc import Iterator, Sequence
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import TYPE_CHECKING
+from urllib.parse import unquote, urlsplit
+
+from lifestream_storage.errors import InputError
+from lifestream_storage.reading.messages import reading
+from lifestream_storage.remote import connect, is_http, is_url
+
+if TYPE_CHECKING:
+    from obstore import ObjectMeta
+
+_FORMATS = {
+    ".parquet": "parquet",
+    ".pq": "parquet",
+    ".csv": "text",
+    ".tsv": "text",
+    ".csv.gz": "text",
+    ".tsv.gz": "text",
+    ".npy": "npy",
+    ".npz": "npz",
+    ".zarr": "zarr",
+}
+FORMAT_NAMES = ".parquet, .csv, .tsv, .csv.gz, .tsv.gz, .npy, .npz or .zarr"
+_UNFINISHED = (".tmp", ".temp", ".part", ".partial", ".inprogress")
+_WILDCARD = re.compile(r"[*?\[]")
+
+
+def split_name(location: str) -> tuple[str, str | None]:
+    """A file's name without its suffix, and the format that the suffix stands for."""
+    name = _parts(location)[-1]
+    for suffix, kind in _FORMATS.items():
+        if name.lower().endswith(suffix):
+            return name[: -len(suffix)], kind
+    return name, None
+
+
+def folder_values(location: str) -> dict[str, str]:
+    """The `key=value` folders of a path. Writers of such folders percent-encode both halves."""
+    pairs = (part.split("=", 1) for part in _parts(location)[:-1] if "=" in part)
+    return {
+        unquote(key): "" if value == "__HIVE_DEFAULT_PARTITION__" else unquote(value)
+        for key, value in pairs
+    }
+
+
+def _parts(location: str) -> list[str]:
+    if is_http(location):
+        location = unquote(urlsplit(location).path)
+    return location.replace(os.sep, "/").rstrip("/").split("/")
+
+
+def normalise(location: str) -> str:
+    """An absolute path, or a URL. Links stay unresolved, as a name may give the state."""
+    if location.startswith("file://"):
+        location = unquote(urlsplit(location).path)
+    if is_url(location):
+        connect(location)  # Refuses a URL with secrets before any message can repeat it.
+        return location.rstrip("/")
+    path = Path(os.path.expanduser(location)).absolute()  # noqa: PTH111 (Path's raises on ~$a.csv)
+    return str(path.parent.resolve() / path.name if ".." in path.parts[:-1] else path)
+
+
+def expand(patterns: Sequence[str]) -> list[str]:
+    """The sources that files, folders, globs and URLs name.
+
+    Parameters
+    ----------
+    patterns
+        Folders are searched recursively for the known suffixes. Hidden and unfinished files are
+        taken only when named in full. A `.zarr` folder is one source.
+
+    Returns
+    -------
+    list of str
+        Absolute paths and URLs, each once, sorted within each pattern.
+
+    Raises
+    ------
+    InputError
+        If a pattern matches nothing.
+    """
+    found: dict[str, None] = {}
+    for pattern in map(os.fspath, patterns):
+        if not pattern:
+            raise InputError("A file name is empty. Check for an unset shell variable.")
+        location = normalise(pattern)
+        with reading(location):
+            matches = _remote(location) if is_url(location) else _local(pattern, location)
+            locations = sorted(matches)
+        if not locations:
+            raise InputError(
+                f"No file matches {pattern}. Check the spelling; folders are searched for "
+                f"{FORMAT_NAMES}, leaving out hidden and temporary names."
+            )
+        found.update(dict.fromkeys(locations))
+    return list(found)
+
+
+def _skipped(name: str) -> bool:
+    marker = name.startswith((".", "~$")) or (name.startswith("_") and "=" not in name)
+    return marker or split_name(name)[0].lower().endswith(_UNFINISHED)
+
+
+def _local(pattern: str, location: str) -> Iterator[str]:
+    if Path(location).exists():
+        yield from _walk(Path(location))
+        return
+    # The working folder's own name may hold glob characters, so match the pattern as typed.
+    typed = location if pattern.startswith(("file://", "~")) else pattern
+    for match in glob.iglob(typed, recursive=True):  # noqa: PTH207 (Path.glob is relative only)
+        path = Path(normalise(match))
+        matched = Path(match).parts[len(_fixed(Path(typed).parts)) :]
+        if any(map(_skipped, matched)) or any(split_name(p)[1] == "zarr" for p in matched[:-1]):
+            continue
+        if path.is_dir() or split_name(path.name)[1] or not typed.endswith("*"):
+            yield from _walk(path)
+
+
+def _fixed(parts: Sequence[str]) -> Sequence[str]:
+    """The leading parts that hold no wildcard."""
+    return parts[: next((i for i, p in enumerate(parts) if _WILDCARD.search(p)), len(parts))]
+
+
+def _walk(path: Path, above: tuple[Path, ...] = ()) -> Iterator[str]:
+    if not path.is_dir() or split_name(path.name)[1] == "zarr":
+        yield str(path)
+    elif (real := path.resolve()) not in above:  # A link may lead back up the tree.
+        for child in path.iterdir():
+            if not _skipped(child.name) and (child.is_dir() or split_name(child.name)[1]):
+                yield from _walk(child, (*above, real))
+
+
+def _remote(url: str) -> set[str]:
+    if is_http(url):
+        return {url}  # A web server cannot be listed.
+    store, key = connect(url)
+    if key:
+        try:
+            store.head(key)
+        except FileNotFoundError:
+            pass
+        else:
+            return {url}
+    pattern = key.split("/") if key else []
+    fixed = _fixed(pattern)
+    bucket = url.removesuffix(key).rstrip("/")
+    found = set()
+    for page in store.list("/".join(fixed) or None):
+        for entry in page:
+            parts = entry["path"].split("/")
+            ends = (i + 1 for i, part in enumerate(parts) if split_name(part)[1] == "zarr")
+            parts = parts[: next(ends, len(parts))]
+            wanted = split_name(parts[-1])[1] and not any(map(_skipped, parts[len(fixed) :]))
+            if wanted and _matches(parts, pattern):
+                found.add("/".join([bucket, *parts]))
+    return found
+
+
+def _matches(parts: Sequence[str], pattern: Sequence[str]) -> bool:
+    """Whether a key, or a folder above it, matches a glob."""
+    if not pattern or not parts:
+        return not pattern
+    if pattern[0] == "**":
+        return _matches(parts, pattern[1:]) or _matches(parts[1:], pattern)
+    return fnmatchcase(parts[0], pattern[0]) and _matches(parts[1:], pattern[1:])
+
+
+def fingerprint(location: str) -> str:
+    """A cheap token that changes whenever a source's content might have.
+
+    It is empty where a server offers no ETag, and then says nothing.
+    """
+    location = normalise(location)
+    is_zarr = split_name(location)[1] == "zarr"
+    with reading(location):
+        if not is_url(location):
+            path = Path(location)
+            if not is_zarr:
+                return _stat(path)
+            tokens = [f"{file} {_stat(file)}" for file in [path, *path.rglob("*")]]
+        else:
+            store, key = connect(location)
+            if not is_zarr:
+                return _etag(store.head(key))
+            if is_http(location):
+                return ""
+            tokens = [f"{e['path']} {_etag(e)}" for page in store.list(key) for e in page]
+    return hashlib.sha256(os.fsencode("\n".join(sorted(tokens)))).hexdigest()[:32]
+
+
+def _stat(path: Path) -> str:
+    status = path.stat()
+    return f"{status.st_size}-{status.st_mtime_ns}-{status.st_ctime_ns}-{status.st_ino}"
+
+
+def _etag(entry: ObjectMeta) -> str:
+    return f"{entry['size']}-{entry['e_tag']}" if entry["e_tag"] else ""

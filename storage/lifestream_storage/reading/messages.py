@@ -1,0 +1,56 @@
+"""Pieces of the readers' error messages."""
+
+from __future__ import annotations
+
+import shlex
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from lifestream_storage.errors import InputError
+
+
+def quote(text: str) -> str:
+    """A user's text in quotes, shortened, with control characters spelled out."""
+    return repr(text if len(text) <= 60 else text[:57] + "...")
+
+
+def listing(items: Sequence[str], most: int = 20) -> str:
+    rest = f" and {len(items) - most:,} more" if len(items) > most else ""
+    return ", ".join(items[:most]) + rest
+
+
+def names(items: Sequence[str]) -> str:
+    return listing([quote(item) for item in items])
+
+
+def exclude_options(items: Sequence[str]) -> str:
+    """The options that leave these columns out, ready to paste into a shell."""
+    options = [
+        f"--exclude {shlex.quote(item) if item.isprintable() else quote(item)}"
+        for item in items[:20]
+    ]
+    return " ".join(options) + (" and so on" if len(items) > 20 else "")
+
+
+def cause(error: BaseException) -> str:
+    """The first line of what a library said."""
+    said = getattr(error, "strerror", None) or str(error).strip() or type(error).__name__
+    return said.splitlines()[0].rstrip(".")[:300]
+
+
+@contextmanager
+def reading(label: str) -> Iterator[None]:
+    """Turn whatever a library raises on a bad file into an `InputError` that names the file."""
+    try:
+        yield
+    except (InputError, MemoryError):
+        raise
+    except FileNotFoundError as error:
+        raise InputError(f"{label} does not exist. Check the spelling.") from error
+    except PermissionError as error:
+        raise InputError(f"{label} cannot be read: permission denied. Grant access.") from error
+    except Exception as error:  # Decoders have no common base for "these bytes are damaged".
+        raise InputError(
+            f"{label} cannot be read ({cause(error)}). If it is still being written, run again "
+            "when it is complete; if it is cut short or damaged, copy or export it again."
+        ) from error

@@ -1,0 +1,95 @@
+"""NPY and NPZ files, read a block at a time. Nothing is ever unpickled."""
+
+from __future__ import annotations
+
+import io
+import math
+import shutil
+import tempfile
+import zipfile
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import partial
+from typing import IO, Any
+
+import numpy as np
+from numpy.lib import format as npy_format
+from numpy.typing import NDArray
+
+from lifestream_storage.errors import InputError
+from lifestream_storage.reading.arrays import Array, ArraySource
+from lifestream_storage.reading.files import File
+from lifestream_storage.reading.messages import quote
+
+
+def open_npy(file: File) -> ArraySource:
+    return ArraySource.of(file.label, _array(file.label, file.open, file.size))
+
+
+def open_npz(file: File) -> ArraySource:
+    with file.open() as stream, zipfile.ZipFile(stream) as archive:
+        members = [member for member in archive.infolist() if member.filename.endswith(".npy")]
+    arrays = {}
+    for member in members:
+        name = member.filename.removesuffix(".npy")
+        label = f"{file.label}, array {quote(name)},"
+        arrays[name] = _array(label, partial(_open_member, file, member), member.file_size)
+    if list(arrays) == ["arr_0"]:
+        return ArraySource.of(file.label, arrays["arr_0"])
+    return ArraySource(file.label, arrays)
+
+
+@contextmanager
+def _open_member(file: File, member: zipfile.ZipInfo) -> Iterator[IO[bytes]]:
+    with file.open() as stream, zipfile.ZipFile(stream) as archive, archive.open(member) as data:
+        yield data
+
+
+def _array(label: str, open_: Callable[[], AbstractContextManager[IO[bytes]]], size: int) -> Array:
+    with open_() as stream:
+        if npy_format.read_magic(stream) == (1, 0):
+            shape, by_column, dtype = npy_format.read_array_header_1_0(stream)
+        else:
+            shape, by_column, dtype = npy_format.read_array_header_2_0(stream)
+        offset = stream.tell()
+    if dtype.hasobject:
+        raise InputError(
+            f"{label} holds pickled Python objects, which are never loaded as they can run code. "
+            "Save it again after astype(float) for numbers, or astype(str) for text."
+        )
+    expected = offset + math.prod(shape) * dtype.itemsize
+    if size < expected:
+        raise InputError(
+            f"{label} is cut short: it has {size:,} of {expected:,} bytes. If it is still being "
+            "written, run again when it is complete; otherwise copy or export it again."
+        )
+    if size > expected:
+        raise InputError(
+            f"{label} has {size - expected:,} bytes after its array, as when np.save is called "
+            "twice on one open file. Save each array to its own file."
+        )
+
+    def row_major(rows: int) -> Iterator[NDArray[Any]]:
+        with open_() as stream:
+            stream.read(offset)
+            for first in range(0, shape[0], rows):
+                piece = (min(rows, shape[0] - first), *shape[1:])
+                data = stream.read(math.prod(piece) * dtype.itemsize)
+                yield np.frombuffer(data, dtype).reshape(piece)
+
+    def column_major(rows: int) -> Iterator[NDArray[Any]]:
+        with ExitStack() as stack:
+            stream = stack.enter_context(open_())
+            if not isinstance(getattr(stream, "raw", None), io.FileIO):
+                # Each seek would be a request, or decompress the member from its start.
+                copy = stack.enter_context(tempfile.TemporaryFile(prefix="lifestream-"))
+                shutil.copyfileobj(stream, copy)
+                stream = copy
+            for first in range(0, shape[0], rows):
+                columns = np.empty((math.prod(shape[1:]), min(rows, shape[0] - first)), dtype)
+                for j, column in enumerate(columns):
+                    stream.seek(offset + (j * shape[0] + first) * dtype.itemsize)
+                    column[:] = np.frombuffer(stream.read(column.nbytes), dtype)
+                yield columns.reshape(*shape[:0:-1], -1).T
+
+    return Array(shape, dtype, column_major if by_column else row_major)

@@ -1,0 +1,116 @@
+"""Parquet files, streamed in memory that does not grow with their row groups."""
+
+from __future__ import annotations
+
+import tempfile
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import contextmanager
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from lifestream_storage.reading.arrow import (
+    ArrowBlock,
+    describe,
+    is_list,
+    list_width,
+    plain,
+    plain_type,
+)
+from lifestream_storage.reading.files import File
+from lifestream_storage.reading.source import Block, Field, Source
+
+# An open column holds a page as read, that page decompressed, and its dictionary. Writers cap
+# each at about 1 MiB, however few rows are asked for.
+_PAGE_BYTES = 1 << 20
+_BUFFERS_PER_COLUMN = 3
+_OPEN_COLUMNS_BYTES = 200 << 20
+_COLUMNS_PER_PASS = 32
+
+
+class ParquetSource(Source):
+    def __init__(self, file: File) -> None:
+        super().__init__(file.label)
+        self._file = file
+        self._metadata = None
+        with self._open() as parquet:
+            self._metadata = parquet.metadata
+            schema = parquet.schema_arrow
+            indexes = (schema.pandas_metadata or {}).get("index_columns", [])
+            self.fields = []
+            for position, column in enumerate(schema):
+                width = _width(parquet, column) if is_list(column.type) else None
+                is_index = column.name in indexes
+                self.fields.append(describe(column.name, position, column.type, width, is_index))
+
+    @contextmanager
+    def _open(self) -> Iterator[pq.ParquetFile]:
+        path = self._file.path
+        with pa.OSFile(str(path)) if path else self._file.open(buffer_size=1 << 12) as stream:
+            yield pq.ParquetFile(
+                stream,
+                metadata=self._metadata,
+                buffer_size=1 << 16 if path else _PAGE_BYTES,
+                pre_buffer=False,
+                page_checksum_verification=True,
+            )
+
+    def blocks(self, fields: Sequence[Field], rows: int) -> Generator[Block, None, None]:
+        start = 0
+        with self._open() as parquet:
+            metadata = parquet.metadata
+            groups = range(metadata.num_row_groups)
+            largest = max((metadata.row_group(g).total_byte_size for g in groups), default=0)
+            pages = min(largest, len(fields) * _PAGE_BYTES)
+            if _BUFFERS_PER_COLUMN * pages > _OPEN_COLUMNS_BYTES:
+                pieces = _read_in_passes(parquet, fields, rows)
+            else:
+                pieces = _read(parquet, groups, fields, rows)
+            for columns in pieces:
+                block = ArrowBlock(self.label, start, dict(zip(fields, columns, strict=True)))
+                start += block.rows
+                yield block
+
+
+def _width(parquet: pq.ParquetFile, column: pa.Field) -> int | None:
+    if isinstance(type_ := plain_type(column.type), pa.FixedSizeListType):
+        return type_.list_size or None
+    for batch in parquet.iter_batches(64, columns=[column.name], use_threads=False):
+        if width := list_width(batch.column(0)):
+            return width
+    return None
+
+
+def _read(
+    parquet: pq.ParquetFile, groups: Sequence[int], fields: Sequence[Field], rows: int
+) -> Iterator[list[pa.Array]]:
+    names = [field.name for field in fields]
+    for batch in parquet.iter_batches(rows, groups, names, use_threads=False):
+        if batch.num_rows:
+            columns = dict(zip(batch.schema.names, batch.columns, strict=True))
+            yield [columns[name] for name in names]
+
+
+def _read_in_passes(
+    parquet: pq.ParquetFile, fields: Sequence[Field], rows: int
+) -> Iterator[list[pa.Array]]:
+    """Decode each row group a few columns at a time into a temporary file, and read that."""
+    with tempfile.TemporaryFile(prefix="lifestream-") as spill:
+        for group in range(parquet.num_row_groups):
+            spill.seek(0)
+            passes = []
+            for first in range(0, len(fields), _COLUMNS_PER_PASS):
+                some = fields[first : first + _COLUMNS_PER_PASS]
+                extents, schema = [], None
+                for columns in _read(parquet, [group], some, rows):
+                    batch = pa.record_batch([plain(c) for c in columns], [f.name for f in some])
+                    schema = schema or batch.schema
+                    extents.append((schema, spill.tell(), spill.write(batch.serialize())))
+                passes.append(extents)
+            for parts in zip(*passes, strict=True):
+                columns = []
+                for schema, offset, size in parts:
+                    spill.seek(offset)
+                    message = pa.py_buffer(spill.read(size))
+                    columns += pa.ipc.read_record_batch(message, schema).columns
+                yield columns

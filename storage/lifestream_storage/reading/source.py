@@ -1,0 +1,84 @@
+"""What every format offers: typed fields, and blocks of rows."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Generator, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import DTypeLike, NDArray
+
+Kind = Literal["number", "bool", "text", "time", "other"]
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Field:
+    """A column as its file has it: one value in each row, or a vector of them."""
+
+    name: str
+    position: int
+    kind: Kind
+    itemsize: int = 8
+    """The bytes of the narrowest float that holds its values."""
+    width: int | None = None
+    """The length of the vector, if it is one."""
+    is_index: bool = False
+    """Whether it labels rows, as a pandas index does. It may take a role, but is no feature."""
+    example: str | None = None
+
+    @property
+    def is_numeric(self) -> bool:
+        return self.kind in ("number", "bool")
+
+
+def float_size(dtype: np.dtype[Any]) -> int:
+    """`Field.itemsize` for a NumPy type."""
+    if dtype.kind == "f":
+        return min(dtype.itemsize, 8)
+    return 4 if dtype.itemsize <= 2 else 8
+
+
+class Block(ABC):
+    """Consecutive rows of the fields that were asked for."""
+
+    def __init__(self, label: str, start: int, rows: int) -> None:
+        self.label = label
+        self.start = start
+        self.rows = rows
+
+    def where(self, row: int) -> str:
+        """A row of this block as its user would look for it, counting from 1."""
+        return f"{self.label}, row {self.start + row + 1}"
+
+    @abstractmethod
+    def values(self, field: Field) -> pa.Array:
+        """One field as it is."""
+
+    @abstractmethod
+    def numbers(self, fields: Sequence[Field], dtype: DTypeLike) -> NDArray[Any]:
+        """Numeric fields side by side in a new row-major array, with NaN for what is missing."""
+
+
+class Source(ABC):
+    """An opened table."""
+
+    label: str
+    fields: list[Field]
+    is_bare = False
+    """Whether the columns have no names of their own, and so may be matched by position."""
+    is_text = False
+    """Whether every cell is text, whatever it stands for."""
+
+    def __init__(self, label: str) -> None:
+        self.label = label
+        self.notes: list[str] = []
+
+    @abstractmethod
+    def blocks(self, fields: Sequence[Field], rows: int) -> Generator[Block, None, None]:
+        """The table from its start, in non-empty blocks of at most `rows` rows."""
+
+    def check(self, fields: Sequence[Field]) -> None:  # noqa: B027 (most formats cannot be ragged)
+        """Refuse fields that cannot be read together."""

@@ -1,0 +1,315 @@
+"""A file or an array, read by its columns' roles."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from lifestream_storage import limits
+from lifestream_storage.batch import Batch, Labels
+from lifestream_storage.errors import InputError
+from lifestream_storage.reading import labels
+from lifestream_storage.reading.columns import Catalogue, Column, Matrix, loose, make_plan
+from lifestream_storage.reading.formats import open_location, open_object
+from lifestream_storage.reading.locations import fingerprint, folder_values, normalise, split_name
+from lifestream_storage.reading.messages import names, quote, reading
+from lifestream_storage.reading.missing import Gap, Tally, incomplete_rows
+from lifestream_storage.reading.source import Block, Field
+from lifestream_storage.reading.times import TimeReader, periods
+from lifestream_storage.roles import Roles
+
+_FIRST_BLOCK_ROWS = 65_536
+_MOST_ROWS = 262_144
+_BLOCKS_TO_TALLY = 8
+
+
+class Table:
+    """One source of rows. Opening it reads its header and first block, and checks the roles.
+
+    Parameters
+    ----------
+    source
+        A path or URL; a NumPy, pandas, Dask or xarray object; or a dict of arrays.
+    roles
+        What the columns are for. With `features` given, columns are aligned to them by name.
+    drop_nonfinite
+        Drop and count the rows that lack a finite feature, target or time, rather than refuse.
+    carry
+        Columns to pass through in `Batch.carried`.
+    features_only
+        Ignore the state, target, time and sequence, and any column that is not a feature.
+    decimal
+        The decimal mark of a text file, "." or ",". By default the file's numbers show it.
+    block_bytes
+        About how large a batch is.
+
+    Attributes
+    ----------
+    roles : Roles
+        With `features` and `target_type` filled in, and no target if this source has none.
+    dropped : int
+        The rows that `batches` has dropped so far.
+    notes : list of str
+        What the user should know about how the source was read.
+
+    Raises
+    ------
+    InputError
+        Here or from `batches`, for any fault of the source. Batches that came before the error
+        must be discarded.
+    """
+
+    def __init__(
+        self,
+        source: Any,
+        roles: Roles,
+        *,
+        drop_nonfinite: bool = False,
+        carry: Sequence[str] = (),
+        features_only: bool = False,
+        decimal: str | None = None,
+        block_bytes: int = 32 << 20,
+    ) -> None:
+        if decimal not in (None, ".", ","):
+            raise InputError(f"--decimal must be . or , and not {decimal!r}.")
+        self.dropped = 0
+        self._drop = drop_nonfinite
+        self._is_first = roles.features is None
+        self._location = self._fingerprint = ""
+        self._label = "The input"
+        if isinstance(source, str | os.PathLike):
+            self._label = self._location = normalise(os.fspath(source))
+            self._fingerprint = fingerprint(self._location)
+        with self._reading():
+            self._source = (
+                open_location(self._location, decimal) if self._location else open_object(source)
+            )
+            self._label = self._source.label
+            self.notes = self._source.notes
+            self._resolve(roles, carry, features_only)
+        row_bytes = self._features.dtype.itemsize * sum(f.width or 1 for f in self._fields)
+        self._rows = min(max(1, block_bytes // row_bytes), _MOST_ROWS)
+
+    def _resolve(self, roles: Roles, carry: Sequence[str], features_only: bool) -> None:
+        catalogue = Catalogue(self._source)
+        ignored: list[str] = []
+        if features_only:
+            named = roles.state_column, roles.time_column, roles.sequence_column
+            ignored = [*filter(None, named), *roles.target]
+            roles = Roles(exclude=roles.exclude, features=roles.features)
+        roles.check()
+        self._state = self._constant_state(roles, catalogue)
+        in_file = roles if self._state is None else replace(roles, state_column=None)
+        plan = make_plan(catalogue, in_file, [*ignored, *carry], strict=not features_only)
+        self._plan = plan
+        self._features = Matrix(plan.features)
+        self._carried = {name: self._find_carried(name, catalogue) for name in carry}
+        others = plan.state, plan.time, plan.sequence, *self._carried.values()
+        used = [*plan.features, *plan.target, *others]
+        self._fields = list({c.field: None for c in used if isinstance(c, Column)})
+        self._source.check(self._fields)
+
+        peeked = [column for column in (*plan.target[:1], plan.time) if column]
+        first = self._first_block([c.field for c in peeked] or self._fields[:1], bool(peeked))
+        self._time = TimeReader(self._source, plan.time, first) if plan.time else None
+        if self._time and self._time.is_number and roles.state_from not in (None, "filename"):
+            raise InputError(
+                f"{self._label}: --state-from {roles.state_from} needs dates, but the time column "
+                "holds plain numbers. Convert it to dates, or use --state-column."
+            )
+        self.roles = replace(
+            roles,
+            features=plan.feature_names,
+            target=roles.target if plan.target else (),
+            target_type=self._target_type(roles, first) if plan.target else None,
+        )
+
+    def _first_block(self, fields: Sequence[Field], in_full: bool) -> Block:
+        fields = list(dict.fromkeys(fields))
+        width = sum(field.width or 1 for field in fields)
+        rows = max(1, min(_FIRST_BLOCK_ROWS, (4 << 20) // width)) if in_full else 1
+        with closing(self._source.blocks(fields, rows)) as blocks:
+            for block in blocks:
+                return block
+        raise InputError(
+            f"{self._label} has no rows. If it is still being written, run again when it is "
+            "complete."
+        )
+
+    def _folder(self, name: str) -> str | None:
+        folders = folder_values(self._location)
+        return {loose(key): value for key, value in folders.items()}.get(loose(name))
+
+    def _constant_state(self, roles: Roles, catalogue: Catalogue) -> str | None:
+        state = roles.state
+        if roles.state_from == "filename":
+            if not self._location:
+                raise InputError(f"{self._label} has no file name to be its state. Use --state.")
+            state = split_name(self._location)[0]
+        elif roles.state_column is not None and not catalogue.find(roles.state_column):
+            state = self._folder(roles.state_column)
+        if state is not None and not state.strip():
+            raise InputError(f"{self._label}: the state's name is empty. Give one with --state.")
+        return state
+
+    def _find_carried(self, name: str, catalogue: Catalogue) -> Column | str:
+        if not catalogue.find(name) and (value := self._folder(name)) is not None:
+            return value
+        found = catalogue.require(name, "passing through")
+        return found[0] if len(found) == 1 else Column(name, found[0].field)
+
+    def _target_type(self, roles: Roles, first: Block) -> Any:
+        target = self._plan.target
+        text = [column.name for column in target if not column.field.is_numeric]
+        if len(target) > 1 and (text or roles.target_type == "class"):
+            raise InputError(
+                f"{self._label}: several targets must all be numeric, but classes were given in "
+                f"{names(text or [column.name for column in target])}. Name one --target."
+            )
+        if text and roles.target_type == "numeric":
+            raise InputError(
+                f"{self._label}: the target {names(text)} does not hold numbers. Convert it, or "
+                "pass --target-type class."
+            )
+        if roles.target_type or len(target) > 1:
+            return roles.target_type or "numeric"
+        if target[0].field.kind != "number":
+            return "class"
+        whole, few = labels.guess_target_type(target[0].values(first))
+        if whole and not few:
+            self.notes.append(
+                f"{self._label}: took the target {quote(target[0].name)} as numeric, as its whole "
+                "numbers have many values. If they are classes, pass --target-type class."
+            )
+        return "class" if few else "numeric"
+
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
+        """Name the source in errors. A change to it explains any other fault, so comes first."""
+        try:
+            with reading(self._label):
+                yield
+        except InputError:
+            self._check_unchanged()
+            raise
+
+    def _check_unchanged(self) -> None:
+        if self._fingerprint and fingerprint(self._location) != self._fingerprint:
+            raise InputError(
+                f"{self._label} changed while it was being read, so it may still be being "
+                "written. Run again when it is complete."
+            )
+
+    def batches(self) -> Iterator[Batch]:
+        """The rows in order, in non-empty batches. Each call starts from the first row."""
+        self.dropped = kept = 0
+        states: set[str] = set()
+        classes: set[str] = set()
+        width = len(self._plan.features)
+        with self._reading(), closing(self._source.blocks(self._fields, self._rows)) as blocks:
+            for block in blocks:
+                batch, gaps = self._convert(block)
+                if gaps:
+                    if not self._drop:
+                        raise self._refusal(block, gaps, blocks)
+                    batch = _select(batch, ~incomplete_rows(gaps))
+                    self.dropped += block.rows - len(batch)
+                if batch.state is not None:
+                    states.update(batch.state.names)
+                    limits.check_states(self._label, len(states), width)
+                if isinstance(batch.target, Labels):
+                    classes.update(batch.target.names)
+                    limits.check_classes(self._label, len(classes), width)
+                kept += len(batch)
+                if len(batch):
+                    yield batch
+            if not kept:
+                raise InputError(
+                    f"{self._label}: all {self.dropped:,} rows have a missing value, so "
+                    "--drop-nonfinite leaves none. Run without it to see which columns to --exclude."
+                )
+        self._check_unchanged()
+
+    def _convert(self, block: Block) -> tuple[Batch, list[Gap]]:
+        plan = self._plan
+        gaps: list[Gap] = []
+
+        def finite(matrix: Matrix) -> NDArray[Any]:
+            numbers = matrix.read(block)
+            if not (good := np.isfinite(numbers)).all():
+                gaps.append((matrix.columns, ~good))
+            return numbers
+
+        def note(column: Column, missing: NDArray[np.bool_]) -> None:
+            if missing.any():
+                gaps.append(([column], missing[:, None]))
+
+        features = finite(self._features)
+        target: Labels | NDArray[np.float64] | None = None
+        state = time = sequence = carried = None
+        if self.roles.target_type == "numeric":
+            target = finite(Matrix(plan.target, np.float64))
+        elif plan.target:
+            target = labels.to_classes(plan.target[0].values(block), plan.target[0].field.kind)
+            note(plan.target[0], target.codes < 0)
+        if plan.time and self._time:
+            time, missing = self._time.read(block)
+            note(plan.time, missing)
+        if self._state is not None:
+            state = labels.constant(self._state, block.rows)
+        elif plan.state:
+            state = _required_labels(block, plan.state, "state")
+        elif self.roles.state_from and time is not None:
+            state = periods(time, self.roles.state_from)
+        if plan.sequence:
+            sequence = _required_labels(block, plan.sequence, "sequence")
+        if self._carried:
+            carried = pa.table({name: _carry(block, c) for name, c in self._carried.items()})
+        return Batch(features, state, target, time, sequence, carried), gaps
+
+    def _refusal(self, block: Block, gaps: list[Gap], rest: Iterator[Block]) -> InputError:
+        """Count a little further, so that one message shows the size of the problem."""
+        tally = Tally(block, gaps, self._plan.features)
+        whole_file = False
+        try:
+            for _ in range(_BLOCKS_TO_TALLY):
+                if (later := next(rest, None)) is None:
+                    whole_file = True
+                    break
+                tally.add(later, self._convert(later)[1])
+        except InputError:
+            pass  # The earlier fault is the one to report.
+        return tally.error(whole_file=whole_file, can_exclude=self._is_first)
+
+
+def _required_labels(block: Block, column: Column, role: str) -> Labels:
+    found = labels.to_labels(column.values(block))
+    if (empty := found.codes < 0).any():
+        raise InputError(
+            f"{block.where(int(empty.argmax()))}: the {role} column {quote(column.name)} is "
+            f"empty. Every row needs a {role}: fill it in, or delete the row."
+        )
+    return found
+
+
+def _carry(block: Block, column: Column | str) -> pa.Array:
+    return pa.repeat(column, block.rows) if isinstance(column, str) else column.values(block)
+
+
+def _select(batch: Batch, keep: NDArray[np.bool_]) -> Batch:
+    def rows(part: Any) -> Any:
+        if isinstance(part, Labels):
+            return labels.compact(part[keep])
+        return None if part is None else part[keep]
+
+    carried = None if batch.carried is None else batch.carried.filter(keep)
+    parts = batch.features, batch.state, batch.target, batch.time, batch.sequence
+    features, state, target, time, sequence = map(rows, parts)
+    return Batch(features, state, target, time, sequence, carried)

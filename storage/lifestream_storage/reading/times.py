@@ -1,0 +1,118 @@
+"""Time columns, and the hours, days or months that they fall in."""
+
+from __future__ import annotations
+
+from itertools import product
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from lifestream_storage.batch import Labels
+from lifestream_storage.errors import InputError
+from lifestream_storage.reading.arrow import plain
+from lifestream_storage.reading.cells import MISSING
+from lifestream_storage.reading.columns import Column, Matrix
+from lifestream_storage.reading.messages import quote
+from lifestream_storage.reading.source import Block, Source
+
+_ISO = "ISO8601"
+_DATES = [
+    *(f"{a}{mark}{b}{mark}{year}" for (a, b), mark, year in
+      product([("%m", "%d"), ("%d", "%m")], "/-", ["%Y", "%y"])),
+    *("%d.%m.%Y", "%d.%m.%y", "%d %b %Y", "%d-%b-%Y", "%d-%b-%y", "%d %B %Y"),
+    *("%b %d, %Y", "%B %d, %Y"),
+]  # fmt: skip
+_CLOCKS = ["", " %H:%M", " %H:%M:%S", " %H:%M:%S.%f", " %I:%M %p", " %I:%M:%S %p"]
+_UNITS = {"hour": "h", "day": "D", "month": "M"}
+_ADVICE = "Write times in ISO 8601, such as 2024-03-01 or 2024-03-01T14:30:00Z."
+
+
+class TimeReader:
+    """Reads a time column in the one way that its first block allows."""
+
+    def __init__(self, source: Source, column: Column, first: Block) -> None:
+        self._column = column
+        self._format = _ISO
+        self._whole = False
+        values = plain(column.values(first))
+        self.is_number = column.field.kind == "number"
+        if self.is_number and source.is_text:
+            # Fractions may follow whole numbers, so floats are safer unless they would round.
+            self._whole = pc.all(pc.match_substring_regex(values, r"^(-?\d{16,19})?$")).as_py()
+        elif self.is_number:
+            self._whole = pa.types.is_integer(values.type)
+        elif column.field.kind == "text":
+            self._format = self._find_format(source, values)
+        elif column.field.kind != "time":
+            raise InputError(
+                f"{source.label}: column {quote(column.name)} holds neither times nor numbers. "
+                "Name another with --time-column."
+            )
+
+    def _find_format(self, source: Source, values: pa.Array) -> str:
+        texts = [text for text in values.unique().to_pylist() if not _is_missing(text)]
+        if not texts or not np.isnat(_parse(texts[:1], _ISO)[0]):
+            return _ISO
+        formats = [date + clock for date, clock in product(_DATES, _CLOCKS)]
+        readings = {f: _parse(texts, f) for f in formats if not np.isnat(_parse(texts[:1], f)[0])}
+        if not readings:
+            return _ISO  # Reading then names the cell.
+        fewest = min(np.isnat(times).sum() for times in readings.values())
+        best, *rivals = (f for f, times in readings.items() if np.isnat(times).sum() == fewest)
+        if any("%m" in rival for rival in rivals):
+            raise InputError(
+                f"{source.label}: the dates in column {quote(self._column.name)}, such as "
+                f"{quote(texts[0])}, are ambiguous: the day or the month may come first. {_ADVICE}"
+            )
+        source.notes.append(f"{source.label}: read {quote(self._column.name)} as {best}.")
+        return best
+
+    def read(self, block: Block) -> tuple[NDArray[Any], NDArray[np.bool_]]:
+        """The times, and which of them are missing."""
+        if self.is_number and not self._whole:
+            numbers = Matrix([self._column], np.float64).read(block)[:, 0]
+            return numbers, ~np.isfinite(numbers)
+        values = plain(self._column.values(block))
+        if self.is_number:
+            if not pa.types.is_integer(values.type):
+                values = pc.if_else(pc.equal(values, ""), None, values)
+            missing = values.is_null().to_numpy(zero_copy_only=False)
+            return values.cast(pa.int64()).fill_null(0).to_numpy(), missing
+        if self._column.field.kind == "time":
+            times = _nanoseconds(values.to_numpy(zero_copy_only=False))
+        else:
+            times = _parse(values.to_numpy(zero_copy_only=False), self._format)
+        missing = np.isnat(times)
+        for row in np.flatnonzero(missing).tolist():
+            if values[row].is_valid and not _is_missing(text := str(values[row])):
+                raise InputError(
+                    f"{block.where(row)}: column {quote(self._column.name)} holds {quote(text)}, "
+                    f"which is not a time from 1678 to 2261 in the column's format. {_ADVICE}"
+                )
+        return times, missing
+
+
+def _is_missing(text: str | None) -> bool:
+    return text is None or text.strip().lower() in MISSING
+
+
+def _parse(texts: Any, format_: str) -> NDArray[np.datetime64]:
+    import pandas as pd
+
+    times = pd.to_datetime(texts, format=format_, utc=True, errors="coerce")
+    return _nanoseconds(times.tz_localize(None).to_numpy())
+
+
+def _nanoseconds(times: NDArray[np.datetime64]) -> NDArray[np.datetime64]:
+    """In nanoseconds, with NaT where NumPy would silently wrap around."""
+    inside = (times >= np.datetime64("1678-01-01")) & (times < np.datetime64("2262-01-01"))
+    return np.where(inside, times, np.datetime64("NaT", "D")).astype("datetime64[ns]")
+
+
+def periods(times: NDArray[np.datetime64], period: str) -> Labels:
+    """Each time's period in UTC, named as in 2024-03-01T14, 2024-03-01 or 2024-03."""
+    starts, codes = np.unique(times.astype(f"datetime64[{_UNITS[period]}]"), return_inverse=True)
+    return Labels(codes.astype(np.int32), tuple(map(str, starts)))

@@ -1,0 +1,48 @@
+"""Zarr arrays and groups."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import zarr
+from zarr.storage import ObjectStore
+
+from lifestream_storage.errors import InputError
+from lifestream_storage.reading.arrays import ArraySource, from_xarray, wrap
+from lifestream_storage.remote import connect, is_url
+
+
+def open_zarr(location: str) -> ArraySource:
+    store: Any = location
+    path = None
+    if is_url(location):
+        remote, path = connect(location)
+        store = ObjectStore(remote, read_only=True)
+    node = zarr.open(store, path=path, mode="r")
+    if isinstance(node, zarr.Array):
+        _refuse_pickles(location, node)
+        return ArraySource.of(location, wrap(node))
+    arrays = dict(sorted(node.arrays()))
+    for array in arrays.values():
+        _refuse_pickles(location, array)
+    if arrays and all(map(_has_dimensions, arrays.values())):
+        import xarray
+
+        # xarray wrote it, so times, scale factors and missing values need its decoding.
+        consolidated = node.metadata.consolidated_metadata is not None
+        dataset = xarray.open_zarr(store, group=path, chunks=None, consolidated=consolidated)
+        return from_xarray(location, dataset[sorted(dataset.data_vars, key=str)])
+    return ArraySource(location, {name: wrap(array) for name, array in arrays.items()})
+
+
+def _has_dimensions(array: Any) -> bool:
+    named = getattr(array.metadata, "dimension_names", None) or "_ARRAY_DIMENSIONS" in array.attrs
+    return bool(named) or not array.shape
+
+
+def _refuse_pickles(location: str, array: Any) -> None:
+    if "pickle" in repr((array.filters, array.compressors, array.serializer)).lower():
+        raise InputError(
+            f"{location} holds pickled Python objects, which are never loaded as they can run "
+            "code. Save it again as plain numbers or text."
+        )
