@@ -224,17 +224,17 @@ def _align(
     return list(found)
 
 
+def _content(field: Field) -> str:
+    if field.example:
+        return f"text such as {quote(field.example)}"
+    return {"text": "text", "time": "dates"}.get(field.kind, "another type")
+
+
 def _require_numbers(label: str, columns: Sequence[Column], first: bool) -> None:
     fields = list({c.field: None for c in columns if not c.field.is_numeric})
     if not fields:
         return
-    kinds = {"text": "text", "time": "dates", "other": "not numbers"}
-    described = listing(
-        [
-            f"{quote(f.name)} ({kinds[f.kind]}{f' such as {quote(f.example)}' if f.example else ''})"
-            for f in fields
-        ]
-    )
+    described = listing([f"{quote(field.name)} ({_content(field)})" for field in fields])
     if not first:
         raise InputError(f"{label}: features must be numbers, unlike {described}. Convert them.")
     raise InputError(

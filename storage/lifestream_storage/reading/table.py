@@ -233,7 +233,7 @@ class Table:
             if not kept:
                 raise InputError(
                     f"{self._label}: all {self.dropped:,} rows have a missing value, so "
-                    "--drop-nonfinite leaves none. Run without it to see which columns to --exclude."
+                    "--drop-nonfinite leaves none. Run without it to see what to --exclude."
                 )
         self._check_unchanged()
 

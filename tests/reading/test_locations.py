@@ -1,0 +1,140 @@
+import os
+import threading
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from lifestream_storage.errors import InputError
+from lifestream_storage.reading import expand, fingerprint
+from lifestream_storage.remote import connect
+from tests.reading.helpers import mentions, read, refusal
+
+WANTED = ["a.csv", "b.zarr", "part.0.parquet", "site=1/c[1].CSV"]
+UNWANTED = [
+    *("README.md", "_SUCCESS", ".a.csv", "~$a.csv", "a.csv.tmp", "d.partial.csv"),
+    *("_temporary/e.csv", ".git/f.csv", "b.zarr/g.csv"),
+]
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    root = tmp_path / "my [data]"
+    for name in [*UNWANTED, *WANTED]:
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).touch()
+    monkeypatch.chdir(root)
+    return root
+
+
+@pytest.mark.parametrize("pattern", [".", "*", "**", "**/*"])
+def test_folders_and_globs_skip_what_is_not_data(folder, pattern):
+    assert expand([pattern]) == [str(folder / name) for name in WANTED]
+
+
+def test_patterns_keep_their_order_and_name_each_file_once(folder):
+    found = expand(["site=1/c[1].CSV", "*.csv", "site=1/../a.csv", (folder / "a.csv").as_uri()])
+    assert found == [str(folder / "site=1/c[1].CSV"), str(folder / "a.csv")]
+
+
+def test_a_file_named_in_full_is_always_taken(folder):
+    assert expand([".a.csv", "~$a.csv"]) == [str(folder / ".a.csv"), str(folder / "~$a.csv")]
+
+
+def test_a_link_back_up_the_tree_adds_nothing(folder):
+    (folder / "site=1" / "up").symlink_to(folder)
+    assert expand([str(folder)]) == [str(folder / name) for name in WANTED]
+
+
+@pytest.mark.parametrize("pattern", ["absent.csv", "*.npy"])
+def test_no_match_is_an_error(folder, pattern):
+    with pytest.raises(InputError, match="No file matches"):
+        expand(["a.csv", pattern])
+
+
+@pytest.mark.parametrize(("source", "file"), [("a.csv", "a.csv"), ("b.zarr", "b.zarr/g.csv")])
+def test_fingerprint_sees_a_replacement_that_keeps_size_and_time(folder, source, file):
+    Path(file).write_text("1")
+    os.utime(file, (0, 0))
+    before = fingerprint(source)
+    assert fingerprint(source) == before
+    Path("new").write_text("2")
+    os.utime("new", (0, 0))
+    Path("new").replace(file)
+    assert fingerprint(source) != before
+
+
+class Handler(SimpleHTTPRequestHandler):
+    """Python's own server, which knows neither ranges nor ETags unless `modern`."""
+
+    def log_message(self, *arguments):
+        pass
+
+    def end_headers(self):
+        path = Path(self.translate_path(self.path))
+        if self.server.modern and path.exists():
+            self.send_header("ETag", f'"{hash(path.read_bytes())}"')
+        super().end_headers()
+
+    def do_GET(self):
+        if not (self.server.modern and "Range" in self.headers):
+            return super().do_GET()
+        data = Path(self.translate_path(self.path)).read_bytes()
+        first, last = map(int, self.headers["Range"].removeprefix("bytes=").split("-"))
+        self.server.sent += last + 1 - first
+        self.send_response(206)
+        self.send_header("Content-Range", f"bytes {first}-{last}/{len(data)}")
+        self.send_header("Content-Length", str(last + 1 - first))
+        self.end_headers()
+        self.wfile.write(data[first : last + 1])
+
+
+@pytest.fixture
+def server(tmp_path):
+    with ThreadingHTTPServer(("127.0.0.1", 0), partial(Handler, directory=tmp_path)) as server:
+        server.modern, server.sent = True, 0
+        server.url = f"http://127.0.0.1:{server.server_port}"
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        yield server
+        server.shutdown()
+
+
+@pytest.mark.parametrize("modern", [True, False])
+def test_files_on_a_web_server(tmp_path, server, modern):
+    server.modern = modern
+    frame = pd.DataFrame({"a": [1.5, 2], "b": [3.0, 4]})
+    frame.to_parquet(tmp_path / "a b.parquet")
+    frame.to_csv(tmp_path / "a b.csv.gz", index=False)
+    np.save(tmp_path / "a b.npy", np.asfortranarray(frame))
+    np.savez(tmp_path / "a b.npz", **frame)
+    for suffix in ("parquet", "csv.gz", "npy", "npz"):
+        (url,) = expand([f"{server.url}/a%20b.{suffix}"])
+        table = read(url, state_from="filename")
+        assert (table.features.tolist(), table.state) == ([[1.5, 3], [2, 4]], ["a b"] * 2)
+        assert bool(fingerprint(url)) == modern
+    mentions(refusal(f"{server.url}/absent.csv"), "absent.csv", "does not exist")
+
+
+def test_remote_parquet_fetches_only_the_columns_in_use(tmp_path, server):
+    frame = pd.DataFrame({"a": 1.0, "unused": np.random.default_rng(0).random(200_000)})
+    frame.to_parquet(tmp_path / "t.parquet")
+    assert read(f"{server.url}/t.parquet", exclude=("unused",)).features.sum() == len(frame)
+    assert 0 < server.sent < (tmp_path / "t.parquet").stat().st_size / 5
+
+
+def test_a_url_with_a_secret_is_refused_without_repeating_it(server):
+    for url in (server.url.replace("//", "//me:secret1@") + "/a.csv", f"{server.url}/a?s=secret1"):
+        with pytest.raises(InputError, match="must not hold") as caught:
+            expand([url])
+        assert "secret1" not in str(caught.value)
+
+
+def test_s3_without_credentials_is_anonymous(server, monkeypatch):
+    for name in [name for name in os.environ if name.startswith("AWS_")]:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("AWS_ENDPOINT_URL", server.url)
+    store, key = connect("s3://bucket/a/b/")
+    assert (key, store.config["skip_signature"]) == ("a/b", "true")
