@@ -1,0 +1,112 @@
+"""The verdict on a new stream: a two-sided anomaly score and a test for drift."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy import stats
+
+from lifestream.core.errors import DataError
+from lifestream.hidden.chunks import Chunk, Floats
+from lifestream.hidden.drift import PERMUTATIONS, Comparison, compare
+from lifestream.hidden.fitting import Fit
+from lifestream.hidden.profile import Profile, Scores, Windows, profile
+
+Verdict = Literal["ok", "anomaly", "drift", "too_few_rows"]
+
+REFERENCE_ROWS = 250_000
+"""How many of the learning rows a new stream is judged against."""
+LEVEL = 0.01
+MIN_REFERENCE_WINDOWS = 10
+_TAIL = 0.01
+_MIN_SPREAD = 0.01
+"""In nats, so that a perfectly regular reference does not make rounding an anomaly."""
+
+
+@dataclass(frozen=True, eq=False)
+class StreamCheck:
+    """What a model makes of a new stream."""
+
+    verdict: Verdict
+    """`drift` if the permutation test rejects, else `anomaly` if a window is out of limits."""
+    scores: Scores
+    windows: Windows
+    limits: tuple[float, float] | None
+    """The range of ordinary window scores, or None if there are too few windows to judge."""
+    comparison: Comparison | None
+    """None if either stream is shorter than a block."""
+
+    @property
+    def too_predictable(self) -> NDArray[np.bool_]:
+        """The windows under the lower limit, as from a stuck sensor."""
+        return self.windows.scores < (self.limits[0] if self.limits else -np.inf)
+
+    @property
+    def too_surprising(self) -> NDArray[np.bool_]:
+        """The windows over the upper limit."""
+        return self.windows.scores > (self.limits[1] if self.limits else np.inf)
+
+
+def anomaly_limits(reference: Floats, windows: int, level: float) -> tuple[float, float] | None:
+    """Return limits that `windows` ordinary scores all keep to, but with probability `level`.
+
+    Each side gets the wider of the reference's standard deviation and the one that its own outer
+    percentile implies, because scores are skewed.
+    """
+    n = len(reference)
+    if n < MIN_REFERENCE_WINDOWS or not windows:
+        return None
+    centre = reference.mean()
+    tails = np.abs(np.quantile(reference, [_TAIL, 1 - _TAIL]) - centre) / stats.norm.isf(_TAIL)
+    below, above = np.maximum(tails, max(reference.std(ddof=1), _MIN_SPREAD))
+    reach = stats.t.isf(level / (2 * windows), n - 1) * np.sqrt(1 + 1 / n)
+    return float(centre - reach * below), float(centre + reach * above)
+
+
+def check(
+    fit: Fit, reference: Profile, chunks: Iterable[Chunk], level: float = LEVEL
+) -> StreamCheck:
+    """Judge a stream against a profile of the reference, made with the same model.
+
+    `level` is the chance of a false alarm that each of the two tests aims for.
+    """
+    if not 1 / (PERMUTATIONS + 1) <= level <= 0.5:
+        raise DataError(f"The level must be from {1 / (PERMUTATIONS + 1)} to 0.5, not {level}.")
+    new = profile(fit.model, chunks, reference.windows.size, reference.blocks.shape[1])
+    scores = new.windows.scores
+    limits = anomaly_limits(reference.windows.scores, len(scores), level)
+    comparison = compare(reference.blocks, new.blocks, fit.bandwidth, fit.model.n_states)
+    p_value = comparison.p_value if comparison else None
+    verdict: Verdict = "ok"
+    if p_value is not None and p_value <= level:
+        verdict = "drift"
+    elif limits and (scores.min() < limits[0] or scores.max() > limits[1]):
+        verdict = "anomaly"
+    elif limits is None and p_value is None:
+        verdict = "too_few_rows"
+    return StreamCheck(verdict, new.scores, new.windows, limits, comparison)
+
+
+def range_cautions(outside_share: float) -> list[str]:
+    """Say so if more than a stray few values lie beyond the cells."""
+    if outside_share <= 0.02:
+        return []
+    return [
+        f"{outside_share:.1%} of the values lie outside the learned range, and count as its "
+        "nearest end. Fit afresh on data that covers them."
+    ]
+
+
+def cautions(scores: Scores) -> list[str]:
+    """Say what a stream's scores show to be wrong with the model."""
+    found = range_cautions(scores.outside_share)
+    if scores.restart_share > 0.2:
+        found.append(
+            f"The spectral filter lost track on {scores.restart_share:.0%} of the rows, so its "
+            "predictions are poor. Use the polished model, or fewer states."
+        )
+    return found
