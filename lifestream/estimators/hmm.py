@@ -195,7 +195,8 @@ class NonparametricHMM(BaseEstimator):
         solved = self._fit
         usual = self._running.recent.split() if reference is None else Series(reference)
         baseline = profile(solved.model, usual, window, block)
-        return watch.check(solved, baseline, Series(X, lengths), level)
+        new = watch.profile_like(solved, baseline, Series(X, lengths))
+        return watch.judge(solved, baseline, new, level)
 
     @property
     def n_states_(self) -> int:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -71,12 +71,21 @@ class _Grouper:
     def __init__(self, size: int) -> None:
         self._size = size
         self._waiting: dict[str, NDArray[Any]] = {}
+        self._latest: dict[str, NDArray[Any]] = {}
 
     def add(self, sequence: str, items: NDArray[Any]) -> NDArray[Any]:
         items = np.concatenate([self._waiting.get(sequence, items[:0]), items])
         whole = len(items) // self._size * self._size
         self._waiting[sequence] = items[whole:].copy()
+        if whole:
+            self._latest[sequence] = items[whole - self._size : whole].copy()
         return items[:whole].reshape(-1, self._size, items.shape[1])
+
+    def closing(self) -> Iterator[tuple[str, NDArray[Any]]]:
+        """Yield one more group for the items left over, filled up from the group before."""
+        for sequence, latest in self._latest.items():
+            if len(waiting := self._waiting[sequence]):
+                yield sequence, np.concatenate([latest[len(waiting) :], waiting])[None]
 
 
 class _Reservoir:
@@ -106,7 +115,7 @@ def profile(
     chunks
         The stream.
     window
-        Values in a window of the anomaly score. Fewer, left at a sequence's end, make no window.
+        Values in a window of the anomaly score. A sequence's last may overlap the one before.
     block
         Pairs in a block of the permutation test; by default `block_rows(model)`.
     """
@@ -142,6 +151,9 @@ def profile(
             found.append((chunk.sequence, full[:, :, 0].mean(axis=1), full[:, -1, 1].copy()))
         cells = np.column_stack([filtered.index, previous])[linked].astype(np.uint8)
         reservoir.add(blocks.add(chunk.sequence, cells))
+    found += [
+        (name, last[:, :, 0].mean(axis=1), last[:, -1, 1]) for name, last in windows.closing()
+    ]
     return Profile(
         Scores(
             rows,

@@ -67,16 +67,18 @@ def anomaly_limits(reference: Floats, windows: int, level: float) -> tuple[float
     return float(centre - reach * below), float(centre + reach * above)
 
 
-def check(
-    fit: Fit, reference: Profile, chunks: Iterable[Chunk], level: float = LEVEL
-) -> StreamCheck:
-    """Judge a stream against a profile of the reference, made with the same model.
+def profile_like(fit: Fit, reference: Profile, chunks: Iterable[Chunk]) -> Profile:
+    """Profile a stream in the windows and blocks of the reference."""
+    return profile(fit.model, chunks, reference.windows.size, reference.blocks.shape[1])
+
+
+def judge(fit: Fit, reference: Profile, new: Profile, level: float = LEVEL) -> StreamCheck:
+    """Judge a stream against the reference, both profiled alike.
 
     `level` is the chance of a false alarm that each of the two tests aims for.
     """
     if not 1 / (PERMUTATIONS + 1) <= level <= 0.5:
         raise DataError(f"The level must be from {1 / (PERMUTATIONS + 1)} to 0.5, not {level}.")
-    new = profile(fit.model, chunks, reference.windows.size, reference.blocks.shape[1])
     scores = new.windows.scores
     limits = anomaly_limits(reference.windows.scores, len(scores), level)
     comparison = compare(reference.blocks, new.blocks, fit.bandwidth, fit.model.n_states)

@@ -47,7 +47,8 @@ def test_a_profile_does_not_depend_on_the_chunks():
     known = np.flatnonzero(~np.isnan(stream.values))
     surprise = -next(model.filter([stream])).log_density[known]
     assert parts.windows.scores[1] == pytest.approx(surprise[30:60].mean())
-    assert np.array_equal(parts.windows.ends, known[29::30])
+    assert parts.windows.scores[-1] == pytest.approx(surprise[-30:].mean())
+    assert set(parts.windows.ends) == {*known[29::30], known[-1]}
     np.testing.assert_allclose(parts.windows.scores, whole.windows.scores)
     assert np.array_equal(parts.blocks, whole.blocks)
     steps = np.abs(np.diff(stream.values))[~stream.starts[1:]]
