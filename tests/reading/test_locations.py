@@ -84,7 +84,7 @@ class Handler(SimpleHTTPRequestHandler):
             return super().do_GET()
         data = Path(self.translate_path(self.path)).read_bytes()
         first, last = map(int, self.headers["Range"].removeprefix("bytes=").split("-"))
-        self.server.sent += last + 1 - first
+        self.server.sent.append(last + 1 - first)
         self.send_response(206)
         self.send_header("Content-Range", f"bytes {first}-{last}/{len(data)}")
         self.send_header("Content-Length", str(last + 1 - first))
@@ -95,7 +95,7 @@ class Handler(SimpleHTTPRequestHandler):
 @pytest.fixture
 def server(tmp_path):
     with ThreadingHTTPServer(("127.0.0.1", 0), partial(Handler, directory=tmp_path)) as server:
-        server.modern, server.sent = True, 0
+        server.modern, server.sent = True, []
         server.url = f"http://127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         yield server
@@ -122,7 +122,13 @@ def test_remote_parquet_fetches_only_the_columns_in_use(tmp_path, server):
     frame = pd.DataFrame({"a": 1.0, "unused": np.random.default_rng(0).random(200_000)})
     frame.to_parquet(tmp_path / "t.parquet")
     assert read(f"{server.url}/t.parquet", exclude=("unused",)).features.sum() == len(frame)
-    assert 0 < server.sent < (tmp_path / "t.parquet").stat().st_size / 5
+    assert 0 < sum(server.sent) < (tmp_path / "t.parquet").stat().st_size / 5
+
+
+def test_remote_text_is_fetched_in_large_pieces(csv_file, server):
+    csv_file("a\n" + "0.25\n" * 100_000)
+    assert read(f"{server.url}/table.csv").features.sum() == 25_000
+    assert len(server.sent) < 10
 
 
 def test_a_url_with_a_secret_is_refused_without_repeating_it(server):

@@ -68,6 +68,13 @@ def test_an_empty_state_is_refused_even_when_rows_may_be_dropped(saved, states):
     mentions(message, "row 2", "'s'", "empty")
 
 
+@pytest.mark.parametrize("other", ["zürich", "Zu\u0308rich", "Zürich."])
+def test_states_that_look_alike_are_kept_apart_and_noted(saved, other):
+    table = read(saved(s=["Zürich", other], a=[1, 2]), state_column="s")
+    assert table.state == ["Zürich", other]
+    mentions(table.notes, "look alike")
+
+
 def test_states_from_a_constant_a_file_name_and_a_folder(csv_file):
     path = csv_file("a\n1\n", "site=a%2Fb/day=1/v1.2.csv")
     assert read(path, state="..").state == [".."]

@@ -123,6 +123,10 @@ def test_numbers_can_be_names(csv_file, header):
     assert table.features.tolist() == [[7] * len(header)]
 
 
+def test_a_row_of_totals_is_noted(csv_file):
+    mentions(read(csv_file("id,a\np,1\nq,2\nTotal,3\n"), exclude=("id",)).notes, "'Total'")
+
+
 def test_booleans_are_features_and_classes(csv_file):
     table = read(csv_file("a,y\nTRUE,true\nfalse,True\n"), target=("y",))
     assert (table.features.tolist(), table.target) == ([[1], [0]], ["True", "True"])

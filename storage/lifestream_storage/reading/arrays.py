@@ -126,7 +126,7 @@ class ArraySource(Source):
         self._arrays: list[Array] = []
         for name, array in arrays.items():
             if not array.shape or 0 in array.shape[1:]:
-                self.notes.append(f"{label}: left out {quote(name)}, which has no rows of values.")
+                self.note(f"left out {quote(name)}, which has no rows of values.")
                 continue
             width = math.prod(array.shape[1:]) if len(array.shape) > 1 else None
             kind = _KINDS.get(array.dtype.kind, "other")

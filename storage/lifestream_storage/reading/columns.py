@@ -180,8 +180,8 @@ def make_plan(catalogue: Catalogue, roles: Roles, also_used: Sequence[str], stri
 def _without_indexes(source: Source, columns: Sequence[Column]) -> list[Column]:
     indexes = {c: None for c in columns if c.field.is_index or _UNNAMED.fullmatch(c.name)}
     if indexes:
-        source.notes.append(
-            f"{source.label}: left out {names([column.name for column in indexes])}, as an index "
+        source.note(
+            f"left out {names([column.name for column in indexes])}, as an index "
             "or a column with no name is not taken as a feature."
         )
     return [column for column in columns if column not in indexes]
@@ -220,7 +220,7 @@ def _align(
             remedies.append(f"Leave added columns out with {exclude_options(added)}")
         raise InputError(f"{source.label} {', and '.join(problems)}. {' '.join(remedies)}")
     if added:
-        source.notes.append(f"{source.label}: ignored {names(added)}, not among the features.")
+        source.note(f"ignored {names(added)}, not among the features.")
     return list(found)
 
 
@@ -236,7 +236,10 @@ def _require_numbers(label: str, columns: Sequence[Column], first: bool) -> None
         return
     described = listing([f"{quote(field.name)} ({_content(field)})" for field in fields])
     if not first:
-        raise InputError(f"{label}: features must be numbers, unlike {described}. Convert them.")
+        raise InputError(
+            f"{label}: features must be numbers, unlike {described}. "
+            "Write them as plain numbers, with no units."
+        )
     raise InputError(
         f"{label}: features must be numbers, unlike {described}. Give such a column a role "
         "(--state-column, --time-column, --sequence-column or --target), or leave it out with "

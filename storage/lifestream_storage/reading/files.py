@@ -39,7 +39,7 @@ class File:
     def open(self, buffer_size: int = 1 << 20) -> BinaryIO:
         if self.path is not None:
             return self.path.open("rb")
-        return io.BufferedReader(_Ranges(self._store, self._key, self.size), buffer_size)
+        return io.BufferedReader(_Ranges(self._store, self._key, self.size, buffer_size))
 
     def _serves_ranges(self) -> bool:
         from obstore.exceptions import BaseError
@@ -60,11 +60,16 @@ class File:
 
 
 class _Ranges(io.RawIOBase):
-    """A remote object, of which each read is one ranged request."""
+    """A remote object, fetched at least `window` bytes at a time.
 
-    def __init__(self, store: ObjectStore, key: str, size: int) -> None:
-        self._store, self._key, self._size = store, key, size
-        self._position = 0
+    A `BufferedReader` alone would not do: text is read through `read1`, which passes each small
+    read straight on.
+    """
+
+    def __init__(self, store: ObjectStore, key: str, size: int, window: int) -> None:
+        self._store, self._key, self._size, self._window = store, key, size, window
+        self._position = self._held_from = 0
+        self._held = memoryview(b"")
 
     def readable(self) -> bool:
         return True
@@ -77,10 +82,14 @@ class _Ranges(io.RawIOBase):
         return self._position
 
     def readinto(self, buffer: Any) -> int:
-        end = min(self._position + len(buffer), self._size)
-        if end <= self._position:
+        start = self._position
+        if start >= self._size:
             return 0
-        data = memoryview(self._store.get_range(self._key, start=self._position, end=end))
+        if not 0 <= start - self._held_from < len(self._held):
+            end = min(start + max(len(buffer), self._window), self._size)
+            self._held = memoryview(self._store.get_range(self._key, start=start, end=end))
+            self._held_from = start
+        data = self._held[start - self._held_from :][: len(buffer)]
         buffer[: len(data)] = data
         self._position += len(data)
         return len(data)

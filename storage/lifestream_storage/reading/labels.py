@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
+import unicodedata
+from collections.abc import Callable, Iterable
 
 import numpy as np
 import pyarrow as pa
@@ -48,6 +49,16 @@ def compact(labels: Labels) -> Labels:
     """The same labels without the names that no row has."""
     used, codes = np.unique(labels.codes, return_inverse=True)
     return Labels(codes.astype(np.int32), tuple(labels.names[code] for code in used))
+
+
+def lookalikes(names: Iterable[str]) -> tuple[str, str] | None:
+    """Two names that may be one, typed with other capitals, spaces or Unicode forms."""
+    seen: dict[str, str] = {}
+    for name in sorted(names):
+        key = unicodedata.normalize("NFKC", name).casefold().strip().rstrip(".")
+        if seen.setdefault(key, name) != name:
+            return seen[key], name
+    return None
 
 
 def _numeric_class(text: str) -> str:

@@ -39,15 +39,17 @@ class Tally:
             self._incomplete += int(incomplete_rows(gaps).sum())
         for columns, mask in gaps:
             counts = mask.sum(axis=0)
-            self._counts.update({columns[j]: int(counts[j]) for j in np.flatnonzero(counts)})
+            self._counts.update({c: n for c, n in zip(columns, counts.tolist(), strict=True) if n})
 
     def error(self, *, whole_file: bool, can_exclude: bool) -> InputError:
         worst = self._counts.most_common()
         counts = listing([f"{quote(column.name)} ({count:,})" for column, count in worst])
         remedy = "Pass --drop-nonfinite to drop those rows"
         features = [column.name for column, _ in worst if column in self._features]
-        if not can_exclude:
+        if features and not can_exclude:
             remedy += ", or fill the values in. (--exclude drops a feature only in a new store.)"
+        elif not features and not can_exclude and self._incomplete == self._rows:
+            remedy = "Fill the values in or, if they are unknown targets, delete that column."
         elif features and len(features) < len(self._features):
             remedy += f", leave columns out, or do some of each: {exclude_options(features)}"
         else:

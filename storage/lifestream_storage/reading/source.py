@@ -76,6 +76,11 @@ class Source(ABC):
         self.label = label
         self.notes: list[str] = []
 
+    def note(self, text: str) -> None:
+        """Tell the user something, once however often the table is read."""
+        if (note := f"{self.label}: {text}") not in self.notes:
+            self.notes.append(note)
+
     @abstractmethod
     def blocks(self, fields: Sequence[Field], rows: int) -> Generator[Block, None, None]:
         """The table from its start, in non-empty blocks of at most `rows` rows."""

@@ -184,8 +184,8 @@ class Table:
             return "class"
         whole, few = labels.guess_target_type(target[0].values(first))
         if whole and not few:
-            self.notes.append(
-                f"{self._label}: took the target {quote(target[0].name)} as numeric, as its whole "
+            self._source.note(
+                f"took the target {quote(target[0].name)} as numeric, as its whole "
                 "numbers have many values. If they are classes, pass --target-type class."
             )
         return "class" if few else "numeric"
@@ -236,6 +236,12 @@ class Table:
                     "--drop-nonfinite leaves none. Run without it to see what to --exclude."
                 )
         self._check_unchanged()
+        for role, found in (("states", states), ("classes", classes)):
+            if alike := labels.lookalikes(found):
+                self._source.note(
+                    f"the {role} {quote(alike[0])} and {quote(alike[1])} look alike, but are "
+                    "kept apart. If they are one, spell them the same."
+                )
 
     def _convert(self, block: Block) -> tuple[Batch, list[Gap]]:
         plan = self._plan

@@ -27,6 +27,7 @@ from lifestream_storage.reading.source import Block, Field, Kind, Source
 _BLOCK_CHARACTERS = 4 << 20
 _SAMPLE_LINES = 200
 _SETTLE_SECONDS = 1.0
+_TOTALS = ("total", "totals", "grand total", "sum", "average")
 
 
 class TextSource(Source):
@@ -42,7 +43,10 @@ class TextSource(Source):
                 check_features(self.label, width)
             lines += islice(stream, max(0, 8 - len(lines)))
         if any("\0" in line for line in lines):
-            raise self._not_text()
+            raise InputError(
+                f"{self.label} holds NUL bytes, so it is damaged or not UTF-8 text. Save it again "
+                "as CSV in UTF-8."
+            )
         self._layout = layout = find_layout(self.label, lines)
         self.notes += layout.notes
         self.is_bare = layout.names is None
@@ -53,9 +57,6 @@ class TextSource(Source):
                 kind, example = _kind(cells)
                 self.fields.append(Field(name or f"Unnamed: {j}", j, kind, example=example))
 
-    def _not_text(self) -> InputError:
-        return InputError(f"{self.label} is not UTF-8 text. Save it again as CSV in UTF-8.")
-
     @contextmanager
     def _open(self) -> Iterator[TextIO]:
         with self._file.open(buffer_size=_BLOCK_CHARACTERS) as raw:
@@ -64,10 +65,13 @@ class TextSource(Source):
                 with io.TextIOWrapper(data, encoding="utf-8-sig") as stream:
                     yield stream
             except UnicodeDecodeError as error:
-                raise self._not_text() from error
+                raise InputError(
+                    f"{self.label} is not UTF-8 text. Save it again as CSV in UTF-8."
+                ) from error
 
     def blocks(self, fields: Sequence[Field], rows: int) -> Generator[Block, None, None]:
         width, start = self._layout.width, 0
+        ending: list[str] = []
         with self._open() as stream:
             done = sum(1 for _ in islice(stream, self._layout.skip))
             while lines := stream.readlines(_BLOCK_CHARACTERS):
@@ -80,6 +84,13 @@ class TextSource(Source):
                     piece = cells.slice(first * width, rows * width)
                     yield _TextBlock(self, start + first, piece, numbers[first : first + rows])
                 start += len(numbers)
+                ending = cells[-2 * width :].to_pylist() or ending
+        last = ending[-width:]
+        if word := next((c for c in last if c.lower() in _TOTALS and ending.count(c) == 1), None):
+            self.note(
+                f"the last row says {quote(word)}, and was read as data. If it sums up the other "
+                "rows, delete it."
+            )
 
     def _let_writer_continue(self) -> None:
         """A fresh file that ends in mid-line may be growing. Give that the time to show."""
@@ -148,8 +159,8 @@ class TextSource(Source):
         undecided = self._parser.mark is None
         values = self._parser.parse(cells)
         if undecided and self._parser.is_guess and self._layout.separator == ";":
-            self.notes.append(
-                f"{self.label}: took the points in numbers such as 1.234 as decimal points. If "
+            self.note(
+                "took the points in numbers such as 1.234 as decimal points. If "
                 "they set off thousands, pass --decimal ,"
             )
         return values

@@ -67,7 +67,7 @@ class TimeReader:
                 f"{source.label}: the dates in column {quote(self._column.name)}, such as "
                 f"{quote(texts[0])}, are ambiguous: the day or the month may come first. {_ADVICE}"
             )
-        source.notes.append(f"{source.label}: read {quote(self._column.name)} as {best}.")
+        source.note(f"read {quote(self._column.name)} as {best}.")
         return best
 
     def read(self, block: Block) -> tuple[NDArray[Any], NDArray[np.bool_]]:

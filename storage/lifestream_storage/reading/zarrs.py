@@ -18,13 +18,16 @@ def open_zarr(location: str) -> ArraySource:
     if is_url(location):
         remote, path = connect(location)
         store = ObjectStore(remote, read_only=True)
-    node = zarr.open(store, path=path, mode="r")
-    if isinstance(node, zarr.Array):
-        _refuse_pickles(location, node)
-        return ArraySource.of(location, wrap(node))
-    arrays = dict(sorted(node.arrays()))
+    try:
+        node = zarr.open(store, path=path, mode="r")
+        arrays = {"": node} if isinstance(node, zarr.Array) else dict(sorted(node.arrays()))
+    except ValueError as error:
+        _refuse_pickles(location, str(error))  # Zarr itself declines most uses of that codec.
+        raise
     for array in arrays.values():
-        _refuse_pickles(location, array)
+        _refuse_pickles(location, repr((array.filters, array.compressors, array.serializer)))
+    if isinstance(node, zarr.Array):
+        return ArraySource.of(location, wrap(node))
     if arrays and all(map(_has_dimensions, arrays.values())):
         import xarray
 
@@ -40,8 +43,8 @@ def _has_dimensions(array: Any) -> bool:
     return bool(named) or not array.shape
 
 
-def _refuse_pickles(location: str, array: Any) -> None:
-    if "pickle" in repr((array.filters, array.compressors, array.serializer)).lower():
+def _refuse_pickles(location: str, codecs: str) -> None:
+    if "'pickle'" in codecs or "Pickle(" in codecs:
         raise InputError(
             f"{location} holds pickled Python objects, which are never loaded as they can run "
             "code. Save it again as plain numbers or text."
