@@ -21,6 +21,7 @@ from lifestream.core.solver import solve
 from lifestream.core.states import StatesInMemory, Summary, add
 from lifestream.core.tags import TargetType, as_text, encode, encode_target, infer_target_type
 from lifestream.estimators import blocks
+from lifestream.monitor import Calibration, Check, Sensitivity, calibrate, check_states, sensitivity
 
 
 class LIFE(TransformerMixin, BaseEstimator):
@@ -153,6 +154,52 @@ class LIFE(TransformerMixin, BaseEstimator):
         coords["component"] = self.get_feature_names_out()
         return type(X)(out, dims=(rows, "component"), coords=coords)
 
+    def check(
+        self, X: Any, y: Any = None, states: Any = None, *, floor: float | None = None
+    ) -> Check:
+        """Did a shift in these rows reach the kept features? The model does not change.
+
+        The first check calibrates the model, at the cost of up to ten refits from its moments.
+
+        Parameters
+        ----------
+        X : (rows, features) array, data frame, Dask array or xarray DataArray
+            Rows that the model has not learned from.
+        y : (rows,) or (rows, targets) array, optional
+            With it, a conditional model does not count a change in the target as drift.
+        states : (rows,) array, optional
+            Each state gets its own verdict. By default the rows are one state, "new".
+        floor : float, optional
+            The divergence beyond sampling noise to tolerate, in nats, in place of the calibrated
+            one. A shift of δ standard deviations in one feature is δ² nats.
+
+        Returns
+        -------
+        lifestream.monitor.Check
+            Its `verdict` is "ok", "absorbed", "drift" or "too_few_rows".
+        """
+        model = self._model
+        X = self._validate(X, reset=False)
+        tags = (
+            Coded(np.zeros(len(X), int), ("new",)) if states is None else encode(states, "states")
+        )
+        _require_length("states", tags, len(X))
+        target: Target = None
+        if y is not None and self._target_type is not None:
+            y = np.asarray(y) if blocks.is_lazy(y) or blocks.is_xarray(y) else y
+            target = encode_target(y, self._target_type)
+            _require_length("y", target, len(X))
+        new = StatesInMemory(blocks.summarise_any(X, tags, target, self.precision))
+        columns = _check_feature_names_in(self, None)
+        return check_states(model, self._calibration, new, columns, floor)
+
+    def sensitivity(self, rows: int | None = None, *, floor: float | None = None) -> Sensitivity:
+        """The smallest shift and change of scale in each kept feature that `check` detects.
+
+        `rows` is the size of the state to be checked; by default, that of a learning state.
+        """
+        return sensitivity(self._model, self._calibration, rows, floor)
+
     def get_feature_names_out(self, input_features: Any = None) -> Any:
         """`life0`, `life1`…, or the input's names if `output="columns"`."""
         k = self._model.k
@@ -209,6 +256,14 @@ class LIFE(TransformerMixin, BaseEstimator):
             self._solved = solve(StatesInMemory(self._summaries), self._settings())
         return self._solved
 
+    @property
+    def _calibration(self) -> Calibration:
+        model = self._model
+        if not hasattr(self, "_calibrated") or self._calibrated[0] is not model:
+            calibration = calibrate(model, StatesInMemory(self._summaries))
+            self._calibrated: tuple[Model, Calibration] = model, calibration
+        return self._calibrated[1]
+
     def _settings(self) -> Settings:
         if self.output not in ("features", "columns"):
             raise DataError(f"output must be 'features' or 'columns', not {self.output!r}.")
@@ -262,7 +317,7 @@ class LIFE(TransformerMixin, BaseEstimator):
         return blocks.summarise_any(X, tags, target, self.precision), target_type
 
 
-_LEARNED = ("_summaries", "_target_type", "_solved")
+_LEARNED = ("_summaries", "_target_type", "_solved", "_calibrated")
 
 
 def _require_length(name: str, column: Any, rows: int) -> None:

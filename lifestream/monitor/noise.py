@@ -1,0 +1,146 @@
+"""How large a divergence sampling noise alone gives.
+
+Gaussian rows have a closed form for any size. Resampling the learning rows, once, measures by
+what factor their tails exceed it. A check then costs no resampling, and always gives one answer.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+from scipy.special import chdtri
+
+from lifestream.core.arrays import Array, axes, inverse_root
+from lifestream.monitor.view import jeffreys_parts, rows_needed
+
+LEVEL = 0.99
+MOST_RESAMPLED = 128
+"""With more directions than this, the factor comes from the rows' kurtosis."""
+_LARGEST_RESAMPLE = 2048
+_KURTOSIS_SLACK = 1.1
+_FAR_ROWS = 20
+
+
+@dataclass(frozen=True, eq=False)
+class Noise:
+    """The factor over the Gaussian 99th percentile, by number of rows."""
+
+    source: Literal["resampling", "kurtosis", "gaussian"]
+    sizes: Array = axes("size")
+    factors: Array = axes("size")
+
+    def upper(self, rows: float, weights: Array, cells: int = 1) -> float:
+        """The 99th percentile of the divergence, with these weights on its directions."""
+        factor = np.exp(np.interp(np.log(rows), np.log(self.sizes), np.log(self.factors)))
+        # Heavy tails add to the noise of the covariance, which all cells share.
+        extra = float(factor - 1) * gaussian_upper(rows, weights, 1)
+        return gaussian_upper(rows, weights, cells) + extra
+
+
+def gaussian_mean(rows: float, k: int, cells: int) -> float:
+    """The expected divergence of Gaussian rows, from the Wishart matrix and its inverse."""
+    freedom, scale = rows - cells, (rows - 1) / rows
+    inverse = freedom / (scale * (freedom - k - 1))
+    return k * (scale + inverse - 2 + cells * (1 + inverse) / rows) / 2
+
+
+def gaussian_upper(rows: float, weights: Array, cells: int) -> float:
+    """The 99th percentile, from a χ² with the same mean."""
+    k = len(weights)
+    even = weights.mean() ** 2 / np.mean(weights**2)
+    # With few rows the smallest eigenvalue dominates, as if there were fewer degrees of freedom.
+    crowding = (1 - (k + 4) / (rows - cells + 1)) ** 2.5
+    freedom = k * ((k + 1) / 2 + cells) * even * crowding
+    mean = weights.mean() * gaussian_mean(rows, k, cells)
+    return float(mean * chdtri(freedom, 1 - LEVEL) / freedom)
+
+
+def noise_of_tails(residuals: Array, rows: float) -> float:
+    """What a state's own far rows add to its divergence, beyond what Gaussian rows would."""
+    count, k = residuals.shape
+    if count < rows_needed(k):
+        return 0.0
+    lengths = np.sum((residuals - residuals.mean(axis=0)) ** 2, axis=1)
+    if not lengths.any():
+        return 0.0
+    added = k * lengths / lengths.mean() / rows  # to the variance along each row
+    return max(float(rows * np.mean(added**2 / (1 + added)) - k * (k + 2) / rows) / 2, 0.0)
+
+
+def measure_noise(residuals: Array, draws: int, rng: np.random.Generator) -> Noise:
+    """The noise of rows like these, which are (rows, directions) and about white."""
+    count, k = residuals.shape
+    if count < 100 or not residuals.any():
+        return Noise("gaussian", np.ones(1), np.ones(1))
+    if k > MOST_RESAMPLED or count < 8 * k:
+        lengths = np.sum(residuals**2, axis=1)
+        factor = max((k * np.mean(lengths**2) / lengths.mean() ** 2 - 1) / (k + 1), 1.0)
+        return Noise("kurtosis", np.ones(1), np.array([factor * _KURTOSIS_SLACK]))
+
+    # A direction that happens to be constant in the sample is left with Gaussian noise.
+    white = residuals + 1e-3 * rng.standard_normal(residuals.shape)
+    white -= white.mean(axis=0)
+    white = white @ inverse_root(white.T @ white / count)
+    draws = min(draws, draws * 2**14 // (_LARGEST_RESAMPLE * k))
+    sizes, divergences = _resample(_Urn.of(white), draws, rng)
+    upper = np.quantile(divergences, LEVEL, axis=1, method="higher")
+    if draws < 300:  # too few to show the percentile itself
+        upper = np.maximum(upper, divergences.mean(axis=1) + 2.5 * divergences.std(axis=1))
+    factors = upper / [gaussian_upper(n, np.ones(k), 1) for n in sizes]
+    return Noise("resampling", np.array(sizes, float), np.maximum(factors, 1.0))
+
+
+@dataclass(frozen=True, eq=False)
+class _Urn:
+    """Rows to draw from, of which the first `far` get a fresh length from a Pareto tail.
+
+    With heavy tails the 99th percentile is set by a row rarer than any in the sample. Plain
+    resampling would stake it on the farthest row that the sample happens to hold.
+    """
+
+    rows: Array
+    far: int
+    exponent: float
+
+    @classmethod
+    def of(cls, white: Array) -> _Urn:
+        lengths = np.linalg.norm(white, axis=1)
+        order = np.argsort(-lengths)
+        rows, lengths = white[order], lengths[order]
+        tail = max(len(rows) // 100, _FAR_ROWS)
+        exponent = float(np.mean(np.log(lengths[:tail] / lengths[tail])))  # Hill's estimator
+        edge, far = lengths[_FAR_ROWS], lengths[:_FAR_ROWS]
+        # Rows far beyond even that tail are a second kind, such as spikes. They stay as they are.
+        plausible = edge * (100 * _FAR_ROWS / np.arange(1, _FAR_ROWS + 1)) ** exponent
+        smooth = far < plausible
+        at_edge = (rows[:_FAR_ROWS] * (edge / far)[:, None])[smooth]
+        rows = np.concatenate([at_edge, rows[:_FAR_ROWS][~smooth], rows[_FAR_ROWS:]])
+        return cls(rows, len(at_edge), exponent)
+
+    def draw(self, shape: tuple[int, int], rng: np.random.Generator) -> Array:
+        picks = rng.integers(len(self.rows), size=shape)
+        drawn, far = self.rows.take(picks, axis=0), picks < self.far
+        drawn[far] *= np.exp(rng.exponential(self.exponent, (far.sum(), 1)))
+        return drawn
+
+
+def _resample(urn: _Urn, draws: int, rng: np.random.Generator) -> tuple[list[int], Array]:
+    """Sizes that double, and the divergence of each resample as it grows through them."""
+    k = urn.rows.shape[1]
+    sums, products = np.zeros((draws, k, 1)), np.zeros((draws, k, k))
+    sizes, divergences, n = [], [], 0
+    while n < _LARGEST_RESAMPLE:
+        more = min(n or rows_needed(k), _LARGEST_RESAMPLE - n)
+        rows = urn.draw((draws, more), rng).swapaxes(1, 2)
+        sums += rows @ np.ones((more, 1))
+        products += rows @ rows.swapaxes(1, 2)
+        n += more
+        G = sums / n
+        H = products / n - G * G.swapaxes(1, 2)
+        sizes.append(n)
+        divergences.append(np.sum(jeffreys_parts(H, G, n), axis=(0, 2)))
+    # For far more rows the divergence is its quadratic term, which falls as 1 / rows.
+    quadratic = np.sum((H - np.eye(k)) ** 2, axis=(1, 2)) / 2 + np.sum(G**2, axis=(1, 2))
+    return [*sizes, 16 * n], np.array([*divergences, quadratic / 16])

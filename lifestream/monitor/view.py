@@ -1,0 +1,151 @@
+"""A state as a model's directions see it, and how far that is from the learning pool."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from lifestream.algebra import Embedding
+from lifestream.core.arrays import Array, symmetric
+from lifestream.core.embedding import Embedder
+from lifestream.core.errors import DataError
+from lifestream.core.model import Model
+from lifestream.core.moments import Moments
+from lifestream.core.sample import Sample
+
+MOST_UNSEEN = 0.05
+"""The largest share of rows in unknown classes that a conditional comparison may leave out."""
+
+
+def rows_needed(directions: int, cells: int = 1) -> int:
+    """The fewest rows from which a covariance of this many directions is worth judging."""
+    return 2 * directions + 9 + cells
+
+
+def count_cells(moments: Moments) -> int:
+    """How many coefficients per feature a regression on the target spends."""
+    return len(moments.classes) or moments.n_targets + 1
+
+
+def unseen_classes(model: Model, moments: Moments) -> dict[str, float]:
+    """The share of the rows in each class that the model never met."""
+    known = set(model.pool.embedder.classes)
+    shares = zip(moments.classes, moments.counts / moments.count, strict=False)
+    return {name: float(share) for name, share in shares if name not in known}
+
+
+def can_condition(model: Model, moments: Moments) -> bool:
+    """Whether these rows can be compared with the pool given their target."""
+    embedder = model.pool.embedder
+    if not (embedder.conditional and moments.labelled):
+        return False
+    learned = 0 if embedder.target_mean is None else len(embedder.target_mean)
+    if moments.n_targets != learned:
+        had, has = (
+            f"{n} numeric target(s)" if n else "classes" for n in (learned, moments.n_targets)
+        )
+        raise DataError(f"The model learned from {had}, but these rows have {has}.")
+    enough = moments.count >= rows_needed(model.k, count_cells(moments))
+    return enough and sum(unseen_classes(model, moments).values()) <= MOST_UNSEEN
+
+
+@dataclass(frozen=True, eq=False)
+class View:
+    """Coordinates in which the learning rows are `Φ(I, 0)`, least dependent first.
+
+    The first `j` coordinates span the model's first `j` directions, for every `j`. Nothing is
+    shrunk: that suits a covariance of the full rank, and would hide a change in a few features.
+    """
+
+    embedder: Embedder
+    weights: Array
+    """(coordinates, features)."""
+    centre: Array
+    ridge: Array
+
+    @classmethod
+    def of(cls, model: Model, conditional: bool, count: int | None = None) -> View:
+        """The model's first `count` directions, or all, with or without the target."""
+        pool, V = model.pool, model.eigenvectors[:, :count]
+        weights = V.T @ pool.whitener
+        if conditional:
+            embedder, centre, ridge = pool.embedder, pool.centre, V.T @ pool.ridge
+            spread = V.T @ pool.anchor @ V + ridge @ ridge.T
+        else:
+            embedder, centre = Embedder(pool.mean[:, None]), np.zeros((len(pool.mean), 1))
+            spread, ridge = weights @ pool.covariance @ weights.T, np.zeros((len(weights), 0))
+        inverse = np.linalg.inv(np.linalg.cholesky(symmetric(spread)))
+        return cls(embedder, inverse @ weights, centre, inverse @ ridge)
+
+    def __getitem__(self, coordinates: slice) -> View:
+        return replace(self, weights=self.weights[coordinates], ridge=self.ridge[coordinates])
+
+    def __call__(self, moments: Moments) -> Seen:
+        own, W, n = self.embedder(moments), self.weights, moments.count
+        cells = count_cells(moments) if self.embedder.conditional else 1
+        H = symmetric(W @ own.H @ W.T) * (n - 1) / (n - cells) + self.ridge @ self.ridge.T
+        return Seen(Embedding(H, self._reweigh(W @ (own.G - self.centre), moments)), n, cells)
+
+    def _reweigh(self, G: Array, moments: Moments) -> Array:
+        """`G` weighted by these rows' own targets instead of the pool's.
+
+        Otherwise one row of a common class, or a slope from a narrow range of the target, would
+        bring enough noise to drown any drift.
+        """
+        embedder = self.embedder
+        if embedder.shares is not None:
+            own = dict(zip(moments.classes, moments.counts / moments.count, strict=True))
+            shares = np.array([own.get(name, 0.0) for name in embedder.classes])
+            return (G * np.sqrt(shares / embedder.shares))[:, shares > 0]
+        if embedder.target_whitener is None or embedder.target_mean is None:
+            return G
+        m, T = moments.n_features, embedder.target_whitener
+        values, vectors = np.linalg.eigh(T @ moments.covariance[m:, m:] @ T.T)
+        slope, level = G[:, :-1], G[:, -1]
+        offset = T @ (moments.mean[m:] - embedder.target_mean)
+        return np.column_stack([slope @ vectors * np.sqrt(values.clip(0)), level + slope @ offset])
+
+    def residuals(self, sample: Sample | None, most: int | None = None) -> Array:
+        """A state's sampled rows in these coordinates, less what the pool expects of each."""
+        embedder, W = self.embedder, self.weights
+        if sample is None or (
+            embedder.conditional and sample.labels is None and sample.targets is None
+        ):
+            return np.empty((0, len(W)))
+        sample = sample[:most]
+        z, expected = sample.features @ W.T, W @ (embedder.reference + self.centre)
+        if embedder.shares is not None and sample.labels is not None:
+            column = {name: c for c, name in enumerate(embedder.classes)}
+            cells = np.array([column.get(name, -1) for name in sample.labels])
+            return (z - (expected / np.sqrt(embedder.shares)).T[cells])[cells >= 0]
+        centre, T = embedder.target_mean, embedder.target_whitener
+        if centre is not None and T is not None and sample.targets is not None:
+            z = z - (sample.targets - centre) @ T.T @ expected[:, :-1].T
+        return z - expected[:, -1]
+
+
+@dataclass(frozen=True, eq=False)
+class Seen:
+    """One state in a view's coordinates."""
+
+    state: Embedding
+    rows: float
+    cells: int
+
+    def divergence(self) -> tuple[Array, Array]:
+        """Each coordinate's part of the Jeffreys divergence from the pool: mean, covariance."""
+        return jeffreys_parts(self.state.H, self.state.G, self.rows)
+
+
+def jeffreys_parts(H: Array, G: Array, rows: float) -> tuple[Array, Array]:
+    """The diagonal of `(D̃ − I) / 2`, split by cause. Leading axes hold several states.
+
+    So many rows cannot show that a variance is below `1 / rows`. Counting it as that keeps the
+    divergence of a stuck feature finite.
+    """
+    values, vectors = np.linalg.eigh(H)
+    values = np.maximum(values, 1 / rows)[..., None]
+    shifts = vectors @ (np.swapaxes(vectors, -1, -2) @ G / np.sqrt(values))
+    of_covariance = vectors**2 @ (values + 1 / values - 2)
+    return np.sum(G**2 + shifts**2, axis=-1) / 2, of_covariance[..., 0] / 2
