@@ -35,7 +35,10 @@ def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", type=int, default=100)
     parser.add_argument("--stay", type=float, default=0, help="added chance of keeping the state")
+    parser.add_argument("--quick", action="store_true", help="a small run, to see that it works")
     options = parser.parse_args(arguments)
+    if options.quick:
+        options.models = 1
     drift: Counter[str] = Counter()
     anomaly: Counter[str] = Counter()
     with threadpool_limits(1):

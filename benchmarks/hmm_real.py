@@ -65,12 +65,15 @@ def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, required=True, help="the folder that holds series/")
     parser.add_argument("--starts", type=int, default=3, help="hmmlearn's starts; 0 leaves it out")
+    parser.add_argument("--quick", action="store_true", help="a small run, to see that it works")
     options = parser.parse_args(arguments)
+    series = {"geyser": SERIES["geyser"]} if options.quick else SERIES
+    starts = 0 if options.quick else options.starts
     with threadpool_limits(1), warnings.catch_warnings():
         warnings.simplefilter("ignore", LifestreamWarning)
-        for number, (name, (column, split)) in enumerate(SERIES.items()):
+        for number, (name, (column, split)) in enumerate(series.items()):
             values = pd.read_csv(options.data / "series" / f"{name}.csv")[column].to_numpy(float)
-            found = errors(values[:split], values[split:], options.starts)
+            found = errors(values[:split], values[split:], starts)
             if not number:
                 print("| series |", " | ".join(found), "|\n" + "|---" * (len(found) + 1) + "|")
             print(f"| {name} |", " | ".join(found.values()), "|", flush=True)

@@ -70,7 +70,10 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("--rows", type=int, nargs="+", default=[10**3, 10**4, 10**5, 10**6])
     parser.add_argument("--models", type=int, default=5, help="planted models to average over")
     parser.add_argument("--starts", type=int, default=0, help="hmmlearn's starts; 0 leaves it out")
+    parser.add_argument("--quick", action="store_true", help="a small run, to see that it works")
     options = parser.parse_args(arguments)
+    if options.quick:
+        options.states, options.rows, options.models = [4], [1000], 1
     columns = ("L1", "seconds", "tagged", "covered", "auto")
     print("| states | rows | method |", " | ".join(columns), "|\n" + "|---" * 8 + "|")
     with threadpool_limits(1), warnings.catch_warnings():

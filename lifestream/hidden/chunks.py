@@ -43,6 +43,10 @@ class Chunk:
             self.sequence,
         )
 
+    def opened(self, afresh: bool) -> Chunk:
+        """Return the same rows, saying whether the first starts afresh."""
+        return Chunk(self.values, np.append(afresh, self.starts[1:]), self.sequence)
+
     def split(self) -> list[Chunk]:
         """Return views of at most `CHUNK_ROWS` rows."""
         return [self[row : row + CHUNK_ROWS] for row in range(0, len(self), CHUNK_ROWS)]

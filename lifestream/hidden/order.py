@@ -5,7 +5,7 @@ from __future__ import annotations
 import heapq
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence, Set
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
@@ -22,6 +22,7 @@ class Outline:
     """What is needed of a piece to join it to its neighbours."""
 
     ends: Chunk
+    rows: int
     first: float
     last: float
     """The times of its first and last rows. Integers stay integers, for nanoseconds' sake."""
@@ -38,7 +39,7 @@ class Piece:
 
     @property
     def outline(self) -> Outline:
-        return Outline(ends(self.chunk), self.time[0].item(), self.time[-1].item())
+        return Outline(ends(self.chunk), len(self.rows), self.time[0].item(), self.time[-1].item())
 
     @property
     def unordered(self) -> int:
@@ -92,12 +93,37 @@ def longest_usual_step(steps: NDArray[Any]) -> float:
 class Route:
     """An order in which to visit spans, so that every sequence runs forward in time."""
 
+    spans: Sequence[Sequence[Outline]]
     order: list[int]
-    fresh: set[tuple[int, str]]
-    """The (span, sequence) of each piece that does not follow on from the last one visited."""
+    follows: dict[tuple[int, str], int]
+    """For the (span, sequence) of a piece, the span of the piece that it goes on from, if any."""
     gaps: int
     overlaps: list[tuple[int, int, float]]
     """Two spans that cover some of the same time in a sequence, and what share of the second."""
+
+    def fresh(self, visited: Iterable[int]) -> set[tuple[int, str]]:
+        """Return the pieces that do not follow on from the last one seen, if spans come so."""
+        latest: dict[str, int] = {}
+        found = set()
+        for span in visited:
+            for outline in self.spans[span]:
+                name = outline.ends.sequence
+                if name not in latest or self.follows.get((span, name)) != latest[name]:
+                    found.add((span, name))
+                latest[name] = span
+        return found
+
+    def seams(self) -> Iterator[Chunk]:
+        """Yield a stream of just those triples that lie across two spans or more."""
+        fresh = self.fresh(self.order)
+        for span in self.order:
+            for outline in self.spans[span]:
+                yield outline.ends.opened((span, outline.ends.sequence) in fresh)
+
+    def with_neighbours(self, spans: Set[int]) -> set[int]:
+        """Return these spans, and those that lead into them or go on from them."""
+        links = [(span, before) for (span, _), before in self.follows.items()]
+        return {*spans, *(end for link in links if not spans.isdisjoint(link) for end in link)}
 
 
 def route(spans: Sequence[Sequence[Outline]], max_gap: float) -> Route:
@@ -120,15 +146,7 @@ def route(spans: Sequence[Sequence[Outline]], max_gap: float) -> Route:
             else:
                 joined[span, name] = before
     order = _earliest_first(successors, [min(o.first for o in outlines) for outlines in spans])
-    latest: dict[str, int] = {}
-    fresh = set()
-    for span in order:
-        for outline in spans[span]:
-            name = outline.ends.sequence
-            if name not in latest or joined.get((span, name)) != latest[name]:
-                fresh.add((span, name))
-            latest[name] = span
-    return Route(order, fresh, gaps, overlaps)
+    return Route(spans, order, joined, gaps, overlaps)
 
 
 def _earliest_first(successors: list[set[int]], times: list[float]) -> list[int]:

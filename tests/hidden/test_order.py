@@ -32,15 +32,24 @@ def test_shuffled_spans_of_shuffled_rows_give_the_triples_in_time_order(seed, cu
 
     spans = [arrange(values[rows], time[rows], codes[rows], NAMES, 1.5) for rows in files]
     way = route([[piece.outline for piece in pieces] for pieces in spans], 1.5)
-    stream = []
-    for span in way.order:
-        for piece in spans[span]:
-            piece.chunk.starts[0] = (span, piece.chunk.sequence) in way.fresh
-            stream.append(piece.chunk)
+    fresh = way.fresh(way.order)
+    stream = [
+        piece.chunk.opened((span, piece.chunk.sequence) in fresh)
+        for span in way.order
+        for piece in spans[span]
+    ]
+    apart = [piece.chunk.opened(True) for pieces in spans for piece in pieces]
 
     assert not way.overlaps
-    counted = Triples.count(UNIT_CELLS, stream, 90).counts
-    assert np.array_equal(counted, count_by_hand(UNIT_CELLS, runs))
+    expected = count_by_hand(UNIT_CELLS, runs)
+    assert np.array_equal(Triples.count(UNIT_CELLS, stream, 90).counts, expected)
+    assert np.array_equal(Triples.count(UNIT_CELLS, [*apart, *way.seams()], 90).counts, expected)
+
+
+def test_a_span_starts_afresh_when_the_one_before_it_is_left_out():
+    way = route(spans_of([[0, 1], [2, 3], [4, 5], [6, 7]]), 1.5)
+    assert way.fresh([0, 2, 3]) == {(0, "a"), (2, "a")}
+    assert way.with_neighbours({1}) == {0, 1, 2}
 
 
 def test_rows_of_one_time_keep_their_order_and_are_counted():
@@ -52,13 +61,13 @@ def test_rows_of_one_time_keep_their_order_and_are_counted():
 def test_overlapping_spans_are_not_joined():
     way = route(spans_of([[0, 1, 2, 3], [2, 3, 4], [5, 6]]), 1.5)
     assert way.overlaps == [(0, 1, 0.5)]
-    assert way.fresh == {(0, "a"), (1, "a")}
+    assert way.fresh(way.order) == {(0, "a"), (1, "a")}
 
 
 def test_sequences_that_disagree_on_the_order_of_spans_lose_only_their_join():
     way = route(spans_of([[0, 11], [1, 10]], [[0, 1], [0, 1]]), 1.5)
     assert way.order == [0, 1]
-    assert way.fresh == {(0, "a"), (0, "b"), (1, "b")}
+    assert way.fresh(way.order) == {(0, "a"), (0, "b"), (1, "b")}
 
 
 @pytest.mark.parametrize(
