@@ -1,0 +1,180 @@
+"""Shards: the rows of one input, in their order, with their tags beside them."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+import numpy as np
+
+from lifestream_storage.batch import Batch, Labels
+from lifestream_storage.catalogue import Catalogue, Record
+from lifestream_storage.chunks import CHUNK_BYTES
+from lifestream_storage.folder import Folder, FolderWriter
+from lifestream_storage.identity import Identity
+from lifestream_storage.repository import Repository
+
+
+@dataclass(frozen=True)
+class Shard:
+    """A record of the table "shards"."""
+
+    rows: int
+    states: dict[str, int]
+    """Rows per state, in order of first appearance. Empty until the rows are tagged."""
+    labelled: bool
+    dtype: str
+    contents: dict[str, str]
+    """The content hash of each input that this shard stands for, with the hash of its tags."""
+    folders: dict[str, str]
+    """"rows", and "tags" if states were assigned later; or one "summary:STATE" for each state."""
+    time_range: list[Any] | None = None
+    """The least and the greatest time, as stored."""
+    source: str | None = None
+    fingerprint: str = ""
+    """Of the source and of how it was read. While it holds, the source need not be read again."""
+    dropped: int = 0
+    forgotten: list[str] = field(default_factory=list)
+    """States of the source that have been removed."""
+    ingested: str = ""
+    arrival: int = 0
+    """The commit in which the rows got their states."""
+    number: int = 0
+
+    @property
+    def has_rows(self) -> bool:
+        return "rows" in self.folders
+
+    @property
+    def label(self) -> str:
+        return f"shard {self.number}" + (f" ({self.source})" if self.source else "")
+
+    def record(self) -> Record:
+        return {f.name: getattr(self, f.name) for f in fields(self) if f.name != "number"}
+
+
+def shards_of(catalogue: Catalogue) -> dict[int, Shard]:
+    """In order of ingestion."""
+    return {int(n): Shard(**record, number=int(n)) for n, record in catalogue["shards"].items()}
+
+
+class LabelWriter:
+    """Writes a column of text as codes `NAME`, which index the array `NAME_names`."""
+
+    def __init__(self, folder: FolderWriter, name: str) -> None:
+        self.counts: dict[str, int] = {}
+        self._folder, self._name = folder, name
+        self._codes: dict[str, int] = {}
+
+    def append(self, labels: Labels) -> None:
+        counts = np.bincount(labels.codes, minlength=len(labels.names))
+        present = np.flatnonzero(counts)
+        if any(labels.names[code] not in self._codes for code in present):
+            present = labels.codes[np.sort(np.unique(labels.codes, return_index=True)[1])]
+        recode = np.zeros(len(labels.names), np.int32)
+        for code in present:
+            name = labels.names[code]
+            recode[code] = self._codes.setdefault(name, len(self._codes))
+            self.counts[name] = self.counts.get(name, 0) + int(counts[code])
+        self._folder.append(self._name, ["row"], recode[labels.codes])
+
+    def finish(self) -> None:
+        if self._codes:
+            names = np.array(list(self._codes), dtype=object)
+            self._folder.append(f"{self._name}_names", [f"{self._name}_code"], names)
+
+
+def write_shard(
+    repository: Repository, features: Sequence[str], batches: Iterable[Batch]
+) -> tuple[Shard, list[str]]:
+    """Write rows under a fresh name. Gives the uncommitted record, and the classes seen."""
+    identity, rows, labelled, dtype = Identity(), 0, False, ""
+    times: list[Any] = []
+    with repository.new_folder("shards") as folder:
+        labels = {part: LabelWriter(folder, part) for part in ("state", "target", "sequence")}
+        for batch in filter(len, batches):
+            identity.add(batch)
+            rows, labelled = rows + len(batch), batch.target is not None
+            dtype = batch.features.dtype.name
+            folder.append("features", ["row", "feature"], batch.features)
+            for part, writer in labels.items():
+                if isinstance(column := getattr(batch, part), Labels):
+                    writer.append(column)
+            if isinstance(batch.target, np.ndarray):
+                folder.append("target", ["row", "target_column"], batch.target)
+            if batch.time is not None:
+                folder.append("time", ["row"], batch.time)
+                ends = [*times, batch.time.min().item(), batch.time.max().item()]
+                times = [min(ends), max(ends)]
+        for writer in labels.values():
+            writer.finish()
+        folder.append("feature", ["feature"], np.array(features, dtype=object))
+    contents, folders = {identity.content: identity.tags}, {"rows": folder.path}
+    shard = Shard(rows, labels["state"].counts, labelled, dtype, contents, folders, times or None)
+    return shard, list(labels["target"].counts)
+
+
+class ShardReader:
+    """Reads a shard's rows. One reader serves one thread."""
+
+    def __init__(self, repository: Repository, shard: Shard) -> None:
+        self.shard = shard
+        self._rows = repository.folder(shard.folders["rows"])
+        tags = shard.folders.get("tags")
+        self._tags = repository.folder(tags) if tags else self._rows
+        self._names: dict[str, tuple[str, ...]] = {}
+        self.features = self._rows.arrays["features"]
+
+    def column(self, part: str, start: int, stop: int) -> Any:
+        """Rows `start:stop` of "state", "target", "time" or "sequence"; None if there is none."""
+        folder: Folder = self._tags if part == "state" else self._rows
+        if part not in folder.arrays:
+            return None
+        values = folder.arrays[part].read(start, stop)
+        if f"{part}_names" not in folder.arrays:
+            return values
+        if part not in self._names:
+            self._names[part] = tuple(folder[f"{part}_names"])
+        return Labels(values, self._names[part])
+
+    def batches(
+        self,
+        start: int = 0,
+        stop: int | None = None,
+        *,
+        block_bytes: int = CHUNK_BYTES,
+        states: Collection[str] | None = None,
+        buffer: Any = None,
+    ) -> Iterator[Batch]:
+        """Rows in order, in blocks of whole chunks.
+
+        Blocks that hold none of `states` are skipped unread. With a `buffer` of bytes, at least
+        as large as a block, each block's features overwrite the last one's.
+        """
+        layout = self.features.layout
+        stop = self.shard.rows if stop is None else min(stop, self.shard.rows)
+        row_bytes = layout.shape[1] * np.dtype(layout.dtype).itemsize
+        step = layout.chunk_rows * max(block_bytes // (layout.chunk_rows * row_bytes), 1)
+        out = None
+        if buffer is not None:
+            out = buffer[: step * row_bytes].view(layout.dtype).reshape(step, -1)
+        for edge in range(start - start % layout.chunk_rows, stop, step):
+            span = max(edge, start), min(edge + step, stop)
+            state = self.column("state", *span)
+            if states is not None:
+                present = np.flatnonzero(np.bincount(state.codes))
+                if not any(state.names[code] in states for code in present):
+                    continue
+            others = (self.column(part, *span) for part in ("target", "time", "sequence"))
+            yield Batch(self.features.read(*span, out), state, *others)
+
+    def counts_before(self, row: int) -> dict[str, int]:
+        """How many rows of each state precede `row`."""
+        if len(self.shard.states) == 1 or not row:
+            return dict.fromkeys(self.shard.states, row)
+        counts, step = np.zeros(len(self.shard.states), int), CHUNK_BYTES // 4
+        for start in range(0, row, step):
+            labels = self.column("state", start, min(start + step, row))
+            counts += np.bincount(labels.codes, minlength=len(counts))
+        return dict(zip(labels.names, counts.tolist(), strict=True))
