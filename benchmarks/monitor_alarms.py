@@ -41,6 +41,8 @@ SCENARIOS = [
     Scenario("t₅, moments only", heavy=True, samples=False),
     Scenario("t₅, conditional, class balance varies", heavy=True, conditional=True),
     Scenario("Gaussian, two dependent features kept", k=KEPT + 2),
+    Scenario("Gaussian, 20 learning states", states=20),
+    Scenario("Gaussian, 4 learning states", states=4),
     Scenario("Gaussian, 3 learning states", states=3),
     Scenario("Gaussian, 2 learning states", states=2),
 ]
@@ -121,7 +123,9 @@ def measure(rng, scenario, bank, models, checks):
             new = StatesInMemory({str(i): world.state(**options) for i in range(checks)})
             for found in check_states(model, calibration, new).states.values():
                 alarms[cell].append(found.verdict == "drift")
-                noise_only[cell].append(found.divergence > found.noise)
+                noise_only[cell].append(
+                    any(p.divergence > p.noise for p in (found.mean, found.covariance))
+                )
     return alarms, noise_only, stated
 
 
@@ -131,12 +135,15 @@ def main(arguments=None):
     parser.add_argument("--checks", type=int, default=10, help="per model and cell")
     parser.add_argument("--blocks", type=int, default=1000, help="in the bank; at least 100")
     parser.add_argument("--seed", type=int, default=2026)
+    parser.add_argument("--quick", action="store_true", help="a small run, to see that it works")
     options = parser.parse_args(arguments)
+    if options.quick:
+        options.models, options.checks, options.blocks = 1, 1, 100
     rng = np.random.default_rng(options.seed)
     banks = {heavy: make_bank(rng, heavy, options.blocks) for heavy in (False, True)}
 
     print(f"Share of {options.models * options.checks} checks a cell that said drift.\n")
-    for i, scenario in enumerate(SCENARIOS):
+    for i, scenario in enumerate(SCENARIOS[: 2 if options.quick else None]):
         bank = banks[scenario.heavy]
         alarms, noise_only, stated = measure(rng, scenario, bank, options.models, options.checks)
         if i == 0:

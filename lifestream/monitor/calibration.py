@@ -23,10 +23,12 @@ from lifestream.monitor.noise import (
     measure_noise,
     noise_of_tails,
 )
-from lifestream.monitor.view import View, can_condition, rows_needed
+from lifestream.monitor.view import PARTS, View, can_condition, rows_needed
 
 FOLDS = 10
 FEWEST_HELD_OUT = 3
+_CLEAR_GAP = 3.0
+_MOST_ASSUMED_TAILS = 4.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,18 +37,28 @@ class Baseline:
 
     calibrated: bool
     """False if too few states could be held out, so that the model judged its own."""
-    floor: float
-    """The divergence, beyond sampling noise, that a harmless state may have. In nats."""
-    excess: dict[str, float]
-    """That of each learning state with enough rows."""
+    held_out: int
+    """How many learning states the floor rests on."""
     odd: tuple[str, ...]
     """Those that stood so far from the rest that they were left out of the floor."""
     kept_noise: Noise
     all_noise: Noise
+    floor: Array = axes("part")
+    """The divergence that a harmless state may have beyond its expected noise, in nats."""
+    overlap: Array = axes("part")
+    """How much of that is the held-out states' own sampling noise."""
+    calmest: Array = axes("part")
+    """The least that a held-out state had."""
     weights: Array = axes("kept")
     """The weight of each feature in the divergence."""
     wander: Array = axes("kept")
     """How far each feature's mean moves between states, in standard deviations."""
+
+    def limits(self, rows: float, cells: int) -> tuple[Array, Array]:
+        """For each part, what sampling noise and what harmless variation may add to it."""
+        noise = self.kept_noise.upper(rows, self.weights, cells)
+        margin = noise - gaussian_mean(rows, self.weights, cells)
+        return noise, self.floor - np.minimum(margin, self.overlap)
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,7 +78,8 @@ class Calibration:
         if floor is None:
             return own
         require_floor(floor)
-        return replace(own, floor=float(floor), weights=np.ones_like(own.weights))
+        even, none = np.ones_like(own.weights), np.zeros_like(own.floor)
+        return replace(own, floor=none + floor, overlap=none, weights=even)
 
 
 def require_floor(floor: float | None) -> None:
@@ -82,8 +95,7 @@ class _Trial:
 
     rows: float
     cells: int
-    of_mean: Array
-    of_covariance: Array
+    parts: Array
     of_tails: float
 
 
@@ -149,8 +161,29 @@ def _hold_out(model: Model, states: States, rng: np.random.Generator) -> _Trials
         # The other states alone may not support k features. Such a fold tells nothing.
         with suppress(DataError):
             refit = solve(states.only(sorted(set(names) - fold)), settings)
-            trials = add(trials, _try(refit, states.only(sorted(fold))))
+            trials = add(trials, _try(_break_ties(refit, model), states.only(sorted(fold))))
     return trials
+
+
+def _break_ties(refit: Model, model: Model) -> Model:
+    """The refit, choosing as the model did among directions that it cannot tell apart.
+
+    With few states, a dependent direction may show in just one of them. A refit without that state
+    keeps it by chance, which the model, clear of it by a wide gap, could never do. Counting that
+    would put the floor at several standard deviations.
+    """
+    stable, tied, excess = model.independent, refit.independent, model.eigenvalues - 1
+    if not (model.k <= stable < tied and stable < len(excess)):
+        return refit
+    if excess[stable] < _CLEAR_GAP * excess[stable - 1]:
+        return refit
+    V = refit.eigenvectors.copy()
+    wanted = (refit.pool.colouring @ V[:, :tied]).T @ model.directions[:, :stable]
+    turn = np.linalg.qr(wanted, mode="complete").Q
+    near = turn[:, :stable]
+    turn[:, :stable] = near @ np.linalg.eigh(near.T * refit.eigenvalues[:tied] @ near)[1]
+    V[:, :tied] = V[:, :tied] @ turn
+    return replace(refit, eigenvectors=V)
 
 
 def _try(model: Model, states: States) -> _Trials:
@@ -165,7 +198,7 @@ def _trial(model: Model, views: Mapping[bool, View], name: str, summary: Summary
         if can_condition(model, moments) if mode else moments.count >= rows_needed(model.k):
             seen = view(moments)
             tails = noise_of_tails(view.residuals(summary.sample), seen.rows)
-            trials[mode][name] = _Trial(seen.rows, seen.cells, *seen.divergence(), tails)
+            trials[mode][name] = _Trial(seen.rows, seen.cells, seen.divergence(), tails)
     return trials
 
 
@@ -183,34 +216,46 @@ def _residuals(
 def _baseline(
     trials: Mapping[str, _Trial], calibrated: bool, k: int, noise: Noise, all_noise: Noise
 ) -> Baseline:
-    even = np.ones(k)
+    even, none = np.ones(k), np.zeros(len(PARTS))
     if not trials:
-        return Baseline(False, LEAST_FLOOR, {}, (), noise, all_noise, even, np.zeros(k))
+        return Baseline(
+            False, 0, (), noise, all_noise, none + LEAST_FLOOR, none, none, even, 0 * even
+        )
     names = sorted(trials)
     tried = [trials[name] for name in names]
-    parts = np.array([trial.of_mean + trial.of_covariance for trial in tried])
+    parts = np.array([trial.parts for trial in tried])
 
-    def beyond_noise(weights: Array) -> tuple[Array, float]:
-        expected = weights.mean() * np.array([gaussian_mean(t.rows, k, t.cells) for t in tried])
+    def beyond_noise(weights: Array) -> tuple[Array, Array]:
+        expected = np.array([gaussian_mean(t.rows, weights, t.cells) for t in tried])
         margin = np.array([gaussian_upper(t.rows, weights, t.cells) for t in tried]) - expected
-        expected += weights.mean() * np.array([t.of_tails for t in tried])
+        expected[:, 1] += weights.mean() * np.array([t.of_tails for t in tried])
         # A state much smaller than the rest must not set the floor by its noise alone.
-        doubt = np.maximum(margin - 2 * np.median(margin), 0)
-        return parts @ weights - expected - doubt, float(np.median(expected))
+        doubt = np.maximum(margin - 2 * np.median(margin, axis=0), 0)
+        return parts @ weights - expected - doubt, np.median(expected, axis=0)
 
     excess, typical = beyond_noise(even)
-    usual = ~find_odd(excess, typical)
-    per_feature = parts - (parts.sum(axis=1) - excess)[:, None] / k
-    weights = weigh_directions(per_feature[usual])
+    if noise.source == "moments":
+        # With no rows to show their tails, allow that the excess may be theirs.
+        factor = 1 + np.median(excess[:, 1]) / typical[1]
+        noise = Noise.constant("moments", np.clip(factor, 1, _MOST_ASSUMED_TAILS))
+    usual = np.array([~find_odd(*part) for part in zip(excess.T, typical, strict=True)])
+    harmless = usual[0] & usual[1]
+    per_feature = parts.sum(axis=1) - (parts.sum(axis=2) - excess).sum(axis=1)[:, None] / k
+    weights = weigh_directions(per_feature[harmless])
     excess, typical = beyond_noise(weights)
-    drift_of_means = np.array([t.of_mean - t.cells / t.rows for t in tried])[usual]
+    floor = np.array([predict_floor(excess[usual[i], i], typical[i]) for i in range(len(PARTS))])
+    drift_of_means = np.array([t.parts[0] - t.cells / t.rows for t in tried])[harmless]
+    largest = max(tried, key=lambda trial: trial.rows)
+    margin = noise.upper(largest.rows, weights, largest.cells) - typical
     return Baseline(
         calibrated=calibrated,
-        floor=predict_floor(excess[usual], typical),
-        excess=dict(zip(names, excess.tolist(), strict=True)),
-        odd=tuple(name for name, fine in zip(names, usual, strict=True) if not fine),
+        held_out=len(names),
+        odd=tuple(name for name, fine in zip(names, harmless, strict=True) if not fine),
         kept_noise=noise,
         all_noise=all_noise,
+        floor=floor,
+        overlap=np.clip(margin, 0, floor - LEAST_FLOOR),
+        calmest=excess.min(axis=0).clip(0),
         weights=weights,
         wander=np.sqrt(drift_of_means.mean(axis=0).clip(0)),
     )

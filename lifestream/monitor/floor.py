@@ -2,25 +2,28 @@
 
 from __future__ import annotations
 
+from math import comb
+
 import numpy as np
 from numpy.typing import NDArray
 from scipy.special import stdtrit
 
 from lifestream.core.arrays import Array
-from lifestream.monitor.noise import LEVEL
 
 LEAST_FLOOR = 0.02
 """In nats: a feature's mean moved by 0.14σ. Less than this is never a drift."""
-_MOST_HEADROOM = 4.0
+_LEVEL = 0.99
+_MOST_HEADROOM = 3.0
+_FEWEST_FOR_OUTLIERS = 10
+_OUTLIER_LEVEL = 0.05
 _ODD = 3.0
 
 
 def predict_floor(excess: Array, noise: float) -> float:
-    """What the next state's divergence beyond its noise stays under, 99 times in 100.
+    """What the next state's divergence beyond its expected noise stays under, 99 times in 100.
 
-    A divergence is a sum of squares, so about gamma distributed, and its cube root about normal
-    (Wilson and Hilferty). That gives a Student prediction limit: close above the states if they
-    are many and alike, far above if not. It is kept within 1 to 4 times the largest excess.
+    The limit is close above the states if they are many and alike, and far above if not. It is
+    kept within 1 to 3 times the largest excess.
 
     Parameters
     ----------
@@ -29,22 +32,37 @@ def predict_floor(excess: Array, noise: float) -> float:
     noise
         The expected sampling noise of a typical state.
     """
-    count, largest = len(excess), float(excess.max(initial=0.0))
-    limit = np.inf
-    if count > 2:
-        roots = np.cbrt(np.maximum(excess + noise, 0))
-        reach = stdtrit(count - 1, LEVEL) * np.sqrt(1 + 1 / count)
-        limit = (roots.mean() + reach * roots.std(ddof=1)) ** 3 - noise
+    largest = float(excess.max(initial=0.0))
+    limit = _prediction_limit(excess, noise, _LEVEL)
     return max(LEAST_FLOOR, float(np.clip(limit, largest, _MOST_HEADROOM * largest)))
 
 
+def _prediction_limit(excess: Array, noise: float, level: float) -> float:
+    """Student's, on cube roots: those of a sum of squares are about normal (Wilson, Hilferty)."""
+    count = len(excess)
+    if count < 3:
+        return np.inf
+    roots = np.cbrt(np.maximum(excess + noise, 0))
+    reach = stdtrit(count - 1, level) * np.sqrt(1 + 1 / count)
+    return float((roots.mean() + reach * roots.std(ddof=1)) ** 3 - noise)
+
+
 def find_odd(excess: Array, noise: float) -> NDArray[np.bool_]:
-    """The states, a fifth at most, that the others would call a drift three times over."""
-    descending = np.sort(excess)[::-1]
-    for count in range(len(excess) // 5, 0, -1):
-        if descending[count - 1] > _ODD * predict_floor(descending[count:], noise):
-            return excess >= descending[count - 1]
-    return np.zeros(len(excess), bool)
+    """The states, a fifth at most, that stand too far out to set the floor for the rest.
+
+    Among ten or more, that is Grubbs's test. Fewer cannot show the shape of their
+    distribution, so the others would have to call the state a drift three times over.
+    """
+    descending, count = np.sort(excess)[::-1], len(excess)
+    for odd in range(count // 5, 0, -1):
+        rest = descending[odd:]
+        limit = _ODD * predict_floor(rest, noise)
+        if count >= _FEWEST_FOR_OUTLIERS:
+            grubbs = _prediction_limit(rest, noise, 1 - _OUTLIER_LEVEL / comb(count, min(odd, 3)))
+            limit = min(limit, max(grubbs, LEAST_FLOOR))
+        if descending[odd - 1] > limit:
+            return excess >= descending[odd - 1]
+    return np.zeros(count, bool)
 
 
 def weigh_directions(excess: Array) -> Array:

@@ -15,7 +15,8 @@ from scipy.special import chdtri
 from lifestream.core.arrays import Array, axes, inverse_root
 from lifestream.monitor.view import jeffreys_parts, rows_needed
 
-LEVEL = 0.99
+LEVEL = 0.995
+"""For each of the two parts, so that together they give 1% false alarms."""
 MOST_RESAMPLED = 128
 """With more directions than this, the factor comes from the rows' kurtosis."""
 _LARGEST_RESAMPLE = 2048
@@ -25,40 +26,43 @@ _FAR_ROWS = 20
 
 @dataclass(frozen=True, eq=False)
 class Noise:
-    """The factor over the Gaussian 99th percentile, by number of rows."""
+    """The factor over the Gaussian limit, by number of rows."""
 
-    source: Literal["resampling", "kurtosis", "gaussian"]
+    source: Literal["resampling", "kurtosis", "moments"]
     sizes: Array = axes("size")
-    factors: Array = axes("size")
+    factors: Array = axes("part", "size")
 
-    def upper(self, rows: float, weights: Array, cells: int = 1) -> float:
-        """The 99th percentile of the divergence, with these weights on its directions."""
-        factor = np.exp(np.interp(np.log(rows), np.log(self.sizes), np.log(self.factors)))
-        # Heavy tails add to the noise of the covariance, which all cells share.
-        extra = float(factor - 1) * gaussian_upper(rows, weights, 1)
-        return gaussian_upper(rows, weights, cells) + extra
+    @classmethod
+    def constant(cls, source: Literal["kurtosis", "moments"], factor: float = 1.0) -> Noise:
+        """Heavy tails that inflate the covariance's noise alike at all sizes."""
+        return cls(source, np.ones(1), np.array([[1.0], [factor]]))
+
+    def upper(self, rows: float, weights: Array, cells: int = 1) -> Array:
+        """Each part's `LEVEL` quantile, with these weights on the directions."""
+        at, sizes = np.log(rows), np.log(self.sizes)
+        factor = np.exp([np.interp(at, sizes, part) for part in np.log(self.factors)])
+        return factor * gaussian_upper(rows, weights, cells)
 
 
-def gaussian_mean(rows: float, k: int, cells: int) -> float:
-    """The expected divergence of Gaussian rows, from the Wishart matrix and its inverse."""
+def gaussian_mean(rows: float, weights: Array, cells: int) -> Array:
+    """Each part's expectation for Gaussian rows, from the Wishart matrix and its inverse."""
     freedom, scale = rows - cells, (rows - 1) / rows
-    inverse = freedom / (scale * (freedom - k - 1))
-    return k * (scale + inverse - 2 + cells * (1 + inverse) / rows) / 2
+    inverse = freedom / (scale * (freedom - len(weights) - 1))
+    return weights.sum() * np.array([cells * (1 + inverse) / rows, scale + inverse - 2]) / 2
 
 
-def gaussian_upper(rows: float, weights: Array, cells: int) -> float:
-    """The 99th percentile, from a χ² with the same mean."""
+def gaussian_upper(rows: float, weights: Array, cells: int) -> Array:
+    """Each part's `LEVEL` quantile, from a χ² with the same mean."""
     k = len(weights)
     even = weights.mean() ** 2 / np.mean(weights**2)
     # With few rows the smallest eigenvalue dominates, as if there were fewer degrees of freedom.
-    crowding = (1 - (k + 4) / (rows - cells + 1)) ** 2.5
-    freedom = k * ((k + 1) / 2 + cells) * even * crowding
-    mean = weights.mean() * gaussian_mean(rows, k, cells)
-    return float(mean * chdtri(freedom, 1 - LEVEL) / freedom)
+    crowding = (1 - (k + 4) / (rows - cells + 1)) ** np.array([1, 3])
+    freedom = k * np.array([cells, (k + 1) / 2]) * even * crowding
+    return gaussian_mean(rows, weights, cells) * chdtri(freedom, 1 - LEVEL) / freedom
 
 
 def noise_of_tails(residuals: Array, rows: float) -> float:
-    """What a state's own far rows add to its divergence, beyond what Gaussian rows would."""
+    """What a state's own far rows add to the covariance's part, beyond what Gaussian rows would."""
     count, k = residuals.shape
     if count < rows_needed(k):
         return 0.0
@@ -73,11 +77,11 @@ def measure_noise(residuals: Array, draws: int, rng: np.random.Generator) -> Noi
     """The noise of rows like these, which are (rows, directions) and about white."""
     count, k = residuals.shape
     if count < 100 or not residuals.any():
-        return Noise("gaussian", np.ones(1), np.ones(1))
+        return Noise.constant("moments")
     if k > MOST_RESAMPLED or count < 8 * k:
         lengths = np.sum(residuals**2, axis=1)
         factor = max((k * np.mean(lengths**2) / lengths.mean() ** 2 - 1) / (k + 1), 1.0)
-        return Noise("kurtosis", np.ones(1), np.array([factor * _KURTOSIS_SLACK]))
+        return Noise.constant("kurtosis", factor * _KURTOSIS_SLACK)
 
     # A direction that happens to be constant in the sample is left with Gaussian noise.
     white = residuals + 1e-3 * rng.standard_normal(residuals.shape)
@@ -86,17 +90,17 @@ def measure_noise(residuals: Array, draws: int, rng: np.random.Generator) -> Noi
     draws = min(draws, draws * 2**14 // (_LARGEST_RESAMPLE * k))
     sizes, divergences = _resample(_Urn.of(white), draws, rng)
     upper = np.quantile(divergences, LEVEL, axis=1, method="higher")
-    if draws < 300:  # too few to show the percentile itself
-        upper = np.maximum(upper, divergences.mean(axis=1) + 2.5 * divergences.std(axis=1))
+    if draws < 600:  # too few to show the quantile itself
+        upper = np.maximum(upper, divergences.mean(axis=1) + 3 * divergences.std(axis=1))
     factors = upper / [gaussian_upper(n, np.ones(k), 1) for n in sizes]
-    return Noise("resampling", np.array(sizes, float), np.maximum(factors, 1.0))
+    return Noise("resampling", np.array(sizes, float), np.maximum(factors.T, 1.0))
 
 
 @dataclass(frozen=True, eq=False)
 class _Urn:
     """Rows to draw from, of which the first `far` get a fresh length from a Pareto tail.
 
-    With heavy tails the 99th percentile is set by a row rarer than any in the sample. Plain
+    With heavy tails a far quantile is set by a row rarer than any in the sample. Plain
     resampling would stake it on the farthest row that the sample happens to hold.
     """
 
@@ -115,6 +119,7 @@ class _Urn:
         # Rows far beyond even that tail are a second kind, such as spikes. They stay as they are.
         plausible = edge * (100 * _FAR_ROWS / np.arange(1, _FAR_ROWS + 1)) ** exponent
         smooth = far < plausible
+        exponent *= 1 - tail**-0.5  # less one standard error: it overshoots where tails steepen
         at_edge = (rows[:_FAR_ROWS] * (edge / far)[:, None])[smooth]
         rows = np.concatenate([at_edge, rows[:_FAR_ROWS][~smooth], rows[_FAR_ROWS:]])
         return cls(rows, len(at_edge), exponent)
@@ -122,12 +127,14 @@ class _Urn:
     def draw(self, shape: tuple[int, int], rng: np.random.Generator) -> Array:
         picks = rng.integers(len(self.rows), size=shape)
         drawn, far = self.rows.take(picks, axis=0), picks < self.far
-        drawn[far] *= np.exp(rng.exponential(self.exponent, (far.sum(), 1)))
+        # Evenly spaced quantiles, since the few longest lengths decide the limit.
+        rarity = (rng.permutation(far.sum()) + 0.5) / max(far.sum(), 1)
+        drawn[far] *= rarity[:, None] ** -self.exponent
         return drawn
 
 
 def _resample(urn: _Urn, draws: int, rng: np.random.Generator) -> tuple[list[int], Array]:
-    """Sizes that double, and the divergence of each resample as it grows through them."""
+    """Sizes that double, and the divergence as each resample grows: (size, draw, part)."""
     k = urn.rows.shape[1]
     sums, products = np.zeros((draws, k, 1)), np.zeros((draws, k, k))
     sizes, divergences, n = [], [], 0
@@ -140,7 +147,7 @@ def _resample(urn: _Urn, draws: int, rng: np.random.Generator) -> tuple[list[int
         G = sums / n
         H = products / n - G * G.swapaxes(1, 2)
         sizes.append(n)
-        divergences.append(np.sum(jeffreys_parts(H, G, n), axis=(0, 2)))
+        divergences.append(np.sum(jeffreys_parts(H, G, n), axis=-1))
     # For far more rows the divergence is its quadratic term, which falls as 1 / rows.
-    quadratic = np.sum((H - np.eye(k)) ** 2, axis=(1, 2)) / 2 + np.sum(G**2, axis=(1, 2))
+    quadratic = np.column_stack([np.sum(d**2, axis=(1, 2)) for d in (G, (H - np.eye(k)) / 2**0.5)])
     return [*sizes, 16 * n], np.array([*divergences, quadratic / 16])

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict, dataclass, field
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field, fields
 from typing import Any, Literal
 
 from lifestream.core.errors import listed
@@ -14,8 +15,35 @@ SEVERITY: tuple[Verdict, ...] = ("ok", "absorbed", "too_few_rows", "drift")
 
 
 @dataclass(frozen=True)
+class Part:
+    """How far the kept features' mean, or their covariance, is from the learning pool's.
+
+    Attributes
+    ----------
+    divergence : float
+        This part of the Jeffreys divergence, in nats, with restless features weighted down.
+    noise, floor : float
+        What sampling noise, and the variation between harmless states, may add to it.
+    """
+
+    divergence: float
+    noise: float
+    floor: float
+
+    @property
+    def limit(self) -> float:
+        """`noise + floor`."""
+        return self.noise + self.floor
+
+    @property
+    def score(self) -> float:
+        """`divergence / limit`. Above 1 is a drift."""
+        return self.divergence / self.limit
+
+
+@dataclass(frozen=True)
 class StateCheck:
-    """The finding for one state. With too few rows, the divergences are None.
+    """The finding for one state. With too few rows, the figures are None.
 
     Attributes
     ----------
@@ -27,15 +55,10 @@ class StateCheck:
         The finding in a sentence or two.
     conditional : bool
         Whether the rows were compared given their target.
-    divergence : float or None
-        The kept features' Jeffreys divergence from the pool, in nats, with restless features
-        weighted down.
-    noise, floor : float or None
-        What sampling noise and the variation between harmless states may add to it.
+    mean, covariance : Part or None
+        The two tests. Either can give `drift`.
     overall_divergence : float or None
         The divergence over all directions, or as many as the rows allow.
-    mean_share, covariance_share : float or None
-        The parts of `divergence`. They sum to 1.
     columns : dict
         For a drift, input columns with the share of the change that each accounts for.
     detectable_shift : float or None
@@ -49,32 +72,47 @@ class StateCheck:
     rows: int
     explanation: str
     conditional: bool = False
-    divergence: float | None = None
-    noise: float | None = None
-    floor: float | None = None
+    mean: Part | None = None
+    covariance: Part | None = None
     overall_divergence: float | None = None
-    mean_share: float | None = None
-    covariance_share: float | None = None
     columns: dict[str, float] = field(default_factory=dict)
     detectable_shift: float | None = None
     perturbation: Perturbation | None = None
     notes: tuple[str, ...] = ()
 
     @property
-    def threshold(self) -> float | None:
-        """`noise + floor`."""
-        return None if self.noise is None or self.floor is None else self.noise + self.floor
+    def score(self) -> float | None:
+        """The larger of the two parts' scores. Above 1 is a drift."""
+        return max((part.score for part in self._parts.values()), default=None)
 
     @property
-    def score(self) -> float | None:
-        """`divergence / threshold`. Above 1 is a drift."""
-        threshold = self.threshold
-        return None if self.divergence is None or threshold is None else self.divergence / threshold
+    def divergence(self) -> float | None:
+        """The kept features' Jeffreys divergence from the pool: the sum of its two parts."""
+        return sum(part.divergence for part in self._parts.values()) if self._parts else None
+
+    @property
+    def moved(self) -> tuple[str, ...]:
+        """Which of "mean" and "covariance" passed its limit."""
+        return tuple(name for name, part in self._parts.items() if part.score > 1)
+
+    @property
+    def _parts(self) -> dict[str, Part]:
+        parts = {"mean": self.mean, "covariance": self.covariance}
+        return {name: part for name, part in parts.items() if part}
 
     def to_dict(self) -> dict[str, Any]:
         """Plain values for JSON, none of them NaN or infinite."""
-        derived = {"threshold": self.threshold, "score": self.score, "notes": list(self.notes)}
-        return asdict(self) | derived
+        derived = {"score": self.score, "divergence": self.divergence, "moved": list(self.moved)}
+        return asdict(self) | derived | {"notes": list(self.notes)}
+
+    @classmethod
+    def from_dict(cls, values: Mapping[str, Any]) -> StateCheck:
+        """The inverse of `to_dict`."""
+        own = {item.name: values[item.name] for item in fields(cls)}
+        for name, kind in ("mean", Part), ("covariance", Part), ("perturbation", Perturbation):
+            own[name] = own[name] and kind(**own[name])
+        own["notes"] = tuple(own["notes"])
+        return cls(**own)
 
 
 @dataclass(frozen=True)

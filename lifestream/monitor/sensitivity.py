@@ -56,13 +56,13 @@ def sensitivity(
 
 def detectable(baseline: Baseline, rows: float, cells: int) -> Sensitivity:
     """The change that lifts the calmest of states over the threshold, against its own noise."""
-    noise, weights = baseline.kept_noise, baseline.weights
-    calmest = max(min(baseline.excess.values(), default=0.0), 0.0)
-    usual = weights.mean() * gaussian_mean(rows, len(weights), cells)
-    margin = noise.upper(rows, weights, cells) - usual
-    needed = (margin + max(baseline.floor - calmest, 0.0)) / weights
-    # A shift δ adds δ² to the divergence, and a scale s adds (s − 1/s)² / 2.
-    shift = np.sqrt(needed) + _SURE * np.sqrt(1 / rows + baseline.wander**2)
-    blur = np.sqrt(noise.factors[-1] / rows + baseline.wander**2)
+    weights = baseline.weights
+    usual = gaussian_mean(rows, weights, cells) + np.minimum(baseline.calmest, baseline.floor)
+    of_mean, needed = (
+        np.maximum(np.sum(baseline.limits(rows, cells), axis=0) - usual, 0)[:, None] / weights
+    )
+    # A shift δ adds δ² to the mean's part, and a scale s adds (s − 1/s)² / 2 to the covariance's.
+    shift = np.sqrt(of_mean) + _SURE * np.sqrt(1 / rows + baseline.wander**2)
+    blur = np.sqrt(baseline.kept_noise.factors[1, -1] / rows + baseline.wander**2)
     half = (np.sqrt(needed) + _SURE * blur) / np.sqrt(2)
     return Sensitivity(round(rows), shift, half + np.sqrt(half**2 + 1))

@@ -17,11 +17,19 @@ from lifestream.monitor.blame import blame
 from lifestream.monitor.calibration import Baseline, Calibration, require_floor
 from lifestream.monitor.floor import LEAST_FLOOR
 from lifestream.monitor.perturbation import Perturbation, perturb, prior_masses, state_term
-from lifestream.monitor.results import Check, StateCheck, Verdict
+from lifestream.monitor.results import Check, Part, StateCheck, Verdict
 from lifestream.monitor.sensitivity import detectable
-from lifestream.monitor.view import View, can_condition, count_cells, rows_needed, unseen_classes
+from lifestream.monitor.view import (
+    PARTS,
+    View,
+    can_condition,
+    count_cells,
+    rows_needed,
+    unseen_classes,
+)
 
 _FEW_STATES = 5
+_LARGEST = 1e200
 
 
 def check_states(
@@ -93,23 +101,23 @@ class Judge:
             return StateCheck("too_few_rows", rows, why)
 
         baseline = self.calibration.baseline(conditional, self.floor)
-        view, weights = View.of(model, conditional), baseline.weights
+        view = View.of(model, conditional)
         seen = view[:k](moments)
-        of_mean, of_covariance = (float(part @ weights) for part in seen.divergence())
-        divergence = min(of_mean + of_covariance, 1e300)
-        noise = baseline.kept_noise.upper(rows, weights, seen.cells)
+        divergences = np.fmin(seen.divergence() @ baseline.weights, _LARGEST)  # NaN too
+        figures = np.column_stack([divergences, *baseline.limits(rows, seen.cells)])
+        parts = dict(zip(PARTS, (Part(*row) for row in figures.tolist()), strict=True))
         overall, differs = self._compare_all(view, baseline, moments, seen.cells)
-        mean_share = of_mean / divergence if of_mean < divergence else float(of_mean > 0)
-        against = f"{divergence:.3g} nats, against a limit of {noise + baseline.floor:.3g}"
 
         verdict: Verdict
         columns: dict[str, float] = {}
-        if not divergence <= noise + baseline.floor:
+        if moved := {name: part for name, part in parts.items() if part.score > 1}:
             blamed = blame(model, view, view(moments).state)
             columns = {self._name(column): share for column, share in blamed.items()}
-            verdict, why = "drift", _explain_drift(against, mean_share, columns)
+            verdict, why = "drift", _explain_drift(moved, columns)
         elif differs or self._woken(moments):
-            verdict, why = "absorbed", f"The state differs, but the kept features held: {against}."
+            share = max(part.score for part in parts.values())
+            verdict = "absorbed"
+            why = f"The state differs, but the kept features held, at {share:.0%} of their limit."
         else:
             verdict, why = "ok", "No direction differs from the learning rows beyond noise."
         return StateCheck(
@@ -117,12 +125,9 @@ class Judge:
             rows=rows,
             explanation=why,
             conditional=conditional,
-            divergence=divergence,
-            noise=noise,
-            floor=baseline.floor,
+            mean=parts["mean"],
+            covariance=parts["covariance"],
             overall_divergence=overall,
-            mean_share=mean_share,
-            covariance_share=1 - mean_share,
             columns=columns,
             detectable_shift=float(detectable(baseline, rows, seen.cells).shift.max()),
             notes=tuple(self._notes(moments, conditional)),
@@ -139,11 +144,11 @@ class Judge:
     ) -> tuple[float, bool]:
         """Few rows support few directions. The most dependent are the likeliest to differ."""
         count = min(len(view.weights), int(moments.count - rows_needed(0, cells)) // 2)
-        divergence = min(float(np.sum(view[-count:](moments).divergence())), 1e300)
+        divergence = float(np.fmin(view[-count:](moments).divergence().sum(), _LARGEST))
         noise, even = baseline.all_noise, np.ones(count)
         pool_rows = max(self.calibration.pool_rows, rows_needed(count, cells))
         limit = noise.upper(moments.count, even, cells) + noise.upper(pool_rows, even, cells)
-        return divergence, not divergence <= limit + LEAST_FLOOR
+        return divergence, bool(divergence > limit.sum() + LEAST_FLOOR)
 
     def _woken(self, moments: Moments) -> list[int]:
         """Features that were constant while learning, and so have no direction, but changed."""
@@ -203,19 +208,22 @@ def _term(
     return {name: replace(found, perturbation=effect)}, dict.fromkeys(groups, part)
 
 
-def _explain_drift(against: str, mean_share: float, columns: Mapping[str, float]) -> str:
-    what = f"{mean_share:.0%} in their mean and {1 - mean_share:.0%} in their covariance"
+def _explain_drift(moved: Mapping[str, Part], columns: Mapping[str, float]) -> str:
+    what = " and ".join(
+        f"{name} ({part.divergence:.3g} nats, limit {part.limit:.3g})"
+        for name, part in moved.items()
+    )
     named = ", ".join(f"{name!r} ({share:.0%})" for name, share in list(columns.items())[:5])
     cause = f"Columns behind it: {named}." if columns else "No single column stands out."
-    return f"The kept features moved by {against}: {what}. {cause}"
+    return f"The kept features moved in their {what}. {cause}"
 
 
 def _caveats(baseline: Baseline, own_floor: bool) -> list[str]:
     notes = []
-    if baseline.kept_noise.source == "gaussian":
+    if baseline.kept_noise.source == "moments":
         notes.append(
-            "There is no sample of learning rows to resample, so sampling noise is taken to be "
-            "Gaussian (χ²). Heavy tails can then raise false alarms in small states."
+            "There is no sample of learning rows to resample, so sampling noise is a Gaussian χ², "
+            "scaled to the learning states. Heavy tails can raise false alarms in small states."
         )
     if own_floor:
         return notes
@@ -224,8 +232,8 @@ def _caveats(baseline: Baseline, own_floor: bool) -> list[str]:
             "The verdicts are uncalibrated: fewer than three learning states could be held out, "
             "so harmless states may read as drift. Learn from more states, or set a floor."
         )
-    elif len(baseline.excess) < _FEW_STATES:
-        notes.append(f"The floor rests on only {len(baseline.excess)} held-out states.")
+    elif baseline.held_out < _FEW_STATES:
+        notes.append(f"The floor rests on only {baseline.held_out} held-out states.")
     if baseline.odd:
         notes.append(
             f"Left out of the floor, as far from the other learning states: {listed(baseline.odd)}."

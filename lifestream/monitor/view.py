@@ -14,6 +14,9 @@ from lifestream.core.model import Model
 from lifestream.core.moments import Moments
 from lifestream.core.sample import Sample
 
+PARTS = ("mean", "covariance")
+"""Of a divergence. Each has its own limit, so that the noise of one cannot hide the other."""
+
 MOST_UNSEEN = 0.05
 """The largest share of rows in unknown classes that a conditional comparison may leave out."""
 
@@ -133,13 +136,13 @@ class Seen:
     rows: float
     cells: int
 
-    def divergence(self) -> tuple[Array, Array]:
-        """Each coordinate's part of the Jeffreys divergence from the pool: mean, covariance."""
+    def divergence(self) -> Array:
+        """The Jeffreys divergence from the pool, as (part, coordinate)."""
         return jeffreys_parts(self.state.H, self.state.G, self.rows)
 
 
-def jeffreys_parts(H: Array, G: Array, rows: float) -> tuple[Array, Array]:
-    """The diagonal of `(D̃ − I) / 2`, split by cause. Leading axes hold several states.
+def jeffreys_parts(H: Array, G: Array, rows: float) -> Array:
+    """The diagonal of `(D̃ − I) / 2`, split into `PARTS`. Leading axes hold several states.
 
     So many rows cannot show that a variance is below `1 / rows`. Counting it as that keeps the
     divergence of a stuck feature finite.
@@ -148,4 +151,4 @@ def jeffreys_parts(H: Array, G: Array, rows: float) -> tuple[Array, Array]:
     values = np.maximum(values, 1 / rows)[..., None]
     shifts = vectors @ (np.swapaxes(vectors, -1, -2) @ G / np.sqrt(values))
     of_covariance = vectors**2 @ (values + 1 / values - 2)
-    return np.sum(G**2 + shifts**2, axis=-1) / 2, of_covariance[..., 0] / 2
+    return np.stack([np.sum(G**2 + shifts**2, axis=-1), of_covariance[..., 0]], axis=-2) / 2
