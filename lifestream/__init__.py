@@ -7,15 +7,30 @@ if TYPE_CHECKING:
     from lifestream.core.errors import DataError, LifestreamWarning
     from lifestream.estimators.hmm import NonparametricHMM
     from lifestream.estimators.life import LIFE
+    from lifestream.store import Store
+    from lifestream_storage.errors import DamagedStoreError, InputError, StoreError
 
-__all__ = ["LIFE", "DataError", "LifestreamWarning", "NonparametricHMM"]
+__all__ = [
+    "LIFE",
+    "DamagedStoreError",
+    "DataError",
+    "InputError",
+    "LifestreamWarning",
+    "NonparametricHMM",
+    "Store",
+    "StoreError",
+]
 
 # Imported on first use, so that the command line starts without scikit-learn or Dask.
 _HOMES = {
     "LIFE": "lifestream.estimators.life",
+    "DamagedStoreError": "lifestream_storage.errors",
     "DataError": "lifestream.core.errors",
+    "InputError": "lifestream_storage.errors",
     "LifestreamWarning": "lifestream.core.errors",
     "NonparametricHMM": "lifestream.estimators.hmm",
+    "Store": "lifestream.store",
+    "StoreError": "lifestream_storage.errors",
 }
 
 

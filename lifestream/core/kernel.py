@@ -20,6 +20,9 @@ Product = Literal["float32", "float64"]
 # Long enough to hide the features² work that follows each product; short enough that a float32
 # sum loses little, and that the centred block is still in cache when BLAS reads it.
 BLOCK_ROWS = 4096
+# Where states are interleaved, each one's rows wait until there are this many.
+WAITING_ROWS = 1024
+_NO_CLASS = -1
 
 
 @dataclass(frozen=True)
@@ -71,17 +74,23 @@ class Summariser:
         self._prefilter = prefilter
         self._running: dict[str, _Running] = {}
         self._seen: dict[str, int] = {}
+        self._classes: dict[str, int] = {}
 
     def start_shard(self, seen: Mapping[str, int]) -> None:
         """The next rows are from another shard, after `seen` rows of each state in it."""
         self._seen = dict(seen)
 
     def add(self, X: Rows, states: Coded, target: Target = None) -> None:
+        """Add rows. The caller may overwrite `X` afterwards."""
+        targets: Any = np.empty((len(X), 0)) if target is None else target
+        if isinstance(target, Coded):
+            known = [self._classes.setdefault(name, len(self._classes)) for name in target.names]
+            targets = np.array(known)[target.codes]
         for name, rows in _rows_by_state(states):
             if self._only is not None and name not in self._only:
                 continue
             if name not in self._running:
-                self._running[name] = _Running(self._scratch)
+                self._running[name] = _Running(self._scratch, self._classes)
             running = self._running[name]
             running.input_eps = max(running.input_eps, input_eps(X.dtype))
             for start in range(0, len(rows), BLOCK_ROWS):
@@ -93,10 +102,7 @@ class Summariser:
                 self._seen[name] = seen + len(block)
                 if self._prefilter is not None:
                     block = block @ self._prefilter
-                if isinstance(target, Coded):
-                    running.add(block, keys, Coded(target.codes[where], target.names))
-                else:
-                    running.add(block, keys, None if target is None else target[where])
+                running.add(block, keys, targets[where])
 
     def finish(self) -> Iterator[tuple[str, Summary]]:
         """Each state's summary in turn. Its running sums are released as it goes."""
@@ -115,7 +121,7 @@ def _rows_by_state(states: Coded) -> Iterator[tuple[str, Any]]:
     order = np.argsort(codes.astype(np.uint16) if len(states.names) < 2**16 else codes, stable=True)
     counts = np.bincount(codes)
     ends = np.cumsum(counts)
-    for code in np.flatnonzero(counts):
+    for code in np.flatnonzero(counts).tolist():
         yield states.names[code], order[ends[code] - counts[code] : ends[code]]
 
 
@@ -136,17 +142,34 @@ class _Scratch:
 class _Running:
     """One state's sums about a fixed shift, which is the mean of some of its first rows."""
 
-    def __init__(self, scratch: _Scratch) -> None:
+    def __init__(self, scratch: _Scratch, classes: Mapping[str, int]) -> None:
         self.input_eps = EPS
-        self._scratch = scratch
-        self._counts: dict[str | None, int] = {}
-        self._sums: dict[str | None, Array] = {}
+        self._scratch, self._classes = scratch, classes
+        self._counts: dict[int, int] = {}
+        self._sums: dict[int, Array] = {}
+        self._waiting: list[tuple[Rows, NDArray[np.uint64], Rows]] = []
+        self._n_waiting = 0
         self._candidates: list[Sample] = []
         self._bar = np.iinfo(np.uint64).max
 
-    def add(self, X: Rows, keys: NDArray[np.uint64], target: Target) -> None:
+    def add(self, X: Rows, keys: NDArray[np.uint64], target: Rows) -> None:
+        """`target` holds a class's code for each row, or a row of numbers that may be empty."""
+        if len(X) >= WAITING_ROWS:
+            self._absorb(X, keys, target)
+            return
+        self._waiting.append((X if X.flags.owndata else X.copy(), keys, target.copy()))
+        self._n_waiting += len(X)
+        if self._n_waiting >= WAITING_ROWS:
+            self._flush()
+
+    def _flush(self) -> None:
+        if self._waiting:
+            self._absorb(*map(np.concatenate, zip(*self._waiting, strict=True)))
+            self._waiting, self._n_waiting = [], 0
+
+    def _absorb(self, X: Rows, keys: NDArray[np.uint64], target: Rows) -> None:
         n, m = X.shape
-        numbers = target if isinstance(target, np.ndarray) else np.empty((n, 0))
+        numbers = target if target.ndim == 2 else np.empty((n, 0))
         centred, product = self._scratch.buffers(n, m + numbers.shape[1])
         with np.errstate(invalid="ignore", over="ignore"):  # `finish` reports these
             if not self._counts:
@@ -163,7 +186,7 @@ class _Running:
                 self._sums[cell] = self._sums.get(cell, 0.0) + sums.astype(np.float64)
         self._offer(X, keys, target)
 
-    def _offer(self, X: Rows, keys: NDArray[np.uint64], target: Target) -> None:
+    def _offer(self, X: Rows, keys: NDArray[np.uint64], target: Rows) -> None:
         limit = capacity(X.shape[1])
         if len(keys) > limit:
             self._bar = min(self._bar, int(np.partition(keys, limit - 1)[limit - 1]))
@@ -171,22 +194,24 @@ class _Running:
         if not len(rows):
             return
         labels = numbers = None
-        if isinstance(target, Coded):
-            labels = np.array(target.names, dtype=object)[target.codes[rows]]
-        elif target is not None:
+        if target.ndim == 1:
+            labels = np.array(list(self._classes), dtype=object)[target[rows]]
+        elif target.shape[1]:
             numbers = target[rows]
         self._candidates.append(Sample(keys[rows], X[rows], labels, numbers))
-        if sum(map(len, self._candidates)) > 2 * limit:
+        if sum(map(len, self._candidates)) > 1.5 * limit:
             self._candidates = [Sample.merge(self._candidates)]
             self._bar = int(self._candidates[0].keys[-1])
 
     def finish(self) -> Summary:
+        self._flush()
         if not np.isfinite(self._products.diagonal()).all():
             raise DataError(
                 "The rows hold NaN, infinity, or values too large to square in "
                 f"{self._scratch.dtype}."
             )
-        cells = sorted(self._counts, key=str)
+        names = list(self._classes)
+        cells = sorted(self._counts, key=lambda cell: "" if cell == _NO_CLASS else names[cell])
         counts = np.array([self._counts[cell] for cell in cells], dtype=float)
         offsets = np.array([self._sums[cell] for cell in cells]) / counts[:, None]
         between = offsets * np.sqrt(counts)[:, None]
@@ -195,7 +220,7 @@ class _Running:
             counts,
             np.concatenate([self._shift, self._target_shift]) + offsets,
             self._products,
-            tuple(cell for cell in cells if cell is not None),
+            tuple(names[cell] for cell in cells if cell != _NO_CLASS),
             len(self._target_shift),
             input_eps(self._scratch.dtype),
             self.input_eps,
@@ -203,16 +228,15 @@ class _Running:
         return Summary(moments, Sample.merge(self._candidates))
 
 
-def _cell_sums(block: Rows, target: Target) -> Iterator[tuple[str | None, int, Rows]]:
+def _cell_sums(block: Rows, target: Rows) -> Iterator[tuple[int, int, Rows]]:
     n = len(block)
-    if not isinstance(target, Coded):
-        yield None, n, np.ones(n, block.dtype) @ block
+    if target.ndim == 2:
+        yield _NO_CLASS, n, np.ones(n, block.dtype) @ block
         return
     from scipy.sparse import csc_array
 
-    counts = np.bincount(target.codes)
-    present = np.flatnonzero(counts)
-    cells = (np.cumsum(counts > 0) - 1)[target.codes]
+    counts = np.bincount(target)
+    cells = (np.cumsum(counts > 0) - 1)[target]
     sums = csc_array((np.ones(n, block.dtype), cells, np.arange(n + 1))) @ block
-    for code, row in zip(present, sums, strict=True):
-        yield target.names[code], int(counts[code]), row
+    for code, row in zip(np.flatnonzero(counts).tolist(), sums, strict=True):
+        yield code, int(counts[code]), row

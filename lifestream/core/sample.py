@@ -47,7 +47,8 @@ class Sample:
         return len(self.keys)
 
     def __getitem__(self, rows: Any) -> Sample:
-        return Sample(*(None if part is None else part[rows] for part in self._parts))
+        parts: list[Any] = [None if part is None else part[rows] for part in self._parts]
+        return Sample(*parts)
 
     def __add__(self, other: Sample) -> Sample:
         return Sample.merge([self, other])

@@ -60,6 +60,24 @@ def open_backend(location: str) -> Backend:
     return LocalBackend(location)
 
 
+def write_file(location: str, data: bytes) -> None:
+    """Write one small output, at a path or a URL. It appears whole or not at all."""
+    if is_url(location):
+        folder, _, name = location.rpartition("/")
+        open_backend(folder).write(name, data)
+        return
+    path = Path(location).expanduser().absolute()
+    if not path.parent.is_dir() or path.is_dir():
+        raise InputError(f"Cannot write {location}: name a file in a folder that exists.")
+    staged = path.with_name(f".{uuid.uuid4().hex}.tmp")
+    with _reported("write", path):
+        try:
+            _write_synced(staged, [data])
+            staged.replace(path)
+        finally:
+            staged.unlink(missing_ok=True)
+
+
 class LocalBackend:
     def __init__(self, location: str) -> None:
         self._root = Path(location).expanduser().absolute()

@@ -21,7 +21,9 @@ class Identity:
     def add(self, batch: Batch) -> None:
         for part, digest in self._parts.items():
             if (column := getattr(batch, part)) is not None:
-                digest.update(np.ascontiguousarray(_numbers(column)).reshape(-1).view(np.uint8))
+                digest.update(
+                    np.ascontiguousarray(_numbers(column)).reshape(-1).view(np.uint8).data
+                )
 
     @property
     def content(self) -> str:

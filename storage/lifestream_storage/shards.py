@@ -69,7 +69,7 @@ class LabelWriter:
 
     def append(self, labels: Labels) -> None:
         counts = np.bincount(labels.codes, minlength=len(labels.names))
-        present = np.flatnonzero(counts)
+        present: Any = np.flatnonzero(counts)
         if any(labels.names[code] not in self._codes for code in present):
             present = labels.codes[np.sort(np.unique(labels.codes, return_index=True)[1])]
         recode = np.zeros(len(labels.names), np.int32)

@@ -1,0 +1,5 @@
+"""`python -m lifestream`."""
+
+from lifestream.cli import main
+
+main()

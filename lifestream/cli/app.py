@@ -1,0 +1,68 @@
+"""The list of commands, and what each kind of failure prints and returns."""
+
+from __future__ import annotations
+
+import sys
+from typing import Annotated
+
+import typer
+
+from lifestream.cli import fit, ingest, models, show, status, transform
+from lifestream.core.errors import DataError
+from lifestream_storage.errors import DamagedStoreError, InputError, StoreError
+
+app = typer.Typer(
+    name="lifestream",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode="markdown",
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+_start = app.command(rich_help_panel="Start here")
+_learn = app.command(rich_help_panel="Learn features")
+_monitor = app.command(rich_help_panel="Monitor")
+_maintain = app.command(rich_help_panel="Look after a store")
+
+_learn(ingest.ingest)
+_learn(fit.fit)
+_learn(transform.transform)
+
+_maintain(status.status)
+
+app.add_typer(models.app, rich_help_panel="Monitor")
+
+
+def _version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print(version("lifestream"))
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_version, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    """Find the features that depend least on the state, and learn when a new state moves them.
+
+    Exit status: 0 done, 1 failure or damaged store, 2 bad input or usage, 3 drift.
+    """
+
+
+def main(arguments: list[str] | None = None) -> None:
+    try:
+        app(arguments, prog_name="lifestream")
+    except (InputError, DataError) as error:
+        show.error(str(error))
+        sys.exit(2)
+    except DamagedStoreError as error:
+        show.error(f"{error} `lifestream verify` lists all damage, and how to mend it.")
+        sys.exit(1)
+    except (StoreError, OSError, MemoryError) as error:
+        show.error(str(error) or "Out of memory. Pass a lower --memory.")
+        sys.exit(1)

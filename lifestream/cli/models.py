@@ -1,0 +1,112 @@
+"""`lifestream models`: list, compare, promote, roll back and export."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from lifestream.cli import show
+from lifestream.cli.options import JsonOption, ModelOption, StoreArgument, opened, option
+
+if TYPE_CHECKING:
+    from lifestream.pipeline.models import ModelVersion
+
+app = typer.Typer(
+    name="models", no_args_is_help=True, help="List, compare, promote, roll back or export models."
+)
+
+
+@app.command("list")
+def list_(store: StoreArgument, json: JsonOption = False) -> None:
+    """List every model version."""
+    from lifestream.pipeline import models
+
+    with opened(store) as context:
+        versions = models.models(context)
+    if json:
+        show.as_json({"models": [version.to_dict() for version in versions]})
+        return
+    rows = [
+        (v.number, v.fitted, v.k, v.dependence, v.n_states, v.rows, _remarks(v)) for v in versions
+    ]
+    show.table(["Model", "Fitted", "k", "Dependence", "States", "Rows", ""], rows, most=None)
+
+
+@app.command()
+def compare(
+    store: StoreArgument,
+    first: Annotated[int, typer.Argument(help="A model version.")],
+    second: Annotated[
+        int | None, typer.Argument(help="Another. By default, the current one.")
+    ] = None,
+    json: JsonOption = False,
+) -> None:
+    """Give the angle between two models' kept features: 0° if the same, 90° if one is unrelated."""
+    from lifestream.pipeline import models
+
+    with opened(store) as context:
+        found = models.compare(context, first, second)
+    if json:
+        show.as_json(found.to_dict())
+        return
+    (a, b), (k_a, k_b), angles = found.models, found.k, found.angles
+    show.line(
+        f"Models {a} (k = {k_a}) and {b} (k = {k_b}): the largest angle is {angles[0]:.2f}°, "
+        f"and the median {angles[len(angles) // 2]:.2f}°."
+    )
+
+
+@app.command()
+def promote(
+    store: StoreArgument,
+    number: Annotated[int, typer.Argument(help="A model version.")],
+    json: JsonOption = False,
+) -> None:
+    """Make this version the current model."""
+    from lifestream.pipeline import models
+
+    with opened(store) as context:
+        _show_current(models.promote(context, number), json)
+
+
+@app.command()
+def rollback(store: StoreArgument, json: JsonOption = False) -> None:
+    """Return to the model that was current before this one."""
+    from lifestream.pipeline import models
+
+    with opened(store) as context:
+        _show_current(models.rollback(context), json)
+
+
+@app.command()
+def export(
+    store: StoreArgument,
+    output: Annotated[str, option("OUT.npz", "The file to write.", None, "-o", "--output")],
+    model: ModelOption = None,
+    json: JsonOption = False,
+) -> None:
+    """Write a model as one small file for NumPy: `(X - mean) @ components.T`."""
+    from lifestream.pipeline import models
+
+    with opened(store) as context:
+        found = models.model(context, model)
+    found.export(output)
+    if json:
+        show.as_json({"model": found.number, "output": output})
+    else:
+        show.line(f"Wrote model {found.number} to {output}.")
+    show.notes(f"It learned from {what}." for what in found.stale)
+
+
+def _remarks(version: ModelVersion) -> str:
+    stale = [f"learned from {what}" for what in version.stale]
+    return "; ".join(["current"] * version.current + stale)
+
+
+def _show_current(version: ModelVersion, json: bool) -> None:
+    if json:
+        show.as_json(version.to_dict())
+    else:
+        show.line(f"Model {version.number} is current.")
+    show.notes(f"It learned from {what}." for what in version.stale)

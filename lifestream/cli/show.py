@@ -1,0 +1,92 @@
+"""The terminal. Results go to standard output, and all else to standard error.
+
+Everything is printed as plain text, since most lines hold names that came from users' files.
+"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+from rich.console import Console
+from rich.table import Column, Table
+from rich.text import Text
+
+if TYPE_CHECKING:
+    from lifestream.pipeline.progress import Advance
+
+MOST_ROWS = 40
+
+
+def plain(value: object, style: str = "") -> Text:
+    """Text that can neither be read as markup nor drive the terminal."""
+    shown = (c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in str(value))
+    return Text("".join(shown), style)
+
+
+def line(text: object, style: str = "") -> None:
+    Console().print(plain(text, style), soft_wrap=True)
+
+
+def notes(texts: Iterable[str]) -> None:
+    for text in texts:
+        Console(stderr=True).print(Text("Note: ", "yellow"), plain(text), sep="", soft_wrap=True)
+
+
+def error(text: str) -> None:
+    Console(stderr=True).print(Text("Error: ", "bold red"), plain(text), sep="", soft_wrap=True)
+
+
+def as_json(document: Mapping[str, Any]) -> None:
+    print(json.dumps(document, indent=2, allow_nan=False))
+
+
+def table(
+    headers: Sequence[str], rows: Sequence[Sequence[Any]], most: int | None = MOST_ROWS
+) -> None:
+    """Numbers are aligned to the right. A cell may be a `Text` from `plain`, to give it a style."""
+    shown = rows[:most]
+    numeric = [any(_is_number(row[i]) for row in shown) for i in range(len(headers))]
+    columns = [
+        Column(plain(header), justify="right" if right else "left", overflow="fold")
+        for header, right in zip(headers, numeric, strict=True)
+    ]
+    grid = Table(*columns, box=None, pad_edge=False, header_style="bold")
+    for row in shown:
+        grid.add_row(*map(_cell, row))
+    console = Console()
+    if not console.is_terminal:
+        console.width = 10_000  # a log is not to be wrapped
+    console.print(grid)
+    if len(rows) > len(shown):
+        line(f"… and {len(rows) - len(shown):,} more. --json lists all.", "dim")
+
+
+@contextmanager
+def progress(label: str, total: float | None) -> Iterator[Advance]:
+    """A bar on a terminal, and nothing elsewhere."""
+    from rich import progress as bars
+
+    console = Console(stderr=True)
+    amount = bars.TaskProgressColumn() if total else bars.TextColumn("{task.completed:,.0f}")
+    clock = bars.TimeRemainingColumn() if total else bars.TimeElapsedColumn()
+    columns = bars.TextColumn(label), bars.BarColumn(), amount, clock
+    with bars.Progress(
+        *columns, console=console, transient=True, disable=not console.is_terminal
+    ) as bar:
+        task = bar.add_task(label, total=total)
+        yield lambda done: bar.advance(task, done)
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool)
+
+
+def _cell(value: Any) -> Text:
+    if isinstance(value, Text):
+        return value
+    if _is_number(value):
+        return Text(f"{value:,}" if isinstance(value, int) else f"{value:.5g}")
+    return plain("" if value is None else value)

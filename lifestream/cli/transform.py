@@ -1,0 +1,75 @@
+"""`lifestream transform`."""
+
+from __future__ import annotations
+
+from dataclasses import asdict
+from typing import Annotated
+
+import typer
+
+from lifestream.cli import show
+from lifestream.cli.ingest import Parsing
+from lifestream.cli.options import (
+    Computing,
+    FilesArgument,
+    JsonOption,
+    ModelOption,
+    StoreArgument,
+    grouped,
+    opened,
+    option,
+)
+
+
+@grouped
+def transform(
+    store: StoreArgument,
+    files: FilesArgument,
+    output: Annotated[
+        str,
+        option(
+            "OUT",
+            "A .parquet, .csv, .npy or .zarr. With {name} in it, one for each file.",
+            None,
+            "-o",
+            "--output",
+        ),
+    ],
+    parsing: Parsing,
+    computing: Computing,
+    keep: Annotated[
+        list[str] | None, option("COLUMN", "Pass this column through. Can be repeated.", None)
+    ] = None,
+    columns: Annotated[
+        bool,
+        typer.Option("--columns", help="Write the input's columns, with the dependence removed."),
+    ] = False,
+    model: ModelOption = None,
+    json: JsonOption = False,
+) -> None:
+    """Write the kept features of the rows in these files.
+
+    The files need no state, and are not added to the store.
+    """
+    from lifestream.pipeline.transform import transform as step
+
+    with opened(store, computing) as context:
+        result = step(
+            context,
+            *files,
+            to=output,
+            output="columns" if columns else "features",
+            keep=keep or (),
+            model=model,
+            **asdict(parsing),
+        )
+    if json:
+        show.as_json(result.to_dict())
+    else:
+        where = result.outputs[0] if len(result.outputs) == 1 else f"{len(result.outputs):,} files"
+        dropped = f" Dropped {result.dropped:,} rows as not finite." if result.dropped else ""
+        show.line(
+            f"Wrote {result.rows:,} rows of {result.columns:,} features to {where}, by model "
+            f"{result.model}.{dropped}"
+        )
+    show.notes(result.notes)

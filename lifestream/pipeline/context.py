@@ -1,0 +1,23 @@
+"""What every step takes first."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from lifestream.core.precision import Precision
+from lifestream.pipeline.compute import Compute
+from lifestream_storage.errors import InputError
+from lifestream_storage.repository import Repository
+
+
+@dataclass(frozen=True)
+class Context:
+    """A store, and where and how to compute on it. Tasks take only the repository."""
+
+    repository: Repository
+    compute: Compute
+    precision: Precision = "auto"
+
+    def __post_init__(self) -> None:
+        if self.precision not in ("auto", "float32", "float64"):
+            raise InputError(f"precision must be auto, float32 or float64, not {self.precision!r}.")

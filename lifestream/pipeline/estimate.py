@@ -1,0 +1,103 @@
+"""A dry run: the memory, disk and work of a fit, from the catalogue alone."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import numpy as np
+
+from lifestream.core.sample import capacity
+from lifestream.core.settings import Settings
+from lifestream.pipeline import standing
+from lifestream.pipeline.basis import PASSES, basis_memory, frozen_basis
+from lifestream.pipeline.budget import BASELINE
+from lifestream.pipeline.context import Context
+from lifestream.pipeline.fit import prepare
+from lifestream.pipeline.learning import Choice
+from lifestream.pipeline.pieces import Basis, Pieces
+from lifestream.pipeline.schema import columns_of
+from lifestream.pipeline.stored import reducer_memory
+from lifestream.pipeline.workplan import plan_work
+from lifestream_storage.shards import shards_of
+
+_REDUCER_CUBES = 16
+"""Operations per state, over features³: whitening, an eigendecomposition, and the ratio."""
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """Predictions, in bytes and floating-point operations."""
+
+    states: int
+    new_rows: int
+    """The rows that have no moments yet."""
+    read: int
+    """Of rows, at most: chunks that hold none of a task's states are skipped."""
+    written: int
+    operations: int
+    memory: int
+    """The peak of the largest process."""
+    tasks: int
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+
+def estimate(
+    context: Context,
+    /,
+    n_components: Any = "auto",
+    *,
+    states: Sequence[str] | None = None,
+    window: int | None = None,
+    half_life: float | None = None,
+    accept: Sequence[str] = (),
+    new_basis: bool = False,
+    **settings: Any,
+) -> Estimate:
+    """Predict what `fit` would take with these arguments. Nothing is read or written."""
+    catalogue, budget = context.repository.read(), context.compute.budget
+    choice = Choice(states, window, half_life, accept)
+    learning, thin = prepare(catalogue, Settings(n_components, **settings), choice)
+    shards, columns = shards_of(catalogue), len(columns_of(catalogue))
+    basis = frozen_basis(catalogue, thin) if thin and not new_basis else None
+    width = basis.width if basis else thin or columns
+    pieces = Pieces(catalogue, Basis("yet to be found", "", thin) if thin and not basis else basis)
+    exact = context.precision == "float64"
+    needs = [n for s, rows in learning.rows.items() for n in pieces.needs(s, rows, exact=exact)]
+    needs = [need for need in needs if not need.met]
+    rows = [standing.count_rows(catalogue, need.state, need.unread) for need in needs]
+    itemsize = max((np.dtype(shard.dtype).itemsize for shard in shards.values()), default=8)
+
+    def peak(need: int, beside: int, tasks: int) -> int:
+        return beside + need * min(budget.share(need, beside).tasks, tasks)
+
+    n_states, read, tasks = len(learning.rows), 0, 0
+    peaks = [peak(*reducer_memory(width), n_states)]
+    if needs:
+        plan = plan_work(context.compute, needs, shards, columns, width)
+        lanes = [lane for bundle in plan.bundles for lane in bundle.lanes]
+        read, tasks = sum(stop - start for lane in lanes for _, start, stop in lane), len(lanes)
+        peaks.append(plan.task_memory * plan.tasks_at_once)
+    kept = sum(
+        min(standing.count_rows(catalogue, n.state, n.shards), capacity(width)) for n in needs
+    )
+    written = 8 * width**2 * (len(needs) + 5) + kept * width * (8 if thin else itemsize)
+    per_row = width**2 + (2 * columns * width if thin else 0)
+    if thin:
+        written += 8 * columns * width * (1 if basis else 2)
+    if thin and not basis:
+        read, per_row = read + PASSES * sum(rows), per_row + 4 * PASSES * columns * width
+        peaks.append(peak(*basis_memory(columns, width), budget.threads))
+    rank = min(learning.settings.rank or width, width)
+    return Estimate(
+        states=n_states,
+        new_rows=sum(rows),
+        read=read * columns * itemsize,
+        written=written,
+        operations=sum(rows) * per_row + n_states * _REDUCER_CUBES * rank * width * rank,
+        memory=BASELINE + max(peaks),
+        tasks=tasks,
+    )

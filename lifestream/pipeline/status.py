@@ -1,0 +1,93 @@
+"""What a store holds, from its catalogue alone: no shard is opened."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from lifestream.pipeline import codec, schema, standing
+from lifestream.pipeline.context import Context
+from lifestream.pipeline.models import ModelVersion, versions
+from lifestream_storage.catalogue import Catalogue
+from lifestream_storage.shards import shards_of
+
+
+@dataclass(frozen=True)
+class StateStatus:
+    rows: int
+    shards: int
+    learned: int
+    """The rows that the current model learned from."""
+    unchecked: int
+    """The rows that await a verdict."""
+    drifted: int
+    """The rows that a fit leaves out, until they are accepted or forgotten."""
+
+
+@dataclass(frozen=True)
+class ShardStatus:
+    number: int
+    source: str | None
+    rows: int
+    n_states: int
+    dropped: int
+    has_rows: bool
+    """False if only its moments were ingested."""
+    ingested: str
+
+
+@dataclass(frozen=True)
+class Status:
+    location: str
+    commit: int
+    rows: int
+    features: int
+    roles: dict[str, Any]
+    """How new files are read unless the caller says otherwise."""
+    model: ModelVersion | None
+    """The current one."""
+    states: dict[str, StateStatus] = field(repr=False)
+    shards: tuple[ShardStatus, ...] = field(repr=False)
+
+    def to_dict(self) -> dict[str, Any]:
+        return codec.to_json(self)
+
+
+def status(context: Context) -> Status:
+    """The store's states, shards and current model."""
+    return status_at(context.repository.location, context.repository.read())
+
+
+def status_at(location: str, catalogue: Catalogue) -> Status:
+    shards, model = shards_of(catalogue), standing.current_model(catalogue)
+    learned = standing.learned(catalogue, model) if model else {}
+    unchecked = standing.unchecked(catalogue, model) if model else {}
+    held = standing.held(catalogue)
+    states = {
+        state: StateStatus(
+            standing.count_rows(catalogue, state, numbers),
+            len(numbers),
+            *(
+                standing.count_rows(catalogue, state, s.get(state, ()))
+                for s in (learned, unchecked, held)
+            ),
+        )
+        for state, numbers in sorted(standing.everything(catalogue).items())
+    }
+    roles = dict(vars(schema.roles_of(catalogue)))
+    del roles["state"]
+    return Status(
+        location=location,
+        commit=catalogue.version,
+        rows=sum(shard.rows for shard in shards.values()),
+        features=len(roles.pop("features")),
+        roles=roles,
+        model=next((version for version in versions(catalogue) if version.current), None),
+        states=states,
+        shards=tuple(
+            ShardStatus(
+                s.number, s.source, s.rows, len(s.states), s.dropped, s.has_rows, s.ingested
+            )
+            for s in shards.values()
+        ),
+    )

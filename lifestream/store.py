@@ -1,0 +1,89 @@
+"""`Store`: the steps over one store, as methods."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from functools import wraps
+from typing import TYPE_CHECKING, Concatenate, Literal, ParamSpec, Self, TypeVar
+
+from lifestream.pipeline import estimate, fit, ingest, models, moments, status, transform
+from lifestream.pipeline.compute import Compute
+from lifestream.pipeline.context import Context
+from lifestream_storage.repository import Repository
+
+if TYPE_CHECKING:
+    from distributed import Client
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def _step(step: Callable[Concatenate[Context, P], T]) -> Callable[Concatenate[Store, P], T]:
+    @wraps(step)
+    def method(self: Store, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        return step(self._context, *args, **kwargs)
+
+    return method
+
+
+class Store:
+    """State-tagged rows, their moments, and the models learned from them.
+
+    Any number of processes may use one store at once.
+
+    Parameters
+    ----------
+    location
+        A folder or an s3:// URL. The first `ingest` makes the store.
+    client
+        A Dask client, or a scheduler's address. By default, threads of this process compute.
+    workers
+        How many threads. By default, one for each core.
+    memory
+        The most that any one process may use, such as "2GB".
+    precision
+        The type of the matrix products. "auto" takes float32 only where it is accurate enough.
+    """
+
+    def __init__(
+        self,
+        location: str | os.PathLike[str],
+        client: Client | str | None = None,
+        *,
+        workers: int | None = None,
+        memory: int | str | None = None,
+        precision: Literal["auto", "float32", "float64"] = "auto",
+    ) -> None:
+        repository = Repository(os.fspath(location))
+        self._context = Context(repository, Compute(client, workers, memory), precision)
+
+    @property
+    def location(self) -> str:
+        return self._context.repository.location
+
+    ingest = _step(ingest.ingest)
+    update = _step(moments.update)
+    estimate = _step(estimate.estimate)
+    fit = _step(fit.fit)
+    transform = _step(transform.transform)
+    status = _step(status.status)
+
+    model = _step(models.model)
+    compare = _step(models.compare)
+    promote = _step(models.promote)
+    rollback = _step(models.rollback)
+    models = _step(models.models)
+
+    def close(self) -> None:
+        """Disconnect from a scheduler that was given by its address."""
+        self._context.compute.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"Store({self.location!r})"
