@@ -15,6 +15,8 @@ from lifestream_storage.repository import Repository
 if TYPE_CHECKING:
     from distributed import Client
 
+    from lifestream.pipeline.hidden.face import HiddenStates
+
 P = ParamSpec("P")
 T = TypeVar("T")
 
@@ -61,6 +63,13 @@ class Store:
     @property
     def location(self) -> str:
         return self._context.repository.location
+
+    @property
+    def hmm(self) -> HiddenStates:
+        """The steps for rows whose state is hidden: `fit`, `tag`, `forecast`, `score`, `check`."""
+        from lifestream.pipeline.hidden.face import HiddenStates
+
+        return HiddenStates(self._context)
 
     ingest = _step(ingest.ingest)
     update = _step(moments.update)

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from lifestream.cli import fit, ingest, models, show, status, transform
+from lifestream.cli import fit, hmm, ingest, models, show, status, transform
 from lifestream.core.errors import DataError
 from lifestream_storage.errors import DamagedStoreError, InputError, StoreError
 
@@ -31,6 +31,7 @@ _learn(transform.transform)
 
 _maintain(status.status)
 
+app.add_typer(hmm.app, rich_help_panel="Learn features")
 app.add_typer(models.app, rich_help_panel="Monitor")
 
 

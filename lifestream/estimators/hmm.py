@@ -194,9 +194,8 @@ class NonparametricHMM(BaseEstimator):
         """
         solved = self._fit
         usual = self._running.recent.split() if reference is None else Series(reference)
-        baseline = profile(solved.model, usual, window, block)
-        new = watch.profile_like(solved, baseline, Series(X, lengths))
-        return watch.judge(solved, baseline, new, level)
+        baseline = watch.Reference.of(profile(solved.model, usual, window, block))
+        return watch.judge(solved.model, solved.bandwidth, baseline, Series(X, lengths), level)
 
     @property
     def n_states_(self) -> int:

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.interpolate import PchipInterpolator
 
+from lifestream.core.arrays import axes
 from lifestream.core.errors import DataError
 from lifestream.hidden.chunks import Floats
 
@@ -23,7 +24,7 @@ MISSING = -1
 class CellMap:
     """Intervals of the real line: cell `g` is `edges[g] <= value < edges[g + 1]`."""
 
-    edges: Floats
+    edges: Floats = axes("edge")
 
     @classmethod
     def from_pilot(cls, values: Floats) -> CellMap:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from lifestream.core.arrays import axes
 from lifestream.core.errors import DataError
 from lifestream.hidden import kernels
 from lifestream.hidden.cells import Cells
@@ -25,9 +26,9 @@ class NoStatesError(DataError, AttributeError):
 class ExplicitModel(Model):
     """A model whose belief is the probability of each hidden state."""
 
-    transition: Floats
+    transition: Floats = axes("next_regime", "regime")
     """`transition[i, j]` is P(next state i | state j)."""
-    emission: Floats
+    emission: Floats = axes("cell", "regime")
     """`emission[g, j]` is P(cell g | state j)."""
 
     @property

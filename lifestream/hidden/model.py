@@ -9,12 +9,19 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from lifestream.core.arrays import axes
 from lifestream.core.errors import DataError
 from lifestream.hidden.cells import MISSING, CellMap, Cells
 from lifestream.hidden.chunks import Chunk, Floats
 from lifestream.hidden.predictive import Predictive
 
 MAX_STEPS = 100_000
+
+
+def check_steps(steps: int) -> None:
+    """Refuse a forecast of no steps, or of too many."""
+    if not 1 <= steps <= MAX_STEPS:
+        raise DataError(f"A forecast takes from 1 to {MAX_STEPS:,} steps, not {steps:,}.")
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,7 +61,7 @@ class Model(ABC):
     """A model of the next value, given a belief that sums up the values so far."""
 
     cells: CellMap
-    initial: Floats
+    initial: Floats = axes("regime")
     """The belief at the start of a sequence, and after a gap."""
 
     @property
@@ -96,8 +103,7 @@ class Model(ABC):
 
     def forecast(self, chunks: Iterable[Chunk], steps: int) -> Predictive:
         """Return the densities of the `steps` values that follow a stream's last row."""
-        if not 1 <= steps <= MAX_STEPS:
-            raise DataError(f"A forecast takes from 1 to {MAX_STEPS:,} steps, not {steps:,}.")
+        check_steps(steps)
         belief = self.initial
         for filtered in self.filter(chunks):
             belief = filtered.beliefs[-1]

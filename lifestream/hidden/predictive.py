@@ -12,6 +12,16 @@ from lifestream.hidden.cells import CellMap
 from lifestream.hidden.chunks import Floats
 
 
+def checked_levels(levels: ArrayLike) -> Floats:
+    """Return levels of quantiles as a vector, or refuse them."""
+    shares = np.atleast_1d(np.asarray(levels, dtype=np.float64))
+    if shares.ndim > 1 or not np.all((shares > 0) & (shares < 1)):
+        raise DataError(
+            f"Quantile levels must lie between 0 and 1, such as 0.05, not {shares.tolist()}."
+        )
+    return shares
+
+
 @dataclass(frozen=True, eq=False)
 class Predictive:
     """One density for each row, constant within each cell."""
@@ -40,11 +50,7 @@ class Predictive:
 
     def quantiles(self, levels: ArrayLike) -> Floats:
         """Return (rows, levels): the values below which those shares of each density lie."""
-        shares = np.atleast_1d(np.asarray(levels, dtype=np.float64))
-        if shares.ndim > 1 or not np.all((shares > 0) & (shares < 1)):
-            raise DataError(
-                f"Quantile levels must lie between 0 and 1, such as 0.05, not {shares.tolist()}."
-            )
+        shares = checked_levels(levels)
         cumulative = np.cumsum(self.probabilities, axis=1)
         rows = np.arange(len(cumulative))
         result = np.empty((len(rows), len(shares)))

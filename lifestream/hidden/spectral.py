@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from lifestream.core.arrays import axes
 from lifestream.core.errors import DataError
 from lifestream.hidden import kernels
 from lifestream.hidden.cells import MISSING, CellMap
@@ -31,10 +32,9 @@ class SpectralModel(Model):
     the latest value alone when more than 5% of the mass is negative.
     """
 
-    final: Floats
-    operators: Floats
-    """(cells, states, states)."""
-    marginal: Floats
+    final: Floats = axes("regime")
+    operators: Floats = axes("cell", "next_regime", "regime")
+    marginal: Floats = axes("cell")
     """The smoothed share of each cell, of which every prediction keeps a little."""
 
     @classmethod

@@ -10,10 +10,11 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import stats
 
+from lifestream.core.arrays import axes
 from lifestream.core.errors import DataError
 from lifestream.hidden.chunks import Chunk, Floats
-from lifestream.hidden.drift import PERMUTATIONS, Comparison, compare
-from lifestream.hidden.fitting import Fit
+from lifestream.hidden.drift import PERMUTATIONS, Blocks, Comparison, compare
+from lifestream.hidden.model import Model
 from lifestream.hidden.profile import Profile, Scores, Windows, profile
 
 Verdict = Literal["ok", "anomaly", "drift", "too_few_rows"]
@@ -22,9 +23,24 @@ REFERENCE_ROWS = 250_000
 """How many of the learning rows a new stream is judged against."""
 LEVEL = 0.01
 MIN_REFERENCE_WINDOWS = 10
+MOST_OUTSIDE = 0.02
+"""The share of values beyond the cells that passes without remark."""
 _TAIL = 0.01
 _MIN_SPREAD = 0.01
 """In nats, so that a perfectly regular reference does not make rounding an anomaly."""
+
+
+@dataclass(frozen=True, eq=False)
+class Reference:
+    """What is kept of an ordinary stream, to judge others by."""
+
+    window: int
+    scores: Floats = axes("window")
+    blocks: Blocks = axes("block", "pair", "step")
+
+    @classmethod
+    def of(cls, usual: Profile) -> Reference:
+        return cls(usual.windows.size, usual.windows.scores, usual.blocks)
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,21 +83,24 @@ def anomaly_limits(reference: Floats, windows: int, level: float) -> tuple[float
     return float(centre - reach * below), float(centre + reach * above)
 
 
-def profile_like(fit: Fit, reference: Profile, chunks: Iterable[Chunk]) -> Profile:
-    """Profile a stream in the windows and blocks of the reference."""
-    return profile(fit.model, chunks, reference.windows.size, reference.blocks.shape[1])
+def check_level(level: float) -> None:
+    """Refuse a chance of false alarms that the permutation test cannot reach."""
+    if not 1 / (PERMUTATIONS + 1) <= level <= 0.5:
+        raise DataError(f"The level must be from {1 / (PERMUTATIONS + 1)} to 0.5, not {level}.")
 
 
-def judge(fit: Fit, reference: Profile, new: Profile, level: float = LEVEL) -> StreamCheck:
-    """Judge a stream against the reference, both profiled alike.
+def judge(
+    model: Model, bandwidth: float, reference: Reference, chunks: Iterable[Chunk], level: float
+) -> StreamCheck:
+    """Judge a stream against the reference, in windows and blocks of the same size.
 
     `level` is the chance of a false alarm that each of the two tests aims for.
     """
-    if not 1 / (PERMUTATIONS + 1) <= level <= 0.5:
-        raise DataError(f"The level must be from {1 / (PERMUTATIONS + 1)} to 0.5, not {level}.")
+    check_level(level)
+    new = profile(model, chunks, reference.window, reference.blocks.shape[1])
     scores = new.windows.scores
-    limits = anomaly_limits(reference.windows.scores, len(scores), level)
-    comparison = compare(reference.blocks, new.blocks, fit.bandwidth, fit.model.n_states)
+    limits = anomaly_limits(reference.scores, len(scores), level)
+    comparison = compare(reference.blocks, new.blocks, bandwidth, model.n_states)
     p_value = comparison.p_value if comparison else None
     verdict: Verdict = "ok"
     if p_value is not None and p_value <= level:
@@ -95,7 +114,7 @@ def judge(fit: Fit, reference: Profile, new: Profile, level: float = LEVEL) -> S
 
 def range_cautions(outside_share: float) -> list[str]:
     """Say so if more than a stray few values lie beyond the cells."""
-    if outside_share <= 0.02:
+    if outside_share <= MOST_OUTSIDE:
         return []
     return [
         f"{outside_share:.1%} of the values lie outside the learned range, and count as its "
@@ -103,12 +122,16 @@ def range_cautions(outside_share: float) -> list[str]:
     ]
 
 
+def restart_cautions(restart_share: float) -> list[str]:
+    """Say so if a spectral filter restarts too often to be of use."""
+    if restart_share <= 0.2:
+        return []
+    return [
+        f"The spectral filter lost track on {restart_share:.0%} of the rows, so its predictions "
+        "are poor. Use the polished model, or fewer states."
+    ]
+
+
 def cautions(scores: Scores) -> list[str]:
     """Say what a stream's scores show to be wrong with the model."""
-    found = range_cautions(scores.outside_share)
-    if scores.restart_share > 0.2:
-        found.append(
-            f"The spectral filter lost track on {scores.restart_share:.0%} of the rows, so its "
-            "predictions are poor. Use the polished model, or fewer states."
-        )
-    return found
+    return range_cautions(scores.outside_share) + restart_cautions(scores.restart_share)

@@ -77,7 +77,8 @@ class Admission:
             return IngestedFile(shard.source, "duplicate", twin.number, message=_already(twin))
 
         number = self._catalogue.next_number("shards")
-        shard = replace(shard, ingested=now(), arrival=self._arrival, number=number)
+        place = min((old.place or old.number for old in outgoing), default=0)
+        shard = replace(shard, ingested=now(), arrival=self._arrival, place=place, number=number)
         self._apply(combine(roles, classes, self._catalogue.appended("shards", shard.record())))
         self._shards[number] = shard
         outcome: Outcome = "replaced" if outgoing else "added"

@@ -5,10 +5,17 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping, Sequence
 
 from lifestream.pipeline import standing
+from lifestream.pipeline.hidden import records as hidden
 from lifestream_storage.catalogue import Catalogue, Change, Record, combine
 
 
 def invalidated(catalogue: Catalogue, rows: Mapping[str, Sequence[int]], reason: str) -> Change:
+    """For rows that leave the store: `regrouped`, and what was learned from their order too."""
+    shards = {number for numbers in rows.values() for number in numbers}
+    return combine(regrouped(catalogue, rows, reason), hidden.without_rows(catalogue, shards))
+
+
+def regrouped(catalogue: Catalogue, rows: Mapping[str, Sequence[int]], reason: str) -> Change:
     """Drop the moments, samples and calibrations that hold these rows, and mark their models.
 
     `reason` completes "it learned from …".
@@ -51,4 +58,6 @@ def removed(catalogue: Catalogue, shards: Collection[int], reason: str) -> Chang
         for state in catalogue["shards"][str(number)]["states"]:
             rows.setdefault(state, []).append(number)
     dropped: Change = {"shards": dict.fromkeys(map(str, shards))}
-    return combine(invalidated(catalogue, rows, reason), dropped)
+    return combine(
+        regrouped(catalogue, rows, reason), hidden.without_shards(catalogue, shards), dropped
+    )

@@ -40,6 +40,8 @@ class Shard:
     ingested: str = ""
     arrival: int = 0
     """The commit in which the rows got their states."""
+    place: int = 0
+    """If it corrects an earlier shard, the number whose place in the order of files it takes."""
     number: int = 0
 
     @property

@@ -1,6 +1,6 @@
 """Hidden states over a store: the steps behind `lifestream hmm`.
 
-One column's rows are read in `spans`. The `statistic` keeps their triples and how the spans join
-up in time, and from it come the `models`, which are used for `tagging`, `predicting` and
-`checking`.
+One column's rows are read in spans, as a `channel`. The `statistic` keeps their triples, and how
+the spans join up into a `timeline`. From it come the `models`, which serve for `tagging`,
+`predicting` and `checking`.
 """

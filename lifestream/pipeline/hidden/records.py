@@ -17,7 +17,7 @@ CHECKS = "hmm_checks"
 
 
 def without_rows(catalogue: Catalogue, numbers: Collection[int]) -> Change:
-    """The change that must go with removing or rewriting the shards of these numbers.
+    """The change that must go with removing any rows of these shards.
 
     A statistic that covers one is retired, since even its cells come from the rows. A model that
     learned from one is marked, and loses its sample of rows.
@@ -36,3 +36,9 @@ def without_rows(catalogue: Catalogue, numbers: Collection[int]) -> Change:
             if first <= record["last_shard"]
         },
     }
+
+
+def without_shards(catalogue: Catalogue, numbers: Collection[int]) -> Change:
+    """The change that must go with removing these shards whole."""
+    tagged = catalogue[TAGS].keys() & map(str, numbers)
+    return without_rows(catalogue, numbers) | {TAGS: dict.fromkeys(tagged)}

@@ -1,0 +1,202 @@
+"""`lifestream hmm`: fit, tag, forecast, score and check."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+import typer
+
+from lifestream.cli import hmm_show, show
+from lifestream.cli.options import Computing, JsonOption, StoreArgument, grouped, opened, option
+
+if TYPE_CHECKING:
+    from lifestream.pipeline.hidden.face import HiddenStates
+
+app = typer.Typer(
+    name="hmm",
+    no_args_is_help=True,
+    help="Find the hidden regimes of one column; tag rows by them, forecast, and check for drift.",
+)
+
+_MODEL, _ORDER = "The model", "The order of rows"
+
+Column = Annotated[
+    str | None, option("NAME", "The feature. Needed only if several could be meant.", None)
+]
+Sources = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="[FILE...]", help="Files, in order, in place of the store's rows."),
+]
+DropOption = Annotated[
+    bool, option(None, "Drop the files' rows that lack a value.", None, "--drop-nonfinite")
+]
+Quantiles = Annotated[
+    list[float] | None,
+    option("P", "A level; can be repeated. By default 0.05, 0.5, 0.95.", None, "--quantile"),
+]
+
+
+@dataclass(frozen=True)
+class Learning:
+    n_states: Annotated[
+        str,
+        option(
+            "N",
+            "Hidden states. auto suits tagging, and validate forecasting.",
+            _MODEL,
+            "-n",
+            "--n-states",
+        ),
+    ] = "auto"
+    method: Annotated[
+        Literal["polished", "spectral"],
+        option(None, "spectral is the paper's model, which cannot tag.", _MODEL),
+    ] = "polished"
+    bandwidth: Annotated[
+        float | None, option("H", "Smoothing, from 0 to 1. By default, cross-validated.", _MODEL)
+    ] = None
+    refine: Annotated[int, option("N", "Passes of Baum–Welch over all the rows.", _MODEL)] = 0
+    random_state: Annotated[int, option("N", "Seeds the starts.", _MODEL, "--seed")] = 0
+    sequence_from: Annotated[
+        Literal["column", "file", "state"] | None,
+        option(None, "What tells series apart. By default, the sequence column if any.", _ORDER),
+    ] = None
+    max_gap: Annotated[
+        float | None,
+        option("STEP", "Start afresh after a longer step in time; seconds for dates.", _ORDER),
+    ] = None
+    recount: Annotated[
+        bool, option(None, "Count all rows again, as when their range grew.", _MODEL, "--recount")
+    ] = False
+
+
+@contextmanager
+def _steps(store: str, computing: Computing) -> Iterator[HiddenStates]:
+    from lifestream.pipeline.hidden.face import HiddenStates
+
+    with opened(store, computing) as context:
+        yield HiddenStates(context)
+
+
+def _print(result: Any, json: bool, as_text: Callable[[Any], None]) -> None:
+    if json:
+        show.as_json(result.to_dict())
+    else:
+        as_text(result)
+    show.notes(result.notes)
+
+
+@app.command()
+@grouped
+def fit(
+    store: StoreArgument,
+    column: Column = None,
+    *,
+    learning: Learning,
+    computing: Computing,
+    json: JsonOption = False,
+) -> None:
+    """Learn the regimes of one column. Only rows that are new since the last fit are counted.
+
+    Rows are in the order of the store's time column, or else as they were ingested.
+    """
+    count = int(learning.n_states) if learning.n_states.isdecimal() else learning.n_states
+    arguments: dict[str, Any] = asdict(learning) | {"n_states": count}
+    with _steps(store, computing) as steps:
+        _print(steps.fit(column, **arguments), json, hmm_show.fitted)
+
+
+@app.command()
+@grouped
+def tag(
+    store: StoreArgument,
+    computing: Computing,
+    column: Column = None,
+    overwrite: Annotated[
+        bool, option(None, "Also replace the states given at ingest.", None, "--overwrite")
+    ] = False,
+    json: JsonOption = False,
+) -> None:
+    """Make each row's likeliest regime its state, for `lifestream fit` to learn from."""
+    with _steps(store, computing) as steps:
+        _print(steps.tag(column, overwrite=overwrite), json, hmm_show.tagged)
+
+
+@app.command()
+@grouped
+def forecast(
+    store: StoreArgument,
+    computing: Computing,
+    files: Sources = None,
+    column: Column = None,
+    steps: Annotated[int, option("N", "How many rows ahead.", None)] = 1,
+    levels: Quantiles = None,
+    sequence: Annotated[
+        str | None, option("NAME", "Which series. By default, the one that ends last.", None)
+    ] = None,
+    drop: DropOption = False,
+    json: JsonOption = False,
+) -> None:
+    """Give the mean, mode and quantiles of the values that follow the last row."""
+    from lifestream.pipeline.hidden.results import QUANTILES
+
+    with _steps(store, computing) as hidden:
+        result = hidden.forecast(
+            *files or (), column=column, steps=steps, sequence=sequence, drop_nonfinite=drop
+        )
+    (show.as_json if json else hmm_show.forecast)(result.to_dict(levels or QUANTILES))
+    show.notes(result.notes)
+
+
+@app.command()
+@grouped
+def score(
+    store: StoreArgument,
+    computing: Computing,
+    files: Sources = None,
+    column: Column = None,
+    output: Annotated[
+        str | None,
+        option("OUT", "A .parquet or .csv for each row's figures.", None, "-o", "--output"),
+    ] = None,
+    levels: Quantiles = None,
+    drop: DropOption = False,
+    json: JsonOption = False,
+) -> None:
+    """Say how well each row is predicted from those before it, beside repeating the last value."""
+    from lifestream.pipeline.hidden.results import QUANTILES
+
+    with _steps(store, computing) as steps:
+        result = steps.score(
+            *files or (),
+            column=column,
+            to=output,
+            quantiles=levels or QUANTILES,
+            drop_nonfinite=drop,
+        )
+    _print(result, json, hmm_show.scored)
+
+
+@app.command()
+@grouped
+def check(
+    store: StoreArgument,
+    computing: Computing,
+    files: Sources = None,
+    column: Column = None,
+    level: Annotated[float, option("P", "Each test's chance of a false alarm.", None)] = 0.01,
+    drop: DropOption = False,
+    json: JsonOption = False,
+) -> None:
+    """Compare the files, or the rows ingested since the fit, with those that were learned from.
+
+    Exits with status 3 on drift or an anomaly.
+    """
+    with _steps(store, computing) as steps:
+        result = steps.check(*files or (), column=column, level=level, drop_nonfinite=drop)
+    _print(result, json, hmm_show.checked)
+    if result.verdict in ("drift", "anomaly"):
+        raise typer.Exit(3)

@@ -1,0 +1,94 @@
+"""The results of `lifestream hmm`, for people to read."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from lifestream.cli import show
+
+if TYPE_CHECKING:
+    from lifestream.hidden.profile import Scores
+    from lifestream.pipeline.hidden.results import Checked, Fitted, Scored, Tagged
+
+_VERDICTS = {
+    "ok": ("the rows behave as those that were learned from.", "bold green"),
+    "anomaly": ("some stretches are unlike any that were learned from.", "bold red"),
+    "drift": ("the rows follow another law than those that were learned from.", "bold red"),
+    "too_few_rows": ("the new rows, or those learned from, are too few to judge.", "bold yellow"),
+}
+
+
+def fitted(model: Fitted) -> None:
+    show.line(
+        f"{model.column!r} has {model.n_states} hidden state(s), learned from {model.rows:,} rows "
+        f"({model.rows_counted:,} new) in {model.sequences:,} sequence(s) with {model.gaps:,} "
+        "gap(s).",
+        "bold",
+    )
+    if model.regimes:
+        rows = [(r.name, round(r.share, 3), r.mean, *r.interval, r.duration) for r in model.regimes]
+        show.table(["Regime", "Share", "Mean", "5%", "95%", "Rows per stay"], rows)
+    _scores(model.scores, "learned rows")
+
+
+def tagged(result: Tagged) -> None:
+    if result.confidence is None:
+        show.line("Every row is already tagged.")
+        return
+    show.line(
+        f"Tagged {sum(result.rows.values()):,} rows in {len(result.shards):,} shard(s) by the "
+        f"regime of {result.column!r}. The mean probability of a tag is {result.confidence:.3f}.",
+        "bold",
+    )
+    show.table(["State", "Rows"], list(result.rows.items()))
+    show.line("`lifestream fit` now finds the features that depend least on the regime.", "dim")
+
+
+def forecast(result: Mapping[str, Any]) -> None:
+    sequence = f" in sequence {result['sequence']!r}" if result["sequence"] else ""
+    show.line(f"The next values of {result['column']!r}{sequence}:", "bold")
+    columns = zip(result["mean"], result["mode"], *result["quantiles"].values(), strict=True)
+    levels = [f"{100 * float(level):g}%" for level in result["quantiles"]]
+    show.table(["Step", "Mean", "Mode", *levels], [(i, *row) for i, row in enumerate(columns, 1)])
+
+
+def scored(result: Scored) -> None:
+    _scores(result.scores, f"rows of {result.column!r}")
+
+
+def checked(result: Checked) -> None:
+    meaning, style = _VERDICTS[result.verdict]
+    show.line(f"{result.verdict}: {meaning}", style)
+    _scores(result.scores, f"rows of {result.column!r}")
+    if comparison := result.comparison:
+        change, p_value = comparison.perturbation, comparison.p_value
+        test = "too few blocks" if p_value is None else f"p = {p_value:.3g}"
+        bound = "none" if change.rotation_bound is None else f"{change.rotation_bound:.3g}"
+        show.line(
+            f"Permutation test: {test}, from {comparison.blocks[1]:,} blocks of "
+            f"{comparison.block_rows:,} rows against {comparison.blocks[0]:,}.\n"
+            f"Singular values moved by {change.singular_value_shift:.3g} (Weyl's bound: "
+            f"{change.norm:.3g}), and subspaces by {change.rotation:.3g} (Wedin's: {bound})."
+        )
+    if result.limits:
+        show.line(
+            f"Anomaly score: {result.anomalous_windows:,} of {result.windows:,} windows lie "
+            f"outside {result.limits[0]:.3g} to {result.limits[1]:.3g}."
+        )
+    if result.anomalies:
+        rows = [
+            (a.kind.replace("_", " "), a.score, a.row, a.time, a.sequence, a.source)
+            for a in result.anomalies
+        ]
+        show.table(["Window", "Score", "Last row", "Time", "Sequence", "Source"], rows)
+
+
+def _scores(scores: Scores, what: str) -> None:
+    text = f"On {scores.rows:,} {what}, the mean log-density is {scores.log_density:.4g}."
+    if scores.mean_absolute_error is not None:
+        text += (
+            f" One step ahead the mean absolute error is {scores.mean_absolute_error:.4g}; "
+            f"repeating the last value gives {scores.persistence_error:.4g}."
+        )
+    show.line(text)
