@@ -45,7 +45,10 @@ class Model:
     eigenvalues: Array = axes("direction")
     """Ascending."""
     eigenvectors: Array = axes("axis", "direction")
-    """`V`, in the pool's whitened coordinates: the directions are `Tᵀ V`."""
+    """`V`, in the pool's whitened coordinates: the directions are `Tᵀ V`.
+
+    After denoising they are still orthonormal, but only near the eigenvectors of `D`.
+    """
     prefilter: Array | None = axes("column", "feature", default=None)
     """Orthonormal columns."""
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from lifestream.core.errors import listed
 from lifestream.core.model import Model
+from lifestream.core.selection import count_independent
 
 CONFOUNDED = 0.3
 
@@ -29,7 +30,15 @@ def remarks(model: Model, columns: Sequence[str]) -> list[str]:
             f"The target is confounded with the state, which explains {model.confounding:.0%} of "
             "its variation. What is removed as state dependence may be signal."
         )
-    if not model.independent and model.settings.n_components == "auto":
+    if model.independent < min(
+        count_independent(model.eigenvalues, model.noise_floor), model.pool.rank
+    ):
+        found.append(
+            "No eigenvalue stands above the noise floor, but the target's effect changes with the "
+            "state. That faint shortcut is ranked as the most dependent direction; more rows "
+            "would locate it better."
+        )
+    elif not model.independent and model.settings.n_components == "auto":
         found.append(
             "No direction is state-independent: all lie above the noise floor. "
             f"k = {model.k} is where dependence grows most."

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -38,22 +39,52 @@ def kurtosis(pool: Pool, summary: Summary, root: Array) -> float:
     return float(np.mean(distances**2) / np.mean(distances) ** 2 / (1 + 2 / pool.rank))
 
 
-def noise_floor(
-    pool: Pool,
-    priors: Mapping[str, float],
-    rows: Mapping[str, int],
-    support: Mapping[str, Array],
-    kappa: float,
-) -> float:
-    """About the largest `λ − 1` that sampling noise gives a state-independent direction."""
-    r = pool.rank
-    weight = np.array([p * (1 - p) for p in priors.values()])
-    noise = np.array([(1 - pool.alpha(rows[s])) ** 2 * (r + 1) / rows[s] for s in priors])
-    c = weight * noise
-    t = weight[:, None] / np.array([support[s] for s in priors])
-    of_covariances = (np.sqrt(c.sum()) + np.sqrt(c.max())) ** 2
-    of_means = (np.sqrt(t.sum()) + np.sqrt(r * t.max())) ** 2
-    return float(max(kappa, 1.0) * of_covariances + 2 * of_means)
+@dataclass(frozen=True, eq=False)
+class Noise:
+    """The sampling variance of one entry of each state's deviation from the pool, times its prior.
+
+    The figures are for Gaussian rows. Heavy tails multiply those of covariances by `kappa`.
+    """
+
+    priors: Array
+    of_covariances: Array
+    """(states,)."""
+    of_means: Array
+    """(states, columns of `G`)."""
+
+    @classmethod
+    def of(
+        cls,
+        pool: Pool,
+        priors: Mapping[str, float],
+        rows: Mapping[str, int],
+        support: Mapping[str, Array],
+    ) -> Noise:
+        p = np.array(list(priors.values()))
+        # A state is part of the pool from which it deviates.
+        weight = p * (1 - p)
+        return cls(
+            p,
+            weight * np.array([(1 - pool.alpha(rows[s])) ** 2 / rows[s] for s in priors]),
+            weight[:, None] / np.array([support[s] for s in priors]),
+        )
+
+    def floor(self, rank: int, kappa: float = 1.0) -> float:
+        """About the largest `λ − 1` that noise gives among `rank` state-independent directions."""
+        c, t = (rank + 1) * self.of_covariances, self.of_means
+        of_covariances = (np.sqrt(c.sum()) + np.sqrt(c.max())) ** 2
+        of_means = (np.sqrt(t.sum()) + np.sqrt(rank * t.max())) ** 2
+        return float(max(kappa, 1.0) * of_covariances + 2 * of_means)
+
+    def bias(self, rank: int) -> float:
+        """Their mean `λ − 1`."""
+        return float((rank + 1) * self.of_covariances.sum() + self.of_means.sum())
+
+    @property
+    def unit(self) -> float:
+        """The variance of a weighted sum of the states' entries: `1 / rows` for even states."""
+        per_state = (self.of_covariances + self.of_means.mean(axis=1)) / 2
+        return float(self.priors @ per_state / (1 - self.priors @ self.priors))
 
 
 def count_independent(eigenvalues: Array, floor: float) -> int:

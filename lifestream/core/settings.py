@@ -26,7 +26,8 @@ class Settings:
         k, shrinkage, priors = self.n_components, self.shrinkage, self.priors
         if k != "auto" and not _is_count(k):
             raise DataError(
-                f"The number of features to keep must be 'auto' or a whole number from 1, not {k!r}."
+                "The number of features to keep must be 'auto' or a whole number from 1, "
+                f"not {k!r}."
             )
         if self.conditional not in (True, False):
             raise DataError(f"conditional must be True or False, not {self.conditional!r}.")
@@ -44,6 +45,11 @@ class Settings:
             )
         if self.method not in ("standardised", "paper"):
             raise DataError(f"The method must be 'standardised' or 'paper', not {self.method!r}.")
+
+    def denoises(self, n_features: int) -> bool:
+        """Denoising leans on the principal axes, so it is done only where they were asked for."""
+        cut = self.rank is not None and self.rank <= n_features
+        return cut and self.conditional and self.shrinkage != 0 and self.method != "paper"
 
     def state_priors(self, rows: Mapping[str, int]) -> dict[str, float]:
         """The prior of each of these states. They sum to 1."""

@@ -9,10 +9,11 @@ import numpy as np
 
 from lifestream.algebra import Embedding, ratio
 from lifestream.core.arrays import Array, inverse_root, symmetric
+from lifestream.core.denoising import above_noise, denoise, faint_shortcut, target_effects
 from lifestream.core.errors import DataError, listed
 from lifestream.core.model import Model
 from lifestream.core.pool import Pool, pool_states
-from lifestream.core.selection import count_independent, kurtosis, noise_floor, widest_gap
+from lifestream.core.selection import Noise, count_independent, kurtosis, widest_gap
 from lifestream.core.settings import Settings
 from lifestream.core.states import States, Summary
 from lifestream.core.subspace import find_subspace
@@ -36,20 +37,30 @@ def solve(states: States, settings: Settings) -> Model:
         )
     pool = pool_states(states, priors, overview, subspace, settings.shrinkage)
 
-    D, kappa, singular = states.total(partial(_term, pool, priors), samples=True)
+    terms, kappa, singular = states.total(partial(_term, pool, priors), samples=True)
     if singular:
         raise DataError(
             f"Some direction does not vary within {listed(sorted(singular))} (too few rows, or a "
             "column that is constant there), so its dependence is infinite. "
             "Use shrinkage 'auto' or above 0, or a lower rank."
         )
+    D = symmetric(np.asarray(terms, dtype=float))
     if settings.method == "paper":
         eigenvalues, eigenvectors = _literal_spectrum(states, pool, priors)
     else:
-        eigenvalues, eigenvectors = np.linalg.eigh(symmetric(D))
+        eigenvalues, eigenvectors = np.linalg.eigh(D)
 
-    floor = noise_floor(pool, priors, rows, overview.support, kappa)
+    noise = Noise.of(pool, priors, rows, overview.support)
+    floor = noise.floor(rank, kappa)
     independent = min(count_independent(eigenvalues, floor), rank)
+    if settings.denoises(len(pool.mean)) and (effects := target_effects(pool)).size:
+        dependent = above_noise(eigenvalues, eigenvectors, noise)
+        if independent == rank and (
+            faint := faint_shortcut(states, pool, priors, effects, noise, kappa)
+        ):
+            dependent, independent = faint, rank - 1
+        if dependent.directions.size:
+            eigenvectors = denoise(pool, D, effects, dependent)
     if settings.n_components == "auto":
         k = independent or min(widest_gap(eigenvalues), rank)
     else:
