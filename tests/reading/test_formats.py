@@ -96,7 +96,9 @@ def test_every_kind_of_object(name):
 
 
 @pytest.mark.parametrize("name", ["plain.parquet", "categories.parquet", "list.parquet"])
-def test_row_groups_too_large_to_open_at_once(tmp_path, monkeypatch, name):
+@pytest.mark.parametrize("held", [0, 2000, 1 << 20])
+def test_row_groups_too_large_to_open_at_once(tmp_path, monkeypatch, name, held):
+    monkeypatch.setattr(parquet, "_HELD_BYTES", held)
     monkeypatch.setattr(parquet, "_OPEN_COLUMNS_BYTES", 0)
     FILES[name](tmp_path / name)
     assert_is_the_table(tmp_path / name)
@@ -207,6 +209,23 @@ def test_a_file_that_changes_while_it_is_read_is_refused(csv_file):
     path.write_text("a\n3\n4\n")
     with pytest.raises(InputError, match="changed while it was being read"):
         list(batches)
+
+
+@pytest.mark.parametrize("shards", [None, (20, 70)])
+def test_absent_chunks_of_a_zarr_are_noted(tmp_path, shards):
+    zarr.create_array(tmp_path / "a.zarr", data=X, chunks=(10, 70), shards=shards)
+    assert not read(tmp_path / "a.zarr").notes
+    (tmp_path / "a.zarr" / "c" / "1" / "0").unlink()
+    mentions(read(tmp_path / "a.zarr").notes, "not stored", "read as 0")
+
+
+def test_fifty_thousand_columns(tmp_path):
+    wide = np.random.default_rng(0).random((3, 50_000), np.float32)
+    np.save(tmp_path / "a.npy", wide)
+    zarr.create_array(tmp_path / "a.zarr", data=wide, chunks=(2, 20_000))
+    pq.write_table(pa.table({"e": list(wide)}), tmp_path / "a.parquet")
+    for name in ("a.npy", "a.zarr", "a.parquet"):
+        np.testing.assert_array_equal(read(tmp_path / name).features, wide, strict=True)
 
 
 def test_two_arrays_in_one_npy_are_not_taken_for_one(tmp_path):

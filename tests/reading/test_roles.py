@@ -84,6 +84,15 @@ def test_states_from_a_constant_a_file_name_and_a_folder(csv_file):
     mentions(refusal(path, state_column="site"), "empty")
 
 
+def test_a_folder_can_take_any_role_and_a_column_comes_first(csv_file):
+    path = csv_file("a,site\n1,x\n", "site=y/date=2024-03-05/label=cat/run=01/unused=1/t.csv")
+    roles = {"time_column": "date", "target": ("label",), "sequence_column": "run"}
+    table = read(path, state_from="month", exclude=("unused",), carry=("site", "run"), **roles)
+    assert (table.state, table.target, table.sequence) == (["2024-03"], ["cat"], ["01"])
+    assert table.batches[0].carried.to_pydict() == {"site": ["x"], "run": ["01"]}
+    assert table.names == ("a",)
+
+
 @pytest.mark.parametrize(
     ("period", "states"),
     [
@@ -155,7 +164,8 @@ def test_missing_values_are_all_named_or_dropped_and_counted(saved):
     )
     roles = {"state_column": "s", "target": ("y",)}
     message = refusal(source, block_bytes=1, **roles)
-    mentions(message, "row 2", "'b' (2), 'a' (1)", "--drop-nonfinite", "--exclude b --exclude a")
+    mentions(message, "row 2", "'b' (2), 'a' (1)", "--exclude b --drop-nonfinite")
+    assert read(source, exclude=("b",), drop_nonfinite=True, **roles).dropped == 1
     table = read(source, drop_nonfinite=True, carry=("s",), **roles)
     assert (table.features.tolist(), table.dropped) == ([[1, 1, 5], [4, 4, 8]], 2)
     (batch,) = table.batches
@@ -164,7 +174,19 @@ def test_missing_values_are_all_named_or_dropped_and_counted(saved):
 
 
 def test_dropping_every_row_is_refused(saved):
-    mentions(refusal(saved(a=[1], b=[np.nan]), drop_nonfinite=True), "leaves none")
+    mentions(refusal(saved(a=[1], b=[np.nan]), drop_nonfinite=True), "leaves none", "--exclude b")
+
+
+def test_dropping_most_rows_is_noted(saved):
+    source = saved(a=[1, 2, 3], b=[np.nan, np.nan, 1])
+    mentions(read(source, drop_nonfinite=True).notes, "most of its rows", "--exclude b")
+
+
+def test_a_row_number_is_noted(saved):
+    rows = np.arange(100)
+    source = saved(id=rows + 7, hour=rows % 24, vast=1e20)
+    assert read(source).notes.endswith("store with --exclude id")
+    assert not read(source, exclude=("id",)).notes
 
 
 @pytest.mark.parametrize(
@@ -244,7 +266,8 @@ def test_too_many_states_or_classes():
 
 def test_heart_is_refused_with_remedies_that_work(shared_data):
     path = shared_data / "heart" / "va.csv"
-    mentions(refusal(path, target=("num",)), "'ca' (198)", "--exclude ca", "--drop-nonfinite")
+    remedy = "--exclude ca --exclude thal --exclude slope --drop-nonfinite"
+    mentions(refusal(path, target=("num",)), "'ca' (198)", remedy)
     sparse = ("ca", "thal", "slope")
     table = read(path, target=("num",), exclude=sparse, drop_nonfinite=True)
     expected = pd.read_csv(path).drop(columns=[*sparse, "num"]).dropna()

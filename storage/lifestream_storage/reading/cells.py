@@ -59,12 +59,20 @@ class NumberParser:
     def parse(self, cells: pa.Array) -> NDArray[np.float64]:
         if self.mark is None:
             self._settle(cells)
-        if self.mark != ",":
-            try:
-                return cells.cast(pa.float64()).to_numpy(zero_copy_only=False, writable=True)
-            except pa.ArrowInvalid:
-                pass
-        return self._parse_untidy(pc.replace_substring(pc.utf8_lower(cells), "−", "-"))
+        try:
+            return self._parse_tidy(cells)
+        except pa.ArrowInvalid:
+            return self._parse_untidy(pc.replace_substring(pc.utf8_lower(cells), "−", "-"))
+
+    def _parse_tidy(self, cells: pa.Array) -> NDArray[np.float64]:
+        """Numbers as pandas and R write them, at a fraction of the cost of the patterns."""
+        if self.mark == ",":
+            # A point is no decimal mark here, so it must make the cast fail.
+            cells = pc.replace_substring(pc.replace_substring(cells, ".", "?"), ",", ".")
+        missing = pc.or_(pc.equal(cells, ""), pc.equal(cells, "NA"))
+        if missing.true_count:
+            cells = pc.if_else(missing, "nan", cells)
+        return cells.cast(pa.float64()).to_numpy(zero_copy_only=False, writable=True)
 
     def _settle(self, cells: pa.Array) -> None:
         marked = cells.filter(_match(cells, "[.,][0-9]"))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import difflib
 import re
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -32,6 +32,8 @@ class Column(NamedTuple):
     element: int | None = None
 
     def values(self, block: Block) -> pa.Array:
+        if self.field.constant is not None:
+            return pa.repeat(self.field.constant, block.rows)
         values = block.values(self.field)
         return values if self.element is None else pc.list_element(plain(values), self.element)
 
@@ -63,9 +65,12 @@ def loose(name: str) -> str:
 
 
 class Catalogue:
-    """A table's columns by name. An exact name wins over one that differs in case or spaces."""
+    """A table's columns by name. An exact name wins over one that differs in case or spaces.
 
-    def __init__(self, source: Source) -> None:
+    A `key=value` folder can be named like a column that the file lacks, but is never a feature.
+    """
+
+    def __init__(self, source: Source, folders: Mapping[str, str]) -> None:
         self.source = source
         self.columns: list[Column] = []
         self._exact: dict[str, list[Column]] = {}
@@ -91,6 +96,10 @@ class Catalogue:
         self._loose = defaultdict(list)
         for name in self._exact:
             self._loose[loose(name)].append(name)
+        for key, value in folders.items():
+            if loose(key) not in self._loose:
+                self._exact[key] = [Column(key, Field(key, -1, "text", constant=value))]
+                self._loose[loose(key)].append(key)
 
     def find(self, name: str) -> list[Column]:
         """The columns that a name means: several for a vector, and none if it is absent."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import shlex
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -50,7 +51,18 @@ def reading(label: str) -> Iterator[None]:
     except PermissionError as error:
         raise InputError(f"{label} cannot be read: permission denied. Grant access.") from error
     except Exception as error:  # Decoders have no common base for "these bytes are damaged".
-        raise InputError(
-            f"{label} cannot be read ({cause(error)}). If it is still being written, run again "
-            "when it is complete; if it is cut short or damaged, copy or export it again."
-        ) from error
+        raise InputError(f"{label} cannot be read ({cause(error)}). {_remedy(error)}") from error
+
+
+def _remedy(error: Exception) -> str:
+    if getattr(error, "errno", None) == errno.ENOSPC:
+        return "Reading it needs temporary space: free some, or set TMPDIR to a larger disk."
+    if type(error).__module__.startswith("obstore"):
+        return (
+            "Check the URL and the network and, for s3://, AWS_ACCESS_KEY_ID, "
+            "AWS_SECRET_ACCESS_KEY, AWS_REGION and AWS_ENDPOINT_URL."
+        )
+    return (
+        "If it is still being written, run again when it is complete; if it is cut short or "
+        "damaged, copy or export it again."
+    )

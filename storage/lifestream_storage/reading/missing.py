@@ -16,46 +16,77 @@ from lifestream_storage.reading.source import Block
 Gap = tuple[Sequence[Column], NDArray[np.bool_]]
 """Some columns, and a (rows, columns) mask of their missing or infinite values."""
 
+_SPARSE = 1 / 3
+"""A column that is missing in a larger share of the rows costs more rows than it is worth."""
+
 
 def incomplete_rows(gaps: Sequence[Gap]) -> NDArray[np.bool_]:
     return np.logical_or.reduce([mask.any(axis=1) for _, mask in gaps])
 
 
 class Tally:
-    """Counts missing values, from the first block that has any."""
+    """Counts the missing values of a table, block by block.
 
-    def __init__(self, block: Block, gaps: Sequence[Gap], features: Sequence[Column]) -> None:
-        row = int(incomplete_rows(gaps).argmax())
-        column = next(columns[mask[row].argmax()] for columns, mask in gaps if mask[row].any())
-        self._first = f"{block.where(row)}: column {quote(column.name)} is missing or not finite."
-        self._features = set(features)
+    `can_exclude` says whether the features may still change, as they may only for a new store.
+    """
+
+    def __init__(self, features: Sequence[Column], *, can_exclude: bool) -> None:
+        self.rows = self.incomplete = 0
+        self._features = features
+        self._can_exclude = can_exclude
+        self._first = ""
         self._counts: Counter[Column] = Counter()
-        self._incomplete = self._rows = 0
-        self.add(block, gaps)
 
     def add(self, block: Block, gaps: Sequence[Gap]) -> None:
-        self._rows = block.start + block.rows
-        if gaps:
-            self._incomplete += int(incomplete_rows(gaps).sum())
+        self.rows += block.rows
+        if not gaps:
+            return
+        incomplete = incomplete_rows(gaps)
+        self.incomplete += int(incomplete.sum())
+        if not self._first:
+            row = int(incomplete.argmax())
+            name = next(cs[mask[row].argmax()].name for cs, mask in gaps if mask[row].any())
+            self._first = f"{block.where(row)}: column {quote(name)} is missing or not finite."
         for columns, mask in gaps:
             counts = mask.sum(axis=0)
             self._counts.update({c: n for c, n in zip(columns, counts.tolist(), strict=True) if n})
 
-    def error(self, *, whole_file: bool, can_exclude: bool) -> InputError:
+    def _by_column(self) -> str:
+        return listing([f"{quote(c.name)} ({n:,})" for c, n in self._counts.most_common()])
+
+    def _excludable(self, share: float) -> list[str]:
+        """The features that over this share of the rows lack, unless that is all of them."""
+        features = set(self._features)
         worst = self._counts.most_common()
-        counts = listing([f"{quote(column.name)} ({count:,})" for column, count in worst])
-        remedy = "Pass --drop-nonfinite to drop those rows"
-        features = [column.name for column, _ in worst if column in self._features]
-        if features and not can_exclude:
-            remedy += ", or fill the values in. (--exclude drops a feature only in a new store.)"
-        elif not features and not can_exclude and self._incomplete == self._rows:
-            remedy = "Fill the values in or, if they are unknown targets, delete that column."
-        elif features and len(features) < len(self._features):
-            remedy += f", leave columns out, or do some of each: {exclude_options(features)}"
-        else:
-            remedy += ", or fill the values in."
+        found = [c.name for c, n in worst if c in features and n > share * self.rows]
+        return found if len(found) < len(features) else []
+
+    def losses(self) -> str:
+        """Why rows were dropped, and what would keep them."""
+        text = f"Of {self.rows:,} rows, values are missing in {self._by_column()}."
+        if sparse := self._excludable(_SPARSE):
+            return f"{text} To keep more rows, start a new store with {exclude_options(sparse)}"
+        return f"{text} To keep more rows, fill the values in."
+
+    def error(self, *, whole_file: bool) -> InputError:
         return InputError(
-            f"{self._first} Of {'its' if whole_file else 'the first'} {self._rows:,} rows, "
-            f"{self._incomplete:,} {'has' if self._incomplete == 1 else 'have'} such values, in "
-            f"{counts}. {remedy}"
+            f"{self._first} Of {'its' if whole_file else 'the first'} {self.rows:,} rows, "
+            f"{self.incomplete:,} {'has' if self.incomplete == 1 else 'have'} such values, in "
+            f"{self._by_column()}. {self._remedy()}"
         )
+
+    def _remedy(self) -> str:
+        sparse, affected = self._excludable(_SPARSE), self._excludable(0)
+        if sparse:
+            where = "" if self._can_exclude else ", in a new store,"
+            rest = " --drop-nonfinite" if len(sparse) < len(self._counts) else ""
+            return (
+                "Dropping them all with --drop-nonfinite would lose much. To keep more, leave "
+                f"the emptiest columns out{where} with {exclude_options(sparse)}{rest}"
+            )
+        if self.incomplete == self.rows:
+            return "Fill the values in or, if they are unknown targets, delete that column."
+        drop = "Pass --drop-nonfinite to drop those rows, or"
+        if affected and self._can_exclude and len(affected) == len(self._counts):
+            return f"{drop} leave the columns out with {exclude_options(affected)}"
+        return f"{drop} fill the values in."

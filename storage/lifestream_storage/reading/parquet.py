@@ -5,6 +5,7 @@ from __future__ import annotations
 import tempfile
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import contextmanager
+from typing import IO
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -24,8 +25,9 @@ from lifestream_storage.reading.source import Block, Field, Source
 # each at about 1 MiB, however few rows are asked for.
 _PAGE_BYTES = 1 << 20
 _BUFFERS_PER_COLUMN = 3
-_OPEN_COLUMNS_BYTES = 200 << 20
-_COLUMNS_PER_PASS = 32
+_OPEN_COLUMNS_BYTES = 110 << 20
+_HELD_BYTES = 128 << 20
+_COLUMNS_PER_PASS = 4  # Their pages then stay in the cache, and decode almost twice as fast as 32.
 
 
 class ParquetSource(Source):
@@ -94,23 +96,44 @@ def _read(
 def _read_in_passes(
     parquet: pq.ParquetFile, fields: Sequence[Field], rows: int
 ) -> Iterator[list[pa.Array]]:
-    """Decode each row group a few columns at a time into a temporary file, and read that."""
-    with tempfile.TemporaryFile(prefix="lifestream-") as spill:
+    """Decode each row group a few columns at a time, and put its rows together again."""
+    with tempfile.TemporaryFile(prefix="lifestream-") as file:
         for group in range(parquet.num_row_groups):
-            spill.seek(0)
+            # Holding a small part of a vast group would cost the memory and save little.
+            is_vast = parquet.metadata.row_group(group).total_byte_size > 3 * _HELD_BYTES
+            shelf = _Shelf(file, 0 if is_vast else _HELD_BYTES)
             passes = []
             for first in range(0, len(fields), _COLUMNS_PER_PASS):
                 some = fields[first : first + _COLUMNS_PER_PASS]
-                extents, schema = [], None
-                for columns in _read(parquet, [group], some, rows):
-                    batch = pa.record_batch([plain(c) for c in columns], [f.name for f in some])
-                    schema = schema or batch.schema
-                    extents.append((schema, spill.tell(), spill.write(batch.serialize())))
-                passes.append(extents)
-            for parts in zip(*passes, strict=True):
-                columns = []
-                for schema, offset, size in parts:
-                    spill.seek(offset)
-                    message = pa.py_buffer(spill.read(size))
-                    columns += pa.ipc.read_record_batch(message, schema).columns
-                yield columns
+                passes.append([shelf.put(part) for part in _read(parquet, [group], some, rows)])
+            for tickets in zip(*passes, strict=True):
+                yield [column for ticket in tickets for column in shelf.take(ticket)]
+
+
+class _Shelf:
+    """Decoded columns that wait for the rest of their rows: in memory, then in a file."""
+
+    def __init__(self, file: IO[bytes], room: int) -> None:
+        self._file = file
+        self._room = room
+        self._held: dict[int, list[pa.Array]] = {}
+        self._extents: dict[int, tuple[pa.Schema, int, int]] = {}
+        file.seek(0)
+
+    def put(self, columns: list[pa.Array]) -> int:
+        ticket = len(self._held) + len(self._extents)
+        self._room -= sum(column.get_total_buffer_size() for column in columns)
+        if self._room >= 0:
+            self._held[ticket] = columns
+        else:
+            batch = pa.record_batch(list(map(plain, columns)), [""] * len(columns))
+            offset = self._file.tell()
+            self._extents[ticket] = batch.schema, offset, self._file.write(batch.serialize())
+        return ticket
+
+    def take(self, ticket: int) -> list[pa.Array]:
+        if ticket in self._held:
+            return self._held.pop(ticket)
+        schema, offset, size = self._extents.pop(ticket)
+        self._file.seek(offset)
+        return pa.ipc.read_record_batch(pa.py_buffer(self._file.read(size)), schema).columns

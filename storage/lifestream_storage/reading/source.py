@@ -28,6 +28,8 @@ class Field:
     is_index: bool = False
     """Whether it labels rows, as a pandas index does. It may take a role, but is no feature."""
     example: str | None = None
+    constant: str | None = None
+    """Its value in every row, if it comes from a `key=value` folder and not from the file."""
 
     @property
     def is_numeric(self) -> bool:

@@ -16,10 +16,10 @@ from lifestream_storage import limits
 from lifestream_storage.batch import Batch, Labels
 from lifestream_storage.errors import InputError
 from lifestream_storage.reading import labels
-from lifestream_storage.reading.columns import Catalogue, Column, Matrix, loose, make_plan
+from lifestream_storage.reading.columns import Catalogue, Column, Matrix, make_plan
 from lifestream_storage.reading.formats import open_location, open_object
 from lifestream_storage.reading.locations import fingerprint, folder_values, normalise, split_name
-from lifestream_storage.reading.messages import names, quote, reading
+from lifestream_storage.reading.messages import exclude_options, names, quote, reading
 from lifestream_storage.reading.missing import Gap, Tally, incomplete_rows
 from lifestream_storage.reading.source import Block, Field
 from lifestream_storage.reading.times import TimeReader, periods
@@ -28,6 +28,7 @@ from lifestream_storage.roles import Roles
 _FIRST_BLOCK_ROWS = 65_536
 _MOST_ROWS = 262_144
 _BLOCKS_TO_TALLY = 8
+_ROWS_TO_COUNT = 64
 
 
 class Table:
@@ -98,26 +99,24 @@ class Table:
         self._rows = min(max(1, block_bytes // row_bytes), _MOST_ROWS)
 
     def _resolve(self, roles: Roles, carry: Sequence[str], features_only: bool) -> None:
-        catalogue = Catalogue(self._source)
+        catalogue = Catalogue(self._source, folder_values(self._location))
         ignored: list[str] = []
         if features_only:
             named = roles.state_column, roles.time_column, roles.sequence_column
             ignored = [*filter(None, named), *roles.target]
             roles = Roles(exclude=roles.exclude, features=roles.features)
         roles.check()
-        self._state = self._constant_state(roles, catalogue)
-        in_file = roles if self._state is None else replace(roles, state_column=None)
-        plan = make_plan(catalogue, in_file, [*ignored, *carry], strict=not features_only)
+        self._state = self._constant_state(roles)
+        plan = make_plan(catalogue, roles, [*ignored, *carry], strict=not features_only)
         self._plan = plan
         self._features = Matrix(plan.features)
-        self._carried = {name: self._find_carried(name, catalogue) for name in carry}
+        self._carried = {name: _find_carried(name, catalogue) for name in carry}
         others = plan.state, plan.time, plan.sequence, *self._carried.values()
         used = [*plan.features, *plan.target, *others]
-        self._fields = list({c.field: None for c in used if isinstance(c, Column)})
+        self._fields = _stored(used)
         self._source.check(self._fields)
 
-        peeked = [column for column in (*plan.target[:1], plan.time) if column]
-        first = self._first_block([c.field for c in peeked] or self._fields[:1], bool(peeked))
+        first = self._first_block(_stored([*plan.target[:1], plan.time]))
         self._time = TimeReader(self._source, plan.time, first) if plan.time else None
         if self._time and self._time.is_number and roles.state_from not in (None, "filename"):
             raise InputError(
@@ -131,11 +130,11 @@ class Table:
             target_type=self._target_type(roles, first) if plan.target else None,
         )
 
-    def _first_block(self, fields: Sequence[Field], in_full: bool) -> Block:
-        fields = list(dict.fromkeys(fields))
+    def _first_block(self, fields: Sequence[Field]) -> Block:
+        """Enough rows to judge `fields` by. Without any, one row shows that there are rows."""
         width = sum(field.width or 1 for field in fields)
-        rows = max(1, min(_FIRST_BLOCK_ROWS, (4 << 20) // width)) if in_full else 1
-        with closing(self._source.blocks(fields, rows)) as blocks:
+        rows = max(1, min(_FIRST_BLOCK_ROWS, (4 << 20) // width)) if fields else 1
+        with closing(self._source.blocks(fields or self._fields[:1], rows)) as blocks:
             for block in blocks:
                 return block
         raise InputError(
@@ -143,27 +142,15 @@ class Table:
             "complete."
         )
 
-    def _folder(self, name: str) -> str | None:
-        folders = folder_values(self._location)
-        return {loose(key): value for key, value in folders.items()}.get(loose(name))
-
-    def _constant_state(self, roles: Roles, catalogue: Catalogue) -> str | None:
+    def _constant_state(self, roles: Roles) -> str | None:
         state = roles.state
         if roles.state_from == "filename":
             if not self._location:
                 raise InputError(f"{self._label} has no file name to be its state. Use --state.")
             state = split_name(self._location)[0]
-        elif roles.state_column is not None and not catalogue.find(roles.state_column):
-            state = self._folder(roles.state_column)
         if state is not None and not state.strip():
             raise InputError(f"{self._label}: the state's name is empty. Give one with --state.")
         return state
-
-    def _find_carried(self, name: str, catalogue: Catalogue) -> Column | str:
-        if not catalogue.find(name) and (value := self._folder(name)) is not None:
-            return value
-        found = catalogue.require(name, "passing through")
-        return found[0] if len(found) == 1 else Column(name, found[0].field)
 
     def _target_type(self, roles: Roles, first: Block) -> Any:
         target = self._plan.target
@@ -209,38 +196,53 @@ class Table:
 
     def batches(self) -> Iterator[Batch]:
         """The rows in order, in non-empty batches. Each call starts from the first row."""
-        self.dropped = kept = 0
+        self.dropped = 0
         states: set[str] = set()
         classes: set[str] = set()
         width = len(self._plan.features)
+        tally = Tally(self._plan.features, can_exclude=self._is_first)
         with self._reading(), closing(self._source.blocks(self._fields, self._rows)) as blocks:
             for block in blocks:
                 batch, gaps = self._convert(block)
+                tally.add(block, gaps)
+                if self._is_first and not block.start:
+                    self._note_row_numbers(batch.features)
                 if gaps:
                     if not self._drop:
-                        raise self._refusal(block, gaps, blocks)
+                        raise self._refusal(tally, blocks)
                     batch = _select(batch, ~incomplete_rows(gaps))
-                    self.dropped += block.rows - len(batch)
+                    self.dropped = tally.incomplete
                 if batch.state is not None:
                     states.update(batch.state.names)
                     limits.check_states(self._label, len(states), width)
                 if isinstance(batch.target, Labels):
                     classes.update(batch.target.names)
                     limits.check_classes(self._label, len(classes), width)
-                kept += len(batch)
                 if len(batch):
                     yield batch
-            if not kept:
+            if self.dropped == tally.rows:
                 raise InputError(
-                    f"{self._label}: all {self.dropped:,} rows have a missing value, so "
-                    "--drop-nonfinite leaves none. Run without it to see what to --exclude."
+                    f"{self._label}: --drop-nonfinite leaves none of its rows. {tally.losses()}"
                 )
         self._check_unchanged()
+        if 2 * self.dropped > tally.rows:
+            self._source.note(f"--drop-nonfinite dropped most of its rows. {tally.losses()}")
         for role, found in (("states", states), ("classes", classes)):
             if alike := labels.lookalikes(found):
                 self._source.note(
                     f"the {role} {quote(alike[0])} and {quote(alike[1])} look alike, but are "
                     "kept apart. If they are one, spell them the same."
+                )
+
+    def _note_row_numbers(self, features: NDArray[Any]) -> None:
+        """A counter differs between states by construction, and drifts in every later file."""
+        head = features[:_ROWS_TO_COUNT]
+        if len(head) == _ROWS_TO_COUNT:
+            counters = np.flatnonzero((head[1:] == head[:-1] + 1).all(axis=0) & (head[0] < head[1]))
+            if found := [self._plan.features[j].name for j in counters.tolist()]:
+                self._source.note(
+                    f"took {names(found)} as a feature, but it counts up by one like a row "
+                    f"number. If it is one, start a new store with {exclude_options(found)}"
                 )
 
     def _convert(self, block: Block) -> tuple[Batch, list[Gap]]:
@@ -277,12 +279,11 @@ class Table:
         if plan.sequence:
             sequence = _required_labels(block, plan.sequence, "sequence")
         if self._carried:
-            carried = pa.table({name: _carry(block, c) for name, c in self._carried.items()})
+            carried = pa.table({name: c.values(block) for name, c in self._carried.items()})
         return Batch(features, state, target, time, sequence, carried), gaps
 
-    def _refusal(self, block: Block, gaps: list[Gap], rest: Iterator[Block]) -> InputError:
+    def _refusal(self, tally: Tally, rest: Iterator[Block]) -> InputError:
         """Count a little further, so that one message shows the size of the problem."""
-        tally = Tally(block, gaps, self._plan.features)
         whole_file = False
         try:
             for _ in range(_BLOCKS_TO_TALLY):
@@ -292,7 +293,7 @@ class Table:
                 tally.add(later, self._convert(later)[1])
         except InputError:
             pass  # The earlier fault is the one to report.
-        return tally.error(whole_file=whole_file, can_exclude=self._is_first)
+        return tally.error(whole_file=whole_file)
 
 
 def _required_labels(block: Block, column: Column, role: str) -> Labels:
@@ -305,8 +306,14 @@ def _required_labels(block: Block, column: Column, role: str) -> Labels:
     return found
 
 
-def _carry(block: Block, column: Column | str) -> pa.Array:
-    return pa.repeat(column, block.rows) if isinstance(column, str) else column.values(block)
+def _stored(columns: Sequence[Column | None]) -> list[Field]:
+    """The fields that must be read from the source for these columns."""
+    return list({c.field: None for c in columns if c and c.field.constant is None})
+
+
+def _find_carried(name: str, catalogue: Catalogue) -> Column:
+    found = catalogue.require(name, "passing through")
+    return found[0] if len(found) == 1 else Column(name, found[0].field)
 
 
 def _select(batch: Batch, keep: NDArray[np.bool_]) -> Batch:

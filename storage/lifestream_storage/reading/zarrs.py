@@ -9,7 +9,8 @@ from zarr.storage import ObjectStore
 
 from lifestream_storage.errors import InputError
 from lifestream_storage.reading.arrays import ArraySource, from_xarray, wrap
-from lifestream_storage.remote import connect, is_url
+from lifestream_storage.reading.messages import quote
+from lifestream_storage.remote import connect, is_http, is_url
 
 
 def open_zarr(location: str) -> ArraySource:
@@ -26,6 +27,21 @@ def open_zarr(location: str) -> ArraySource:
         raise
     for array in arrays.values():
         _refuse_pickles(location, repr((array.filters, array.compressors, array.serializer)))
+    source = _as_table(location, store, path, node, arrays)
+    if not is_http(location):  # A web server cannot list the chunks.
+        for name, array in arrays.items():
+            if array.ndim > 1 and array.nchunks_initialized < array.nchunks:
+                source.note(
+                    f"some chunks of {quote(name or 'x')} are not stored, and read as "
+                    f"{array.fill_value}. That is right for sparse data; otherwise the array is "
+                    "unfinished or damaged, so copy it again."
+                )
+    return source
+
+
+def _as_table(
+    location: str, store: Any, path: str | None, node: Any, arrays: dict[str, Any]
+) -> ArraySource:
     if isinstance(node, zarr.Array):
         return ArraySource.of(location, wrap(node))
     if arrays and all(map(_has_dimensions, arrays.values())):
