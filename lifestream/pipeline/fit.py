@@ -66,11 +66,15 @@ def prepare(
 ) -> tuple[Learning, int | None]:
     """The rows to learn from, and the width of the prefilter if there is to be one."""
     columns = len(columns_of(catalogue))
+    require_room(settings, columns)
+    return choose_rows(catalogue, settings, choice), basis_width(columns, settings.rank)
+
+
+def require_room(settings: Settings, columns: int) -> None:
     most = min(columns, settings.rank or columns)
     if settings.n_components != "auto" and settings.n_components > most:
         limit = f"the store has only {most}" if most == columns else f"the rank is {most}"
         raise DataError(f"Cannot keep {settings.n_components} features: {limit}.")
-    return choose_rows(catalogue, settings, choice), basis_width(columns, settings.rank)
 
 
 def _fit(
