@@ -1,5 +1,7 @@
 import json
 from dataclasses import dataclass
+import json
+from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
