@@ -7,7 +7,17 @@ from collections.abc import Callable
 from functools import wraps
 from typing import TYPE_CHECKING, Concatenate, Literal, ParamSpec, Self, TypeVar
 
-from lifestream.pipeline import estimate, fit, ingest, models, moments, status, transform
+from lifestream.pipeline import (
+    check,
+    estimate,
+    fit,
+    history,
+    ingest,
+    models,
+    moments,
+    status,
+    transform,
+)
 from lifestream.pipeline.compute import Compute
 from lifestream.pipeline.context import Context
 from lifestream_storage.repository import Repository
@@ -39,7 +49,8 @@ class Store:
     location
         A folder or an s3:// URL. The first `ingest` makes the store.
     client
-        A Dask client, or a scheduler's address. By default, threads of this process compute.
+        A Dask client, a scheduler's address, or a .toml file that describes a cluster. By
+        default, threads of this process compute.
     workers
         How many threads. By default, one for each core.
     memory
@@ -77,6 +88,10 @@ class Store:
     fit = _step(fit.fit)
     transform = _step(transform.transform)
     status = _step(status.status)
+
+    sensitivity = _step(check.sensitivity)
+    check = _step(check.check)
+    history = _step(history.history)
 
     model = _step(models.model)
     compare = _step(models.compare)

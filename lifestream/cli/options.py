@@ -68,7 +68,12 @@ _COMPUTING = "Computing"
 @dataclass(frozen=True)
 class Computing:
     scheduler: Annotated[
-        str | None, option("ADDRESS", "Compute on this Dask cluster.", _COMPUTING)
+        str | None,
+        option(
+            "ADDRESS",
+            "Compute on a Dask cluster: its scheduler's address, or a .toml that describes it.",
+            _COMPUTING,
+        ),
     ] = None
     workers: Annotated[
         int | None, option("N", "Threads on this machine. By default, one per core.", _COMPUTING)

@@ -113,8 +113,13 @@ class Compute:
             outputs.append(keys[0])
         advance = advance or (lambda amount: None)
         if self.cluster:
-            return self.cluster.run(graph, outputs, sizes, advance)
+            return self.cluster.run(graph, outputs, sizes, advance, self.budget.share(need).tasks)
         return self._run_here(graph, outputs, sizes, advance, self.slots(need))
+
+    def require_paths(self, paths: Sequence[Any]) -> None:
+        """Refuse at once users' files and folders that a cluster's workers cannot see."""
+        if self.cluster:
+            self.cluster.require_paths([path for path in paths if isinstance(path, str)])
 
     def close(self) -> None:
         if self.cluster:

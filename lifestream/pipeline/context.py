@@ -21,3 +21,5 @@ class Context:
     def __post_init__(self) -> None:
         if self.precision not in ("auto", "float32", "float64"):
             raise InputError(f"precision must be auto, float32 or float64, not {self.precision!r}.")
+        if self.compute.cluster:
+            self.compute.cluster.store = self.repository

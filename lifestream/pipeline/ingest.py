@@ -11,6 +11,7 @@ from typing import Any, Literal
 
 from xxhash import xxh3_64_hexdigest
 
+from lifestream.core.errors import listed
 from lifestream.pipeline import schema
 from lifestream.pipeline.admission import Admission, Changed, IngestedFile, skipped
 from lifestream.pipeline.context import Context
@@ -123,10 +124,12 @@ def ingest(
     waiting, files = _inputs(sources), []
     block_bytes, _ = block_size(compute)
     try:
+        compute.require_paths(waiting)
         with compute.progress("Reading rows", None) as advance:
             while waiting:
                 stored = schema.stored_roles(repository.read(may_be_new=True))
                 roles = schema.resolve(stored, given, stateless=no_state)
+                _refuse_lost_features(roles)
                 reading = Reading(roles, drop_nonfinite, decimal, block_bytes)
                 # The first good file settles the columns, to which all others are aligned.
                 count = _FILES_PER_SLOT * compute.slots() if stored else 1
@@ -199,8 +202,20 @@ class _Wave:
         roles = self.reading.roles
         how = roles.state_column, roles.state, roles.state_from, roles.target, self.reading.decimal
         with suppress(InputError):  # the reader will say what is wrong
-            return f"{fingerprint(source)}/{xxh3_64_hexdigest(ascii(how).encode())}"
+            if token := fingerprint(source):  # a server without ETags gives none
+                return f"{token}/{xxh3_64_hexdigest(ascii(how).encode())}"
         return ""
+
+
+def _refuse_lost_features(roles: Roles) -> None:
+    """Known files are not read again, so the reader would not see that an option has no effect."""
+    single = roles.state_column, roles.time_column, roles.sequence_column
+    named = {*roles.exclude, *roles.target, *single}
+    if clash := [name for name in roles.features or () if name in named]:
+        raise InputError(
+            f"The store has {listed(clash)} among its features, which cannot be excluded or take "
+            "another role. Start a new store to change the features."
+        )
 
 
 def _inputs(sources: Sequence[Any]) -> list[Any]:

@@ -72,6 +72,8 @@ def transform(
     keep = [keep] if isinstance(keep, str) else list(keep)
     jobs = _jobs(expand([os.fspath(source) for source in sources]), os.fspath(to), bool(keep))
 
+    folders = [path.rpartition(os.sep)[0] for path, _ in jobs]
+    context.compute.require_paths([*(file for _, files in jobs for file in files), *folders])
     block_bytes, need = block_size(context.compute)
     options = {"carry": keep, "drop_nonfinite": drop_nonfinite, "decimal": decimal}
     task = partial(_transform, roles, options | {"block_bytes": block_bytes}, projection, names)

@@ -152,6 +152,7 @@ class LocalBackend:
             for kind in self.children("data"):
                 (self._root / "data" / kind).rmdir()
             (self._root / "data").rmdir()
+        with suppress(OSError):
             self._root.rmdir()
 
 
