@@ -105,7 +105,8 @@ class Evidently:
         from evidently import Report
         from evidently.metrics import DriftedColumnsCount
 
-        run = Report([DriftedColumnsCount()]).run(X, self.X[X.columns])
+        with np.errstate(invalid="ignore"):  # it correlates the stuck columns
+            run = Report([DriftedColumnsCount()]).run(X, self.X[X.columns])
         return run.dict()["metrics"][0]["value"]["count"]
 
     def subject(self, X, y):

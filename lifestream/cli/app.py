@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from lifestream.cli import fit, hmm, ingest, models, show, status, transform
+from lifestream.cli import check, fit, history, hmm, ingest, models, show, status, transform
 from lifestream.core.errors import DataError
 from lifestream_storage.errors import DamagedStoreError, InputError, StoreError
 
@@ -28,6 +28,9 @@ _maintain = app.command(rich_help_panel="Look after a store")
 _learn(ingest.ingest)
 _learn(fit.fit)
 _learn(transform.transform)
+
+_monitor(check.check)
+_monitor(history.history)
 
 _maintain(status.status)
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -26,6 +26,7 @@ from lifestream.monitor.noise import (
 from lifestream.monitor.view import PARTS, View, can_condition, rows_needed
 
 FOLDS = 10
+MOST_HELD_OUT = 100
 FEWEST_HELD_OUT = 3
 _CLEAR_GAP = 3.0
 _MOST_ASSUMED_TAILS = 4.0
@@ -114,20 +115,21 @@ def calibrate(model: Model, states: States, seed: int = 0) -> Calibration:
     model
         The model to be deployed.
     states
-        The states that it learned from.
+        The states that it learned from, or those of them that remain.
     seed
         For the folds and the resampling.
     """
     if model.settings.method == "paper":
         raise DataError("Checks need directions in the data, which the paper's method lacks.")
-    if differing := set(states.rows) ^ set(model.states):
-        raise DataError(
-            f"These are not the model's learning states: see {listed(sorted(differing))}."
-        )
+    if foreign := sorted(set(states.rows) - set(model.states)):
+        raise DataError(f"These are not the model's learning states: see {listed(foreign)}.")
     rng = np.random.default_rng(seed)
-    held_out = _hold_out(model, states, rng)
+    names = rng.permutation(np.array(list(states.rows), object)).tolist()
+    held_out = _hold_out(model, states, names)
+    priors, some = dict(zip(model.states, model.priors, strict=True)), names[:MOST_HELD_OUT]
+    states, mass = states.only(some), sum(priors[name] for name in some)
     pooled = min(2**15, max(2**22 // model.pool.rank, 512))
-    quota = {name: ceil(p * pooled) for name, p in zip(model.states, model.priors, strict=True)}
+    quota = {name: ceil(priors[name] / mass * pooled) for name in some}
 
     baselines = {}
     for mode in _modes(model):
@@ -150,14 +152,16 @@ def _modes(model: Model) -> tuple[bool, ...]:
     return (False, True) if model.pool.embedder.conditional else (False,)
 
 
-def _hold_out(model: Model, states: States, rng: np.random.Generator) -> _Trials:
+def _hold_out(model: Model, states: States, names: Sequence[str]) -> _Trials:
+    """The first states in `names`, each before a refit that lacks about a tenth of all."""
     trials: _Trials = {mode: {} for mode in _modes(model)}
-    if len(model.states) < FEWEST_HELD_OUT:
+    if len(names) < FEWEST_HELD_OUT:
         return trials
-    names = [model.states[i] for i in rng.permutation(len(model.states))]
+    tried = names[:MOST_HELD_OUT]
+    folds = min(ceil(FOLDS * len(tried) / len(names)), len(names))
     settings = replace(model.settings, n_components=model.k)
-    for start in range(min(FOLDS, len(names))):
-        fold = set(names[start::FOLDS])
+    for start in range(folds):
+        fold = set(tried[start::folds])
         # The other states alone may not support k features. Such a fold tells nothing.
         with suppress(DataError):
             refit = solve(states.only(sorted(set(names) - fold)), settings)

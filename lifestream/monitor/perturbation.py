@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from lifestream.core.arrays import Array, inverse_root, symmetric
+from lifestream.core.arrays import Array, axes, inverse_root, symmetric
 from lifestream.core.model import Model
 from lifestream.core.moments import Moments
 from lifestream.core.solver import ratio_block
@@ -77,6 +77,21 @@ class Perturbation:
         """
         turned = self.sharp_condition is False or self.angle > NOTABLE_ANGLE
         return turned and self.gain > max(NOTABLE_GAIN, NOTABLE_SHARE * self.kept_dependence)
+
+
+@dataclass(frozen=True, eq=False)
+class Tally:
+    """The terms of some new states, each times its prior mass. Tallies add."""
+
+    mass: float
+    weighted: Array = axes("direction", "direction_2")
+
+    def __add__(self, other: Tally) -> Tally:
+        return Tally(self.mass + other.mass, self.weighted + other.weighted)
+
+    def effect(self, model: Model) -> Perturbation:
+        share = self.mass / (1 + self.mass)
+        return perturb(model.eigenvalues, model.k, self.weighted / self.mass, share)
 
 
 def state_term(model: Model, moments: Moments) -> Array | None:

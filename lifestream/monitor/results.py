@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
 from lifestream.core.errors import listed
@@ -104,15 +103,6 @@ class StateCheck:
         """Plain values for JSON, none of them NaN or infinite."""
         derived = {"score": self.score, "divergence": self.divergence, "moved": list(self.moved)}
         return asdict(self) | derived | {"notes": list(self.notes)}
-
-    @classmethod
-    def from_dict(cls, values: Mapping[str, Any]) -> StateCheck:
-        """The inverse of `to_dict`."""
-        own = {item.name: values[item.name] for item in fields(cls)}
-        for name, kind in ("mean", Part), ("covariance", Part), ("perturbation", Perturbation):
-            own[name] = own[name] and kind(**own[name])
-        own["notes"] = tuple(own["notes"])
-        return cls(**own)
 
 
 @dataclass(frozen=True)

@@ -34,6 +34,14 @@ class Sensitivity:
     shift: Array
     scale: Array
 
+    def to_dict(self) -> dict[str, float]:
+        """The figures of the least sensitive feature."""
+        return {
+            "rows": self.rows,
+            "shift": float(self.shift.max()),
+            "scale": float(self.scale.max()),
+        }
+
     def __str__(self) -> str:
         return (
             f"With {self.rows:,} rows, a check catches a shift of {self.shift.max():.2f}σ or a "

@@ -8,7 +8,6 @@ from functools import partial
 
 import numpy as np
 
-from lifestream.core.arrays import Array
 from lifestream.core.errors import DataError, listed
 from lifestream.core.model import Model
 from lifestream.core.moments import Moments
@@ -16,7 +15,7 @@ from lifestream.core.states import States, Summary
 from lifestream.monitor.blame import blame
 from lifestream.monitor.calibration import Baseline, Calibration, require_floor
 from lifestream.monitor.floor import LEAST_FLOOR
-from lifestream.monitor.perturbation import Perturbation, perturb, prior_masses, state_term
+from lifestream.monitor.perturbation import Tally, prior_masses, state_term
 from lifestream.monitor.results import Check, Part, StateCheck, Verdict
 from lifestream.monitor.sensitivity import detectable
 from lifestream.monitor.view import (
@@ -58,23 +57,18 @@ def check_states(
     rows = states.rows
     if not rows:
         return Check({})
-    found, sums = states.total(partial(_term, judge, prior_masses(model, rows)))
-
-    def effect(group: str) -> Perturbation | None:
-        if group not in sums:
-            return None
-        names, mass, weighted = sums[group]
-        if len(names) == 1:
-            return found[names[0]].perturbation
-        return perturb(model.eigenvalues, model.k, weighted / mass, mass / (1 + mass))
-
+    found, tallies = states.total(partial(_term, judge, prior_masses(model, rows)))
+    if len(found) == 1:
+        effects = dict.fromkeys(tallies, next(iter(found.values())).perturbation)
+    else:
+        effects = {group: tally.effect(model) for group, tally in tallies.items()}
     modes = {state.conditional for state in found.values() if state.divergence is not None}
     used = [calibration.baseline(mode) for mode in sorted(modes)]
     notes = [note for baseline in used for note in _caveats(baseline, floor is not None)]
     return Check(
         states=dict(sorted(found.items())),
-        together=effect("together"),
-        harmless=effect("harmless"),
+        together=effects.get("together"),
+        harmless=effects.get("harmless"),
         calibrated=floor is not None or all(baseline.calibrated for baseline in used),
         notes=tuple(dict.fromkeys(notes)),
     )
@@ -187,12 +181,9 @@ class Judge:
         return notes
 
 
-_Sums = dict[str, tuple[list[str], float, Array]]
-
-
 def _term(
     judge: Judge, masses: Mapping[str, float], name: str, summary: Summary
-) -> tuple[dict[str, StateCheck], _Sums]:
+) -> tuple[dict[str, StateCheck], dict[str, Tally]]:
     model, mass, moments = judge.model, masses[name], summary.moments
     found = judge(moments)
     if found.verdict == "too_few_rows":
@@ -202,10 +193,9 @@ def _term(
         cause = "the model is conditional" if unlabelled else "their covariance is singular"
         note = f"These rows have no perturbation norms, since {cause}."
         return {name: replace(found, notes=(*found.notes, note))}, {}
-    effect = perturb(model.eigenvalues, model.k, term, mass / (1 + mass))
+    tally = Tally(mass, mass * term)
     groups = ["together"] if found.verdict == "drift" else ["together", "harmless"]
-    part = [name], mass, mass * term
-    return {name: replace(found, perturbation=effect)}, dict.fromkeys(groups, part)
+    return {name: replace(found, perturbation=tally.effect(model))}, dict.fromkeys(groups, tally)
 
 
 def _explain_drift(moved: Mapping[str, Part], columns: Mapping[str, float]) -> str:

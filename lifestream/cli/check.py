@@ -1,0 +1,80 @@
+"""`lifestream check`."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from rich.text import Text
+
+from lifestream.cli import show
+from lifestream.cli.options import Computing, JsonOption, StoreArgument, grouped, opened, option
+
+if TYPE_CHECKING:
+    from lifestream.pipeline.check import StoreCheck
+
+_STYLES = {"drift": "bold red", "too_few_rows": "yellow", "absorbed": "cyan", "ok": "green"}
+"""From the gravest."""
+
+
+@grouped
+def check(
+    store: StoreArgument,
+    computing: Computing,
+    floor: Annotated[
+        float | None,
+        option("NATS", "Tolerate this much beyond noise, not what calibration found.", None),
+    ] = None,
+    new_only: Annotated[
+        bool, typer.Option("--new-only", help="Leave out the verdicts of earlier checks.")
+    ] = False,
+    json: JsonOption = False,
+) -> None:
+    """Say whether new rows moved the model's features. Exits with 3 if any state drifted."""
+    from lifestream.pipeline.check import check as step
+
+    with opened(store, computing) as context:
+        found = step(context, floor=floor, new_only=new_only)
+    if json:
+        show.as_json(found.to_dict())
+        show.notes(found.notes)
+    else:
+        show_check(found)
+    if found.drifted:
+        raise typer.Exit(3)
+
+
+def styled(verdict: str) -> Text:
+    return show.plain(verdict, _STYLES[verdict])
+
+
+def show_check(found: StoreCheck) -> None:
+    if not found.states:
+        show.line(f"There are no new rows to check against model {found.model}.", "bold")
+    else:
+        counted = f"{len(found.drifted):,} of {len(found.states):,} state(s)"
+        show.line(f"Against model {found.model}, {counted} drifted.", "bold")
+        order, new = list(_STYLES), set(found.new)
+        states = sorted(found.states.items(), key=lambda s: order.index(s[1].verdict))
+        rows = [
+            (
+                name,
+                styled(state.verdict),
+                state.rows,
+                state.score and round(state.score, 2),
+                state.perturbation and round(state.perturbation.angle, 1),
+                ""
+                if name in new or not found.checks[name]
+                else f"as in check {found.checks[name]}",
+            )
+            for name, state in states
+        ]
+        show.table(["State", "Verdict", "Rows", "Score", "Angle °", ""], rows)
+        show.line("A score above 1 is a drift. A refit would turn by about the angle.", "dim")
+        for name, state in states[: show.MOST_ROWS]:
+            if state.verdict in ("drift", "too_few_rows"):
+                show.line(f"{name}: {state.explanation}")
+            show.notes(f"{name}: {note}" for note in state.notes)
+        show.line(found.advice)
+    show.line(found.sensitivity, "dim")
+    show.notes(found.notes)

@@ -1,0 +1,39 @@
+"""`lifestream history`."""
+
+from __future__ import annotations
+
+from typing import Annotated
+
+from lifestream.cli import show
+from lifestream.cli.check import styled
+from lifestream.cli.options import JsonOption, StoreArgument, opened, option
+
+
+def history(
+    store: StoreArgument,
+    state: Annotated[str | None, option("NAME", "Only this state's verdicts.", None)] = None,
+    json: JsonOption = False,
+) -> None:
+    """List the verdicts of all checks so far, newest first."""
+    from lifestream.pipeline.history import history_rows
+
+    with opened(store) as context:
+        findings = history_rows(context, state)[::-1]
+    if json:
+        show.as_json({"findings": findings})
+    elif not findings:
+        show.line("Nothing has been checked." if state is None else f"{state!r} has no verdicts.")
+    else:
+        rows = [
+            (
+                *(row[name] for name in ("check", "time", "model", "state")),
+                styled(row["verdict"]),
+                row["rows"],
+                row["score"] and round(row["score"], 2),
+                row["moved"],
+                row["column"],
+            )
+            for row in findings
+        ]
+        headers = ["Check", "Time", "Model", "State", "Verdict", "Rows", "Score", "Moved", "Column"]
+        show.table(headers, rows)

@@ -1,0 +1,69 @@
+"""Which of a state's shards are judged together.
+
+One window over all of them would let a calm past dilute a late drift. One for each would leave
+small shards too noisy to show a slight one. So a window grows, also from check to check, until its
+noise no longer matters, and its newest shard is looked at alone as well.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from lifestream.monitor.floor import LEAST_FLOOR
+from lifestream.monitor.view import rows_needed
+from lifestream.pipeline import standing
+from lifestream.pipeline.check_model import Deployed
+from lifestream.pipeline.standing import Selection
+from lifestream_storage.catalogue import Catalogue
+
+
+@dataclass(frozen=True)
+class Window:
+    shards: tuple[int, ...]
+    recheck: bool = False
+    """It is the end of the window before, and counts only if it shows a drift that that did not."""
+
+
+def plan_windows(
+    catalogue: Catalogue, deployed: Deployed, unlearned: Selection, floor: float | None
+) -> dict[str, list[Window]]:
+    """For each state with rows to judge, its windows from the oldest."""
+    k = deployed.model.k
+    quiet = k * (k + 3) / 2 / LEAST_FLOOR  # where the expected noise falls to the least floor
+    least = rows_needed(k)
+    full = max(min(quiet, deployed.calibration.typical_rows), least)
+    plan = {}
+    for state, shards in unlearned.items():
+        record, begun = catalogue["windows"].get(state), []
+        if record and (record["model"], record["floor"]) == (deployed.number, floor):
+            checked, latest = set(record["checked"]), record["latest"]
+            if not (shards := [number for number in shards if number not in checked]):
+                continue
+            calm = set(record["drifted"]).isdisjoint(latest)
+            if calm and standing.count_rows(catalogue, state, latest) < full:
+                begun = latest
+        groups = list(_groups(catalogue, state, begun + shards, full))
+        windows = [Window(group) for group in groups if not set(group) <= set(begun)]
+        *before, newest = groups[-1]
+        if before and standing.count_rows(catalogue, state, [newest]) >= least:
+            windows.append(Window((newest,), recheck=True))
+        plan[state] = windows
+    return plan
+
+
+def _groups(
+    catalogue: Catalogue, state: str, shards: Sequence[int], full: float
+) -> Iterator[tuple[int, ...]]:
+    """Runs of at least `full` rows. Shards with targets and shards without never share one."""
+    records = {number: catalogue["shards"][str(number)] for number in shards}
+    groups: list[list[int]] = []
+    for labelled in True, False:
+        rows = full
+        for number in (n for n in shards if records[n]["labelled"] == labelled):
+            if rows >= full:
+                groups.append([])
+                rows = 0
+            groups[-1].append(number)
+            rows += records[number]["states"][state]
+    return map(tuple, sorted(groups, key=max))
