@@ -69,7 +69,7 @@ def transform(
         where = result.outputs[0] if len(result.outputs) == 1 else f"{len(result.outputs):,} files"
         dropped = f" Dropped {result.dropped:,} rows as not finite." if result.dropped else ""
         show.line(
-            f"Wrote {result.rows:,} rows of {result.columns:,} features to {where}, by model "
+            f"Wrote {result.rows:,} rows of {result.columns:,} feature(s) to {where}, by model "
             f"{result.model}.{dropped}"
         )
     show.notes(result.notes)

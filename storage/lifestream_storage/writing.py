@@ -184,7 +184,14 @@ def _tables(names: Sequence[str], batches: Iterator[Batch]) -> Iterator[pa.Table
             [*carried.column_names, *names],
         )
         schema = schema or table.schema
-        yield table if table.schema == schema else table.cast(schema)
+        try:
+            table = table if table.schema == schema else table.cast(schema)
+        except pa.ArrowException as error:
+            raise InputError(
+                f"A column that is passed through has another type in a later file "
+                f"({cause(error)}). Write each file to its own output, with {{name}} in its name."
+            ) from error
+        yield table
 
 
 def _write_parquet(path: Path, names: Sequence[str], batches: Iterator[Batch]) -> None:

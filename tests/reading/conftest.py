@@ -1,4 +1,8 @@
 import os
+import threading
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 import pytest
 
@@ -15,3 +19,43 @@ def csv_file(tmp_path):
         return path
 
     return save
+
+
+class Handler(SimpleHTTPRequestHandler):
+    """Python's own server, which knows neither ranges nor ETags unless `modern`."""
+
+    def log_message(self, *arguments):
+        pass
+
+    def end_headers(self):
+        path = Path(self.translate_path(self.path))
+        if self.server.modern and path.exists():
+            self.send_header("ETag", f'"{hash(path.read_bytes())}"')
+        super().end_headers()
+
+    def do_GET(self):
+        if not (self.server.modern and "Range" in self.headers):
+            return super().do_GET()
+        data = Path(self.translate_path(self.path)).read_bytes()
+        first, last = map(int, self.headers["Range"].removeprefix("bytes=").split("-"))
+        self.server.sent.append(last + 1 - first)
+        self.send_response(206)
+        self.send_header("Content-Range", f"bytes {first}-{last}/{len(data)}")
+        self.send_header("Content-Length", str(last + 1 - first))
+        self.end_headers()
+        self.wfile.write(data[first : last + 1])
+
+
+@pytest.fixture
+def server(tmp_path):
+    with ThreadingHTTPServer(("127.0.0.1", 0), partial(Handler, directory=tmp_path)) as server:
+        server.modern, server.sent = True, []
+        server.url = f"http://127.0.0.1:{server.server_port}"
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        yield server
+        server.shutdown()
+
+
+@pytest.fixture
+def in_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)

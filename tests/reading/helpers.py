@@ -1,6 +1,7 @@
 from types import SimpleNamespace
 
 import numpy as np
+import pandas as pd
 import pytest
 
 from lifestream_storage.batch import Labels
@@ -44,3 +45,10 @@ def refusal(source, **settings):
 def mentions(message, *parts):
     absent = [part for part in parts if part not in message]
     assert not absent, f"{absent} not in: {message}"
+
+
+def sites(names="pqr", rows=60, seed=0):
+    """Three features, of which the last has another mean at each site."""
+    values = np.random.default_rng(seed).normal(size=(len(names) * rows, 3))
+    values[:, 2] += np.repeat(range(len(names)), rows)
+    return pd.DataFrame(values, columns=list("abc")).assign(site=np.repeat(list(names), rows))

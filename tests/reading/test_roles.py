@@ -245,6 +245,21 @@ def test_features_only_ignores_other_roles_and_carries_columns(saved):
     mentions(table.notes, "'note'")
 
 
+def test_carried_quantities_are_numbers(csv_file):
+    path = csv_file("id;a;y\n007;1,5;\n008;2,5;3,5\n")
+    roles = {"features": ("a",), "target": ("y",), "target_type": "numeric"}
+    (batch,) = read(path, features_only=True, carry=("id", "a", "y"), **roles).batches
+    assert batch.carried.to_pydict() == {"id": ["007", "008"], "a": [1.5, 2.5], "y": [None, 3.5]}
+
+
+@pytest.mark.parametrize("features_only", [True, False])
+def test_a_wider_embedding_is_not_cut_to_fit(features_only):
+    wide = np.ones((1, 3))
+    for source, features in [(wide, ("x0", "x1")), ({"e": wide}, ("e_0", "e_1"))]:
+        message = refusal(source, features=features, features_only=features_only)
+        mentions(message, "3 values in each row", "2 features")
+
+
 def test_control_characters_in_a_name_do_not_reach_the_terminal():
     assert "\x1b" not in refusal({"a": [1], "\x1b[2J": ["x"]})
 

@@ -79,6 +79,12 @@ def test_columns_that_cannot_be_carried_are_refused(tmp_path, name, carried):
     assert not any(tmp_path.iterdir())
 
 
+def test_a_carried_column_whose_type_changes_is_refused(tmp_path):
+    batches = [Batch(X[:1], carried=pa.table({"id": [value]})) for value in (1, "one")]
+    with pytest.raises(InputError, match="another type"):
+        write_table(str(tmp_path / "o.parquet"), NAMES, batches)
+
+
 def test_other_data_is_never_replaced(tmp_path):
     zarr.create_group(tmp_path / "mine.zarr").create_array("features", data=X)
     (tmp_path / "notes.zarr").mkdir()

@@ -218,6 +218,14 @@ def _align(
             f"features ({names(wanted)}). Columns without names are matched by position, so "
             "give exactly those, in that order."
         )
+    fields = {column.field for column in found}
+    if not missing and (surplus := [c for c in extra if source.is_bare or c.field in fields]):
+        # Unlike a named column, these suggest another embedding, which must not be cut to fit.
+        raise InputError(
+            f"{source.label} has {len(found) + len(surplus):,} values in each row, and the store "
+            f"has {len(wanted):,} features. Check that it comes from the same source or model; "
+            f"the added ones are {names([column.name for column in surplus])}."
+        )
     added = [column.name for column in extra]
     if missing or (added and strict):
         problems, remedies = [], []

@@ -33,6 +33,7 @@ _FORMATS = {
 FORMAT_NAMES = ".parquet, .csv, .tsv, .csv.gz, .tsv.gz, .npy, .npz or .zarr"
 _UNFINISHED = (".tmp", ".temp", ".part", ".partial", ".inprogress")
 _WILDCARD = re.compile(r"[*?\[]")
+_IN_A_STORE = re.compile(r"[/\\]data[/\\][\w-]+[/\\][0-9a-f]{32}\.zarr$")
 
 
 def split_name(location: str) -> tuple[str, str | None]:
@@ -76,8 +77,8 @@ def expand(patterns: Sequence[str]) -> list[str]:
     Parameters
     ----------
     patterns
-        Folders are searched recursively for the known suffixes. Hidden and unfinished files are
-        taken only when named in full. A `.zarr` folder is one source.
+        Folders are searched recursively for the known suffixes. Hidden and unfinished files,
+        and a store's own arrays, are taken only when named in full. A `.zarr` is one source.
 
     Returns
     -------
@@ -96,7 +97,7 @@ def expand(patterns: Sequence[str]) -> list[str]:
         location = normalise(pattern)
         with reading(location):
             matches = _remote(location) if is_url(location) else _local(pattern, location)
-            locations = sorted(matches)
+            locations = sorted(m for m in matches if m == location or not _IN_A_STORE.search(m))
         if not locations:
             raise InputError(
                 f"No file matches {pattern}. Check the spelling; folders are searched for "

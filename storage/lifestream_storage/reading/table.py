@@ -100,6 +100,7 @@ class Table:
 
     def _resolve(self, roles: Roles, carry: Sequence[str], features_only: bool) -> None:
         catalogue = Catalogue(self._source, folder_values(self._location))
+        given = roles
         ignored: list[str] = []
         if features_only:
             named = roles.state_column, roles.time_column, roles.sequence_column
@@ -110,7 +111,12 @@ class Table:
         plan = make_plan(catalogue, roles, [*ignored, *carry], strict=not features_only)
         self._plan = plan
         self._features = Matrix(plan.features)
+        quantities = given.target if given.target_type == "numeric" else ()
+        numeric = {*plan.features}.union(*map(catalogue.find, quantities))
         self._carried = {name: _find_carried(name, catalogue) for name in carry}
+        # Cells of a text file pass through as text, so that 007 stays 007, unless they are known
+        # to be quantities.
+        self._parsed = numeric & {*self._carried.values()} if self._source.is_text else set()
         others = plan.state, plan.time, plan.sequence, *self._carried.values()
         used = [*plan.features, *plan.target, *others]
         self._fields = _stored(used)
@@ -279,8 +285,13 @@ class Table:
         if plan.sequence:
             sequence = _required_labels(block, plan.sequence, "sequence")
         if self._carried:
-            carried = pa.table({name: c.values(block) for name, c in self._carried.items()})
+            carried = pa.table({name: self._carry(block, c) for name, c in self._carried.items()})
         return Batch(features, state, target, time, sequence, carried), gaps
+
+    def _carry(self, block: Block, column: Column) -> pa.Array:
+        if column in self._parsed and column.field.constant is None:
+            return pa.array(Matrix([column]).read(block)[:, 0], from_pandas=True)
+        return column.values(block)
 
     def _refusal(self, tally: Tally, rest: Iterator[Block]) -> InputError:
         """Count a little further, so that one message shows the size of the problem."""
