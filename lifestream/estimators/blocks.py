@@ -26,7 +26,8 @@ def is_xarray(X: Any) -> bool:
 
 def from_xarray(X: Any) -> Any:
     """The array within. One that is still on disk becomes a Dask array."""
-    return X.data if X.chunks is not None or X.variable._in_memory else X.chunk("auto").data
+    values = X.variable
+    return (values if values.chunks is not None or values._in_memory else values.chunk("auto")).data
 
 
 def row_blocks(X: Any) -> Any:

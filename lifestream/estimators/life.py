@@ -119,8 +119,11 @@ class LIFE(TransformerMixin, BaseEstimator):
         for name in [name for name in vars(self) if name.endswith("_") or name in _LEARNED]:
             delattr(self, name)
         summaries, target_type = self._summarise(X, y, states, None, reset=True)
-        model = solve(StatesInMemory(summaries), settings)
-        self._summaries, self._target_type, self._solved = summaries, target_type, model
+        if sum(summary.moments.count for summary in summaries.values()) == 1:
+            raise DataError("LIFE compares states and needs at least two, but X has only 1 sample.")
+        self._solved: Model | None = solve(StatesInMemory(summaries), settings)
+        self._summaries: dict[str, Summary] = summaries
+        self._target_type = target_type
         for note in self.notes_:
             warnings.warn(note, LifestreamWarning, stacklevel=2)
         return self
@@ -134,8 +137,8 @@ class LIFE(TransformerMixin, BaseEstimator):
         first = not hasattr(self, "_summaries")
         known = None if first else self._target_type
         summaries, self._target_type = self._summarise(X, y, states, known, reset=first)
-        self._summaries: dict[str, Summary] = add({} if first else self._summaries, summaries)
-        self._solved: Model | None = None
+        self._summaries = add({} if first else self._summaries, summaries)
+        self._solved = None
         return self
 
     def transform(self, X: Any) -> Any:

@@ -47,7 +47,10 @@ def choose_rows(catalogue: Catalogue, settings: Settings, choice: Choice) -> Lea
     """Refuses, before anything is computed, a fit that cannot succeed."""
     rows, notes = standing.everything(catalogue), []
     if untagged := sum(not shard["states"] for shard in catalogue["shards"].values()):
-        advice = f"{untagged:,} shard(s) have no states; `lifestream hmm tag` can assign them."
+        advice = (
+            f"{untagged:,} shard(s) have no states. `lifestream hmm fit STORE --column C` and then "
+            "`lifestream hmm tag STORE` can assign them."
+        )
         if not rows:
             raise DataError(f"LIFE compares states, but {advice}")
         notes.append(f"Left out: {advice}")
