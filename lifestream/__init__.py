@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from lifestream.core.errors import DataError, LifestreamWarning
+    from lifestream.estimators.evaluation import evaluate
     from lifestream.estimators.hmm import NonparametricHMM
     from lifestream.estimators.life import LIFE
     from lifestream.store import Store
@@ -19,6 +20,7 @@ __all__ = [
     "NonparametricHMM",
     "Store",
     "StoreError",
+    "evaluate",
 ]
 
 # Imported on first use, so that the command line starts without scikit-learn or Dask.
@@ -31,6 +33,7 @@ _HOMES = {
     "NonparametricHMM": "lifestream.estimators.hmm",
     "Store": "lifestream.store",
     "StoreError": "lifestream_storage.errors",
+    "evaluate": "lifestream.estimators.evaluation",
 }
 
 

@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING, Concatenate, Literal, ParamSpec, Self, TypeVar
 from lifestream.pipeline import (
     check,
     estimate,
+    evaluate,
+    explain,
     fit,
     history,
     ingest,
@@ -86,6 +88,8 @@ class Store:
     update = _step(moments.update)
     estimate = _step(estimate.estimate)
     fit = _step(fit.fit)
+    evaluate = _step(evaluate.evaluate)
+    explain = _step(explain.explain)
     transform = _step(transform.transform)
     status = _step(status.status)
 

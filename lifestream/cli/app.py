@@ -7,7 +7,21 @@ from typing import Annotated
 
 import typer
 
-from lifestream.cli import check, fit, history, hmm, ingest, models, show, status, transform
+from lifestream.cli import (
+    check,
+    demo,
+    evaluate,
+    explain,
+    fit,
+    history,
+    hmm,
+    ingest,
+    models,
+    run,
+    show,
+    status,
+    transform,
+)
 from lifestream.core.errors import DataError
 from lifestream_storage.errors import DamagedStoreError, InputError, StoreError
 
@@ -25,8 +39,13 @@ _learn = app.command(rich_help_panel="Learn features")
 _monitor = app.command(rich_help_panel="Monitor")
 _maintain = app.command(rich_help_panel="Look after a store")
 
+_start(demo.demo)
+_start(run.run)
+
 _learn(ingest.ingest)
 _learn(fit.fit)
+_learn(evaluate.evaluate)
+_learn(explain.explain)
 _learn(transform.transform)
 
 _monitor(check.check)

@@ -21,6 +21,7 @@ from lifestream.core.solver import solve
 from lifestream.core.states import StatesInMemory, Summary, add
 from lifestream.core.tags import TargetType, as_text, encode, encode_target, infer_target_type
 from lifestream.estimators import blocks
+from lifestream.evaluation import Explanation, explain_model
 from lifestream.monitor import Calibration, Check, Sensitivity, calibrate, check_states, sensitivity
 
 
@@ -202,6 +203,11 @@ class LIFE(TransformerMixin, BaseEstimator):
         `rows` is the size of the state to be checked; by default, that of a learning state.
         """
         return sensitivity(self._model, self._calibration, rows, floor)
+
+    def explain(self, directions: int = 10) -> Explanation:
+        """Which states and input columns are behind each of the most dependent `directions`."""
+        model, columns = self._model, _check_feature_names_in(self, None)
+        return explain_model(model, StatesInMemory(self._summaries), columns, directions)
 
     def get_feature_names_out(self, input_features: Any = None) -> Any:
         """`life0`, `life1`…, or the input's names if `output="columns"`."""

@@ -47,6 +47,7 @@ def regrouped(catalogue: Catalogue, rows: Mapping[str, Sequence[int]], reason: s
         {"models": marked},
         {"calibrations": {key: None for key in marked if key in catalogue["calibrations"]}},
         {"tallies": dict.fromkeys(catalogue["tallies"])},
+        {"evaluations": dict.fromkeys(catalogue["evaluations"])},
         {"settings": {"basis": None}} if old_basis else {},
         standing.release(catalogue, rows),
     )

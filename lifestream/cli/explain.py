@@ -1,0 +1,53 @@
+"""`lifestream explain`."""
+
+from __future__ import annotations
+
+from typing import Annotated
+
+from lifestream.cli import show
+from lifestream.cli.options import (
+    Computing,
+    JsonOption,
+    ModelOption,
+    StoreArgument,
+    grouped,
+    opened,
+    option,
+)
+
+
+@grouped
+def explain(
+    store: StoreArgument,
+    computing: Computing,
+    directions: Annotated[
+        int, option("N", "How many directions to explain, from the most dependent down.", None)
+    ] = 10,
+    model: ModelOption = None,
+    json: JsonOption = False,
+) -> None:
+    """Show which states and which input columns are behind each state-dependent direction."""
+    from lifestream.evaluation.explanation import leaders
+    from lifestream.pipeline.explain import explain as step
+
+    with opened(store, computing) as context:
+        found = step(context, directions, model=model)
+    if json:
+        show.as_json(found.to_dict())
+    elif not found.directions:
+        show.line(found)
+    else:
+        show.line(f"States that differ most: {leaders(found.states)}.", "bold")
+        show.line(f"Columns that move most: {leaders(found.columns)}.", "bold")
+        rows = [
+            (
+                d.number,
+                float(f"{d.dependence:.3g}"),
+                f"{d.of_means:>4.0%}",
+                leaders(d.states),
+                leaders(d.columns),
+                "kept" * d.kept,
+            )
+            for d in found.directions
+        ]
+        show.table(["Direction", "Nats", "In means", "States", "Columns", ""], rows, most=None)

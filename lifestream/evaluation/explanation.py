@@ -1,0 +1,155 @@
+"""Which states and which input columns lie behind each dependent direction."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import islice
+from typing import Any
+
+import numpy as np
+
+from lifestream.core.arrays import Array
+from lifestream.core.errors import DataError
+from lifestream.core.model import Model
+from lifestream.core.states import States, Summary
+from lifestream.monitor.perturbation import state_term
+
+MOST_COLUMNS = 20
+_NAMED = 3
+
+
+@dataclass(frozen=True)
+class Direction:
+    """One state-dependent direction. Shares are listed largest first.
+
+    Attributes
+    ----------
+    number : int
+        Its place in the spectrum, counted from 1 at the least dependent.
+    kept : bool
+    dependence : float
+        In nats.
+    of_means : float
+        The share of that which is due to shifted means. The rest is due to covariances.
+    states : dict
+        Each state's share of the dependence.
+    columns : dict
+        The 20 columns that move most, each with its share of the movement, measured in the
+        columns' own standard deviations.
+    """
+
+    number: int
+    kept: bool
+    dependence: float
+    of_means: float
+    states: dict[str, float] = field(repr=False)
+    columns: dict[str, float] = field(repr=False)
+
+    def __str__(self) -> str:
+        kind = "mean" if self.of_means >= 0.5 else "covariance"
+        return (
+            f"Direction {self.number} ({self.dependence:.3g} nats, mostly {kind}): "
+            f"states {leaders(self.states)}; columns {leaders(self.columns)}."
+        )
+
+
+@dataclass(frozen=True)
+class Explanation:
+    """Where a model's state dependence comes from. `str` gives it as text.
+
+    Attributes
+    ----------
+    directions : tuple of Direction
+        Most dependent first. Empty if all are kept and within sampling noise.
+    states, columns : dict
+        As for one direction, over all that are discarded or above the noise floor.
+    """
+
+    directions: tuple[Direction, ...]
+    states: dict[str, float] = field(repr=False)
+    columns: dict[str, float] = field(repr=False)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain values for JSON."""
+        return vars(self) | {"directions": [dict(vars(d)) for d in self.directions]}
+
+    def __str__(self) -> str:
+        lines = map(str, self.directions)
+        return "\n".join(lines) or "No direction depends on the state beyond sampling noise."
+
+
+def leaders(shares: dict[str, float]) -> str:
+    """The largest few shares, as text."""
+    least = max(shares.values(), default=0) / 10
+    named = islice(((n, share) for n, share in shares.items() if share >= least), _NAMED)
+    return ", ".join(f"{name!r} {share:.{int(share < 0.02)}%}" for name, share in named)
+
+
+def explain_model(
+    model: Model, states: States, columns: Sequence[str], directions: int = 10
+) -> Explanation:
+    """Attribute the `directions` most dependent directions, in one pass over the states."""
+    if model.settings.method == "paper":
+        raise DataError("The paper's method has no directions in the data to explain.")
+    if not (isinstance(directions, int | np.integer) and directions >= 1):
+        raise DataError(f"directions must be a whole number from 1, not {directions!r}.")
+    dependent = np.arange(min(model.k, model.independent), model.pool.rank)[::-1]
+    if not len(dependent):
+        return Explanation((), {}, {})
+    parts = states.total(partial(_parts, model, dependent))
+    priors = dict(zip(model.states, model.priors, strict=True))
+    names = sorted(parts)
+    whole, of_means = np.stack([priors[name] * parts[name] for name in names], axis=1)
+    dependence = whole.sum(axis=0)
+    moves = _moves(model, dependent)
+    return Explanation(
+        tuple(
+            Direction(
+                number=int(dependent[i]) + 1,
+                kept=bool(dependent[i] < model.k),
+                dependence=float(dependence[i]),
+                of_means=float(min(of_means[:, i].sum() / (dependence[i] or 1), 1)),
+                states=_shares(names, whole[:, i]),
+                columns=_shares(columns, moves[:, i], MOST_COLUMNS),
+            )
+            for i in range(min(directions, len(dependent)))
+        ),
+        _shares(names, whole.sum(axis=1)),
+        _shares(columns, moves / moves.sum(axis=0) @ dependence, MOST_COLUMNS),
+    )
+
+
+def _parts(model: Model, chosen: np.ndarray, name: str, summary: Summary) -> dict[str, Array]:
+    """Along each direction, the state's divergence from the pool, and the part due to its mean."""
+    term = state_term(model, summary.moments)
+    if term is None:
+        raise DataError(f"The rows of {name!r} are no longer those that were learned. Fit again.")
+    state, V = model.pool.standardise(summary.moments), model.eigenvectors[:, chosen]
+    values, vectors = np.linalg.eigh(state.H)
+    scaled = vectors @ (vectors.T @ state.G / np.sqrt(values)[:, None])
+    of_means = np.sum((V.T @ state.G) ** 2 + (V.T @ scaled) ** 2, axis=1)
+    return {name: np.stack([(term.diagonal()[chosen] - 1).clip(0), of_means]) / 2}
+
+
+def _moves(model: Model, chosen: np.ndarray) -> Array:
+    """(columns, directions): the square of how far each column moves, in its own deviations.
+
+    A direction's weights would mislead: they also hold the columns that cancel its noise. How the
+    columns move with it does not (Haufe et al., 2014).
+    """
+    pool = model.pool
+    pattern = model.to_columns(pool.colouring @ model.eigenvectors[:, chosen])
+    variance = pool.covariance.diagonal().copy()
+    if model.prefilter is None:
+        variance[list(model.null.constant)] = 0
+    else:
+        variance = np.sum(model.prefilter @ pool.covariance * model.prefilter, axis=1)
+    return pattern**2 / np.where(variance > 0, variance, np.inf)[:, None]
+
+
+def _shares(names: Sequence[str], sizes: Array, most: int | None = None) -> dict[str, float]:
+    total = sizes.sum() or 1.0
+    order = np.argsort(-sizes, kind="stable")[:most]
+    return {str(names[i]): float(sizes[i] / total) for i in order}

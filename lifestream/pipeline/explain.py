@@ -1,0 +1,49 @@
+"""The explain step."""
+
+from __future__ import annotations
+
+from lifestream.core.errors import DataError
+from lifestream.evaluation.explanation import Explanation, explain_model
+from lifestream.pipeline import standing
+from lifestream.pipeline.basis import model_basis
+from lifestream.pipeline.context import Context
+from lifestream.pipeline.models import load_model, resolve_number
+from lifestream.pipeline.moments import gather
+from lifestream.pipeline.schema import columns_of
+from lifestream.pipeline.stored import StoredStates
+from lifestream_storage.catalogue import Catalogue
+
+
+def explain(context: Context, directions: int = 10, *, model: int | None = None) -> Explanation:
+    """Which states and which input columns are behind the state-dependent directions.
+
+    Parameters
+    ----------
+    directions
+        How many to explain one by one, from the most dependent down.
+    model
+        A model version. By default, the current one.
+
+    Returns
+    -------
+    lifestream.evaluation.Explanation
+    """
+
+    def attempt() -> Explanation:
+        catalogue = context.repository.read()
+        number = resolve_number(catalogue, model)
+        states = learning_states(context, catalogue, number)
+        fitted = load_model(context.repository, catalogue, number)
+        return explain_model(fitted, states, columns_of(catalogue), directions)
+
+    return context.repository.retrying(attempt)
+
+
+def learning_states(context: Context, catalogue: Catalogue, number: int) -> StoredStates:
+    """The states that a model learned from, as they were then."""
+    if stale := catalogue["models"][str(number)]["stale"]:
+        raise DataError(
+            f"Model {number} learned from {stale[0]}, so its rows are no longer here. Fit again."
+        )
+    rows = standing.learned(catalogue, number)
+    return gather(context, catalogue, rows, model_basis(catalogue, number))

@@ -1,0 +1,75 @@
+import numpy as np
+import pandas as pd
+import pytest
+
+from lifestream import LIFE, evaluate
+from lifestream.datasets import make_planted, make_unit_test
+
+pytestmark = pytest.mark.filterwarnings("ignore::lifestream.LifestreamWarning")
+
+
+def advise(problem):
+    life = LIFE(conditional=problem.y is not None)
+    return evaluate(life, problem.X, problem.y, states=problem.states)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_shortcuts_that_fail_in_new_states_are_dropped(seed):
+    found = advise(make_unit_test("3s", n_states=10, rows=600, seed=seed))
+    assert found.recommended_k == 5
+    assert found.conclusion.startswith("Keep 5 of the 10 directions.")
+    assert found.life.worst[4] > 0.95 > 0.7 > found.raw.worst[0]
+
+
+def test_a_gain_is_called_sure_only_when_enough_states_show_it():
+    few = advise(make_unit_test("3s", n_states=8, rows=600, seed=0))
+    assert (few.verdict, "could be chance" in few.conclusion) == ("stable", True)
+    many = advise(make_unit_test("3s'", n_states=4, rows=2000, seed=0))
+    assert many.verdict == "helps"
+
+
+def test_dependent_features_that_help_everywhere_are_kept_with_a_caveat():
+    found = advise(make_planted(n_states=5, rows=800, supervised=True, seed=0))
+    assert (found.verdict, found.recommended_k) == ("keep_everything", None)
+    assert "k = 5 hides the state" in found.conclusion
+
+
+@pytest.mark.parametrize(("n_states", "rows"), [(3, 60), (6, 200), (40, 30)])
+def test_noise_alone_recommends_nothing(n_states, rows):
+    states, lucky = np.repeat(range(n_states), rows), 0
+    for seed in range(8):
+        rng = np.random.default_rng(seed)
+        y = rng.integers(0, 2, len(states))
+        X = rng.normal(size=(len(y), 8)) + 0.05 * y[:, None]
+        found = evaluate(LIFE(conditional=True), X, y, states=states, folds=4)
+        assert found.verdict == "keep_everything"
+        lucky += found.life.mean.max() > found.raw.mean[0] + 0.005
+    assert lucky >= 2  # so taking the best k would have been wrong
+
+
+def test_without_a_target_it_finds_the_k_that_hides_the_state():
+    found = advise(make_planted(n_stable=4, n_shifting=3, n_states=6, rows=800, seed=0))
+    assert (found.verdict, found.recommended_k, found.metric) == ("stable", 4, None)
+    assert found.to_dict()["methods"]["raw"][0]["mean"] is None
+
+
+def test_two_states_are_scored_but_decide_nothing():
+    found = advise(make_planted(n_states=2, rows=500, supervised=True, seed=0))
+    assert (found.verdict, found.recommended_k) == ("undecided", None)
+    assert "third state" in found.conclusion
+    assert found.raw.mean[0] > 0.8
+
+
+def test_a_simpler_method_that_wins_is_named():
+    rng, states = np.random.default_rng(0), np.repeat(range(12), 200)
+    y = rng.integers(0, 2, len(states))
+    X = rng.normal(size=(len(y), 3)) + y[:, None] + 2 * rng.normal(size=(12, 3))[states]
+    found = evaluate(LIFE(conditional=True), X, y, states=states)
+    assert "each state centred" in found.conclusion
+
+
+@pytest.mark.parametrize("life", [LIFE(conditional=True), LIFE(), LIFE(conditional=True, rank=64)])
+def test_on_the_gas_data_it_keeps_everything(shared_data, life):
+    gas = pd.read_parquet(shared_data / "gas")
+    found = evaluate(life, gas.drop(columns=["batch", "gas"]), gas["gas"], states=gas["batch"])
+    assert found.conclusion.startswith("Keep everything.")
