@@ -1,0 +1,95 @@
+"""Flows that are started by hand: each step alone, and `run` for the whole job.
+
+Their parameters are plain JSON. `options`, `ingest`, `fit` and `compute` take dictionaries with
+the keys of a config file's tables.
+"""
+
+import json
+from contextvars import ContextVar
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from prefect import flow
+
+from lifestream.pipeline import standing
+from lifestream.pipeline.check import StoreCheck
+from lifestream.pipeline.ingest import Ingested
+from lifestream.pipeline.models import StoredModel
+from lifestream.pipeline.progress import Progress, no_progress
+from lifestream.service.options import ComputeOptions, FitOptions, IngestOptions
+from lifestream_flows import tasks
+
+progress: ContextVar[Progress] = ContextVar("progress", default=no_progress)
+"""Set by a caller that has a terminal."""
+
+_INGEST, _FIT, _COMPUTE = IngestOptions(), FitOptions(), ComputeOptions()
+
+
+@dataclass(frozen=True)
+class Run:
+    """What `run` did: an ingest, and then a fit or a check."""
+
+    ingested: Ingested
+    result: StoredModel | StoreCheck
+
+    def to_dict(self) -> dict[str, Any]:
+        step = "fit" if isinstance(self.result, StoredModel) else "check"
+        return self.result.to_dict() | {"step": step, "ingested": self.ingested.to_dict()}
+
+
+@flow(name="lifestream-ingest", persist_result=False)
+def ingest(
+    store: str,
+    files: list[str],
+    options: IngestOptions = _INGEST,
+    compute: ComputeOptions = _COMPUTE,
+) -> Ingested:
+    """Add files, folders, globs or URLs to a store."""
+    with compute.opened(store, progress.get()) as context:
+        return tasks.ingest(context, files, **options.model_dump())
+
+
+@flow(name="lifestream-moments", persist_result=False)
+def moments(store: str, compute: ComputeOptions = _COMPUTE) -> int:
+    """Bring a store's moments up to date. Gives the number of rows that were new."""
+    with compute.opened(store, progress.get()) as context:
+        return tasks.moments(context)
+
+
+@flow(name="lifestream-fit", persist_result=False)
+def fit(store: str, options: FitOptions = _FIT, compute: ComputeOptions = _COMPUTE) -> StoredModel:
+    """Fit a new model version."""
+    with compute.opened(store, progress.get()) as context:
+        return tasks.fit(context, **options.model_dump())
+
+
+@flow(name="lifestream-check", persist_result=False)
+def check(store: str, compute: ComputeOptions = _COMPUTE) -> StoreCheck:
+    """Give a verdict on the rows that await one."""
+    with compute.opened(store, progress.get()) as context:
+        return tasks.check(context)
+
+
+@flow(name="lifestream-run", persist_result=False)
+def run(
+    store: str,
+    files: list[str],
+    ingest: IngestOptions = _INGEST,
+    fit: FitOptions = _FIT,
+    compute: ComputeOptions = _COMPUTE,
+    listing: str | None = None,
+) -> Run:
+    """Ingest, update the moments, and then fit if the store has no model, or else check.
+
+    `listing` is a local JSON file with a list of further files, for when there are too many for
+    Prefect's limit on the size of parameters.
+    """
+    if listing:
+        files = [*files, *json.loads(Path(listing).read_bytes())]
+    with compute.opened(store, progress.get()) as context:
+        ingested = tasks.ingest(context, files, **ingest.model_dump())
+        tasks.moments(context)
+        if standing.current_model(context.repository.read()):
+            return Run(ingested, tasks.check(context))
+        return Run(ingested, tasks.fit(context, **fit.model_dump()))

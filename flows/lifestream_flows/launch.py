@@ -1,0 +1,68 @@
+"""Starting `run` for someone at a terminal, who wants its result and none of Prefect's log."""
+
+from __future__ import annotations
+
+import json
+import logging
+import signal
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from prefect.logging.handlers import PrefectConsoleHandler
+from prefect.settings import temporary_settings
+
+from lifestream.pipeline.progress import Progress
+from lifestream.service.options import ComputeOptions, FitOptions, IngestOptions
+from lifestream_flows import batch
+from lifestream_flows.server import require_server
+
+_MOST_LISTED_BYTES = 64 << 10
+"""Well under Prefect's 512 KiB, and as much as its pages show usefully."""
+
+
+def launch(
+    store: str,
+    files: Sequence[str],
+    ingest: IngestOptions,
+    fit: FitOptions,
+    compute: ComputeOptions,
+    progress: Progress,
+) -> batch.Run:
+    """Run the flow on the configured Prefect server, or else on a temporary one."""
+    replace_console(logging.NullHandler())
+    token = batch.progress.set(progress)
+    settings = {"server.ephemeral.enabled": True, "server.logging_level": "CRITICAL"}
+    try:
+        with (
+            exiting_on_sigterm(),
+            temporary_settings(settings),
+            TemporaryDirectory(prefix="lifestream-") as folder,
+        ):
+            with progress("Starting Prefect", None):
+                require_server()
+            if len(listed := json.dumps(list(files))) <= _MOST_LISTED_BYTES:
+                return batch.run(store, list(files), ingest, fit, compute)
+            (listing := Path(folder, "files.json")).write_text(listed)
+            return batch.run(store, [], ingest, fit, compute, str(listing))
+    finally:
+        batch.progress.reset(token)
+
+
+def replace_console(handler: logging.Handler) -> None:
+    """For good, as Prefect logs until the process exits. The server still gets each run's log."""
+    root = logging.getLogger()
+    root.handlers = [h for h in root.handlers if not isinstance(h, PrefectConsoleHandler)]
+    root.addHandler(handler)
+
+
+@contextmanager
+def exiting_on_sigterm() -> Iterator[None]:
+    """Python's default is to die at once, which would leave a server of ours running."""
+    before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before)

@@ -1,0 +1,47 @@
+"""One Prefect task for each step. Dask does the fine-grained work inside them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from concurrent.futures import CancelledError
+from typing import Any, ParamSpec, TypeVar
+
+from prefect import Task, task
+from prefect.cache_policies import NO_CACHE
+from prefect.states import State
+
+from lifestream.pipeline.check import check as check_step
+from lifestream.pipeline.fit import fit as fit_step
+from lifestream.pipeline.ingest import ingest as ingest_step
+from lifestream.pipeline.moments import update
+from lifestream_storage.errors import DamagedStoreError, StoreError
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_RETRY_SECONDS = [2.0, 10.0]
+
+
+def _may_pass(_task: Any, _run: Any, state: State[Any]) -> bool:
+    """A store, a network or a cluster can recover. Bad input and damage do not."""
+    error = state.data
+    passing = isinstance(error, StoreError | OSError | CancelledError)
+    return passing and not isinstance(error, DamagedStoreError)
+
+
+def step(name: str, function: Callable[P, T]) -> Task[P, T]:
+    """The store alone knows what is done already, so Prefect caches and keeps no result."""
+    return task(
+        name=name,
+        retries=len(_RETRY_SECONDS),
+        retry_delay_seconds=_RETRY_SECONDS,
+        retry_condition_fn=_may_pass,
+        cache_policy=NO_CACHE,
+        persist_result=False,
+    )(function)
+
+
+ingest = step("ingest", ingest_step)
+moments = step("moments", update)
+fit = step("fit", fit_step)
+check = step("check", check_step)

@@ -1,0 +1,81 @@
+"""`lifestream run`."""
+
+from __future__ import annotations
+
+from dataclasses import asdict
+from typing import TYPE_CHECKING
+
+import typer
+
+from lifestream.cli import show
+from lifestream.cli.check import show_check
+from lifestream.cli.fit import Fitting, show_model
+from lifestream.cli.ingest import Columns, Parsing, Storing, show_ingested
+from lifestream.cli.options import Computing, FilesArgument, JsonOption, StoreArgument, grouped
+
+if TYPE_CHECKING:
+    from lifestream_flows.batch import Run
+
+
+@grouped
+def run(
+    store: StoreArgument,
+    files: FilesArgument,
+    columns: Columns,
+    parsing: Parsing,
+    storing: Storing,
+    fitting: Fitting,
+    computing: Computing,
+    json: JsonOption = False,
+) -> None:
+    """Ingest files, then fit if the store has no model, or else check them.
+
+    This is a Prefect flow. It reports to the server in PREFECT_API_URL, or else to a temporary
+    one. The exit status is 3 if a state drifted.
+    """
+    from lifestream.pipeline.clusters import describe
+    from lifestream.pipeline.models import StoredModel
+    from lifestream.service.options import ComputeOptions, FitOptions, IngestOptions, from_arguments
+    from lifestream.service.preflight import preflight
+    from lifestream_storage.reading import expand
+    from lifestream_storage.repository import Repository
+
+    reading = columns.arguments() | asdict(parsing) | storing.arguments()
+    ingest = from_arguments(IngestOptions, reading)
+    fit = from_arguments(FitOptions, fitting.arguments())
+    cluster = describe(computing.scheduler).model_dump() if computing.scheduler else {}
+    compute = from_arguments(ComputeOptions, asdict(computing) | cluster)
+    # These refuse a URL with a secret in it, which must not become a parameter of the flow.
+    repository, sources = Repository(store), expand(files)
+    preflight(repository, sources, ingest, fit)
+
+    from lifestream_flows.launch import launch
+
+    done = launch(repository.location, sources, ingest, fit, compute, show.progress)
+    result = done.result
+    if json:
+        show.as_json(done.to_dict())
+        show.notes([*(note for file in done.ingested.files for note in file.notes), *result.notes])
+    else:
+        show_run(done)
+    if isinstance(result, StoredModel):
+        return
+    if fit != FitOptions():
+        show.notes(
+            ["The store has a model, so the fit options went unused. `fit` makes a new one."]
+        )
+    if result.drifted:
+        raise typer.Exit(3)
+
+
+def show_run(done: Run) -> None:
+    from lifestream.pipeline.models import StoredModel
+
+    show_ingested(done.ingested)
+    show.notes(note for file in done.ingested.files for note in file.notes)
+    show.line("")
+    if isinstance(done.result, StoredModel):
+        show_model(done.result)
+        show.notes(done.result.notes)
+    else:
+        show_check(done.result)
