@@ -7,6 +7,7 @@ import shutil
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from mmap import mmap
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
@@ -60,7 +61,7 @@ def open_backend(location: str) -> Backend:
     return LocalBackend(location)
 
 
-def write_file(location: str, data: bytes) -> None:
+def write_file(location: str, data: bytes | mmap) -> None:
     """Write one small output, at a path or a URL. It appears whole or not at all."""
     if is_url(location):
         folder, _, name = location.rpartition("/")
@@ -157,7 +158,8 @@ class LocalBackend:
 
 
 def _write_synced(path: Path, parts: Any) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
+    with suppress(FileExistsError):  # raised if a clean-up removes the folder at that moment
+        path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("wb") as file:
         file.writelines(parts)
         file.flush()

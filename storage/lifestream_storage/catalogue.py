@@ -20,6 +20,8 @@ class Catalogue:
 
     version: int = 0
     tables: Mapping[str, Mapping[str, Record]] = field(default_factory=dict)
+    id: str = ""
+    """That of the commit, if this is what the log holds and not only a plan."""
 
     def __getitem__(self, table: str) -> Mapping[str, Record]:
         return self.tables.get(table, {})

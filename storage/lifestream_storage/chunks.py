@@ -7,8 +7,9 @@ does not sync its writes, and its copies take longer than the matrix product tha
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from google_crc32c import extend
@@ -17,6 +18,9 @@ from numpy.typing import NDArray
 
 from lifestream_storage.backend import Backend
 from lifestream_storage.errors import DamagedStoreError
+
+Damaged: TypeAlias = Callable[[str, str], DamagedStoreError]
+"""Makes the error for a file and its problem."""
 
 CHUNK_BYTES = 8 << 20
 _EPOCH = {"units": "nanoseconds since 1970-01-01", "calendar": "proleptic_gregorian"}
@@ -78,9 +82,9 @@ def write_chunk(backend: Backend, key: str, pieces: list[NDArray[Any]], padding:
 class StoredArray:
     """Reads check every chunk, and never give fill values."""
 
-    def __init__(self, backend: Backend, path: str, layout: Layout) -> None:
+    def __init__(self, backend: Backend, path: str, layout: Layout, damaged: Damaged) -> None:
         self.layout = layout
-        self._backend, self._path = backend, path
+        self._backend, self._path, self._damaged = backend, path, damaged
         self._cached: tuple[int, NDArray[Any]] | None = None
 
     def __len__(self) -> int:
@@ -121,11 +125,11 @@ class StoredArray:
                 body, trailer = _bytes(into), bytearray(4)
                 size = self._backend.read_into(key, memoryview(body), memoryview(trailer))
                 if size != len(body) + 4:
-                    raise DamagedStoreError(key, f"has {size} bytes, not {len(body) + 4}")
+                    raise self._damaged(key, f"has {size} bytes, not {len(body) + 4}")
         except FileNotFoundError:
-            raise DamagedStoreError(key, "is missing") from None
+            raise self._damaged(key, "is missing") from None
         if crc32c(body).to_bytes(4, "little") != trailer:
-            raise DamagedStoreError(key, "does not match its checksum")
+            raise self._damaged(key, "does not match its checksum")
         if text:
             from numcodecs import VLenUTF8
 

@@ -12,13 +12,17 @@ class StoreError(Exception):
 class DamagedStoreError(StoreError):
     """A committed file is missing, or is not what was written."""
 
-    def __init__(self, key: str, problem: str) -> None:
-        super().__init__(key, problem)
+    def __init__(self, key: str, problem: str, owner: str = "", remedy: str = "") -> None:
+        super().__init__(key, problem, owner, remedy)
         self.key = key
         self.problem = problem
+        self.owner = owner
+        """Whose file it is, such as "shard 3 (march.csv)"."""
+        self.remedy = remedy
 
     def __str__(self) -> str:
-        return f"The store is damaged: {self.key} {self.problem}."
+        owner = f", of {self.owner}," if self.owner else ""
+        return f"The store is damaged: {self.key}{owner} {self.problem}. {self.remedy}".strip()
 
 
 class ConflictError(StoreError):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import asdict
@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lifestream_storage.backend import Backend
-from lifestream_storage.chunks import CHUNK_BYTES, Layout, StoredArray, write_chunk
+from lifestream_storage.chunks import CHUNK_BYTES, Damaged, Layout, StoredArray, write_chunk
 from lifestream_storage.errors import DamagedStoreError, StoreError
 from lifestream_storage.seal import encode, seal, unseal
 
@@ -24,14 +24,17 @@ _EVEN_CHUNKS = 4
 
 
 class Folder:
-    def __init__(self, backend: Backend, path: str) -> None:
+    def __init__(self, backend: Backend, path: str, damaged: Damaged = DamagedStoreError) -> None:
         self.path = path
         self._backend = backend
         key = f"{path}/zarr.json"
-        manifest = unseal(key, self._read(key), "attributes", "lifestream")
+        try:
+            manifest = unseal(key, self._read(key), "attributes", "lifestream")
+        except DamagedStoreError as error:
+            raise damaged(key, error.problem) from None
         self.values: dict[str, Any] = manifest["values"]
         self.arrays = {
-            name: StoredArray(backend, f"{path}/{name}", Layout(**layout))
+            name: StoredArray(backend, f"{path}/{name}", Layout(**layout), damaged)
             for name, layout in manifest["arrays"].items()
         }
 
@@ -39,8 +42,11 @@ class Folder:
         """A whole array."""
         return self.arrays[name].read()
 
-    def damage(self) -> Iterator[DamagedStoreError]:
-        """Read every byte, the metadata that only other Zarr readers use included."""
+    def damage(self, skip: Collection[str] = ()) -> Iterator[DamagedStoreError]:
+        """Read every byte, the metadata that only other Zarr readers use included.
+
+        The chunks of the arrays in `skip` are left out.
+        """
         layouts = {name: array.layout for name, array in self.arrays.items()}
         for name, document in _documents(layouts, self.values).items():
             key = f"{self.path}/{name}"
@@ -49,7 +55,7 @@ class Folder:
                     yield DamagedStoreError(key, "is not what was written")
             except DamagedStoreError as error:
                 yield error
-        for array in self.arrays.values():
+        for array in (array for name, array in self.arrays.items() if name not in skip):
             for start in range(0, len(array), array.layout.chunk_rows):
                 try:
                     array.read(start, start + array.layout.chunk_rows)

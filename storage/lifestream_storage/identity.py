@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -11,19 +13,25 @@ from lifestream_storage.batch import Batch, Labels
 
 
 class Identity:
-    """`content` covers what was measured, and `tags` what was said about it."""
+    """`content` covers what was measured, and `tags` what was said about it.
 
-    def __init__(self) -> None:
-        self._parts = {
-            part: xxh3_128() for part in ("features", "time", "sequence", "state", "target")
-        }
+    Features are hashed in the order of their names, so that two stores agree on a file's identity
+    however each orders its columns.
+    """
+
+    def __init__(self, features: Sequence[str]) -> None:
+        order = sorted(range(len(features)), key=lambda i: _natural(features[i]))
+        self._order = None if order == sorted(order) else np.array(order)
+        self._parts: dict[str, xxh3_128] = {}
 
     def add(self, batch: Batch) -> None:
-        for part, digest in self._parts.items():
-            if (column := getattr(batch, part)) is not None:
-                digest.update(
-                    np.ascontiguousarray(_numbers(column)).reshape(-1).view(np.uint8).data
-                )
+        for part in ("features", "time", "sequence", "state", "target"):
+            if (column := getattr(batch, part)) is None:
+                continue
+            if part == "features" and self._order is not None:
+                column = column.take(self._order, axis=1, mode="clip")
+            values = np.ascontiguousarray(_numbers(column)).reshape(-1).view(np.uint8)
+            self._parts.setdefault(part, xxh3_128()).update(values.data)
 
     @property
     def content(self) -> str:
@@ -34,7 +42,24 @@ class Identity:
         return self._joined("state", "target")
 
     def _joined(self, *parts: str) -> str:
-        return xxh3_128(b"".join(self._parts[part].digest() for part in parts)).hexdigest()
+        return "/".join(self._parts[p].hexdigest() if p in self._parts else "" for p in parts)
+
+
+def same_rows(first: str, second: str) -> bool:
+    """Whether two contents are of one file, which may have been read without its times."""
+    parts = zip(first.split("/"), second.split("/"), strict=True)
+    return all(a == b or not a or not b for a, b in parts)
+
+
+def features_hash(content: str) -> str:
+    """What any two contents with `same_rows` share."""
+    return content.partition("/")[0]
+
+
+def _natural(name: str) -> list[Any]:
+    """Puts x2 before x10, so that the columns of an embedding are hashed without a copy."""
+    parts = re.split(r"([0-9]+)", " ".join(name.split()).casefold())
+    return [[(len(part), part) if i % 2 else part for i, part in enumerate(parts)], name]
 
 
 def _numbers(column: Any) -> Any:

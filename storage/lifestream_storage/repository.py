@@ -6,17 +6,20 @@ import random
 import time
 import uuid
 from collections.abc import Callable, Iterable
+from contextlib import suppress
+from functools import partial
 from typing import Any, TypeVar
 
 from lifestream_storage.backend import open_backend
 from lifestream_storage.catalogue import Catalogue, Change, combine, owned
-from lifestream_storage.errors import ConflictError, DamagedStoreError, InputError
+from lifestream_storage.errors import ConflictError, DamagedStoreError, InputError, StoreError
 from lifestream_storage.folder import Folder, FolderWriter
-from lifestream_storage.log import Log
+from lifestream_storage.log import FOLDERS, Log
+from lifestream_storage.remedies import explained, owners
 
 T = TypeVar("T")
 
-_OWN_FOLDERS = {"log", "heads", "checkpoints", "data", "lost+found"}
+_OWN_FOLDERS = {*FOLDERS, "data", "lost+found"}
 _ATTEMPTS = 10
 
 
@@ -96,7 +99,14 @@ class Repository:
         return FolderWriter(self.backend, f"data/{kind}/{uuid.uuid4().hex}.zarr")
 
     def folder(self, path: str) -> Folder:
-        return Folder(self.backend, path)
+        return Folder(self.backend, path, partial(self._damaged, path))
+
+    def _damaged(self, path: str, key: str, problem: str) -> DamagedStoreError:
+        with suppress(StoreError):
+            catalogue = self.read(may_be_new=True)
+            if owner := owners(catalogue).get(path):
+                return explained(catalogue, owner, key, problem)
+        return DamagedStoreError(key, problem)
 
     def retrying(self, step: Callable[[], T]) -> T:
         """Run `step`, and again if another process removed something from under it."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 import numpy as np
@@ -28,7 +28,7 @@ class Shard:
     contents: dict[str, str]
     """The content hash of each input that this shard stands for, with the hash of its tags."""
     folders: dict[str, str]
-    """"rows", and "tags" if states were assigned later; or one "summary:STATE" for each state."""
+    """Its "rows", and "tags" if states were assigned later; or a "summary:STATE" for each."""
     time_range: list[Any] | None = None
     """The least and the greatest time, as stored."""
     source: str | None = None
@@ -52,6 +52,11 @@ class Shard:
     def label(self) -> str:
         return f"shard {self.number}" + (f" ({self.source})" if self.source else "")
 
+    @property
+    def as_ingested(self) -> Shard:
+        """For a `ShardReader` of the states that the rows came with, and not of later tags."""
+        return replace(self, folders={"rows": self.folders["rows"]})
+
     def record(self) -> Record:
         return {f.name: getattr(self, f.name) for f in fields(self) if f.name != "number"}
 
@@ -59,6 +64,16 @@ class Shard:
 def shards_of(catalogue: Catalogue) -> dict[int, Shard]:
     """In order of ingestion."""
     return {int(n): Shard(**record, number=int(n)) for n, record in catalogue["shards"].items()}
+
+
+def count_labels(counts: dict[str, int], labels: Labels) -> None:
+    """Add these rows to the count of each name. New names come in order of first appearance."""
+    found = np.bincount(labels.codes, minlength=len(labels.names))
+    present: Any = np.flatnonzero(found)
+    if len(present) > 1 and any(labels.names[code] not in counts for code in present):
+        present = labels.codes[np.sort(np.unique(labels.codes, return_index=True)[1])]
+    for code in present:
+        counts[labels.names[code]] = counts.get(labels.names[code], 0) + int(found[code])
 
 
 class LabelWriter:
@@ -70,15 +85,10 @@ class LabelWriter:
         self._codes: dict[str, int] = {}
 
     def append(self, labels: Labels) -> None:
-        counts = np.bincount(labels.codes, minlength=len(labels.names))
-        present: Any = np.flatnonzero(counts)
-        if any(labels.names[code] not in self._codes for code in present):
-            present = labels.codes[np.sort(np.unique(labels.codes, return_index=True)[1])]
-        recode = np.zeros(len(labels.names), np.int32)
-        for code in present:
-            name = labels.names[code]
-            recode[code] = self._codes.setdefault(name, len(self._codes))
-            self.counts[name] = self.counts.get(name, 0) + int(counts[code])
+        count_labels(self.counts, labels)
+        if len(self._codes) < len(self.counts):
+            self._codes = {name: code for code, name in enumerate(self.counts)}
+        recode = np.array([self._codes.get(name, 0) for name in labels.names], np.int32)
         self._folder.append(self._name, ["row"], recode[labels.codes])
 
     def finish(self) -> None:
@@ -87,18 +97,42 @@ class LabelWriter:
             self._folder.append(f"{self._name}_names", [f"{self._name}_code"], names)
 
 
+class Tally:
+    """What a shard's record says of its rows, gathered as they pass."""
+
+    def __init__(self, features: Sequence[str]) -> None:
+        self.states: dict[str, int] = {}
+        self.classes: dict[str, int] = {}
+        self._identity = Identity(features)
+        self._rows, self._labelled, self._dtype = 0, False, ""
+        self._times: list[Any] = []
+
+    def add(self, batch: Batch) -> None:
+        self._identity.add(batch)
+        self._rows += len(batch)
+        self._labelled, self._dtype = batch.target is not None, batch.features.dtype.name
+        if batch.state is not None:
+            count_labels(self.states, batch.state)
+        if isinstance(batch.target, Labels):
+            count_labels(self.classes, batch.target)
+        if batch.time is not None:
+            ends = [*self._times, batch.time.min().item(), batch.time.max().item()]
+            self._times = [min(ends), max(ends)]
+
+    def shard(self, folders: dict[str, str]) -> Shard:
+        contents, times = {self._identity.content: self._identity.tags}, self._times or None
+        return Shard(self._rows, self.states, self._labelled, self._dtype, contents, folders, times)
+
+
 def write_shard(
     repository: Repository, features: Sequence[str], batches: Iterable[Batch]
 ) -> tuple[Shard, list[str]]:
     """Write rows under a fresh name. Gives the uncommitted record, and the classes seen."""
-    identity, rows, labelled, dtype = Identity(), 0, False, ""
-    times: list[Any] = []
+    tally = Tally(features)
     with repository.new_folder("shards") as folder:
         labels = {part: LabelWriter(folder, part) for part in ("state", "target", "sequence")}
         for batch in filter(len, batches):
-            identity.add(batch)
-            rows, labelled = rows + len(batch), batch.target is not None
-            dtype = batch.features.dtype.name
+            tally.add(batch)
             folder.append("features", ["row", "feature"], batch.features)
             for part, writer in labels.items():
                 if isinstance(column := getattr(batch, part), Labels):
@@ -107,14 +141,10 @@ def write_shard(
                 folder.append("target", ["row", "target_column"], batch.target)
             if batch.time is not None:
                 folder.append("time", ["row"], batch.time)
-                ends = [*times, batch.time.min().item(), batch.time.max().item()]
-                times = [min(ends), max(ends)]
         for writer in labels.values():
             writer.finish()
         folder.append("feature", ["feature"], np.array(features, dtype=object))
-    contents, folders = {identity.content: identity.tags}, {"rows": folder.path}
-    shard = Shard(rows, labels["state"].counts, labelled, dtype, contents, folders, times or None)
-    return shard, list(labels["target"].counts)
+    return tally.shard({"rows": folder.path}), list(tally.classes)
 
 
 class ShardReader:
