@@ -56,6 +56,11 @@ class Planted:
         return (peaks * self.weights).sum(axis=2)
 
 
+def slow_regimes(rows: int, regimes: int, stay: float, rng: np.random.Generator) -> Integers:
+    """Return a Markov chain that leaves each regime after `stay` rows on average, for any other."""
+    return np.cumsum((rng.random(rows) < 1 / stay) * rng.integers(1, regimes, rows)) % regimes
+
+
 def beliefs(start: Floats, transition: Floats, likelihoods: Floats) -> Floats:
     """Return P(state at t | rows before t) by the textbook forward recursion."""
     result = [start]

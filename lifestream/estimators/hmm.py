@@ -91,16 +91,11 @@ class NonparametricHMM(BaseEstimator):
         """Learn the model, forgetting any earlier one."""
         settings, series = self._settings(), Series(X, lengths)
         running = Running().extended(series)
-        solved = fit(
-            running.triples(),
-            settings,
-            running.recent.split(),
-            partial(stream_expectations, chunks=series),
-        )
+        recent, expect = running.recent.split(), partial(stream_expectations, chunks=series)
+        solved = fit(running.triples(), settings, recent, recent, expect)
         self._running: Running = running
         self._solved: Fit | None = solved
-        scores = profile(solved.model, running.recent.split()).scores
-        _warn(watch.cautions(scores))
+        _warn(watch.cautions(profile(solved.model, recent).scores))
         return self
 
     def partial_fit(self, X: Any, lengths: ArrayLike | None = None) -> Self:
@@ -235,8 +230,8 @@ class NonparametricHMM(BaseEstimator):
     def _fit(self) -> Fit:
         check_is_fitted(self)
         if self._solved is None:
-            running = self._running
-            self._solved = fit(running.triples(), self._settings(), running.recent.split())
+            recent = self._running.recent.split()
+            self._solved = fit(self._running.triples(), self._settings(), recent, recent)
         return self._solved
 
     @property

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Reversible
+from dataclasses import dataclass
 from numbers import Integral
 from typing import Literal
 
@@ -15,7 +15,7 @@ from lifestream.hidden.cells import CellMap
 from lifestream.hidden.chunks import Chunk, Floats, last_rows
 from lifestream.hidden.explicit import ExplicitModel
 from lifestream.hidden.model import Model
-from lifestream.hidden.polish import Expectations, emission_kernel, polish
+from lifestream.hidden.polish import Expectations, emission_kernel, polish, retime
 from lifestream.hidden.smoothing import choose_bandwidth, pair_density
 from lifestream.hidden.spectral import SpectralModel, numerical_rank
 from lifestream.hidden.triples import Counts, Triples
@@ -28,6 +28,7 @@ CANDIDATES = (2, 4, 8, 16, 32)
 MIN_TRIPLES = 30
 TRIPLES_PER_STATE = 10
 NOISE_MARGIN = 1.2
+MAX_HELD_OUT = 250_000
 
 
 @dataclass(frozen=True)
@@ -71,14 +72,13 @@ class Fit:
     """Of the density of pairs. A model of m states has m that are not zero."""
     noise: float
     """The norm of the sampling error in that density."""
-    validation: dict[int, float] = field(default_factory=dict)
-    """The held-out log-density per row of each number of states that was tried."""
 
 
 def fit(
     triples: Triples,
     settings: Settings,
-    recent: Sequence[Chunk] = (),
+    rows: Reversible[Chunk],
+    sample: Reversible[Chunk],
     expect: Callable[[ExplicitModel], Expectations] | None = None,
 ) -> Fit:
     """Fit a model to a statistic.
@@ -89,8 +89,11 @@ def fit(
         The statistic.
     settings
         How to fit.
-    recent
-        The last of the rows that were counted. `n_states="validate"` holds some of them out.
+    rows
+        Ends with the last rows that were counted. Only `n_states="validate"` reads it, to hold out
+        a fifth of the series, or `MAX_HELD_OUT` rows.
+    sample
+        Stretches of the rows, from which the polished model learns how long its states last.
     expect
         Makes a pass over the stream, for `settings.refine`.
 
@@ -110,11 +113,11 @@ def fit(
     bandwidth = _bandwidth(counts, settings)
     singular = svdvals(pair_density(counts.sum(axis=0), bandwidth))
     noise = sampling_noise(triples, bandwidth)
-    validation = {}
     if given:
         n_states = given
     elif settings.n_states == "validate":
-        validation = _validate(cells, counts, last_rows(recent, n // 5), settings)
+        held_out = last_rows(rows, min(n // 5, MAX_HELD_OUT))
+        validation = _validate(cells, counts, held_out, settings)
         n_states = max(validation, key=validation.__getitem__)
     else:
         visible = int(np.count_nonzero(singular > NOISE_MARGIN * noise))
@@ -125,7 +128,9 @@ def fit(
         if expect is None:
             raise DataError("Refining reads every row again, so it needs the whole series at once.")
         model = refine(model, bandwidth, expect, settings.refine)
-    return Fit(model, bandwidth, singular, noise, validation)
+    elif isinstance(model, ExplicitModel):
+        model = retime(model, sample)
+    return Fit(model, bandwidth, singular, noise)
 
 
 def refine(

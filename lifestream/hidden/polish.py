@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Reversible
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -162,3 +162,13 @@ def stream_expectations(model: ExplicitModel, chunks: Reversible[Chunk]) -> Expe
         for state, weights in enumerate(posterior[known].T):
             emitted[:, state] += np.bincount(filtered.index[known], weights, len(emitted))
     return Expectations(occupancy, model.transition * moves, emitted)
+
+
+def retime(model: ExplicitModel, sample: Reversible[Chunk]) -> ExplicitModel:
+    """Re-estimate the transitions by one pass over some rows.
+
+    Three rows cannot tell a rare switch from an overlap of the emissions, so polishing makes slow
+    regimes last up to ten times too long. A state that the sample lacks keeps its transitions.
+    """
+    moves = stream_expectations(model, sample).transition + model.transition
+    return replace(model, transition=normalise(moves, FLOOR))

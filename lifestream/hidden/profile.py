@@ -45,6 +45,8 @@ class Windows:
 
     size: int
     scores: Floats
+    repeats: Floats
+    """The share of each window's steps at which the value stays exactly the same."""
     sequences: NDArray[np.object_]
     ends: NDArray[np.int64]
     """The position of each window's last row within its sequence, from zero."""
@@ -103,10 +105,17 @@ class _Reservoir:
             self.blocks, self._draws = np.concatenate([self.blocks, blocks])[kept], draws[kept]
 
 
+def _figures(windows: Floats) -> Floats:
+    """From each row's surprise, value and place, return each window's score, repeats and end."""
+    surprise, values, places = np.moveaxis(windows, 2, 0)
+    repeats = np.mean(values[:, 1:] == values[:, :-1], axis=1)
+    return np.column_stack([surprise.mean(axis=1), repeats, places[:, -1]])
+
+
 def profile(
     model: Model, chunks: Iterable[Chunk], window: int = WINDOW_ROWS, block: int | None = None
 ) -> Profile:
-    """Filter a stream once. Memory grows only by three numbers for each window.
+    """Filter a stream once. Memory grows only by four numbers for each window.
 
     Parameters
     ----------
@@ -125,7 +134,7 @@ def profile(
             f"Windows and blocks take from 2 to 100,000 rows, not {window:,} and {block:,}."
         )
     windows, blocks, reservoir = _Grouper(window), _Grouper(block), _Reservoir(block)
-    found: list[tuple[str, Floats, Floats]] = []
+    found: list[tuple[str, Floats]] = []
     position: dict[str, int] = {}
     latest: dict[str, float] = {}
     rows = pairs = outside = restarts = 0
@@ -146,14 +155,15 @@ def profile(
 
         first = position.get(chunk.sequence, 0)
         position[chunk.sequence] = first + len(chunk)
-        items = np.column_stack([-np.log(filtered.likelihood), first + np.arange(len(chunk))])
+        places = first + np.arange(len(chunk))
+        items = np.column_stack([-np.log(filtered.likelihood), chunk.values, places])
         if len(full := windows.add(chunk.sequence, items[known])):
-            found.append((chunk.sequence, full[:, :, 0].mean(axis=1), full[:, -1, 1].copy()))
+            found.append((chunk.sequence, _figures(full)))
         cells = np.column_stack([filtered.index, previous])[linked].astype(np.uint8)
         reservoir.add(blocks.add(chunk.sequence, cells))
-    found += [
-        (name, last[:, :, 0].mean(axis=1), last[:, -1, 1]) for name, last in windows.closing()
-    ]
+    found += [(name, _figures(last)) for name, last in windows.closing()]
+    scores, repeats, ends = np.concatenate([np.empty((0, 3)), *(each for _, each in found)]).T
+    names = np.array([name for name, each in found for _ in range(len(each))], dtype=object)
     return Profile(
         Scores(
             rows,
@@ -163,11 +173,6 @@ def profile(
             outside / max(rows, 1),
             restarts / max(sum(position.values()), 1),
         ),
-        Windows(
-            window,
-            np.concatenate([np.empty(0), *(scores for _, scores, _ in found)]),
-            np.array([name for name, scores, _ in found for _ in scores], dtype=object),
-            np.concatenate([np.empty(0), *(ends for _, _, ends in found)]).astype(np.int64),
-        ),
+        Windows(window, scores, repeats, names, ends.astype(np.int64)),
         reservoir.blocks,
     )

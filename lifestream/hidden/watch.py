@@ -35,12 +35,15 @@ class Reference:
     """What is kept of an ordinary stream, to judge others by."""
 
     window: int
+    restless: bool
+    """Whether the value moves at most steps of every window, so that a flat one is a fault."""
     scores: Floats = axes("window")
     blocks: Blocks = axes("block", "pair", "step")
 
     @classmethod
     def of(cls, usual: Profile) -> Reference:
-        return cls(usual.windows.size, usual.windows.scores, usual.blocks)
+        windows = usual.windows
+        return cls(windows.size, bool(np.all(windows.repeats < 0.5)), windows.scores, usual.blocks)
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,23 +58,18 @@ class StreamCheck:
     """The range of ordinary window scores, or None if there are too few windows to judge."""
     comparison: Comparison | None
     """None if either stream is shorter than a block."""
-
-    @property
-    def too_predictable(self) -> NDArray[np.bool_]:
-        """The windows under the lower limit, as from a stuck sensor."""
-        return self.windows.scores < (self.limits[0] if self.limits else -np.inf)
-
-    @property
-    def too_surprising(self) -> NDArray[np.bool_]:
-        """The windows over the upper limit."""
-        return self.windows.scores > (self.limits[1] if self.limits else np.inf)
+    too_predictable: NDArray[np.bool_]
+    """The windows under the lower limit, or that hold one value where others never come close."""
+    too_surprising: NDArray[np.bool_]
+    """The windows over the upper limit."""
 
 
 def anomaly_limits(reference: Floats, windows: int, level: float) -> tuple[float, float] | None:
     """Return limits that `windows` ordinary scores all keep to, but with probability `level`.
 
     Each side gets the wider of the reference's standard deviation and the one that its own outer
-    percentile implies, because scores are skewed.
+    percentile implies, because scores are skewed. Rare switches of regime give them an upper tail
+    that is exponential, so that limit also reaches as far as their top tenth suggests.
     """
     n = len(reference)
     if n < MIN_REFERENCE_WINDOWS or not windows:
@@ -79,8 +77,11 @@ def anomaly_limits(reference: Floats, windows: int, level: float) -> tuple[float
     centre = reference.mean()
     tails = np.abs(np.quantile(reference, [_TAIL, 1 - _TAIL]) - centre) / stats.norm.isf(_TAIL)
     below, above = np.maximum(tails, max(reference.std(ddof=1), _MIN_SPREAD))
-    reach = stats.t.isf(level / (2 * windows), n - 1) * np.sqrt(1 + 1 / n)
-    return float(centre - reach * below), float(centre + reach * above)
+    chance = level / (2 * windows)
+    reach = stats.t.isf(chance, n - 1) * np.sqrt(1 + 1 / n)
+    high = np.quantile(reference, 0.9)
+    exponential = high + (reference[reference >= high] - high).mean() * np.log(0.1 / chance)
+    return float(centre - reach * below), float(max(centre + reach * above, exponential))
 
 
 def check_level(level: float) -> None:
@@ -102,14 +103,19 @@ def judge(
     limits = anomaly_limits(reference.scores, len(scores), level)
     comparison = compare(reference.blocks, new.blocks, bandwidth, model.n_states)
     p_value = comparison.p_value if comparison else None
+    low = high = np.zeros(len(scores), dtype=np.bool_)
+    if limits:
+        # A sensor that sticks at an ordinary value has an ordinary score.
+        low = (scores < limits[0]) | (reference.restless & (new.windows.repeats == 1))
+        high = (scores > limits[1]) & ~low
     verdict: Verdict = "ok"
     if p_value is not None and p_value <= level:
         verdict = "drift"
-    elif limits and (scores.min() < limits[0] or scores.max() > limits[1]):
+    elif low.any() or high.any():
         verdict = "anomaly"
     elif limits is None and p_value is None:
         verdict = "too_few_rows"
-    return StreamCheck(verdict, new.scores, new.windows, limits, comparison)
+    return StreamCheck(verdict, new.scores, new.windows, limits, comparison, low, high)
 
 
 def range_cautions(outside_share: float) -> list[str]:

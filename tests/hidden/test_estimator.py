@@ -1,6 +1,7 @@
 import doctest
 import pickle
 import tracemalloc
+from dataclasses import replace
 
 import dask.array as da
 import numpy as np
@@ -50,6 +51,12 @@ def test_it_finds_the_states_and_their_transitions(hmm):
     # Smoothed emissions overlap more than the true ones, which makes states look stickier.
     np.testing.assert_allclose(hmm.transmat_, PLANTED.transition[np.ix_(order, order)], atol=0.08)
     np.testing.assert_allclose(hmm.startprob_, PLANTED.stationary[order], atol=0.04)
+
+
+def test_slow_regimes_do_not_seem_slower_than_they_are():
+    slow = replace(PLANTED, transition=0.97 * np.eye(3) + 0.01)
+    hmm = NonparametricHMM(3).fit(slow.sample(10_000, np.random.default_rng(0))[0])
+    np.testing.assert_allclose(1 / (1 - hmm.transmat_.diagonal()), 50, rtol=0.35)
 
 
 def test_heavy_tails_do_not_hide_the_states():

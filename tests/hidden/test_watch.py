@@ -10,6 +10,7 @@ from benchmarks.hmm_planted import Planted
 from lifestream import NonparametricHMM
 from lifestream.hidden.drift import Perturbation, compare
 from lifestream.hidden.profile import MAX_BLOCKS, block_rows, profile
+from lifestream.hidden.watch import anomaly_limits
 from tests.hidden.oracles import broken_chunk, cut, random_model
 
 PLANTED = Planted.draw(4, np.random.default_rng(1))
@@ -86,10 +87,28 @@ def test_both_tails_raise_an_alarm_in_the_right_windows(hmm):
     values = series(1)
     values[2000:2100] = np.random.default_rng(0).random(100)
     values[7000:7100] = hmm.emissions_.mode[np.argmax(hmm.emissions_.probabilities.max(axis=1))]
+    values[7000:7100:2] += 1e-9
     check = hmm.check(values)
     assert check.verdict == "anomaly"
     assert check.windows.ends[check.too_surprising].tolist() == [2099]
     assert check.windows.ends[check.too_predictable].tolist() == [7099]
+
+
+def test_a_sensor_stuck_at_an_ordinary_score_is_found_unless_it_often_rests(hmm):
+    values = series(1)
+    levels, usual = np.linspace(0.1, 0.9, 30), hmm.check(values).windows.scores.mean()
+    scores = [hmm.check(np.full(100, level)).windows.scores[0] for level in levels]
+    values[7000:7100] = levels[np.argmin(np.abs(scores - usual))]
+    check = hmm.check(values)
+    assert check.limits[0] < check.windows.scores[70] < check.limits[1]
+    assert check.windows.ends[check.too_predictable].tolist() == [7099]
+    assert not hmm.check(values, reference=values).too_predictable.any()
+
+
+def test_limits_allow_for_an_exponential_tail():
+    scores = np.random.default_rng(0).exponential(size=(100, 3000))
+    alarms = sum(row[1000:].max() > anomaly_limits(row[:1000], 2000, 0.01)[1] for row in scores)
+    assert alarms <= 4
 
 
 def test_another_reference_can_be_given(hmm):

@@ -8,7 +8,7 @@ from functools import partial
 import numpy as np
 
 from lifestream.hidden import watch
-from lifestream.hidden.profile import Windows, profile
+from lifestream.hidden.profile import profile
 from lifestream.pipeline.codec import load, to_json
 from lifestream.pipeline.context import Context
 from lifestream.pipeline.hidden.files import Files, opened
@@ -124,15 +124,16 @@ def _judge(
         len(windows.scores),
         found.limits,
         len(flagged),
-        tuple(_located(timeline, timeline.ordered(spans), windows, worst.tolist(), centre)),
+        tuple(_located(timeline, timeline.ordered(spans), found, worst.tolist())),
         (*notes, *watch.cautions(found.scores)),
     )
 
 
 def _located(
-    timeline: Timeline, order: list[int], windows: Windows, picked: list[int], centre: float
+    timeline: Timeline, order: list[int], found: watch.StreamCheck, picked: list[int]
 ) -> Iterator[Anomaly]:
     """Trace each picked window from its place in a sequence to its row in a shard."""
+    windows = found.windows
     for window in picked:
         name, offset = windows.sequences[window], int(windows.ends[window])
         for index in order:
@@ -146,7 +147,7 @@ def _located(
         if channel.holds_dates(span.shard):
             time = np.datetime_as_string(np.datetime64(time, "ns"), unit="auto", timezone="UTC")
         yield Anomaly(
-            "too_surprising" if score > centre else "too_predictable",
+            "too_surprising" if found.too_surprising[window] else "too_predictable",
             float(score),
             span.shard.source,
             span.start + int(piece.rows[offset]),

@@ -1,4 +1,4 @@
-"""Files that are not in the store, as a timeline. Their one column passes through a scratch store."""
+"""Files outside the store, as a timeline. Their column passes through a scratch store."""
 
 from __future__ import annotations
 

@@ -7,12 +7,11 @@ from functools import partial
 from typing import Any
 
 from lifestream.hidden import fitting
-from lifestream.hidden.chunks import last_rows
 from lifestream.hidden.explicit import ExplicitModel, stationary
 from lifestream.hidden.polish import Expectations, stream_expectations
 from lifestream.hidden.profile import profile
 from lifestream.hidden.spectral import SpectralModel
-from lifestream.hidden.watch import MOST_OUTSIDE, REFERENCE_ROWS, Reference, restart_cautions
+from lifestream.hidden.watch import MOST_OUTSIDE, Reference, restart_cautions
 from lifestream.pipeline.codec import load, save
 from lifestream.pipeline.context import Context
 from lifestream.pipeline.hidden.channel import lanes, total
@@ -54,11 +53,11 @@ def _fit(
     if "max_gap" in order and not timeline.channel.timed:
         raise InputError("--max-gap needs times. Ingest every file with --time-column.")
     triples = statistic.triples(timeline)
-    validating = settings.n_states == "validate"
-    recent = last_rows(timeline.stream(), REFERENCE_ROWS) if validating else []
+    sample = timeline.stream(sampled(timeline.spans))
+    expect = partial(_expect, context, timeline)
     with context.compute.progress("Fitting", None):
-        solved = fitting.fit(triples, settings, recent, partial(_expect, context, timeline))
-        usual = profile(solved.model, timeline.stream(sampled(timeline.spans)))
+        solved = fitting.fit(triples, settings, timeline.stream(), sample, expect)
+        usual = profile(solved.model, sample)
     model = solved.model
     explicit = model if isinstance(model, ExplicitModel) else None
     learned = Learned(
