@@ -4,6 +4,8 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+import xarray as xr
+import zarr
 
 from lifestream_storage.errors import InputError
 from lifestream_storage.reading import expand, fingerprint
@@ -106,3 +108,11 @@ def test_s3_without_credentials_is_anonymous(server, monkeypatch):
     monkeypatch.setenv("AWS_ENDPOINT_URL", server.url)
     store, key = connect("s3://bucket/a/b/")
     assert (key, store.config["skip_signature"]) == ("a/b", "true")
+
+
+def test_zarr_on_a_web_server(tmp_path, server):
+    values = np.arange(6.0).reshape(3, 2)
+    zarr.create_array(tmp_path / "a.zarr", data=values, chunks=(2, 2))
+    xr.Dataset({"e": (("row", "j"), values)}).to_zarr(tmp_path / "b.zarr", zarr_format=2)
+    for name in ("a.zarr", "b.zarr"):
+        np.testing.assert_array_equal(read(f"{server.url}/{name}").features, values)

@@ -104,6 +104,13 @@ def test_late_rows_are_not_judged_by_early_ones(csv_file, monkeypatch):
     assert len(table.features) == 301
 
 
+def test_a_target_that_only_starts_like_classes_is_noted(csv_file, monkeypatch):
+    monkeypatch.setattr(text, "_BLOCK_CHARACTERS", 100)
+    path = csv_file("a,y\n" + "".join(f"0.5,{i // 10}\n" for i in range(400)))
+    mentions(read(path, target=("y",)).notes, "40 values", "--target-type numeric")
+    assert not read(path, target=("y",), target_type="class").notes
+
+
 @pytest.mark.parametrize("content", ["x\n1.5\n\n2\n", "x\n1,5\n2\n", "x;\n1,5;\n2;\n"])
 def test_one_column(csv_file, content):
     assert read(csv_file(content)).features.tolist() == [[1.5], [2]]

@@ -16,7 +16,7 @@ from lifestream_storage.reading.cells import MISSING
 from lifestream_storage.reading.source import Kind
 
 _WHOLE = re.compile(r"([+-]?[0-9]+)(?:[.,]0*)?")
-_MOST_GUESSED_CLASSES = 32
+MOST_GUESSED_CLASSES = 32
 
 
 def to_labels(values: pa.Array, rename: Callable[[str], str] = str) -> Labels:
@@ -86,4 +86,4 @@ def guess_target_type(values: pa.Array) -> tuple[bool, bool]:
     """Whether some numbers are all whole, and whether they are few enough to be classes."""
     names = to_labels(values, _numeric_class).names
     whole = bool(names) and all(map(_WHOLE.fullmatch, names))
-    return whole, whole and len(names) <= _MOST_GUESSED_CLASSES
+    return whole, whole and len(names) <= MOST_GUESSED_CLASSES

@@ -27,7 +27,7 @@ _PAGE_BYTES = 1 << 20
 _BUFFERS_PER_COLUMN = 3
 _OPEN_COLUMNS_BYTES = 110 << 20
 _HELD_BYTES = 128 << 20
-_COLUMNS_PER_PASS = 4  # Their pages then stay in the cache, and decode almost twice as fast as 32.
+_COLUMNS_PER_PASS = 4  # Few enough that their pages stay in the cache.
 
 
 class ParquetSource(Source):

@@ -82,6 +82,7 @@ class Table:
             raise InputError(f"--decimal must be . or , and not {decimal!r}.")
         self.dropped = 0
         self._drop = drop_nonfinite
+        self._guessed_classes = False
         self._is_first = roles.features is None
         self._location = self._fingerprint = ""
         self._label = "The input"
@@ -181,6 +182,7 @@ class Table:
                 f"took the target {quote(target[0].name)} as numeric, as its whole "
                 "numbers have many values. If they are classes, pass --target-type class."
             )
+        self._guessed_classes = few
         return "class" if few else "numeric"
 
     @contextmanager
@@ -233,6 +235,11 @@ class Table:
         self._check_unchanged()
         if 2 * self.dropped > tally.rows:
             self._source.note(f"--drop-nonfinite dropped most of its rows. {tally.losses()}")
+        if self._guessed_classes and len(classes) > labels.MOST_GUESSED_CLASSES:
+            self._source.note(
+                f"took the target as classes by its first rows, but it has {len(classes):,} "
+                "values. If it is a quantity, start a new store with --target-type numeric."
+            )
         for role, found in (("states", states), ("classes", classes)):
             if alike := labels.lookalikes(found):
                 self._source.note(

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import zarr
-from zarr.storage import ObjectStore
+from zarr.storage import ObjectStore, StorePath
 
 from lifestream_storage.errors import InputError
 from lifestream_storage.reading.arrays import ArraySource, from_xarray, wrap
@@ -15,19 +15,18 @@ from lifestream_storage.remote import connect, is_http, is_url
 
 def open_zarr(location: str) -> ArraySource:
     store: Any = location
-    path = None
     if is_url(location):
         remote, path = connect(location)
-        store = ObjectStore(remote, read_only=True)
+        store = StorePath(ObjectStore(remote, read_only=True), path)
     try:
-        node = zarr.open(store, path=path, mode="r")
+        node = zarr.open(store, mode="r")
         arrays = {"": node} if isinstance(node, zarr.Array) else dict(sorted(node.arrays()))
     except ValueError as error:
         _refuse_pickles(location, str(error))  # Zarr itself declines most uses of that codec.
         raise
     for array in arrays.values():
         _refuse_pickles(location, repr((array.filters, array.compressors, array.serializer)))
-    source = _as_table(location, store, path, node, arrays)
+    source = _as_table(location, store, node, arrays)
     if not is_http(location):  # A web server cannot list the chunks.
         for name, array in arrays.items():
             if array.ndim > 1 and array.nchunks_initialized < array.nchunks:
@@ -39,9 +38,7 @@ def open_zarr(location: str) -> ArraySource:
     return source
 
 
-def _as_table(
-    location: str, store: Any, path: str | None, node: Any, arrays: dict[str, Any]
-) -> ArraySource:
+def _as_table(location: str, store: Any, node: Any, arrays: dict[str, Any]) -> ArraySource:
     if isinstance(node, zarr.Array):
         return ArraySource.of(location, wrap(node))
     if arrays and all(map(_has_dimensions, arrays.values())):
@@ -49,7 +46,7 @@ def _as_table(
 
         # xarray wrote it, so times, scale factors and missing values need its decoding.
         consolidated = node.metadata.consolidated_metadata is not None
-        dataset = xarray.open_zarr(store, group=path, chunks=None, consolidated=consolidated)
+        dataset = xarray.open_zarr(store, chunks=None, consolidated=consolidated)
         return from_xarray(location, dataset[sorted(dataset.data_vars, key=str)])
     return ArraySource(location, {name: wrap(array) for name, array in arrays.items()})
 
