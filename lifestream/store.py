@@ -9,16 +9,19 @@ from typing import TYPE_CHECKING, Concatenate, Literal, ParamSpec, Self, TypeVar
 
 from lifestream.pipeline import (
     check,
+    clean,
     estimate,
     evaluate,
     explain,
     fit,
+    forget,
     history,
     ingest,
     models,
     moments,
     status,
     transform,
+    verify,
 )
 from lifestream.pipeline.compute import Compute
 from lifestream.pipeline.context import Context
@@ -96,6 +99,10 @@ class Store:
     sensitivity = _step(check.sensitivity)
     check = _step(check.check)
     history = _step(history.history)
+
+    forget = _step(forget.forget)
+    verify = _step(verify.verify)
+    clean = _step(clean.clean)
 
     model = _step(models.model)
     compare = _step(models.compare)

@@ -9,10 +9,12 @@ import typer
 
 from lifestream.cli import (
     check,
+    clean,
     demo,
     evaluate,
     explain,
     fit,
+    forget,
     history,
     hmm,
     ingest,
@@ -20,7 +22,9 @@ from lifestream.cli import (
     run,
     show,
     status,
+    summarize,
     transform,
+    verify,
 )
 from lifestream.core.errors import DataError
 from lifestream_storage.errors import DamagedStoreError, InputError, StoreError
@@ -43,6 +47,7 @@ _start(demo.demo)
 _start(run.run)
 
 _learn(ingest.ingest)
+_learn(summarize.summarize)
 _learn(fit.fit)
 _learn(evaluate.evaluate)
 _learn(explain.explain)
@@ -52,6 +57,9 @@ _monitor(check.check)
 _monitor(history.history)
 
 _maintain(status.status)
+_maintain(verify.verify)
+_maintain(forget.forget)
+_maintain(clean.clean)
 
 app.add_typer(hmm.app, rich_help_panel="Learn features")
 app.add_typer(models.app, rich_help_panel="Monitor")
@@ -84,7 +92,7 @@ def main(arguments: list[str] | None = None) -> None:
         show.error(str(error))
         sys.exit(2)
     except DamagedStoreError as error:
-        show.error(f"{error} `lifestream verify` lists all damage, and how to mend it.")
+        show.error(f"{error} `lifestream verify` lists all damage.")
         sys.exit(1)
     except (StoreError, OSError, MemoryError) as error:
         show.error(str(error) or "Out of memory. Pass a lower --memory.")

@@ -94,9 +94,14 @@ class Storing:
         bool,
         option(None, "Take rows already held under other states.", _KNOWN, "--allow-duplicate"),
     ] = False
+    no_rows: Annotated[
+        bool,
+        option(None, "Store only moments: enough for `fit` and `check`.", _READING, "--no-rows"),
+    ] = False
 
     def arguments(self) -> dict[str, Any]:
         given = asdict(self)
+        given["keep_rows"] = not given.pop("no_rows")
         replace, add = given.pop("replace"), given.pop("add")
         if replace and add:
             raise InputError("Give --replace or --add, but not both.")

@@ -14,6 +14,7 @@ import typer
 from lifestream.cli import show
 
 if TYPE_CHECKING:
+    from lifestream.pipeline.compute import Compute
     from lifestream.pipeline.context import Context
 
 StoreArgument = Annotated[
@@ -89,10 +90,15 @@ class Computing:
 
 @contextmanager
 def opened(store: str, computing: Computing | None = None) -> Iterator[Context]:
-    from lifestream.pipeline.compute import Compute
     from lifestream.pipeline.context import Context
     from lifestream_storage.repository import Repository
 
     how, repository = computing or Computing(), Repository(store)
-    with closing(Compute(how.scheduler, how.workers, how.memory, show.progress)) as compute:
+    with started(how) as compute:
         yield Context(repository, compute, how.precision)
+
+
+def started(how: Computing) -> closing[Compute]:
+    from lifestream.pipeline.compute import Compute
+
+    return closing(Compute(how.scheduler, how.workers, how.memory, show.progress))

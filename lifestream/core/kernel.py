@@ -61,6 +61,8 @@ class Summariser:
         The states to summarise. Rows of other states are skipped.
     prefilter
         A (columns, features) basis onto which rows are projected first.
+    sampled
+        Whether to keep a sample of each state's rows.
     """
 
     def __init__(
@@ -68,7 +70,10 @@ class Summariser:
         product: Product,
         only: Collection[str] | None = None,
         prefilter: Array | None = None,
+        *,
+        sampled: bool = True,
     ) -> None:
+        self._sampled = sampled
         self._scratch = _Scratch(np.dtype(product))
         self._only = only
         self._prefilter = prefilter
@@ -90,7 +95,7 @@ class Summariser:
             if self._only is not None and name not in self._only:
                 continue
             if name not in self._running:
-                self._running[name] = _Running(self._scratch, self._classes)
+                self._running[name] = _Running(self._scratch, self._classes, self._sampled)
             running = self._running[name]
             running.input_eps = max(running.input_eps, input_eps(X.dtype))
             for start in range(0, len(rows), BLOCK_ROWS):
@@ -142,8 +147,8 @@ class _Scratch:
 class _Running:
     """One state's sums about a fixed shift, which is the mean of some of its first rows."""
 
-    def __init__(self, scratch: _Scratch, classes: Mapping[str, int]) -> None:
-        self.input_eps = EPS
+    def __init__(self, scratch: _Scratch, classes: Mapping[str, int], sampled: bool) -> None:
+        self.input_eps, self._sampled = EPS, sampled
         self._scratch, self._classes = scratch, classes
         self._counts: dict[int, int] = {}
         self._sums: dict[int, Array] = {}
@@ -184,7 +189,8 @@ class _Running:
             for cell, count, sums in _cell_sums(centred, target):
                 self._counts[cell] = self._counts.get(cell, 0) + count
                 self._sums[cell] = self._sums.get(cell, 0.0) + sums.astype(np.float64)
-        self._offer(X, keys, target)
+        if self._sampled:
+            self._offer(X, keys, target)
 
     def _offer(self, X: Rows, keys: NDArray[np.uint64], target: Rows) -> None:
         limit = capacity(X.shape[1])
@@ -225,7 +231,7 @@ class _Running:
             input_eps(self._scratch.dtype),
             self.input_eps,
         )
-        return Summary(moments, Sample.merge(self._candidates))
+        return Summary(moments, Sample.merge(self._candidates) if self._sampled else None)
 
 
 def _cell_sums(block: Rows, target: Rows) -> Iterator[tuple[int, int, Rows]]:

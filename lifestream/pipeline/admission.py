@@ -5,11 +5,14 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from lifestream.core.errors import listed
 from lifestream.pipeline import derived, schema
+from lifestream.pipeline.clean import erasure
 from lifestream.pipeline.staging import Staged
 from lifestream_storage import limits
 from lifestream_storage.catalogue import Catalogue, Change, combine, now
 from lifestream_storage.errors import InputError
+from lifestream_storage.identity import features_hash, same_rows
 from lifestream_storage.shards import Shard, shards_of
 
 Changed = Literal["refuse", "replace", "add"]
@@ -41,6 +44,9 @@ class Admission:
         self._catalogue, self._arrival = catalogue, catalogue.version + 1
         self._changed, self._allow_duplicate = changed, allow_duplicate
         self._shards = shards_of(catalogue)
+        self._by_features: dict[str, list[tuple[int, str]]] = {}
+        for shard in self._shards.values():
+            self._index(shard)
 
     def admit(self, staged: Staged) -> IngestedFile:
         try:
@@ -56,7 +62,9 @@ class Admission:
         if len(outgoing) == 1 and _is_copy(shard, outgoing[0]):
             # Fresh copies of the same rows mend a damaged shard, and leave its models valid.
             (old,) = outgoing
-            mended = replace(old, folders=shard.folders, fingerprint=shard.fingerprint)
+            states = old.states if old.is_tagged else shard.states
+            folders = old.folders | shard.folders
+            mended = replace(old, states=states, folders=folders, fingerprint=shard.fingerprint)
             self._apply({"shards": {str(old.number): mended.record()}})
             return IngestedFile(
                 shard.source, "duplicate", old.number, message="unchanged; stored afresh"
@@ -72,8 +80,14 @@ class Admission:
         if outgoing:
             numbers = [s.number for s in outgoing]
             self._apply(derived.removed(self._catalogue, numbers, f"{name}, since replaced"))
+            self._apply(erasure("replaced shards"))
             self._shards = {n: s for n, s in self._shards.items() if n not in numbers}
         if twin:
+            if shard.source and twin.source == shard.source and twin.contents == shard.contents:
+                # The file was only touched. With its new fingerprint, it need not be read again.
+                twin = self._shards[twin.number] = replace(twin, fingerprint=shard.fingerprint)
+                if twin.record() != self._catalogue["shards"][str(twin.number)]:
+                    self._apply({"shards": {str(twin.number): twin.record()}})
             return IngestedFile(shard.source, "duplicate", twin.number, message=_already(twin))
 
         number = self._catalogue.next_number("shards")
@@ -81,22 +95,25 @@ class Admission:
         shard = replace(shard, ingested=now(), arrival=self._arrival, place=place, number=number)
         self._apply(combine(roles, classes, self._catalogue.appended("shards", shard.record())))
         self._shards[number] = shard
+        self._index(shard)
         outcome: Outcome = "replaced" if outgoing else "added"
         notes = tuple(staged.notes)
+        if back := [state for old in outgoing for state in old.forgotten if state in shard.states]:
+            notes += (f"{name} brings back {listed(back)}, which had been forgotten.",)
         return IngestedFile(shard.source, outcome, number, shard.rows, shard.dropped, notes=notes)
 
     def _twin(self, shard: Shard, name: str, outgoing: set[int]) -> Shard | None:
         """The shard that already holds these rows with these tags."""
-        contents = shard.contents
-        alike = [
-            other
-            for other in self._shards.values()
-            if other.number not in outgoing and not contents.keys().isdisjoint(other.contents)
-        ]
-        same = [other for other in alike if not contents.items().isdisjoint(other.contents.items())]
+        alike, same, known = [], [], set()
+        for content, tags in shard.contents.items():
+            for number, theirs in self._by_features.get(features_hash(content), ()):
+                if number in self._shards and number not in outgoing and same_rows(content, theirs):
+                    alike.append(other := self._shards[number])
+                    if other.contents[theirs] == tags:
+                        same.append(other)
+                        known.add(content)
         if same:
-            known = {item for other in same for item in other.contents.items()}
-            if known.issuperset(contents.items()):
+            if len(known) == len(shard.contents):
                 return same[0]
             raise InputError(
                 f"{name} summarises some files that {same[0].label} already holds, and some new "
@@ -124,6 +141,10 @@ class Admission:
         limits.check_classes(where, len(classes), width)
         return {} if classes == known else {"settings": {"classes": {"names": classes}}}
 
+    def _index(self, shard: Shard) -> None:
+        for content in shard.contents:
+            self._by_features.setdefault(features_hash(content), []).append((shard.number, content))
+
     def _apply(self, change: Change) -> None:
         self.change = combine(self.change, change)
         self._catalogue = self._catalogue.after(change)
@@ -136,9 +157,9 @@ def skipped(source: str, shard: Shard) -> IngestedFile:
 
 def _already(shard: Shard) -> str:
     less = ", less the states since forgotten" if shard.forgotten else ""
+    less += "" if shard.has_rows else ", as moments only"
     return f"already in the store as {shard.label}{less}; counted once"
 
 
 def _is_copy(new: Shard, old: Shard) -> bool:
-    same_parts = new.folders.keys() == old.folders.keys()
-    return same_parts and new.contents == old.contents and not old.forgotten
+    return new.has_rows == old.has_rows and new.contents == old.contents and not old.forgotten

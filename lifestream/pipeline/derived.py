@@ -27,7 +27,7 @@ def regrouped(catalogue: Catalogue, rows: Mapping[str, Sequence[int]], reason: s
 
     basis = catalogue["settings"].get("basis")
     marked: dict[str, Record | None] = {
-        key: record | {"stale": [*record["stale"], reason]}
+        key: record | {"stale": list(dict.fromkeys([*record["stale"], reason]))}
         for key, record in catalogue["models"].items()
         if any(touches(*pair) for pair in standing.learned(catalogue, int(key)).items())
     }

@@ -12,11 +12,17 @@ from typing import Any, Literal
 from xxhash import xxh3_64_hexdigest
 
 from lifestream.core.errors import listed
+from lifestream.core.kernel import Product
 from lifestream.pipeline import schema
 from lifestream.pipeline.admission import Admission, Changed, IngestedFile, skipped
+from lifestream.pipeline.basis import WIDE
+from lifestream.pipeline.budget import Budget
+from lifestream.pipeline.clean import erase
 from lifestream.pipeline.context import Context
 from lifestream.pipeline.progress import Advance
-from lifestream.pipeline.staging import Reading, Staged, block_size, stage
+from lifestream.pipeline.staging import Reading, Staged, block_size, stage_rows, write_all
+from lifestream.pipeline.summaries import stage_moments, summary_memory
+from lifestream.pipeline.summaries_file import is_summary_file, stage_summary_file
 from lifestream_storage.catalogue import Catalogue, Change
 from lifestream_storage.errors import InputError
 from lifestream_storage.reading import expand, fingerprint
@@ -76,6 +82,7 @@ def ingest(
     decimal: str | None = None,
     changed: Changed = "refuse",
     allow_duplicate: bool = False,
+    keep_rows: bool = True,
     errors: Literal["raise", "report"] = "raise",
 ) -> Ingested:
     """Add rows to the store, making it if need be. Repeating a call changes nothing.
@@ -85,7 +92,8 @@ def ingest(
     Parameters
     ----------
     sources
-        Files, folders, globs and URLs; or NumPy, pandas, Dask and xarray objects.
+        Files, folders, globs and URLs; or NumPy, pandas, Dask and xarray objects. A file from
+        `lifestream summarize` brings its own states and target.
     state_column, state, state_from, no_state
         Where the state comes from: a column; one name for all rows; the file's name, or a period
         of `time_column`; or nowhere, if it is hidden.
@@ -104,6 +112,8 @@ def ingest(
         to them.
     allow_duplicate
         Take rows that the store already holds under other states or targets.
+    keep_rows
+        If False, only each state's moments are stored. They are enough for `fit` and `check`.
     errors
         The good inputs are committed either way. With "raise", refused ones then raise
         `InputError`; with "report", they are only listed in the result.
@@ -120,31 +130,43 @@ def ingest(
         sequence_column=sequence_column,
         exclude=_several(exclude),
     )
-    repository, compute = context.repository, context.compute
-    waiting, files = _inputs(sources), []
-    block_bytes, _ = block_size(compute)
+    if no_state and not keep_rows:
+        raise InputError("Moments are kept by state, so --no-rows cannot go with --no-state.")
+    repository, compute, inputs = context.repository, context.compute, _inputs(sources)
+    if not schema.names_state(given) and all(map(is_summary_file, inputs)):
+        no_state = True
+    how = Reading(given, drop_nonfinite, decimal, block_size(compute)[0])
+    files: dict[int, IngestedFile] = {}
     try:
-        compute.require_paths(waiting)
+        compute.require_paths(inputs)
         with compute.progress("Reading rows", None) as advance:
+            wave = _Wave(context, how, no_state, keep_rows, changed, allow_duplicate, advance)
+            waiting = list(range(len(inputs)))
             while waiting:
-                stored = schema.stored_roles(repository.read(may_be_new=True))
-                roles = schema.resolve(stored, given, stateless=no_state)
-                _refuse_lost_features(roles)
-                reading = Reading(roles, drop_nonfinite, decimal, block_bytes)
-                # The first good file settles the columns, to which all others are aligned.
-                count = _FILES_PER_SLOT * compute.slots() if stored else 1
-                wave = _Wave(context, reading, changed, allow_duplicate, advance)
-                files += repository.retrying(partial(wave.run, waiting[:count]))
-                waiting = waiting[count:]
+                done = repository.retrying(partial(wave.run, [inputs[i] for i in waiting]))
+                files.update(zip(waiting, done, strict=False))
+                waiting = waiting[len(done) :]
+                if not waiting and changed == "replace":
+                    waiting = _orphaned(repository, files)
     finally:
-        if not files or all(file.outcome == "refused" for file in files):
+        if all(file.outcome == "refused" for file in files.values()):
             repository.backend.prune()
-    if changed == "replace" and any(file.outcome != "refused" for file in files):
+    if not erase(repository) and changed == "replace" and repository.read(may_be_new=True).version:
         sweep_superseded(repository, grace=0)
-    result = Ingested(tuple(files))
+    result = Ingested(tuple(files.values()))
     if errors == "raise":
         result.raise_refusals()
     return result
+
+
+def _orphaned(repository: Repository, files: dict[int, IngestedFile]) -> list[int]:
+    """Duplicates of a shard that a later input replaced, as when files are renamed in rotation."""
+    shards = repository.read(may_be_new=True)["shards"]
+    return [
+        i
+        for i, file in files.items()
+        if file.outcome == "duplicate" and str(file.shard) not in shards
+    ]
 
 
 @dataclass(frozen=True)
@@ -152,17 +174,27 @@ class _Wave:
     """Inputs that are staged in parallel, and then committed together."""
 
     context: Context
-    reading: Reading
+    given: Reading
+    """With the roles that the caller gave, and not yet the store's."""
+    no_state: bool
+    keep_rows: bool
     changed: Changed
     allow_duplicate: bool
     advance: Advance
 
-    def run(self, sources: Sequence[Any]) -> list[IngestedFile]:
+    def run(self, waiting: Sequence[Any]) -> list[IngestedFile]:
+        """Take the first few of these inputs."""
         repository = self.context.repository
-        shards = shards_of(repository.read(may_be_new=True)).values()
-        known = {(shard.source, shard.fingerprint): shard for shard in shards}
+        catalogue = repository.read(may_be_new=True)
+        stored = schema.stored_roles(catalogue)
+        roles = schema.resolve(stored, self.given.roles, stateless=self.no_state)
+        _refuse_lost_features(roles)
+        reading = replace(self.given, roles=roles)
+        # The first good file settles the columns, to which all others are aligned.
+        sources = waiting[: _FILES_PER_SLOT * self.context.compute.slots() if stored else 1]
+        known = {(s.source, s.fingerprint): s for s in shards_of(catalogue).values()}
         done: dict[int, IngestedFile] = {}
-        marks = {i: self._mark(s) for i, s in enumerate(sources) if isinstance(s, str)}
+        marks = {i: _mark(reading, s) for i, s in enumerate(sources) if isinstance(s, str)}
         for i, mark in marks.items():
             if mark and self.changed != "replace" and (sources[i], mark) in known:
                 done[i] = skipped(sources[i], known[sources[i], mark])
@@ -170,7 +202,7 @@ class _Wave:
         unread = [i for i in range(len(sources)) if i not in done]
         staged: dict[int, Staged] = {}
         for i, result in zip(
-            unread, self._stage(repository, [sources[i] for i in unread]), strict=True
+            unread, self._stage(reading, [sources[i] for i in unread]), strict=True
         ):
             path = sources[i] if i in marks else None
             if isinstance(result, InputError):
@@ -188,23 +220,41 @@ class _Wave:
         repository.commit_or_discard(folders, decide)
         return [done[i] for i in range(len(sources))]
 
-    def _stage(self, repository: Repository, sources: list[Any]) -> list[Staged | InputError]:
-        return self.context.compute.map(
-            partial(stage, repository, self.reading),
-            sources,
-            need=block_size(self.context.compute)[1],
-            advance=self.advance,
-            size=lambda source: 0,
-        )
+    def _stage(self, reading: Reading, sources: list[Any]) -> list[Staged | InputError]:
+        context, budget = self.context, self.context.compute.budget
+        need = block_size(context.compute)[1]
+        product: Product | None = None
+        if sources and (not self.keep_rows or any(map(is_summary_file, sources))):
+            need = summary_memory(budget, min(len(reading.roles.features or ()), WIDE))
+        if not self.keep_rows:
+            # Without rows, a sum cannot be redone more exactly later, so "auto" takes no risk.
+            product = "float32" if context.precision == "float32" else "float64"
+        task = partial(_stage, context.repository, reading, product, budget)
+        return write_all(context, task, sources, need, self.advance)
 
-    def _mark(self, source: str) -> str:
-        """Changes with the file, and with whatever decides its rows' states."""
-        roles = self.reading.roles
-        how = roles.state_column, roles.state, roles.state_from, roles.target, self.reading.decimal
-        with suppress(InputError):  # the reader will say what is wrong
-            if token := fingerprint(source):  # a server without ETags gives none
-                return f"{token}/{xxh3_64_hexdigest(ascii(how).encode())}"
-        return ""
+
+def _stage(
+    repository: Repository, reading: Reading, product: Product | None, budget: Budget, source: Any
+) -> Staged | InputError:
+    """A fault of the input is returned and not raised, so that the other inputs go on."""
+    try:
+        if is_summary_file(source):
+            return stage_summary_file(repository, reading.roles, source)
+        if product:
+            return stage_moments(repository, reading, product, budget, source)
+        return stage_rows(repository, reading, source)
+    except InputError as error:
+        return InputError(str(error))  # without its frames, which hold blocks of rows
+
+
+def _mark(reading: Reading, source: str) -> str:
+    """Changes with the file, and with whatever decides its rows' states."""
+    roles = reading.roles
+    how = roles.state_column, roles.state, roles.state_from, roles.target, reading.decimal
+    with suppress(InputError):  # the reader will say what is wrong
+        if token := fingerprint(source):  # a server without ETags gives none
+            return f"{token}/{xxh3_64_hexdigest(ascii(how).encode())}"
+    return ""
 
 
 def _refuse_lost_features(roles: Roles) -> None:

@@ -6,7 +6,7 @@ from dataclasses import asdict, replace
 
 from lifestream.core.errors import listed
 from lifestream_storage.catalogue import Catalogue, Change
-from lifestream_storage.errors import InputError
+from lifestream_storage.errors import ConflictError, InputError
 from lifestream_storage.roles import Roles
 
 
@@ -33,9 +33,9 @@ def resolve(stored: Roles | None, given: Roles, *, stateless: bool) -> Roles:
     """The roles by which to read new files: what is given, and the store's for the rest."""
     roles = given if stored is None else _overlay(stored, given, stateless)
     roles.check()
-    if stateless and _names_state(given):
+    if stateless and names_state(given):
         raise InputError("--no-state contradicts --state-column, --state and --state-from.")
-    if not stateless and not _names_state(roles):
+    if not stateless and not names_state(roles):
         raise InputError(
             "Say where each row's state comes from: --state-column COLUMN, --state NAME or "
             "--state-from filename. If the state is hidden, pass --no-state."
@@ -48,9 +48,9 @@ def remember(catalogue: Catalogue, read: Roles) -> Change:
     stored, roles = stored_roles(catalogue), replace(read, state=None)
     if stored is not None:
         if read.features != stored.features:  # two writers raced to begin the store
-            raise InputError("The store was just begun with other columns. Run this again.")
+            raise ConflictError("The store was just begun with other columns.")
         roles = _overlay(stored, roles, stateless=False)
-        if _names_state(stored):
+        if names_state(stored):
             # One odd file does not change how the usual ones are read.
             exclude = tuple(name for name in roles.exclude if name != stored.state_column)
             ways = {"state_column": stored.state_column, "state_from": stored.state_from}
@@ -58,7 +58,7 @@ def remember(catalogue: Catalogue, read: Roles) -> Change:
     return {} if roles == stored else {"settings": {"roles": asdict(roles)}}
 
 
-def _names_state(roles: Roles) -> bool:
+def names_state(roles: Roles) -> bool:
     return (roles.state_column, roles.state, roles.state_from) != (None, None, None)
 
 
@@ -73,7 +73,7 @@ def _overlay(stored: Roles, given: Roles, stateless: bool) -> Roles:
             f"The store's target is of type {stored.target_type}, not {given.target_type}. "
             "Leave --target-type out, or use a new store."
         )
-    state = given if stateless or _names_state(given) else stored
+    state = given if stateless or names_state(given) else stored
     unused = [stored.state_column] if stored.state_column not in (None, state.state_column) else []
     return Roles(
         state_column=state.state_column,

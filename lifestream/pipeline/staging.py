@@ -2,29 +2,34 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 from lifestream.pipeline.compute import Compute
-from lifestream.pipeline.progress import tick
+from lifestream.pipeline.context import Context
+from lifestream.pipeline.progress import Advance, tick
 from lifestream_storage.batch import Batch
-from lifestream_storage.errors import InputError
+from lifestream_storage.errors import StoreError
 from lifestream_storage.reading import Table
 from lifestream_storage.repository import Repository
 from lifestream_storage.roles import Roles
 from lifestream_storage.shards import Shard, write_shard
 
-_BLOCKS_HELD = 12
+T = TypeVar("T")
+Item = TypeVar("Item")
+
+BLOCKS_HELD = 12
 """By a file's reader and the writer behind it."""
 _LEAST_BLOCK, _USUAL_BLOCK = 4 << 20, 32 << 20
 
 
 def block_size(compute: Compute) -> tuple[int, int]:
     """The bytes in which to read users' files, and the memory that such a task then takes."""
-    share = compute.budget.share(_BLOCKS_HELD * _LEAST_BLOCK)
-    block_bytes = min(share.each // _BLOCKS_HELD, _USUAL_BLOCK)
-    return block_bytes, _BLOCKS_HELD * block_bytes
+    share = compute.budget.share(BLOCKS_HELD * _LEAST_BLOCK)
+    block_bytes = min(share.each // BLOCKS_HELD, _USUAL_BLOCK)
+    return block_bytes, BLOCKS_HELD * block_bytes
 
 
 @dataclass(frozen=True)
@@ -54,15 +59,41 @@ class Staged:
     classes: list[str]
     notes: list[str] = field(default_factory=list)
 
+    @property
+    def folders(self) -> dict[str, str]:
+        return self.shard.folders
 
-def stage(repository: Repository, reading: Reading, source: Any) -> Staged | InputError:
-    """A fault of the input is returned and not raised, so that the other inputs go on."""
-    try:
-        table = reading.open(source)
-        shard, classes = write_shard(repository, table.roles.features or (), ticked(table))
-    except InputError as error:
-        return InputError(str(error))  # without its frames, which hold blocks of rows
+
+def stage_rows(repository: Repository, reading: Reading, source: Any) -> Staged:
+    table = reading.open(source)
+    shard, classes = write_shard(repository, table.roles.features or (), ticked(table))
     return Staged(replace(shard, dropped=table.dropped), table.roles, classes, list(table.notes))
+
+
+def write_all(
+    context: Context, task: Callable[[Item], T], items: Sequence[Item], need: int, advance: Advance
+) -> list[T]:
+    """Run tasks whose results own new `folders`.
+
+    If the store fails one of them, all are deleted, so that a full disk is left as it was found.
+    """
+    results = context.compute.map(
+        partial(_attempt, task), items, need=need, advance=advance, size=lambda item: 0
+    )
+    written = [result for result in results if not isinstance(result, StoreError)]
+    for error in results:
+        if isinstance(error, StoreError):
+            for result in written:
+                context.repository.discard(getattr(result, "folders", {}).values())
+            raise error
+    return written
+
+
+def _attempt(task: Callable[[Item], T], item: Item) -> T | StoreError:
+    try:
+        return task(item)
+    except StoreError as error:
+        return type(error)(*error.args)  # without its frames, which hold blocks of rows
 
 
 def ticked(table: Table) -> Iterator[Batch]:

@@ -40,6 +40,7 @@ class IngestOptions(Options):
     decimal: Literal[".", ","] | None = None
     changed: Literal["refuse", "replace", "add"] = "refuse"
     allow_duplicate: bool = False
+    keep_rows: bool = True
 
     def roles(self) -> Roles:
         given = self.model_dump(include=set(Roles.__annotations__))

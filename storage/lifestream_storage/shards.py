@@ -37,6 +37,8 @@ class Shard:
     dropped: int = 0
     forgotten: list[str] = field(default_factory=list)
     """States of the source that have been removed."""
+    remains: dict[str, str] | None = None
+    """What `contents` would be for the rows that were left after that."""
     ingested: str = ""
     arrival: int = 0
     """The commit in which the rows got their states."""
@@ -51,6 +53,10 @@ class Shard:
     @property
     def label(self) -> str:
         return f"shard {self.number}" + (f" ({self.source})" if self.source else "")
+
+    @property
+    def is_tagged(self) -> bool:
+        return "tags" in self.folders
 
     @property
     def as_ingested(self) -> Shard:

@@ -1,0 +1,34 @@
+"""`lifestream clean`."""
+
+from __future__ import annotations
+
+from typing import Annotated
+
+from lifestream.cli import show
+from lifestream.cli.options import JsonOption, StoreArgument, opened, option
+
+
+def clean(
+    store: StoreArgument,
+    grace_hours: Annotated[
+        float, option("HOURS", "Spare uncommitted data that is newer than this.", None)
+    ] = 24,
+    json: JsonOption = False,
+) -> None:
+    """Delete superseded data, and whatever killed commands left behind.
+
+    It is safe at any time. At worst, a running command repeats some of its work.
+    """
+    from lifestream.pipeline.budget import show_size
+    from lifestream.pipeline.clean import clean as step
+
+    with opened(store) as context:
+        result = step(context, grace_hours)
+    if json:
+        show.as_json(result.to_dict())
+        return
+    show.line(f"Deleted {result.folders:,} folder(s), of {show_size(result.bytes)}.", "bold")
+    if result.spared:
+        show.line(
+            f"Spared {result.spared:,} uncommitted folder(s). --grace-hours 0 takes them too."
+        )

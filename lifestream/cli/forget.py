@@ -1,0 +1,44 @@
+"""`lifestream forget`."""
+
+from __future__ import annotations
+
+from typing import Annotated
+
+from lifestream.cli import show
+from lifestream.cli.options import Computing, JsonOption, StoreArgument, grouped, opened, option
+from lifestream.core.errors import listed
+
+
+@grouped
+def forget(
+    store: StoreArgument,
+    computing: Computing,
+    state: Annotated[str | None, option("NAME", "Forget this state.", None, "--state")] = None,
+    shard: Annotated[int | None, option("N", "Forget this shard.", None)] = None,
+    json: JsonOption = False,
+) -> None:
+    """Delete a state's or a shard's rows, moments and samples from the disk, for good.
+
+    Models that learned from them are marked, and the next fit equals one that never saw them. If
+    it is interrupted, run it again.
+    """
+    from lifestream.pipeline.forget import forget as step
+
+    with opened(store, computing) as context:
+        result = step(context, state=state, shard=shard)
+    if json:
+        show.as_json(result.to_dict())
+    elif result.rows:
+        show.line(
+            f"Forgot {result.rows:,} rows: removed {len(result.removed):,} shard(s), and wrote "
+            f"{len(result.rewritten):,} again without them.",
+            "bold",
+        )
+    else:
+        show.line("Finished the `forget` that was interrupted.", "bold")
+    if result.stale_models:
+        numbers = ", ".join(map(str, result.stale_models))
+        show.notes([f"Model(s) {numbers} learned from them. `lifestream fit` learns one without."])
+    if result.sources:
+        files = listed(result.sources, 3)
+        show.notes([f"The rows are still in {files}, and `ingest` can bring them back."])
