@@ -70,7 +70,9 @@ def show_check(found: StoreCheck) -> None:
             for name, state in states
         ]
         show.table(["State", "Verdict", "Rows", "Score", "Angle °", ""], rows)
-        show.line("A score above 1 is a drift. A refit would turn by about the angle.", "dim")
+        show.line(
+            "A score above 1 is a drift. The angle estimates how far a refit would turn.", "dim"
+        )
         for name, state in states[: show.MOST_ROWS]:
             if state.verdict in ("drift", "too_few_rows"):
                 show.line(f"{name}: {state.explanation}")

@@ -14,7 +14,7 @@ from lifestream.monitor.results import SEVERITY
 from lifestream.pipeline import codec, moments, standing
 from lifestream.pipeline.check_model import Deployed, deploy
 from lifestream.pipeline.check_tallies import TABLE, Tallies, tally
-from lifestream.pipeline.check_windows import Window, plan_windows
+from lifestream.pipeline.check_windows import Plan, plan_windows
 from lifestream.pipeline.context import Context
 from lifestream.pipeline.history import Finding, Findings, load_findings
 from lifestream.pipeline.standing import Selection
@@ -146,26 +146,30 @@ def _check(context: Context, floor: float | None, new_only: bool) -> tuple[Store
 
 
 def _judge(
-    context: Context, deployed: Deployed, windows: Mapping[str, list[Window]], floor: float | None
+    context: Context, deployed: Deployed, plans: Mapping[str, Plan], floor: float | None
 ) -> Findings:
-    """Every state's first window at once, then every second one, and so on."""
-    findings: list[Finding] = []
-    notes: dict[str, None] = {}
-    last: dict[str, str] = {}
-    calibrated = True
-    for turn in range(max(map(len, windows.values()), default=0)):
-        due = {state: own[turn] for state, own in windows.items() if turn < len(own)}
-        due = {s: w for s, w in due.items() if not (w.recheck and last[s] == "drift")}
+    """The newest shards alone, then every state's first window at once, and so on."""
+    checks: list[Check] = []
+
+    def judge(due: Mapping[str, tuple[int, ...]]) -> list[Finding]:
         if not due:
-            continue
-        states = deployed.gather(context, {state: window.shards for state, window in due.items()})
-        found = check_states(deployed.model, deployed.calibration, states, deployed.columns, floor)
-        calibrated, notes = calibrated and found.calibrated, notes | dict.fromkeys(found.notes)
-        for state, result in found.states.items():
-            last[state] = result.verdict
-            if result.verdict == "drift" or not due[state].recheck:
-                findings.append(Finding(state, due[state].shards, result))
-    return Findings(tuple(findings), calibrated, tuple(notes))
+            return []
+        model, calibration = deployed.model, deployed.calibration
+        states = deployed.gather(context, due)
+        checks.append(check_states(model, calibration, states, deployed.columns, floor))
+        return [Finding(state, due[state], result) for state, result in checks[-1].states.items()]
+
+    alone = judge({s: (plan.newest,) for s, plan in plans.items() if plan.newest is not None})
+    late = {finding.state: finding for finding in alone if finding.result.verdict == "drift"}
+    windows = {state: plan.windows(state in late) for state, plan in plans.items()}
+    findings = []
+    for turn in range(max(map(len, windows.values()), default=0)):
+        findings += judge({s: own[turn] for s, own in windows.items() if turn < len(own)})
+    return Findings(
+        (*findings, *late.values()),
+        all(found.calibrated for found in checks),
+        tuple(dict.fromkeys(note for found in checks for note in found.notes)),
+    )
 
 
 def _verdicts(

@@ -2,7 +2,7 @@
 
 One window over all of them would let a calm past dilute a late drift. One for each would leave
 small shards too noisy to show a slight one. So a window grows, also from check to check, until its
-noise no longer matters, and its newest shard is looked at alone as well.
+noise no longer matters, and its newest shard is looked at alone first.
 """
 
 from __future__ import annotations
@@ -19,16 +19,25 @@ from lifestream_storage.catalogue import Catalogue
 
 
 @dataclass(frozen=True)
-class Window:
-    shards: tuple[int, ...]
-    recheck: bool = False
-    """It is the end of the window before, and counts only if it shows a drift that that did not."""
+class Plan:
+    """One state's windows, from the oldest."""
+
+    groups: tuple[tuple[int, ...], ...]
+    begun: frozenset[int]
+    """The shards among them that have a verdict already."""
+    newest: int | None
+    """The shard to look at alone first, if it shares its window and has the rows for it."""
+
+    def windows(self, without_newest: bool) -> list[tuple[int, ...]]:
+        *earlier, last = self.groups
+        groups = [*earlier, last[:-1] if without_newest else last]
+        return [group for group in groups if not self.begun.issuperset(group)]
 
 
 def plan_windows(
     catalogue: Catalogue, deployed: Deployed, unlearned: Selection, floor: float | None
-) -> dict[str, list[Window]]:
-    """For each state with rows to judge, its windows from the oldest."""
+) -> dict[str, Plan]:
+    """For each state with rows to judge."""
     k = deployed.model.k
     quiet = k * (k + 3) / 2 / LEAST_FLOOR  # where the expected noise falls to the least floor
     least = rows_needed(k)
@@ -43,12 +52,10 @@ def plan_windows(
             calm = set(record["drifted"]).isdisjoint(latest)
             if calm and standing.count_rows(catalogue, state, latest) < full:
                 begun = latest
-        groups = list(_groups(catalogue, state, begun + shards, full))
-        windows = [Window(group) for group in groups if not set(group) <= set(begun)]
+        groups = tuple(_groups(catalogue, state, begun + shards, full))
         *before, newest = groups[-1]
-        if before and standing.count_rows(catalogue, state, [newest]) >= least:
-            windows.append(Window((newest,), recheck=True))
-        plan[state] = windows
+        alone = before and standing.count_rows(catalogue, state, [newest]) >= least
+        plan[state] = Plan(groups, frozenset(begun), newest if alone else None)
     return plan
 
 

@@ -1,0 +1,270 @@
+"""`Store.check`, its history and its commands, on real stores."""
+
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict
+
+import numpy as np
+import pandas as pd
+import pytest
+import xarray
+
+from lifestream import LIFE, DataError, Store
+from lifestream.pipeline import check as step
+from lifestream.pipeline import derived
+from lifestream_storage.repository import Repository
+from tests.monitor.worlds import KEPT, MIXING, WIDTH, draw, learning
+
+COLUMNS = [f"x{i}" for i in range(WIDTH)]
+LEARNING = learning(np.random.default_rng(0))
+
+
+def frame(X, state, **more):
+    return pd.DataFrame(X, columns=COLUMNS).assign(site=state, **more)
+
+
+@pytest.fixture(scope="module")
+def template(tmp_path_factory):
+    store = Store(tmp_path_factory.mktemp("monitor") / "store")
+    store.ingest(frame(*LEARNING), state_column="site")
+    store.fit(KEPT)
+    store.check()
+    return store.location
+
+
+@pytest.fixture
+def store(template, tmp_path):
+    return Store(shutil.copytree(template, tmp_path / "store"))
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(1)
+
+
+def arrive(store, state, *shards):
+    store.ingest(*(frame(X, state) for X in shards))
+
+
+def verdicts(found):
+    return {name: state.verdict for name, state in found.states.items()}
+
+
+def catalogue(store):
+    return Repository(store.location).read()
+
+
+def remove(store, shard):
+    Repository(store.location).commit(lambda c: derived.removed(c, [shard], "a removed shard"))
+
+
+def test_checks_one_after_another_agree_with_one_in_memory(store, rng):
+    new = {name: draw(rng, shift=2 * (name == "c")) for name in "abcde"}
+    for name, X in new.items():
+        arrive(store, name, X)
+        store.check()
+    more = draw(rng)
+    arrive(store, "a", more)
+    found = store.check()
+    life = LIFE(KEPT).fit(LEARNING[0], states=LEARNING[1])
+    tags = np.repeat([*new, "a"], 1000)
+    expected = life.check(np.vstack([*new.values(), more]), states=tags)
+    assert (found.drifted, found.new) == (("c",), ("a",))
+    for name in "bcde":
+        assert found.states[name].score == pytest.approx(expected.states[name].score, rel=0.02)
+        assert list(found.states[name].columns) == list(expected.states[name].columns)
+    assert asdict(found.together) == pytest.approx(asdict(expected.together))
+    assert asdict(found.harmless) == pytest.approx(asdict(expected.harmless))
+    assert store.sensitivity(500).shift == pytest.approx(life.sensitivity(500).shift, rel=0.02)
+
+
+def test_a_repeated_check_says_the_same_and_stores_nothing(store, rng):
+    assert (store.check().states, store.check().number) == ({}, None)
+    arrive(store, "moved", draw(rng, shift=1), draw(rng))
+    arrive(store, "tiny", draw(rng, 5))
+    first, version = store.check(), catalogue(store).version
+    again = store.check()
+    assert verdicts(first) == {"moved": "drift", "tiny": "too_few_rows"}
+    assert (first.number, first.new) == (1, ("moved", "tiny"))
+    assert (again.states, again.together) == (first.states, first.together)
+    assert (again.number, again.new, store.check(new_only=True).states) == (None, (), {})
+    assert catalogue(store).version == version
+
+
+@pytest.mark.parametrize("state", ["0", "new"])
+def test_a_calm_past_does_not_dilute_a_late_drift(store, rng, state):
+    shards = [*(draw(rng) for _ in range(8)), draw(rng, 400), draw(rng, 40, shift=1.5)]
+    life = LIFE(KEPT).fit(LEARNING[0], states=LEARNING[1])
+    assert life.check(np.vstack(shards)).verdict == "absorbed"
+    arrive(store, state, *shards)
+    found = store.check()
+    assert (found.verdict, found.states[state].rows, found.shards[state]) == ("drift", 40, (11,))
+    assert store.status().states[state].drifted == 40
+    assert len(catalogue(store)["moments"]) <= 8 + 4
+
+
+def test_a_drift_is_not_laid_on_the_calm_shard_before_it(store, rng):
+    arrive(store, "a", draw(rng, 200))
+    store.check()
+    arrive(store, "a", draw(rng, 200, shift=3))
+    assert store.check().shards == {"a": (3,)}
+    assert store.history().verdict.values.tolist() == ["absorbed", "drift"]
+
+
+def test_small_shards_add_up_to_show_a_slight_drift(store, rng):
+    rows, seen = draw(rng, 440, shift=0.33), []
+    for X in np.split(rows, [8, 20, *range(40, 440, 40)]):
+        arrive(store, "slight", X)
+        seen.append(store.check().states["slight"])
+        if seen[-1].verdict == "drift":
+            break
+    assert [state.rows for state in seen[:3]] == [8, 20, 40]
+    assert (seen[0].verdict, seen[1].verdict != "drift") == ("too_few_rows", True)
+    assert seen[-1].verdict == "drift"
+    assert seen[-1].rows > 40
+
+
+def test_a_drift_stands_until_enough_rows_show_a_recovery(store, rng):
+    for X, verdict in (
+        (draw(rng, shift=1), "drift"),
+        (draw(rng, 5), "drift"),
+        (draw(rng), "absorbed"),
+    ):
+        arrive(store, "a", X)
+        assert store.check().verdict == verdict
+    assert store.fit(KEPT).rows == 8000 + 1005
+    assert verdicts(found := store.check()) == {"a": "drift"}
+    assert (found.model, found.shards) == (2, {"a": (2,)})
+
+
+def test_another_floor_judges_again(store, rng):
+    arrive(store, "a", draw(rng, shift=1))
+    assert [store.check(floor=f).verdict for f in (None, 5, 5, None)] == [
+        "drift",
+        "absorbed",
+        "absorbed",
+        "drift",
+    ]
+    assert store.history().check.values.tolist() == [1, 2, 3]
+
+
+def test_only_so_many_calm_verdicts_are_repeated_beside_new_ones(store, rng, monkeypatch):
+    monkeypatch.setattr(step, "MOST_REPEATED", 1)
+    for name in "abcd":
+        arrive(store, name, draw(rng, shift=2 * (name == "a")))
+        found = store.check()
+    assert list(found.states) == ["a", "c", "d"]
+    assert list(store.check().states) == ["a", "b", "c", "d"]
+
+
+def test_removed_rows_leave_the_verdicts_and_the_advice(store, rng):
+    arrive(store, "calm", draw(rng))
+    arrive(store, "fault", draw(rng, shift=3))
+    before = store.check()
+    remove(store, 3)
+    assert not catalogue(store)["tallies"]
+    after = store.check()
+    assert verdicts(after) == {"calm": "absorbed"}
+    assert asdict(after.together) == pytest.approx(asdict(before.harmless))
+    remove(store, 1)
+    with pytest.raises(DataError, match="None of the rows"):
+        store.check()
+
+
+def test_a_model_is_calibrated_on_what_remains_of_its_rows(store, rng):
+    arrive(store, "soon gone", draw(rng))
+    store.fit(KEPT)
+    remove(store, 2)
+    arrive(store, "a", draw(rng, shift=1))
+    found = store.check()
+    assert (found.verdict, found.calibrated) == ("drift", True)
+    assert "learned from a removed shard" in found.notes[-1]
+
+
+def test_a_check_reads_no_learning_state(store, rng):
+    for record in [*catalogue(store)["moments"].values(), catalogue(store)["shards"]["1"]]:
+        for path in record["folders"].values():
+            shutil.rmtree(f"{store.location}/{path}")
+    arrive(store, "a", draw(rng, shift=1))
+    assert store.check().verdict == "drift"
+
+
+def test_shards_with_and_without_targets_are_judged_apart(tmp_path, rng):
+    def labelled(X, state):
+        y = rng.integers(2, size=len(X))
+        return frame(X + np.outer(2 * y, MIXING[0]), state, y=y)
+
+    store = Store(tmp_path / "store")
+    store.ingest(labelled(*LEARNING), state_column="site", target="y")
+    store.fit(KEPT, conditional=True)
+    flipped = labelled(draw(rng, 200), "a")
+    store.ingest(flipped.assign(y=1 - flipped.y), labelled(draw(rng, 200), "a").drop(columns="y"))
+    assert store.check().verdict == "drift"
+    past = store.history()
+    assert past.verdict.values.tolist() == ["drift", "absorbed"]
+    assert past.conditional.values.tolist() == [True, False]
+
+
+def test_racing_checks_ingests_and_fits_judge_each_window_once(store, rng):
+    shards = {f"s{i}": draw(rng, shift=2 * (i % 2)) for i in range(4)}
+
+    def work(name):
+        own = Store(store.location)
+        arrive(own, name, shards[name])
+        own.fit(KEPT, states=list("01234567"), promote=False)
+        return own.check().new
+
+    with ThreadPoolExecutor(4) as pool:
+        announced = [name for new in pool.map(work, shards) for name in new]
+    assert sorted(announced) == sorted(store.history().state.values) == list(shards)
+    assert store.check().drifted == ("s1", "s3")
+
+
+def test_a_cluster_gives_the_same_verdicts(store, rng, dask_client):
+    store.fit(KEPT)
+    X = draw(rng, shift=1)
+    arrive(store, "a", X)
+    expected = LIFE(KEPT).fit(LEARNING[0], states=LEARNING[1]).check(X).states["new"]
+    found = Store(store.location, dask_client).check().states["a"]
+    assert found.score == pytest.approx(expected.score, rel=0.02)
+
+
+def test_the_history_is_a_dataset(store, rng):
+    assert store.history().sizes == {"finding": 0}
+    for name, X in ("é/a", draw(rng) + 8 * np.eye(WIDTH)[1]), ("b", draw(rng, 3)):
+        arrive(store, name, X)
+        found = store.check()
+    past = store.history()
+    assert past.state.values.tolist() == ["é/a", "b"]
+    assert past.check.values.tolist() == [1, 2]
+    assert (past.moved[0], past.column[0]) == ("mean", "x1")
+    np.testing.assert_array_equal(past.score, [found.states["é/a"].score, np.nan])
+    assert past.angle[0] == found.states["é/a"].perturbation.angle
+    assert abs(past.time[0] - np.datetime64("now")) < np.timedelta64(10, "m")
+    xarray.testing.assert_identical(store.history("b"), past.isel(finding=[1]))
+
+
+def test_the_commands(store, rng, cli):
+    assert "no new rows" in cli("check", store.location).out
+    assert "Nothing has been checked" in cli("history", store.location).out
+    arrive(store, "calm", draw(rng))
+    ran = cli("check", store.location, "--json")
+    assert (ran.code, ran.json["states"]["calm"]["verdict"]) == (0, "absorbed")
+    arrive(store, "[red]moved", draw(rng) + 8 * np.eye(WIDTH)[1])
+    ran = cli("check", store.location)
+    assert ran.code == 3
+    assert "[red]moved: The kept features moved in their mean" in ran.out
+    assert "as in check 1" in ran.out
+    assert cli("check", store.location, "--json").code == 3
+    assert cli("check", store.location, "--new-only").code == 0
+    assert cli("check", store.location, "--floor", "-1").code == 2
+    assert "[red]moved" in cli("history", store.location).out
+    (finding,) = cli("history", store.location, "--state", "calm", "--json").json["findings"]
+    assert (finding["check"], finding["verdict"]) == (1, "absorbed")
+
+
+def test_a_check_needs_a_model(tmp_path, cli):
+    Store(tmp_path / "store").ingest(frame(*LEARNING), state_column="site")
+    ran = cli("check", tmp_path / "store")
+    assert ran.code == 2
+    assert "Run `fit` first" in ran.err
