@@ -5,24 +5,39 @@ from __future__ import annotations
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from obstore.exceptions import AlreadyExistsError, BaseError, NotSupportedError
+from obstore.exceptions import AlreadyExistsError, BaseError
 
+from lifestream_storage import s3
 from lifestream_storage.backend import Entry
 from lifestream_storage.errors import InputError, StoreError
 from lifestream_storage.remote import connect
 
+if TYPE_CHECKING:
+    from obstore.store import S3Store
+
 _CREATE_ATTEMPTS = 4
+
+_conditional: set[tuple[str, str]] = set()
+"""The endpoints and buckets that have shown this process a conditional put."""
 
 
 class ObjectBackend:
     """Transient errors are retried, and listings paged, by obstore."""
 
     def __init__(self, url: str) -> None:
+        _, self._prefix = connect(url)
+        if not url.startswith("s3://"):
+            raise InputError(f"{url} cannot be written to. Give a path or an s3:// URL.")
+        if self._prefix and not {"", ".", ".."}.isdisjoint(self._prefix.split("/")):
+            raise InputError(f"{url} has an empty part, or . or .., which S3 does not resolve.")
         self.location = url.rstrip("/")
-        self._store, self._prefix = connect(url)
-        self._conditional = False
+        self._bucket = url.split("/")[2]
+
+    @property
+    def _store(self) -> S3Store:
+        return s3.bucket(self._bucket)
 
     def read(self, key: str) -> bytes:
         with self._reported("read", key) as path:
@@ -38,6 +53,8 @@ class ObjectBackend:
         return size
 
     def write(self, key: str, *parts: Any) -> None:
+        if key.startswith("data/"):  # before the upload, rather than at its commit
+            self._require_conditional_puts()
         with self._reported("write", key) as path:
             self._store.put(path, b"".join(parts), use_multipart=False)
 
@@ -54,8 +71,14 @@ class ObjectBackend:
             except StoreError as error:
                 failure = error
             # Even "already exists" may be our own put, retried after its answer was lost.
-            with suppress(FileNotFoundError):
+            try:
                 return self.read(key) == data
+            except FileNotFoundError:
+                continue
+            except StoreError as error:
+                raise StoreError(
+                    f"{error} The last commit may or may not have been made; `status` will show."
+                ) from None
         raise failure
 
     def children(self, folder: str) -> list[str]:
@@ -85,25 +108,35 @@ class ObjectBackend:
 
     def _require_conditional_puts(self) -> None:
         """Some servers ignore the condition, and would let two writers both win."""
-        if self._conditional:
+        if (s3.endpoint(), self._bucket) in _conditional:
             return
         key = f"log/.{uuid.uuid4().hex}.tmp"
-        self.write(key, b"")
         with self._reported("write", key) as path:
+            self._store.put(path, b"")
             try:
-                self._store.put(path, b"", mode="create")
-            except AlreadyExistsError:
-                self._conditional = True
-            except BaseError as error:
-                if not isinstance(error, NotSupportedError) and "NotImplemented" not in str(error):
-                    raise
+                honoured = self._refuses_to_replace(path)
             finally:
                 self.delete(key)
-        if not self._conditional:
-            raise InputError(
+        if not honoured:
+            raise StoreError(
                 f"{self.location} does not honour conditional puts (If-None-Match), without "
                 "which two writers could overwrite each other. Use a server that does."
             )
+        _conditional.add((s3.endpoint(), self._bucket))
+
+    def _refuses_to_replace(self, path: str, *, retry: bool = False) -> bool:
+        # At first without retries, or "501 Not Implemented" would be waited out as an outage.
+        try:
+            s3.bucket(self._bucket, retry=retry).put(path, b"", mode="create")
+        except AlreadyExistsError:
+            return True
+        except BaseError as error:
+            if s3.code(error) in ("NotImplemented", "501"):
+                return False
+            if retry:
+                raise
+            return self._refuses_to_replace(path, retry=True)
+        return False
 
     def _path(self, key: str) -> str:
         return f"{self._prefix}/{key}".strip("/")
@@ -113,7 +146,9 @@ class ObjectBackend:
         try:
             yield self._path(key)
         except (BaseError, OSError) as error:
-            if isinstance(error, FileNotFoundError) and action in ("read", "delete"):
-                raise
-            reason = str(error).partition("\n\nDebug source")[0]
-            raise StoreError(f"Cannot {action} {self.location}/{key}: {reason}") from error
+            absent = isinstance(error, FileNotFoundError) and s3.code(error) != "NoSuchBucket"
+            if absent and action in ("read", "delete"):
+                raise FileNotFoundError(f"{self.location}/{key}") from None
+            # Never an InputError, on which a caller would take a commit as surely not made.
+            raise StoreError(f"Cannot {action} {self.location}: {s3.explain(error)}") from None
+        s3.answered()
