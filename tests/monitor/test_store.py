@@ -112,16 +112,18 @@ def test_a_drift_is_not_laid_on_the_calm_shard_before_it(store, rng):
 
 
 def test_small_shards_add_up_to_show_a_slight_drift(store, rng):
-    rows, seen = draw(rng, 440, shift=0.33), []
-    for X in np.split(rows, [8, 20, *range(40, 440, 40)]):
+    seen = []
+    for rows in 8, 12, *[40] * 8:
+        X = draw(rng, rows)
+        X += 0.4 * MIXING[0] - X.mean(axis=0)  # exactly, so that no shard shows it by luck
         arrive(store, "slight", X)
         seen.append(store.check().states["slight"])
         if seen[-1].verdict == "drift":
             break
-    assert [state.rows for state in seen[:3]] == [8, 20, 40]
+    assert [state.rows for state in seen[:3]] == [8, 20, 60]
     assert (seen[0].verdict, seen[1].verdict != "drift") == ("too_few_rows", True)
     assert seen[-1].verdict == "drift"
-    assert seen[-1].rows > 40
+    assert seen[-1].rows > 60
 
 
 def test_a_drift_stands_until_enough_rows_show_a_recovery(store, rng):
