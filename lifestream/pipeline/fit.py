@@ -34,6 +34,7 @@ def fit(
     window: int | None = None,
     half_life: float | None = None,
     accept: Sequence[str] = (),
+    checked_only: bool = False,
     new_basis: bool = False,
     promote: bool = True,
 ) -> StoredModel:
@@ -51,13 +52,15 @@ def fit(
         Halve a state's prior for every so many states that are more recent.
     accept
         States whose drifted rows are to be learned. Otherwise such rows are left out.
+    checked_only
+        Also leave out the rows that await a verdict from the current model.
     new_basis
         For wide rows, find the prefilter afresh, which reads all rows again.
     promote
         Make the new model the current one.
     """
     settings = Settings(n_components, conditional, rank, shrinkage, priors, method)
-    choice = Choice(_names(states), window, half_life, _names(accept) or ())
+    choice = Choice(_names(states), window, half_life, _names(accept) or (), checked_only)
     return context.repository.retrying(lambda: _fit(context, settings, choice, new_basis, promote))
 
 

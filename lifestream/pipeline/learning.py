@@ -23,6 +23,7 @@ class Choice:
     window: int | None = None
     half_life: float | None = None
     accept: Sequence[str] = ()
+    checked_only: bool = False
 
     def __post_init__(self) -> None:
         if self.states is not None and self.window is not None:
@@ -71,6 +72,8 @@ def choose_rows(catalogue: Catalogue, settings: Settings, choice: Choice) -> Lea
             "fit again with --accept STATE; if it is a fault, `forget` it."
         )
     kept = standing.without(rows, held)
+    if choice.checked_only and (model := standing.current_model(catalogue)):
+        kept = standing.without(kept, standing.unchecked(catalogue, model))
     if settings.conditional:
         kept = _labelled(catalogue, kept, notes)
     left_out = standing.without(rows, kept)

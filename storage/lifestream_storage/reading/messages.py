@@ -9,6 +9,15 @@ from contextlib import contextmanager
 
 from lifestream_storage.errors import InputError
 
+_OUTAGES = {
+    getattr(errno, name)
+    for name in ("EIO", "ENOSPC", "EMFILE", "ENFILE", "ESTALE", "ETIMEDOUT", "ENOTCONN")
+}
+
+
+class UnavailableError(InputError):
+    """The bytes could not be had, so nothing is known against the file itself."""
+
 
 def quote(text: str) -> str:
     """A user's text in quotes, shortened, with control characters spelled out."""
@@ -49,15 +58,23 @@ def reading(label: str) -> Iterator[None]:
     except FileNotFoundError as error:
         raise InputError(f"{label} does not exist. Check the spelling.") from error
     except PermissionError as error:
-        raise InputError(f"{label} cannot be read: permission denied. Grant access.") from error
+        raise UnavailableError(
+            f"{label} cannot be read: permission denied. Grant access."
+        ) from error
     except Exception as error:  # Decoders have no common base for "these bytes are damaged".
-        raise InputError(f"{label} cannot be read ({cause(error)}). {_remedy(error)}") from error
+        outage = getattr(error, "errno", None) in _OUTAGES or _is_remote(error)
+        kind = UnavailableError if outage else InputError
+        raise kind(f"{label} cannot be read ({cause(error)}). {_remedy(error)}") from error
+
+
+def _is_remote(error: Exception) -> bool:
+    return type(error).__module__.startswith("obstore")
 
 
 def _remedy(error: Exception) -> str:
     if getattr(error, "errno", None) == errno.ENOSPC:
         return "Reading it needs temporary space: free some, or set TMPDIR to a larger disk."
-    if type(error).__module__.startswith("obstore"):
+    if _is_remote(error):
         return (
             "Check the URL and the network and, for s3://, AWS_ACCESS_KEY_ID, "
             "AWS_SECRET_ACCESS_KEY, AWS_REGION and AWS_ENDPOINT_URL."
