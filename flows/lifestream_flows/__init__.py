@@ -10,5 +10,6 @@ os.environ.setdefault("PREFECT_CLOUD_ENABLE_ORCHESTRATION_TELEMETRY", "false")
 os.environ.setdefault("PREFECT_SERVER_EPHEMERAL_STARTUP_TIMEOUT_SECONDS", "300")
 
 from lifestream_flows.batch import check, fit, ingest, moments, run
+from lifestream_flows.scheduled import watch
 
-__all__ = ["check", "fit", "ingest", "moments", "run"]
+__all__ = ["check", "fit", "ingest", "moments", "run", "watch"]

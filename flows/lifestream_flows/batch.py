@@ -19,6 +19,7 @@ from lifestream.pipeline.models import StoredModel
 from lifestream.pipeline.progress import Progress, no_progress
 from lifestream.service.options import ComputeOptions, FitOptions, IngestOptions
 from lifestream_flows import tasks
+from lifestream_flows.publishing import publish
 
 progress: ContextVar[Progress] = ContextVar("progress", default=no_progress)
 """Set by a caller that has a terminal."""
@@ -47,7 +48,9 @@ def ingest(
 ) -> Ingested:
     """Add files, folders, globs or URLs to a store."""
     with compute.opened(store, progress.get()) as context:
-        return tasks.ingest(context, files, **options.model_dump())
+        ingested = tasks.ingest(context, files, **options.model_dump())
+    publish(context.repository.location, files=ingested.files)
+    return ingested
 
 
 @flow(name="lifestream-moments", persist_result=False)
@@ -61,14 +64,18 @@ def moments(store: str, compute: ComputeOptions = _COMPUTE) -> int:
 def fit(store: str, options: FitOptions = _FIT, compute: ComputeOptions = _COMPUTE) -> StoredModel:
     """Fit a new model version."""
     with compute.opened(store, progress.get()) as context:
-        return tasks.fit(context, **options.model_dump())
+        model = tasks.fit(context, **options.model_dump())
+    publish(context.repository.location, model=model)
+    return model
 
 
 @flow(name="lifestream-check", persist_result=False)
 def check(store: str, compute: ComputeOptions = _COMPUTE) -> StoreCheck:
     """Give a verdict on the rows that await one."""
     with compute.opened(store, progress.get()) as context:
-        return tasks.check(context)
+        found = tasks.check(context)
+    publish(context.repository.location, check=found)
+    return found
 
 
 @flow(name="lifestream-run", persist_result=False)
@@ -91,5 +98,9 @@ def run(
         ingested = tasks.ingest(context, files, **ingest.model_dump())
         tasks.moments(context)
         if standing.current_model(context.repository.read()):
-            return Run(ingested, tasks.check(context))
-        return Run(ingested, tasks.fit(context, **fit.model_dump()))
+            found = tasks.check(context)
+            publish(context.repository.location, files=ingested.files, check=found)
+            return Run(ingested, found)
+        model = tasks.fit(context, **fit.model_dump())
+        publish(context.repository.location, files=ingested.files, model=model)
+        return Run(ingested, model)

@@ -1,4 +1,4 @@
-"""Starting `run` for someone at a terminal, who wants its result and none of Prefect's log."""
+"""Starting a flow for someone at a terminal, who wants none of Prefect's own log."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from tempfile import TemporaryDirectory
 from prefect.logging.handlers import PrefectConsoleHandler
 from prefect.settings import temporary_settings
 
-from lifestream.pipeline.progress import Progress
+from lifestream.pipeline.progress import Progress, no_progress
 from lifestream.service.options import ComputeOptions, FitOptions, IngestOptions
 from lifestream_flows import batch
 from lifestream_flows.server import require_server
@@ -32,23 +32,26 @@ def launch(
     progress: Progress,
 ) -> batch.Run:
     """Run the flow on the configured Prefect server, or else on a temporary one."""
-    replace_console(logging.NullHandler())
     token = batch.progress.set(progress)
-    settings = {"server.ephemeral.enabled": True, "server.logging_level": "CRITICAL"}
     try:
-        with (
-            exiting_on_sigterm(),
-            temporary_settings(settings),
-            TemporaryDirectory(prefix="lifestream-") as folder,
-        ):
-            with progress("Starting Prefect", None):
-                require_server()
+        with any_server(progress), TemporaryDirectory(prefix="lifestream-") as folder:
             if len(listed := json.dumps(list(files))) <= _MOST_LISTED_BYTES:
                 return batch.run(store, list(files), ingest, fit, compute)
             (listing := Path(folder, "files.json")).write_text(listed)
             return batch.run(store, [], ingest, fit, compute, str(listing))
     finally:
         batch.progress.reset(token)
+
+
+@contextmanager
+def any_server(progress: Progress = no_progress) -> Iterator[None]:
+    """For flows that are called in this process, which need no scheduler."""
+    replace_console(logging.NullHandler())
+    settings = {"server.ephemeral.enabled": True, "server.logging_level": "CRITICAL"}
+    with exiting_on_sigterm(), temporary_settings(settings):
+        with progress("Starting Prefect", None):
+            require_server()
+        yield
 
 
 def replace_console(handler: logging.Handler) -> None:

@@ -20,6 +20,7 @@ from lifestream.cli import (
     ingest,
     models,
     run,
+    serve,
     show,
     status,
     summarize,
@@ -54,6 +55,7 @@ _learn(explain.explain)
 _learn(transform.transform)
 
 _monitor(check.check)
+_monitor(serve.serve)
 _monitor(history.history)
 
 _maintain(status.status)

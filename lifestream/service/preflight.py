@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from pathlib import Path
 
 from lifestream.core.errors import DataError
 from lifestream.pipeline import schema, standing
 from lifestream.pipeline.fit import require_room
+from lifestream.service.config import Config, as_keys
+from lifestream.service.inbox import scan
 from lifestream.service.options import FitOptions, IngestOptions
 from lifestream_storage.errors import InputError
 from lifestream_storage.reading import Table
+from lifestream_storage.remote import is_url
 from lifestream_storage.repository import Repository
 from lifestream_storage.roles import Roles
 
@@ -40,3 +44,25 @@ def preflight(
                 raise
             return  # the ingest names every bad file, and keeps the good ones
     require_room(fit.settings(), len(roles.features or ()))
+
+
+def preflight_config(config: Config) -> None:
+    """Whether a config fits its store and its inbox. Writes nothing."""
+    if not is_url(config.inbox.path) and not Path(config.inbox.path).is_dir():
+        raise InputError(f"inbox.path: there is no folder {config.inbox.path}. Make it first.")
+    textfile = config.metrics.textfile if config.metrics else None
+    if textfile and not is_url(textfile) and not Path(textfile).parent.is_dir():
+        raise InputError(f"metrics.textfile: there is no folder {Path(textfile).parent}.")
+    if config.compute.tls:
+        config.compute.tls.security()
+    repository = Repository(config.store)
+    catalogue = repository.read(may_be_new=True)
+    try:
+        roles = resolved_roles(repository, config.ingest)
+    except InputError as error:
+        raise InputError(f"[ingest]: {as_keys(str(error))}") from None
+    if config.fit.conditional and not roles.target:
+        raise InputError("fit.conditional needs a target. Name its column in ingest.target.")
+    if roles.features:
+        require_room(config.fit.settings(), len(roles.features))
+    scan(config.inbox, catalogue)

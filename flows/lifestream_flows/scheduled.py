@@ -1,0 +1,97 @@
+"""The flow that a schedule runs: one pass over an inbox."""
+
+from contextlib import ExitStack
+
+from prefect import flow
+from prefect.logging.handlers import APILogHandler
+from prefect.runtime import flow_run
+
+from lifestream.core.errors import DataError
+from lifestream.pipeline import standing
+from lifestream.pipeline.context import Context
+from lifestream.service import findings, inbox, logs, metrics, outbox, policy
+from lifestream.service.config import Config, load
+from lifestream.service.passes import IncompleteError, Pass
+from lifestream_flows import tasks
+from lifestream_flows.publishing import emit, publish
+from lifestream_storage.errors import InputError, StoreError
+from lifestream_storage.repository import Repository
+
+_take = tasks.step("ingest", inbox.take)
+
+
+@flow(name="lifestream-watch", persist_result=False)
+def watch(config: str) -> Pass:
+    """Ingest the inbox's finished files, check them, report findings, and refit by policy.
+
+    `config` is the path of a TOML file, which every run reads afresh. Runs may overlap, and may
+    be killed at any point.
+    """
+    settings, done = load(config), Pass()
+    console = logs.console(settings.logs.format, store=settings.store, flow_run=flow_run.id)
+    with logs.sent_to(console, APILogHandler()):
+        try:
+            _pass(settings, done)
+        except (InputError, DataError, StoreError, OSError, MemoryError) as error:
+            done.problems.append(str(error) or "Out of memory. Lower memory in [compute].")
+        except Exception as error:
+            logs.error("failed", f"The pass failed: {error!r}", trace=True)
+            raise
+        try:
+            metrics.write_textfile(settings)
+        except (InputError, StoreError) as error:
+            done.problems.append(str(error))
+        for problem in done.problems:
+            logs.error("problem", problem)
+        logs.info("pass", done.headline())
+    publish(
+        settings.store,
+        files=done.files,
+        check=done.check,
+        model=done.model,
+        remarks=[done.headline(), *(one["summary"] for one in done.findings), *done.problems],
+        listed=not done.idle,
+    )
+    if done.problems:
+        raise IncompleteError(logs.printable(done.problems[0]), done)
+    return done
+
+
+def _pass(config: Config, done: Pass) -> None:
+    repository, context, situation = Repository(config.store), None, None
+    with ExitStack() as stack:
+        try:
+            catalogue = repository.read(may_be_new=True)
+            done.listed(listing := inbox.scan(config.inbox, catalogue))
+            if listing.ready or policy.is_due(catalogue, config):
+                context = stack.enter_context(config.compute.opened(config.store))
+                if listing.ready:
+                    done.took(_take(context, config, listing.ready))
+            done.problems += inbox.set_aside(repository, config.inbox)
+            if context and policy.is_due(catalogue := repository.read(may_be_new=True), config):
+                situation = policy.situation(catalogue, config)
+                _check(context, config, done)
+        finally:
+            # Findings wait neither for a long refit nor for a failing step to be mended.
+            findings.collect(repository, config)
+            done.findings, failures = outbox.deliver(repository, config, emit)
+            done.problems += failures
+        if context and situation:
+            if arguments := policy.next_fit(repository.read(), config, done.check):
+                done.fitted(tasks.fit(context, **arguments))
+            policy.mark_done(repository, situation)
+
+
+def _check(context: Context, config: Config, done: Pass) -> None:
+    tasks.moments(context)
+    if standing.current_model(context.repository.read()):
+        done.checked(tasks.check(context, new_only=True))
+    if config.hidden:
+        from lifestream.pipeline.hidden.checking import check_arrivals
+
+        step = tasks.step("check hidden states", check_arrivals)
+        for result in step(context, config.hidden.level).values():
+            fields = {"column": result.column, "verdict": result.verdict}
+            logs.info(
+                "hidden_verdict", f"Hidden states of {result.column!r}: {result.verdict}.", **fields
+            )

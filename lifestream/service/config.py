@@ -1,0 +1,243 @@
+"""The TOML file of `lifestream serve`."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import tomllib
+from difflib import get_close_matches
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, get_args
+from zoneinfo import ZoneInfo
+
+import httpx
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    Field,
+    SecretStr,
+    ValidationError,
+    ValidationInfo,
+    model_validator,
+)
+
+from lifestream.service.options import ComputeOptions, FitOptions, IngestOptions, Options
+from lifestream_storage.errors import InputError
+from lifestream_storage.reading.locations import normalise
+from lifestream_storage.remote import is_url
+
+if TYPE_CHECKING:
+    from pydantic_core import ErrorDetails
+
+_UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
+
+
+def _seconds(given: object) -> float:
+    match = re.fullmatch(r"(\d{1,9}(?:\.\d+)?) ?([smhd]?)", str(given))
+    if not match:
+        raise ValueError(f'should be a time such as "30s", "5m", "2h" or "1d", not {given!r}')
+    return float(match[1]) * _UNITS[match[2] or "s"]
+
+
+def _location(given: str, info: ValidationInfo) -> str:
+    if not given.strip():
+        raise ValueError("should not be empty")
+    if is_url(given):
+        if not given.startswith("s3://"):
+            raise ValueError("should be a path or an s3:// URL")
+        return normalise(given)
+    folder = (info.context or {}).get("folder", "")
+    return os.path.normpath(Path(folder, os.path.expanduser(given)).absolute())  # noqa: PTH111
+
+
+Seconds = Annotated[float, BeforeValidator(_seconds)]
+Location = Annotated[str, AfterValidator(_location)]
+Port = Annotated[int, Field(ge=0, le=65535)]
+
+
+class Inbox(Options):
+    path: Location
+    settle: Seconds = 30.0
+    silent_after: Annotated[Seconds, Field(gt=0)] | None = None
+
+
+class Schedule(Options):
+    every: Annotated[Seconds, Field(ge=1, le=366 * 86400)] = 300.0
+    cron: str | None = None
+    timezone: str = "UTC"
+
+    @model_validator(mode="after")
+    def _acceptable(self) -> Self:
+        if self.cron is None:
+            if "timezone" in self.model_fields_set:
+                raise ValueError("timezone is only for cron")
+            return self
+        if "every" in self.model_fields_set:
+            raise ValueError("give every or cron, but not both")
+        try:
+            ZoneInfo(self.timezone)
+        except (KeyError, ValueError, OSError):
+            raise ValueError(f"{self.timezone!r} is not a time zone like 'Europe/Zurich'") from None
+        return self
+
+
+class Refit(Options):
+    policy: Literal["never", "advised", "always"] = "never"
+    min_states: Annotated[int, Field(ge=2)] = 2
+
+
+class Hidden(Options):
+    level: float = 0.01
+
+    @model_validator(mode="after")
+    def _acceptable(self) -> Self:
+        from lifestream.hidden.watch import check_level
+
+        check_level(self.level)
+        return self
+
+
+class Webhook(Options):
+    """No message may repeat the URL, as it is often the password."""
+
+    url: SecretStr | None = None
+    url_env: str | None = None
+    timeout: Annotated[Seconds, Field(gt=0, le=600)] = 10.0
+
+    def address(self) -> str:
+        if self.url is not None:
+            return self.url.get_secret_value().strip()
+        return os.environ.get(self.url_env or "", "").strip()
+
+    @model_validator(mode="after")
+    def _acceptable(self) -> Self:
+        if (self.url is None) == (self.url_env is None):
+            raise ValueError("give either url or url_env")
+        if self.url_env is not None:
+            if not self.url_env.isidentifier():
+                raise ValueError("url_env takes the name of an environment variable, not its value")
+            if not self.address():
+                raise ValueError(f"the environment variable {self.url_env} is not set")
+        try:
+            url = httpx.URL(self.address())
+        except httpx.InvalidURL:
+            url = httpx.URL()
+        if url.scheme not in ("http", "https") or not url.host:
+            raise ValueError("the URL should be of the form https://host/path")
+        return self
+
+
+class Metrics(Options):
+    port: Port | None = None
+    host: Annotated[str, Field(min_length=1)] = "127.0.0.1"
+    textfile: Location | None = None
+
+    @model_validator(mode="after")
+    def _acceptable(self) -> Self:
+        if self.port is None and self.textfile is None:
+            raise ValueError("give a port, a textfile or both")
+        return self
+
+
+class Logs(Options):
+    format: Literal["text", "json"] = "text"
+
+
+class Prefect(Options):
+    port: Port = 4200
+
+
+class Config(Options):
+    store: Location
+    inbox: Inbox
+    schedule: Schedule = Schedule()
+    ingest: IngestOptions = IngestOptions()
+    fit: FitOptions = FitOptions()
+    refit: Refit = Refit()
+    hidden: Hidden | None = None
+    webhook: Webhook | None = None
+    compute: ComputeOptions = ComputeOptions()
+    metrics: Metrics | None = None
+    logs: Logs = Logs()
+    prefect: Prefect = Prefect()
+
+    @model_validator(mode="after")
+    def _apart(self) -> Self:
+        one, other = (
+            (place if is_url(place) else Path(place).resolve().as_posix()) + "/"
+            for place in (self.store, self.inbox.path)
+        )
+        if one.startswith(other) or other.startswith(one):
+            raise ValueError("the store and the inbox should not be inside one another")
+        return self
+
+
+def load(path: str | os.PathLike[str]) -> Config:
+    """Read a config file. Its relative paths start from its own folder.
+
+    Raises
+    ------
+    InputError
+        Naming every unknown key and bad value.
+    """
+    file = Path(path).expanduser()
+    try:
+        tables = tomllib.loads(file.read_text("utf-8-sig"))
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+    except ValueError as error:
+        raise InputError(f"{path} is not TOML in UTF-8: {error}.") from None
+    try:
+        # Through JSON, strictness refuses `rank = true` and yet takes text for a path.
+        document = json.dumps(tables, default=str)
+        return Config.model_validate_json(document, strict=True, context={"folder": file.parent})
+    except ValidationError as error:
+        faults: dict[str, str] = {}
+        for detail in error.errors():
+            faults.setdefault(*_fault(detail))  # each side of a union has its own complaint
+        lines = [f"{key}: {fault}." if key else f"{fault}." for key, fault in faults.items()]
+        raise InputError("\n  ".join([f"In {path}:", *lines])) from None
+
+
+def as_keys(message: str) -> str:
+    """A step's message, with the command-line options that it names spelled as keys."""
+    return re.sub(r"(?<![\w/'\"-])--([a-z][a-z-]*)", _as_key, message)
+
+
+def _as_key(option: re.Match[str]) -> str:
+    key = option[1].replace("-", "_")
+    if key in ("replace", "add"):
+        return f'changed = "{key}"'
+    return key if key in IngestOptions.model_fields | FitOptions.model_fields else option[0]
+
+
+def _fault(detail: ErrorDetails) -> tuple[str, str]:
+    """The dotted key, and what is wrong with it."""
+    table: Any = Config
+    keys: list[str] = []
+    known: list[str] = []
+    for part in map(str, detail["loc"]):
+        if table is None:
+            break
+        keys, known = [*keys, part], list(table.model_fields)
+        table = _table(table, part)
+    key = ".".join(keys)
+    match detail["type"]:
+        case "extra_forbidden":
+            if near := get_close_matches(keys[-1], known, 1):
+                return key, f"unknown key; did you mean {near[0]}? The keys are {', '.join(known)}"
+            return key, f"unknown key. The keys are {', '.join(known)}"
+        case "missing":
+            return key, "missing"
+        case "value_error":
+            return key, as_keys(str(detail["ctx"]["error"])).rstrip(".")
+    wanted = "should be a table" if table else detail["msg"].removeprefix("Input ")
+    return key, wanted if keys[0] == "webhook" else f"{wanted}, not {detail['input']!r}"
+
+
+def _table(parent: type[BaseModel], key: str) -> type[BaseModel] | None:
+    annotation = parent.model_fields[key].annotation if key in parent.model_fields else None
+    kinds = (kind for kind in (annotation, *get_args(annotation)) if isinstance(kind, type))
+    return next((kind for kind in kinds if issubclass(kind, BaseModel)), None)

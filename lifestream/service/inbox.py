@@ -1,0 +1,188 @@
+"""The inbox: which files are new and finished, and setting the bad ones aside.
+
+Good files are never touched. The store's table "inbox" remembers each file that was dealt with,
+by its size and times, so that it is not read again: not even after its rows are forgotten.
+"""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime
+from pathlib import Path
+
+from xxhash import xxh3_64_hexdigest
+
+from lifestream.pipeline.admission import IngestedFile
+from lifestream.pipeline.context import Context
+from lifestream.pipeline.ingest import ingest
+from lifestream.service import findings, logs
+from lifestream.service.config import Config, Inbox, as_keys
+from lifestream_storage.backend import open_backend
+from lifestream_storage.catalogue import Catalogue, Change, combine
+from lifestream_storage.errors import StoreError
+from lifestream_storage.reading.locations import is_hidden, split_name
+from lifestream_storage.remote import connect, is_url
+from lifestream_storage.repository import Repository
+
+REJECTED = "_rejected"
+_TABLE = "inbox"
+
+
+@dataclass(frozen=True)
+class Arrival:
+    """One input in the inbox: a file, or a Zarr folder."""
+
+    location: str
+    name: str
+    """Within the inbox."""
+    keys: tuple[str, ...]
+    """Its files, within the inbox."""
+    changed: float
+    token: str
+    """Differs after any write."""
+
+
+@dataclass(frozen=True)
+class Listing:
+    ready: list[Arrival]
+    """New and finished, oldest first."""
+    settling: list[Arrival]
+    """New, but changed too recently to be taken for finished."""
+    refused: list[Arrival]
+    """Known to be bad, and still to be set aside."""
+    unknown: list[str]
+    """Names without the suffix of any format."""
+
+
+def scan(inbox: Inbox, catalogue: Catalogue) -> Listing:
+    arrivals, unknown = _list(inbox.path)
+    found, latest = Listing([], [], [], unknown), time.time() - inbox.settle
+    for arrival in sorted(arrivals, key=lambda one: (one.changed, one.name)):
+        record = catalogue[_TABLE].get(arrival.location, {})
+        if record.get("token") != arrival.token:
+            settled = not inbox.settle or arrival.changed <= latest
+            (found.ready if settled else found.settling).append(arrival)
+        elif "reason" in record:
+            found.refused.append(arrival)
+    return found
+
+
+def take(context: Context, config: Config, arrivals: Sequence[Arrival]) -> list[IngestedFile]:
+    """Ingest these files, and note which are done with and which are bad.
+
+    Only a file that was read, was at fault, and did not change meanwhile is called bad. Any other
+    that was refused is left for the next pass.
+    """
+    sources = [arrival.location for arrival in arrivals]
+    files = ingest(context, sources, **config.ingest.model_dump(), errors="report").files
+    tokens = {arrival.location: arrival.token for arrival in _list(config.inbox.path)[0]}
+    seen = {arrival.location: arrival for arrival in arrivals}
+    files = tuple(
+        replace(file, message=as_keys(file.message))
+        for file in files
+        if file.outcome != "refused" or tokens.get(file.source or "") == _of(seen, file).token
+    )
+
+    def decide(catalogue: Catalogue) -> Change:
+        change: Change = {_TABLE: {}}
+        reasons = {}
+        for file in files:
+            arrival = _of(seen, file)
+            before = catalogue[_TABLE].get(arrival.location, {})
+            if file.unavailable or before.get("token") == arrival.token:
+                continue
+            record = change[_TABLE][arrival.location] = {"token": arrival.token}
+            if file.outcome == "refused":
+                record["reason"] = reasons[arrival.location] = file.message
+        return combine(change, findings.rejected(catalogue, config, reasons))
+
+    context.repository.commit(decide)
+    return list(files)
+
+
+def set_aside(repository: Repository, inbox: Inbox) -> list[str]:
+    """Move the bad files, each beside its reason. Gives a sentence on each that stays.
+
+    A file's new place follows from its token, so a repeat after a kill finishes the same move.
+    """
+    catalogue, stuck = repository.read(may_be_new=True), []
+    if not any("reason" in record for record in catalogue[_TABLE].values()):
+        return []
+    for arrival in scan(inbox, catalogue).refused:
+        stamp = datetime.fromtimestamp(arrival.changed, UTC).strftime("%Y%m%dT%H%M%SZ")
+        folder = f"{REJECTED}/{stamp}-{arrival.token}"
+        reason = catalogue[_TABLE][arrival.location]["reason"]
+        try:
+            text = f"{reason}\n".encode(errors="backslashreplace")
+            open_backend(inbox.path).write(f"{folder}/reason.txt", text)
+            _move(inbox.path, arrival, folder)
+        except (StoreError, OSError) as error:
+            stuck.append(f"Cannot set {arrival.location} aside: {error}")
+            continue
+        change: Change = {_TABLE: {arrival.location: None}}
+        repository.commit(lambda _, change=change: change)  # type: ignore[misc]
+        place = f"{inbox.path}/{folder}/{arrival.name}"
+        logs.info("set_aside", f"Moved {arrival.name} to {place}.", file=arrival.location, to=place)
+    return stuck
+
+
+def _of(arrivals: dict[str, Arrival], file: IngestedFile) -> Arrival:
+    return arrivals[file.source or ""]
+
+
+def _list(root: str) -> tuple[list[Arrival], list[str]]:
+    local = not is_url(root)
+    if local and not (Path(root).is_dir() and os.access(root, os.R_OK | os.X_OK)):
+        raise StoreError(f"The inbox {root} is not a folder that can be read.")
+    members: dict[str, list[tuple[str, int, float]]] = {}
+    unknown = []
+    for key, size, changed in open_backend(root).walk(""):
+        parts = key.split("/")
+        ends = (i + 1 for i, part in enumerate(parts) if split_name(part)[1] == "zarr")
+        parts = parts[: next(ends, len(parts))]
+        if any(map(is_hidden, parts)):
+            continue
+        if not split_name(parts[-1])[1]:
+            unknown.append(key)
+            continue
+        if local and os.name == "posix":
+            try:  # A copy may carry any modification time, but cannot choose this one.
+                changed = Path(root, key).stat().st_ctime
+            except FileNotFoundError:
+                continue
+        members.setdefault("/".join(parts), []).append((key, size, changed))
+    arrivals = [
+        Arrival(
+            f"{root}/{name}" if not local else str(Path(root, name)),
+            name,
+            tuple(key for key, _, _ in files),
+            max(changed for _, _, changed in files),
+            xxh3_64_hexdigest(ascii(sorted(files)).encode()),
+        )
+        for name, files in members.items()
+    ]
+    return arrivals, sorted(unknown)
+
+
+def _move(root: str, arrival: Arrival, folder: str) -> None:
+    if not is_url(root):
+        target = Path(root, folder, arrival.name)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        Path(arrival.location).rename(target)
+        return
+    from obstore.exceptions import BaseError
+
+    store, prefix = connect(root)
+    try:
+        for key in arrival.keys:
+            store.copy(f"{prefix}/{key}".lstrip("/"), f"{prefix}/{folder}/{key}".lstrip("/"))
+    except BaseError as error:
+        raise StoreError(str(error).partition("\n")[0]) from error
+    # All is copied first. A Zarr folder then loses its metadata before any chunk, so that what a
+    # kill leaves of it cannot pass for data.
+    backend = open_backend(root)
+    for key in sorted(arrival.keys, key=lambda key: key.count("/")):
+        backend.delete(key)

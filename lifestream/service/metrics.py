@@ -1,0 +1,153 @@
+"""Prometheus metrics. They are read from the store, so no restart resets them."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from datetime import datetime
+
+from prometheus_client import CollectorRegistry, generate_latest, start_http_server
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+
+from lifestream.monitor.results import SEVERITY
+from lifestream.pipeline import standing
+from lifestream.pipeline.history import load_findings
+from lifestream.service import findings, inbox, logs
+from lifestream.service.config import Config
+from lifestream_storage.backend import write_file
+from lifestream_storage.catalogue import Catalogue
+from lifestream_storage.errors import InputError, StoreError
+from lifestream_storage.repository import Repository
+
+_NORMS = ("frobenius", "spectral", "distance")
+
+
+def write_textfile(config: Config) -> None:
+    """For the textfile collector of Prometheus's node exporter."""
+    if config.metrics and config.metrics.textfile:
+        write_file(config.metrics.textfile, generate_latest(_registry(config)))
+
+
+@contextmanager
+def serving(config: Config) -> Iterator[str | None]:
+    """Answer scrapes meanwhile, if the config has a port. Gives the URL."""
+    if not config.metrics or config.metrics.port is None:
+        yield None
+        return
+    host, port = config.metrics.host, config.metrics.port
+    try:
+        server, _ = start_http_server(port, host, _registry(config))
+    except OSError as error:
+        raise InputError(
+            f"Cannot serve metrics on {host}, port {port}: {error.strerror}. "
+            "Change the port or the host in [metrics]."
+        ) from None
+    try:
+        yield f"http://{f'[{host}]' if ':' in host else host}:{server.server_port}/metrics"
+    finally:
+        server.shutdown()
+        server.server_close()
+
+
+def _registry(config: Config) -> CollectorRegistry:
+    registry = CollectorRegistry()
+    registry.register(_Collector(config))
+    return registry
+
+
+class _Collector:
+    """No label holds a state's name, as there may be thousands of states."""
+
+    def __init__(self, config: Config) -> None:
+        self._config, self._repository = config, Repository(config.store)
+        self._lock = threading.Lock()
+
+    def collect(self) -> list[Metric]:
+        found: list[Metric] = []
+        try:
+            with self._lock:
+                catalogue = self._repository.read(may_be_new=True)
+                found += _store(catalogue)
+                found += _checks(self._repository, catalogue)
+                found += _inbox(self._config, catalogue)
+            up = 1
+        except (StoreError, InputError, OSError) as error:
+            logs.warning("metrics", f"Some metrics are missing: {error}")
+            up = 0
+        return [_gauge("up", "Whether the store and the inbox could be read.", up), *found]
+
+
+def _gauge(name: str, meaning: str, value: float) -> Metric:
+    return GaugeMetricFamily(f"lifestream_{name}", meaning, value)
+
+
+def _by(
+    family: type[GaugeMetricFamily | CounterMetricFamily],
+    name: str,
+    meaning: str,
+    label: str,
+    values: Mapping[str, float],
+) -> Metric:
+    metric = family(f"lifestream_{name}", meaning, labels=[label])
+    for key, value in values.items():
+        metric.add_metric([key], value)
+    return metric
+
+
+def _store(catalogue: Catalogue) -> Iterator[Metric]:
+    def rows(selection: standing.Selection) -> int:
+        return sum(standing.count_rows(catalogue, *item) for item in selection.items())
+
+    model, held = standing.current_model(catalogue), standing.held(catalogue)
+    unchecked = standing.unchecked(catalogue, model) if model else {}
+    yield _gauge("rows", "Rows in the store.", sum(s["rows"] for s in catalogue["shards"].values()))
+    yield _gauge("states", "States in the store.", len(standing.everything(catalogue)))
+    yield _gauge("unchecked_rows", "Rows that await a verdict.", rows(unchecked))
+    yield _gauge("drifted_rows", "Rows that fits leave out for drift.", rows(held))
+    yield _gauge("drifted_states", "States with such rows.", len(held))
+    if arrived := findings.last_arrival(catalogue):
+        yield _gauge("last_ingest_timestamp_seconds", "When rows last arrived.", arrived)
+    if model:
+        yield _gauge("model_version", "The current model.", model)
+        yield _gauge("model_features", "How many it keeps.", catalogue["models"][str(model)]["k"])
+    counts = dict.fromkeys(findings.KINDS, 0) | catalogue["service"].get("raised", {})
+    yield _by(CounterMetricFamily, "findings", "Findings raised.", "kind", counts)
+    yield _gauge("undelivered_findings", "Findings in the outbox.", len(catalogue[findings.OUTBOX]))
+
+
+def _checks(repository: Repository, catalogue: Catalogue) -> Iterator[Metric]:
+    verdicts: Counter[str] = Counter(dict.fromkeys(SEVERITY, 0))
+    for record in catalogue["checks"].values():
+        verdicts.update(record["verdicts"])
+    yield _by(CounterMetricFamily, "verdicts", "Verdicts given.", "verdict", verdicts)
+    if not catalogue["checks"]:
+        return
+    number = max(map(int, catalogue["checks"]))
+    record, latest = catalogue["checks"][str(number)], load_findings(repository, catalogue, number)
+    checked = datetime.fromisoformat(record["time"]).timestamp()
+    yield _gauge("last_check_timestamp_seconds", "When a verdict was last given.", checked)
+    if scores := [one.result.score for one in latest.findings if one.result.score is not None]:
+        yield _gauge(
+            "drift_score", "The last check's largest score. Above 1 is drift.", max(scores)
+        )
+    if (effect := latest.together) and record["model"] == standing.current_model(catalogue):
+        norms = {name: getattr(effect, name) for name in _NORMS}
+        meaning = "Of all rows checked against the current model."
+        yield _by(GaugeMetricFamily, "perturbation_norm", meaning, "norm", norms)
+        yield _gauge("perturbation_angle_degrees", "How far they would turn it.", effect.angle)
+        if effect.gap is not None:
+            yield _gauge("eigengap", "Between the kept and the discarded directions.", effect.gap)
+        advised = bool(latest.harmless and latest.harmless.refit_advised)
+        yield _gauge("refit_advised", "Whether the harmless ones call for a refit.", advised)
+
+
+def _inbox(config: Config, catalogue: Catalogue) -> Iterator[Metric]:
+    listing = inbox.scan(config.inbox, catalogue)
+    waiting = listing.ready + listing.settling
+    lag = max((time.time() - arrival.changed for arrival in waiting), default=0)
+    yield _gauge("inbox_waiting_files", "Files that are yet to be ingested.", len(waiting))
+    yield _gauge("inbox_lag_seconds", "How long the oldest of them has waited.", max(lag, 0))
+    yield _gauge("inbox_unknown_files", "Files of no known format.", len(listing.unknown))

@@ -1,0 +1,75 @@
+"""When an unattended store has work to do, and when it gets a new model."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+from xxhash import xxh3_64_hexdigest
+
+from lifestream.pipeline import standing
+from lifestream.pipeline.check import StoreCheck
+from lifestream.pipeline.hidden.records import MODELS as HIDDEN_MODELS
+from lifestream.pipeline.learning import choose_rows
+from lifestream.service import logs
+from lifestream.service.config import Config
+from lifestream.service.options import FitOptions
+from lifestream_storage.catalogue import Catalogue
+from lifestream_storage.repository import Repository
+
+
+def situation(catalogue: Catalogue, config: Config) -> str:
+    """A digest of all that a check or a refit depends on."""
+    shards = [(n, s["arrival"], s["rows"]) for n, s in catalogue["shards"].items()]
+    models = standing.current_model(catalogue), [*catalogue[HIDDEN_MODELS].values()]
+    choices = config.model_dump(include={"fit", "refit", "hidden"})
+    return xxh3_64_hexdigest(ascii((shards, models, choices)).encode())
+
+
+def is_due(catalogue: Catalogue, config: Config) -> bool:
+    """If not, a pass starts no cluster and computes nothing."""
+    done = catalogue["service"].get("done", {}).get("situation")
+    return bool(catalogue["shards"]) and done != situation(catalogue, config)
+
+
+def mark_done(repository: Repository, digest: str) -> None:
+    repository.commit(lambda _: {"service": {"done": {"situation": digest}}})
+
+
+def next_fit(
+    catalogue: Catalogue, config: Config, found: StoreCheck | None
+) -> dict[str, Any] | None:
+    """The arguments of the fit that the policy asks for after this check, if it asks for one."""
+    model = standing.current_model(catalogue)
+    if model is None:
+        states, needed = len(standing.everything(catalogue)), config.refit.min_states
+        if states >= needed:
+            return config.fit.model_dump()
+        if states:
+            message = f"The first fit waits for {needed:,} states. There are {states:,}."
+            logs.info("waiting", message, states=states, needed=needed)
+        return None
+
+    policy = config.refit.policy
+    if found is None or policy == "never" or (policy == "advised" and not found.refit_advised):
+        return None
+    options = _inherited(catalogue["models"][str(model)], config.fit)
+    choice = replace(options.choice(), checked_only=True)
+    rows = choose_rows(catalogue, options.settings(), choice).rows
+    if not standing.without(rows, standing.learned(catalogue, model)):
+        return None
+    if (newest := max(map(int, catalogue["models"]))) != model:
+        message = (
+            f"No refit, as model {model} was kept in place of the newer model {newest}. "
+            "Refits resume after `lifestream fit`, or once the newest model is promoted."
+        )
+        logs.warning("refit_paused", message, model=model, newest=newest)
+        return None
+    return options.model_dump() | {"checked_only": True}
+
+
+def _inherited(model: dict[str, Any], given: FitOptions) -> FitOptions:
+    """A model that was fitted by hand keeps its settings, except where the config has its own."""
+    settings = model["settings"] | {"window": model["window"]}
+    kept = {name: settings[name] for name in FitOptions.model_fields}
+    return FitOptions(**kept | given.model_dump(exclude_unset=True))
