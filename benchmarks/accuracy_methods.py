@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from importlib.util import find_spec
 from itertools import combinations
 from typing import Any, TypeAlias
@@ -36,11 +37,12 @@ def whitened(X: Rows) -> Map:
     return lambda rows: (rows - mean) @ weights
 
 
-def logistic(X: Rows, y: Rows, features: Map = np.asarray) -> Map:
+def logistic(X: Rows, y: Rows, features: Map = np.asarray, *, balanced: bool = False) -> Map:
     """Logistic regression on whitened features. Alone, this is ERM."""
     Z = features(X)
     white = whitened(Z)
-    classifier = LogisticRegression(max_iter=1000).fit(white(Z), y)
+    weight = "balanced" if balanced else None
+    classifier = LogisticRegression(max_iter=1000, class_weight=weight).fit(white(Z), y)
     return lambda rows: classifier.predict(white(features(rows)))
 
 
@@ -128,18 +130,21 @@ def leace(X: Rows, states: Rows) -> Map:
     return lambda rows: eraser(tensor(white(rows))).numpy()
 
 
-def fit_baselines(X: Rows, y: Rows, states: Rows, k: int) -> dict[str, Map]:
+def fit_baselines(
+    X: Rows, y: Rows, states: Rows, k: int, *, balanced: bool = False
+) -> dict[str, Map]:
     """Every baseline's classifier. Those that find a subspace are told its size, `k`."""
+    after = partial(logistic, X, y, balanced=balanced)
     found = {
-        "ERM": logistic(X, y),
+        "ERM": after(),
         "IRMv1": irm(X, y, states),
         "GroupDRO": group_dro(X, y, states),
-        "ISR-Mean": logistic(X, y, isr_mean(X, y, states, k)),
-        "ISR-Cov": logistic(X, y, isr_cov(X, y, states, k)),
-        "Stationary subspace analysis": logistic(X, y, stationary_subspace(X, states, k)),
+        "ISR-Mean": after(isr_mean(X, y, states, k)),
+        "ISR-Cov": after(isr_cov(X, y, states, k)),
+        "Stationary subspace analysis": after(stationary_subspace(X, states, k)),
     }
     if installed("concept_erasure"):
-        found["LEACE"] = logistic(X, y, leace(X, states))
+        found["LEACE"] = after(leace(X, states))
     return found
 
 

@@ -9,6 +9,7 @@ from lifestream.core.model import Model
 from lifestream.core.selection import count_independent
 
 CONFOUNDED = 0.3
+MANY = 16
 
 
 def remarks(model: Model, columns: Sequence[str]) -> list[str]:
@@ -42,6 +43,13 @@ def remarks(model: Model, columns: Sequence[str]) -> list[str]:
         found.append(
             "No direction is state-independent: all lie above the noise floor. "
             f"k = {model.k} is where dependence grows most."
+        )
+    dropped, settings = model.pool.rank - model.k, model.settings
+    if settings.conditional and settings.n_components == "auto" and dropped > max(model.k, MANY):
+        found.append(
+            f"k = {model.k} drops {dropped} of {model.pool.rank} directions. Where states differ a "
+            "little in everything, a predictor does better with more: evaluate k on held-out "
+            "states."
         )
     return found
 

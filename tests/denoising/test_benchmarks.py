@@ -1,0 +1,90 @@
+"""The accuracy benchmarks run, and their baselines do what their authors say."""
+
+import numpy as np
+import pytest
+from scipy.optimize import check_grad
+
+from benchmarks import accuracy_images, accuracy_real, accuracy_unit_tests, waterbirds
+from benchmarks import accuracy_methods as methods
+from benchmarks.waterbirds_standin import compose
+from lifestream import LIFE
+from lifestream.datasets import make_planted, make_unit_test
+
+pytestmark = pytest.mark.filterwarnings("ignore::lifestream.LifestreamWarning")
+
+
+def first_figures(printed):
+    """The first figure of each table row, by the row's name. Later tables win."""
+    rows = [line.split(" | ") for line in printed.splitlines() if line.startswith("| ")]
+    return {
+        r[0][2:]: float(r[1].split()[0]) for r in rows if r[1][:1].isdigit() and "," not in r[1]
+    }
+
+
+def test_images(capsys):
+    accuracy_images.main(["--quick"])
+    accuracy = first_figures(capsys.readouterr().out)
+    assert accuracy["ERM"] < 20 < accuracy["LIFE, not denoised"] < accuracy["LIFE"]
+
+
+def test_unit_tests(capsys):
+    accuracy_unit_tests.main(["--quick"])
+    error = first_figures(capsys.readouterr().out)
+    assert error["LIFE"] < 0.02 < error["Literal algorithm"]
+
+
+def test_real_data(capsys, shared_data):
+    accuracy_real.main(["--quick", "--data", str(shared_data)])
+    figures = first_figures(capsys.readouterr().out)
+    assert figures["LIFE"] < figures["Donor means erased"] < figures["Raw"]
+
+
+def test_waterbirds(capsys):
+    waterbirds.main(["--quick"])
+    printed = capsys.readouterr().out
+    assert "not a result on Waterbirds" in printed
+    assert first_figures(printed)["ERM"] > 80
+
+
+def test_waterbirds_names_what_its_folder_lacks(tmp_path):
+    with pytest.raises(SystemExit, match=r"no metadata\.csv"):
+        waterbirds.main(["--data", str(tmp_path)])
+    compose(tmp_path, rows=100, side=16)
+    (tmp_path / "landbird" / "00003.jpg").unlink()
+    with pytest.raises(SystemExit, match=r"00003\.jpg"):
+        waterbirds.main(["--data", str(tmp_path)])
+
+
+def test_colored_mnist_with_default_settings(shared_data):
+    make = accuracy_images.read_tasks(shared_data / "images")[0]["Colored MNIST"]
+    p = make(seed=0)
+    life = LIFE(conditional=True, rank=128).fit(p.X, p.y, states=p.states)
+    predict = methods.logistic(p.X, p.y, life.transform)
+    assert np.mean(predict(p.X_test) == p.y_test) > 0.65  # one seed; 0.59 without denoising
+
+
+@pytest.mark.parametrize("objective", [methods.irm_objective, methods.dro_objective])
+def test_gradients(objective):
+    rng = np.random.default_rng(0)
+    parts, start = list(rng.normal(size=(3, 50, 4))), rng.normal(size=4)
+    value, gradient = (lambda w, i=i: objective(w, parts, 2.0)[i] for i in (0, 1))
+    assert check_grad(value, gradient, start) < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("find", "example", "n_states"), [(methods.isr_mean, "3s", 6), (methods.isr_cov, "3s'", 4)]
+)
+def test_isr_solves_the_problems_it_was_made_for(find, example, n_states):
+    p = make_unit_test(example, n_states, 3000, seed=0)
+    with_isr, without = (
+        np.mean(methods.logistic(p.X, p.y, features)(p.X_test) != p.y_test)
+        for features in (find(p.X, p.y, p.states, 5), np.asarray)
+    )
+    assert with_isr < 0.03 < without
+
+
+def test_stationary_subspace_analysis_finds_planted_features():
+    p = make_planted(3, 3, seed=0)
+    found, stable = methods.stationary_subspace(p.X, p.states, 3)(p.X), p.oracle(p.X)
+    residual = stable - found @ np.linalg.lstsq(found, stable)[0]
+    assert residual.var() < 0.01 * stable.var()
