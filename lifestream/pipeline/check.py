@@ -16,12 +16,12 @@ from lifestream.pipeline.check_model import Deployed, deploy
 from lifestream.pipeline.check_tallies import TABLE, Tallies, tally
 from lifestream.pipeline.check_windows import Plan, plan_windows
 from lifestream.pipeline.context import Context
-from lifestream.pipeline.history import Finding, Findings, load_findings
+from lifestream.pipeline.history import Finding, Findings, load_findings, save_findings
 from lifestream.pipeline.standing import Selection
 from lifestream_storage.catalogue import Catalogue, Change, Record, combine, now
 from lifestream_storage.errors import ConflictError
 
-MOST_REPEATED = 100
+MOST_REPEATED = 30
 """Beside new findings, how many earlier ones without drift are reported again."""
 
 
@@ -106,11 +106,11 @@ def _check(context: Context, floor: float | None, new_only: bool) -> tuple[Store
 
     number = catalogue.next_number("checks")
     verdicts = _verdicts(catalogue, model, judged.findings, {"check": number, "floor": floor})
-    tallies, changed = tally(context, catalogue.after(verdicts), deployed, unlearned)
+    tallies, summed = tally(context, deployed, verdicts)
     unrecorded = _unrecorded(catalogue, model, judged.findings)
     news = Findings(unrecorded, judged.calibrated, judged.notes, *tallies.effects(deployed.model))
-    if news.findings or changed:
-        _commit(context, catalogue, news, verdicts, tallies if changed else None, model, floor)
+    if news.findings or summed:
+        _commit(context, deployed, news, verdicts, tallies, summed, floor)
 
     reported: dict[str, tuple[int | None, Finding]] = {}
     recorded = {(finding.state, finding.shards) for finding in news.findings}
@@ -223,28 +223,28 @@ def _earlier(
             wanted.setdefault(number, {})[state] = set(window["checked"])
     earlier = {}
     for number, rows in wanted.items():
-        check = load_findings(context.repository, catalogue, number)
-        own = (f for f in check.findings if not rows.get(f.state, set()).isdisjoint(f.shards))
+        check = load_findings(context.repository, catalogue, number, rows)
+        own = (f for f in check.findings if not rows[f.state].isdisjoint(f.shards))
         earlier[number] = replace(check, findings=tuple(own))
     return earlier
 
 
 def _commit(
     context: Context,
-    catalogue: Catalogue,
+    deployed: Deployed,
     news: Findings,
     verdicts: Change,
-    tallies: Tallies | None,
-    model: int,
+    tallies: Tallies,
+    summed: set[int],
     floor: float | None,
 ) -> None:
-    repository, change, folders = context.repository, verdicts, []
-    shards = {shard for finding in news.findings for shard in finding.shards}
+    repository, catalogue, change, folders = context.repository, deployed.catalogue, verdicts, []
+    shards = summed | {shard for finding in news.findings for shard in finding.shards}
     if news.findings:
-        folders.append(codec.save(repository, "checks", news))
+        folders.append(save_findings(repository, news))
         record = {
             "time": now(),
-            "model": model,
+            "model": deployed.number,
             "version": catalogue.version,
             "floor": floor,
             "verdicts": dict(Counter(finding.result.verdict for finding in news.findings)),
@@ -252,10 +252,9 @@ def _commit(
             "folders": {"findings": folders[-1]},
         }
         change = combine(change, catalogue.appended("checks", record))
-    if tallies:
+    if summed:
         folders.append(codec.save(repository, "tallies", tallies))
         change = combine(change, {TABLE: {"current": {"folders": {"tallies": folders[-1]}}}})
-        shards |= tallies.shards()
 
     def decide(latest: Catalogue) -> Change:
         standing.require_unchanged(catalogue, latest, shards)

@@ -6,10 +6,13 @@ sums stored, a check reads only the states that have changed.
 
 from __future__ import annotations
 
+import json
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial, reduce
+from hashlib import sha256
 from operator import add
+from typing import Any
 
 from lifestream.core.model import Model
 from lifestream.core.states import Summary
@@ -18,77 +21,80 @@ from lifestream.pipeline import codec
 from lifestream.pipeline.check_model import Deployed
 from lifestream.pipeline.context import Context
 from lifestream.pipeline.standing import Selection
-from lifestream_storage.catalogue import Catalogue
+from lifestream_storage.catalogue import Change
 
 TABLE = "tallies"
 
 
 @dataclass(frozen=True, eq=False)
-class Sum:
-    rows: dict[str, list[int]] = field(default_factory=dict)
-    tally: Tally | None = None
-
-
-@dataclass(frozen=True, eq=False)
 class Tallies:
-    model: int
-    harmless: Sum
-    drifted: Sum
-
-    def shards(self) -> set[int]:
-        return {n for own in (self.harmless, self.drifted) for ns in own.rows.values() for n in ns}
+    rows: str
+    """A digest of the model's number and of the rows in each sum."""
+    harmless: Tally | None
+    drifted: Tally | None
 
     def effects(self, model: Model) -> tuple[Perturbation | None, Perturbation | None]:
         """Of all the rows, and of the harmless ones."""
-        calm, drifted = self.harmless.tally, self.drifted.tally
+        calm, drifted = self.harmless, self.drifted
         harmless = calm.effect(model) if calm else None
         if drifted is None:
             return harmless, harmless
         return (calm + drifted if calm else drifted).effect(model), harmless
 
 
-def tally(
-    context: Context, catalogue: Catalogue, deployed: Deployed, unlearned: Selection
-) -> tuple[Tallies, bool]:
-    """The sums for the verdicts in `catalogue`, and whether they differ from those stored."""
-    stored = Tallies(deployed.number, Sum(), Sum())
+def tally(context: Context, deployed: Deployed, verdicts: Change) -> tuple[Tallies, set[int]]:
+    """The sums after these verdicts, and their shards if they differ from the stored sums."""
+    catalogue = deployed.catalogue
+    windows = catalogue["windows"]
+    before = _checked(deployed, windows)
+    after = _checked(deployed, {**windows, **verdicts["windows"]})
+    stored = None
     if record := catalogue[TABLE].get("current"):
-        found = codec.load(context.repository, record["folders"]["tallies"], Tallies)
-        stored = found if found.model == deployed.number else stored
+        stored = codec.load(context.repository, record["folders"]["tallies"], Tallies)
+    if stored is None or stored.rows != _digest(deployed, before):
+        stored, before = Tallies("", None, None), ({}, {})
+    if before == after:
+        return stored, set()
+    harmless = _updated(context, deployed, stored.harmless, before[0], after[0])
+    drifted = _updated(context, deployed, stored.drifted, before[1], after[1])
+    shards = {number for rows in after for numbers in rows.values() for number in numbers}
+    return Tallies(_digest(deployed, after), harmless, drifted), shards
 
+
+def _checked(deployed: Deployed, windows: Mapping[str, Any]) -> tuple[Selection, Selection]:
+    """The harmless rows and the drifted ones, of those that have a term."""
     harmless: Selection = {}
     drifted: Selection = {}
-    shards, conditional = catalogue["shards"], deployed.model.pool.embedder.conditional
-    for state, window in catalogue["windows"].items():
-        if window["model"] == deployed.number and state in unlearned:
+    shards, conditional = deployed.catalogue["shards"], deployed.model.pool.embedder.conditional
+    for state, window in windows.items():
+        if window["model"] == deployed.number:
             bad = set(window["drifted"])
             for number in window["checked"]:
                 if not conditional or shards[str(number)]["labelled"]:
                     (drifted if number in bad else harmless).setdefault(state, []).append(number)
-    sums = [
-        _updated(context, deployed, before, rows)
-        for before, rows in ((stored.harmless, harmless), (stored.drifted, drifted))
-    ]
-    changed = sums != [stored.harmless, stored.drifted]
-    return Tallies(deployed.number, *sums), changed
+    return harmless, drifted
 
 
-def _updated(context: Context, deployed: Deployed, before: Sum, rows: Selection) -> Sum:
-    if before.rows == rows:
-        return before
-    gone = {state: shards for state, shards in before.rows.items() if rows.get(state) != shards}
+def _digest(deployed: Deployed, rows: tuple[Selection, Selection]) -> str:
+    return sha256(json.dumps([deployed.number, rows], sort_keys=True).encode()).hexdigest()
+
+
+def _updated(
+    context: Context, deployed: Deployed, total: Tally | None, before: Selection, after: Selection
+) -> Tally | None:
+    gone = {state: shards for state, shards in before.items() if after.get(state) != shards}
     # Subtracting is for a state that has grown, whose new term outweighs the rounding of its old.
-    grown = all(set(shards) <= set(rows.get(state, ())) for state, shards in gone.items())
-    if not grown or 2 * len(gone) >= len(rows):
-        before, gone = Sum(), {}
-    added = {state: shards for state, shards in rows.items() if before.rows.get(state) != shards}
-    parts = [before.tally] if before.tally else []
+    grown = all(set(shards) <= set(after.get(state, ())) for state, shards in gone.items())
+    if not grown or 2 * len(gone) >= len(after):
+        total, before, gone = None, {}, {}
+    added = {state: shards for state, shards in after.items() if before.get(state) != shards}
+    parts = [total] if total else []
     for sign, selection in (1, added), (-1, gone):
         if selection:
             states = deployed.gather(context, selection)
             masses = {s: sign * m for s, m in prior_masses(deployed.model, states.rows).items()}
             parts += states.total(partial(_term, deployed.model, masses)).values()
-    return Sum(rows, reduce(add, parts) if parts else None)
+    return reduce(add, parts) if parts else None
 
 
 def _term(

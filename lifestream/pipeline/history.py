@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import json
+from collections.abc import Container
 from dataclasses import dataclass
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any
@@ -56,8 +58,24 @@ class Findings:
     harmless: Perturbation | None = None
 
 
-def load_findings(repository: Repository, catalogue: Catalogue, number: int) -> Findings:
-    return codec.load(repository, catalogue["checks"][str(number)]["folders"]["findings"], Findings)
+def save_findings(repository: Repository, check: Findings) -> str:
+    """Each finding is JSON of its own, so that one can be read without parsing a thousand."""
+    with repository.new_folder("checks") as folder:
+        folder.values = codec.to_json(check)
+        findings = folder.values.pop("findings")
+        folder.append("state", ["finding"], np.array([own["state"] for own in findings], object))
+        folder.append("detail", ["finding"], np.array(list(map(json.dumps, findings)), object))
+    return folder.path
+
+
+def load_findings(
+    repository: Repository, catalogue: Catalogue, number: int, states: Container[str] | None = None
+) -> Findings:
+    """What a check recorded, or its findings on some states only."""
+    folder = repository.folder(catalogue["checks"][str(number)]["folders"]["findings"])
+    texts = zip(folder["state"], folder["detail"], strict=True)
+    wanted = [json.loads(text) for state, text in texts if states is None or state in states]
+    return codec.from_json(Findings, {**folder.values, "findings": wanted})
 
 
 def history(context: Context, state: str | None = None) -> xarray.Dataset:
@@ -90,13 +108,13 @@ def history(context: Context, state: str | None = None) -> xarray.Dataset:
 def history_rows(context: Context, state: str | None = None) -> list[dict[str, Any]]:
     """The same as plain values, in which a missing figure is None."""
     catalogue, rows = context.repository.read(), []
+    states = None if state is None else [str(state)]
     for number, record in catalogue["checks"].items():
-        check = load_findings(context.repository, catalogue, int(number))
+        check = load_findings(context.repository, catalogue, int(number), states)
         rows += [
             {"check": int(number), "time": record["time"], "model": record["model"]}
             | _row(finding, check)
             for finding in check.findings
-            if state is None or finding.state == str(state)
         ]
     return rows
 
