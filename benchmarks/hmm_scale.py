@@ -33,8 +33,10 @@ def measured(label: str, *arguments: object) -> dict[str, Any]:
     """Run a command, which is one process, and print its CPU time and peak resident memory."""
     command = [sys.executable, "-m", "lifestream", *map(str, arguments), "--json"]
     with tempfile.TemporaryFile() as output:
-        _, status, usage = os.wait4(subprocess.Popen(command, stdout=output).pid, 0)
-        if os.waitstatus_to_exitcode(status) not in (0, 3):
+        process = subprocess.Popen(command, stdout=output)
+        _, status, usage = os.wait4(process.pid, 0)
+        process.returncode = os.waitstatus_to_exitcode(status)
+        if process.returncode not in (0, 3):
             raise SystemExit(f"`{label}` failed")
         output.seek(0)
         result = json.load(output)
@@ -56,6 +58,7 @@ def main(arguments: list[str] | None = None) -> None:
         measured("ingest", "ingest", store, first, "--no-state", "--time-column", "time")
         fitted = measured("hmm fit", "hmm", "fit", store)
         if not options.quick:
+            measured("hmm fit --workers 16", "hmm", "fit", store, "--workers", 16, "--recount")
             measured("hmm tag", "hmm", "tag", store)
             measured("hmm score", "hmm", "score", store)
             write(later, rows, rows // 100)

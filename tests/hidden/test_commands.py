@@ -107,6 +107,16 @@ def test_a_new_model_retags_every_row_and_life_learns_afresh(cli, store):
     np.testing.assert_allclose(cli("fit", store, "--json").json["eigenvalues"], expected)
 
 
+def test_a_regime_can_be_forgotten_and_the_other_tags_stay(cli, store):
+    cli("hmm", "tag", store)
+    before = stored_tags(store)
+    assert cli("forget", store, "--state", "regime-1").code == 0
+    assert np.array_equal(stored_tags(store), before[before != 1])
+    assert cli("verify", store).code == 0
+    assert cli("hmm", "fit", store, "--json").json["rows"] == np.count_nonzero(before != 1)
+    assert cli("hmm", "tag", store, "--json").json["shards"] == [1, 2]
+
+
 def test_states_given_at_ingest_are_replaced_only_on_request(cli, tmp_path):
     store = tmp_path / "store"
     cli("ingest", store, *saved(tmp_path, OLD[:900]), "--state", "mine", "--time-column", "t")

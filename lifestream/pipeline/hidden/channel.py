@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence, Set
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import pairwise
 from operator import add, attrgetter
 from typing import Any, Literal, TypeVar
@@ -25,6 +25,8 @@ SequenceSource = Literal["column", "file", "state"]
 SPAN_ROWS = 1 << 20
 """Rows are sorted by time within this many, and spans are then ordered as wholes."""
 _LEAST_TASK_ROWS = 50_000
+_MOST_THREADS = 4
+"""So that a process stays under 1 GB on a machine of any size."""
 _TASK_BYTES = 170_000_000
 """A span being sorted, and a few arrays of counts."""
 
@@ -48,7 +50,9 @@ def spans_of(shards: Sequence[Shard]) -> list[Span]:
 
 def lanes(spans: Sequence[Span], compute: Compute) -> list[slice]:
     """Cut a list of spans into runs of about equal rows, each of which is worth a task."""
-    count = min(2 * compute.slots(_TASK_BYTES), -(-length(spans) // _LEAST_TASK_ROWS))
+    slots = compute.slots(_TASK_BYTES)
+    most = 2 * slots if compute.cluster else min(slots, _MOST_THREADS)
+    count = min(most, -(-length(spans) // _LEAST_TASK_ROWS))
     before = np.cumsum([0, *(span.stop - span.start for span in spans)])
     edges = np.unique(np.searchsorted(before, np.linspace(0, before[-1], count + 1)))
     return [slice(first, last) for first, last in pairwise(edges.tolist())]
@@ -81,7 +85,7 @@ class Channel:
     def read(self, span: Span) -> list[Piece]:
         """Return one piece for each sequence in the span."""
         # Regimes that were assigned later must not cut the series that they were found in.
-        shard = replace(span.shard, folders={"rows": span.shard.folders["rows"]})
+        shard = span.shard.as_ingested
         reader = ShardReader(self.repository, shard)
         values, size = np.empty(span.stop - span.start), reader.features.layout.chunk_rows
         for edge in range(span.start - span.start % size, span.stop, size):
