@@ -25,6 +25,7 @@ from lifestream.pipeline import (
 )
 from lifestream.pipeline.compute import Compute
 from lifestream.pipeline.context import Context
+from lifestream.report import notebook, page
 from lifestream_storage.repository import Repository
 
 if TYPE_CHECKING:
@@ -99,6 +100,7 @@ class Store:
     sensitivity = _step(check.sensitivity)
     check = _step(check.check)
     history = _step(history.history)
+    report = _step(page.report)
 
     forget = _step(forget.forget)
     verify = _step(verify.verify)
@@ -122,3 +124,6 @@ class Store:
 
     def __repr__(self) -> str:
         return f"Store({self.location!r})"
+
+    def _repr_html_(self) -> str:
+        return notebook.store_html(self._context)

@@ -19,6 +19,7 @@ from lifestream.cli import (
     hmm,
     ingest,
     models,
+    report,
     run,
     serve,
     show,
@@ -57,6 +58,7 @@ _learn(transform.transform)
 _monitor(check.check)
 _monitor(serve.serve)
 _monitor(history.history)
+_monitor(report.report)
 
 _maintain(status.status)
 _maintain(verify.verify)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import islice
@@ -32,7 +32,7 @@ class Direction:
     dependence : float
         In nats.
     of_means : float
-        The share of that which is due to shifted means. The rest is due to covariances.
+        The share of the states' differences that lies in their means, not their covariances.
     states : dict
         Each state's share of the dependence.
     columns : dict
@@ -98,11 +98,14 @@ def explain_model(
     dependent = np.arange(min(model.k, model.independent), model.pool.rank)[::-1]
     if not len(dependent):
         return Explanation((), {}, {})
-    parts = states.total(partial(_parts, model, dependent))
     priors = dict(zip(model.states, model.priors, strict=True))
+    parts, shifted, stretched, usual = states.total(partial(_parts, model, priors, dependent))
     names = sorted(parts)
-    whole, of_means = np.stack([priors[name] * parts[name] for name in names], axis=1)
+    whole = np.stack([parts[name] for name in names])
     dependence = whole.sum(axis=0)
+    # Against the other states and not the pool, which shifted means alone make wider than each.
+    of_covariances = (stretched - np.sum(usual**2, axis=0)).clip(0) / 2
+    of_means = shifted / np.maximum(shifted + of_covariances, np.finfo(float).tiny)
     moves = _moves(model, dependent)
     return Explanation(
         tuple(
@@ -110,7 +113,7 @@ def explain_model(
                 number=int(dependent[i]) + 1,
                 kept=bool(dependent[i] < model.k),
                 dependence=float(dependence[i]),
-                of_means=float(min(of_means[:, i].sum() / (dependence[i] or 1), 1)),
+                of_means=float(of_means[i]),
                 states=_shares(names, whole[:, i]),
                 columns=_shares(columns, moves[:, i], MOST_COLUMNS),
             )
@@ -121,16 +124,25 @@ def explain_model(
     )
 
 
-def _parts(model: Model, chosen: np.ndarray, name: str, summary: Summary) -> dict[str, Array]:
-    """Along each direction, the state's divergence from the pool, and the part due to its mean."""
+def _parts(
+    model: Model, priors: Mapping[str, float], chosen: np.ndarray, name: str, summary: Summary
+) -> tuple[dict[str, Array], Array, Array, Array]:
+    """Along each direction `v`, times the prior: the divergence, `‖G′ᵀv‖²`, `‖H′v‖²` and `H′v`."""
     term = state_term(model, summary.moments)
     if term is None:
         raise DataError(f"The rows of {name!r} are no longer those that were learned. Fit again.")
-    state, V = model.pool.standardise(summary.moments), model.eigenvectors[:, chosen]
-    values, vectors = np.linalg.eigh(state.H)
-    scaled = vectors @ (vectors.T @ state.G / np.sqrt(values)[:, None])
-    of_means = np.sum((V.T @ state.G) ** 2 + (V.T @ scaled) ** 2, axis=1)
-    return {name: np.stack([(term.diagonal()[chosen] - 1).clip(0), of_means]) / 2}
+    state, V, p = (
+        model.pool.standardise(summary.moments),
+        model.eigenvectors[:, chosen],
+        priors[name],
+    )
+    spread = state.H @ V
+    return (
+        {name: p * (term.diagonal()[chosen] - 1).clip(0) / 2},
+        p * np.sum((state.G.T @ V) ** 2, axis=0),
+        p * np.sum(spread**2, axis=0),
+        p * spread,
+    )
 
 
 def _moves(model: Model, chosen: np.ndarray) -> Array:

@@ -18,8 +18,8 @@ from lifestream.evaluation.results import METHODS, METRICS, Evaluation, format_s
 LEVEL = 0.05
 NEGLIGIBLE = 0.005
 """A difference in score that is worth no advice."""
-GUESSABLE = 0.55
-HIDDEN = 0.6
+GUESSABLE = 0.6
+"""Below this guess from the raw features, there is too little to hide to tell if it is hidden."""
 HIDDEN_SHARE = 0.25
 """Hidden features leave at most this share of the raw features' advantage over chance."""
 
@@ -29,7 +29,7 @@ def recommend(found: Evaluation, automatic: int) -> Evaluation:
     if len(found.states) == 2:
         return replace(found, conclusion=_two_states(found))
     raw_guess, guess = found.raw.guess[0], found.life.guess
-    hidden = guess <= min(HIDDEN, 0.5 + HIDDEN_SHARE * (raw_guess - 0.5))
+    hidden = guess <= 0.5 + HIDDEN_SHARE * (raw_guess - 0.5)
     hidden &= _is_guessable(found.raw.guesses[:, 0])
     # Any one or two features hide the state fairly well, by holding little of anything.
     hidden &= np.array(found.life.k) >= automatic / 2
@@ -42,8 +42,7 @@ def recommend(found: Evaluation, automatic: int) -> Evaluation:
     # What a rank cut gains by itself is no credit to LIFE.
     whole = max(raw, life[:, -1:], key=np.mean)
     gains, merit = life - whole, _merit(life) - _merit(whole)
-    margin = _quantile(len(life), LEVEL / max(life.shape[1] - 1, 1)) * _error(gains)
-    clear = (gains.mean(axis=0) > np.maximum(margin, NEGLIGIBLE)) & (merit > 0)
+    clear = _is_clear(gains, found.folds) & (merit > 0)
     clear[-1] = False
     eligible = clear | (hidden & (merit > -NEGLIGIBLE))
     if not eligible.any():
@@ -74,10 +73,19 @@ def _error(values: Array) -> Array:
     return values.std(axis=0, ddof=1) / np.sqrt(len(values)) if len(values) > 1 else values[0] * 0
 
 
-def _quantile(states: int, level: float) -> float:
+def _is_clear(gains: Array, folds: int) -> np.ndarray:
+    """For each column, whether its mean over states is above 0 beyond chance.
+
+    A t-test with Bonferroni's correction. The folds share most of their learning states, and so
+    their luck, for which the variance is widened as by Nadeau and Bengio (2003).
+    """
     from scipy.special import stdtrit
 
-    return float(stdtrit(states - 1, 1 - level)) if states > 1 else np.nan
+    states, tries = gains.shape
+    error = _error(gains) * np.sqrt(1 + folds / (folds - 1))
+    return gains.mean(axis=0) > np.maximum(
+        stdtrit(states - 1, 1 - LEVEL / tries) * error, NEGLIGIBLE
+    )
 
 
 def _is_guessable(guesses: Array) -> bool:
@@ -193,8 +201,7 @@ def _rival(found: Evaluation, advised: Array) -> str:
     ]
     gains = np.column_stack([curve.scores[:, i] - advised for _, curve, i in rivals])
     gains = gains[np.isfinite(gains).all(axis=1)]
-    margin = np.maximum(_quantile(len(gains), LEVEL / len(rivals)) * _error(gains), NEGLIGIBLE)
-    clear = gains.mean(axis=0) > margin
+    clear = _is_clear(gains, found.folds)
     if not clear.any():
         return ""
     method, curve, i = rivals[np.argmax(np.where(clear, gains.mean(axis=0), -np.inf))]

@@ -162,6 +162,11 @@ class Evaluation:
             for i, k in enumerate(curve.k)
         ]
 
+    def _repr_html_(self) -> str:
+        from lifestream.report.notebook import evaluation_html
+
+        return evaluation_html(self)
+
     def __str__(self) -> str:
         return "\n".join([self.conclusion, *self.notes])
 

@@ -93,7 +93,7 @@ class Expectation:
         if self.classes:
             return (positions(rows.labels, self.classes)[:, None] == range(len(self.classes))) * 1.0
         if self.target_mean is not None and self.target_scale is not None:
-            return (rows.targets - self.target_mean) / self.target_scale
+            return (np.asarray(rows.targets) - self.target_mean) / self.target_scale
         return np.zeros((len(rows), 0))
 
     def residuals(self, rows: Sample) -> Array:

@@ -177,6 +177,11 @@ class Check:
             "notes": list(self.notes),
         }
 
+    def _repr_html_(self) -> str:
+        from lifestream.report.notebook import check_html
+
+        return check_html(self)
+
     def __str__(self) -> str:
         lines = []
         for name, state in self.states.items():

@@ -82,6 +82,11 @@ class StoredModel(ModelVersion):
         table = Table(X, Roles(features=self.columns), features_only=True)
         return np.concatenate([projection(batch.features) for batch in table.batches()])
 
+    def _repr_html_(self) -> str:
+        from lifestream.report.notebook import model_html
+
+        return model_html(self)
+
     def export(self, path: str | os.PathLike[str]) -> None:
         """Write a small .npz file that NumPy alone can apply.
 

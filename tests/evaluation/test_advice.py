@@ -24,8 +24,14 @@ def test_shortcuts_that_fail_in_new_states_are_dropped(seed):
 def test_a_gain_is_called_sure_only_when_enough_states_show_it():
     few = advise(make_unit_test("3s", n_states=8, rows=600, seed=0))
     assert (few.verdict, "could be chance" in few.conclusion) == ("stable", True)
-    many = advise(make_unit_test("3s'", n_states=4, rows=2000, seed=0))
+    rng, states = np.random.default_rng(0), np.repeat(range(12), 300)
+    y = rng.normal(size=len(states))
+    # Each state has a shortcut of its own, and carries a copy of another's with the sign flipped.
+    slopes = 3 * np.eye(12) - np.roll(np.eye(12), 1, axis=1) * 3
+    X = rng.normal(size=(len(y), 13)) + y[:, None] * np.c_[np.ones(12), slopes][states]
+    many = evaluate(LIFE(conditional=True), X, y, states=states)
     assert many.verdict == "helps"
+    assert "higher in 12 of 12 states" in many.conclusion
 
 
 def test_dependent_features_that_help_everywhere_are_kept_with_a_caveat():

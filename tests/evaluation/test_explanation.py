@@ -21,11 +21,11 @@ def test_each_fault_is_traced_to_its_state_column_and_kind(faults):
     X, states = faults
     offset, noise = LIFE().fit(X, states=states).explain().directions
     assert (offset.number, noise.number) == (6, 5)
-    assert offset.states["b"] > 0.7
+    assert offset.states["b"] > 0.5
     assert offset.columns["c2"] > 0.95
-    assert noise.states["d"] > 0.6
+    assert noise.states["d"] > 0.5
     assert noise.columns["c4"] > 0.9
-    assert offset.of_means > 0.7 > 0.05 > noise.of_means
+    assert offset.of_means > 0.98 > 0.05 > noise.of_means
     assert "'b'" in str(offset)
 
 

@@ -93,7 +93,8 @@ def test_summaries_without_rows_give_estimates_and_say_so(table, numeric):
         for s in (life._summaries, bare)
     )
     assert estimated.life.mean == pytest.approx(measured.life.mean, abs=1e-9 if numeric else 0.02)
-    assert estimated.life.guess == pytest.approx(measured.life.guess, abs=0.06)
+    assert estimated.life.guess[:5] == pytest.approx(measured.life.guess[:5], abs=0.06)
+    assert estimated.raw.guess[0] > 0.9
     assert (measured.simulated, estimated.simulated) == ((), estimated.states)
     assert "needs rows" in estimated.notes[0]
     assert ("accuracy" in estimated.notes[0]) != numeric

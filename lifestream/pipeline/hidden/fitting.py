@@ -92,7 +92,7 @@ def _fit(
         version=found.commit(context, list(folders.values()), decide)[MODELS][column]["version"],
         method=settings.method,
         n_states=model.n_states,
-        regimes=_regimes(explicit) if explicit else (),
+        regimes=describe_regimes(explicit) if explicit else (),
         transitions=tuple(map(tuple, explicit.transition.T.tolist())) if explicit else (),
         rows=statistic.tally.rows,
         rows_counted=found.counted,
@@ -113,7 +113,7 @@ def _expect(context: Context, timeline: Timeline, model: ExplicitModel) -> Expec
     return total(context.compute, "Refining", partial(stream_expectations, model), streams)
 
 
-def _regimes(model: ExplicitModel) -> tuple[Regime, ...]:
+def describe_regimes(model: ExplicitModel) -> tuple[Regime, ...]:
     emissions, shares = model.emissions, stationary(model.transition).tolist()
     intervals, leaving = emissions.quantiles([0.05, 0.95]), 1 - model.transition.diagonal()
     return tuple(

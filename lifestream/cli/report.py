@@ -1,0 +1,37 @@
+"""`lifestream report`."""
+
+from __future__ import annotations
+
+from typing import Annotated
+
+import typer
+
+from lifestream.cli import show
+from lifestream.cli.options import Computing, JsonOption, StoreArgument, grouped, opened, option
+
+
+@grouped
+def report(
+    store: StoreArgument,
+    computing: Computing,
+    output: Annotated[
+        str, option("OUT.html", "The file to write, or its URL.", None, "-o", "--output")
+    ] = "report.html",
+    evaluate: Annotated[
+        bool,
+        typer.Option(help="Include held-out scores. They cost about eleven fits, once per model."),
+    ] = True,
+    json: JsonOption = False,
+) -> None:
+    """Write one HTML file, which works offline, with all that the store has found."""
+    from lifestream.pipeline.budget import show_size
+    from lifestream.report.page import report as step
+
+    with opened(store, computing) as context:
+        written = step(context, output, evaluate=evaluate)
+    if json:
+        show.as_json(written.to_dict())
+        return
+    for sentence in written.conclusion:
+        show.line(sentence)
+    show.line(f"Wrote {written.path} ({show_size(written.size)}).", "bold")

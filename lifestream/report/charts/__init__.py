@@ -1,0 +1,1 @@
+"""Plotly figures of plain results. `lifestream.plots` is their public face."""

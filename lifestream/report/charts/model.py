@@ -1,0 +1,184 @@
+"""A model's spectrum, its states, and what is behind its dependence."""
+
+from __future__ import annotations
+
+from itertools import islice
+
+import numpy as np
+import plotly.graph_objects as go
+
+from lifestream.core.arrays import Array
+from lifestream.core.errors import DataError
+from lifestream.core.model import Model
+from lifestream.core.states import States
+from lifestream.evaluation import Explanation
+from lifestream.evaluation.landscape import Place, locate
+from lifestream.report.charts import style
+from lifestream.report.charts.style import canvas, compact, hover, label
+
+MOST_BARS = 10
+MOST_OUTLINES = 60
+MOST_CENTRES = 3000
+
+
+def spectrum(model: Model) -> go.Figure:
+    nats, floor, k = (model.eigenvalues - 1) / 2, model.noise_floor / 2, model.k
+    high = max(nats.max(), floor, 1e-12)
+    low = float(np.clip(nats.min(), min(floor or high, high) / 100, floor / 2 or high / 2))
+    numbers, size = np.arange(1, len(nats) + 1), float(np.clip(700 / len(nats), 3, 11))
+    figure = canvas(height=300)
+    parts = ("Kept", np.s_[:k], style.KEPT), ("Discarded", np.s_[k:], style.DISCARDED)
+    for name, part, colour in parts:
+        rows = zip(numbers[part], nats[part], strict=True)
+        figure.add_scatter(
+            x=numbers[part],
+            y=np.maximum(nats[part], low),
+            name=f"{name} ({len(numbers[part]):,})",
+            mode="markers",
+            marker={"color": colour, "size": size},
+            **hover([f"Direction {i}: {v:.3g} nats, λ = {1 + 2 * v:.5g}" for i, v in rows]),
+        )
+    edges = [0.5 - len(nats) / 100, len(nats) * 1.01 + 0.5]
+    figure.add_scatter(
+        x=edges,
+        y=[floor, floor],
+        name="Noise floor: what sampling alone can give",
+        mode="lines",
+        line={"color": style.FAINT, "width": 1},
+        fill="tozeroy",
+        fillcolor="rgba(120, 135, 155, 0.13)",
+        hoverinfo="skip",
+        zorder=-1,
+    )
+    figure.add_vline(
+        k + 0.5,
+        line={"color": style.INK, "width": 1, "dash": "dot"},
+        annotation={"text": f"<b> k = {k:,} </b>", "font": {"color": style.INK}},
+        annotation_position="top left" if k > len(nats) / 8 else "top right",
+    )
+    figure.update_xaxes(title_text="Direction, least dependent first", range=edges, showgrid=False)
+    figure.update_xaxes(dtick=1 if len(nats) <= 16 else None)
+    figure.update_yaxes(title_text="Dependence (nats)", **style.log_axis(low, high))
+    return figure
+
+
+def landscape(model: Model, states: States, explanation: Explanation) -> go.Figure:
+    rank, k = model.pool.rank, model.k
+    if rank < 2:
+        raise DataError("A picture of the states needs two directions, and the model has one.")
+    # The kept pair is the worst one, so that the picture does not flatter the model.
+    calm = (k - 1, k - 2) if 2 <= k < rank else (0, 1)
+    directions = [rank - 1, rank - 2, *calm]
+    ranked = list(explanation.states or model.states)
+    named = ranked if len(ranked) <= len(style.COLOURS) else ranked[:5]
+    places = locate(model, states, directions, named)
+
+    pair = "most dependent of those kept" if 2 <= k < rank else "least dependent"
+    figure = canvas(["The two most dependent directions", f"The two {pair}"], 420)
+    reach = 0.0
+    for column, axes in enumerate(([0, 1], [2, 3]), 1):
+        at, first = {"row": 1, "col": column}, column == 1
+        if others := ranked[len(named) :]:
+            for trace in _crowd({name: places[name] for name in others}, axes):
+                figure.add_trace(trace.update(showlegend=first and trace.mode == "markers"), **at)
+        for i, name in enumerate(sorted(named)):
+            place, colour = places[name], style.COLOURS[i]
+            outline = _outline(place, axes)
+            reach = max(reach, float(np.abs(outline).max()))
+            common = {"legendgroup": str(i), "name": label(name), **at}
+            common |= {"hovertext": label(name, 80), "hoverinfo": "text"}
+            points = compact(place.points[:, axes])
+            dots = {"color": colour, "size": 4, "opacity": 0.35}
+            figure.add_scatter(
+                x=points[:, 0],
+                y=points[:, 1],
+                mode="markers",
+                marker=dots,
+                showlegend=False,
+                **common,
+            )
+            line = {"color": colour, "width": 2}
+            figure.add_scatter(
+                x=outline[0],
+                y=outline[1],
+                mode="lines",
+                line=line,
+                showlegend=first,
+                zorder=1,
+                **common,
+            )
+        x, y = (directions[axis] for axis in axes)
+        figure.update_xaxes(
+            title_text=f"Direction {x + 1} ({'kept' if x < k else 'discarded'})", **at
+        )
+        figure.update_yaxes(
+            title_text=f"Direction {y + 1} ({'kept' if y < k else 'discarded'})", **at
+        )
+    reach = 1.1 * max(reach, *(float(np.abs(place.mean).max()) for place in places.values()), 2.5)
+    figure.update_xaxes(range=[-reach, reach]).update_yaxes(range=[-reach, reach])
+    return figure.update_layout(legend={"tracegroupgap": 0, "traceorder": "normal"})
+
+
+def _outline(place: Place, axes: list[int]) -> Array:
+    """The ellipse at two standard deviations, as (2, points)."""
+    values, vectors = np.linalg.eigh(place.covariance[np.ix_(axes, axes)])
+    turn = np.linspace(0, 2 * np.pi, 61)
+    circle = 2 * np.stack([np.cos(turn), np.sin(turn)])
+    return compact(place.mean[axes, None] + vectors * np.sqrt(values.clip(0)) @ circle)
+
+
+def _crowd(places: dict[str, Place], axes: list[int]) -> tuple[go.Scatter, go.Scatter]:
+    """States that are too many to tell apart: their centres, and outlines of an even choice."""
+    names = list(places)
+    outlined = names[:: -(-len(names) // MOST_OUTLINES)]
+    gap = compact([[np.nan], [np.nan]])
+    x, y = np.hstack([part for name in outlined for part in (_outline(places[name], axes), gap)])
+    line = {"color": "rgba(120, 135, 155, 0.25)", "width": 1}
+    shown = names[:MOST_CENTRES]
+    centres = compact([places[name].mean[axes] for name in shown])
+    return (
+        go.Scatter(x=x, y=y, mode="lines", line=line, hoverinfo="skip", legendgroup="others"),
+        go.Scatter(
+            x=centres[:, 0],
+            y=centres[:, 1],
+            mode="markers",
+            name=f"{len(names):,} other states",
+            marker={"color": style.MUTED, "size": 5 if len(names) < 200 else 3, "opacity": 0.7},
+            legendgroup="others",
+            legendrank=1001,
+            **hover([label(name, 80) for name in shown]),
+        ),
+    )
+
+
+def blame(explanation: Explanation) -> go.Figure:
+    if not explanation.directions:
+        raise DataError(str(explanation))
+    sides = [
+        dict(islice(shares.items(), MOST_BARS))
+        for shares in (explanation.states, explanation.columns)
+    ]
+    count = max(map(len, sides))
+    figure = canvas(["States, by share of the dependence", "Columns, by share of the movement"])
+    for column, (shares, colour) in enumerate(
+        zip(sides, (style.COLOURS[0], style.DISCARDED), strict=True), 1
+    ):
+        at, places = {"row": 1, "col": column}, list(range(len(shares)))
+        figure.add_bar(
+            x=list(shares.values()),
+            y=places,
+            orientation="h",
+            marker_color=colour,
+            text=[f"{share:.1%}" for share in shares.values()],
+            textposition="outside",
+            cliponaxis=False,
+            **hover([label(name, 80) for name in shares]),
+            **at,
+        )
+        names = [f"{label(name, 20)}  " for name in shares]
+        figure.update_yaxes(tickvals=places, ticktext=names, range=[count - 0.5, -0.5], **at)
+        figure.update_xaxes(range=[0, 1.18 * max(shares.values())], visible=False, **at)
+    figure.update_yaxes(showgrid=False, tickfont_color=style.INK)
+    figure.update_layout(xaxis_domain=[0, 0.4], xaxis2_domain=[0.58, 1])
+    figure.layout.annotations[1].x = 0.58
+    return figure.update_layout(showlegend=False, height=50 + 26 * count, bargap=0.3)

@@ -1,0 +1,57 @@
+"""The latest verdicts of a store, however long its history is."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from lifestream.monitor import Check, StateCheck
+from lifestream.pipeline import standing
+from lifestream.pipeline.history import load_findings
+from lifestream_storage.catalogue import Catalogue
+from lifestream_storage.repository import Repository
+
+MOST_CHECKS = 300
+MOST_ENTRIES = 2000
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One finding, with the check that gave it."""
+
+    check: int
+    time: str
+    model: int
+    state: str
+    result: StateCheck
+
+
+@dataclass(frozen=True)
+class Recent:
+    entries: list[Entry]
+    """Oldest first."""
+    total: int
+    """How many findings the whole history has."""
+    latest: Check | None
+    """Each state's last finding under the current model, with the last check's advice."""
+
+
+def recent_checks(repository: Repository, catalogue: Catalogue) -> Recent:
+    records, current = catalogue["checks"], standing.current_model(catalogue)
+    entries: list[Entry] = []
+    last = None
+    for number in sorted(map(int, records), reverse=True)[:MOST_CHECKS]:
+        record, found = records[str(number)], load_findings(repository, catalogue, number)
+        if last is None and record["model"] == current:
+            last = found
+        entries[:0] = [
+            Entry(number, record["time"], record["model"], finding.state, finding.result)
+            for finding in found.findings
+        ]
+        if len(entries) >= MOST_ENTRIES:
+            break
+    latest = None
+    if last:
+        states = {entry.state: entry.result for entry in entries if entry.model == current}
+        latest = Check(states, last.together, last.harmless, last.calibrated, last.notes)
+    total = sum(sum(record["verdicts"].values()) for record in records.values())
+    return Recent(entries[-MOST_ENTRIES:], total, latest)

@@ -1,0 +1,147 @@
+"""What a report opens with: the findings in plain words, the gravest first."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal
+
+from lifestream.core.errors import listed
+from lifestream.evaluation import Evaluation
+from lifestream.evaluation.results import METRICS, format_score
+from lifestream.pipeline.models import StoredModel
+from lifestream.report.text import counted
+
+if TYPE_CHECKING:
+    from lifestream.report.contents import Contents
+    from lifestream.report.hidden import Hidden
+
+_TONES = ("alarm", "caution", "good", "plain")
+_COSTLY = 0.01
+
+
+@dataclass(frozen=True)
+class Point:
+    tone: Literal["alarm", "caution", "good", "plain"]
+    topic: str
+    section: str
+    headline: str
+    detail: str
+
+
+def conclude(found: Contents) -> list[Point]:
+    points = [_monitor(found), _model(found)]
+    if found.evaluation:
+        points.append(_evaluation(found.evaluation, found.model))
+    points += [_hidden(own, i) for i, own in enumerate(found.hidden)]
+    return sorted(filter(None, points), key=lambda point: _TONES.index(point.tone))
+
+
+def kept_dependence(model: StoredModel) -> float:
+    return max(float((model.eigenvalues[: model.k] - 1).sum()) / 2, 0.0)
+
+
+def _monitor(found: Contents) -> Point | None:
+    states, latest = found.status.states, found.checks.latest
+    waiting = sum(state.unchecked > 0 for state in states.values())
+    rest = f" Rows of {counted(waiting, 'state')} await a check." if waiting else ""
+    if drifted := [name for name, state in states.items() if state.drifted]:
+        drifts = [e for e in found.checks.entries if e.result.verdict == "drift"]
+        why = next(
+            (e for e in reversed(drifts) if states.get(e.state) and e.state in drifted), None
+        )
+        where = listed(drifted) if len(drifted) <= 2 else counted(len(drifted), "state")
+        detail = f"In {why.state!r}: " * (len(drifted) > 1) + why.result.explanation if why else ""
+        advice = " Fits leave these rows out until you accept or forget them."
+        return Point("alarm", "Checks", "checks", f"Drift in {where}.", detail + advice + rest)
+    if latest is None:
+        text = "Run `lifestream check` for their verdicts."
+        headline = f"New rows of {counted(waiting, 'state')} await a check."
+        return Point("caution", "Checks", "", headline, text) if waiting else None
+    verdicts = [s.verdict for name, s in latest.states.items() if name in states]
+    judged = verdicts.count("ok") + verdicts.count("absorbed")
+    if not judged:
+        return Point("plain", "Checks", "checks", "No new state has a verdict.", rest.strip())
+    detail = "" if latest.drifted else latest.advice
+    if absorbed := verdicts.count("absorbed"):
+        detail = f"{absorbed:,} differed, but the kept features absorbed it. {detail}"
+    tone: Literal["caution", "good"] = "caution" if latest.refit_advised else "good"
+    headline = f"No drift in {counted(judged, 'checked state')}."
+    return Point(tone, "Checks", "checks", headline, detail + rest)
+
+
+def _model(found: Contents) -> Point | None:
+    model, status = found.model, found.status
+    if model is None:
+        if found.hidden and not status.states:
+            return None
+        advice = "`lifestream fit` learns one."
+        if len(status.states) < 2:
+            advice = (
+                "LIFE needs rows from two states. If they are hidden, try `lifestream hmm fit`."
+            )
+        return Point("plain", "Model", "", "No model has been fitted yet.", advice)
+    rank, kept = len(model.eigenvalues), kept_dependence(model)
+    if model.stale:
+        detail = f"It learned from {model.stale[0]}. Fit again."
+        return Point(
+            "caution", "Model", "spectrum", f"Model {model.number} is out of date.", detail
+        )
+    if model.k >= rank or model.settings["method"] == "paper" or not model.dependence:
+        headline = f"The model keeps {model.k:,} of {counted(rank, 'direction')}."
+    else:
+        removed = min(1 - kept / model.dependence, 0.999)
+        headline = (
+            f"Keeping {model.k:,} of {rank:,} directions removes "
+            f"{removed:.{int(removed > 0.99)}%} of the dependence on the state."
+        )
+    detail = ""
+    if (explanation := found.explanation) and explanation.directions:
+        most = min(3, max(len(explanation.states) // 2, 1))
+        detail = (
+            f"Most of it comes from {listed(list(explanation.states)[:most])}"
+            if sum(list(explanation.states.values())[:most]) > 0.5
+            else f"It is spread over many states, led by {listed(list(explanation.states)[:most])}"
+        )
+        top = max(explanation.columns.values())
+        columns = [name for name, share in explanation.columns.items() if share > top / 4][:3]
+        detail += f", and shows most in {listed(columns)}."
+    elif explanation:
+        detail = str(explanation)
+    return Point("plain", "Model", "spectrum", headline, detail)
+
+
+def _evaluation(found: Evaluation, model: StoredModel | None) -> Point:
+    headline, _, detail = found.conclusion.partition(". ")
+    tone: Literal["caution", "good", "plain"] = "good" if found.recommended_k else "plain"
+    advised = found.recommended_k or found.life.k[-1]
+    if model and found.metric and found.verdict != "undecided" and model.k != advised:
+        own, best = (found.life.mean[found.life.k.index(k)] for k in (found.fitted_k, advised))
+        if best - own > _COSTLY:
+            tone = "caution"
+            detail += (
+                f" The current model keeps {model.k:,}, and its mean {METRICS[found.metric]} is "
+                f"{format_score(own, found.metric)}: for prediction, fit with `-k {advised}`."
+            )
+    if found.verdict == "keep_everything" and found.metric:
+        headline = "Keep everything: LIFE does not improve the score on held-out states"
+    return Point(tone, "Evaluation", "scores", f"{headline}.", detail)
+
+
+def _hidden(own: Hidden, place: int) -> Point:
+    section, count = f"hidden-{place}", own.model.n_states
+    if own.checks and (verdict := own.checks[-1]["verdict"]) in ("drift", "anomaly"):
+        headline = (
+            f"{'Drift' if verdict == 'drift' else 'An anomaly'} in the series {own.column!r}."
+        )
+        detail = (
+            "Its newest rows do not behave like those that the hidden-state model learned from."
+        )
+        return Point("alarm", "Hidden states", section, headline, detail)
+    detail = "It predicts values, but has no regimes to show."
+    if len(own.regimes) == 1:
+        detail = "Its values do not depend on those before them, as far as the model can tell."
+    elif own.regimes:
+        stays = [regime.duration for regime in own.regimes]
+        detail = f"A stay in one lasts from {min(stays):,.1f} to {max(stays):,.1f} rows on average."
+    headline = f"The series {own.column!r} has {counted(count, 'regime' if own.regimes else 'hidden dimension')}."
+    return Point("plain", "Hidden states", section, headline, " ".join([detail, *own.notes]))

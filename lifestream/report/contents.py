@@ -1,0 +1,101 @@
+"""All that a report shows, read from one catalogue. What cannot be had becomes a remark."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from lifestream.core.errors import DataError
+from lifestream.evaluation import Evaluation, Explanation, explain_model
+from lifestream.pipeline import standing
+from lifestream.pipeline.basis import WIDE
+from lifestream.pipeline.context import Context
+from lifestream.pipeline.evaluate import evaluation_for_report, in_memory_if_small
+from lifestream.pipeline.explain import learning_states, require_fresh
+from lifestream.pipeline.models import StoredModel, describe, load_model
+from lifestream.pipeline.status import Status, status_at
+from lifestream.report.charts import checks as check_charts
+from lifestream.report.charts import model as model_charts
+from lifestream.report.charts import scores as score_charts
+from lifestream.report.checks import Recent, recent_checks
+from lifestream_storage.catalogue import Catalogue
+from lifestream_storage.errors import InputError
+
+if TYPE_CHECKING:
+    from lifestream.report.hidden import Hidden
+
+MOST_HIDDEN = 12
+
+
+@dataclass
+class Contents:
+    status: Status
+    checks: Recent
+    model: StoredModel | None = None
+    explanation: Explanation | None = None
+    evaluation: Evaluation | None = None
+    hidden: list[Hidden] = field(default_factory=list)
+    charts: dict[str, Any] = field(default_factory=dict)
+    missing: dict[str, str] = field(default_factory=dict)
+    """By section, why it cannot be shown."""
+
+    @contextmanager
+    def section(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except (DataError, InputError) as error:
+            self.missing[name] = str(error)
+
+
+def collect(context: Context, evaluate: bool) -> Contents:
+    repository = context.repository
+    catalogue = repository.read()
+    found = Contents(
+        status_at(repository.location, catalogue), recent_checks(repository, catalogue)
+    )
+    number = standing.current_model(catalogue)
+    if number:
+        _add_model(found, context, catalogue, number)
+    if evaluate and len(found.status.states) > 1:
+        with found.section("scores"):
+            if number:
+                require_fresh(catalogue, number)
+            elif found.status.features > WIDE:
+                raise DataError("The rows are wide. Fit a model with --rank, and report again.")
+            found.evaluation = evaluation_for_report(context, catalogue, number)
+            found.charts["scores"] = score_charts.scores(found.evaluation)
+    if found.checks.entries:
+        with found.section("checks"):
+            found.charts["checks"] = check_charts.checks(found.checks.entries)
+    if catalogue["hmm_models"]:
+        _add_hidden(found, context, catalogue)
+    return found
+
+
+def _add_model(found: Contents, context: Context, catalogue: Catalogue, number: int) -> None:
+    model = load_model(context.repository, catalogue, number)
+    found.model = describe(catalogue, number, model)
+    found.charts["spectrum"] = model_charts.spectrum(model)
+    with found.section("states"):
+        states = in_memory_if_small(learning_states(context, catalogue, number))
+        found.explanation = explain_model(model, states, found.model.columns, 5)
+        if found.explanation.directions:
+            found.charts["blame"] = model_charts.blame(found.explanation)
+        found.charts["states"] = model_charts.landscape(model, states, found.explanation)
+
+
+def _add_hidden(found: Contents, context: Context, catalogue: Catalogue) -> None:
+    # These load Numba, which other stores have no use for.
+    from lifestream.report.charts.regimes import regimes
+    from lifestream.report.hidden import load_hidden
+
+    columns = list(catalogue["hmm_models"])
+    for i, column in enumerate(columns[:MOST_HIDDEN]):
+        found.hidden.append(own := load_hidden(context.repository, catalogue, column))
+        found.charts[f"regimes-{i}"] = regimes(own.model, own.recent, own.column)
+    if len(columns) > MOST_HIDDEN:
+        found.missing["hidden"] = (
+            f"Only {MOST_HIDDEN} of {len(columns)} modelled columns are shown."
+        )

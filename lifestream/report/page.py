@@ -1,0 +1,92 @@
+"""The report step: one HTML file that needs nothing else."""
+
+from __future__ import annotations
+
+import json
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from lifestream.pipeline import codec
+from lifestream.pipeline.context import Context
+from lifestream.report.conclusion import Point, conclude, kept_dependence
+from lifestream.report.text import templates
+from lifestream_storage.backend import write_file
+from lifestream_storage.catalogue import now
+from lifestream_storage.errors import InputError
+from lifestream_storage.remote import is_url
+
+if TYPE_CHECKING:
+    from lifestream.report.contents import Contents
+
+MOST_LISTED = 12
+
+
+@dataclass(frozen=True)
+class Report:
+    """A report that has been written.
+
+    Attributes
+    ----------
+    path : str
+    size : int
+        In bytes.
+    conclusion : tuple of str
+        The sentences that it opens with, the gravest first.
+    charts : tuple of str
+    """
+
+    path: str
+    size: int
+    conclusion: tuple[str, ...]
+    charts: tuple[str, ...]
+
+    def to_dict(self) -> dict[str, Any]:
+        return codec.to_json(self)
+
+
+def report(context: Context, to: str | os.PathLike[str], *, evaluate: bool = True) -> Report:
+    """Write one HTML file, which works offline, with all that the store has found.
+
+    Parameters
+    ----------
+    to
+        A path or URL that ends in .html. An earlier file is replaced.
+    evaluate
+        Include held-out scores. They cost about eleven fits, once for each model.
+    """
+    from lifestream.report.contents import collect
+
+    path = os.fspath(to)
+    if not path.lower().endswith((".html", ".htm")):
+        raise InputError(f"The report {path} must end in .html.")
+    if not is_url(path) and not Path(path).expanduser().absolute().parent.is_dir():
+        raise InputError(f"Cannot write {path}: its folder does not exist.")
+    found = context.repository.retrying(lambda: collect(context, evaluate))
+    points = conclude(found)
+    page = _render(found, points).encode(errors="backslashreplace")
+    write_file(path, page)
+    return Report(path, len(page), tuple(point.headline for point in points), tuple(found.charts))
+
+
+def _render(found: Contents, points: list[Point]) -> str:
+    from plotly.offline import get_plotlyjs
+
+    entries = found.checks.entries[::-1]
+    drifts = [entry for entry in entries if entry.result.verdict == "drift"][: MOST_LISTED - 4]
+    others = [entry for entry in entries if entry.result.verdict != "drift"]
+    return (
+        templates()
+        .get_template("report.html")
+        .render(
+            vars(found),
+            name=found.status.location.rstrip("/").rpartition("/")[2],
+            written=now(),
+            points=points,
+            kept=found.model and kept_dependence(found.model),
+            findings=[*drifts, *others][:MOST_LISTED],
+            figures={name: json.loads(chart.to_json()) for name, chart in found.charts.items()},
+            plotly=get_plotlyjs() if found.charts else "",
+        )
+    )

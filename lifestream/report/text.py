@@ -1,0 +1,43 @@
+"""Users' text on a page, and the templates that escape it."""
+
+from __future__ import annotations
+
+import re
+from functools import cache
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from jinja2 import Environment
+
+
+def visible(text: str) -> str:
+    """With control characters spelt out, so that none can hide or reorder what is around it."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+@cache
+def templates() -> Environment:
+    from jinja2 import Environment, PackageLoader, StrictUndefined
+
+    from lifestream.evaluation.explanation import leaders
+
+    environment = Environment(
+        loader=PackageLoader("lifestream.report"),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters |= {
+        "visible": visible,
+        "counted": counted,
+        "commands": re.compile(r"`((?:lifestream|-k) [a-z0-9 ]+)`").split,
+        "leaders": leaders,
+        "number": lambda value, form=",": "" if value is None else format(value, form),
+        "moment": lambda iso: f"{iso[:10]} {iso[11:16]} UTC",
+    }
+    return environment
