@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 from prefect.logging.handlers import PrefectConsoleHandler
 from prefect.settings import temporary_settings
@@ -47,7 +48,10 @@ def launch(
 def any_server(progress: Progress = no_progress) -> Iterator[None]:
     """For flows that are called in this process, which need no scheduler."""
     replace_console(logging.NullHandler())
-    settings = {"server.ephemeral.enabled": True, "server.logging_level": "CRITICAL"}
+    settings: dict[Any, Any] = {
+        "server.ephemeral.enabled": True,
+        "server.logging_level": "CRITICAL",
+    }
     with exiting_on_sigterm(), temporary_settings(settings):
         with progress("Starting Prefect", None):
             require_server()

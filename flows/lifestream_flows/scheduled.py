@@ -80,6 +80,8 @@ def _pass(config: Config, done: Pass) -> None:
             if arguments := policy.next_fit(repository.read(), config, done.check):
                 done.fitted(tasks.fit(context, **arguments))
             policy.mark_done(repository, situation)
+            if policy.claim_cleaning(repository):
+                tasks.clean(context)
 
 
 def _check(context: Context, config: Config, done: Pass) -> None:

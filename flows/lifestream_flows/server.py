@@ -10,7 +10,7 @@ import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import IO
+from typing import IO, Any
 
 import httpx
 from prefect import get_client
@@ -62,9 +62,11 @@ def real_server(port: int) -> Iterator[str]:
     port = _free(port)
     url = f"http://{_HOST}:{port}"
     ours = {"PREFECT_API_URL": f"{url}/api"}
+    client: dict[Any, Any] = {"api.url": f"{url}/api"}
     if secret := settings.api.auth_string or settings.server.api.auth_string:
         names = ("PREFECT_API_AUTH_STRING", "PREFECT_SERVER_API_AUTH_STRING")
         ours |= dict.fromkeys(names, secret.get_secret_value())
+        client["api.auth_string"] = secret
     # By default it would obey any page that is open in a browser on this machine.
     origins = {"PREFECT_SERVER_API_CORS_ALLOWED_ORIGINS": f"{url},http://localhost:{port}"}
     command = [sys.executable, "-P", "-m", "lifestream_flows.server_process", "server", "start"]
@@ -81,7 +83,7 @@ def real_server(port: int) -> Iterator[str]:
     ):
         try:
             _await(process, url, output)
-            with environment(ours), temporary_settings(dict(ours.items())):
+            with environment(ours), temporary_settings(client):
                 yield url
         finally:
             process.terminate()

@@ -8,9 +8,10 @@ from typing import Any, ParamSpec, TypeVar
 
 from prefect import Task, task
 from prefect.cache_policies import NO_CACHE
-from prefect.states import State
+from prefect.client.schemas.objects import State
 
 from lifestream.pipeline.check import check as check_step
+from lifestream.pipeline.clean import clean as clean_step
 from lifestream.pipeline.fit import fit as fit_step
 from lifestream.pipeline.ingest import ingest as ingest_step
 from lifestream.pipeline.moments import update
@@ -45,3 +46,4 @@ ingest = step("ingest", ingest_step)
 moments = step("moments", update)
 fit = step("fit", fit_step)
 check = step("check", check_step)
+clean = step("clean", clean_step)

@@ -34,6 +34,8 @@ class IngestedFile:
     """How many more were dropped as not finite."""
     message: str = ""
     notes: tuple[str, ...] = ()
+    unavailable: bool = False
+    """It was refused for a fault of a disk, a network or permissions, and may well be sound."""
 
 
 class Admission:

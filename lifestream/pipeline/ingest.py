@@ -26,6 +26,7 @@ from lifestream.pipeline.summaries_file import is_summary_file, stage_summary_fi
 from lifestream_storage.catalogue import Catalogue, Change
 from lifestream_storage.errors import InputError
 from lifestream_storage.reading import expand, fingerprint
+from lifestream_storage.reading.messages import UnavailableError
 from lifestream_storage.repository import Repository
 from lifestream_storage.roles import Roles
 from lifestream_storage.shards import shards_of
@@ -206,7 +207,8 @@ class _Wave:
         ):
             path = sources[i] if i in marks else None
             if isinstance(result, InputError):
-                done[i] = IngestedFile(path, "refused", message=str(result))
+                outage = isinstance(result, UnavailableError)
+                done[i] = IngestedFile(path, "refused", message=str(result), unavailable=outage)
             else:
                 shard = replace(result.shard, source=path, fingerprint=marks.get(i, ""))
                 staged[i] = replace(result, shard=shard)
@@ -244,7 +246,7 @@ def _stage(
             return stage_moments(repository, reading, product, budget, source)
         return stage_rows(repository, reading, source)
     except InputError as error:
-        return InputError(str(error))  # without its frames, which hold blocks of rows
+        return type(error)(str(error))  # without its frames, which hold blocks of rows
 
 
 def _mark(reading: Reading, source: str) -> str:

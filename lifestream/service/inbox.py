@@ -20,6 +20,7 @@ from lifestream.pipeline.context import Context
 from lifestream.pipeline.ingest import ingest
 from lifestream.service import findings, logs
 from lifestream.service.config import Config, Inbox, as_keys
+from lifestream_storage import s3
 from lifestream_storage.backend import open_backend
 from lifestream_storage.catalogue import Catalogue, Change, combine
 from lifestream_storage.errors import StoreError
@@ -179,8 +180,8 @@ def _move(root: str, arrival: Arrival, folder: str) -> None:
     try:
         for key in arrival.keys:
             store.copy(f"{prefix}/{key}".lstrip("/"), f"{prefix}/{folder}/{key}".lstrip("/"))
-    except BaseError as error:
-        raise StoreError(str(error).partition("\n")[0]) from error
+    except (BaseError, OSError) as error:
+        raise StoreError(s3.explain(error)) from None
     # All is copied first. A Zarr folder then loses its metadata before any chunk, so that what a
     # kill leaves of it cannot pass for data.
     backend = open_backend(root)

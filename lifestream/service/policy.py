@@ -14,7 +14,7 @@ from lifestream.pipeline.learning import choose_rows
 from lifestream.service import logs
 from lifestream.service.config import Config
 from lifestream.service.options import FitOptions
-from lifestream_storage.catalogue import Catalogue
+from lifestream_storage.catalogue import Catalogue, now
 from lifestream_storage.repository import Repository
 
 
@@ -34,6 +34,15 @@ def is_due(catalogue: Catalogue, config: Config) -> bool:
 
 def mark_done(repository: Repository, digest: str) -> None:
     repository.commit(lambda _: {"service": {"done": {"situation": digest}}})
+
+
+def claim_cleaning(repository: Repository) -> bool:
+    """True once a day. Killed passes leave data behind, and nobody else is there to remove it."""
+    today = {"day": now()[:10]}
+    if repository.read()["service"].get("cleaned") == today:
+        return False
+    repository.commit(lambda _: {"service": {"cleaned": today}})
+    return True
 
 
 def next_fit(

@@ -107,7 +107,8 @@ def expand(patterns: Sequence[str]) -> list[str]:
     return list(found)
 
 
-def _skipped(name: str) -> bool:
+def is_hidden(name: str) -> bool:
+    """Whether a search of folders passes over this name, as hidden or unfinished."""
     marker = name.startswith((".", "~$")) or (name.startswith("_") and "=" not in name)
     return marker or split_name(name)[0].lower().endswith(_UNFINISHED)
 
@@ -121,7 +122,7 @@ def _local(pattern: str, location: str) -> Iterator[str]:
     for match in glob.iglob(typed, recursive=True):  # noqa: PTH207 (Path.glob is relative only)
         path = Path(normalise(match))
         matched = Path(match).parts[len(_fixed(Path(typed).parts)) :]
-        if any(map(_skipped, matched)) or any(split_name(p)[1] == "zarr" for p in matched[:-1]):
+        if any(map(is_hidden, matched)) or any(split_name(p)[1] == "zarr" for p in matched[:-1]):
             continue
         if path.is_dir() or split_name(path.name)[1] or not typed.endswith("*"):
             yield from _walk(path)
@@ -137,7 +138,7 @@ def _walk(path: Path, above: tuple[Path, ...] = ()) -> Iterator[str]:
         yield str(path)
     elif (real := path.resolve()) not in above:  # A link may lead back up the tree.
         for child in path.iterdir():
-            if not _skipped(child.name) and (child.is_dir() or split_name(child.name)[1]):
+            if not is_hidden(child.name) and (child.is_dir() or split_name(child.name)[1]):
                 yield from _walk(child, (*above, real))
 
 
@@ -161,7 +162,7 @@ def _remote(url: str) -> set[str]:
             parts = entry["path"].split("/")
             ends = (i + 1 for i, part in enumerate(parts) if split_name(part)[1] == "zarr")
             parts = parts[: next(ends, len(parts))]
-            wanted = split_name(parts[-1])[1] and not any(map(_skipped, parts[len(fixed) :]))
+            wanted = split_name(parts[-1])[1] and not any(map(is_hidden, parts[len(fixed) :]))
             if wanted and _matches(parts, pattern):
                 found.add("/".join([bucket, *parts]))
     return found
