@@ -247,7 +247,9 @@ def _baseline(
     per_feature = parts.sum(axis=1) - (parts.sum(axis=2) - excess).sum(axis=1)[:, None] / k
     weights = weigh_directions(per_feature[harmless])
     excess, typical = beyond_noise(weights)
-    floor = np.array([predict_floor(excess[usual[i], i], typical[i]) for i in range(len(PARTS))])
+    floor = np.array(
+        [predict_floor(excess[usual[i], i], typical[i], part) for i, part in enumerate(PARTS)]
+    )
     drift_of_means = np.array([t.parts[0] - t.cells / t.rows for t in tried])[harmless]
     largest = max(tried, key=lambda trial: trial.rows)
     margin = noise.upper(largest.rows, weights, largest.cells) - typical

@@ -12,18 +12,20 @@ from lifestream.core.arrays import Array
 
 LEAST_FLOOR = 0.02
 """In nats: a feature's mean moved by 0.14σ. Less than this is never a drift."""
-_LEVEL = 0.99
+_RULES = {"mean": (0.99, 2.0), "covariance": (0.98, 1.0)}
+"""Each part's level, and its least multiple of the largest excess. The mean's part sums far fewer
+terms, so it has the longer tail among real states."""
 _MOST_HEADROOM = 3.0
 _FEWEST_FOR_OUTLIERS = 10
 _OUTLIER_LEVEL = 0.05
 _ODD = 3.0
 
 
-def predict_floor(excess: Array, noise: float) -> float:
-    """What the next state's divergence beyond its expected noise stays under, 99 times in 100.
+def predict_floor(excess: Array, noise: float, part: str) -> float:
+    """What the next state's divergence beyond its expected noise is expected to stay under.
 
     The limit is close above the states if they are many and alike, and far above if not. It is
-    kept within 1 to 3 times the largest excess.
+    at most 3 times the largest excess.
 
     Parameters
     ----------
@@ -31,10 +33,12 @@ def predict_floor(excess: Array, noise: float) -> float:
         Each state's divergence less its expected sampling noise.
     noise
         The expected sampling noise of a typical state.
+    part
+        "mean" or "covariance".
     """
-    largest = float(excess.max(initial=0.0))
-    limit = _prediction_limit(excess, noise, _LEVEL)
-    return max(LEAST_FLOOR, float(np.clip(limit, largest, _MOST_HEADROOM * largest)))
+    (level, least), largest = _RULES[part], float(excess.max(initial=0.0))
+    limit = _prediction_limit(excess, noise, level)
+    return max(LEAST_FLOOR, float(np.clip(limit, least * largest, _MOST_HEADROOM * largest)))
 
 
 def _prediction_limit(excess: Array, noise: float, level: float) -> float:
@@ -56,7 +60,7 @@ def find_odd(excess: Array, noise: float) -> NDArray[np.bool_]:
     descending, count = np.sort(excess)[::-1], len(excess)
     for odd in range(count // 5, 0, -1):
         rest = descending[odd:]
-        limit = _ODD * predict_floor(rest, noise)
+        limit = _ODD * predict_floor(rest, noise, "mean")
         if count >= _FEWEST_FOR_OUTLIERS:
             grubbs = _prediction_limit(rest, noise, 1 - _OUTLIER_LEVEL / comb(count, min(odd, 3)))
             limit = min(limit, max(grubbs, LEAST_FLOOR))

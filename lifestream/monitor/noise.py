@@ -16,7 +16,7 @@ from lifestream.core.arrays import Array, axes, inverse_root
 from lifestream.monitor.view import jeffreys_parts, rows_needed
 
 LEVEL = 0.995
-"""For each of the two parts, so that together they give 1% false alarms."""
+"""For each of the two parts, so that noise alone gives 1% false alarms."""
 MOST_RESAMPLED = 128
 """With more directions than this, the factor comes from the rows' kurtosis."""
 _LARGEST_RESAMPLE = 2048

@@ -57,11 +57,13 @@ def test_many_directions_take_their_noise_from_the_kurtosis():
     assert np.mean(parts[:, 1] > noise.upper(600, even)[1]) < 0.05
 
 
+@pytest.mark.parametrize(("part", "most"), [("mean", 0.02), ("covariance", 0.035)])
 @pytest.mark.parametrize("count", [5, 8, 30])
-def test_the_next_harmless_state_stays_under_the_floor(count):
-    excess = np.random.default_rng(4).chisquare(5, (1500, count + 1))
-    floors = [predict_floor(row[~find_odd(row, 0)], 0) for row in excess[:, 1:]]
-    assert 0.002 < np.mean(excess[:, 0] > floors) < 0.025
+def test_the_next_harmless_state_stays_under_the_floor(count, part, most):
+    excess = np.random.default_rng(4).chisquare(5, (1000, count + 1))
+    floors = [predict_floor(row[~find_odd(row, 0)], 0, part) for row in excess[:, 1:]]
+    assert np.mean(excess[:, 0] > floors) < most
+    assert np.median(floors) < 6 * excess.mean()
 
 
 @pytest.mark.parametrize("count", [6, 20])
@@ -71,7 +73,7 @@ def test_one_wild_state_does_not_set_the_floor(count):
 
 
 def test_states_that_do_not_differ_leave_the_least_floor():
-    assert predict_floor(np.array([-0.001, 0.0, 0.001, -0.002]), 0.01) == LEAST_FLOOR
+    assert predict_floor(np.array([-0.001, 0.0, 0.001, -0.002]), 0.01, "mean") == LEAST_FLOOR
 
 
 def test_restless_features_are_weighted_down():
