@@ -19,7 +19,7 @@ def report(
     ] = "report.html",
     evaluate: Annotated[
         bool,
-        typer.Option(help="Include held-out scores. They cost about eleven fits, once per model."),
+        typer.Option(help="Include held-out scores. Recent ones are reused."),
     ] = True,
     json: JsonOption = False,
 ) -> None:

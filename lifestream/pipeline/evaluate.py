@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from hashlib import sha256
 from typing import Any, Literal
 
@@ -19,15 +18,15 @@ from lifestream.pipeline.basis import frozen_basis, learn_basis, model_basis
 from lifestream.pipeline.budget import BASELINE, MB
 from lifestream.pipeline.context import Context
 from lifestream.pipeline.fit import prepare
-from lifestream.pipeline.learning import Choice
+from lifestream.pipeline.learning import Choice, Learning
 from lifestream.pipeline.moments import gather
-from lifestream.pipeline.pieces import Basis
 from lifestream.pipeline.schema import columns_of
 from lifestream.pipeline.standing import Selection
 from lifestream.pipeline.stored import StoredStates, reducer_memory
 from lifestream_storage.catalogue import Catalogue, Change, Record, now
 
 _KEPT = 8
+_OUTDATED = 0.2
 _SMALL = 200 * MB
 
 
@@ -74,19 +73,32 @@ def evaluate(
         "half_life": half_life,
     }
     given = {name: value for name, value in given.items() if value is not None}
-    return context.repository.retrying(
-        lambda: _as_fit_would(context, context.repository.read(), given, folds, reuse=False)
-    )
+    count_folds(3, folds)  # refuses before the long part
+
+    def attempt() -> Evaluation:
+        catalogue = context.repository.read()
+        return _run(context, catalogue, _ask(catalogue, given, folds))
+
+    return context.repository.retrying(attempt)
 
 
-def evaluation_for_report(context: Context, catalogue: Catalogue, number: int | None) -> Evaluation:
-    """Of a model's own settings and rows, so that it is computed once however much arrives."""
-    if number is None:
-        return _as_fit_would(context, catalogue, {}, None, reuse=True)
-    record, rows = catalogue["models"][str(number)], standing.learned(catalogue, number)
-    stored = context.repository.folder(record["folders"]["model"]).values["settings"]
-    settings = codec.from_json(Settings, stored)
-    return _run(context, catalogue, rows, settings, model_basis(catalogue, number), None, True)
+def recent_evaluation(context: Context, catalogue: Catalogue) -> Evaluation:
+    """What `evaluate` gives by default, reusing its last result until many rows have changed."""
+    question = _ask(catalogue, {}, None)
+    if record := catalogue["evaluations"].get(question.key):
+        rows = question.learning.rows
+        shards, version = catalogue["shards"], record["version"]
+        old = {s: [n for n in ns if shards[str(n)]["arrival"] <= version] for s, ns in rows.items()}
+        total, covered = _count(catalogue, rows), _count(catalogue, old)
+        changed = max(total - covered, abs(record["rows"] - covered))
+        if changed <= _OUTDATED * total:
+            found = codec.load(context.repository, record["folders"]["evaluation"], Evaluation)
+            note = (
+                f"These scores are from {record['evaluated'][:10]}, and {changed:,} of the rows "
+                "have changed since. `lifestream evaluate` renews them."
+            )
+            return replace(found, notes=(*found.notes, note)) if changed else found
+    return _run(context, catalogue, question)
 
 
 def in_memory_if_small(states: StoredStates) -> States:
@@ -102,26 +114,24 @@ def _itself(name: str, summary: Summary) -> dict[str, Summary]:
     return {name: summary}
 
 
-def _as_fit_would(
-    context: Context, catalogue: Catalogue, given: dict[str, Any], folds: int | None, *, reuse: bool
-) -> Evaluation:
-    count_folds(3, folds)  # refuses before the long part
-    number = standing.current_model(catalogue)
-    options = _inherited(catalogue, number, given) | given
+@dataclass(frozen=True)
+class _Question:
+    key: str
+    """The same for the same options, whatever the rows."""
+    learning: Learning
+    width: int | None
+    folds: int | None
+
+
+def _ask(catalogue: Catalogue, given: dict[str, Any], folds: int | None) -> _Question:
+    options = _inherited(catalogue, standing.current_model(catalogue), given) | given
     if options.get("rank") == "all":
         options["rank"] = None
     choice = Choice(*(options.pop(name, None) for name in ("states", "window", "half_life")))
-    learning, width = prepare(catalogue, Settings(**options), choice)
-    context.compute.slots(*reducer_memory(width or len(columns_of(catalogue))))
-    basis = None
-    if width:
-        basis = model_basis(catalogue, number) if number else None
-        if basis is None or basis.width < width:
-            basis = frozen_basis(catalogue, width)
-        basis = basis or learn_basis(context, catalogue, learning.rows, width)
-    found = _run(context, catalogue, learning.rows, learning.settings, basis, folds, reuse)
-    left_out = [note for note in learning.notes if note.startswith("Left out")]
-    return replace(found, notes=(*found.notes, *left_out))
+    settings = Settings(**options)
+    asked = json.dumps(codec.to_json([settings, choice, folds]), sort_keys=True)
+    key = sha256(asked.encode()).hexdigest()[:16]
+    return _Question(key, *prepare(catalogue, settings, choice), folds)
 
 
 def _inherited(
@@ -143,41 +153,44 @@ def _inherited(
     return options
 
 
-def _run(
-    context: Context,
-    catalogue: Catalogue,
-    rows: Selection,
-    settings: Settings,
-    basis: Basis | None,
-    folds: int | None,
-    reuse: bool,
-) -> Evaluation:
-    repository, shards = context.repository, sorted({n for ns in rows.values() for n in ns})
-    contents = [catalogue["shards"][str(n)]["folders"] for n in shards]
-    question = [codec.to_json(settings), rows, contents, basis and basis.name, folds]
-    key = sha256(json.dumps(question, sort_keys=True).encode()).hexdigest()[:16]
-    if reuse and (record := catalogue["evaluations"].get(key)):
-        return codec.load(repository, record["folders"]["evaluation"], Evaluation)
-
-    states = in_memory_if_small(gather(context, catalogue, rows, basis))
-    with context.compute.progress("Holding states out", count_folds(len(rows), folds)) as advance:
-        found = evaluate_states(states, settings, folds, advance)
-    if basis:
-        note = (
+def _run(context: Context, catalogue: Catalogue, question: _Question) -> Evaluation:
+    repository, learning, width = context.repository, question.learning, question.width
+    context.compute.slots(*reducer_memory(width or len(columns_of(catalogue))))
+    notes, basis = [note for note in learning.notes if note.startswith("Left out")], None
+    if width:
+        number = standing.current_model(catalogue)
+        basis = model_basis(catalogue, number) if number else None
+        if basis is None or basis.width < width:
+            basis = frozen_basis(catalogue, width)
+        basis = basis or learn_basis(context, catalogue, learning.rows, width)
+        notes.append(
             f"The rows are wide, so “raw” stands for their {basis.width:,} leading principal axes, "
-            "which were found with the held-out states among the rows."
+            "which may have been found with the held-out states among the rows."
         )
-        found = replace(found, notes=(*found.notes, note))
+    states = in_memory_if_small(gather(context, catalogue, learning.rows, basis))
+    count = count_folds(len(learning.rows), question.folds)
+    with context.compute.progress("Holding states out", count) as advance:
+        found = evaluate_states(states, learning.settings, question.folds, advance)
+    found = replace(found, notes=(*found.notes, *notes))
 
     def decide(latest: Catalogue) -> Change:
+        shards = {n for numbers in learning.rows.values() for n in numbers}
         standing.require_unchanged(catalogue, latest, shards)
         table = latest["evaluations"]
         retired = sorted(table, key=lambda old: -table[old]["version"])[_KEPT - 1 :]
-        entry = {"evaluated": now(), "version": latest.version, "folders": {"evaluation": path}}
         change: dict[str, Record | None] = dict.fromkeys(retired)
-        return {"evaluations": change | {key: entry}}
+        change[question.key] = {
+            "evaluated": now(),
+            "version": catalogue.version,
+            "rows": _count(catalogue, learning.rows),
+            "folders": {"evaluation": path},
+        }
+        return {"evaluations": change}
 
-    with suppress(PermissionError):  # a reader may look at a store that they cannot write to
-        path = codec.save(repository, "evaluations", found)
-        repository.commit_or_discard([path], decide)
+    path = codec.save(repository, "evaluations", found)
+    repository.commit_or_discard([path], decide)
     return found
+
+
+def _count(catalogue: Catalogue, rows: Selection) -> int:
+    return sum(standing.count_rows(catalogue, state, shards) for state, shards in rows.items())

@@ -41,13 +41,9 @@ def explain(context: Context, directions: int = 10, *, model: int | None = None)
 
 def learning_states(context: Context, catalogue: Catalogue, number: int) -> StoredStates:
     """The states that a model learned from, as they were then."""
-    require_fresh(catalogue, number)
-    rows = standing.learned(catalogue, number)
-    return gather(context, catalogue, rows, model_basis(catalogue, number))
-
-
-def require_fresh(catalogue: Catalogue, number: int) -> None:
     if stale := catalogue["models"][str(number)]["stale"]:
         raise DataError(
             f"This needs model {number}'s rows, but it learned from {stale[0]}. Fit again."
         )
+    rows = standing.learned(catalogue, number)
+    return gather(context, catalogue, rows, model_basis(catalogue, number))

@@ -5,9 +5,11 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
+import numpy as np
+
 from lifestream.core.errors import listed
 from lifestream.evaluation import Evaluation
-from lifestream.evaluation.results import METRICS, format_score
+from lifestream.evaluation.results import format_score
 from lifestream.pipeline.models import StoredModel
 from lifestream.report.text import counted
 
@@ -17,6 +19,7 @@ if TYPE_CHECKING:
 
 _TONES = ("alarm", "caution", "good", "plain")
 _COSTLY = 0.01
+_LONGEST_NAME = 40
 
 
 @dataclass(frozen=True)
@@ -46,13 +49,18 @@ def _monitor(found: Contents) -> Point | None:
     rest = f" Rows of {counted(waiting, 'state')} await a check." if waiting else ""
     if drifted := [name for name, state in states.items() if state.drifted]:
         drifts = [e for e in found.checks.entries if e.result.verdict == "drift"]
-        why = next(
-            (e for e in reversed(drifts) if states.get(e.state) and e.state in drifted), None
+        why = next((e for e in reversed(drifts) if e.state in drifted), None)
+        where = counted(len(drifted), "state")
+        if len(drifted) == 1 and len(drifted[0]) <= _LONGEST_NAME:
+            where = f"state {listed(drifted)}"
+        detail = (
+            f"In {why.state!r}: " * (listed(drifted) not in where) + why.result.explanation
+            if why
+            else ""
         )
-        where = listed(drifted) if len(drifted) <= 2 else counted(len(drifted), "state")
-        detail = f"In {why.state!r}: " * (len(drifted) > 1) + why.result.explanation if why else ""
         advice = " Fits leave these rows out until you accept or forget them."
-        return Point("alarm", "Checks", "checks", f"Drift in {where}.", detail + advice + rest)
+        headline = f"Drift in {where} has reached the kept features."
+        return Point("alarm", "Checks", "checks", headline, detail + advice + rest)
     if latest is None:
         text = "Run `lifestream check` for their verdicts."
         headline = f"New rows of {counted(waiting, 'state')} await a check."
@@ -86,27 +94,26 @@ def _model(found: Contents) -> Point | None:
         return Point(
             "caution", "Model", "spectrum", f"Model {model.number} is out of date.", detail
         )
-    if model.k >= rank or model.settings["method"] == "paper" or not model.dependence:
-        headline = f"The model keeps {model.k:,} of {counted(rank, 'direction')}."
-    else:
+    sentences = []
+    if model.k < rank and model.settings["method"] != "paper" and model.dependence:
         removed = min(1 - kept / model.dependence, 0.999)
-        headline = (
-            f"Keeping {model.k:,} of {rank:,} directions removes "
-            f"{removed:.{int(removed > 0.99)}%} of the dependence on the state."
+        quiet = model.eigenvalues[model.k - 1] - 1 <= model.noise_floor
+        sentences.append(
+            f"What it discards holds {removed:.{int(removed > 0.99)}%} of the dependence on the "
+            f"state{', and the rest is below the noise floor' * bool(quiet)}."
         )
-    detail = ""
     if (explanation := found.explanation) and explanation.directions:
         most = min(3, max(len(explanation.states) // 2, 1))
-        detail = (
-            f"Most of it comes from {listed(list(explanation.states)[:most])}"
-            if sum(list(explanation.states.values())[:most]) > 0.5
-            else f"It is spread over many states, led by {listed(list(explanation.states)[:most])}"
-        )
         top = max(explanation.columns.values())
-        columns = [name for name, share in explanation.columns.items() if share > top / 4][:3]
-        detail += f", and shows most in {listed(columns)}."
+        columns = [name for name, share in explanation.columns.items() if share > top / 4][:4]
+        sentences.append(
+            f"States that differ most: {listed(list(explanation.states)[:most])}. "
+            f"Columns that move most: {listed(columns)}."
+        )
     elif explanation:
-        detail = str(explanation)
+        sentences.append(str(explanation))
+    headline = f"The model keeps {model.k:,} of {counted(rank, 'direction')}."
+    detail = " ".join(sentences)
     return Point("plain", "Model", "spectrum", headline, detail)
 
 
@@ -115,15 +122,15 @@ def _evaluation(found: Evaluation, model: StoredModel | None) -> Point:
     tone: Literal["caution", "good", "plain"] = "good" if found.recommended_k else "plain"
     advised = found.recommended_k or found.life.k[-1]
     if model and found.metric and found.verdict != "undecided" and model.k != advised:
-        own, best = (found.life.mean[found.life.k.index(k)] for k in (found.fitted_k, advised))
+        own, best = np.interp([model.k, advised], found.life.k, found.life.mean)
         if best - own > _COSTLY:
             tone = "caution"
             detail += (
-                f" The current model keeps {model.k:,}, and its mean {METRICS[found.metric]} is "
+                f" The current model's k = {model.k:,} has a mean of about "
                 f"{format_score(own, found.metric)}: for prediction, fit with `-k {advised}`."
             )
     if found.verdict == "keep_everything" and found.metric:
-        headline = "Keep everything: LIFE does not improve the score on held-out states"
+        headline = "For prediction, keep everything"
     return Point(tone, "Evaluation", "scores", f"{headline}.", detail)
 
 
@@ -143,5 +150,6 @@ def _hidden(own: Hidden, place: int) -> Point:
     elif own.regimes:
         stays = [regime.duration for regime in own.regimes]
         detail = f"A stay in one lasts from {min(stays):,.1f} to {max(stays):,.1f} rows on average."
-    headline = f"The series {own.column!r} has {counted(count, 'regime' if own.regimes else 'hidden dimension')}."
+    kind = "regime" if own.regimes else "hidden dimension"
+    headline = f"The series {own.column!r} has {counted(count, kind)}."
     return Point("plain", "Hidden states", section, headline, " ".join([detail, *own.notes]))

@@ -12,8 +12,8 @@ from lifestream.evaluation import Evaluation, Explanation, explain_model
 from lifestream.pipeline import standing
 from lifestream.pipeline.basis import WIDE
 from lifestream.pipeline.context import Context
-from lifestream.pipeline.evaluate import evaluation_for_report, in_memory_if_small
-from lifestream.pipeline.explain import learning_states, require_fresh
+from lifestream.pipeline.evaluate import in_memory_if_small, recent_evaluation
+from lifestream.pipeline.explain import learning_states
 from lifestream.pipeline.models import StoredModel, describe, load_model
 from lifestream.pipeline.status import Status, status_at
 from lifestream.report.charts import checks as check_charts
@@ -60,12 +60,12 @@ def collect(context: Context, evaluate: bool) -> Contents:
         _add_model(found, context, catalogue, number)
     if evaluate and len(found.status.states) > 1:
         with found.section("scores"):
-            if number:
-                require_fresh(catalogue, number)
-            elif found.status.features > WIDE:
+            if not number and found.status.features > WIDE:
                 raise DataError("The rows are wide. Fit a model with --rank, and report again.")
-            found.evaluation = evaluation_for_report(context, catalogue, number)
-            found.charts["scores"] = score_charts.scores(found.evaluation)
+            found.evaluation = recent_evaluation(context, catalogue)
+            found.charts["scores"] = score_charts.scores(
+                found.evaluation, found.model and found.model.k
+            )
     if found.checks.entries:
         with found.section("checks"):
             found.charts["checks"] = check_charts.checks(found.checks.entries)

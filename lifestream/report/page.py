@@ -54,7 +54,8 @@ def report(context: Context, to: str | os.PathLike[str], *, evaluate: bool = Tru
     to
         A path or URL that ends in .html. An earlier file is replaced.
     evaluate
-        Include held-out scores. They cost about eleven fits, once for each model.
+        Include held-out scores. They cost about eleven fits, so the last ones are reused until
+        the model's settings or a fifth of the rows have changed.
     """
     from lifestream.report.contents import collect
 

@@ -25,8 +25,8 @@ def spectrum(model: Model) -> go.Figure:
     nats, floor, k = (model.eigenvalues - 1) / 2, model.noise_floor / 2, model.k
     high = max(nats.max(), floor, 1e-12)
     low = float(np.clip(nats.min(), min(floor or high, high) / 100, floor / 2 or high / 2))
-    numbers, size = np.arange(1, len(nats) + 1), float(np.clip(700 / len(nats), 3, 11))
-    figure = canvas(height=300)
+    numbers, size = np.arange(1, len(nats) + 1), float(np.clip(450 / len(nats), 3.5, 11))
+    figure = canvas(height=380)
     parts = ("Kept", np.s_[:k], style.KEPT), ("Discarded", np.s_[k:], style.DISCARDED)
     for name, part, colour in parts:
         rows = zip(numbers[part], nats[part], strict=True)
@@ -42,7 +42,7 @@ def spectrum(model: Model) -> go.Figure:
     figure.add_scatter(
         x=edges,
         y=[floor, floor],
-        name="Noise floor: what sampling alone can give",
+        name="Noise floor",
         mode="lines",
         line={"color": style.FAINT, "width": 1},
         fill="tozeroy",
@@ -74,7 +74,7 @@ def landscape(model: Model, states: States, explanation: Explanation) -> go.Figu
     places = locate(model, states, directions, named)
 
     pair = "most dependent of those kept" if 2 <= k < rank else "least dependent"
-    figure = canvas(["The two most dependent directions", f"The two {pair}"], 420)
+    figure = canvas(["The two most dependent directions", f"The two {pair}"], 380)
     reach = 0.0
     for column, axes in enumerate(([0, 1], [2, 3]), 1):
         at, first = {"row": 1, "col": column}, column == 1

@@ -19,7 +19,7 @@ _LOOKS = {
 }
 
 
-def scores(found: Evaluation) -> go.Figure:
+def scores(found: Evaluation, current_k: int | None = None) -> go.Figure:
     panels = {"guess": "State guessed (chance is 50%)", "variance": "Variance kept"}
     if found.metric:
         metric = METRICS[found.metric]
@@ -59,7 +59,7 @@ def scores(found: Evaluation) -> go.Figure:
         if figures == "guess":
             figure.update_yaxes(range=[0.45, 1.02], **at)
 
-    marks = {found.fitted_k: ("Fitted", style.FAINT)}
+    marks = {current_k or found.fitted_k: ("Fitted", style.FAINT)}
     if found.recommended_k:
         marks[found.recommended_k] = "Recommended", style.KEPT
     for k, (name, colour) in marks.items():
