@@ -31,12 +31,13 @@ class Scenario:
     states: int = 8
     samples: bool = True
     conditional: bool = False
-    k: int = KEPT
+    k: int | str = KEPT
 
 
 SCENARIOS = [
     Scenario("Gaussian"),
     Scenario("Student t₅", heavy=True),
+    Scenario("Gaussian, k chosen by the model", k="auto"),
     Scenario("Gaussian, moments only", samples=False),
     Scenario("t₅, moments only", heavy=True, samples=False),
     Scenario("t₅, conditional, class balance varies", heavy=True, conditional=True),

@@ -26,7 +26,8 @@ from lifestream.monitor.noise import (
 from lifestream.monitor.view import PARTS, View, can_condition, rows_needed
 
 FOLDS = 10
-MOST_HELD_OUT = 100
+MOST_HELD_OUT = 50
+_PLENTY = 100
 FEWEST_HELD_OUT = 3
 _CLEAR_GAP = 3.0
 _MOST_ASSUMED_TAILS = 4.0
@@ -153,20 +154,32 @@ def _modes(model: Model) -> tuple[bool, ...]:
 
 
 def _hold_out(model: Model, states: States, names: Sequence[str]) -> _Trials:
-    """The first states in `names`, each before a refit that lacks about a tenth of all."""
     trials: _Trials = {mode: {} for mode in _modes(model)}
-    if len(names) < FEWEST_HELD_OUT:
-        return trials
-    tried = names[:MOST_HELD_OUT]
-    folds = min(ceil(FOLDS * len(tried) / len(names)), len(names))
     settings = replace(model.settings, n_components=model.k)
-    for start in range(folds):
-        fold = set(tried[start::folds])
+    for learning, fold in _folds(model, states.rows, names):
         # The other states alone may not support k features. Such a fold tells nothing.
         with suppress(DataError):
-            refit = solve(states.only(sorted(set(names) - fold)), settings)
-            trials = add(trials, _try(_break_ties(refit, model), states.only(sorted(fold))))
+            refit = solve(states.only(learning), settings)
+            trials = add(trials, _try(_break_ties(refit, model), states.only(fold)))
     return trials
+
+
+def _folds(
+    model: Model, rows: Mapping[str, int], names: Sequence[str]
+) -> list[tuple[Sequence[str], Sequence[str]]]:
+    """The states of each refit, and those to try it on. `names` are in random order."""
+    if len(names) < FEWEST_HELD_OUT:
+        return []
+    tried, others = names[:MOST_HELD_OUT], names[MOST_HELD_OUT:]
+    # A fit from n rows errs by about k (rank − k) / n nats. Once that is well under the least
+    # floor, more states would only cost time.
+    enough = 4 * model.k * (model.pool.rank - model.k) / LEAST_FLOOR
+    count = max(int(np.searchsorted(np.cumsum([rows[s] for s in others]), enough)) + 1, _PLENTY)
+    if count <= len(others):
+        return [(others[:count], tried)]
+    count = min(ceil(FOLDS * len(tried) / len(names)), len(names))
+    folds = [tried[start::count] for start in range(count)]
+    return [([name for name in names if name not in fold], fold) for fold in folds]
 
 
 def _break_ties(refit: Model, model: Model) -> Model:

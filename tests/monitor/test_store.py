@@ -11,7 +11,6 @@ import xarray
 
 from lifestream import LIFE, DataError, Store
 from lifestream.pipeline import check as step
-from lifestream.pipeline import derived
 from lifestream_storage.repository import Repository
 from tests.monitor.worlds import KEPT, MIXING, WIDTH, draw, learning
 
@@ -52,10 +51,6 @@ def verdicts(found):
 
 def catalogue(store):
     return Repository(store.location).read()
-
-
-def remove(store, shard):
-    Repository(store.location).commit(lambda c: derived.removed(c, [shard], "a removed shard"))
 
 
 def test_checks_one_after_another_agree_with_one_in_memory(store, rng):
@@ -163,12 +158,12 @@ def test_removed_rows_leave_the_verdicts_and_the_advice(store, rng):
     arrive(store, "calm", draw(rng))
     arrive(store, "fault", draw(rng, shift=3))
     before = store.check()
-    remove(store, 3)
+    store.forget(state="fault")
     assert not catalogue(store)["tallies"]
     after = store.check()
     assert verdicts(after) == {"calm": "absorbed"}
     assert asdict(after.together) == pytest.approx(asdict(before.harmless))
-    remove(store, 1)
+    store.forget(shard=1)
     with pytest.raises(DataError, match="None of the rows"):
         store.check()
 
@@ -176,11 +171,11 @@ def test_removed_rows_leave_the_verdicts_and_the_advice(store, rng):
 def test_a_model_is_calibrated_on_what_remains_of_its_rows(store, rng):
     arrive(store, "soon gone", draw(rng))
     store.fit(KEPT)
-    remove(store, 2)
+    store.forget(state="soon gone")
     arrive(store, "a", draw(rng, shift=1))
     found = store.check()
     assert (found.verdict, found.calibrated) == ("drift", True)
-    assert "learned from a removed shard" in found.notes[-1]
+    assert "soon gone" in found.notes[-1]
 
 
 def test_a_check_reads_no_learning_state(store, rng):
@@ -205,6 +200,29 @@ def test_shards_with_and_without_targets_are_judged_apart(tmp_path, rng):
     past = store.history()
     assert past.verdict.values.tolist() == ["drift", "absorbed"]
     assert past.conditional.values.tolist() == [True, False]
+
+
+def test_a_store_without_rows_is_checked_from_its_moments(tmp_path, rng):
+    store = Store(tmp_path / "store")
+    store.ingest(frame(*LEARNING), state_column="site", keep_rows=False)
+    store.fit(KEPT)
+    store.ingest(frame(draw(rng), "calm"), frame(draw(rng, shift=1), "moved"), keep_rows=False)
+    found = store.check()
+    assert verdicts(found) == {"calm": "absorbed", "moved": "drift"}
+    assert "no sample of learning rows" in found.notes[0]
+
+
+def test_wide_rows_are_checked_through_the_prefilter(tmp_path, rng):
+    spread, store = rng.standard_normal((WIDTH, 4100)), Store(tmp_path / "store")
+    spread[:, 7] *= 30
+    for state in range(5):
+        store.ingest(draw(rng, 100) @ spread, state=state)
+    store.fit(KEPT, rank=WIDTH)
+    store.ingest(draw(rng, 100) @ spread, state="calm")
+    store.ingest(draw(rng, 100) @ spread + 5000 * (np.arange(4100) == 7), state="moved")
+    found = store.check()
+    assert verdicts(found) == {"calm": "absorbed", "moved": "drift"}
+    assert [name[-1] for name in found.states["moved"].columns] == ["7"]
 
 
 def test_racing_checks_ingests_and_fits_judge_each_window_once(store, rng):

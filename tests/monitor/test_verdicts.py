@@ -123,6 +123,15 @@ def test_more_learning_calibrates_again(rng):
     assert life.partial_fit(X, states=tags + 2).check(draw(rng)).calibrated
 
 
+@pytest.mark.parametrize("count", [70, 200])
+def test_many_states_are_calibrated_on_some_of_them(rng, count):
+    X, tags = learning(rng, count, 100)
+    life = LIFE(KEPT).fit(X, states=tags)
+    assert verdicts(life, [draw(rng) for _ in range(30)]).count("drift") == 0
+    assert life.check(draw(rng, shift=0.6)).verdict == "drift"
+    assert life.check(draw(rng)).calibrated
+
+
 def test_a_floor_of_ones_own_replaces_the_calibrated_one(life, rng):
     X = draw(rng, shift=1)
     assert [life.check(X, floor=f).verdict for f in (0.5, 2)] == ["drift", "absorbed"]
