@@ -36,6 +36,7 @@ def run(
     from lifestream.pipeline.clusters import describe
     from lifestream.pipeline.models import StoredModel
     from lifestream.service.options import ComputeOptions, FitOptions, IngestOptions, from_arguments
+    from lifestream.service.policy import settings_of
     from lifestream.service.preflight import preflight
     from lifestream_storage.reading import expand
     from lifestream_storage.repository import Repository
@@ -60,7 +61,8 @@ def run(
         show_run(done)
     if isinstance(result, StoredModel):
         return
-    if fit != FitOptions():
+    in_force = settings_of(repository.read(), result.model)
+    if fit not in (FitOptions(), in_force):
         show.notes(
             ["The store has a model, so the fit options went unused. `fit` makes a new one."]
         )

@@ -62,7 +62,9 @@ def next_fit(
     policy = config.refit.policy
     if found is None or policy == "never" or (policy == "advised" and not found.refit_advised):
         return None
-    options = _inherited(catalogue["models"][str(model)], config.fit)
+    # A model that was fitted by hand keeps its settings, except where the config has its own.
+    given = config.fit.model_dump(exclude_unset=True)
+    options = settings_of(catalogue, model).model_copy(update=given)
     choice = replace(options.choice(), checked_only=True)
     rows = choose_rows(catalogue, options.settings(), choice).rows
     if not standing.without(rows, standing.learned(catalogue, model)):
@@ -77,8 +79,8 @@ def next_fit(
     return options.model_dump() | {"checked_only": True}
 
 
-def _inherited(model: dict[str, Any], given: FitOptions) -> FitOptions:
-    """A model that was fitted by hand keeps its settings, except where the config has its own."""
-    settings = model["settings"] | {"window": model["window"]}
-    kept = {name: settings[name] for name in FitOptions.model_fields}
-    return FitOptions(**kept | given.model_dump(exclude_unset=True))
+def settings_of(catalogue: Catalogue, model: int) -> FitOptions:
+    """The options with which a model was fitted."""
+    record = catalogue["models"][str(model)]
+    settings = record["settings"] | {"window": record["window"]}
+    return FitOptions(**{name: settings[name] for name in FitOptions.model_fields})

@@ -1,0 +1,94 @@
+"""`lifestream serve` as a process of its own."""
+
+import json
+import signal
+import socket
+from contextlib import suppress
+
+import httpx
+import psutil
+
+from tests.service.plant import SECRET, site
+from tests.services import PATIENCE, Process, program, until
+
+
+def serving(plant, env=None):
+    return Process([program("lifestream"), "serve", plant.path], plant.path.with_name("log"), env)
+
+
+def lines(process, event):
+    whole = process.output.rpartition("\n")[0].splitlines()
+    return [line for line in map(json.loads, whole) if line["event"] == event]
+
+
+def alive(processes):
+    found = []
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            found += [process] if process.status() != psutil.STATUS_ZOMBIE else []
+    return found
+
+
+def test_a_dropped_file_gives_a_scheduled_run_a_verdict_an_event_and_one_call(
+    plant, hook, unconfigured, api_at
+):
+    plant.fitted().configure(
+        'schedule.every = "3s"',
+        'webhook.url_env = "HOOK"',
+        'logs.format = "json"',
+        "prefect.port = 0",
+        "metrics.port = 0",
+    )
+    with serving(plant, unconfigured) as serve:
+        (started,) = serve.until(lambda: lines(serve, "serving"), "the start")
+        api = api_at(f"{started['prefect']}/api")
+        assert httpx.post(f"{api.url}/flows/filter").status_code == 401
+        serve.until(lambda: lines(serve, "pass"), "the first pass")
+
+        plant.drop("bad.parquet", site("bad", x=3))
+        (finding,) = serve.until(lambda: lines(serve, "finding"), "the finding")
+
+        def later_pass():
+            runs = [line["flow_run"] for line in lines(serve, "pass")]
+            return finding["flow_run"] in runs[:-1]
+
+        serve.until(later_pass, "a pass after it")
+        (run,) = api.post("flow_runs/filter", flow_runs={"id": {"any_": [finding["flow_run"]]}})
+        assert (run["auto_scheduled"], run["state_type"]) == (True, "COMPLETED")
+        assert run["parameters"] == {"config": str(plant.path)}
+        assert "bad: drift" in api.of_run("artifacts", run)[0]["data"]
+        assert plant.store.history()["verdict"].values.tolist() == ["drift"]
+        (event,) = serve.until(lambda: api.events(plant.store.location), "the event")
+        (call,) = hook.calls
+        assert (event["event"], event["id"]) == ("lifestream.drift", call["id"])
+        assert (call["path"], list(call["states"])) == (f"/{SECRET}", ["bad"])
+        assert "lifestream_drifted_states 1" in httpx.get(started["metrics"]).text
+
+        children = psutil.Process(serve.popen.pid).children(recursive=True)
+        serve.popen.send_signal(signal.SIGTERM)
+        assert serve.popen.wait(PATIENCE) == 0
+        assert not api.ready()
+        until(lambda: not alive(children), "its children to end")
+    assert SECRET not in serve.output
+    assert len(lines(serve, "stopped")) == 1
+
+
+def test_a_configured_server_is_used_and_left_running_with_the_schedule_paused(plant, api):
+    plant.configure('schedule.cron = "0 6 1 1 *"', 'schedule.timezone = "Europe/Zurich"')
+    with serving(plant) as serve:
+        serve.says("Nothing new")
+        serve.popen.send_signal(signal.SIGINT)
+        assert serve.popen.wait(PATIENCE) == 0
+    assert "Traceback" not in serve.output
+    (deployment,) = api.post("deployments/filter")
+    assert deployment["paused"]
+    assert deployment["schedules"][0]["schedule"]["timezone"] == "Europe/Zurich"
+
+
+def test_a_port_that_is_taken_is_named(plant, api, cli):
+    from prefect.settings import temporary_settings
+
+    with socket.create_server(("127.0.0.1", 0)) as taken, temporary_settings({"api.url": None}):
+        plant.configure(f"prefect.port = {(port := taken.getsockname()[1])}")
+        ran = cli("serve", plant.path)
+    assert (ran.code, f"port {port}" in ran.err) == (2, True)

@@ -1,0 +1,3 @@
+from tests.service.plant import hook, plant
+
+__all__ = ["hook", "plant"]

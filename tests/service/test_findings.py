@@ -1,0 +1,107 @@
+import logging
+import time
+
+import pytest
+
+from lifestream.service import findings, outbox
+from tests.service.plant import SECRET, site
+from tests.services import free_ports
+
+HOOKED = 'webhook.url_env = "HOOK"'
+
+
+def notify(plant):
+    """The events that were emitted, and the failures."""
+    events = []
+    findings.collect(plant.repository, plant.config)
+    return events, outbox.deliver(plant.repository, plant.config, events.append)[1]
+
+
+def checked(plant, *tables):
+    plant.add(*tables)
+    return plant.store.check()
+
+
+def test_a_drift_is_news_once_and_again_only_in_new_rows(plant):
+    checked(plant.fitted(), site("bad", x=3), site("fine", 2))
+    (event,), _ = notify(plant)
+    assert (event["kind"], list(event["states"])) == ("drift", ["bad"])
+    assert next(iter(event["states"]["bad"]["columns"])) == "x"
+
+    plant.store.fit(2)
+    assert plant.store.check().drifted == ("bad",)
+    assert notify(plant) == ([], [])
+
+    checked(plant, site("bad", x=3, seed=1))
+    (again,), _ = notify(plant)
+    assert again["id"] != event["id"]
+
+
+def test_a_drift_is_reported_though_the_state_recovered_before_anyone_looked(plant):
+    checked(plant.fitted(), site("bad", x=3))
+    checked(plant, site("bad", seed=1))
+    assert [list(event["states"]) for event in notify(plant)[0]] == [["bad"]]
+
+
+def test_a_drift_that_was_accepted_is_no_news(plant):
+    checked(plant.fitted(), site("bad", x=3))
+    plant.store.fit(2, accept=["bad"])
+    assert notify(plant) == ([], [])
+
+
+def test_a_silence_is_reported_once_and_ends_with_new_rows(plant, monkeypatch):
+    plant.configure('inbox.silent_after = "1h"')
+    start = time.time()
+
+    def after(hours):
+        monkeypatch.setattr(time, "time", lambda: start + 3600 * hours)
+        return [event["kind"] for event in notify(plant)[0]]
+
+    assert [after(-5), after(-4.5), after(-3.9), after(-1)] == [[], [], ["silence"], []]
+    plant.add(site("a"))
+    assert [after(0.5), after(1.5), after(9)] == [[], ["silence"], []]
+
+
+@pytest.mark.parametrize("status", [500, 404, 302])
+def test_a_refused_webhook_is_retried_without_repeating_the_event(plant, hook, status, caplog):
+    caplog.set_level(logging.INFO)
+    plant.configure(HOOKED)
+    checked(plant.fitted(), site("bad", x=3))
+    hook.statuses = [status]
+    (event,), (failure,) = notify(plant)
+    assert f"status {status}" in failure
+    assert notify(plant) == notify(plant) == ([], [])
+    assert [call["key"] for call in hook.calls] == [event["id"]] * 2
+    assert SECRET not in failure + caplog.text
+    assert SECRET.encode() not in plant.stored_bytes()
+
+
+def test_findings_outlast_a_receiver_that_is_down_and_keep_their_order(plant, hook):
+    plant.fitted().configure(f'webhook.url = "http://127.0.0.1:{free_ports(1)[0]}/{SECRET}"')
+    for name in ("first", "second"):
+        checked(plant, site(name, x=3))
+    events, (failure,) = notify(plant)
+    assert len(events) == 2
+    assert SECRET not in failure
+    plant.configure(HOOKED)
+    assert notify(plant) == ([], [])
+    assert [list(call["states"]) for call in hook.calls] == [["first"], ["second"]]
+
+
+def test_an_overlapping_pass_does_not_deliver_the_same_finding(plant, hook):
+    plant.configure(HOOKED, "webhook.timeout = 60")
+    checked(plant.fitted(), site("bad", x=3))
+    meanwhile = []
+    hook.during = lambda: meanwhile.append(notify(plant))
+    assert len(notify(plant)[0]) == 1
+    assert (meanwhile, len(hook.calls)) == ([([], [])], 1)
+
+
+def test_the_claim_of_a_killed_pass_lapses(plant, monkeypatch):
+    checked(plant.fitted(), site("bad", x=3))
+    findings.collect(plant.repository, plant.config)
+    outbox._claim(plant.repository, "1", 120)
+    assert notify(plant) == ([], [])
+    later = time.time() + 121
+    monkeypatch.setattr(time, "time", lambda: later)
+    assert len(notify(plant)[0]) == 1
