@@ -15,10 +15,10 @@ FLOOR_MARGIN = 1.5
 _KURTOSIS_ROWS = 1024
 
 
-def kurtosis(pool: Pool, summary: Summary, root: Array) -> float:
+def kurtosis(pool: Pool, summary: Summary, whitener: Array) -> float:
     """Mardia's kurtosis of a state over its Gaussian value; 1 where there is no sample.
 
-    `root` is the state's `H′ₗ^-½`. Heavy tails make covariances noisier by about this factor.
+    `whitener` whitens its `H′ₗ`. Heavy tails make covariances noisier by about this factor.
     """
     sample, moments = summary.sample, summary.moments
     if sample is None or len(sample) < 8:
@@ -33,7 +33,7 @@ def kurtosis(pool: Pool, summary: Summary, root: Array) -> float:
             covariance = moments.covariance
             slope = np.linalg.lstsq(covariance[m:, m:], covariance[m:, :m])[0]
             residuals -= (sample.targets - moments.mean[m:]) @ slope
-    distances = np.sum((residuals @ pool.whitener.T @ root) ** 2, axis=1)
+    distances = np.sum((residuals @ pool.whitener.T @ whitener.T) ** 2, axis=1)
     if not distances.any():
         return 1.0
     return float(np.mean(distances**2) / np.mean(distances) ** 2 / (1 + 2 / pool.rank))

@@ -8,11 +8,12 @@ from functools import partial
 import numpy as np
 
 from lifestream.algebra import Embedding, ratio
-from lifestream.core.arrays import Array, inverse_root, symmetric
+from lifestream.core.arrays import Array, symmetric
 from lifestream.core.denoising import above_noise, denoise, faint_shortcut, target_effects
 from lifestream.core.errors import DataError, listed
 from lifestream.core.model import Model
 from lifestream.core.pool import Pool, pool_states
+from lifestream.core.ratio import ratio_block
 from lifestream.core.selection import Noise, count_independent, kurtosis, widest_gap
 from lifestream.core.settings import Settings
 from lifestream.core.states import States, Summary
@@ -83,24 +84,18 @@ def solve(states: States, settings: Settings) -> Model:
     )
 
 
-def ratio_block(state: Embedding, root: Array) -> Array:
-    """`Dₗ = H′ₗ^-½ (I + G′ₗG′ₗᵀ) H′ₗ^-½`, given a standardised state and `root = H′ₗ^-½`."""
-    shifts = root @ state.G
-    return root @ root.T + np.dot(shifts, shifts.T)
-
-
 def _term(
     pool: Pool, priors: Mapping[str, float], name: str, summary: Summary
 ) -> tuple[Array | float, float, list[str]]:
     state, p = pool.standardise(summary.moments), priors[name]
     try:
-        root = inverse_root(state.H)
+        block, whitener = ratio_block(state)
     except np.linalg.LinAlgError:
         return 0.0, 0.0, [name]
     # A variance this far below the pool's is rounding error, even where it is the only one.
-    if root.diagonal().max() ** -2 < pool.rank * summary.moments.product_eps * 1e-2:
+    if 1 / np.square(whitener).sum(axis=0).max() < pool.rank * summary.moments.product_eps * 1e-2:
         return 0.0, 0.0, [name]
-    return p * ratio_block(state, root), p * kurtosis(pool, summary, root), []
+    return p * block, p * kurtosis(pool, summary, whitener), []
 
 
 def _literal_spectrum(

@@ -35,7 +35,8 @@ class LIFE(TransformerMixin, BaseEstimator):
     conditional : bool
         Judge dependence given the target `y`. Use it when the features feed a predictor.
     rank : int, optional
-        First keep only this many principal axes of the pooled covariance.
+        First keep only this many principal axes of the pooled covariance. In a conditional fit
+        this also turns on the denoising of shortcuts, unless `shrinkage` is 0.
     shrinkage : float or "auto"
         How far each state's covariance is pulled towards the pool's, from 0 to 1. "auto" pulls
         small states more. 0 turns every regulariser off.

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from lifestream.core.arrays import Array, axes, inverse_root, symmetric
+from lifestream.core.arrays import Array, axes, symmetric
 from lifestream.core.model import Model
 from lifestream.core.moments import Moments
-from lifestream.core.solver import ratio_block
+from lifestream.core.ratio import ratio_block
 
 NOTABLE_ANGLE = 10.0
 """In degrees."""
@@ -103,10 +103,10 @@ def state_term(model: Model, moments: Moments) -> Array | None:
         return None
     state, V = model.pool.standardise(moments), model.eigenvectors
     try:
-        root = inverse_root(state.H)
+        block, _ = ratio_block(state)
     except np.linalg.LinAlgError:
         return None
-    term = ratio_block(state, root) + state.H + state.G @ state.G.T - np.eye(len(root))
+    term = block + state.H + state.G @ state.G.T - np.eye(len(block))
     return symmetric(V.T @ term @ V) if np.abs(term).max() < 1e100 else None
 
 
