@@ -183,6 +183,13 @@ def _dropped(repository: Repository, damaged: Mapping[str, Owner], catalogue: Ca
         one: Change = {owner.table: {owner.key: None}}
         if owner.table == "models":  # checks and rollbacks name it, so its record stays
             one = {"models": {owner.key: record | {"lost": True, "notes": [_LOST]}}}
+        elif owner.table == "checks":  # its rows are judged again, and held out until then
+            windows = catalogue["windows"].items()
+            one["windows"] = {
+                state: window | {"model": None}
+                for state, window in windows
+                if window.get("check") == int(owner.key)
+            }
         elif owner.table == "shards":
             one = _untagged(repository, catalogue, shards_of(catalogue)[int(owner.key)], arrival)
         change, catalogue = combine(change, one), catalogue.after(one)
