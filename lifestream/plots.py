@@ -36,7 +36,7 @@ def states(model: LIFE | Store) -> Figure:
     """The learning states in the two most dependent directions, beside two that are kept."""
 
     def draw(fitted: Model, learned: States) -> Figure:
-        ranking = explain_model(fitted, learned, [""] * len(fitted.mean), 1)
+        ranking = explain_model(fitted, learned, [""] * len(fitted.mean), 2)
         return model_charts.landscape(fitted, learned, ranking)
 
     if isinstance(model, StoredModel):

@@ -82,6 +82,11 @@ def _pass(config: Config, done: Pass) -> None:
             policy.mark_done(repository, situation)
             if policy.claim_cleaning(repository):
                 tasks.clean(context)
+        page = config.report
+        if page and (context or page.is_missing()) and repository.read(may_be_new=True)["shards"]:
+            context = context or stack.enter_context(config.compute.opened(config.store))
+            written = tasks.report(context, page.path, evaluate=page.evaluate)
+            logs.info("report", f"Wrote {written.path}.", path=written.path)
 
 
 def _check(context: Context, config: Config, done: Pass) -> None:

@@ -15,6 +15,7 @@ from lifestream.pipeline.clean import clean as clean_step
 from lifestream.pipeline.fit import fit as fit_step
 from lifestream.pipeline.ingest import ingest as ingest_step
 from lifestream.pipeline.moments import update
+from lifestream.report.page import report as report_step
 from lifestream_storage.errors import DamagedStoreError, StoreError
 
 P = ParamSpec("P")
@@ -47,3 +48,4 @@ moments = step("moments", update)
 fit = step("fit", fit_step)
 check = step("check", check_step)
 clean = step("clean", clean_step)
+report = step("report", report_step)

@@ -75,8 +75,13 @@ def demo(
     )
     checked = run(scanners.UNSEEN, scanners.FAULTY)
 
+    say("4. Write the report", "One file, which opens in any browser.")
+    page = Store(workspace.store).report(Path(folder).expanduser() / scanners.REPORT).path
+
     if json:
-        runs = {"fit": fitted.to_dict(), "check": checked.to_dict()}
+        runs: dict[str, object] = {"fit": fitted.to_dict(), "check": checked.to_dict()}
+        runs |= {"report": str(Path(page).absolute())}
         show.as_json({"store": str(workspace.store.absolute()), "accuracy": accuracy, **runs})
     else:
+        show.line(f"Open {page}", "bold")
         show.line(f"\nLook around: lifestream status {shlex.quote(str(workspace.store))}", "dim")

@@ -37,7 +37,7 @@ def explain(
     elif not found.directions:
         show.line(found)
     else:
-        show.line(f"States that differ most: {leaders(found.states)}.", "bold")
+        show.line(f"States that contribute most: {leaders(found.states)}.", "bold")
         show.line(f"Columns that move most: {leaders(found.columns)}.", "bold")
         rows = [
             (

@@ -24,6 +24,7 @@ from lifestream_storage.errors import InputError
 STATE, TARGET = "scanner", "digit"
 LEARNING = ("A", "B", "C", "D")
 UNSEEN, FAULTY = "inverted", "faulty"
+REPORT = "report.html"
 
 _STAMPS = {"A": 2.0, "B": 4.0, "C": 6.0, "D": 8.0, UNSEEN: -4.0, FAULTY: 4.0}
 _PIXELS = [f"pixel_{row}_{column}" for row in range(8) for column in range(8)]
@@ -59,10 +60,11 @@ def lay_out(folder: Path, table: pd.DataFrame) -> Workspace:
     if folder.exists() and not folder.is_dir():
         raise InputError(f"{folder} is a file. Name a folder for the demo.")
     store, files = folder / "store", folder / "scans"
-    for path in filter(Path.exists, (store, files)):
+    for path in filter(Path.exists, (store, files, folder / REPORT)):
         if not (folder / _MARKER).exists():
             raise InputError(f"{path} is not from an earlier demo. Name another folder.")
-        shutil.rmtree(path)
+        if path.is_dir():
+            shutil.rmtree(path)
     folder.mkdir(parents=True, exist_ok=True)
     (folder / _MARKER).touch()
     files.mkdir()

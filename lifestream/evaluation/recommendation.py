@@ -206,6 +206,4 @@ def _rival(found: Evaluation, advised: Array) -> str:
         return ""
     method, curve, i = rivals[np.argmax(np.where(clear, gains.mean(axis=0), -np.inf))]
     name = f"PCA at k = {curve.k[i]:,}" if method == "pca" else METHODS[method].lower()
-    return (
-        f"A simpler method does better still ({name}: {format_score(curve.mean[i], found.metric)})."
-    )
+    return f"A simpler method does better ({name}: {format_score(curve.mean[i], found.metric)})."

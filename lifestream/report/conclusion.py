@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 _TONES = ("alarm", "caution", "good", "plain")
 _COSTLY = 0.01
+_FEW, _MOST = 4, 2 / 3
 _LONGEST_NAME = 40
 
 
@@ -53,11 +54,11 @@ def _monitor(found: Contents) -> Point | None:
         where = counted(len(drifted), "state")
         if len(drifted) == 1 and len(drifted[0]) <= _LONGEST_NAME:
             where = f"state {listed(drifted)}"
-        detail = (
-            f"In {why.state!r}: " * (listed(drifted) not in where) + why.result.explanation
-            if why
-            else ""
-        )
+        detail = why.result.explanation if why else ""
+        if listed(drifted) not in where:
+            detail = f"Drifted: {listed(drifted)}." + (
+                f" In {why.state!r}: {detail}" if why else ""
+            )
         advice = " Fits leave these rows out until you accept or forget them."
         headline = f"Drift in {where} has reached the kept features."
         return Point("alarm", "Checks", "checks", headline, detail + advice + rest)
@@ -103,18 +104,23 @@ def _model(found: Contents) -> Point | None:
             f"state{', and the rest is below the noise floor' * bool(quiet)}."
         )
     if (explanation := found.explanation) and explanation.directions:
-        most = min(3, max(len(explanation.states) // 2, 1))
-        top = max(explanation.columns.values())
-        columns = [name for name, share in explanation.columns.items() if share > top / 4][:4]
         sentences.append(
-            f"States that differ most: {listed(list(explanation.states)[:most])}. "
-            f"Columns that move most: {listed(columns)}."
+            f"The dependence comes {_where(explanation.states, 'from', 'states')}, and shows "
+            f"{_where(explanation.columns, 'in', 'columns')}."
         )
     elif explanation:
         sentences.append(str(explanation))
     headline = f"The model keeps {model.k:,} of {counted(rank, 'direction')}."
     detail = " ".join(sentences)
     return Point("plain", "Model", "spectrum", headline, detail)
+
+
+def _where(shares: dict[str, float], preposition: str, kind: str) -> str:
+    """The few names that hold most of the whole, if there are such."""
+    needed = int(np.searchsorted(np.cumsum(list(shares.values())), _MOST)) + 1
+    if needed <= _FEW:
+        return f"mostly {preposition} {listed(list(shares)[:needed])}"
+    return f"{preposition} many {kind}, led by {listed(list(shares)[:2])}"
 
 
 def _evaluation(found: Evaluation, model: StoredModel | None) -> Point:

@@ -64,7 +64,7 @@ def collect(context: Context, evaluate: bool) -> Contents:
                 raise DataError("The rows are wide. Fit a model with --rank, and report again.")
             found.evaluation = recent_evaluation(context, catalogue)
             found.charts["scores"] = score_charts.scores(
-                found.evaluation, found.model and found.model.k
+                found.evaluation, found.model.k if found.model else None
             )
     if found.checks.entries:
         with found.section("checks"):

@@ -20,6 +20,7 @@ from lifestream_storage.remote import is_url
 if TYPE_CHECKING:
     from lifestream.report.contents import Contents
 
+SUFFIXES = (".html", ".htm")
 MOST_LISTED = 12
 
 
@@ -60,7 +61,7 @@ def report(context: Context, to: str | os.PathLike[str], *, evaluate: bool = Tru
     from lifestream.report.contents import collect
 
     path = os.fspath(to)
-    if not path.lower().endswith((".html", ".htm")):
+    if not path.lower().endswith(SUFFIXES):
         raise InputError(f"The report {path} must end in .html.")
     if not is_url(path) and not Path(path).expanduser().absolute().parent.is_dir():
         raise InputError(f"Cannot write {path}: its folder does not exist.")

@@ -35,7 +35,7 @@ def templates() -> Environment:
     environment.filters |= {
         "visible": visible,
         "counted": counted,
-        "commands": re.compile(r"`((?:lifestream|-k) [a-z0-9 ]+)`").split,
+        "commands": re.compile(r"`((?:lifestream|-k) [a-z0-9 ]+|forget)`").split,
         "leaders": leaders,
         "number": lambda value, form=",": "" if value is None else format(value, form),
         "moment": lambda iso: f"{iso[:10]} {iso[11:16]} UTC",

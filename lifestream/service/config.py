@@ -23,6 +23,7 @@ from pydantic import (
     model_validator,
 )
 
+from lifestream.report.page import SUFFIXES
 from lifestream.service.options import ComputeOptions, FitOptions, IngestOptions, Options
 from lifestream_storage.errors import InputError
 from lifestream_storage.reading.locations import normalise
@@ -141,6 +142,20 @@ class Metrics(Options):
         return self
 
 
+class Report(Options):
+    path: Location
+    evaluate: bool = True
+
+    @model_validator(mode="after")
+    def _acceptable(self) -> Self:
+        if not self.path.lower().endswith(SUFFIXES):
+            raise ValueError("path should end in .html")
+        return self
+
+    def is_missing(self) -> bool:
+        return not is_url(self.path) and not Path(self.path).exists()
+
+
 class Logs(Options):
     format: Literal["text", "json"] = "text"
 
@@ -160,6 +175,7 @@ class Config(Options):
     webhook: Webhook | None = None
     compute: ComputeOptions = ComputeOptions()
     metrics: Metrics | None = None
+    report: Report | None = None
     logs: Logs = Logs()
     prefect: Prefect = Prefect()
 

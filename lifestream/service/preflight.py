@@ -53,6 +53,9 @@ def preflight_config(config: Config) -> None:
     textfile = config.metrics.textfile if config.metrics else None
     if textfile and not is_url(textfile) and not Path(textfile).parent.is_dir():
         raise InputError(f"metrics.textfile: there is no folder {Path(textfile).parent}.")
+    page = config.report.path if config.report else None
+    if page and not is_url(page) and not Path(page).parent.is_dir():
+        raise InputError(f"report.path: there is no folder {Path(page).parent}.")
     if config.compute.tls:
         config.compute.tls.security()
     repository = Repository(config.store)

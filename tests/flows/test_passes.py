@@ -35,6 +35,20 @@ def test_from_an_empty_inbox_to_a_refit_that_leaves_the_drift_out(plant, once):
     assert plant.catalogue.version == version
 
 
+def test_a_pass_renews_the_report_but_not_its_evaluation(plant, once):
+    plant.configure('report.path = "r.html"')
+    page = plant.path.with_name("r.html")
+    assert (once().code, page.exists()) == (0, False)
+    plant.fitted()
+    assert once().code == 0
+    evaluations, written = plant.catalogue["evaluations"], page.stat().st_mtime_ns
+    assert (len(evaluations), once().code, page.stat().st_mtime_ns) == (1, 0, written)
+    plant.drop("e.parquet", site("e", 5, rows=200))
+    assert once().code == 0
+    assert "No drift in 1 checked state." in page.read_text()
+    assert plant.catalogue["evaluations"] == evaluations
+
+
 def test_an_idle_pass_needs_no_cluster(plant, once):
     plant.fitted()
     once()

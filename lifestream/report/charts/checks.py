@@ -91,7 +91,7 @@ def checks(entries: Sequence[Entry]) -> go.Figure:
         figure.add_annotation(
             x=i - 0.5, y=1, yref="y domain", text=text, xanchor="left", showarrow=False
         )
-    ticks = x if count <= _NAMED else np.linspace(0, count - 1, 6).round().astype(int)
+    ticks = x if count <= _NAMED else (np.arange(1, 12, 2) * count) // 12
     names = [label(entries[i].state, 16) for i in ticks]
     if count <= 8 or count > _NAMED:
         names = [f"{name}<br>{_when(entries[i])}" for name, i in zip(names, ticks, strict=True)]

@@ -59,7 +59,7 @@ def spectrum(model: Model) -> go.Figure:
     figure.update_xaxes(title_text="Direction, least dependent first", range=edges, showgrid=False)
     figure.update_xaxes(dtick=1 if len(nats) <= 16 else None)
     figure.update_yaxes(title_text="Dependence (nats)", **style.log_axis(low, high))
-    return figure
+    return figure.update_layout(legend_itemsizing="constant")
 
 
 def landscape(model: Model, states: States, explanation: Explanation) -> go.Figure:
@@ -69,15 +69,16 @@ def landscape(model: Model, states: States, explanation: Explanation) -> go.Figu
     # The kept pair is the worst one, so that the picture does not flatter the model.
     calm = (k - 1, k - 2) if 2 <= k < rank else (0, 1)
     directions = [rank - 1, rank - 2, *calm]
-    ranked = list(explanation.states or model.states)
+    drawn = explanation.directions[:2]
+    ranked = sorted(model.states, key=lambda name: -sum(d.states[name] for d in drawn))
     named = ranked if len(ranked) <= len(style.COLOURS) else ranked[:5]
     places = locate(model, states, directions, named)
 
     pair = "most dependent of those kept" if 2 <= k < rank else "least dependent"
     figure = canvas(["The two most dependent directions", f"The two {pair}"], 380)
-    reach = 0.0
     for column, axes in enumerate(([0, 1], [2, 3]), 1):
         at, first = {"row": 1, "col": column}, column == 1
+        reach = max(2.8, *(float(np.abs(place.mean[axes]).max()) for place in places.values()))
         if others := ranked[len(named) :]:
             for trace in _crowd({name: places[name] for name in others}, axes):
                 figure.add_trace(trace.update(showlegend=first and trace.mode == "markers"), **at)
@@ -107,6 +108,8 @@ def landscape(model: Model, states: States, explanation: Explanation) -> go.Figu
                 zorder=1,
                 **common,
             )
+        span = [-1.1 * reach, 1.1 * reach]
+        figure.update_xaxes(range=span, **at).update_yaxes(range=span, **at)
         x, y = (directions[axis] for axis in axes)
         figure.update_xaxes(
             title_text=f"Direction {x + 1} ({'kept' if x < k else 'discarded'})", **at
@@ -114,8 +117,6 @@ def landscape(model: Model, states: States, explanation: Explanation) -> go.Figu
         figure.update_yaxes(
             title_text=f"Direction {y + 1} ({'kept' if y < k else 'discarded'})", **at
         )
-    reach = 1.1 * max(reach, *(float(np.abs(place.mean).max()) for place in places.values()), 2.5)
-    figure.update_xaxes(range=[-reach, reach]).update_yaxes(range=[-reach, reach])
     return figure.update_layout(legend={"tracegroupgap": 0, "traceorder": "normal"})
 
 
@@ -155,7 +156,7 @@ def blame(explanation: Explanation) -> go.Figure:
     if not explanation.directions:
         raise DataError(str(explanation))
     sides = [
-        dict(islice(shares.items(), MOST_BARS))
+        {n: v for n, v in islice(shares.items(), MOST_BARS) if v >= max(shares.values()) / 200}
         for shares in (explanation.states, explanation.columns)
     ]
     count = max(map(len, sides))
@@ -169,7 +170,7 @@ def blame(explanation: Explanation) -> go.Figure:
             y=places,
             orientation="h",
             marker_color=colour,
-            text=[f"{share:.1%}" for share in shares.values()],
+            text=[f"{share:.{1 + (share < 0.01)}%}" for share in shares.values()],
             textposition="outside",
             cliponaxis=False,
             **hover([label(name, 80) for name in shares]),

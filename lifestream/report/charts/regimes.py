@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 import plotly.graph_objects as go
 
+from lifestream.core.arrays import Array
 from lifestream.hidden.chunks import Chunk
 from lifestream.hidden.explicit import ExplicitModel, stationary
 from lifestream.hidden.model import Model
@@ -39,7 +40,7 @@ def regimes(model: Model, recent: Chunk | None, column: str) -> go.Figure:
     for i, (name, density) in enumerate(zip(names, densities, strict=True)):
         colour, common = style.COLOURS[i % len(style.COLOURS)], {"name": name, "legendgroup": name}
         figure.add_scatter(
-            x=density,
+            x=_smoothed(density, model.cells.widths),
             y=model.cells.midpoints,
             mode="lines",
             line={"color": colour, "width": 1.5},
@@ -70,3 +71,9 @@ def regimes(model: Model, recent: Chunk | None, column: str) -> go.Figure:
     return figure.update_layout(
         yaxis_title_text=label(column, 40), xaxis_showticklabels=False, legend_traceorder="normal"
     )
+
+
+def _smoothed(density: Array, widths: Array) -> Array:
+    """Averaged over neighbouring cells, since whole-number values fill cells unevenly."""
+    window = [1, 2, 3, 2, 1]
+    return np.convolve(density * widths, window, "same") / np.convolve(widths, window, "same")

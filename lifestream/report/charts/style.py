@@ -76,5 +76,5 @@ def log_axis(low: float, high: float) -> dict[str, Any]:
     """A logarithmic axis that is ticked at whole powers, where there are enough of them."""
     bounds = [float(np.log10(low)) - 0.15, float(np.log10(high)) + 0.2]
     span = bounds[1] - bounds[0]
-    step = "D2" if span < 2 else int(np.ceil(span / 7))
+    step = "D2" if span < 2.3 else int(np.ceil(span / 7))
     return {"type": "log", "range": bounds, "dtick": step, "tickformat": ",~g"}

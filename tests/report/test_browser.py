@@ -1,0 +1,55 @@
+import pytest
+
+from tests.report.browser import Browser
+from tests.report.stores import ODD_COLUMNS, ODD_DRIFT, ODD_STATES
+
+_HOVER = """(() => {
+  const chart = document.getElementById("chart-%s"), found = [];
+  chart.data.forEach((trace, curveNumber) => [...trace.hovertext ?? []].forEach((_, pointNumber) => {
+    if (pointNumber > 0 && typeof trace.hovertext == "string") return;
+    Plotly.Fx.hover(chart, [{curveNumber, pointNumber}], (trace.xaxis ?? "x") + (trace.yaxis ?? "y"));
+    found.push(...[...chart.querySelectorAll(".hovertext")].map(label => label.textContent));
+    Plotly.Fx.unhover(chart);
+  }));
+  return found;
+})()"""
+
+
+@pytest.fixture(scope="module")
+def browser(tmp_path_factory):
+    browser = Browser(tmp_path_factory.mktemp("profile"))
+    try:
+        yield browser.start()
+    finally:
+        browser.close()
+
+
+def test_the_harness_sees_errors_and_requests(browser, tmp_path):
+    (page := tmp_path / "bad.html").write_text("<img src=gone.png><script>nothing()</script>")
+    browser.open(page)
+    assert "ReferenceError" in str(browser.complaints)
+    assert browser.requests == [page.as_uri(), (tmp_path / "gone.png").as_uri()]
+
+
+def test_every_chart_is_drawn_offline_and_names_stay_text(browser, full, tmp_path):
+    written = full.report(page := tmp_path / "report.html")
+    browser.open(page)
+    assert browser.run("drawn.then(charts => charts.length)") == len(written.charts) == 6
+    for chart in written.charts:
+        marks = f"[...document.querySelectorAll('#chart-{chart} .point')]"
+        assert browser.run(f"{marks}.filter(e => e.getBoundingClientRect().width > 1).length") > 3
+
+    assert browser.texts("h1") == [f"Drift in state {ODD_DRIFT!r} has reached the kept features."]
+    assert browser.run("document.title") == "<i>store · lifestream"
+    assert sorted(browser.texts("#chart-states .legendtext")) == sorted(ODD_STATES)
+    bars = {text.strip() for text in browser.texts("#chart-blame text")}
+    assert bars >= {*ODD_STATES, *ODD_COLUMNS[:2]}
+    assert browser.texts("#chart-regimes-0 .ytitle") == ODD_COLUMNS[:1]
+    assert set(browser.run(_HOVER % "states")) == set(ODD_STATES)
+    assert set(browser.run(_HOVER % "blame")) >= {*ODD_STATES, *ODD_COLUMNS[:2]}
+    verdicts = {text.partition(",")[0] for text in browser.run(_HOVER % "checks")}
+    assert verdicts == {f"{ODD_DRIFT}: drift", "<br>calm: absorbed"}
+    assert browser.texts("body img, body i, .chart a") == []
+
+    assert browser.complaints == []
+    assert browser.requests == [page.as_uri()]
