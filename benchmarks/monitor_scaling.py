@@ -24,16 +24,16 @@ ROWS, WIDTH, KEPT, LEARNED = 1000, 32, 16, 8
 
 
 class Site:
-    def __init__(self, folder, states, learned):
+    def __init__(self, folder, states, learned, clock):
         self.folder, self.path = folder, folder / "store"
         self.rng, self.count = np.random.default_rng(0), 0
         folder.mkdir()
         self.add(learned)
         Store(self.path).fit(KEPT)
         self.add(states - learned)
-        start = time.perf_counter()
+        start = clock()
         Store(self.path).check()
-        self.first = time.perf_counter() - start
+        self.first = clock() - start
 
     def add(self, states):
         files = [self.folder / f"{self.count + i:05}.npy" for i in range(states)]
@@ -79,7 +79,8 @@ def main(arguments=None):
     for kind in "learned", "checked":
         with tempfile.TemporaryDirectory() as folder:
             sites = [
-                Site(Path(folder, str(n)), n, n if kind == "learned" else LEARNED) for n in sizes
+                Site(Path(folder, str(n)), n, n if kind == "learned" else LEARNED, clock)
+                for n in sizes
             ]
             seconds = defaultdict(list)
             for way, call in list(ways.items()) * repeats:

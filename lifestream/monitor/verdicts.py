@@ -200,12 +200,16 @@ def _term(
 
 def _explain_drift(moved: Mapping[str, Part], columns: Mapping[str, float]) -> str:
     what = " and ".join(
-        f"{name} ({part.divergence:.3g} nats, limit {part.limit:.3g})"
+        f"{name} ({_figure(part.divergence)} nats, limit {_figure(part.limit)})"
         for name, part in moved.items()
     )
     named = ", ".join(f"{name!r} ({share:.0%})" for name, share in list(columns.items())[:5])
     cause = f"Columns behind it: {named}." if columns else "No single column stands out."
     return f"The kept features moved in their {what}. {cause}"
+
+
+def _figure(nats: float) -> str:
+    return f"{nats:,.0f}" if 100 <= nats < 1e9 else f"{nats:.3g}"
 
 
 def _caveats(baseline: Baseline, own_floor: bool) -> list[str]:
