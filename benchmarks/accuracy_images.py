@@ -29,7 +29,7 @@ TESTS = {"reversed": 0.1, "chance": 0.5, "aligned": 0.9}
 
 
 def read_tasks(folder: Path) -> tuple[dict[str, Maker], dict[str, Maker]]:
-    """The two published tasks, and variations on them that played no part in development."""
+    """The two published tasks, and variations on them."""
     with np.load(folder / "mnist.npz") as mnist:
         full, digit = mnist["x_train"], mnist["y_train"]
     with np.load(folder / "cifar_automobile_truck.npz") as cifar:

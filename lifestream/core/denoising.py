@@ -27,6 +27,8 @@ MOST_DIRECTIONS = 64
 """Only this many of the most dependent directions are denoised, which bounds the cost."""
 FAINT_MARGIN = 3.0
 """Twice the spectrum's margin, as a false alarm here removes part of the target's effect."""
+WEAK = 4.0
+"""Below this many noise floors, an eigenvector is too noisy to locate a shortcut well."""
 _STEPS = 50
 _CHANCE = 9.0
 """Three standard errors, squared."""
@@ -42,6 +44,8 @@ class Dependent:
     """(rank, count), orthonormal, most dependent first."""
     variances: Array
     """(count,). The sampling variance of one coordinate of each."""
+    leans: Array
+    """(count,). How far each is to be turned towards the target's effect."""
 
 
 def target_effects(pool: Pool) -> Array:
@@ -57,17 +61,47 @@ def target_effects(pool: Pool) -> Array:
     return (vectors * lengths)[:, lengths > 1e-6 * max(lengths[0], 1)]
 
 
-def above_noise(eigenvalues: Array, eigenvectors: Array, noise: Noise) -> Dependent:
+def find_dependent(
+    states: States,
+    pool: Pool,
+    priors: Mapping[str, float],
+    effects: Array,
+    noise: Noise,
+    kappa: float,
+    eigenvalues: Array,
+    eigenvectors: Array,
+) -> tuple[Dependent, int]:
+    """The directions to denoise, and how many of the others are within noise of independence."""
+    floor = noise.floor(pool.rank, kappa)
+    faint = None
+    if eigenvalues[-1] - 1 < WEAK * floor:
+        faint = _faint_shortcut(states, pool, priors, effects, noise, kappa)
+    if faint is None:
+        return _above_noise(eigenvalues, eigenvectors, noise), count_independent(eigenvalues, floor)
+    others = np.linalg.qr(eigenvectors.T @ faint.directions, mode="complete")[0][:, 1:]
+    values, vectors = np.linalg.eigh(others.T * eigenvalues @ others)
+    rest = _above_noise(values, eigenvectors @ others @ vectors, noise)
+    both = Dependent(
+        np.hstack([faint.directions, rest.directions]),
+        np.append(faint.variances, rest.variances),
+        np.append(faint.leans, rest.leans),
+    )
+    return both, count_independent(values, floor)
+
+
+def _above_noise(eigenvalues: Array, eigenvectors: Array, noise: Noise) -> Dependent:
     """The eigenvectors that stand clear of the noise, with their errors by perturbation theory."""
-    rank = len(eigenvalues)
+    rank = len(eigenvectors)
     # The Gaussian floor: kurtosis comes from a sample, which changes with the order of the rows.
-    count = min(rank - count_independent(eigenvalues, noise.floor(rank)), MOST_DIRECTIONS)
+    count = len(eigenvalues) - count_independent(eigenvalues, noise.floor(rank))
+    count = min(count, MOST_DIRECTIONS)
     strength = eigenvalues[::-1][:count] - 1 - noise.bias(rank)
     variances = SKEW_ALLOWANCE * noise.unit / strength * (1 + noise.bias(rank) / strength)
-    return Dependent(eigenvectors[:, ::-1][:, :count], variances)
+    leans = np.minimum(LEAN * np.sqrt(variances * rank), MOST_LEAN)
+    return Dependent(eigenvectors[:, ::-1][:, :count], variances, leans)
 
 
-def faint_shortcut(
+def _faint_shortcut(
     states: States,
     pool: Pool,
     priors: Mapping[str, float],
@@ -75,7 +109,7 @@ def faint_shortcut(
     noise: Noise,
     kappa: float,
 ) -> Dependent | None:
-    """A shortcut too faint to stand out among all directions, sought where the target points.
+    """A shortcut too faint to stand well clear of the noise, sought where the target points.
 
     The noise floor grows with the number of directions searched, so this finds it from far fewer
     rows. It costs one more pass over the states.
@@ -87,7 +121,9 @@ def faint_shortcut(
         return None
     direction = response @ vectors[:, -1:]
     length = np.linalg.norm(direction)
-    return Dependent(direction / length, SKEW_ALLOWANCE * noise.unit * values[-1:] / length**2)
+    variance = SKEW_ALLOWANCE * noise.unit * values[-1:] / length**2
+    # Found by starting from the target's effect, it errs towards that effect already.
+    return Dependent(direction / length, variance, leans=np.zeros(1))
 
 
 def _response(
@@ -117,8 +153,7 @@ def denoise(pool: Pool, D: Array, effects: Array, dependent: Dependent) -> Array
     # Err towards removing too much. The cube spares directions that carry little of the target.
     removed = np.linalg.qr(clean)[0]
     remaining = targets - removed @ np.triu(removed.T @ targets)
-    lean = np.minimum(LEAN * np.sqrt(variances * len(raw)), MOST_LEAN)
-    clean += lean * np.sum(clean * targets, axis=0) ** 3 * remaining
+    clean += dependent.leans * np.sum(clean * targets, axis=0) ** 3 * remaining
 
     removed, kept = np.hsplit(np.linalg.qr(clean, mode="complete")[0], [len(variances)])
     return np.hstack([kept @ np.linalg.eigh(symmetric(kept.T @ D @ kept))[1], removed[:, ::-1]])

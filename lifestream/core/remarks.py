@@ -35,9 +35,9 @@ def remarks(model: Model, columns: Sequence[str]) -> list[str]:
         count_independent(model.eigenvalues, model.noise_floor), model.pool.rank
     ):
         found.append(
-            "No eigenvalue stands above the noise floor, but the target's effect changes with the "
-            "state. That faint shortcut is ranked as the most dependent direction; more rows "
-            "would locate it better."
+            "The target's effect changes with the state, by too little to show in the eigenvalues. "
+            "That faint shortcut is ranked as the most dependent direction; more rows would "
+            "locate it better."
         )
     elif not model.independent and model.settings.n_components == "auto":
         found.append(

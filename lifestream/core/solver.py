@@ -9,7 +9,7 @@ import numpy as np
 
 from lifestream.algebra import Embedding, ratio
 from lifestream.core.arrays import Array, symmetric
-from lifestream.core.denoising import above_noise, denoise, faint_shortcut, target_effects
+from lifestream.core.denoising import denoise, find_dependent, target_effects
 from lifestream.core.errors import DataError, listed
 from lifestream.core.model import Model
 from lifestream.core.pool import Pool, pool_states
@@ -55,11 +55,9 @@ def solve(states: States, settings: Settings) -> Model:
     floor = noise.floor(rank, kappa)
     independent = min(count_independent(eigenvalues, floor), rank)
     if settings.denoises(len(pool.mean)) and (effects := target_effects(pool)).size:
-        dependent = above_noise(eigenvalues, eigenvectors, noise)
-        if independent == rank and (
-            faint := faint_shortcut(states, pool, priors, effects, noise, kappa)
-        ):
-            dependent, independent = faint, rank - 1
+        dependent, independent = find_dependent(
+            states, pool, priors, effects, noise, kappa, eigenvalues, eigenvectors
+        )
         if dependent.directions.size:
             eigenvectors = denoise(pool, D, effects, dependent)
     if settings.n_components == "auto":

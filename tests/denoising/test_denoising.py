@@ -51,6 +51,7 @@ def radians(first, second):
 @pytest.mark.parametrize(("target_type", "classes"), [("class", 2), ("class", 3), ("numeric", 5)])
 def test_shrinking_alone_stops_most_of_the_leak(monkeypatch, target_type, classes):
     monkeypatch.setattr(denoising, "LEAN", 0.0)
+    monkeypatch.setattr(denoising, "WEAK", 0.0)
     raw = mean_leak(target_type, classes, shrinkage=0)
     assert raw > 0.2
     assert abs(mean_leak(target_type, classes)) < raw / 2
@@ -81,6 +82,17 @@ def test_a_faint_shortcut_is_found_below_the_noise_floor():
     assert any("faint shortcut" in note for note in life.notes_)
     everything = LIFE(RANK, True, RANK).fit(X, y, states=states)
     assert abs(leak(life, X, y)) < leak(everything, X, y) / 3
+
+
+def test_a_faint_shortcut_and_a_weak_unrelated_shift_are_both_dropped():
+    X, y, states = shortcut_rows(3)
+    X[:, 5] += 0.5 * SCALES[5] * states
+    life = LIFE(conditional=True, rank=RANK).fit(X, y, states=states)
+    assert life.eigenvalues_[-1] - 1 < denoising.WEAK * life.noise_floor_
+    assert life.n_components_ == RANK - 2
+    Z = life.transform(X)
+    assert np.linalg.norm(Z[states == 1].mean(0) - Z[states == 0].mean(0)) < 0.4
+    assert abs(leak(life, X, y)) < 0.5  # above 2 with everything kept
 
 
 @pytest.mark.parametrize("n_states", [2, 10])
