@@ -96,13 +96,16 @@ def learn_fold(model: Model, states: States, ks: Sequence[int], reference: Refer
     expectation = Expectation.of(pools["labelled"] if conditional else total)
 
     def features(basis: Array, wanted: Sequence[int], centred: bool = False) -> Features:
+        """`basis` whitens the total covariance."""
         own = tuple(min(k, basis.shape[1]) for k in wanted)
         pooled = pools.get("centred labelled" if centred else "labelled")
-        spread = pools["centred"].covariance if centred else covariance
-        held = np.sum((spread @ whiten(basis, spread)) ** 2, axis=0) / np.trace(covariance)
+        if centred:
+            held = np.array([pools["centred"].covariance.trace()])
+        else:
+            held = np.cumsum(np.sum((covariance @ basis) ** 2, axis=0))[np.array(own) - 1]
         return Features(
             ks=own,
-            variance=np.cumsum(held)[np.array(own) - 1].clip(0, 1),
+            variance=np.minimum(held / covariance.trace(), 1),
             predictor=fit_predictor(pooled, basis) if pooled else None,
             origin=(pooled or total).mean[: total.n_features],
             guess_weights=whiten(basis[:, : max(ks[-1], GUESS_WIDTH)], expectation.covariance),
@@ -114,7 +117,7 @@ def learn_fold(model: Model, states: States, ks: Sequence[int], reference: Refer
     spreads = np.sqrt(np.sum(directions * (covariance @ directions), axis=0))
     everything = [axes.shape[1]]
     methods = {
-        "life": features(directions / spreads, ks),
+        "life": features(whiten(directions / spreads, covariance), ks),
         "pca": features(axes, [*ks, max(ks[-1], *everything)]),
         "centred": features(axes, everything, centred=True),
     }
@@ -139,8 +142,9 @@ def _pools(
 def _principal_axes(total: Moments) -> Array:
     """Every principal axis that is not null, largest first, scaled to unit variance."""
     basis = find_subspace(total, None).basis
-    # The SVD of a factor resolves axes far smaller than the covariance's own eigenvectors can.
-    return basis @ np.linalg.svd(total.covariance @ basis, full_matrices=False)[2].T
+    # Turning a whitener keeps it exact, even where the smallest axes are lost in rounding.
+    factor = total.covariance @ basis
+    return basis @ np.linalg.eigh(factor.T @ factor)[1][:, ::-1]
 
 
 def _complement(shifts: Array) -> Array:

@@ -62,7 +62,12 @@ def evaluate_states(
     for number in range(count):
         held = [name for name, fold in zip(names, dealt, strict=True) if fold == number]
         rest = states.only(set(names) - set(held))
-        refit = model if len(names) == 2 else solve(rest, replace(settings, n_components="auto"))
+        try:
+            refit = (
+                model if len(names) == 2 else solve(rest, replace(settings, n_components="auto"))
+            )
+        except DataError as error:
+            raise DataError(f"With {listed(held)} held out, the fit fails. {error}") from None
         fold = learn_fold(refit, rest, ks, reference)
         scores |= states.only(held).total(fold, samples=True)
         for method, features in fold.methods.items():
@@ -92,6 +97,7 @@ def evaluate_states(
         settings=settings,
         fitted_k=model.k,
         states=tuple(names),
+        rows=sum(states.rows.values()),
         folds=count,
         confounding=confounding if scored else None,
         simulated=tuple(name for name in names if not glimpses[name].real),

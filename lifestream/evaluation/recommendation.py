@@ -13,7 +13,7 @@ from math import ceil
 import numpy as np
 
 from lifestream.core.arrays import Array
-from lifestream.evaluation.results import METHODS, METRICS, Evaluation, format_score
+from lifestream.evaluation.results import METHODS, METRICS, Curve, Evaluation, format_score
 
 LEVEL = 0.05
 NEGLIGIBLE = 0.005
@@ -42,7 +42,7 @@ def recommend(found: Evaluation, automatic: int) -> Evaluation:
     # What a rank cut gains by itself is no credit to LIFE.
     whole = max(raw, life[:, -1:], key=np.mean)
     gains, merit = life - whole, _merit(life) - _merit(whole)
-    clear = _is_clear(gains, found.folds) & (merit > 0)
+    clear = _is_clear(gains, found) & (merit > 0)
     clear[-1] = False
     eligible = clear | (hidden & (merit > -NEGLIGIBLE))
     if not eligible.any():
@@ -73,7 +73,7 @@ def _error(values: Array) -> Array:
     return values.std(axis=0, ddof=1) / np.sqrt(len(values)) if len(values) > 1 else values[0] * 0
 
 
-def _is_clear(gains: Array, folds: int) -> np.ndarray:
+def _is_clear(gains: Array, found: Evaluation) -> np.ndarray:
     """For each column, whether its mean over states is above 0 beyond chance.
 
     A t-test with Bonferroni's correction. The folds share most of their learning states, and so
@@ -82,7 +82,9 @@ def _is_clear(gains: Array, folds: int) -> np.ndarray:
     from scipy.special import stdtrit
 
     states, tries = gains.shape
-    error = _error(gains) * np.sqrt(1 + folds / (folds - 1))
+    # A few small states can agree by luck, but no gain is surer than the rows behind it allow.
+    least = np.sqrt(np.abs(gains.mean(axis=0)) / found.rows)
+    error = np.maximum(_error(gains), least) * np.sqrt(1 + found.folds / (found.folds - 1))
     return gains.mean(axis=0) > np.maximum(
         stdtrit(states - 1, 1 - LEVEL / tries) * error, NEGLIGIBLE
     )
@@ -157,6 +159,8 @@ def _keep(found: Evaluation, gains: Array, hiding: int | None) -> str:
         "Keep everything.",
         f"On held-out states, no k does reliably better than all the features{cut}.",
     ]
+    if cut:
+        sentences.append(f"Those have a mean of {format_score(life.mean[-1], metric)}.")
     if len(life.k) > 1:
         i = int(np.argmax(life.mean[:-1]))
         luck = ", which could be chance" if gains[:, i].mean() > NEGLIGIBLE else ""
@@ -167,7 +171,13 @@ def _keep(found: Evaluation, gains: Array, hiding: int | None) -> str:
             f"them to fail in others, k = {life.k[hiding]:,} hides the state, and has a mean of "
             f"{format_score(life.mean[hiding], metric)}."
         )
-    return " ".join([*sentences, _rival(found, raw.scores[:, 0])]).strip()
+    return " ".join(
+        [*sentences, _rival(found, max(raw, life, key=_last_mean).scores[:, -1])]
+    ).strip()
+
+
+def _last_mean(curve: Curve) -> float:
+    return float(curve.mean[-1])
 
 
 def _scores(found: Evaluation, i: int) -> str:
@@ -201,7 +211,7 @@ def _rival(found: Evaluation, advised: Array) -> str:
     ]
     gains = np.column_stack([curve.scores[:, i] - advised for _, curve, i in rivals])
     gains = gains[np.isfinite(gains).all(axis=1)]
-    clear = _is_clear(gains, found.folds)
+    clear = _is_clear(gains, found)
     if not clear.any():
         return ""
     method, curve, i = rivals[np.argmax(np.where(clear, gains.mean(axis=0), -np.inf))]

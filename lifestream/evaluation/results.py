@@ -85,7 +85,7 @@ class Evaluation:
         What a fit with these settings keeps.
     states : tuple of str
         The order of the curves' rows.
-    folds : int
+    rows, folds : int
     confounding : float or None
         The share of the target's variation that the state alone explains.
     simulated : tuple of str
@@ -105,6 +105,7 @@ class Evaluation:
     settings: Settings = field(repr=False)
     fitted_k: int = field(repr=False)
     states: tuple[str, ...] = field(repr=False)
+    rows: int = field(repr=False)
     folds: int = field(repr=False)
     confounding: float | None = field(repr=False)
     simulated: tuple[str, ...] = field(repr=False)
@@ -132,6 +133,7 @@ class Evaluation:
             "metric": self.metric,
             "settings": asdict(self.settings),
             "fitted_k": self.fitted_k,
+            "rows": self.rows,
             "folds": self.folds,
             "confounding": self.confounding,
             "methods": {
@@ -175,7 +177,7 @@ def format_score(value: float, metric: str | None) -> str:
     """An R² as a number, and any other figure as a percentage."""
     if metric != "r2":
         return f"{value:.1%}"
-    return f"{value:.3f}" if abs(value) < 100 else f"{value:.2g}"
+    return f"{value:.3f}" if value > -10 else f"{value:,.0f}" if value > -1e6 else f"{value:.1e}"
 
 
 def _plain(value: float) -> float | None:

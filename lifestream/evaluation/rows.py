@@ -51,9 +51,14 @@ def whiten(basis: Array, covariance: Array) -> Array:
 
     `basis` must be scaled to about unit total variance, since a ridge is added on that scale.
     """
-    inner = symmetric(basis.T @ covariance @ basis)
-    ridge = _RIDGE - min(np.linalg.eigvalsh(inner)[0], 0.0) * 2
-    return np.linalg.solve(np.linalg.cholesky(inner + ridge * np.eye(len(inner))), basis.T).T
+    from scipy.linalg import solve_triangular
+
+    inner = symmetric(basis.T @ covariance @ basis) + _RIDGE * np.eye(basis.shape[1])
+    try:
+        root = np.linalg.cholesky(inner)
+    except np.linalg.LinAlgError:  # rounding, in a direction that has no variance left
+        root = np.linalg.cholesky(inner - 2 * np.linalg.eigvalsh(inner)[0] * np.eye(len(inner)))
+    return solve_triangular(root, basis.T, lower=True, check_finite=False).T
 
 
 def positions(labels: object, classes: tuple[str, ...]) -> np.ndarray:

@@ -155,7 +155,8 @@ def _inherited(
 
 def _run(context: Context, catalogue: Catalogue, question: _Question) -> Evaluation:
     repository, learning, width = context.repository, question.learning, question.width
-    context.compute.slots(*reducer_memory(width or len(columns_of(catalogue))))
+    need, beside = reducer_memory(width or len(columns_of(catalogue)))
+    context.compute.slots(need, 3 * beside)  # a fold holds two models, and each rival's weights
     notes, basis = [note for note in learning.notes if note.startswith("Left out")], None
     if width:
         number = standing.current_model(catalogue)

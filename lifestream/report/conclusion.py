@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Literal
 import numpy as np
 
 from lifestream.core.errors import listed
+from lifestream.core.remarks import CONFOUNDED
 from lifestream.evaluation import Evaluation
 from lifestream.evaluation.results import format_score
 from lifestream.pipeline.models import StoredModel
@@ -135,6 +136,9 @@ def _evaluation(found: Evaluation, model: StoredModel | None) -> Point:
                 f" The current model's k = {model.k:,} has a mean of about "
                 f"{format_score(own, found.metric)}: for prediction, fit with `-k {advised}`."
             )
+    if (found.confounding or 0) > CONFOUNDED:
+        tone = "caution"
+        detail += " Read this with care: the target is confounded with the state."
     if found.verdict == "keep_everything" and found.metric:
         headline = "For prediction, keep everything"
     return Point(tone, "Evaluation", "scores", f"{headline}.", detail)

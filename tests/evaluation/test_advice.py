@@ -53,6 +53,21 @@ def test_noise_alone_recommends_nothing(n_states, rows):
     assert lucky >= 2  # so taking the best k would have been wrong
 
 
+def test_no_rival_is_praised_for_luck_on_a_few_rows():
+    for seed in range(4):
+        rng = np.random.default_rng(seed)
+        X, y = rng.normal(size=(120, 40)), rng.integers(0, 3, 120)
+        assert "simpler" not in evaluate(LIFE(), X, y, states=np.arange(120) % 4).conclusion
+
+
+def test_what_a_rank_cut_gains_is_no_credit_to_life():
+    rng, y = np.random.default_rng(0), np.arange(400) % 2
+    X = rng.normal(size=(400, 200)) + 0.2 * y[:, None]
+    found = evaluate(LIFE(conditional=True, rank=4), X, y, states=np.arange(400) // 50)
+    assert found.life.mean[-1] > found.raw.mean[0] + 0.05
+    assert "all the features within the rank of 4" in found.conclusion
+
+
 def test_without_a_target_it_finds_the_k_that_hides_the_state():
     found = advise(make_planted(n_stable=4, n_shifting=3, n_states=6, rows=800, seed=0))
     assert (found.verdict, found.recommended_k, found.metric) == ("stable", 4, None)

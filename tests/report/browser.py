@@ -87,7 +87,8 @@ class Browser:
     def _next(self):
         while b"\0" not in self._unread:
             assert select.select([self._process.stdout], [], [], PATIENCE)[0], "Chromium is silent"
-            assert (more := self._process.stdout.read(1 << 16)), "Chromium has stopped"
+            more = self._process.stdout.read(1 << 16)
+            assert more, "Chromium has stopped"
             self._unread += more
         message, _, self._unread = self._unread.partition(b"\0")
         self.events.append(json.loads(message))

@@ -5,12 +5,13 @@ from tests.report.stores import ODD_COLUMNS, ODD_DRIFT, ODD_STATES
 
 _HOVER = """(() => {
   const chart = document.getElementById("chart-%s"), found = [];
-  chart.data.forEach((trace, curveNumber) => [...trace.hovertext ?? []].forEach((_, pointNumber) => {
-    if (pointNumber > 0 && typeof trace.hovertext == "string") return;
-    Plotly.Fx.hover(chart, [{curveNumber, pointNumber}], (trace.xaxis ?? "x") + (trace.yaxis ?? "y"));
-    found.push(...[...chart.querySelectorAll(".hovertext")].map(label => label.textContent));
-    Plotly.Fx.unhover(chart);
-  }));
+  chart.data.forEach(({hovertext = [], xaxis = "x", yaxis = "y"}, curveNumber) => {
+    [hovertext].flat().forEach((_, pointNumber) => {
+      Plotly.Fx.hover(chart, [{curveNumber, pointNumber}], xaxis + yaxis);
+      found.push(...[...chart.querySelectorAll(".hovertext")].map(label => label.textContent));
+      Plotly.Fx.unhover(chart);
+    });
+  });
   return found;
 })()"""
 
