@@ -60,12 +60,12 @@ def free_ports(count):
         return [one.getsockname()[1] for one in sockets]
 
 
-def until(condition, what):
+def until(condition, what, seconds=PATIENCE, pause=0.05):
     """The first true value of `condition()`."""
-    deadline = time.monotonic() + PATIENCE
+    deadline = time.monotonic() + seconds
     while not (value := condition()):
         assert time.monotonic() < deadline, f"gave up waiting for {what}"
-        time.sleep(0.05)
+        time.sleep(pause)
     return value
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import tomllib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -160,11 +161,18 @@ def connected(config: ClusterConfig) -> Iterator[Client | None]:
         from lifestream.pipeline.cluster_checks import FIRST_WORKER_SECONDS, await_workers
 
         client = _reach(config.scheduler, security)
+
+        def not_reconnecting(record: logging.LogRecord) -> bool:
+            """Dask logs the traceback of each try, but a lost scheduler is reported in words."""
+            return not (record.exc_info and client.status != "running")
+
+        logging.getLogger("distributed.client").addFilter(not_reconnecting)
         try:
             await_workers(client, config.wait_seconds or FIRST_WORKER_SECONDS)
             yield client
         finally:
             client.close()
+            logging.getLogger("distributed.client").removeFilter(not_reconnecting)
     else:
         yield None
 
