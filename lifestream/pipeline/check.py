@@ -21,7 +21,7 @@ from lifestream.pipeline.standing import Selection
 from lifestream_storage.catalogue import Catalogue, Change, Record, combine, now
 from lifestream_storage.errors import ConflictError
 
-MOST_REPEATED = 30
+MOST_REPEATED = 20
 """Beside new findings, how many earlier ones without drift are reported again."""
 
 
@@ -235,11 +235,11 @@ def _commit(
     news: Findings,
     verdicts: Change,
     tallies: Tallies,
-    summed: set[int],
+    summed: bool,
     floor: float | None,
 ) -> None:
     repository, catalogue, change, folders = context.repository, deployed.catalogue, verdicts, []
-    shards = summed | {shard for finding in news.findings for shard in finding.shards}
+    shards = {shard for finding in news.findings for shard in finding.shards}
     if news.findings:
         folders.append(save_findings(repository, news))
         record = {

@@ -6,11 +6,9 @@ sums stored, a check reads only the states that have changed.
 
 from __future__ import annotations
 
-import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial, reduce
-from hashlib import sha256
 from operator import add
 from typing import Any
 
@@ -28,8 +26,8 @@ TABLE = "tallies"
 
 @dataclass(frozen=True, eq=False)
 class Tallies:
-    rows: str
-    """A digest of the model's number and of the rows in each sum."""
+    covers: tuple[int, ...]
+    """The model, and how many states' shards each sum holds. Only a check adds any."""
     harmless: Tally | None
     drifted: Tally | None
 
@@ -42,8 +40,8 @@ class Tallies:
         return (calm + drifted if calm else drifted).effect(model), harmless
 
 
-def tally(context: Context, deployed: Deployed, verdicts: Change) -> tuple[Tallies, set[int]]:
-    """The sums after these verdicts, and their shards if they differ from the stored sums."""
+def tally(context: Context, deployed: Deployed, verdicts: Change) -> tuple[Tallies, bool]:
+    """The sums after these verdicts, and whether they differ from the stored ones."""
     catalogue = deployed.catalogue
     windows = catalogue["windows"]
     before = _checked(deployed, windows)
@@ -51,14 +49,13 @@ def tally(context: Context, deployed: Deployed, verdicts: Change) -> tuple[Talli
     stored = None
     if record := catalogue[TABLE].get("current"):
         stored = codec.load(context.repository, record["folders"]["tallies"], Tallies)
-    if stored is None or stored.rows != _digest(deployed, before):
-        stored, before = Tallies("", None, None), ({}, {})
+    if stored is None or stored.covers != _covers(deployed, before):
+        stored, before = Tallies((), None, None), ({}, {})
     if before == after:
-        return stored, set()
+        return stored, False
     harmless = _updated(context, deployed, stored.harmless, before[0], after[0])
     drifted = _updated(context, deployed, stored.drifted, before[1], after[1])
-    shards = {number for rows in after for numbers in rows.values() for number in numbers}
-    return Tallies(_digest(deployed, after), harmless, drifted), shards
+    return Tallies(_covers(deployed, after), harmless, drifted), True
 
 
 def _checked(deployed: Deployed, windows: Mapping[str, Any]) -> tuple[Selection, Selection]:
@@ -75,8 +72,8 @@ def _checked(deployed: Deployed, windows: Mapping[str, Any]) -> tuple[Selection,
     return harmless, drifted
 
 
-def _digest(deployed: Deployed, rows: tuple[Selection, Selection]) -> str:
-    return sha256(json.dumps([deployed.number, rows], sort_keys=True).encode()).hexdigest()
+def _covers(deployed: Deployed, rows: tuple[Selection, Selection]) -> tuple[int, ...]:
+    return deployed.number, *(sum(map(len, own.values())) for own in rows)
 
 
 def _updated(

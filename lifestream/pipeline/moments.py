@@ -23,7 +23,7 @@ from lifestream.pipeline.summarising import (
 )
 from lifestream.pipeline.workplan import plan_work
 from lifestream_storage.catalogue import Catalogue, Change
-from lifestream_storage.shards import shards_of
+from lifestream_storage.shards import Shard
 from lifestream_storage.sweep import sweep_superseded
 
 _Group = tuple[str, Sequence[int]]
@@ -111,9 +111,10 @@ def _meet(
     if not needs:
         return {}
     repository, compute = context.repository, context.compute
-    shards, columns = shards_of(catalogue), len(columns_of(catalogue))
+    records, columns = catalogue["shards"], len(columns_of(catalogue))
+    shards = {n: Shard(**records[str(n)], number=n) for n in {n for x in needs for n in x.unread}}
     plan = plan_work(compute, needs, shards, columns, basis.width if basis else columns)
-    unread = [shards[n] for n in sorted({n for need in needs for n in need.unread})]
+    unread = [shards[n] for n in sorted(shards)]
     product: Product = "float32" if context.precision == "float32" else "float64"
     if unread and context.precision == "auto" and not basis:
         (product,) = compute.map(partial(product_for, repository, "auto", columns), [unread])
