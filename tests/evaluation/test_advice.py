@@ -2,6 +2,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from benchmarks import advice
 from lifestream import LIFE, evaluate
 from lifestream.datasets import make_planted, make_unit_test
 
@@ -94,3 +95,8 @@ def test_on_the_gas_data_it_keeps_everything(shared_data, life):
     gas = pd.read_parquet(shared_data / "gas")
     found = evaluate(life, gas.drop(columns=["batch", "gas"]), gas["gas"], states=gas["batch"])
     assert found.conclusion.startswith("Keep everything.")
+
+
+def test_the_benchmark_of_advice_runs(capsys):
+    advice.main(["--quick"])
+    assert "| 3s, 16 states of 1,000 rows | " in capsys.readouterr().out
