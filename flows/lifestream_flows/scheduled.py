@@ -90,15 +90,15 @@ def _pass(config: Config, done: Pass) -> None:
 
 
 def _check(context: Context, config: Config, done: Pass) -> None:
+    if config.hidden:
+        from lifestream.pipeline.hidden.checking import check_arrivals
+        from lifestream.pipeline.hidden.tagging import tag_arrivals
+
+        judged = tasks.step("check hidden states", check_arrivals)(context, config.hidden.level)
+        for result in judged.values():
+            message = f"Hidden states of {result.column!r}: {result.verdict}."
+            logs.info("hidden_verdict", message, column=result.column, verdict=result.verdict)
+        tasks.step("tag", tag_arrivals)(context)
     tasks.moments(context)
     if standing.current_model(context.repository.read()):
         done.checked(tasks.check(context, new_only=True))
-    if config.hidden:
-        from lifestream.pipeline.hidden.checking import check_arrivals
-
-        step = tasks.step("check hidden states", check_arrivals)
-        for result in step(context, config.hidden.level).values():
-            fields = {"column": result.column, "verdict": result.verdict}
-            logs.info(
-                "hidden_verdict", f"Hidden states of {result.column!r}: {result.verdict}.", **fields
-            )

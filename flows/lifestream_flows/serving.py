@@ -3,11 +3,16 @@
 from __future__ import annotations
 
 import asyncio
+import io
 import logging
+import multiprocessing
 import signal
-from contextlib import suppress
+import threading
+from contextlib import redirect_stdout, suppress
+from contextvars import copy_context
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
+from typing import Any
 from uuid import UUID
 
 import httpx
@@ -29,7 +34,11 @@ from lifestream_flows.server import environment, real_server
 from lifestream_storage.errors import InputError, StoreError
 
 _POLL_SECONDS = 5.0
-_TIDY_SECONDS = 30.0
+_TICK_SECONDS, _MOST_STALLED_TICKS = 20, 4
+
+
+class _RunnerError(Exception):
+    pass
 
 
 def once(path: Path) -> Pass:
@@ -56,12 +65,9 @@ def serve(path: Path, config: Config) -> None:
         message = f"Watching {config.inbox.path}. Prefect is at {pages}.{extra}"
         logs.info("serving", message, inbox=config.inbox.path, prefect=pages, metrics=scrape)
         try:
-            asyncio.run(_run(path, config))
-        except* (httpx.HTTPError, PrefectException, RuntimeError) as errors:
-            cause: BaseException = errors
-            while isinstance(cause, BaseExceptionGroup):
-                cause = cause.exceptions[0]
-            raise StoreError(f"Lost the Prefect server at {pages}: {cause}") from None
+            _run(path, config)
+        except (httpx.HTTPError, PrefectException, _RunnerError) as error:
+            raise StoreError(f"Lost the Prefect server at {pages}: {error}") from None
         logs.info("stopped", "Stopped.")
 
 
@@ -76,38 +82,63 @@ def prefect_schedule(schedule: Schedule) -> CronSchedule | IntervalSchedule:
         ) from None
 
 
-async def _run(path: Path, config: Config) -> None:
+def _run(path: Path, config: Config) -> None:
     # The store keeps overlapping passes correct. One at a time only saves work.
     poll = min(_POLL_SECONDS, config.schedule.every / 2)
     runner = Runner("lifestream", query_seconds=poll, prefetch_seconds=0, limit=1)
-    deployment = await runner.aadd_deployment(
-        await watch.ato_deployment(
-            f"store-{store_id(config.store)}",
-            schedules=[prefect_schedule(config.schedule)],
-            parameters={"config": str(path)},
-            entrypoint_type=EntrypointType.MODULE_PATH,
-        )
+    described: Any = watch.to_deployment(
+        f"store-{store_id(config.store)}",
+        schedules=[prefect_schedule(config.schedule)],
+        parameters={"config": str(path)},
+        entrypoint_type=EntrypointType.MODULE_PATH,
     )
-    async with get_client() as client:
-        await client.create_flow_run_from_deployment(deployment)  # the first pass need not wait
-    await _drop_backlog(deployment)
-    tidying = asyncio.create_task(_keep_tidy(deployment))
-    before = signal.signal(signal.SIGINT, runner.handle_sigterm)  # the runner takes only SIGTERM
+    deployment = runner.add_deployment(described)
+    with get_client(sync_client=True) as client:
+        client.create_flow_run_from_deployment(deployment)  # the first pass need not wait
+    _drop_backlog(deployment)
+
+    # A runner that loses its server stops polling and then hangs, so this thread keeps watch.
+    failures: list[BaseException] = []
+
+    def poll_for_runs() -> None:
+        try:
+            asyncio.run(runner.start())
+        except BaseException as error:
+            failures.append(error)
+
+    thread = threading.Thread(target=copy_context().run, args=[poll_for_runs], daemon=True)
+    signals = signal.SIGINT, signal.SIGTERM
+    before = [signal.signal(number, runner.handle_sigterm) for number in signals]
     try:
-        await runner.start()
+        with redirect_stdout(io.StringIO()):  # where it prints a traceback for every failed poll
+            thread.start()
+            _supervise(thread, runner, deployment)
     finally:
-        signal.signal(signal.SIGINT, before)
-        tidying.cancel()
+        for number, handler in zip(signals, before, strict=True):
+            signal.signal(number, handler)
+        for child in multiprocessing.active_children():
+            child.kill()
+    if failures:
+        raise _RunnerError(f"its runner failed with {failures[0]!r}.")
 
 
-async def _keep_tidy(deployment: UUID) -> None:
+def _supervise(thread: threading.Thread, runner: Runner, deployment: UUID) -> None:
+    """Ticks are counted, and not seconds, so that a machine may sleep."""
+    polled, stalled = runner.last_polled, 0
     while True:
-        await asyncio.sleep(_TIDY_SECONDS)
-        with suppress(httpx.HTTPError, PrefectException):  # the runner reports a lost server
-            await _drop_backlog(deployment)
+        thread.join(_TICK_SECONDS)
+        if not thread.is_alive():
+            return
+        stalled = stalled + 1 if runner.last_polled == polled else 0
+        polled = runner.last_polled
+        if stalled >= _MOST_STALLED_TICKS:
+            raise _RunnerError(f"no answer for {stalled * _TICK_SECONDS} s.")
+        if not stalled:
+            with suppress(httpx.HTTPError, PrefectException):
+                _drop_backlog(deployment)
 
 
-async def _drop_backlog(deployment: UUID) -> None:
+def _drop_backlog(deployment: UUID) -> None:
     """Runs pile up behind a long pass or an outage, and the oldest does the work of them all."""
     overdue = FlowRunFilter.model_validate(
         {
@@ -115,12 +146,12 @@ async def _drop_backlog(deployment: UUID) -> None:
             "expected_start_time": {"before_": datetime.now(UTC)},
         }
     )
-    async with get_client() as client:
-        while runs := await client.read_flow_runs(
+    with get_client(sync_client=True) as client:
+        while runs := client.read_flow_runs(
             deployment_filter=DeploymentFilter.model_validate({"id": {"any_": [deployment]}}),
             flow_run_filter=overdue,
             sort=FlowRunSort.EXPECTED_START_TIME_ASC,
             offset=1,
         ):
             for run in runs:
-                await client.delete_flow_run(run.id)
+                client.delete_flow_run(run.id)

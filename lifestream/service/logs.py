@@ -58,8 +58,11 @@ def _time(record: logging.LogRecord) -> str:
 
 
 class _Text(logging.Formatter):
-    def formatMessage(self, record: logging.LogRecord) -> str:
-        return f"{_time(record)} {record.levelname:<7} {record.message}"
+    def format(self, record: logging.LogRecord) -> str:
+        line = f"{_time(record)} {record.levelname:<7} {record.getMessage()}"
+        if record.exc_info and hasattr(record, "fields"):  # a library's own trace helps nobody
+            return f"{line}\n{self.formatException(record.exc_info)}"
+        return line
 
 
 class _Json(logging.Formatter):

@@ -123,12 +123,14 @@ def test_hidden_states_are_watched(plant, once):
 
     plant.store.ingest(series(0, 0.97), no_state=True)
     plant.store.hmm.fit("v", n_states=2)
+    plant.store.hmm.tag()
     plant.path.write_text(
         'store = "store"\ninbox = {path = "inbox", settle = 0}\ningest.no_state = true\n[hidden]'
     )
     plant.drop("restless.parquet", series(1, 0.5))
     ran = once()
     assert (ran.code, [one["kind"] for one in ran.json["findings"]]) == (3, ["hidden_drift"])
+    assert sum(state.rows for state in plant.store.status().states.values()) == 8000
     assert once().code == 0
 
 

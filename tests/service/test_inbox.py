@@ -1,5 +1,6 @@
 import errno
 import os
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -160,6 +161,24 @@ def test_a_vanished_inbox_is_not_an_empty_one(plant):
     plant.inbox.rmdir()
     with pytest.raises(StoreError, match="inbox"):
         scan(plant.config)
+
+
+def test_an_s3_outage_in_mid_pass_is_not_blamed_on_the_file(plant, s3, monkeypatch):
+    url = s3.url()
+    plant.path.write_text(plant.path.read_text().replace('"inbox"', f'"{url}"'))
+    s3.put(f"{url}/a.parquet", site("a").to_parquet())
+    opened = File.__init__
+
+    def refused_meanwhile(self, location):
+        with monkeypatch.context() as patch:
+            patch.setenv("AWS_SECRET_ACCESS_KEY", "lapsed")
+            opened(self, location)
+
+    with monkeypatch.context() as patch, suppress(StoreError):
+        patch.setattr(File, "__init__", refused_meanwhile)
+        take(plant.config)
+    assert not plant.catalogue["outbox"]
+    assert sweep(plant.config) == ["added"]
 
 
 def test_an_inbox_on_s3(plant, s3):
