@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from distributed import Client, Security
+from distributed.deploy.spec import ProcessInterface
 
 from lifestream.pipeline.budget import parse_size
 from lifestream_storage.errors import InputError, StoreError
@@ -49,9 +50,9 @@ def slurm_client(slurm: Slurm, security: Security | None, wait: float) -> Iterat
             cluster = stack.enter_context(SLURMCluster(**_options(slurm, security, folder)))
         except (RuntimeError, ValueError) as error:
             raise InputError(f"Cannot start a scheduler on this host: {error}") from None
-        _submit(cluster, slurm.jobs)
+        jobs = _submit(cluster, slurm.jobs)
         client = stack.enter_context(Client(cluster, set_as_default=False))
-        _await_jobs(client, [job.job_id for job in cluster.workers.values()], wait, folder)
+        _await_jobs(client, jobs, wait, folder)
         yield client
     shutil.rmtree(folder, ignore_errors=True)  # after a failure, the logs stay
 
@@ -59,6 +60,7 @@ def slurm_client(slurm: Slurm, security: Security | None, wait: float) -> Iterat
 def _options(slurm: Slurm, security: Security | None, folder: Path) -> dict[str, Any]:
     place = {"interface": slurm.interface} if slurm.interface else {"host": socket.gethostname()}
     return {
+        "job_cls": _job_class(),
         "job_name": "lifestream",
         "cores": slurm.cores,
         "processes": 1,
@@ -78,16 +80,34 @@ def _options(slurm: Slurm, security: Security | None, folder: Path) -> dict[str,
     }
 
 
-def _submit(cluster: Any, jobs: int) -> None:
+def _job_class() -> Any:
+    from dask_jobqueue.slurm import SLURMJob
+
+    class Job(SLURMJob):
+        refusal = ""
+
+        async def start(self) -> None:
+            try:
+                await super().start()
+            except RuntimeError as error:  # raised, it would leave a cluster that cannot close
+                self.refusal = " ".join(str(error).rpartition("stderr:")[2].split()) or str(error)
+                await ProcessInterface.start(self)
+
+    return Job
+
+
+def _submit(cluster: Any, jobs: int) -> list[str]:
+    """Gives the jobs' numbers."""
+
     async def scaled() -> None:
         cluster.scale(jobs=jobs)
         await cluster
 
-    try:
-        cluster.sync(scaled)
-    except RuntimeError as error:
-        reason = " ".join(str(error).rpartition("stderr:")[2].split())
-        raise InputError(f"SLURM refused the job in [compute.slurm]: {reason}") from None
+    cluster.sync(scaled)
+    for job in cluster.workers.values():
+        if job.refusal:
+            raise InputError(f"SLURM refused the job in [compute.slurm]: {job.refusal}")
+    return [job.job_id for job in cluster.workers.values()]
 
 
 def _await_jobs(client: Client, jobs: list[str], wait: float, folder: Path) -> None:

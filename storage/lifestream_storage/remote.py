@@ -2,24 +2,15 @@
 
 from __future__ import annotations
 
-import os
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 from urllib.parse import unquote, urlsplit
 
+from lifestream_storage import s3
 from lifestream_storage.errors import InputError
 
 if TYPE_CHECKING:
     from obstore.store import ObjectStore
-
-# With none of these set, the client would ask the cloud's metadata address for credentials.
-_SIGNING_VARIABLES = (
-    "AWS_ACCESS_KEY_ID",
-    "AWS_WEB_IDENTITY_TOKEN_FILE",
-    "AWS_CONTAINER_CREDENTIALS_RELATIVE_URI",
-    "AWS_CONTAINER_CREDENTIALS_FULL_URI",
-    "AWS_SKIP_SIGNATURE",
-)
 
 
 def is_url(location: str) -> bool:
@@ -52,12 +43,7 @@ def connect(url: str) -> tuple[ObjectStore, str]:
         options["retry_config"] = {"max_retries": 3}
         options["client_options"] = {"allow_http": True, "timeout": timedelta(hours=1)}
     elif parts.scheme == "s3":
-        options["retry_config"] = {"max_retries": 10, "retry_timeout": timedelta(minutes=3)}
-        if not any(os.environ.get(name) for name in _SIGNING_VARIABLES):
-            options["skip_signature"] = True
-        endpoint = os.environ.get("AWS_ENDPOINT_URL") or os.environ.get("AWS_ENDPOINT", "")
-        if endpoint.startswith("http://"):
-            options["client_options"] = {"allow_http": True}
+        return s3.bucket(parts.netloc), key
     elif parts.scheme != "file":
         raise InputError(
             f"{parts.scheme}:// URLs are not supported. Use a path, s3://, https:// or http://."

@@ -17,6 +17,7 @@ import pyarrow.csv
 import pyarrow.parquet as pq
 from numpy.lib import format as npy_format
 
+from lifestream_storage import s3
 from lifestream_storage.batch import Batch
 from lifestream_storage.errors import InputError, StoreError
 from lifestream_storage.reading.arrow import kind_of, plain
@@ -136,7 +137,8 @@ def _upload(staged: Path, url: str) -> None:
     store, key = connect(url)
     try:
         if staged.is_file():
-            store.put(key, staged)
+            # S3 takes at most 10,000 parts.
+            store.put(key, staged, chunk_size=max(8 << 20, staged.stat().st_size // 9000))
             return
         # The array's metadata goes first and returns last, so that no reader meets old and new
         # chunks together. The group's stays throughout, so that a retry knows the output.
@@ -149,8 +151,8 @@ def _upload(staged: Path, url: str) -> None:
             store.delete(name)
         for name in sorted(files, key=lambda name: (name == array, name.count("/"))):
             store.put(name, files[name])
-    except BaseError as error:
-        raise StoreError(f"{url} could not be written: {cause(error)}.") from error
+    except (BaseError, FileNotFoundError) as error:
+        raise StoreError(f"{url} could not be written: {s3.explain(error)}") from None
 
 
 def _may_replace_zarr(location: str) -> bool:
@@ -164,7 +166,7 @@ def _may_replace_zarr(location: str) -> bool:
                     return True
                 metadata = bytes(store.get(f"{key}/zarr.json").bytes())
             except BaseError as error:
-                raise StoreError(f"{location} cannot be reached: {cause(error)}.") from error
+                raise StoreError(f"{location} cannot be reached: {s3.explain(error)}") from None
         else:
             folder = Path(location)
             if not folder.exists() or not any(folder.iterdir()):

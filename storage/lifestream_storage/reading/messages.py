@@ -5,8 +5,9 @@ from __future__ import annotations
 import errno
 import shlex
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
+from lifestream_storage import s3
 from lifestream_storage.errors import InputError
 
 _OUTAGES = {
@@ -52,7 +53,8 @@ def cause(error: BaseException) -> str:
 def reading(label: str) -> Iterator[None]:
     """Turn whatever a library raises on a bad file into an `InputError` that names the file."""
     try:
-        yield
+        with _on_s3(label) if label.startswith("s3://") else nullcontext():
+            yield
     except (InputError, MemoryError):
         raise
     except FileNotFoundError as error:
@@ -67,6 +69,17 @@ def reading(label: str) -> Iterator[None]:
         raise kind(f"{label} cannot be read ({cause(error)}). {_remedy(error)}") from error
 
 
+@contextmanager
+def _on_s3(label: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if _is_remote(error) or s3.code(error) == "NoSuchBucket":
+            raise UnavailableError(f"Cannot read {label}: {s3.explain(error)}") from None
+        raise
+    s3.answered()
+
+
 def _is_remote(error: Exception) -> bool:
     return type(error).__module__.startswith("obstore")
 
@@ -75,10 +88,7 @@ def _remedy(error: Exception) -> str:
     if getattr(error, "errno", None) == errno.ENOSPC:
         return "Reading it needs temporary space: free some, or set TMPDIR to a larger disk."
     if _is_remote(error):
-        return (
-            "Check the URL and the network and, for s3://, AWS_ACCESS_KEY_ID, "
-            "AWS_SECRET_ACCESS_KEY, AWS_REGION and AWS_ENDPOINT_URL."
-        )
+        return "Check the URL and the network."
     return (
         "If it is still being written, run again when it is complete; if it is cut short or "
         "damaged, copy or export it again."
