@@ -1,5 +1,7 @@
 """Tagging, forecasting, scoring and checking, as a user runs them."""
 
+import shutil
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -24,12 +26,18 @@ def hmm():
     return NonparametricHMM(3).fit(OLD["x"])
 
 
-@pytest.fixture
-def store(tmp_path):
-    steps = Store(tmp_path / "store")
-    steps.ingest(*saved(tmp_path, OLD[:2500], OLD[2500:]), no_state=True, time_column="t")
+@pytest.fixture(scope="module")
+def fitted(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("fitted")
+    steps = Store(folder / "store")
+    steps.ingest(*saved(folder, OLD[:2500], OLD[2500:]), no_state=True, time_column="t")
     steps.hmm.fit("x", 3)
-    return tmp_path / "store"
+    return folder / "store"
+
+
+@pytest.fixture
+def store(fitted, tmp_path):
+    return shutil.copytree(fitted, tmp_path / "store")
 
 
 def add(store, frame, name="new"):

@@ -243,7 +243,8 @@ def test_values_out_of_range_are_reported_and_count_as_the_end(hmm):
     assert np.array_equal(far, hmm.predict([0.5, hmm.emissions_.edges[-1]] * 5))
 
 
-def test_the_geyser_is_predicted_far_better_than_by_persistence(shared_data):
-    waiting = pd.read_csv(shared_data / "series" / "geyser.csv")["waiting"].to_numpy()
-    found = hmm_real.errors(waiting[:200], waiting[200:], starts=0)
+def test_the_geyser_is_predicted_far_better_than_by_persistence(shared_data, capsys):
+    hmm_real.main(["--data", str(shared_data), "--quick"])
+    header, _, row = (line.split(" | ") for line in capsys.readouterr().out.splitlines())
+    found = dict(zip(header, row, strict=True))
     assert float(found["polished"].split()[0]) < 0.45 * float(found["persistence"])
