@@ -34,7 +34,8 @@ FEATURES = [f"x{i}" for i in range(5)]
 KEPT, PASSING = ["a", "b", "c"], "passing"
 """Every fourth file also holds rows of the passing state, which is forgotten again and again."""
 ROLES: dict[str, Any] = {"state_column": "state", "time_column": "id"}
-_PRELOAD = ["benchmarks.soak", "dask.threaded", "lifestream.monitor", "pyarrow.parquet"]
+_PRELOAD = ["lifestream.store", "dask.threaded", "pandas", "pyarrow.dataset", "scipy.stats"]
+"""So that a new process starts working at once."""
 
 
 def table(index: int) -> pd.DataFrame:
@@ -91,7 +92,7 @@ def maintain(store: Store, folder: Path, rng: random.Random) -> None:
 
 def work(job: Callable[[Store, Path, random.Random], None], folder: Path, seed: int) -> None:
     store, rng = Store(folder / "store", workers=2), random.Random(seed)
-    while True:
+    while (parent := multiprocessing.parent_process()) and parent.is_alive():
         try:
             job(store, folder, rng)
         except ConflictError:
@@ -120,7 +121,7 @@ def kill_at_random(folder: Path, kills: int, pause: float, seed: int) -> Counter
                     raise RuntimeError("A process ended by itself.")
                 time.sleep(0.01)
             time.sleep(rng.uniform(0, pause))
-            victim = WRITERS if rng.random() < 0.1 else rng.randrange(WRITERS)
+            victim = WRITERS if rng.random() < 0.05 else rng.randrange(WRITERS)
             running[victim].kill()
             running[victim].join()
             running[victim] = start(jobs[victim])

@@ -22,7 +22,7 @@ def summarize(
     """Turn files into one small file of moments, which `ingest` takes in place of their rows.
 
     It holds each state's counts, means and covariance, and no rows. That is no privacy guarantee.
-    `fit` and `check` work from it; `evaluate` and hidden states need rows.
+    `fit`, `check` and `evaluate` work from it. Hidden states need rows.
     """
     from lifestream.pipeline.budget import show_size
     from lifestream.pipeline.summaries_export import summarize as step

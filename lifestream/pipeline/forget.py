@@ -24,6 +24,8 @@ from lifestream_storage.errors import ConflictError, InputError
 from lifestream_storage.repository import Repository
 from lifestream_storage.shards import LabelWriter, Shard, ShardReader, shards_of, write_shard
 
+_Rewritten = dict[tuple[str, ...], Shard]
+"""Shards less a state, by the folders that they were made from."""
 _REWRITE_MEMORY = 12 * CHUNK_BYTES
 
 
@@ -95,15 +97,10 @@ def _forget_state(context: Context, state: str) -> Forgotten:
             return result
         others = f", only {listed(sorted(known))}" if known else ""
         raise InputError(f"There is no {what}{others}.")
-    mixed = [s for s in _holding(catalogue, state) if s.has_rows and len(s.states) > 1]
-    with context.compute.progress("Rewriting shards", sum(s.rows for s in mixed)) as advance:
-        task = partial(_rewrite, repository, columns_of(catalogue), state)
-        written = write_all(context, task, mixed, _REWRITE_MEMORY, advance)
-    fresh = {old.number: new for old, new in zip(mixed, written, strict=True)}
+    fresh = _rewritten(context, state)
 
     def decide(now: Catalogue) -> Change:
         nonlocal result
-        standing.require_unchanged(catalogue, now, fresh)
         if not (holding := _holding(now, state)):
             raise ConflictError(f"Another process has forgotten {what} meanwhile.")
         whole = [s.number for s in holding if len(s.states) == 1]
@@ -119,23 +116,41 @@ def _forget_state(context: Context, state: str) -> Forgotten:
             erasure(what),
         )
 
-    repository.commit_or_discard(owned(shard.record() for shard in written), decide)
+    repository.commit_or_discard(owned(shard.record() for shard in fresh.values()), decide)
     return result
+
+
+def _rewritten(context: Context, state: str) -> _Rewritten:
+    """Shards that arrive meanwhile are caught up with, or a busy store could never forget."""
+    repository, fresh = context.repository, _Rewritten()
+    while True:
+        catalogue = repository.read()
+        mixed = [s for s in _holding(catalogue, state) if s.has_rows and len(s.states) > 1]
+        if not (due := [shard for shard in mixed if _paths(shard) not in fresh]):
+            return fresh
+        with context.compute.progress("Rewriting shards", sum(s.rows for s in due)) as advance:
+            task = partial(_rewrite, repository, columns_of(catalogue), state)
+            written = write_all(context, task, due, _REWRITE_MEMORY, advance)
+        fresh.update(zip(map(_paths, due), written, strict=True))
+
+
+def _paths(shard: Shard) -> tuple[str, ...]:
+    return tuple(shard.folders.values())
 
 
 def _holding(catalogue: Catalogue, state: str) -> list[Shard]:
     return [shard for shard in shards_of(catalogue).values() if state in shard.states]
 
 
-def _without(shard: Shard, state: str, fresh: dict[int, Shard]) -> Shard:
+def _without(shard: Shard, state: str, fresh: _Rewritten) -> Shard:
     """It keeps its `contents`, so that ingesting its file again does not bring the state back."""
     if not shard.has_rows:
         folders = {role: path for role, path in shard.folders.items() if role != f"summary:{state}"}
         shard = replace(shard, folders=folders)
-    elif new := fresh.get(shard.number):
+    elif new := fresh.get(_paths(shard)):
         shard = replace(shard, folders=new.folders, time_range=new.time_range, remains=new.contents)
     else:
-        raise ConflictError(f"{shard.label} arrived with rows of {state!r} meanwhile.")
+        raise ConflictError(f"{shard.label} arrived or changed meanwhile.")
     return replace(
         shard,
         rows=shard.rows - shard.states[state],

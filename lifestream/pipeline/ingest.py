@@ -22,7 +22,7 @@ from lifestream.pipeline.context import Context
 from lifestream.pipeline.progress import Advance
 from lifestream.pipeline.staging import Reading, Staged, block_size, stage_rows, write_all
 from lifestream.pipeline.summaries import stage_moments, summary_memory
-from lifestream.pipeline.summaries_file import is_summary_file, stage_summary_file
+from lifestream.pipeline.summaries_file import SUFFIX, is_summary_file, stage_summary_file
 from lifestream_storage.catalogue import Catalogue, Change
 from lifestream_storage.errors import InputError
 from lifestream_storage.reading import expand, fingerprint
@@ -226,7 +226,8 @@ class _Wave:
         context, budget = self.context, self.context.compute.budget
         need = block_size(context.compute)[1]
         product: Product | None = None
-        if sources and (not self.keep_rows or any(map(is_summary_file, sources))):
+        summaries = any(isinstance(one, str) and one.endswith(SUFFIX) for one in sources)
+        if summaries or (sources and not self.keep_rows):
             need = summary_memory(budget, min(len(reading.roles.features or ()), WIDE))
         if not self.keep_rows:
             # Without rows, a sum cannot be redone more exactly later, so "auto" takes no risk.

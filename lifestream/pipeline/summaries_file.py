@@ -29,7 +29,7 @@ from lifestream_storage.errors import DamagedStoreError, InputError, StoreError
 from lifestream_storage.reading.columns import loose
 from lifestream_storage.reading.files import File
 from lifestream_storage.reading.locations import split_name
-from lifestream_storage.reading.messages import reading
+from lifestream_storage.reading.messages import UnavailableError, reading
 from lifestream_storage.repository import Repository
 from lifestream_storage.roles import Roles
 from lifestream_storage.seal import encode, seal, unseal
@@ -174,10 +174,11 @@ def _opened(source: str) -> Iterator[zipfile.ZipFile]:
 @contextmanager
 def _readable(source: str) -> Iterator[None]:
     try:
-        yield
-    except (InputError, MemoryError):
-        raise
-    except Exception as error:  # zipfile and NumPy have no common base for damaged bytes
+        with reading(source):
+            yield
+    except InputError as error:
+        if isinstance(error, UnavailableError) or error.__cause__ is None:
+            raise
         raise InputError(
             f"{source} is cut short, damaged, or not made by `lifestream summarize`. Copy it "
             "again, or summarise the files again."
