@@ -1,0 +1,91 @@
+"""The stored format: a store of version 1 opens whole, with lifestream and without it."""
+
+import json
+import re
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import xarray as xr
+import zarr
+
+from lifestream import Store
+from lifestream_storage.repository import Repository
+from tests.durability import helpers
+from tests.fixtures import make_store
+
+ROOT = Path(__file__).parents[2]
+V1 = ROOT / "tests/fixtures/v1"
+PAGE = (ROOT / "docs/store-format.md").read_text()
+
+
+def flat(value, path=""):
+    if not isinstance(value, dict | list):
+        return {path: value}
+    items = value.items() if isinstance(value, dict) else enumerate(value)
+    return {k: v for key, item in items for k, v in flat(item, f"{path}/{key}").items()}
+
+
+def test_a_version_1_store_gives_its_recorded_values():
+    recorded = json.loads((V1 / "values.json").read_text())
+    expected = {
+        k: pytest.approx(v) if isinstance(v, float) else v for k, v in flat(recorded).items()
+    }
+    assert flat(make_store.values(V1)) == expected
+
+
+def test_a_version_1_store_is_sound_and_can_be_carried_on(tmp_path):
+    assert Store(V1 / "wide").verify().damage == ()
+    store = Store(shutil.copytree(V1 / "store", tmp_path / "store"))
+    assert store.verify().damage == ()
+    assert store.check().states["odd"].verdict == "drift"
+    assert store.hmm.forecast(steps=1).column == "level"
+    known = make_store.table(3, ["a/b"]), make_store.table(0, ["remote"])
+    assert store.ingest(known).rows == store.ingest(V1 / "site.moments.npz").rows == 0
+    assert store.ingest(make_store.table(7, ["a/b"])).rows == 120
+    assert store.forget(state="Zürich").rows == 1320
+    assert store.fit(1).states == tuple(sorted(set(store.status().states) - {"odd"}))
+    assert store.verify().damage == ()
+
+
+def test_a_version_1_summary_gives_the_moments_of_its_rows(tmp_path):
+    tables = make_store.table(0, ["remote"]), make_store.table(1, ["here"])
+    summary, rows = Store(tmp_path / "summary"), Store(tmp_path / "rows")
+    summary.ingest(V1 / "site.moments.npz")
+    summary.ingest(tables[1])
+    rows.ingest(tables, **make_store.ROLES)
+    fits = [store.fit(1, conditional=True).eigenvalues for store in (summary, rows)]
+    np.testing.assert_allclose(*fits, rtol=1e-9)
+
+
+@pytest.mark.parametrize("name", ["store", "wide"])
+def test_every_folder_opens_with_xarray_and_with_zarr(name):
+    repository = Repository(str(V1 / name))
+    for path in repository.read().folders():
+        group = zarr.open_group(V1 / name / path, mode="r")
+        dataset = xr.open_zarr(V1 / name / path, consolidated=False, chunks=None)
+        arrays = repository.folder(path).arrays
+        assert set(dataset.variables) == set(arrays)
+        for key, array in arrays.items():
+            own = array.read()
+            np.testing.assert_array_equal(dataset[key].to_numpy().astype(own.dtype), own)
+            np.testing.assert_array_equal(group[key][...].astype(own.dtype), own)
+
+
+def test_zarr_reads_a_shard_of_many_chunks_as_it_is_written_today(tmp_path, monkeypatch):
+    monkeypatch.setattr("lifestream_storage.folder.CHUNK_BYTES", 1000)
+    frame = helpers.table(1, "abc", 1001)
+    Store(tmp_path / "store").ingest(frame, state_column="site")
+    (path,) = tmp_path.glob("store/data/shards/*")
+    dataset = xr.open_zarr(path, consolidated=False)
+    assert len(dataset["features"].chunks[0]) > 20
+    np.testing.assert_array_equal(dataset["features"], frame[helpers.FEATURES])
+    assert list(dataset["state_names"].to_numpy()[dataset["state"]]) == list(frame["site"])
+
+
+def test_the_format_page_names_every_table_and_field():
+    named = set(re.findall(r"`(\w+)`", PAGE))
+    for name in ("store", "wide"):
+        for table, records in helpers.catalogue_of(V1 / name).tables.items():
+            assert {table, *(field for record in records.values() for field in record)} <= named

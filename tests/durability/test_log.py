@@ -1,0 +1,93 @@
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from lifestream import DamagedStoreError, Store, StoreError
+from lifestream_storage import seal
+from lifestream_storage.repository import Repository
+from tests.durability import helpers
+from tests.durability.helpers import cut, delete, flip, table
+
+COMMITS = 100
+
+
+@pytest.fixture
+def long(tmp_path):
+    repository = Repository(str(tmp_path / "long"))
+    for _ in range(COMMITS):
+        repository.commit(lambda now: now.appended("notes", {"text": "é"}))
+    return Path(repository.location)
+
+
+def notes(location):
+    return list(helpers.catalogue_of(location)["notes"])
+
+
+def test_the_log_outlives_any_one_of_its_files(long):
+    expected = notes(long)
+    assert len(expected) == COMMITS
+    assert [path.stem[-2:] for path in helpers.files_of(long / "checkpoints")] == ["64", "96"]
+    for path in helpers.files_of(long):
+        data = path.read_bytes()
+        for harm in (flip, cut, delete):
+            harm(path)
+            assert notes(long) == expected
+        path.write_bytes(data)
+
+
+@pytest.mark.parametrize("name", ["log/005", "log/070", "log/100", "copies/100", "checkpoints/096"])
+def test_repair_mends_the_log(long, name):
+    name = name.replace("/", "/000000000") + ".json"
+    cut(long / name)
+    assert [damage.file for damage in Store(long).verify(repair=True).damage] == [name]
+    assert Store(long).verify().damage == ()
+    assert len(notes(long)) == COMMITS
+
+
+def test_a_lost_commit_never_passes_for_an_empty_one(long):
+    delete(long / "log/000000000005.json")
+    Store(long).verify(repair=True)
+    shutil.rmtree(long / "checkpoints")
+    with pytest.raises(DamagedStoreError, match=r"log/000000000005\.json was lost"):
+        notes(long)
+
+
+def test_a_commit_lost_with_its_copy_is_an_error(long):
+    for folder in ("log", "copies"):
+        delete(long / folder / "000000000098.json")
+    with pytest.raises(DamagedStoreError, match=r"log/000000000098\.json is missing.*backup"):
+        notes(long)
+
+
+def test_an_open_store_notices_that_it_was_begun_again(store):
+    assert store.status().rows == 210
+    shutil.rmtree(store.location)
+    for seed in range(4):
+        Store(store.location).ingest(table(seed, "xy", 10), state_column="site")
+    assert {name: s.rows for name, s in store.status().states.items()} == {"x": 20, "y": 20}
+
+
+@pytest.mark.parametrize("command", ["status", "fit", "verify", "clean"])
+def test_a_newer_format_is_refused_and_left_alone(cli, store, monkeypatch, command):
+    with monkeypatch.context() as newer:
+        newer.setattr(seal, "FORMAT", 2)
+        store.ingest(table(9))
+    before = helpers.files_of(store.location)
+    ran = cli(command, store.location)
+    assert ran.code == 1
+    assert "store format 2" in ran.err
+    assert "Upgrade lifestream" in ran.err
+    assert helpers.files_of(store.location) == before
+
+
+def test_a_newer_folder_is_refused_and_not_taken_for_damage(store):
+    store.update()
+    path = next(Path(store.location).glob("data/moments/*/zarr.json"))
+    group = json.loads(path.read_bytes())
+    del group["attributes"]["lifestream"]["checksum"]
+    group["attributes"]["lifestream"] = seal.seal(group["attributes"]["lifestream"] | {"format": 2})
+    path.write_text(json.dumps(group))
+    with pytest.raises(StoreError, match="store format 2"):
+        store.verify(repair=True)
