@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import islice
@@ -80,11 +80,11 @@ class Explanation:
         return "\n".join(lines) or "No direction depends on the state beyond sampling noise."
 
 
-def leaders(shares: dict[str, float]) -> str:
+def leaders(shares: dict[str, float], shown: Callable[[str], str] = str) -> str:
     """The largest few shares, as text."""
     least = max(shares.values(), default=0) / 10
     named = islice(((n, share) for n, share in shares.items() if share >= least), _NAMED)
-    return ", ".join(f"{name!r} {share:.{int(share < 0.02)}%}" for name, share in named)
+    return ", ".join(f"{shown(name)!r} {share:.{int(share < 0.02)}%}" for name, share in named)
 
 
 def explain_model(

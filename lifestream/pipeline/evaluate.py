@@ -6,6 +6,7 @@ import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from hashlib import sha256
+from importlib.metadata import version as release
 from typing import Any, Literal
 
 from lifestream.core.sample import capacity
@@ -117,7 +118,7 @@ def _itself(name: str, summary: Summary) -> dict[str, Summary]:
 @dataclass(frozen=True)
 class _Question:
     key: str
-    """The same for the same options, whatever the rows."""
+    """The same for the same options and release, whatever the rows."""
     learning: Learning
     width: int | None
     folds: int | None
@@ -129,7 +130,9 @@ def _ask(catalogue: Catalogue, given: dict[str, Any], folds: int | None) -> _Que
         options["rank"] = None
     choice = Choice(*(options.pop(name, None) for name in ("states", "window", "half_life")))
     settings = Settings(**options)
-    asked = json.dumps(codec.to_json([settings, choice, folds]), sort_keys=True)
+    asked = json.dumps(
+        codec.to_json([settings, choice, folds, release("lifestream")]), sort_keys=True
+    )
     key = sha256(asked.encode()).hexdigest()[:16]
     return _Question(key, *prepare(catalogue, settings, choice), folds)
 

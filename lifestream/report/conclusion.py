@@ -12,7 +12,7 @@ from lifestream.core.remarks import CONFOUNDED
 from lifestream.evaluation import Evaluation
 from lifestream.evaluation.results import format_score
 from lifestream.pipeline.models import StoredModel
-from lifestream.report.text import counted
+from lifestream.report.text import counted, shortened
 
 if TYPE_CHECKING:
     from lifestream.report.contents import Contents
@@ -57,7 +57,7 @@ def _monitor(found: Contents) -> Point | None:
             where = f"state {listed(drifted)}"
         detail = why.result.explanation if why else ""
         if listed(drifted) not in where:
-            detail = f"Drifted: {listed(drifted)}." + (
+            detail = f"Drifted: {listed(map(shortened, drifted))}." + (
                 f" In {why.state!r}: {detail}" if why else ""
             )
         advice = " Fits leave these rows out until you accept or forget them."
@@ -119,9 +119,10 @@ def _model(found: Contents) -> Point | None:
 def _where(shares: dict[str, float], preposition: str, kind: str) -> str:
     """The few names that hold most of the whole, if there are such."""
     needed = int(np.searchsorted(np.cumsum(list(shares.values())), _MOST)) + 1
+    names = list(map(shortened, shares))
     if needed <= _FEW:
-        return f"mostly {preposition} {listed(list(shares)[:needed])}"
-    return f"{preposition} many {kind}, led by {listed(list(shares)[:2])}"
+        return f"mostly {preposition} {listed(names[:needed])}"
+    return f"{preposition} many {kind}, led by {listed(names[:2])}"
 
 
 def _evaluation(found: Evaluation, model: StoredModel | None) -> Point:

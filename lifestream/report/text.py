@@ -15,6 +15,11 @@ def visible(text: str) -> str:
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
+def shortened(name: str, most: int = 48) -> str:
+    """Cut in the middle, as long names tend to differ at either end."""
+    return name if len(name) <= most else f"{name[: most // 2]}…{name[-(most - 1) // 2 :]}"
+
+
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
@@ -36,7 +41,7 @@ def templates() -> Environment:
         "visible": visible,
         "counted": counted,
         "commands": re.compile(r"`((?:lifestream|-k) [a-z0-9 ]+|forget)`").split,
-        "leaders": leaders,
+        "leaders": lambda shares: leaders(shares, shortened),
         "number": lambda value, form=",": "" if value is None else format(value, form),
         "moment": lambda iso: f"{iso[:10]} {iso[11:16]} UTC",
     }

@@ -180,6 +180,6 @@ def blame(explanation: Explanation) -> go.Figure:
         figure.update_yaxes(tickvals=places, ticktext=names, range=[count - 0.5, -0.5], **at)
         figure.update_xaxes(range=[0, 1.18 * max(shares.values())], visible=False, **at)
     figure.update_yaxes(showgrid=False, tickfont_color=style.INK)
-    figure.update_layout(xaxis_domain=[0, 0.4], xaxis2_domain=[0.58, 1])
-    figure.layout.annotations[1].x = 0.58
+    figure.update_layout(xaxis_domain=[0, 0.37], xaxis2_domain=[0.6, 1])
+    figure.layout.annotations[1].x = 0.6
     return figure.update_layout(showlegend=False, height=50 + 26 * count, bargap=0.3)

@@ -10,7 +10,7 @@ import numpy as np
 import plotly.graph_objects as go
 from plotly.subplots import make_subplots
 
-from lifestream.report.text import visible
+from lifestream.report.text import shortened, visible
 
 INK, MUTED, GRID, FAINT = "#1c2430", "#5d6878", "#e9ecf1", "#aab3c0"
 KEPT, DISCARDED, ALARM = "#0f8b7e", "#e08a1e", "#cf3245"
@@ -25,10 +25,7 @@ def label(name: str, most: int = 24) -> str:
     Plotly reads a subset of HTML, and TeX between dollar signs. Never put the result in a
     `hovertemplate`, which has a syntax of its own, nor on an axis as a value, which is parsed.
     """
-    text = visible(name)
-    if len(text) > most:
-        text = f"{text[: most // 2]}…{text[-(most - 1) // 2 :]}"
-    return html.escape(text, quote=False).replace("$", "&#36;")
+    return html.escape(shortened(visible(name), most), quote=False).replace("$", "&#36;")
 
 
 def hover(texts: Sequence[str]) -> dict[str, Any]:
