@@ -46,7 +46,7 @@ class Bench:
         return best(Store.update, self.repeats, lambda: Store(self.copy(path), **options))
 
     def bare(self, X):
-        """`XᵀX` of rows in memory on all cores: by BLAS's threads or by ours, whichever is faster."""
+        """`XᵀX` of rows in memory on all cores: by the faster of BLAS's threads and ours."""
 
         def split():
             with threadpool_limits(1), ThreadPoolExecutor(CPU_COUNT) as pool:

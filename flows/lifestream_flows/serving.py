@@ -92,7 +92,7 @@ def _run(path: Path, config: Config) -> None:
         parameters={"config": str(path)},
         entrypoint_type=EntrypointType.MODULE_PATH,
     )
-    deployment = runner.add_deployment(described)
+    deployment: Any = runner.add_deployment(described)  # typed as maybe a coroutine
     with get_client(sync_client=True) as client:
         client.create_flow_run_from_deployment(deployment)  # the first pass need not wait
     _drop_backlog(deployment)

@@ -90,7 +90,7 @@ def fit(
     from lifestream.pipeline import standing
     from lifestream.pipeline.fit import fit as step
 
-    arguments = dict(fitting.arguments(), accept=accept or (), new_basis=new_basis)
+    arguments: dict[str, Any] = dict(fitting.arguments(), accept=accept or (), new_basis=new_basis)
     with opened(store, computing) as context:
         if states:
             known = standing.everything(context.repository.read())

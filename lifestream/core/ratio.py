@@ -9,7 +9,7 @@ from __future__ import annotations
 import numpy as np
 
 from lifestream.algebra import Embedding
-from lifestream.core.arrays import EPS, Array, inverse_root
+from lifestream.core.arrays import EPS, Array, Rows, inverse_root
 
 _STEPS_PER_TRIAL = 4
 _TOLERANCE = 1e-12
@@ -32,7 +32,7 @@ def ratio_block(state: Embedding) -> tuple[Array, Array]:
     return block, whitener
 
 
-def _invert_lower(L: Array) -> Array:
+def _invert_lower(L: Rows) -> Rows:
     """By halves, since NumPy has no triangular solver and SciPy's holds the GIL."""
     if len(L) <= 64:
         return np.linalg.inv(L)

@@ -54,9 +54,9 @@ def make_coloured_images(
     order, states, y, shortcut = _assign(
         rng, classes, agreement, test_agreement, label_noise, n_test
     )
-    X = np.zeros((len(y), 2, pixels.shape[1]), np.float32)
-    X[np.arange(len(y)), shortcut] = pixels[order]
-    X, n = X.reshape(len(y), -1), len(states)
+    channels = np.zeros((len(y), 2, pixels.shape[1]), np.float32)
+    channels[np.arange(len(y)), shortcut] = pixels[order]
+    X, n = channels.reshape(len(y), -1), len(states)
     return Problem(X[:n], y[:n], states, X[n:], y[n:], _add_channels)
 
 

@@ -143,5 +143,5 @@ def _orthogonal(rng: np.random.Generator, width: int) -> Array:
     return Q * np.sign(R.diagonal())
 
 
-def _unmix(matrix: Array, X: Rows) -> Rows:
+def _unmix(matrix: Rows, X: Rows) -> Rows:
     return X @ matrix

@@ -136,5 +136,7 @@ def test_a_confounded_target_is_warned_of():
 
 
 def test_importing_it_loads_neither_prefect_nor_distributed():
-    code = "from lifestream import LIFE; import sys; print({'prefect','distributed'}&{*sys.modules})"
+    code = (
+        "from lifestream import LIFE; import sys; print({'prefect','distributed'}&{*sys.modules})"
+    )
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
