@@ -2,7 +2,8 @@
 
 Each classifier is tested three times on the same images: with the shortcut reversed (the published
 protocol), at chance, and aligned as in learning. The reversed test alone rewards a classifier for
-betting against the shortcut, and the other two show whether it does.
+betting against the shortcut, and the other two show whether it does. The denoiser's lean is such a
+bet, so LIFE is also fitted without it.
 """
 
 from __future__ import annotations
@@ -17,7 +18,7 @@ from sklearn.datasets import load_digits
 from sklearn.decomposition import PCA
 
 from benchmarks.accuracy_methods import Map, fit_baselines, logistic
-from benchmarks.accuracy_tables import Table, parser_for, running, seeds_of
+from benchmarks.accuracy_tables import Table, parser_for, require_files, running, seeds_of
 from lifestream import LIFE
 from lifestream.core import denoising
 from lifestream.core.arrays import Rows
@@ -26,6 +27,7 @@ from lifestream.datasets import Problem, make_coloured_images, make_joined_image
 Maker = Callable[..., Problem]
 TESTS = {"reversed": 0.1, "chance": 0.5, "aligned": 0.9}
 """How often the shortcut agrees with the label."""
+NO_LEAN = "LIFE, no lean"
 
 
 def read_tasks(folder: Path) -> tuple[dict[str, Maker], dict[str, Maker]]:
@@ -88,6 +90,7 @@ def score(make: Maker, seed: int, rank: int, baselines: bool) -> tuple[dict[str,
         guesses |= {name: predict(Z) for name, predict in on_axes.items()}
         for name, guess in guesses.items():
             found[name].append(100 * np.mean(guess == test.y_test))
+    found["What the lean adds"] = list(np.subtract(found["LIFE"], found[NO_LEAN]))
     return found, life.n_components_
 
 
@@ -98,11 +101,11 @@ def _on_axes(make: Maker, seed: int, p: Problem, axes: Rows, baselines: bool) ->
         life = LIFE(conditional=True, **settings).fit(Z, p.y, states=p.states)
         return logistic(Z, p.y, life.transform)
 
-    found = {"LIFE, not denoised": after()}
+    with patch.object(denoising, "LEAN", 0.0):
+        found = {NO_LEAN: after(rank=rank)}
+    found["LIFE, not denoised"] = after()
     if not baselines:
         return found
-    with patch.object(denoising, "LEAN", 0.0):
-        found["LIFE, denoised without the lean"] = after(rank=rank)
     fair = make(seed=seed, agreement=(0.5, 0.5))
     found["Oracle within LIFE's axes"] = logistic(fair.X @ axes, fair.y)
     found["Literal algorithm"] = after(n_components=rank - 1, method="paper")
@@ -120,9 +123,9 @@ def main(arguments: list[str] | None = None) -> None:
     elif options.data is None:
         parser.error("give --data, or --quick")
     else:
+        require_files(options.data, "images/mnist.npz", "images/cifar_automobile_truck.npz")
         tasks = read_tasks(options.data / "images")[options.variations]
 
-    summary = Table("Task")
     with running("concept_erasure"):
         for task, make in tasks.items():
             table = Table(f"{task}, accuracy, %")
@@ -131,12 +134,8 @@ def main(arguments: list[str] | None = None) -> None:
                 for name, accuracies in found.items():
                     for test, accuracy in zip(TESTS, accuracies, strict=True):
                         table.add(name, test, accuracy)
-                        if options.variations and (name == "LIFE" or test == "reversed"):
-                            summary.add(task, f"{name}: {test}", accuracy)
-                summary.add(task, "k", k)
-            if not options.variations:
-                print(table, flush=True)
-    print(summary)
+                table.add("LIFE", "k", k)
+            print(table, flush=True)
 
 
 if __name__ == "__main__":

@@ -14,12 +14,13 @@ from sklearn.neighbors import KNeighborsClassifier, kneighbors_graph
 from sklearn.preprocessing import StandardScaler
 
 from benchmarks.accuracy_methods import Map, installed, leace, logistic, stationary_subspace
-from benchmarks.accuracy_tables import Table, parser_for, running, seeds_of
-from lifestream import LIFE
+from benchmarks.accuracy_tables import Table, parser_for, require_files, running, seeds_of
+from lifestream import LIFE, evaluate
 from lifestream.core.arrays import Rows
 
 NEIGHBOURS = 30
 RANK = 64
+RAW, AUTOMATIC, ADVISED = "ERM, all columns", "LIFE, automatic k", "As `evaluate` advises"
 
 
 def read(paths: list[Path], state: str, target: str | None = None) -> tuple[Rows, Rows, Rows]:
@@ -78,8 +79,8 @@ def _kept(before: Rows, after: Rows) -> tuple[float, float]:
     return shared.sum() / NEIGHBOURS / len(before), np.corrcoef(pdist(before), pdist(after))[0, 1]
 
 
-def classifiers(X: Rows, states: Rows, y: Rows, rank: int) -> tuple[dict[str, Map], int]:
-    """Each method's classifier, for standardised columns; and the k that LIFE chose."""
+def classifiers(X: Rows, states: Rows, y: Rows, rank: int) -> tuple[dict[str, Map], dict[str, int]]:
+    """Each method's classifier, for standardised columns; and each k that was chosen."""
     Z = (axes := PCA(rank, svd_solver="covariance_eigh").fit(X)).transform(X)
 
     def on_axes(features: Map) -> Map:
@@ -90,10 +91,12 @@ def classifiers(X: Rows, states: Rows, y: Rows, rank: int) -> tuple[dict[str, Ma
 
     automatic = LIFE(conditional=True, rank=rank)
     found = {
-        "ERM, all columns": LogisticRegression(max_iter=2000).fit(X, y).predict,
+        RAW: LogisticRegression(max_iter=2000).fit(X, y).predict,
         f"ERM, {rank} whitened axes": on_axes(np.asarray),
-        "LIFE, automatic k": after(automatic),
+        AUTOMATIC: after(automatic),
     }
+    advised = evaluate(LIFE(conditional=True, rank=rank), X, y, states=states).recommended_k
+    found[ADVISED] = found[RAW] if advised is None else after(LIFE(advised, True, rank))
     for k in (rank - 2, rank - 8, rank // 2):
         found[f"LIFE, k = {k}"] = after(LIFE(k, conditional=True, rank=rank))
     k = rank - 2
@@ -101,7 +104,7 @@ def classifiers(X: Rows, states: Rows, y: Rows, rank: int) -> tuple[dict[str, Ma
     found[f"Stationary subspace analysis, k = {k}"] = on_axes(stationary_subspace(Z, states, k))
     if installed("concept_erasure"):
         found["LEACE"] = on_axes(leace(Z, states))
-    return found, automatic.n_components_
+    return found, {AUTOMATIC: automatic.n_components_, ADVISED: advised or X.shape[1]}
 
 
 def held_out(
@@ -112,12 +115,13 @@ def held_out(
     for learning, test in splits:
         seen = np.isin(states, learning)
         Z = StandardScaler().fit(X[seen]).transform(X)
-        found, k = classifiers(Z[seen], states[seen], y[seen], rank)
+        found, chosen = classifiers(Z[seen], states[seen], y[seen], rank)
         for name, predict in found.items():
             for state in test:
                 rows = states == state
                 table.add(name, "mean", 100 * np.mean(predict(Z[rows]) == y[rows]))
-        table.add("LIFE, automatic k", "k", k)
+        for name, k in chosen.items():
+            table.add(name, "k", k)
     for name, row in table.rows.items():
         table.add(name, "worst state", min(row["mean"]))
     return table
@@ -126,10 +130,11 @@ def held_out(
 def main(arguments: list[str] | None = None) -> None:
     parser = parser_for(__doc__)
     parser.add_argument(
-        "--data", type=Path, required=True, help="the folder with pbmc.parquet, activity/ and gas/"
+        "--data", type=Path, required=True, help="holds pbmc.parquet, activity/ and gas/"
     )
     options = parser.parse_args(arguments)
     data, quick = options.data, options.quick
+    require_files(data, "pbmc.parquet", "activity/*.parquet", "gas/*.parquet")
     some, rank = (slice(None, None, 5), 12) if quick else (slice(None), RANK)
     with running("concept_erasure", "harmonypy"):
         X, donors, _ = read([data / "pbmc.parquet"], "donor")

@@ -7,6 +7,7 @@ import warnings
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 import numpy as np
 from threadpoolctl import threadpool_limits
@@ -52,6 +53,11 @@ def parser_for(description: str | None, seeds: int = 10) -> argparse.ArgumentPar
 
 def seeds_of(options: argparse.Namespace) -> range:
     return range(options.first_seed, options.first_seed + (1 if options.quick else options.seeds))
+
+
+def require_files(folder: Path, *patterns: str) -> None:
+    if missing := [pattern for pattern in patterns if not any(folder.glob(pattern))]:
+        raise SystemExit(f"{folder} lacks {', '.join(missing)}. See docs/results.md.")
 
 
 @contextmanager

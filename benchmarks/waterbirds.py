@@ -16,7 +16,7 @@ import pandas as pd
 from sklearn.decomposition import PCA
 
 from benchmarks.accuracy_methods import Map, fit_baselines, logistic
-from benchmarks.accuracy_tables import Table, running
+from benchmarks.accuracy_tables import FIRST_SEED, Table, running
 from benchmarks.waterbirds_standin import compose, thumbnails
 from lifestream import Store
 from lifestream.core.arrays import Array, Rows
@@ -120,7 +120,8 @@ def main(arguments: list[str] | None = None) -> None:
         work, folder = Path(temporary), options.data
         if folder is None:
             print("These are drawn pictures. The figures are not a result on Waterbirds.\n")
-            compose(folder := work / "pictures", *((200, 32) if options.quick else (2400, 224)))
+            rows, side = (200, 32) if options.quick else (2400, 224)
+            compose(folder := work / "pictures", rows, side, FIRST_SEED)
         metadata = read_metadata(folder)
         paths = [folder / name for name in metadata.img_filename]
         X = thumbnails(paths) if options.quick else resnet_features(paths)

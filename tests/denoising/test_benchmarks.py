@@ -1,14 +1,19 @@
 """The accuracy benchmarks run, and their baselines do what their authors say."""
 
+from functools import partial
+
 import numpy as np
+import pandas as pd
 import pytest
 from scipy.optimize import check_grad
+from sklearn.datasets import load_digits
 
 from benchmarks import accuracy_images, accuracy_real, accuracy_unit_tests, waterbirds
 from benchmarks import accuracy_methods as methods
 from benchmarks.waterbirds_standin import compose
 from lifestream import LIFE
-from lifestream.datasets import make_planted, make_unit_test
+from lifestream.core import denoising
+from lifestream.datasets import make_coloured_images, make_planted, make_unit_test
 
 pytestmark = pytest.mark.filterwarnings("ignore::lifestream.LifestreamWarning")
 
@@ -27,16 +32,48 @@ def test_images(capsys):
     assert accuracy["ERM"] < 20 < accuracy["LIFE, not denoised"] < accuracy["LIFE"]
 
 
+def test_the_ablation_differs_from_life_only_by_the_lean(monkeypatch):
+    digits = load_digits()
+    make = partial(make_coloured_images, digits.data, digits.target >= 5, agreement=(0.6, 0.95))
+
+    def gains():
+        return accuracy_images.score(make, 0, 16, baselines=False)[0]["What the lean adds"]
+
+    when_reversed, _, when_aligned = gains()
+    assert when_aligned < 0 < when_reversed
+    monkeypatch.setattr(denoising, "LEAN", 0.0)
+    assert gains() == [0, 0, 0]
+
+
 def test_unit_tests(capsys):
     accuracy_unit_tests.main(["--quick"])
     error = first_figures(capsys.readouterr().out)
     assert error["LIFE"] < 0.02 < error["Literal algorithm"]
 
 
-def test_real_data(capsys, shared_data):
-    accuracy_real.main(["--quick", "--data", str(shared_data)])
+def test_real_data(capsys, tmp_path):
+    """On drawn rows in its layout: one column holds the label, and one spreads with the state."""
+    rng = np.random.default_rng(0)
+    states, y = np.arange(4500) // 1500, rng.integers(2, size=4500)
+    frame = pd.DataFrame(rng.normal(size=(4500, 12))).add_prefix("x")
+    frame = frame.assign(x0=frame.x0 + 4 * y, x1=(frame.x1 + 1) * 4**states)
+    for name, tags in {
+        "pbmc": {"donor": states},
+        "activity/all": {"subject": states, "activity": y},
+        "gas/all": {"batch": states, "gas": y},
+    }.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        frame.assign(**tags).to_parquet(tmp_path / f"{name}.parquet")
+    accuracy_real.main(["--quick", "--data", str(tmp_path)])
     figures = first_figures(capsys.readouterr().out)
     assert figures["LIFE"] < figures["Donor means erased"] < figures["Raw"]
+    assert figures["LIFE, automatic k"] > 90
+
+
+@pytest.mark.parametrize(("script", "file"), [(accuracy_images, "mnist"), (accuracy_real, "pbmc")])
+def test_missing_data_is_named(script, file, tmp_path):
+    with pytest.raises(SystemExit, match=f"lacks .*{file}"):
+        script.main(["--data", str(tmp_path)])
 
 
 def test_waterbirds(capsys):
