@@ -18,7 +18,13 @@ fi
 
 # Other users can reach these nodes, so Dask admits only holders of a key made for this job.
 private=$(mktemp -d "$PWD/.lifestream-$SLURM_JOB_ID-XXXXXX")
-trap 'rm -rf "$private"' EXIT  # SLURM ends the processes
+# Not every SLURM ends what a job leaves running.
+finish() {
+    jobs -p | xargs --no-run-if-empty kill || true
+    wait
+    rm -rf "$private"
+}
+trap finish EXIT
 openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 90 \
     -subj /CN=lifestream-dask -keyout "$private/key" -out "$private/cert"
 export DASK_DISTRIBUTED__COMM__REQUIRE_ENCRYPTION=True

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import threading
 import uuid
 import warnings
@@ -114,7 +115,7 @@ class Cluster:
     def close(self) -> None:
         vars(self).pop("client", None)
         self._fit.clear()
-        self._opened.close()
+        self._opened.__exit__(*sys.exc_info())  # SLURM's logs are kept after a failure
 
     def _workers(self) -> dict[str, dict[str, Any]]:
         seconds = REPLACEMENT_SECONDS if self._fit else checks.FIRST_WORKER_SECONDS

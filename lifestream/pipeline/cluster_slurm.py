@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import re
 import shlex
 import shutil
 import socket
@@ -13,16 +14,14 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from distributed import Client, Security
 from distributed.deploy.spec import ProcessInterface
 
 from lifestream.pipeline.budget import parse_size
+from lifestream.pipeline.clusters import Slurm, Tls
 from lifestream_storage.errors import InputError, StoreError
-
-if TYPE_CHECKING:
-    from lifestream.pipeline.clusters import Slurm
 
 _QUEUE_POLL_SECONDS = 15
 """`squeue` loads a controller that everyone shares."""
@@ -32,8 +31,10 @@ logger = logging.getLogger(__name__)
 
 
 @contextmanager
-def slurm_client(slurm: Slurm, security: Security | None, wait: float) -> Iterator[Client]:
+def slurm_client(slurm: Slurm, tls: Tls | None, wait: float) -> Iterator[Client]:
     """A login node has other users, so all traffic is mutual TLS, and there is no dashboard."""
+    security = tls.security() if tls else None
+    _require_plain([slurm.folder, *([tls.ca_file, tls.cert, tls.key] if tls else [])])
     try:
         from dask_jobqueue import SLURMCluster
     except ImportError:
@@ -46,6 +47,7 @@ def slurm_client(slurm: Slurm, security: Security | None, wait: float) -> Iterat
     # Only its owner can enter such a folder, which is what protects the keys.
     folder = Path(tempfile.mkdtemp(prefix=time.strftime("%Y%m%d-%H%M%S-"), dir=slurm.folder))
     with ExitStack() as stack:
+        security = security or stack.enter_context(_new_keys(folder))
         try:
             cluster = stack.enter_context(SLURMCluster(**_options(slurm, security, folder)))
         except (RuntimeError, ValueError) as error:
@@ -57,7 +59,28 @@ def slurm_client(slurm: Slurm, security: Security | None, wait: float) -> Iterat
     shutil.rmtree(folder, ignore_errors=True)  # after a failure, the logs stay
 
 
-def _options(slurm: Slurm, security: Security | None, folder: Path) -> dict[str, Any]:
+def _require_plain(paths: list[Path]) -> None:
+    """dask-jobqueue puts these into the job's script unquoted."""
+    for path in paths:
+        if not re.fullmatch(r"[\w@+=:,./-]+", str(path)):
+            raise InputError(
+                f"[compute.slurm] needs a path without spaces or shell symbols: {path}"
+            )
+
+
+@contextmanager
+def _new_keys(folder: Path) -> Iterator[Security]:
+    made, cert, key = Security.temporary(), folder / "dask.crt", folder / "dask.key"
+    try:
+        cert.write_text(made.tls_worker_cert)
+        key.write_text(made.tls_worker_key)
+        yield Tls(ca_file=cert, cert=cert, key=key).security()
+    finally:
+        cert.unlink(missing_ok=True)
+        key.unlink(missing_ok=True)
+
+
+def _options(slurm: Slurm, security: Security, folder: Path) -> dict[str, Any]:
     place = {"interface": slurm.interface} if slurm.interface else {"host": socket.gethostname()}
     return {
         "job_cls": _job_class(),
@@ -73,8 +96,7 @@ def _options(slurm: Slurm, security: Security | None, folder: Path) -> dict[str,
         "job_script_prologue": list(slurm.setup),
         "python": shlex.quote(sys.executable),
         "log_directory": str(folder),
-        "shared_temp_directory": str(folder),
-        "security": security or Security.temporary(),
+        "security": security,
         "worker_extra_args": ["--no-dashboard", "--dashboard-address", "127.0.0.1:0"],
         "scheduler_options": {"dashboard": False, "dashboard_address": "127.0.0.1:0", **place},
     }
@@ -92,6 +114,10 @@ def _job_class() -> Any:
             except RuntimeError as error:  # raised, it would leave a cluster that cannot close
                 self.refusal = " ".join(str(error).rpartition("stderr:")[2].split()) or str(error)
                 await ProcessInterface.start(self)
+
+        async def close(self) -> None:
+            await super().close()
+            await ProcessInterface.close(self)  # Dask asserts the status that this sets
 
     return Job
 

@@ -151,16 +151,16 @@ def connected(config: ClusterConfig) -> Iterator[Client | None]:
     StoreError
         If the cluster cannot be reached, or gets no worker in time.
     """
-    security = config.tls.security() if config.tls else None
     if config.slurm:
         from lifestream.pipeline.cluster_slurm import slurm_client
 
-        with slurm_client(config.slurm, security, config.wait_seconds or _QUEUE_SECONDS) as client:
+        wait = config.wait_seconds or _QUEUE_SECONDS
+        with slurm_client(config.slurm, config.tls, wait) as client:
             yield client
     elif config.scheduler is not None:
         from lifestream.pipeline.cluster_checks import FIRST_WORKER_SECONDS, await_workers
 
-        client = _reach(config.scheduler, security)
+        client = _reach(config.scheduler, config.tls.security() if config.tls else None)
 
         def not_reconnecting(record: logging.LogRecord) -> bool:
             """Dask logs the traceback of each try, but a lost scheduler is reported in words."""
