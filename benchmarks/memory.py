@@ -64,12 +64,12 @@ def run(scratch, rows, features, states, interleaved, options):
     )
 
 
-def main():
+def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--scratch", help="a folder with 35 GB free")
     parser.add_argument("--only", nargs="+", choices=CASES)
     parser.add_argument("--quick", action="store_true")
-    options = parser.parse_args()
+    options = parser.parse_args(arguments)
     print(hardware(), end="\n\n")
     show("Rows", "Options", "`ingest`", "`fit`", "`transform`", "Predicted for `fit`", "k")
     show(*["---"] * 7)

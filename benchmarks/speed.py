@@ -174,12 +174,12 @@ def startup(bench):
 WORK = moments, estimator, parquet, interleaved, scaling, increment, workers, startup
 
 
-def main():
+def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--scratch", help="a folder with 25 GB free")
     parser.add_argument("--only", nargs="+", choices=[work.__name__ for work in WORK])
     parser.add_argument("--quick", action="store_true")
-    options = parser.parse_args()
+    options = parser.parse_args(arguments)
     warnings.simplefilter("ignore")
     print(hardware(), end="\n\n")
     show("Work", "lifestream", "Against", "Ratio", "Target")

@@ -79,6 +79,7 @@ class Store:
 
     @property
     def location(self) -> str:
+        """The store's folder or URL."""
         return self._context.repository.location
 
     @property

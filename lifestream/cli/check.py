@@ -9,6 +9,7 @@ from rich.text import Text
 
 from lifestream.cli import show
 from lifestream.cli.options import Computing, JsonOption, StoreArgument, grouped, opened, option
+from lifestream.core.errors import counted
 
 if TYPE_CHECKING:
     from lifestream.pipeline.check import StoreCheck
@@ -52,8 +53,8 @@ def show_check(found: StoreCheck) -> None:
     if not found.states:
         show.line(f"There are no new rows to check against model {found.model}.", "bold")
     else:
-        counted = f"{len(found.drifted):,} of {len(found.states):,} state(s)"
-        show.line(f"Against model {found.model}, {counted} drifted.", "bold")
+        share = f"{len(found.drifted):,} of {counted(len(found.states), 'state')}"
+        show.line(f"Against model {found.model}, {share} drifted.", "bold")
         order, new = list(_STYLES), set(found.new)
         states = sorted(found.states.items(), key=lambda s: order.index(s[1].verdict))
         rows = [

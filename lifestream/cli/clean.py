@@ -6,6 +6,7 @@ from typing import Annotated
 
 from lifestream.cli import show
 from lifestream.cli.options import JsonOption, StoreArgument, opened, option
+from lifestream.core.errors import counted
 
 
 def clean(
@@ -27,8 +28,8 @@ def clean(
     if json:
         show.as_json(result.to_dict())
         return
-    show.line(f"Deleted {result.folders:,} folder(s), of {show_size(result.bytes)}.", "bold")
+    show.line(f"Deleted {counted(result.folders, 'folder')}, of {show_size(result.bytes)}.", "bold")
     if result.spared:
         show.line(
-            f"Spared {result.spared:,} uncommitted folder(s). --grace-hours 0 takes them too."
+            f"Spared {counted(result.spared, 'uncommitted folder')}. --grace-hours 0 spares none."
         )

@@ -6,7 +6,7 @@ from typing import Annotated
 
 from lifestream.cli import show
 from lifestream.cli.options import Computing, JsonOption, StoreArgument, grouped, opened, option
-from lifestream.core.errors import listed
+from lifestream.core.errors import counted, listed
 
 
 @grouped
@@ -30,15 +30,15 @@ def forget(
         show.as_json(result.to_dict())
     elif result.rows:
         show.line(
-            f"Forgot {result.rows:,} rows: removed {len(result.removed):,} shard(s), and wrote "
-            f"{len(result.rewritten):,} again without them.",
+            f"Forgot {result.rows:,} rows: removed {counted(len(result.removed), 'shard')}, and "
+            f"wrote {len(result.rewritten):,} again without them.",
             "bold",
         )
     else:
         show.line("Finished the `forget` that was interrupted.", "bold")
     if result.stale_models:
         numbers = ", ".join(map(str, result.stale_models))
-        show.notes([f"Model(s) {numbers} learned from them. `lifestream fit` learns one without."])
+        show.notes([f"Models that learned from them: {numbers}. Run `lifestream fit` again."])
     if result.sources:
         files = listed(result.sources, 3)
         show.notes([f"The rows are still in {files}, and `ingest` can bring them back."])

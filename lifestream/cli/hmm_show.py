@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from lifestream.cli import show
+from lifestream.core.errors import counted
 
 if TYPE_CHECKING:
     from lifestream.hidden.profile import Scores
@@ -21,9 +22,9 @@ _VERDICTS = {
 
 def fitted(model: Fitted) -> None:
     show.line(
-        f"{model.column!r} has {model.n_states} hidden state(s), learned from {model.rows:,} rows "
-        f"({model.rows_counted:,} new) in {model.sequences:,} sequence(s) with {model.gaps:,} "
-        "gap(s).",
+        f"{model.column!r} has {counted(model.n_states, 'hidden state')}, learned from "
+        f"{model.rows:,} rows ({model.rows_counted:,} new) in "
+        f"{counted(model.sequences, 'sequence')} with {counted(model.gaps, 'gap')}.",
         "bold",
     )
     if model.regimes:
@@ -37,8 +38,8 @@ def tagged(result: Tagged) -> None:
         show.line("Every row is already tagged.")
         return
     show.line(
-        f"Tagged {sum(result.rows.values()):,} rows in {len(result.shards):,} shard(s) by the "
-        f"regime of {result.column!r}. The mean probability of a tag is {result.confidence:.3f}.",
+        f"Tagged {sum(result.rows.values()):,} rows in {counted(len(result.shards), 'shard')} by "
+        f"the regime of {result.column!r}. Their mean probability is {result.confidence:.3f}.",
         "bold",
     )
     show.table(["State", "Rows"], list(result.rows.items()))

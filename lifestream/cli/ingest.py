@@ -15,6 +15,7 @@ from lifestream.cli.options import (
     opened,
     option,
 )
+from lifestream.core.errors import counted
 from lifestream_storage.errors import InputError
 
 if TYPE_CHECKING:
@@ -155,5 +156,5 @@ def show_ingested(result: Ingested) -> None:
     dropped = sum(file.dropped for file in taken)
     duplicates = sum(file.outcome == "duplicate" for file in taken)
     remarks = f" Dropped {dropped:,} as not finite." if dropped else ""
-    remarks += f" {duplicates:,} file(s) were already in the store." if duplicates else ""
+    remarks += f" Skipped {counted(duplicates, 'file')} already in the store." if duplicates else ""
     show.line(f"Added {result.rows:,} rows.{remarks}", "bold")

@@ -8,6 +8,7 @@ import typer
 
 from lifestream.cli import show
 from lifestream.cli.options import JsonOption, StoreArgument, opened
+from lifestream.core.errors import counted, listed
 
 
 def status(
@@ -26,18 +27,23 @@ def status(
         show.as_json(found.to_dict())
         return
     show.line(
-        f"{found.location}: {found.rows:,} rows of {found.features:,} features, in "
-        f"{len(found.states):,} states and {len(found.shards):,} shards.",
+        f"{found.location}: {counted(found.rows, 'row')} of "
+        f"{counted(found.features, 'feature')}, in {counted(len(found.states), 'state')} and "
+        f"{counted(len(found.shards), 'shard')}.",
         "bold",
     )
     if roles := {name.replace("_", " "): value for name, value in found.roles.items() if value}:
         parts = (f"{k}: {v if isinstance(v, str) else ', '.join(v)}" for k, v in roles.items())
         show.line("; ".join(parts), "dim")
     if model := found.model:
-        show.line(f"Model {model.number}, fitted {model.fitted}, keeps {model.k:,} features.")
+        show.line(
+            f"Model {model.number}, fitted {model.fitted}, keeps {counted(model.k, 'feature')}."
+        )
         show.notes(f"It learned from {what}. Fit again to be rid of it." for what in model.stale)
     else:
         show.line("No model is current. `lifestream fit` learns one.")
+    if found.hidden_models:
+        show.line(f"Columns with a hidden-state model: {listed(found.hidden_models)}.")
     if shards:
         rows = [
             (

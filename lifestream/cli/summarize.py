@@ -8,6 +8,7 @@ from typing import Annotated
 from lifestream.cli import show
 from lifestream.cli.ingest import Columns, Parsing
 from lifestream.cli.options import Computing, FilesArgument, JsonOption, grouped, option, started
+from lifestream.core.errors import counted
 
 
 @grouped
@@ -36,7 +37,7 @@ def summarize(
         dropped = f" Dropped {result.dropped:,} rows as not finite." if result.dropped else ""
         show.line(
             f"Wrote {output} ({show_size(result.bytes)}): the moments of {result.rows:,} rows of "
-            f"{result.features:,} features, in {len(result.states):,} state(s).{dropped}",
+            f"{result.features:,} features, in {counted(len(result.states), 'state')}.{dropped}",
             "bold",
         )
     show.notes(result.notes)

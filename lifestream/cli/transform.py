@@ -19,6 +19,7 @@ from lifestream.cli.options import (
     opened,
     option,
 )
+from lifestream.core.errors import counted
 
 
 @grouped
@@ -69,7 +70,7 @@ def transform(
         where = result.outputs[0] if len(result.outputs) == 1 else f"{len(result.outputs):,} files"
         dropped = f" Dropped {result.dropped:,} rows as not finite." if result.dropped else ""
         show.line(
-            f"Wrote {result.rows:,} rows of {result.columns:,} feature(s) to {where}, by model "
-            f"{result.model}.{dropped}"
+            f"Wrote {result.rows:,} rows of {counted(result.columns, 'feature')} to {where}, by "
+            f"model {result.model}.{dropped}"
         )
     show.notes(result.notes)

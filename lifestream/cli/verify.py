@@ -9,6 +9,7 @@ import typer
 
 from lifestream.cli import show
 from lifestream.cli.options import Computing, JsonOption, StoreArgument, grouped, opened, option
+from lifestream.core.errors import counted
 
 if TYPE_CHECKING:
     from lifestream.pipeline.verify import Verified
@@ -53,8 +54,9 @@ def _show(result: Verified) -> None:
         show.line(f"  {remedy}")
     verdict = "No damage remains." if result.damage else "All is sound."
     show.line(
-        f"Checked {result.commits:,} commits, {result.shards:,} shards and {result.folders:,} "
-        f"folders, and {result.recomputed:,} moments against their rows."
+        f"Checked {counted(result.commits, 'commit')}, {counted(result.shards, 'shard')} "
+        f"and {counted(result.folders, 'folder')}, "
+        f"and {result.recomputed:,} moments against their rows."
         + (f" {verdict}" if result.ok else ""),
         "bold",
     )

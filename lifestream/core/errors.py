@@ -1,4 +1,4 @@
-"""Errors and warnings of the mathematics."""
+"""Errors and warnings of the mathematics, and the wording that messages share."""
 
 from collections.abc import Iterable
 
@@ -16,3 +16,7 @@ def listed(names: Iterable[str], most: int = 8) -> str:
     quoted = [repr(str(name)) for name in names]
     rest = f" and {len(quoted) - most:,} more" if len(quoted) > most else ""
     return ", ".join(quoted[:most]) + rest
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

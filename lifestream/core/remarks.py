@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from lifestream.core.errors import listed
+from lifestream.core.errors import counted, listed
 from lifestream.core.model import Model
 from lifestream.core.selection import count_independent
 
@@ -23,8 +23,9 @@ def remarks(model: Model, columns: Sequence[str]) -> list[str]:
         )
     if model.pool.ridge.shape[1]:
         found.append(
-            f"The target predicts {model.pool.ridge.shape[1]} direction(s) without noise. They "
-            "are kept, with a small ridge; check that the target has not leaked into the features."
+            f"The target predicts {counted(model.pool.ridge.shape[1], 'direction')} without noise. "
+            "Such directions are kept, with a small ridge; check that the target has not leaked "
+            "into the features."
         )
     if model.confounding > CONFOUNDED:
         found.append(
@@ -63,7 +64,7 @@ def _null_directions(model: Model, columns: Sequence[str]) -> list[str]:
         found.append(f"Dropped as constant: {listed(columns[i] for i in null.constant)}.")
     if null.directions:
         found.append(
-            f"Dropped {null.directions} null direction(s), from duplicate or collinear columns "
-            f"among {listed(columns[i] for i in null.collinear)}."
+            f"Dropped {counted(null.directions, 'null direction')}, from duplicate or collinear "
+            f"columns among {listed(columns[i] for i in null.collinear)}."
         )
     return found

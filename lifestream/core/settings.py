@@ -46,24 +46,24 @@ class Settings:
         if self.method not in ("standardised", "paper"):
             raise DataError(f"The method must be 'standardised' or 'paper', not {self.method!r}.")
 
-    def denoises(self, n_features: int) -> bool:
-        """Denoising leans on the principal axes, so it is done only where they were asked for."""
-        cut = self.rank is not None and self.rank <= n_features
-        return cut and self.conditional and self.shrinkage != 0 and self.method != "paper"
 
-    def state_priors(self, rows: Mapping[str, int]) -> dict[str, float]:
-        """The prior of each of these states. They sum to 1."""
-        weights: Mapping[str, float]
-        if isinstance(self.priors, Mapping):
-            if missing := [name for name in rows if name not in self.priors]:
-                raise DataError(
-                    f"No prior is given for {listed(missing)}. Give one for each state."
-                )
-            weights = {name: self.priors[name] for name in rows}
-        else:
-            weights = rows if self.priors == "rows" else dict.fromkeys(rows, 1)
-        total = sum(weights.values())
-        return {name: weight / total for name, weight in weights.items()}
+def denoises(settings: Settings, n_features: int) -> bool:
+    """Denoising leans on the principal axes, so it is done only where they were asked for."""
+    cut = settings.rank is not None and settings.rank <= n_features
+    return cut and settings.conditional and settings.shrinkage != 0 and settings.method != "paper"
+
+
+def state_priors(settings: Settings, rows: Mapping[str, int]) -> dict[str, float]:
+    """The prior of each of these states. They sum to 1."""
+    weights: Mapping[str, float]
+    if isinstance(settings.priors, Mapping):
+        if missing := [name for name in rows if name not in settings.priors]:
+            raise DataError(f"No prior is given for {listed(missing)}. Give one for each state.")
+        weights = {name: settings.priors[name] for name in rows}
+    else:
+        weights = rows if settings.priors == "rows" else dict.fromkeys(rows, 1)
+    total = sum(weights.values())
+    return {name: weight / total for name, weight in weights.items()}
 
 
 def _is_count(value: object) -> bool:

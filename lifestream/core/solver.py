@@ -15,7 +15,7 @@ from lifestream.core.model import Model
 from lifestream.core.pool import Pool, pool_states
 from lifestream.core.ratio import ratio_block
 from lifestream.core.selection import Noise, count_independent, kurtosis, widest_gap
-from lifestream.core.settings import Settings
+from lifestream.core.settings import Settings, denoises, state_priors
 from lifestream.core.states import States, Summary
 from lifestream.core.subspace import find_subspace
 from lifestream.core.survey import survey
@@ -27,7 +27,7 @@ def solve(states: States, settings: Settings) -> Model:
     if len(rows) < 2:
         found = f"there is only one state, {listed(rows)}" if rows else "there are no rows"
         raise DataError(f"LIFE compares states and needs at least two, but {found}.")
-    priors = settings.state_priors(rows)
+    priors = state_priors(settings, rows)
     overview = survey(states, priors, settings.conditional)
     subspace = find_subspace(overview.total, settings.rank)
     rank = subspace.basis.shape[1]
@@ -54,7 +54,7 @@ def solve(states: States, settings: Settings) -> Model:
     noise = Noise.of(pool, priors, rows, overview.support)
     floor = noise.floor(rank, kappa)
     independent = min(count_independent(eigenvalues, floor), rank)
-    if settings.denoises(len(pool.mean)) and (effects := target_effects(pool)).size:
+    if denoises(settings, len(pool.mean)) and (effects := target_effects(pool)).size:
         dependent, independent = find_dependent(
             states, pool, priors, effects, noise, kappa, eigenvalues, eigenvectors
         )

@@ -31,7 +31,7 @@ def evaluate(
 
     Returns
     -------
-    lifestream.evaluation.Evaluation
+    Evaluation
         Each of its notes is also given as a warning.
 
     Examples

@@ -23,6 +23,7 @@ from lifestream.hidden.predictive import Predictive
 from lifestream.hidden.profile import WINDOW_ROWS, profile
 from lifestream.hidden.running import Running
 from lifestream.hidden.series import Series
+from lifestream.hidden.watch import StreamCheck
 
 
 class NonparametricHMM(BaseEstimator):
@@ -172,7 +173,7 @@ class NonparametricHMM(BaseEstimator):
         window: int = WINDOW_ROWS,
         block: int | None = None,
         level: float = watch.LEVEL,
-    ) -> watch.StreamCheck:
+    ) -> StreamCheck:
         """Judge a new series: its `verdict` is "ok", "anomaly", "drift" or "too_few_rows".
 
         Parameters

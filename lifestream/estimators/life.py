@@ -180,7 +180,7 @@ class LIFE(TransformerMixin, BaseEstimator):
 
         Returns
         -------
-        lifestream.monitor.Check
+        Check
             Its `verdict` is "ok", "absorbed", "drift" or "too_few_rows".
         """
         model = self._model

@@ -12,6 +12,7 @@ from lifestream.core.arrays import Array
 from lifestream.core.model import Model
 from lifestream.core.moments import Moments
 from lifestream.core.sample import Sample
+from lifestream.core.settings import state_priors
 from lifestream.core.states import States, Summary
 from lifestream.core.subspace import find_subspace
 from lifestream.evaluation.guessing import FEWEST_ROWS, guess
@@ -89,7 +90,7 @@ class Fold:
 
 def learn_fold(model: Model, states: States, ks: Sequence[int], reference: Reference) -> Fold:
     """Fit every method, and a predictor on each, from these states alone."""
-    priors = model.settings.state_priors(states.rows)
+    priors = state_priors(model.settings, states.rows)
     pools, means = states.total(partial(_pools, priors))
     total = pools["all"]
     covariance, conditional = total.covariance, model.settings.conditional

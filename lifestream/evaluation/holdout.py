@@ -14,7 +14,7 @@ from lifestream.core.errors import DataError, listed
 from lifestream.core.remarks import CONFOUNDED
 from lifestream.core.sample import Sample
 from lifestream.core.selection import widest_gap
-from lifestream.core.settings import Settings
+from lifestream.core.settings import Settings, state_priors
 from lifestream.core.solver import solve
 from lifestream.core.states import States, Summary
 from lifestream.core.survey import survey
@@ -51,7 +51,7 @@ def evaluate_states(
     count = count_folds(len(names), folds)
     automatic = model.independent or min(widest_gap(model.eigenvalues), rank)
     ks = _grid(rank, {model.k, automatic})
-    priors = settings.state_priors(states.rows)
+    priors = state_priors(settings, states.rows)
     glimpses = states.total(partial(_glimpse, priors), samples=True)
     reference = _reference(glimpses, settings.conditional)
 
@@ -88,7 +88,7 @@ def evaluate_states(
     confounding = model.confounding
     if scored and not settings.conditional:
         some = states.only(labelled)
-        confounding = survey(some, settings.state_priors(some.rows), True).confounding
+        confounding = survey(some, state_priors(settings, some.rows), True).confounding
     draft = Evaluation(
         verdict="undecided",
         recommended_k=None,

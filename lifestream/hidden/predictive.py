@@ -26,27 +26,27 @@ def checked_levels(levels: ArrayLike) -> Floats:
 class Predictive:
     """One density for each row, constant within each cell."""
 
-    cells: CellMap
+    _cells: CellMap
     probabilities: Floats
     """(rows, cells); each row sums to one."""
 
     @property
     def edges(self) -> Floats:
         """(cells + 1,): where the density steps."""
-        return self.cells.edges
+        return self._cells.edges
 
     @property
     def density(self) -> Floats:
         """(rows, cells), per unit of the value."""
-        return self.probabilities / self.cells.widths
+        return self.probabilities / self._cells.widths
 
     @property
     def mean(self) -> Floats:
-        return self.probabilities @ self.cells.midpoints
+        return self.probabilities @ self._cells.midpoints
 
     @property
     def mode(self) -> Floats:
-        return self.cells.midpoints[np.argmax(self.density, axis=1)]
+        return self._cells.midpoints[np.argmax(self.density, axis=1)]
 
     def quantiles(self, levels: ArrayLike) -> Floats:
         """Return (rows, levels): the values below which those shares of each density lie."""
@@ -57,5 +57,5 @@ class Predictive:
         for column, share in enumerate(shares):
             cell = np.count_nonzero(cumulative[:, :-1] < share, axis=1)
             beyond = (cumulative[rows, cell] - share) / self.probabilities[rows, cell]
-            result[:, column] = self.edges[cell + 1] - beyond * self.cells.widths[cell]
+            result[:, column] = self.edges[cell + 1] - beyond * self._cells.widths[cell]
         return result

@@ -8,7 +8,7 @@ from functools import partial
 
 import numpy as np
 
-from lifestream.core.errors import DataError, listed
+from lifestream.core.errors import DataError, counted, listed
 from lifestream.core.model import Model
 from lifestream.core.moments import Moments
 from lifestream.core.states import States, Summary
@@ -91,7 +91,7 @@ class Judge:
         self._validate(moments)
         conditional = can_condition(model, moments)
         if rows < rows_needed(k):
-            why = f"Judging {k} feature(s) takes at least {rows_needed(k)} rows."
+            why = f"Judging {counted(k, 'feature')} takes at least {rows_needed(k)} rows."
             return StateCheck("too_few_rows", rows, why)
 
         baseline = self.calibration.baseline(conditional, self.floor)

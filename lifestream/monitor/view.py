@@ -9,7 +9,7 @@ import numpy as np
 from lifestream.algebra import Embedding
 from lifestream.core.arrays import Array, symmetric
 from lifestream.core.embedding import Embedder
-from lifestream.core.errors import DataError
+from lifestream.core.errors import DataError, counted
 from lifestream.core.model import Model
 from lifestream.core.moments import Moments
 from lifestream.core.sample import Sample
@@ -46,7 +46,7 @@ def can_condition(model: Model, moments: Moments) -> bool:
     learned = 0 if embedder.target_mean is None else len(embedder.target_mean)
     if moments.n_targets != learned:
         had, has = (
-            f"{n} numeric target(s)" if n else "classes" for n in (learned, moments.n_targets)
+            counted(n, "numeric target") if n else "classes" for n in (learned, moments.n_targets)
         )
         raise DataError(f"The model learned from {had}, but these rows have {has}.")
     enough = moments.count >= rows_needed(model.k, count_cells(moments))

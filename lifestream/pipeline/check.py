@@ -27,7 +27,7 @@ MOST_REPEATED = 20
 
 @dataclass(frozen=True, kw_only=True)
 class StoreCheck(Check):
-    """A `lifestream.monitor.Check` of a store.
+    """A `Check` of a store.
 
     `together`, `harmless` and the advice cover all rows checked against this model so far.
 
@@ -43,7 +43,7 @@ class StoreCheck(Check):
         For each state, the number of the check that gave its verdict.
     shards : dict of tuple of int
         For each state, the window that its verdict is about.
-    sensitivity : lifestream.monitor.Sensitivity
+    sensitivity : Sensitivity
         The smallest change that the model detects in a state the size of its learning states.
     """
 

@@ -60,7 +60,7 @@ def evaluate(
 
     Returns
     -------
-    lifestream.evaluation.Evaluation
+    Evaluation
     """
     given = {
         "n_components": n_components,

@@ -26,7 +26,7 @@ def explain(context: Context, directions: int = 10, *, model: int | None = None)
 
     Returns
     -------
-    lifestream.evaluation.Explanation
+    Explanation
     """
 
     def attempt() -> Explanation:

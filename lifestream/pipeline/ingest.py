@@ -11,7 +11,7 @@ from typing import Any, Literal
 
 from xxhash import xxh3_64_hexdigest
 
-from lifestream.core.errors import listed
+from lifestream.core.errors import counted, listed
 from lifestream.core.kernel import Product
 from lifestream.pipeline import schema
 from lifestream.pipeline.admission import Admission, Changed, IngestedFile, skipped
@@ -60,7 +60,7 @@ class Ingested:
         if more := messages[_MESSAGES_SHOWN:]:
             messages[_MESSAGES_SHOWN:] = [f"… and {len(more):,} more."]
         if taken := len(self.files) - len(self.refused):
-            messages.append(f"The other {taken:,} file(s) are in the store.")
+            messages.append(f"The store holds the other {counted(taken, 'file')}.")
         raise InputError("\n".join(messages))
 
     def to_dict(self) -> dict[str, Any]:

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from lifestream.core.errors import DataError, listed
-from lifestream.core.settings import Settings
+from lifestream.core.errors import DataError, counted, listed
+from lifestream.core.settings import Settings, state_priors
 from lifestream.pipeline import standing
 from lifestream.pipeline.standing import Selection
 from lifestream_storage.catalogue import Catalogue
@@ -49,8 +49,8 @@ def choose_rows(catalogue: Catalogue, settings: Settings, choice: Choice) -> Lea
     rows, notes = standing.everything(catalogue), []
     if untagged := sum(not shard["states"] for shard in catalogue["shards"].values()):
         advice = (
-            f"{untagged:,} shard(s) have no states. `lifestream hmm fit STORE --column C` and then "
-            "`lifestream hmm tag STORE` can assign them."
+            f"There are no states in {counted(untagged, 'shard')}. `lifestream hmm fit STORE "
+            "--column C` and then `lifestream hmm tag STORE` can assign them."
         )
         if not rows:
             raise DataError(f"LIFE compares states, but {advice}")
@@ -89,7 +89,7 @@ def choose_rows(catalogue: Catalogue, settings: Settings, choice: Choice) -> Lea
     notes += _unchecked(catalogue, kept)
 
     counts = {state: standing.count_rows(catalogue, state, kept[state]) for state in kept}
-    priors = settings.state_priors(counts)
+    priors = state_priors(settings, counts)
     if choice.half_life is not None:
         settings = replace(settings, priors=_decayed(priors, choice.half_life))
     return Learning(kept, left_out, settings, notes)

@@ -7,6 +7,7 @@ from typing import Any
 
 from lifestream.pipeline import codec, schema, standing
 from lifestream.pipeline.context import Context
+from lifestream.pipeline.hidden import records
 from lifestream.pipeline.models import ModelVersion, versions
 from lifestream_storage.catalogue import Catalogue
 from lifestream_storage.shards import shards_of
@@ -46,6 +47,8 @@ class Status:
     """How new files are read unless the caller says otherwise."""
     model: ModelVersion | None
     """The current one."""
+    hidden_models: tuple[str, ...]
+    """The columns that have a hidden-state model."""
     states: dict[str, StateStatus] = field(repr=False)
     shards: tuple[ShardStatus, ...] = field(repr=False)
 
@@ -83,6 +86,7 @@ def status_at(location: str, catalogue: Catalogue) -> Status:
         features=len(roles.pop("features")),
         roles=roles,
         model=next((version for version in versions(catalogue) if version.current), None),
+        hidden_models=tuple(catalogue[records.MODELS]),
         states=states,
         shards=tuple(
             ShardStatus(

@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 
-from lifestream.core.errors import listed
+from lifestream.core.errors import counted, listed
 from lifestream.core.remarks import CONFOUNDED
 from lifestream.evaluation import Evaluation
 from lifestream.evaluation.results import format_score
 from lifestream.pipeline.models import StoredModel
-from lifestream.report.text import counted, shortened
+from lifestream.report.text import shortened
 
 if TYPE_CHECKING:
     from lifestream.report.contents import Contents

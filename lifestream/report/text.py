@@ -6,6 +6,8 @@ import re
 from functools import cache
 from typing import TYPE_CHECKING
 
+from lifestream.core.errors import counted
+
 if TYPE_CHECKING:
     from jinja2 import Environment
 
@@ -18,10 +20,6 @@ def visible(text: str) -> str:
 def shortened(name: str, most: int = 48) -> str:
     """Cut in the middle, as long names tend to differ at either end."""
     return name if len(name) <= most else f"{name[: most // 2]}…{name[-(most - 1) // 2 :]}"
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 @cache

@@ -14,7 +14,7 @@ from functools import partial
 from itertools import islice
 from typing import Any
 
-from lifestream.core.errors import listed
+from lifestream.core.errors import counted, listed
 from lifestream.pipeline.hidden.records import CHECKS as HIDDEN_CHECKS
 from lifestream.pipeline.history import load_findings
 from lifestream.service.config import Config
@@ -38,7 +38,7 @@ def rejected(catalogue: Catalogue, config: Config, reasons: Mapping[str, str]) -
     if not reasons:
         return {}
     first = next(iter(reasons.values()))
-    summary = f"{len(reasons):,} file(s) were refused. {first}"
+    summary = f"Refused {counted(len(reasons), 'file')}. {first}"
     details = {"n_files": len(reasons), "files": dict(islice(reasons.items(), MOST_DETAILED))}
     return _raised(catalogue, config, "rejected", summary, details)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from lifestream.core.errors import listed
+from lifestream.core.errors import counted, listed
 from lifestream.pipeline.admission import IngestedFile
 from lifestream.pipeline.check import StoreCheck
 from lifestream.pipeline.models import StoredModel
@@ -67,11 +67,13 @@ class Pass:
         return 1 if self.problems else 2 if kinds else 0
 
     def headline(self) -> str:
-        waiting = f" {self.settling:,} file(s) are still settling." if self.settling else ""
+        waiting = (
+            f" Waiting for {counted(self.settling, 'file')} to settle." if self.settling else ""
+        )
         if self.idle:
             return f"Nothing new.{waiting}"
         rows = sum(file.rows for file in self.files)
-        return f"Added {rows:,} rows, and raised {len(self.findings):,} finding(s).{waiting}"
+        return f"Added {rows:,} rows, and raised {counted(len(self.findings), 'finding')}.{waiting}"
 
     def to_dict(self) -> dict[str, Any]:
         return {

@@ -227,7 +227,7 @@ def test_the_command_says_what_went_and_what_remains(cli, store, tmp_path):
     store.fit(1)
     ran = cli("forget", store.location, "--state", "c")
     assert "Forgot 90 rows" in ran.out
-    assert "Model(s) 1 learned" in ran.err
+    assert "Models that learned from them: 1." in ran.err
     assert "only_c.parquet" in ran.err
     assert cli("forget", store.location, "--shard", 3, "--json").json["removed"] == [3]
     with pytest.raises(InputError, match="no store"):

@@ -89,6 +89,11 @@ def test_tags_are_those_of_the_whole_series_and_no_row_is_rewritten(
     assert {name: state["rows"] for name, state in states.items()} == found["rows"]
 
 
+def test_status_names_the_columns_that_have_a_model(cli, store):
+    assert Store(store).status().hidden_models == ("x",)
+    assert "hidden-state model: 'x'" in cli("status", store).out
+
+
 def test_only_new_shards_are_tagged_and_their_past_informs_them(cli, store):
     assert tag_arrivals(context_of(store)) is None
     assert "Tagged 6,000 rows" in cli("hmm", "tag", store).out

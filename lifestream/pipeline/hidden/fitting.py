@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from lifestream.core.errors import counted
 from lifestream.hidden import fitting
 from lifestream.hidden.explicit import ExplicitModel, stationary
 from lifestream.hidden.polish import Expectations, stream_expectations
@@ -131,7 +132,7 @@ def describe_regimes(model: ExplicitModel) -> tuple[Regime, ...]:
 def _notes(found: Survey) -> list[str]:
     notes, tally = order_notes(found.statistic, found.timeline), found.statistic.tally
     if summaries := len(found.catalogue["shards"]) - len(found.timeline.shards):
-        notes.append(f"Left out {summaries:,} shard(s) that hold summaries and no rows.")
+        notes.append(f"Left out {counted(summaries, 'shard')} with summaries and no rows.")
     if tally.outside > MOST_OUTSIDE * tally.rows:
         notes.append(
             f"{tally.outside / tally.rows:.1%} of the values lie outside the range of the first "

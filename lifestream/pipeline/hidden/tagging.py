@@ -10,6 +10,7 @@ from typing import IO, cast
 
 import numpy as np
 
+from lifestream.core.errors import counted
 from lifestream.hidden.explicit import ExplicitModel, require_states
 from lifestream.hidden.watch import range_cautions
 from lifestream.pipeline import derived
@@ -51,7 +52,7 @@ def tag(context: Context, column: str | None, overwrite: bool) -> Tagged:
         ]
         result = _tag(context, catalogue, current, due)
         if spared:
-            note = f"{len(spared):,} shard(s) keep their own states. --overwrite tags them too."
+            note = f"{counted(len(spared), 'shard')} kept their own states. See --overwrite."
             return replace(result, notes=(*result.notes, note))
         return result
 
