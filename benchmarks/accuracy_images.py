@@ -34,6 +34,7 @@ def read_tasks(folder: Path) -> tuple[dict[str, Maker], dict[str, Maker]]:
     """The two published tasks, and variations on them."""
     with np.load(folder / "mnist.npz") as mnist:
         full, digit = mnist["x_train"], mnist["y_train"]
+        spare, spare_digit = mnist["x_test"][:, ::2, ::2], mnist["y_test"]
     with np.load(folder / "cifar_automobile_truck.npz") as cifar:
         vehicles, vehicle = (
             np.concatenate([cifar[f"{a}_train"], cifar[f"{a}_test"]]) for a in "xy"
@@ -53,6 +54,9 @@ def read_tasks(folder: Path) -> tuple[dict[str, Maker], dict[str, Maker]]:
         "MNIST-CIFAR": joined(vehicles, full, (0, 1)),
     }
     return published, {
+        "Coloured: tested on MNIST's own test images": coloured(
+            np.concatenate([half[:50_000], spare]), np.append(high[:50_000], spare_digit >= 5)
+        ),
         "Coloured: rates 0.75, 0.95": coloured(half, high, agreement=(0.75, 0.95)),
         "Coloured: rates 0.55, 0.95, noise 0.05": coloured(
             half, high, agreement=(0.55, 0.95), label_noise=0.05
