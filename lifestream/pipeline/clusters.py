@@ -28,6 +28,8 @@ if TYPE_CHECKING:
     from distributed import Client, Security
 
 _CONNECT_SECONDS = 10
+_OUTAGE_SECONDS = 120
+"""For later connections. A call may need a new one just as the network falters."""
 _QUEUE_SECONDS = 3600
 
 
@@ -195,13 +197,15 @@ def _reach(address: str, security: Security | None) -> Client:
     if encrypted:
         _require_tls(address, security)
     try:
-        return Client(address, security=security, set_as_default=False, timeout=_CONNECT_SECONDS)
+        client = Client(address, security=security, set_as_default=False, timeout=_CONNECT_SECONDS)
     except OSError as error:
         advice = "trusts this certificate" if encrypted else "does not require tls://"
         raise StoreError(
             f"Cannot reach a Dask scheduler at {address} ({error.__cause__ or error}). Check "
             f"that it is running, and that it {advice}."
         ) from None
+    client.rpc.timeout = _OUTAGE_SECONDS
+    return client
 
 
 def _require_tls(address: str, security: Security) -> None:
