@@ -5,6 +5,7 @@ python -m benchmarks.speed [--scratch DIR] [--only WORK ...] [--quick]
 
 import argparse
 import itertools
+import os
 import shutil
 import tempfile
 import warnings
@@ -59,7 +60,7 @@ class Bench:
         edges = np.searchsorted(tags, np.arange(tags[-1] + 2))
         graphs = [da.cov(rows[a:b], rowvar=False) for a, b in itertools.pairwise(edges)]
         with threadpool_limits(1):
-            single = best(lambda: dask.compute(*graphs), min(self.repeats, 2))
+            single = best(lambda: dask.compute(*graphs), 2 if rows.shape[1] == 512 else 1)
         return min(single, best(lambda: dask.compute(*graphs), 1))
 
 
@@ -113,6 +114,16 @@ def parquet(bench):
         least += bench.bare(in_memory(rows, width, 4)[0])
         work = f"Parquet to a model, {rows:,} × {width:,}"
         within(work, seconds, "reading + bare product", least, "≤ 2" if width == 512 else "")
+        if width == bench.width:
+            least += best(lambda file=file: write_plainly(file), bench.repeats)
+            within("", seconds, "those + a synced copy of the file", least, "")
+
+
+def write_plainly(file):
+    copy = shutil.copyfile(file, file.with_suffix(".copy"))
+    with copy.open("rb") as written:
+        os.fsync(written.fileno())
+    copy.unlink()
 
 
 def interleaved(bench):

@@ -85,15 +85,25 @@ class Summariser:
         """The next rows are from another shard, after `seen` rows of each state in it."""
         self._seen = dict(seen)
 
-    def add(self, X: Rows, states: Coded, target: Target = None) -> None:
-        """Add rows. The caller may overwrite `X` afterwards."""
+    def add(
+        self, X: Rows, states: Coded, target: Target = None, lane: int = 0, lanes: int = 1
+    ) -> None:
+        """Add rows. The caller may overwrite `X` afterwards.
+
+        The rows, in order of state, are cut into `lanes` equal parts, and only one is added. So
+        summarisers that work side by side have few states in common.
+        """
         targets: Any = np.empty((len(X), 0)) if target is None else target
         if isinstance(target, Coded):
             known = [self._classes.setdefault(name, len(self._classes)) for name in target.names]
             targets = np.array(known)[target.codes]
-        for name, rows in _rows_by_state(states):
-            if self._only is not None and name not in self._only:
+        begin, end = (len(X) * edge // lanes for edge in (lane, lane + 1))
+        for name, own in _rows_by_state(states):
+            skipped, rows = max(begin, 0), own[max(begin, 0) : max(end, 0)]
+            begin, end = begin - len(own), end - len(own)
+            if not len(rows) or (self._only is not None and name not in self._only):
                 continue
+            self._seen[name] = self._seen.get(name, 0) + skipped
             if name not in self._running:
                 self._running[name] = _Running(self._scratch, self._classes, self._sampled)
             running = self._running[name]
@@ -102,7 +112,7 @@ class Summariser:
                 picked = rows[start : start + BLOCK_ROWS]
                 first, last = picked[0], picked[-1]
                 where = slice(first, last + 1) if last - first + 1 == len(picked) else picked
-                block, seen = X[where], self._seen.get(name, 0)
+                block, seen = X[where], self._seen[name]
                 keys = row_keys(block[:, 0], seen)
                 self._seen[name] = seen + len(block)
                 if self._prefilter is not None:

@@ -12,18 +12,22 @@ from lifestream.core.pool import Pool
 from lifestream.core.states import Summary
 
 FLOOR_MARGIN = 1.5
-_KURTOSIS_ROWS = 1024
+_KURTOSIS_ROWS = 256, 1024
+"""The least and the most of one state."""
+_KURTOSIS_TOTAL = 32 * 1024
 
 
-def kurtosis(pool: Pool, summary: Summary, whitener: Array) -> float:
+def kurtosis(pool: Pool, summary: Summary, whitener: Array, prior: float) -> float:
     """Mardia's kurtosis of a state over its Gaussian value; 1 where there is no sample.
 
-    `whitener` whitens its `H′ₗ`. Heavy tails make covariances noisier by about this factor.
+    `whitener` whitens its `H′ₗ`. Heavy tails make covariances noisier by about this factor. Only
+    the mean over states is used, so a state with a small `prior` gives fewer rows.
     """
     sample, moments = summary.sample, summary.moments
     if sample is None or len(sample) < 8:
         return 1.0
-    sample, m = sample[:_KURTOSIS_ROWS], moments.n_features
+    rows = int(np.clip(prior * _KURTOSIS_TOTAL, *_KURTOSIS_ROWS))
+    sample, m = sample[:rows], moments.n_features
     if pool.embedder.classes and sample.labels is not None:
         cell = {name: i for i, name in enumerate(moments.classes)}
         residuals = sample.features - moments.means[[cell[name] for name in sample.labels]]
@@ -33,7 +37,7 @@ def kurtosis(pool: Pool, summary: Summary, whitener: Array) -> float:
             covariance = moments.covariance
             slope = np.linalg.lstsq(covariance[m:, m:], covariance[m:, :m])[0]
             residuals -= (sample.targets - moments.mean[m:]) @ slope
-    distances = np.sum((residuals @ pool.whitener.T @ whitener.T) ** 2, axis=1)
+    distances = np.sum(np.linalg.multi_dot([residuals, pool.whitener.T, whitener.T]) ** 2, axis=1)
     if not distances.any():
         return 1.0
     return float(np.mean(distances**2) / np.mean(distances) ** 2 / (1 + 2 / pool.rank))

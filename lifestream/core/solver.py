@@ -93,7 +93,7 @@ def _term(
     # A variance this far below the pool's is rounding error, even where it is the only one.
     if 1 / np.square(whitener).sum(axis=0).max() < pool.rank * summary.moments.product_eps * 1e-2:
         return 0.0, 0.0, [name]
-    return p * block, p * kurtosis(pool, summary, whitener), []
+    return p * block, p * kurtosis(pool, summary, whitener, p), []
 
 
 def _literal_spectrum(

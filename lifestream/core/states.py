@@ -9,8 +9,12 @@ from typing import Any, Protocol, TypeVar
 
 from lifestream.core.moments import Moments
 from lifestream.core.sample import Sample
+from lifestream.core.threads import in_lanes
 
 T = TypeVar("T")
+
+_THREADED_WIDTH = 128
+"""Narrower terms spend their time holding the GIL."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,13 +62,22 @@ def add(a: Any, b: Any) -> Any:
 @dataclass(frozen=True)
 class StatesInMemory:
     summaries: Mapping[str, Summary]
+    threaded: bool = False
+    """Whether several states may be visited at once, which takes more memory."""
 
     @property
     def rows(self) -> dict[str, int]:
         return {name: round(self.summaries[name].moments.count) for name in sorted(self.summaries)}
 
     def total(self, term: Callable[[str, Summary], T], *, samples: bool = False) -> T:
-        return reduce(add, (term(name, self.summaries[name]) for name in sorted(self.summaries)))
+        names = sorted(self.summaries)
+
+        def part(lane: int, lanes: int) -> T:
+            own = names[len(names) * lane // lanes : len(names) * (lane + 1) // lanes]
+            return reduce(add, (term(name, self.summaries[name]) for name in own))
+
+        pays = self.threaded and self.summaries[names[0]].moments.n_features >= _THREADED_WIDTH
+        return reduce(add, in_lanes(part, len(names) if pays else 1))
 
     def only(self, names: Iterable[str]) -> StatesInMemory:
-        return StatesInMemory({name: self.summaries[name] for name in names})
+        return StatesInMemory({name: self.summaries[name] for name in names}, self.threaded)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,10 @@ from lifestream.core.kernel import Coded, Product, Summariser, Target
 from lifestream.core.model import Projection
 from lifestream.core.precision import Precision, choose_product
 from lifestream.core.states import Summary, add
+from lifestream.core.threads import in_lanes
+
+_LEAST_LANE = 2**21
+"""The number of values that is worth a thread."""
 
 
 def is_lazy(X: Any) -> bool:
@@ -45,7 +49,8 @@ def summarise_any(
     """Each state's summary, from a NumPy array or a Dask array of whole rows."""
     product = choose_product(precision, X.dtype, X.shape, partial(_pilot, X))
     if not is_lazy(X):
-        return _summarise_block(X, states, target, product, 0, {})
+        whole = partial(_summarise_block, X, states, target, product, 0, {})
+        return reduce(add, in_lanes(whole, X.size // _LEAST_LANE))
 
     from dask.base import compute
     from dask.delayed import delayed
@@ -104,11 +109,18 @@ def _cut(column: Any, rows: slice) -> Any:
 
 
 def _summarise_block(
-    X: Rows, states: Coded, target: Target, product: Product, start: int, seen: dict[str, int]
+    X: Rows,
+    states: Coded,
+    target: Target,
+    product: Product,
+    start: int,
+    seen: dict[str, int],
+    lane: int = 0,
+    lanes: int = 1,
 ) -> dict[str, Summary]:
     summariser = Summariser(product)
     summariser.start_shard(seen)
-    summariser.add(X, states, target)
+    summariser.add(X, states, target, lane, lanes)
     try:
         return dict(summariser.finish())
     except DataError:

@@ -123,7 +123,7 @@ class LIFE(TransformerMixin, BaseEstimator):
         summaries, target_type = self._summarise(X, y, states, None, reset=True)
         if sum(summary.moments.count for summary in summaries.values()) == 1:
             raise DataError("LIFE compares states and needs at least two, but X has only 1 sample.")
-        self._solved: Model | None = solve(StatesInMemory(summaries), settings)
+        self._solved: Model | None = solve(StatesInMemory(summaries, threaded=True), settings)
         self._summaries: dict[str, Summary] = summaries
         self._target_type = target_type
         for note in self.notes_:
@@ -208,7 +208,7 @@ class LIFE(TransformerMixin, BaseEstimator):
     def explain(self, directions: int = 10) -> Explanation:
         """Which states and input columns are behind each of the most dependent `directions`."""
         model, columns = self._model, _check_feature_names_in(self, None)
-        return explain_model(model, StatesInMemory(self._summaries), columns, directions)
+        return explain_model(model, self._states, columns, directions)
 
     def get_feature_names_out(self, input_features: Any = None) -> Any:
         """`life0`, `life1`…, or the input's names if `output="columns"`."""
@@ -260,17 +260,21 @@ class LIFE(TransformerMixin, BaseEstimator):
         return tags
 
     @property
+    def _states(self) -> StatesInMemory:
+        return StatesInMemory(self._summaries, threaded=True)
+
+    @property
     def _model(self) -> Model:
         check_is_fitted(self)
         if self._solved is None:
-            self._solved = solve(StatesInMemory(self._summaries), self._settings())
+            self._solved = solve(self._states, self._settings())
         return self._solved
 
     @property
     def _calibration(self) -> Calibration:
         model = self._model
         if not hasattr(self, "_calibrated") or self._calibrated[0] is not model:
-            calibration = calibrate(model, StatesInMemory(self._summaries))
+            calibration = calibrate(model, self._states)
             self._calibrated: tuple[Model, Calibration] = model, calibration
         return self._calibrated[1]
 

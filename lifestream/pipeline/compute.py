@@ -6,10 +6,11 @@ import threading
 import uuid
 from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor
-from functools import cache, cached_property, partial
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from lifestream.core.states import add
+from lifestream.core.threads import blas
 from lifestream.pipeline.budget import Budget, parse_size
 from lifestream.pipeline.progress import Advance, Progress, no_progress, ticking
 from lifestream_storage.errors import InputError
@@ -154,7 +155,7 @@ class Compute:
             graph[key] = (partial(watched, graph[key][0], size), *graph[key][1:])
         threads = min(slots, len(sizes))
         with (
-            _blas().limit(limits=max(self.budget.threads // threads, 1), user_api="blas"),
+            blas().limit(limits=max(self.budget.threads // threads, 1)),
             ThreadPoolExecutor(threads) as pool,
         ):
             try:
@@ -174,13 +175,6 @@ def _apply(item: Item, task: Callable[[Item], T]) -> T:
 def _name(task: Any) -> str:
     """For Dask's dashboard."""
     return getattr(getattr(task, "func", task), "__name__", "task").strip("_")
-
-
-@cache
-def _blas() -> Any:
-    from threadpoolctl import ThreadpoolController
-
-    return ThreadpoolController()
 
 
 def _machine_memory() -> int:

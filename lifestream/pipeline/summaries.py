@@ -36,7 +36,9 @@ def stage_moments(
     repository: Repository, reading: Reading, product: Product, budget: Budget, source: object
 ) -> Staged:
     """Read the input once for as many states as fit in memory, and again until all are done."""
-    table = replace(reading, block_bytes=_BLOCK_BYTES).open(source)
+    # A budget that is set goes to the states. Otherwise larger blocks read wide tables faster.
+    block_bytes = _BLOCK_BYTES if budget.given else reading.block_bytes
+    table = replace(reading, block_bytes=block_bytes).open(source)
     name, width = (
         source if isinstance(source, str) else "The input",
         len(table.roles.features or ()),

@@ -14,7 +14,7 @@ from lifestream_storage.errors import InputError
 from lifestream_storage.reading.messages import quote
 from lifestream_storage.reading.source import Block, Field, Kind
 
-_TILE = 64
+_TILE = 256
 
 
 def plain(values: pa.Array) -> pa.Array:

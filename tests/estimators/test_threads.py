@@ -1,0 +1,49 @@
+"""A fit in several threads equals one in a single thread."""
+
+from functools import reduce
+
+import numpy as np
+import pytest
+from threadpoolctl import threadpool_limits
+
+from lifestream import LIFE, DataError
+from lifestream.core.kernel import Coded, Summariser, summarise
+from lifestream.core.states import add
+from lifestream.core.threads import blas, in_lanes
+
+
+@pytest.mark.parametrize("lanes", [2, 3, 7, 40])
+@pytest.mark.parametrize("interleaved", [False, True])
+def test_lanes_add_up_to_the_whole_and_share_few_states(lanes, interleaved):
+    rng = np.random.default_rng(lanes)
+    X, codes = rng.normal(size=(9000, 3)), rng.choice(4, 9000, p=[0.7, 0.2, 0.099, 0.001])
+    states = Coded(codes if interleaved else np.sort(codes), "abcd")
+    parts = []
+    for lane in range(lanes):
+        summariser = Summariser("float64")
+        summariser.add(X, states, None, lane, lanes)
+        parts.append(dict(summariser.finish()))
+    assert sum(map(len, parts)) < 4 + lanes
+    joined, whole = reduce(add, parts), summarise(X, states)
+    for code, name in enumerate("abcd"):
+        expected = np.cov(X[states.codes == code].T, bias=True)
+        np.testing.assert_allclose(joined[name].moments.covariance, expected, atol=1e-12)
+        np.testing.assert_array_equal(joined[name].sample.features, whole[name].sample.features)
+
+
+def test_the_fit_does_not_depend_on_the_threads_and_leaves_their_limit_alone():
+    rng = np.random.default_rng(0)
+    X, states = rng.normal(size=(40_000, 128)), rng.integers(3, size=40_000)
+    X[:, 0] += states
+    fits = []
+    for threads in (1, 2):
+        with threadpool_limits(threads):
+            assert in_lanes(lambda lane, lanes: lane, 5) == list(range(threads))
+            fits.append(LIFE().fit(X, states=states))
+            assert {library["num_threads"] for library in blas().info()} == {threads}
+    np.testing.assert_allclose(fits[0].eigenvalues_, fits[1].eigenvalues_, rtol=1e-10)
+    assert fits[0].noise_floor_ == pytest.approx(fits[1].noise_floor_, rel=1e-10)
+
+    X[39_000, 5] = np.nan
+    with threadpool_limits(2), pytest.raises(DataError, match="row 39000, column 5"):
+        LIFE().fit(X, states=states)
