@@ -22,10 +22,11 @@ COMMANDS_HEAD = """# Commands
 | 0 | Done |
 | 1 | A failure of the disk, network or cluster, or a damaged store |
 | 2 | Bad input or usage |
-| 3 | A drift |
+| 3 | A drift, an anomaly or a silent inbox |
 
 Results go to standard output, and progress, notes and errors to standard error. With `--json` the
-result is one object, the `to_dict()` of what the [Python method](api.md) of the same name returns.
+result is one object. Where a [Python method](api.md) of the same name returns something with a
+`to_dict()`, it is that; `history` gives its Dataset as a list of `findings`.
 """
 
 API_HEAD = """# Python API
@@ -139,11 +140,16 @@ def records(thing):
                         yield scope[word]
 
 
+def home(kind):
+    exported = any(kind.__name__ in import_module(module).__all__ for module in MODULES)
+    return anchor(kind.__name__) if exported else "results"
+
+
 def describe(name, thing, returned):
     if inspect.isfunction(thing):
         kinds = list(records(thing))
         returned += kinds
-        links = ", ".join(f"[{kind.__name__}](#results)" for kind in kinds)
+        links = ", ".join(f"[{kind.__name__}](#{home(kind)})" for kind in kinds)
         yield f"**{call(name, thing)}**{links and ' → ' + links}\n"
         yield prose(thing)
         return

@@ -90,7 +90,8 @@ def evaluate(
         if found.recommended_k:
             show.line(f"\nTo use it: {_fit_command(store, found, arguments)}")
         elif found.verdict == "keep_everything":
-            show.line(f"\nTo monitor all directions: {_fit_command(store, found, arguments)}")
+            show.line(f"\nTo keep all directions: {_fit_command(store, found, arguments)}")
+            show.line("To monitor only those in which states usually agree, leave out -k.")
     show.notes(found.notes)
 
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 import typer
 
 from lifestream.cli import hmm_show, show
-from lifestream.cli.options import Computing, JsonOption, StoreArgument, grouped, opened, option
+from lifestream.cli.options import JsonOption, Resources, StoreArgument, grouped, opened, option
 
 if TYPE_CHECKING:
     from lifestream.pipeline.hidden.face import HiddenStates
@@ -74,7 +74,7 @@ class Learning:
 
 
 @contextmanager
-def _steps(store: str, computing: Computing) -> Iterator[HiddenStates]:
+def _steps(store: str, computing: Resources) -> Iterator[HiddenStates]:
     from lifestream.pipeline.hidden.face import HiddenStates
 
     with opened(store, computing) as context:
@@ -96,7 +96,7 @@ def fit(
     column: Column = None,
     *,
     learning: Learning,
-    computing: Computing,
+    computing: Resources,
     json: JsonOption = False,
 ) -> None:
     """Learn the regimes of one column. Only rows that are new since the last fit are counted.
@@ -113,7 +113,7 @@ def fit(
 @grouped
 def tag(
     store: StoreArgument,
-    computing: Computing,
+    computing: Resources,
     column: Column = None,
     overwrite: Annotated[
         bool, option(None, "Also replace the states given at ingest.", None, "--overwrite")
@@ -129,7 +129,7 @@ def tag(
 @grouped
 def forecast(
     store: StoreArgument,
-    computing: Computing,
+    computing: Resources,
     files: Sources = None,
     column: Column = None,
     steps: Annotated[int, option("N", "How many rows ahead.", None)] = 1,
@@ -155,7 +155,7 @@ def forecast(
 @grouped
 def score(
     store: StoreArgument,
-    computing: Computing,
+    computing: Resources,
     files: Sources = None,
     column: Column = None,
     output: Annotated[
@@ -184,7 +184,7 @@ def score(
 @grouped
 def check(
     store: StoreArgument,
-    computing: Computing,
+    computing: Resources,
     files: Sources = None,
     column: Column = None,
     level: Annotated[float, option("P", "Each test's chance of a false alarm.", None)] = 0.01,

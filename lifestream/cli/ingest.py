@@ -135,6 +135,9 @@ def ingest(
     else:
         show_ingested(result)
     show.notes(note for file in result.files for note in file.notes)
+    outcomes = {file.outcome for file in result.files}
+    if storing.replace and "added" in outcomes and "replaced" not in outcomes:
+        show.notes(["Nothing was replaced: --replace goes by path. `forget` removes other rows."])
     result.raise_refusals()
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, fields, is_dataclass
 from functools import wraps
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal, get_type_hints
 
 import typer
 
@@ -42,7 +42,7 @@ def grouped(command: Callable[..., None]) -> Callable[..., None]:
     flat: list[inspect.Parameter] = []
     for name, parameter in inspect.signature(command, eval_str=True).parameters.items():
         if isinstance(kind := parameter.annotation, type) and is_dataclass(kind):
-            groups[name], hints = kind, inspect.get_annotations(kind, eval_str=True)
+            groups[name], hints = kind, get_type_hints(kind, include_extras=True)
             flat += [
                 inspect.Parameter(
                     f.name, parameter.KEYWORD_ONLY, default=f.default, annotation=hints[f.name]
@@ -67,7 +67,7 @@ _COMPUTING = "Computing"
 
 
 @dataclass(frozen=True)
-class Computing:
+class Resources:
     scheduler: Annotated[
         str | None,
         option(
@@ -82,23 +82,29 @@ class Computing:
     memory: Annotated[
         str | None, option("SIZE", "The most that one process may use, such as 2GB.", _COMPUTING)
     ] = None
+
+
+@dataclass(frozen=True)
+class Computing(Resources):
+    """For commands that may form moments."""
+
     precision: Annotated[
         Literal["auto", "float32", "float64"],
-        option(None, "Of the products. auto takes float32 only where it is safe.", _COMPUTING),
+        option(None, "Of the products. auto takes float32 only where it is safe.", "Precision"),
     ] = "auto"
 
 
 @contextmanager
-def opened(store: str, computing: Computing | None = None) -> Iterator[Context]:
+def opened(store: str, computing: Resources | None = None) -> Iterator[Context]:
     from lifestream.pipeline.context import Context
     from lifestream_storage.repository import Repository
 
     how, repository = computing or Computing(), Repository(store)
     with started(how) as compute:
-        yield Context(repository, compute, how.precision)
+        yield Context(repository, compute, how.precision if isinstance(how, Computing) else "auto")
 
 
-def started(how: Computing) -> closing[Compute]:
+def started(how: Resources) -> closing[Compute]:
     from lifestream.pipeline.compute import Compute
 
     return closing(Compute(how.scheduler, how.workers, how.memory, show.progress))

@@ -10,10 +10,10 @@ import typer
 from lifestream.cli import show
 from lifestream.cli.ingest import Parsing
 from lifestream.cli.options import (
-    Computing,
     FilesArgument,
     JsonOption,
     ModelOption,
+    Resources,
     StoreArgument,
     grouped,
     opened,
@@ -37,7 +37,7 @@ def transform(
         ),
     ],
     parsing: Parsing,
-    computing: Computing,
+    computing: Resources,
     keep: Annotated[
         list[str] | None, option("COLUMN", "Pass this column through. Can be repeated.", None)
     ] = None,

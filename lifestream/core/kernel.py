@@ -14,6 +14,7 @@ from lifestream.core.errors import DataError
 from lifestream.core.moments import Moments
 from lifestream.core.sample import Sample, capacity, row_keys
 from lifestream.core.states import Summary
+from lifestream.core.threads import stop_if_abandoned
 
 Product = Literal["float32", "float64"]
 
@@ -109,6 +110,7 @@ class Summariser:
             running = self._running[name]
             running.input_eps = max(running.input_eps, input_eps(X.dtype))
             for start in range(0, len(rows), BLOCK_ROWS):
+                stop_if_abandoned()
                 picked = rows[start : start + BLOCK_ROWS]
                 first, last = picked[0], picked[-1]
                 where = slice(first, last + 1) if last - first + 1 == len(picked) else picked

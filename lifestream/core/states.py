@@ -9,7 +9,7 @@ from typing import Any, Protocol, TypeVar
 
 from lifestream.core.moments import Moments
 from lifestream.core.sample import Sample
-from lifestream.core.threads import in_lanes
+from lifestream.core.threads import in_lanes, stop_if_abandoned
 
 T = TypeVar("T")
 
@@ -72,12 +72,17 @@ class StatesInMemory:
     def total(self, term: Callable[[str, Summary], T], *, samples: bool = False) -> T:
         names = sorted(self.summaries)
 
+        def visit(name: str) -> T:
+            stop_if_abandoned()
+            return term(name, self.summaries[name])
+
         def part(lane: int, lanes: int) -> T:
             own = names[len(names) * lane // lanes : len(names) * (lane + 1) // lanes]
-            return reduce(add, (term(name, self.summaries[name]) for name in own))
+            return reduce(add, map(visit, own))
 
-        pays = self.threaded and self.summaries[names[0]].moments.n_features >= _THREADED_WIDTH
-        return reduce(add, in_lanes(part, len(names) if pays else 1))
+        features = self.summaries[names[0]].moments.n_features
+        pays = self.threaded and features >= _THREADED_WIDTH
+        return reduce(add, in_lanes(part, len(names) if pays else 1, features))
 
     def only(self, names: Iterable[str]) -> StatesInMemory:
         return StatesInMemory({name: self.summaries[name] for name in names}, self.threaded)

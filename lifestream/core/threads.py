@@ -3,35 +3,64 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterator
+from concurrent.futures import CancelledError, ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import cache
+from math import ceil
 from typing import Any, TypeVar
 
 T = TypeVar("T")
 
-MOST_LANES = 8
-"""Each holds buffers of its own. Further cores go to the BLAS within each."""
+_MOST_LANES = 8
+_MOST_BYTES = 2 * 10**9
+_MATRICES_PER_LANE = 11
 
 _limiting = threading.Lock()
+_lane = threading.local()
 
 
 @cache
 def blas() -> Any:
+    """NumPy's, which forms the products. SciPy's is included only if it is loaded by then."""
     from threadpoolctl import ThreadpoolController
 
     return ThreadpoolController().select(user_api="blas")
 
 
-def in_lanes(task: Callable[[int, int], T], most: int) -> list[T]:
-    """`task(lane, lanes)` for each of up to `most` lanes, within the BLAS's limit on threads."""
-    # The limit belongs to the whole process, so only one caller at a time may change it.
-    if most < 2 or not _limiting.acquire(blocking=False):
-        return [task(0, 1)]
+@contextmanager
+def blas_limited(threads: int) -> Iterator[None]:
+    """The limit is the whole process's, so one that another caller has set is left to stand."""
+    if not _limiting.acquire(blocking=False):
+        yield
+        return
     try:
-        cores = min((library["num_threads"] for library in blas().info()), default=1)
-        lanes = min(most, cores, MOST_LANES)
-        with blas().limit(limits=cores // lanes), ThreadPoolExecutor(lanes) as pool:
-            return list(pool.map(task, range(lanes), [lanes] * lanes))
+        with blas().limit(limits=threads):
+            yield
     finally:
         _limiting.release()
+
+
+def in_lanes(task: Callable[[int, int], T], most: int, features: int) -> list[T]:
+    """`task(lane, lanes)` for each of up to `most` lanes, within the BLAS's limit on threads.
+
+    Each lane holds a few features² matrices, so wide rows get fewer lanes with more cores each.
+    """
+    most = min(most, _MOST_LANES, _MOST_BYTES // (_MATRICES_PER_LANE * 8 * features**2))
+    if most < 2:
+        return [task(0, 1)]
+    cores = min((library["num_threads"] for library in blas().info()), default=1)
+    each = ceil(cores / most)
+    lanes, stopped = cores // each, threading.Event()
+    pool = ThreadPoolExecutor(lanes, initializer=setattr, initargs=(_lane, "stopped", stopped))
+    with blas_limited(each), pool:
+        try:
+            return list(pool.map(task, range(lanes), [lanes] * lanes))
+        finally:
+            stopped.set()
+
+
+def stop_if_abandoned() -> None:
+    """Called between steps of a lane, so that Ctrl-C need not wait for its end."""
+    if hasattr(_lane, "stopped") and _lane.stopped.is_set():
+        raise CancelledError

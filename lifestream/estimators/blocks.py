@@ -50,7 +50,7 @@ def summarise_any(
     product = choose_product(precision, X.dtype, X.shape, partial(_pilot, X))
     if not is_lazy(X):
         whole = partial(_summarise_block, X, states, target, product, 0, {})
-        return reduce(add, in_lanes(whole, X.size // _LEAST_LANE))
+        return reduce(add, in_lanes(whole, X.size // _LEAST_LANE, X.shape[1]))
 
     from dask.base import compute
     from dask.delayed import delayed

@@ -157,10 +157,12 @@ class Check:
                 "The model keeps every direction, so a refit has no gap to move across."
             )
         else:
+            advised = effect.refit_advised
             sentences.append(
-                f"{'Refit' if effect.refit_advised else 'No refit is needed'}: learning from "
-                f"{subject} would turn the features by about {effect.angle:.0f}° and remove "
-                f"{effect.gain:.3f} of their {effect.kept_dependence:.3f} nats of dependence."
+                f"{'A refit is advised' if advised else 'No refit is needed'}: learning from "
+                f"{subject} would remove {'' if advised else 'only '}{effect.gain:.3g} of the "
+                f"features' {effect.kept_dependence:.3g} nats of dependence, and turn them by "
+                f"about {effect.angle:.0f}°."
             )
         return " ".join(sentences)
 

@@ -230,6 +230,6 @@ def _caveats(baseline: Baseline, own_floor: bool) -> list[str]:
         notes.append(f"The floor rests on only {baseline.held_out} held-out states.")
     if baseline.odd:
         notes.append(
-            f"Left out of the floor, as far from the other learning states: {listed(baseline.odd)}."
+            f"The alarm's floor leaves out unusual learning states: {listed(baseline.odd)}."
         )
     return notes

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from lifestream.core.errors import listed
 from lifestream.monitor import Check, Sensitivity, check_states
 from lifestream.monitor import sensitivity as state_sensitivity
 from lifestream.monitor.calibration import require_floor
@@ -129,6 +130,13 @@ def _check(context: Context, floor: float | None, new_only: bool) -> tuple[Store
     stale = catalogue["models"][str(model)]["stale"]
     notes = [note for source in sources for note in source.notes]
     notes += [f"Model {model} learned from {what}. Fit again to be rid of it." for what in stale]
+    windows = {**catalogue["windows"], **verdicts["windows"]}
+    calm = [state for state, (_, f) in reported.items() if f.result.verdict != "drift"]
+    if held := [state for state in calm if (windows.get(state) or {}).get("drifted")]:
+        notes.append(
+            f"Some rows of {listed(held)} drifted earlier. Fits leave them out until you accept, "
+            "replace or forget them."
+        )
     found = StoreCheck(
         states={state: finding.result for state, (_, finding) in reported.items()},
         together=news.together,
@@ -184,6 +192,10 @@ def _verdicts(
         verdict = {state: (finding.shards, finding.result.verdict)}
         if after := standing.record_verdicts(own, model, verdict)["windows"].get(state):
             windows[state] = after | marks
+    # A later model may have learned a fault like theirs, so it cannot release drifted rows.
+    for state in windows if marks["floor"] is None else ():
+        if (before := catalogue["windows"].get(state)) and before["model"] < model:
+            windows[state]["drifted"] = sorted({*windows[state]["drifted"], *before["drifted"]})
     return {"windows": windows}
 
 

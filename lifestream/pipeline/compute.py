@@ -10,7 +10,7 @@ from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from lifestream.core.states import add
-from lifestream.core.threads import blas
+from lifestream.core.threads import blas_limited
 from lifestream.pipeline.budget import Budget, parse_size
 from lifestream.pipeline.progress import Advance, Progress, no_progress, ticking
 from lifestream_storage.errors import InputError
@@ -155,7 +155,7 @@ class Compute:
             graph[key] = (partial(watched, graph[key][0], size), *graph[key][1:])
         threads = min(slots, len(sizes))
         with (
-            blas().limit(limits=max(self.budget.threads // threads, 1)),
+            blas_limited(max(self.budget.threads // threads, 1)),
             ThreadPoolExecutor(threads) as pool,
         ):
             try:

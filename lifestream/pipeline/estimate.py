@@ -50,17 +50,24 @@ def estimate(
     /,
     n_components: Any = "auto",
     *,
+    conditional: bool = False,
+    rank: int | None = None,
+    shrinkage: Any = "auto",
+    priors: Any = "rows",
+    method: Any = "standardised",
     states: Sequence[str] | None = None,
     window: int | None = None,
     half_life: float | None = None,
     accept: Sequence[str] = (),
+    checked_only: bool = False,
     new_basis: bool = False,
-    **settings: Any,
+    promote: bool = True,
 ) -> Estimate:
     """Predict what `fit` would take with these arguments. Nothing is read or written."""
     catalogue, budget = context.repository.read(), context.compute.budget
-    choice = Choice(states, window, half_life, accept)
-    learning, thin = prepare(catalogue, Settings(n_components, **settings), choice)
+    settings = Settings(n_components, conditional, rank, shrinkage, priors, method)
+    choice = Choice(states, window, half_life, accept, checked_only)
+    learning, thin = prepare(catalogue, settings, choice)
     shards, columns = shards_of(catalogue), len(columns_of(catalogue))
     basis = frozen_basis(catalogue, thin) if thin and not new_basis else None
     width = basis.width if basis else thin or columns

@@ -60,7 +60,7 @@ def fit(
         Make the new model the current one.
     """
     settings = Settings(n_components, conditional, rank, shrinkage, priors, method)
-    choice = Choice(_names(states), window, half_life, _names(accept) or (), checked_only)
+    choice = Choice(states, window, half_life, accept or (), checked_only)
     return context.repository.retrying(lambda: _fit(context, settings, choice, new_basis, promote))
 
 
@@ -130,9 +130,3 @@ def _fit(
         return combine(added, made_current(latest.after(added), number) if promote else {})
 
     return describe(repository.commit_or_discard([path], decide), number, model)
-
-
-def _names(names: Sequence[str] | None) -> list[str] | None:
-    if names is None:
-        return None
-    return [names] if isinstance(names, str) else list(map(str, names))

@@ -26,6 +26,10 @@ class Choice:
     checked_only: bool = False
 
     def __post_init__(self) -> None:
+        for field in ("states", "accept"):
+            if (names := getattr(self, field)) is not None:
+                names = [names] if isinstance(names, str) else list(map(str, names))
+                object.__setattr__(self, field, names)
         if self.states is not None and self.window is not None:
             raise InputError("Name the states with --states, or take a --window, but not both.")
         if self.window is not None and self.window < 2:

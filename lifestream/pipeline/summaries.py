@@ -37,7 +37,10 @@ def stage_moments(
 ) -> Staged:
     """Read the input once for as many states as fit in memory, and again until all are done."""
     # A budget that is set goes to the states. Otherwise larger blocks read wide tables faster.
-    block_bytes = _BLOCK_BYTES if budget.given else reading.block_bytes
+    spare = summary_memory(budget, 0) // (4 * BLOCKS_HELD)
+    block_bytes = (
+        _BLOCK_BYTES if budget.given else max(min(reading.block_bytes, spare), _BLOCK_BYTES)
+    )
     table = replace(reading, block_bytes=block_bytes).open(source)
     name, width = (
         source if isinstance(source, str) else "The input",
@@ -48,7 +51,7 @@ def stage_moments(
             f"{name} has {width:,} features, and moments can stand for rows only up to {WIDE:,}. "
             "Ingest the rows themselves, and fit with --rank."
         )
-    room = summary_memory(budget, width) - _working_memory(width)
+    room = summary_memory(budget, width) - _working_memory(width, block_bytes)
     with summary_folders(repository) as folders:
         first = None
         while first is None or len(folders) < len(first.states):
@@ -114,6 +117,6 @@ def _state_memory(width: int, itemsize: int, classes: int) -> int:
     return 8 * width * (width + classes) + WAITING_ROWS * (width * itemsize + 64)
 
 
-def _working_memory(width: int) -> int:
+def _working_memory(width: int, block_bytes: int = _BLOCK_BYTES) -> int:
     """The reader; a block as picked and as centred; and the matrices of one product."""
-    return BLOCKS_HELD * _BLOCK_BYTES + 16 * BLOCK_ROWS * width + 24 * width**2
+    return BLOCKS_HELD * block_bytes + 16 * BLOCK_ROWS * width + 24 * width**2

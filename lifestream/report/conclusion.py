@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 
 _TONES = ("alarm", "caution", "good", "plain")
 _COSTLY = 0.01
+_BLUNT = 2.0
+"""A smallest detectable shift, in standard deviations, past which silence says little."""
 _FEW, _MOST = 4, 2 / 3
 _LONGEST_NAME = 40
 
@@ -74,7 +76,10 @@ def _monitor(found: Contents) -> Point | None:
     detail = "" if latest.drifted else latest.advice
     if absorbed := verdicts.count("absorbed"):
         detail = f"{absorbed:,} differed, but the kept features absorbed it. {detail}"
-    tone: Literal["caution", "good"] = "caution" if latest.refit_advised else "good"
+    shift = max(s.detectable_shift or 0 for name, s in latest.states.items() if name in states)
+    if blunt := shift > _BLUNT:
+        detail += f" The checks are blunt: a kept feature could shift by {shift:,.0f}σ unnoticed."
+    tone: Literal["caution", "good"] = "caution" if latest.refit_advised or blunt else "good"
     headline = f"No drift in {counted(judged, 'checked state')}."
     return Point(tone, "Checks", "checks", headline, detail + rest)
 

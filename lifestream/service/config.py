@@ -225,7 +225,7 @@ def as_keys(message: str) -> str:
 def _as_key(option: re.Match[str]) -> str:
     key = option[1].replace("-", "_")
     if key in ("replace", "add"):
-        return f'changed = "{key}"'
+        return f'ingest.changed = "{key}"'
     return key if key in IngestOptions.model_fields | FitOptions.model_fields else option[0]
 
 

@@ -1,5 +1,6 @@
 """A fit in several threads equals one in a single thread."""
 
+import time
 from functools import reduce
 
 import numpy as np
@@ -9,7 +10,7 @@ from threadpoolctl import threadpool_limits
 from lifestream import LIFE, DataError
 from lifestream.core.kernel import Coded, Summariser, summarise
 from lifestream.core.states import add
-from lifestream.core.threads import blas, in_lanes
+from lifestream.core.threads import blas, blas_limited, in_lanes, stop_if_abandoned
 
 
 @pytest.mark.parametrize("lanes", [2, 3, 7, 40])
@@ -38,7 +39,7 @@ def test_the_fit_does_not_depend_on_the_threads_and_leaves_their_limit_alone():
     fits = []
     for threads in (1, 2):
         with threadpool_limits(threads):
-            assert in_lanes(lambda lane, lanes: lane, 5) == list(range(threads))
+            assert in_lanes(lambda lane, lanes: lane, 5, 128) == list(range(threads))
             fits.append(LIFE().fit(X, states=states))
             assert {library["num_threads"] for library in blas().info()} == {threads}
     np.testing.assert_allclose(fits[0].eigenvalues_, fits[1].eigenvalues_, rtol=1e-10)
@@ -47,3 +48,29 @@ def test_the_fit_does_not_depend_on_the_threads_and_leaves_their_limit_alone():
     X[39_000, 5] = np.nan
     with threadpool_limits(2), pytest.raises(DataError, match="row 39000, column 5"):
         LIFE().fit(X, states=states)
+
+
+def test_overlapping_callers_leave_the_limit_as_it_was():
+    with threadpool_limits(2):
+        first, second = blas_limited(1), blas_limited(1)
+        first.__enter__()
+        second.__enter__()
+        first.__exit__(None, None, None)
+        second.__exit__(None, None, None)
+        assert {library["num_threads"] for library in blas().info()} == {2}
+
+
+def test_an_interrupt_stops_the_other_lanes():
+    finished = []
+
+    def task(lane, lanes):
+        if lane == 0:
+            raise KeyboardInterrupt
+        for _ in range(2000):
+            stop_if_abandoned()
+            time.sleep(0.01)
+        finished.append(lane)
+
+    with threadpool_limits(2), pytest.raises(KeyboardInterrupt):
+        in_lanes(task, 2, 128)
+    assert not finished

@@ -134,6 +134,26 @@ def test_a_drift_stands_until_enough_rows_show_a_recovery(store, rng):
     assert (found.model, found.shards) == (2, {"a": (2,)})
 
 
+def test_accepting_one_state_does_not_release_another_with_the_same_fault(store, rng):
+    for state in "ab":
+        arrive(store, state, draw(rng, shift=3))
+    assert store.check().drifted == ("a", "b")
+    learned = store.fit(KEPT - 1, accept="a").rows
+    found = store.check()
+    assert verdicts(found) == {"b": "absorbed"}
+    assert any("'b' drifted earlier" in note for note in found.notes)
+    assert store.estimate(KEPT - 1, checked_only=True, promote=False).states == 9
+    assert store.fit(KEPT - 1).rows == learned
+    assert store.fit(KEPT - 1, accept="b").rows > learned
+
+
+def test_a_replacement_that_replaces_nothing_says_so(store, rng, cli, tmp_path):
+    for said in (True, False):
+        frame(draw(rng), "a").to_parquet(file := tmp_path / "a.parquet")
+        ran = cli("ingest", store.location, file, "--replace")
+        assert ("Nothing was replaced" in ran.err) == said
+
+
 def test_another_floor_judges_again(store, rng):
     arrive(store, "a", draw(rng, shift=1))
     assert [store.check(floor=f).verdict for f in (None, 5, 5, None)] == [

@@ -145,7 +145,7 @@ def test_an_odd_learning_state_does_not_blind_the_monitor(rng):
     X[tags == 5] += 1.2 * MIXING[0]
     found = LIFE(KEPT).fit(X, states=tags).check(draw(rng, shift=1.2))
     assert found.verdict == "drift"
-    assert any("Left out of the floor" in note and "'5'" in note for note in found.notes)
+    assert any("unusual learning states" in note and "'5'" in note for note in found.notes)
 
 
 def test_a_direction_that_only_one_state_reveals_does_not_blind_the_monitor(rng):

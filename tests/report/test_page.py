@@ -58,6 +58,10 @@ def test_a_store_from_its_first_state_to_a_stale_model(store, page):
     assert "New rows of 1 state await a check." in store.report(page).conclusion
     store.check()
     assert "No drift in 1 checked state." in store.report(page).conclusion
+    assert "The checks are blunt" not in words(page)
+    store.check(floor=100)
+    store.report(page)
+    assert "The checks are blunt" in words(page)
 
     store.forget(state="a")
     assert not evaluations(store)
