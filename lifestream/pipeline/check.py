@@ -194,7 +194,7 @@ def _verdicts(
             windows[state] = after | marks
     # A later model may have learned a fault like theirs, so it cannot release drifted rows.
     for state in windows if marks["floor"] is None else ():
-        if (before := catalogue["windows"].get(state)) and before["model"] < model:
+        if (before := catalogue["windows"].get(state)) and (before["model"] or 0) < model:
             windows[state]["drifted"] = sorted({*windows[state]["drifted"], *before["drifted"]})
     return {"windows": windows}
 

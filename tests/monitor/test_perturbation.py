@@ -120,7 +120,7 @@ def test_a_refit_is_advised_when_harmless_states_favour_other_features():
         new, names = states(30, spread)
         found = life.check(new, states=names, floor=10)
         assert found.refit_advised is advised
-        assert found.advice.startswith("Refit") is advised
+        assert found.advice.startswith("A refit is advised") is advised
 
 
 def test_keeping_every_direction_leaves_no_gap():
