@@ -14,7 +14,8 @@ T = TypeVar("T")
 
 _MOST_LANES = 8
 _MOST_BYTES = 2 * 10**9
-_MATRICES_PER_LANE = 11
+MATRICES_PER_LANE = 11
+"""Of features² numbers, held while one state is reduced."""
 
 _limiting = threading.Lock()
 _lane = threading.local()
@@ -46,7 +47,7 @@ def in_lanes(task: Callable[[int, int], T], most: int, features: int) -> list[T]
 
     Each lane holds a few features² matrices, so wide rows get fewer lanes with more cores each.
     """
-    most = min(most, _MOST_LANES, _MOST_BYTES // (_MATRICES_PER_LANE * 8 * features**2))
+    most = min(most, _MOST_LANES, _MOST_BYTES // (MATRICES_PER_LANE * 8 * features**2))
     if most < 2:
         return [task(0, 1)]
     cores = min((library["num_threads"] for library in blas().info()), default=1)

@@ -19,7 +19,7 @@ from lifestream.pipeline.check_windows import Plan, plan_windows
 from lifestream.pipeline.context import Context
 from lifestream.pipeline.history import Finding, Findings, load_findings, save_findings
 from lifestream.pipeline.standing import Selection
-from lifestream_storage.catalogue import Catalogue, Change, Record, combine, now
+from lifestream_storage.catalogue import Catalogue, Change, combine, now
 from lifestream_storage.errors import ConflictError
 
 MOST_REPEATED = 20
@@ -106,7 +106,8 @@ def _check(context: Context, floor: float | None, new_only: bool) -> tuple[Store
     earlier = {} if new_only else _earlier(context, catalogue, model, unlearned, judged.findings)
 
     number = catalogue.next_number("checks")
-    verdicts = _verdicts(catalogue, model, judged.findings, {"check": number, "floor": floor})
+    given = [(f.state, f.shards, f.result.verdict) for f in judged.findings]
+    verdicts = standing.record_verdicts(catalogue, model, number, floor, given)
     tallies, summed = tally(context, deployed, verdicts)
     unrecorded = _unrecorded(catalogue, model, judged.findings)
     news = Findings(unrecorded, judged.calibrated, judged.notes, *tallies.effects(deployed.model))
@@ -178,25 +179,6 @@ def _judge(
         all(found.calibrated for found in checks),
         tuple(dict.fromkeys(note for found in checks for note in found.notes)),
     )
-
-
-def _verdicts(
-    catalogue: Catalogue, model: int, findings: Sequence[Finding], marks: Record
-) -> Change:
-    """The change to the table "windows", from each state's findings in turn."""
-    windows: dict[str, Any] = {}
-    for finding in findings:
-        state = finding.state
-        before = windows.get(state) or catalogue["windows"].get(state)
-        own = Catalogue(tables={"windows": {state: before} if before else {}})
-        verdict = {state: (finding.shards, finding.result.verdict)}
-        if after := standing.record_verdicts(own, model, verdict)["windows"].get(state):
-            windows[state] = after | marks
-    # A later model may have learned a fault like theirs, so it cannot release drifted rows.
-    for state in windows if marks["floor"] is None else ():
-        if (before := catalogue["windows"].get(state)) and (before["model"] or 0) < model:
-            windows[state]["drifted"] = sorted({*windows[state]["drifted"], *before["drifted"]})
-    return {"windows": windows}
 
 
 def _unrecorded(

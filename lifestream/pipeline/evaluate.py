@@ -69,7 +69,7 @@ def evaluate(
         "shrinkage": shrinkage,
         "priors": priors,
         "method": method,
-        "states": [states] if isinstance(states, str) else states and list(map(str, states)),
+        "states": states,
         "window": window,
         "half_life": half_life,
     }

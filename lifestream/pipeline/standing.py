@@ -84,24 +84,37 @@ def held(catalogue: Catalogue) -> Selection:
 
 
 def record_verdicts(
-    catalogue: Catalogue, model: int, verdicts: Mapping[str, tuple[Sequence[int], str]]
+    catalogue: Catalogue,
+    model: int,
+    check: int,
+    floor: float | None,
+    verdicts: Iterable[tuple[str, Sequence[int], str]],
 ) -> Change:
-    """The change that notes each state's verdict on a window of its shards.
+    """The change that notes, in turn, verdicts on windows of a state's shards.
 
     Rows that were too few stay unchecked, and so join the state's next window.
     """
     windows: dict[str, Record | None] = {}
-    for state, (shards, verdict) in verdicts.items():
+    for state, shards, verdict in verdicts:
         if verdict == "too_few_rows":
             continue
-        before = catalogue["windows"].get(state, {"model": model, "checked": [], "drifted": []})
+        stored = catalogue["windows"].get(state, {"model": model, "checked": [], "drifted": []})
+        before = windows.get(state) or stored
         checked = before["checked"] if before["model"] == model else []
-        drifted = set(before["drifted"]) - set(shards)
+        drifted = set(before["drifted"])
+        # A later model may have learned a fault like theirs, so it cannot release drifted rows.
+        may_release = floor is not None or (stored["model"] or 0) >= model
+        if verdict == "drift":
+            drifted.update(shards)
+        elif may_release:
+            drifted.difference_update(shards)
         windows[state] = {
             "model": model,
             "checked": sorted({*checked, *shards}),
             "latest": sorted(shards),
-            "drifted": sorted(drifted | set(shards) if verdict == "drift" else drifted),
+            "drifted": sorted(drifted),
+            "check": check,
+            "floor": floor,
         }
     return {"windows": windows}
 

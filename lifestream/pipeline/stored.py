@@ -9,6 +9,7 @@ from itertools import pairwise
 from typing import TypeVar
 
 from lifestream.core.states import Summary, add
+from lifestream.core.threads import MATRICES_PER_LANE
 from lifestream.pipeline.context import Context
 from lifestream.pipeline.pieces import read_summary
 from lifestream.pipeline.progress import tick
@@ -22,7 +23,7 @@ _Lane = Sequence[tuple[str, Sequence[str]]]
 def reducer_memory(features: int) -> tuple[int, int]:
     """The bytes that one task of the reducer holds, and that the solver holds meanwhile."""
     matrix = 8 * features**2
-    return 11 * matrix + 20_000_000, 9 * matrix
+    return MATRICES_PER_LANE * matrix + 20_000_000, 9 * matrix
 
 
 @dataclass(frozen=True)
