@@ -165,7 +165,7 @@ def describe(name, thing, returned):
 
 
 def api_page():
-    from lifestream.pipeline.hidden.face import HiddenStates
+    from lifestream.pipeline.hmm.accessor import HiddenStates
 
     parts, returned, listed = [API_HEAD], [], []
     for module in map(import_module, MODULES):
@@ -183,7 +183,7 @@ def api_page():
             names = [f.name for f in dataclasses.fields(kind) if not f.name.startswith("_")]
             for name in members(kind):
                 names.append(name if isinstance(getattr(kind, name), property) else f"{name}()")
-            title = kind.__name__ + " (hidden states)" * (".hidden." in kind.__module__)
+            title = kind.__name__ + " (hidden states)" * (".hmm." in kind.__module__)
             rows.append(f"| {title} | {', '.join(f'`{name}`' for name in names)} |")
     parts += ["## Results\n", "| Result | Attributes |\n|---|---|\n" + "\n".join(rows) + "\n"]
     return re.sub(r"\n{3,}", "\n\n", re.sub(r" +\n", "\n", "\n".join(parts)))

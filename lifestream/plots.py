@@ -10,8 +10,8 @@ from lifestream.core.errors import DataError
 from lifestream.core.model import Model
 from lifestream.core.states import States, StatesInMemory
 from lifestream.evaluation import Evaluation, Explanation, explain_model
-from lifestream.pipeline.explain import learning_states
-from lifestream.pipeline.models import StoredModel, load_model, resolve_number
+from lifestream.pipeline.models.explain import learning_states
+from lifestream.pipeline.models.versions import StoredModel, load_model, resolve_number
 from lifestream.report.charts import checks as check_charts
 from lifestream.report.charts import model as model_charts
 from lifestream.report.charts import scores as score_charts
@@ -84,9 +84,9 @@ def regimes(
     column
         Which of a store's models, if it has several.
     """
-    from lifestream.hidden.chunks import Chunk
+    from lifestream.hmm.chunks import Chunk
     from lifestream.report.charts.regimes import regimes as draw
-    from lifestream.report.hidden import SHOWN_ROWS, load_hidden
+    from lifestream.report.hmm import SHOWN_ROWS, load_hidden
 
     recent = None
     if series is not None:

@@ -7,31 +7,26 @@ from collections.abc import Callable
 from functools import wraps
 from typing import TYPE_CHECKING, Concatenate, Literal, ParamSpec, Self, TypeVar
 
-from lifestream.pipeline import (
-    check,
-    clean,
-    estimate,
-    evaluate,
-    explain,
-    fit,
-    forget,
-    history,
-    ingest,
-    models,
-    moments,
-    status,
-    transform,
-    verify,
-)
-from lifestream.pipeline.compute import Compute
+from lifestream.compute.runner import Compute
+from lifestream.display.notebook import render
+from lifestream.pipeline import status
+from lifestream.pipeline.checks import history
+from lifestream.pipeline.checks import step as check
 from lifestream.pipeline.context import Context
-from lifestream.report import notebook, page
-from lifestream_storage.repository import Repository
+from lifestream.pipeline.ingest import step as ingest
+from lifestream.pipeline.maintenance import clean, forget, verify
+from lifestream.pipeline.models import estimate, evaluate, explain, fit
+from lifestream.pipeline.models import versions as models
+from lifestream.pipeline.moments import step as moments
+from lifestream.pipeline.outputs import transform
+from lifestream.report import page
+from lifestream_storage.errors import InputError, StoreError
+from lifestream_storage.format.repository import Repository
 
 if TYPE_CHECKING:
     from distributed import Client
 
-    from lifestream.pipeline.hidden.face import HiddenStates
+    from lifestream.pipeline.hmm.accessor import HiddenStates
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -85,7 +80,7 @@ class Store:
     @property
     def hmm(self) -> HiddenStates:
         """The steps for rows whose state is hidden: `fit`, `tag`, `forecast`, `score`, `check`."""
-        from lifestream.pipeline.hidden.face import HiddenStates
+        from lifestream.pipeline.hmm.accessor import HiddenStates
 
         return HiddenStates(self._context)
 
@@ -127,4 +122,9 @@ class Store:
         return f"Store({self.location!r})"
 
     def _repr_html_(self) -> str:
-        return notebook.store_html(self._context)
+        try:
+            found = self.status()
+        except (InputError, StoreError) as error:
+            return render("unread", str(error))
+        states = sorted(found.states.items(), key=lambda s: (not s[1].drifted, not s[1].unchecked))
+        return render("store", found, states)

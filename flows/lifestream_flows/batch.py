@@ -12,11 +12,11 @@ from typing import Any
 
 from prefect import flow
 
-from lifestream.pipeline import standing
-from lifestream.pipeline.check import StoreCheck
-from lifestream.pipeline.ingest import Ingested
-from lifestream.pipeline.models import StoredModel
-from lifestream.pipeline.progress import Progress, no_progress
+from lifestream.compute.progress import Progress, no_progress
+from lifestream.pipeline.checks.step import StoreCheck
+from lifestream.pipeline.ingest.step import Ingested
+from lifestream.pipeline.models.versions import StoredModel
+from lifestream.pipeline.records import row_status
 from lifestream.service.options import ComputeOptions, FitOptions, IngestOptions
 from lifestream_flows import tasks
 from lifestream_flows.publishing import publish
@@ -97,7 +97,7 @@ def run(
     with compute.opened(store, progress.get()) as context:
         ingested = tasks.ingest(context, files, **ingest.model_dump())
         tasks.moments(context)
-        if standing.current_model(context.repository.read()):
+        if row_status.current_model(context.repository.read()):
             found = tasks.check(context)
             publish(context.repository.location, files=ingested.files, check=found)
             return Run(ingested, found)

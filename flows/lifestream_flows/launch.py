@@ -15,7 +15,7 @@ from typing import Any
 from prefect.logging.handlers import PrefectConsoleHandler
 from prefect.settings import temporary_settings
 
-from lifestream.pipeline.progress import Progress, no_progress
+from lifestream.compute.progress import Progress, no_progress
 from lifestream.service.options import ComputeOptions, FitOptions, IngestOptions
 from lifestream_flows import batch
 from lifestream_flows.server import require_server

@@ -14,13 +14,13 @@ from prefect.runtime import flow_run
 from xxhash import xxh3_64_hexdigest
 
 from lifestream.monitor.results import SEVERITY
-from lifestream.pipeline.admission import IngestedFile
-from lifestream.pipeline.check import StoreCheck
-from lifestream.pipeline.models import StoredModel
+from lifestream.pipeline.checks.step import StoreCheck
+from lifestream.pipeline.ingest.admission import IngestedFile
+from lifestream.pipeline.models.versions import StoredModel
 from lifestream.service.logs import printable
 from lifestream.service.outbox import DeliveryError
 from lifestream.service.passes import describe_file, describe_model
-from lifestream_storage.catalogue import Record
+from lifestream_storage.format.catalogue import Record
 
 _MOST_LINES, _MOST_CHARACTERS = 200, 1000
 

@@ -7,15 +7,15 @@ from prefect.logging.handlers import APILogHandler
 from prefect.runtime import flow_run
 
 from lifestream.core.errors import DataError
-from lifestream.pipeline import standing
 from lifestream.pipeline.context import Context
+from lifestream.pipeline.records import row_status
 from lifestream.service import findings, inbox, logs, metrics, outbox, policy
 from lifestream.service.config import Config, load
 from lifestream.service.passes import IncompleteError, Pass
 from lifestream_flows import tasks
 from lifestream_flows.publishing import emit, publish
 from lifestream_storage.errors import InputError, StoreError
-from lifestream_storage.repository import Repository
+from lifestream_storage.format.repository import Repository
 
 _take = tasks.step("ingest", inbox.take)
 
@@ -91,8 +91,8 @@ def _pass(config: Config, done: Pass) -> None:
 
 def _check(context: Context, config: Config, done: Pass) -> None:
     if config.hidden:
-        from lifestream.pipeline.hidden.checking import check_arrivals
-        from lifestream.pipeline.hidden.tagging import tag_arrivals
+        from lifestream.pipeline.hmm.checking import check_arrivals
+        from lifestream.pipeline.hmm.tagging import tag_arrivals
 
         judged = tasks.step("check hidden states", check_arrivals)(context, config.hidden.level)
         for result in judged.values():
@@ -100,5 +100,5 @@ def _check(context: Context, config: Config, done: Pass) -> None:
             logs.info("hidden_verdict", message, column=result.column, verdict=result.verdict)
         tasks.step("tag", tag_arrivals)(context)
     tasks.moments(context)
-    if standing.current_model(context.repository.read()):
+    if row_status.current_model(context.repository.read()):
         done.checked(tasks.check(context, new_only=True))

@@ -10,11 +10,11 @@ from prefect import Task, task
 from prefect.cache_policies import NO_CACHE
 from prefect.client.schemas.objects import State
 
-from lifestream.pipeline.check import check as check_step
-from lifestream.pipeline.clean import clean as clean_step
-from lifestream.pipeline.fit import fit as fit_step
-from lifestream.pipeline.ingest import ingest as ingest_step
-from lifestream.pipeline.moments import update
+from lifestream.pipeline.checks.step import check as check_step
+from lifestream.pipeline.ingest.step import ingest as ingest_step
+from lifestream.pipeline.maintenance.clean import clean as clean_step
+from lifestream.pipeline.models.fit import fit as fit_step
+from lifestream.pipeline.moments.step import update
 from lifestream.report.page import report as report_step
 from lifestream_storage.errors import DamagedStoreError, StoreError
 

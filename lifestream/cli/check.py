@@ -9,10 +9,10 @@ from rich.text import Text
 
 from lifestream.cli import show
 from lifestream.cli.options import Computing, JsonOption, StoreArgument, grouped, opened, option
-from lifestream.core.errors import counted
+from lifestream.core.wording import counted
 
 if TYPE_CHECKING:
-    from lifestream.pipeline.check import StoreCheck
+    from lifestream.pipeline.checks.step import StoreCheck
 
 _STYLES = {"drift": "bold red", "too_few_rows": "yellow", "absorbed": "cyan", "ok": "green"}
 """From the gravest."""
@@ -32,7 +32,7 @@ def check(
     json: JsonOption = False,
 ) -> None:
     """Say whether new rows moved the model's features. Exits with 3 if any state drifted."""
-    from lifestream.pipeline.check import check as step
+    from lifestream.pipeline.checks.step import check as step
 
     with opened(store, computing) as context:
         found = step(context, floor=floor, new_only=new_only)

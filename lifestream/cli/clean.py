@@ -6,7 +6,7 @@ from typing import Annotated
 
 from lifestream.cli import show
 from lifestream.cli.options import JsonOption, StoreArgument, opened, option
-from lifestream.core.errors import counted
+from lifestream.core.wording import counted
 
 
 def clean(
@@ -20,8 +20,8 @@ def clean(
 
     It is safe at any time. At worst, a running command repeats some of its work.
     """
-    from lifestream.pipeline.budget import show_size
-    from lifestream.pipeline.clean import clean as step
+    from lifestream.compute.budget import show_size
+    from lifestream.pipeline.maintenance.clean import clean as step
 
     with opened(store) as context:
         result = step(context, grace_hours)

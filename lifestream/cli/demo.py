@@ -11,8 +11,8 @@ import typer
 from lifestream.cli import show
 from lifestream.cli.options import JsonOption
 from lifestream.cli.run import show_run
+from lifestream_storage.backends.urls import is_url
 from lifestream_storage.errors import InputError
-from lifestream_storage.remote import is_url
 
 if TYPE_CHECKING:
     from lifestream_flows.batch import Run

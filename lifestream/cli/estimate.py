@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from lifestream.cli import show
-from lifestream.pipeline.budget import show_size
-from lifestream.pipeline.estimate import Estimate
+from lifestream.compute.budget import show_size
+from lifestream.pipeline.models.estimate import Estimate
 
 
 def show_estimate(estimate: Estimate, json: bool) -> None:

@@ -74,13 +74,13 @@ def evaluate(
     It holds states out, refits without them, and scores each k on them, beside the raw features,
     PCA and erasing the state means. No model is made or changed.
     """
-    from lifestream.pipeline import standing
-    from lifestream.pipeline.evaluate import evaluate as step
+    from lifestream.pipeline.models.evaluate import evaluate as step
+    from lifestream.pipeline.records import row_status
 
     arguments = overrides.arguments()
     with opened(store, computing) as context:
         if states:
-            known = standing.everything(context.repository.read())
+            known = row_status.everything(context.repository.read())
             arguments["states"] = [s for v in states for s in ([v] if v in known else v.split(","))]
         found = step(context, **arguments, folds=folds)
     if json:

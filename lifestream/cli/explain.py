@@ -27,8 +27,8 @@ def explain(
     json: JsonOption = False,
 ) -> None:
     """Show which states and which input columns are behind each state-dependent direction."""
-    from lifestream.evaluation.explanation import leaders
-    from lifestream.pipeline.explain import explain as step
+    from lifestream.core.wording import leaders
+    from lifestream.pipeline.models.explain import explain as step
 
     with opened(store, computing) as context:
         found = step(context, directions, model=model)

@@ -12,7 +12,7 @@ from lifestream.cli.options import Computing, JsonOption, StoreArgument, grouped
 from lifestream_storage.errors import InputError
 
 if TYPE_CHECKING:
-    from lifestream.pipeline.models import StoredModel
+    from lifestream.pipeline.models.versions import StoredModel
 
 _MODEL, _ROWS = "The model", "What it learns from"
 _AROUND = 3
@@ -87,17 +87,17 @@ def fit(
 
     Only rows that have no moments yet are read. Rows that a check found to drift are left out.
     """
-    from lifestream.pipeline import standing
-    from lifestream.pipeline.fit import fit as step
+    from lifestream.pipeline.models.fit import fit as step
+    from lifestream.pipeline.records import row_status
 
     arguments: dict[str, Any] = dict(fitting.arguments(), accept=accept or (), new_basis=new_basis)
     with opened(store, computing) as context:
         if states:
-            known = standing.everything(context.repository.read())
+            known = row_status.everything(context.repository.read())
             arguments["states"] = [s for v in states for s in ([v] if v in known else v.split(","))]
         if dry_run:
             from lifestream.cli.estimate import show_estimate
-            from lifestream.pipeline.estimate import estimate
+            from lifestream.pipeline.models.estimate import estimate
 
             show_estimate(estimate(context, **arguments), json)
             return
@@ -111,7 +111,7 @@ def fit(
 
 def show_model(model: StoredModel) -> None:
     values, k = model.eigenvalues, model.k
-    kept = max(float((values[:k] - 1).sum()) / 2, 0.0)
+    kept = model._kept_dependence
     show.line(
         f"Model {model.number} keeps {k:,} of {len(values):,} directions, learned from "
         f"{model.rows:,} rows in {model.n_states:,} states.",

@@ -6,7 +6,7 @@ from typing import Annotated
 
 from lifestream.cli import show
 from lifestream.cli.options import Computing, JsonOption, StoreArgument, grouped, opened, option
-from lifestream.core.errors import counted, listed
+from lifestream.core.wording import counted, listed
 
 
 @grouped
@@ -22,7 +22,7 @@ def forget(
     Models that learned from them are marked, and the next fit equals one that never saw them. If
     it is interrupted, run it again.
     """
-    from lifestream.pipeline.forget import forget as step
+    from lifestream.pipeline.maintenance.forget import forget as step
 
     with opened(store, computing) as context:
         result = step(context, state=state, shard=shard)

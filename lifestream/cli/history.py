@@ -15,7 +15,7 @@ def history(
     json: JsonOption = False,
 ) -> None:
     """List the verdicts of all checks so far, newest first."""
-    from lifestream.pipeline.history import history_rows
+    from lifestream.pipeline.checks.history import history_rows
 
     with opened(store) as context:
         findings = history_rows(context, state)[::-1]

@@ -13,7 +13,7 @@ from lifestream.cli import hmm_show, show
 from lifestream.cli.options import JsonOption, Resources, StoreArgument, grouped, opened, option
 
 if TYPE_CHECKING:
-    from lifestream.pipeline.hidden.face import HiddenStates
+    from lifestream.pipeline.hmm.accessor import HiddenStates
 
 app = typer.Typer(
     name="hmm",
@@ -40,7 +40,7 @@ Quantiles = Annotated[
 
 
 @dataclass(frozen=True)
-class Learning:
+class HMMOptions:
     n_states: Annotated[
         str,
         option(
@@ -75,7 +75,7 @@ class Learning:
 
 @contextmanager
 def _steps(store: str, computing: Resources) -> Iterator[HiddenStates]:
-    from lifestream.pipeline.hidden.face import HiddenStates
+    from lifestream.pipeline.hmm.accessor import HiddenStates
 
     with opened(store, computing) as context:
         yield HiddenStates(context)
@@ -95,7 +95,7 @@ def fit(
     store: StoreArgument,
     column: Column = None,
     *,
-    learning: Learning,
+    learning: HMMOptions,
     computing: Resources,
     json: JsonOption = False,
 ) -> None:
@@ -141,7 +141,7 @@ def forecast(
     json: JsonOption = False,
 ) -> None:
     """Give the mean, mode and quantiles of the values that follow the last row."""
-    from lifestream.pipeline.hidden.results import QUANTILES
+    from lifestream.pipeline.hmm.results import QUANTILES
 
     with _steps(store, computing) as hidden:
         result = hidden.forecast(
@@ -167,7 +167,7 @@ def score(
     json: JsonOption = False,
 ) -> None:
     """Say how well each row is predicted from those before it, beside repeating the last value."""
-    from lifestream.pipeline.hidden.results import QUANTILES
+    from lifestream.pipeline.hmm.results import QUANTILES
 
     with _steps(store, computing) as steps:
         result = steps.score(

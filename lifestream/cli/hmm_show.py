@@ -6,11 +6,11 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from lifestream.cli import show
-from lifestream.core.errors import counted
+from lifestream.core.wording import counted
 
 if TYPE_CHECKING:
-    from lifestream.hidden.profile import Scores
-    from lifestream.pipeline.hidden.results import Checked, Fitted, Scored, Tagged
+    from lifestream.hmm.profile import Scores
+    from lifestream.pipeline.hmm.results import Checked, Fitted, Scored, Tagged
 
 _VERDICTS = {
     "ok": ("the rows behave as those that were learned from.", "bold green"),

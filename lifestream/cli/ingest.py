@@ -15,11 +15,11 @@ from lifestream.cli.options import (
     opened,
     option,
 )
-from lifestream.core.errors import counted
+from lifestream.core.wording import counted
 from lifestream_storage.errors import InputError
 
 if TYPE_CHECKING:
-    from lifestream.pipeline.ingest import Ingested
+    from lifestream.pipeline.ingest.step import Ingested
 
 _STATE, _COLUMNS, _READING, _KNOWN = "The state", "Other columns", "Reading", "Rows already known"
 
@@ -125,7 +125,7 @@ def ingest(
     counts a file once however often it is given. If some files are bad, the good ones are still
     added.
     """
-    from lifestream.pipeline.ingest import ingest as step
+    from lifestream.pipeline.ingest.step import ingest as step
 
     arguments = columns.arguments() | asdict(parsing) | storing.arguments()
     with opened(store, computing) as context:

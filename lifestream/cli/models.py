@@ -10,7 +10,7 @@ from lifestream.cli import show
 from lifestream.cli.options import JsonOption, ModelOption, StoreArgument, opened, option
 
 if TYPE_CHECKING:
-    from lifestream.pipeline.models import ModelVersion
+    from lifestream.pipeline.models.versions import ModelVersion
 
 app = typer.Typer(
     name="models", no_args_is_help=True, help="List, compare, promote, roll back or export models."
@@ -20,7 +20,7 @@ app = typer.Typer(
 @app.command("list")
 def list_(store: StoreArgument, json: JsonOption = False) -> None:
     """List every model version."""
-    from lifestream.pipeline import models
+    from lifestream.pipeline.models import versions as models
 
     with opened(store) as context:
         versions = models.models(context)
@@ -43,7 +43,7 @@ def compare(
     json: JsonOption = False,
 ) -> None:
     """Give the angle between two models' kept features: 0° if the same, 90° if one is unrelated."""
-    from lifestream.pipeline import models
+    from lifestream.pipeline.models import versions as models
 
     with opened(store) as context:
         found = models.compare(context, first, second)
@@ -64,7 +64,7 @@ def promote(
     json: JsonOption = False,
 ) -> None:
     """Make this version the current model."""
-    from lifestream.pipeline import models
+    from lifestream.pipeline.models import versions as models
 
     with opened(store) as context:
         _show_current(models.promote(context, number), json)
@@ -73,7 +73,7 @@ def promote(
 @app.command()
 def rollback(store: StoreArgument, json: JsonOption = False) -> None:
     """Return to the model that was current before this one."""
-    from lifestream.pipeline import models
+    from lifestream.pipeline.models import versions as models
 
     with opened(store) as context:
         _show_current(models.rollback(context), json)
@@ -87,7 +87,7 @@ def export(
     json: JsonOption = False,
 ) -> None:
     """Write a model as one small file for NumPy: `(X - mean) @ components.T`."""
-    from lifestream.pipeline import models
+    from lifestream.pipeline.models import versions as models
 
     with opened(store) as context:
         found = models.model(context, model)

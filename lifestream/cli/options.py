@@ -14,7 +14,7 @@ import typer
 from lifestream.cli import show
 
 if TYPE_CHECKING:
-    from lifestream.pipeline.compute import Compute
+    from lifestream.compute.runner import Compute
     from lifestream.pipeline.context import Context
 
 StoreArgument = Annotated[
@@ -97,7 +97,7 @@ class Computing(Resources):
 @contextmanager
 def opened(store: str, computing: Resources | None = None) -> Iterator[Context]:
     from lifestream.pipeline.context import Context
-    from lifestream_storage.repository import Repository
+    from lifestream_storage.format.repository import Repository
 
     how, repository = computing or Computing(), Repository(store)
     with started(how) as compute:
@@ -105,6 +105,6 @@ def opened(store: str, computing: Resources | None = None) -> Iterator[Context]:
 
 
 def started(how: Resources) -> closing[Compute]:
-    from lifestream.pipeline.compute import Compute
+    from lifestream.compute.runner import Compute
 
     return closing(Compute(how.scheduler, how.workers, how.memory, show.progress))

@@ -24,7 +24,7 @@ def report(
     json: JsonOption = False,
 ) -> None:
     """Write one HTML file, which works offline, with all that the store has found."""
-    from lifestream.pipeline.budget import show_size
+    from lifestream.compute.budget import show_size
     from lifestream.report.page import report as step
 
     with opened(store, computing) as context:

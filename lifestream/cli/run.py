@@ -33,13 +33,13 @@ def run(
     This is a Prefect flow. It reports to the server in PREFECT_API_URL, or else to a temporary
     one. The exit status is 3 if a state drifted.
     """
-    from lifestream.pipeline.clusters import describe
-    from lifestream.pipeline.models import StoredModel
+    from lifestream.compute.config import describe
+    from lifestream.pipeline.models.versions import StoredModel
     from lifestream.service.options import ComputeOptions, FitOptions, IngestOptions, from_arguments
     from lifestream.service.policy import settings_of
     from lifestream.service.preflight import preflight
+    from lifestream_storage.format.repository import Repository
     from lifestream_storage.reading import expand
-    from lifestream_storage.repository import Repository
 
     reading = columns.arguments() | asdict(parsing) | storing.arguments()
     ingest = from_arguments(IngestOptions, reading)
@@ -71,7 +71,7 @@ def run(
 
 
 def show_run(done: Run) -> None:
-    from lifestream.pipeline.models import StoredModel
+    from lifestream.pipeline.models.versions import StoredModel
 
     show_ingested(done.ingested)
     show.notes(note for file in done.ingested.files for note in file.notes)

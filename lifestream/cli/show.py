@@ -14,15 +14,19 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
+from lifestream.cli.spelling import as_flag
+from lifestream_storage.messages import worded
+
 if TYPE_CHECKING:
-    from lifestream.pipeline.progress import Advance
+    from lifestream.compute.progress import Advance
 
 MOST_ROWS = 40
 
 
 def plain(value: object, style: str = "") -> Text:
     """Text that can neither be read as markup nor drive the terminal."""
-    shown = (c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in str(value))
+    text = worded(str(value), as_flag)
+    shown = (c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
     return Text("".join(shown), style)
 
 

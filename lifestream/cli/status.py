@@ -8,7 +8,7 @@ import typer
 
 from lifestream.cli import show
 from lifestream.cli.options import JsonOption, StoreArgument, opened
-from lifestream.core.errors import counted, listed
+from lifestream.core.wording import counted, listed
 
 
 def status(

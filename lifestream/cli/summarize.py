@@ -8,7 +8,7 @@ from typing import Annotated
 from lifestream.cli import show
 from lifestream.cli.ingest import Columns, Parsing
 from lifestream.cli.options import Computing, FilesArgument, JsonOption, grouped, option, started
-from lifestream.core.errors import counted
+from lifestream.core.wording import counted
 
 
 @grouped
@@ -25,8 +25,8 @@ def summarize(
     It holds each state's counts, means and covariance, and no rows. That is no privacy guarantee.
     `fit`, `check` and `evaluate` work from it. Hidden states need rows.
     """
-    from lifestream.pipeline.budget import show_size
-    from lifestream.pipeline.summaries_export import summarize as step
+    from lifestream.compute.budget import show_size
+    from lifestream.pipeline.ingest.summarize import summarize as step
 
     arguments = columns.arguments() | asdict(parsing)
     with started(computing) as compute:

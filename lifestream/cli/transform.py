@@ -19,7 +19,7 @@ from lifestream.cli.options import (
     opened,
     option,
 )
-from lifestream.core.errors import counted
+from lifestream.core.wording import counted
 
 
 @grouped
@@ -52,7 +52,7 @@ def transform(
 
     The files need no state, and are not added to the store.
     """
-    from lifestream.pipeline.transform import transform as step
+    from lifestream.pipeline.outputs.transform import transform as step
 
     with opened(store, computing) as context:
         result = step(

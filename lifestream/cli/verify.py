@@ -9,10 +9,10 @@ import typer
 
 from lifestream.cli import show
 from lifestream.cli.options import Computing, JsonOption, StoreArgument, grouped, opened, option
-from lifestream.core.errors import counted
+from lifestream.core.wording import counted
 
 if TYPE_CHECKING:
-    from lifestream.pipeline.verify import Verified
+    from lifestream.pipeline.maintenance.verify import Verified
 
 
 @grouped
@@ -29,7 +29,7 @@ def verify(
     It checks the log, all checksums, each shard's counts and content hash, and the stored moments
     against their rows. The exit status is 1 if damage remains.
     """
-    from lifestream.pipeline.verify import verify as step
+    from lifestream.pipeline.maintenance.verify import verify as step
 
     with opened(store, computing) as context:
         result = step(context, repair=repair)

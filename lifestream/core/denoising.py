@@ -15,7 +15,7 @@ import numpy as np
 
 from lifestream.core.arrays import Array, symmetric
 from lifestream.core.pool import Pool
-from lifestream.core.selection import Noise, count_independent
+from lifestream.core.selection import SamplingNoise, count_independent
 from lifestream.core.states import States, Summary
 
 SKEW_ALLOWANCE = 1.5
@@ -66,7 +66,7 @@ def find_dependent(
     pool: Pool,
     priors: Mapping[str, float],
     effects: Array,
-    noise: Noise,
+    noise: SamplingNoise,
     kappa: float,
     eigenvalues: Array,
     eigenvectors: Array,
@@ -89,7 +89,7 @@ def find_dependent(
     return both, count_independent(values, floor)
 
 
-def _above_noise(eigenvalues: Array, eigenvectors: Array, noise: Noise) -> Dependent:
+def _above_noise(eigenvalues: Array, eigenvectors: Array, noise: SamplingNoise) -> Dependent:
     """The eigenvectors that stand clear of the noise, with their errors by perturbation theory."""
     rank = len(eigenvectors)
     # The Gaussian floor: kurtosis comes from a sample, which changes with the order of the rows.
@@ -106,7 +106,7 @@ def _faint_shortcut(
     pool: Pool,
     priors: Mapping[str, float],
     effects: Array,
-    noise: Noise,
+    noise: SamplingNoise,
     kappa: float,
 ) -> Dependent | None:
     """A shortcut too faint to stand well clear of the noise, sought where the target points.

@@ -87,18 +87,18 @@ class Summariser:
         self._seen = dict(seen)
 
     def add(
-        self, X: Rows, states: Coded, target: Target = None, lane: int = 0, lanes: int = 1
+        self, X: Rows, states: Coded, target: Target = None, partition: int = 0, partitions: int = 1
     ) -> None:
         """Add rows. The caller may overwrite `X` afterwards.
 
-        The rows, in order of state, are cut into `lanes` equal parts, and only one is added. So
+        The rows, in order of state, are cut into equal `partitions`, and only one is added. So
         summarisers that work side by side have few states in common.
         """
         targets: Any = np.empty((len(X), 0)) if target is None else target
         if isinstance(target, Coded):
             known = [self._classes.setdefault(name, len(self._classes)) for name in target.names]
             targets = np.array(known)[target.codes]
-        begin, end = (len(X) * edge // lanes for edge in (lane, lane + 1))
+        begin, end = (len(X) * edge // partitions for edge in (partition, partition + 1))
         for name, own in _rows_by_state(states):
             skipped, rows = max(begin, 0), own[max(begin, 0) : max(end, 0)]
             begin, end = begin - len(own), end - len(own)

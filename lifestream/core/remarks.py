@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from lifestream.core.errors import counted, listed
 from lifestream.core.model import Model
 from lifestream.core.selection import count_independent
+from lifestream.core.wording import counted, listed
 
 CONFOUNDED = 0.3
 MANY = 16

@@ -44,7 +44,7 @@ def kurtosis(pool: Pool, summary: Summary, whitener: Array, prior: float) -> flo
 
 
 @dataclass(frozen=True, eq=False)
-class Noise:
+class SamplingNoise:
     """The sampling variance of one entry of each state's deviation from the pool, times its prior.
 
     The figures are for Gaussian rows. Heavy tails multiply those of covariances by `kappa`.
@@ -63,7 +63,7 @@ class Noise:
         priors: Mapping[str, float],
         rows: Mapping[str, int],
         support: Mapping[str, Array],
-    ) -> Noise:
+    ) -> SamplingNoise:
         p = np.array(list(priors.values()))
         # A state is part of the pool from which it deviates.
         weight = p * (1 - p)

@@ -8,7 +8,8 @@ from math import inf
 from numbers import Integral, Real
 from typing import Literal
 
-from lifestream.core.errors import DataError, listed
+from lifestream.core.errors import DataError
+from lifestream.core.wording import listed
 
 
 @dataclass(frozen=True)

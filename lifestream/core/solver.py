@@ -10,15 +10,16 @@ import numpy as np
 from lifestream.algebra import Embedding, ratio
 from lifestream.core.arrays import Array, symmetric
 from lifestream.core.denoising import denoise, find_dependent, target_effects
-from lifestream.core.errors import DataError, listed
+from lifestream.core.errors import DataError
 from lifestream.core.model import Model
 from lifestream.core.pool import Pool, pool_states
 from lifestream.core.ratio import ratio_block
-from lifestream.core.selection import Noise, count_independent, kurtosis, widest_gap
+from lifestream.core.selection import SamplingNoise, count_independent, kurtosis, widest_gap
 from lifestream.core.settings import Settings, denoises, state_priors
 from lifestream.core.states import States, Summary
 from lifestream.core.subspace import find_subspace
 from lifestream.core.survey import survey
+from lifestream.core.wording import listed
 
 
 def solve(states: States, settings: Settings) -> Model:
@@ -51,7 +52,7 @@ def solve(states: States, settings: Settings) -> Model:
     else:
         eigenvalues, eigenvectors = np.linalg.eigh(D)
 
-    noise = Noise.of(pool, priors, rows, overview.support)
+    noise = SamplingNoise.of(pool, priors, rows, overview.support)
     floor = noise.floor(rank, kappa)
     independent = min(count_independent(eigenvalues, floor), rank)
     if denoises(settings, len(pool.mean)) and (effects := target_effects(pool)).size:

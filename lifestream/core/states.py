@@ -9,7 +9,7 @@ from typing import Any, Protocol, TypeVar
 
 from lifestream.core.moments import Moments
 from lifestream.core.sample import Sample
-from lifestream.core.threads import in_lanes, stop_if_abandoned
+from lifestream.core.threads import in_partitions, stop_if_abandoned
 
 T = TypeVar("T")
 
@@ -76,13 +76,15 @@ class StatesInMemory:
             stop_if_abandoned()
             return term(name, self.summaries[name])
 
-        def part(lane: int, lanes: int) -> T:
-            own = names[len(names) * lane // lanes : len(names) * (lane + 1) // lanes]
+        def part(partition: int, partitions: int) -> T:
+            own = names[
+                len(names) * partition // partitions : len(names) * (partition + 1) // partitions
+            ]
             return reduce(add, map(visit, own))
 
         features = self.summaries[names[0]].moments.n_features
         pays = self.threaded and features >= _THREADED_WIDTH
-        return reduce(add, in_lanes(part, len(names) if pays else 1, features))
+        return reduce(add, in_partitions(part, len(names) if pays else 1, features))
 
     def only(self, names: Iterable[str]) -> StatesInMemory:
         return StatesInMemory({name: self.summaries[name] for name in names}, self.threaded)

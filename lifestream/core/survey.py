@@ -11,9 +11,10 @@ import numpy as np
 
 from lifestream.core.arrays import EPS, Array
 from lifestream.core.embedding import Embedder
-from lifestream.core.errors import DataError, listed
+from lifestream.core.errors import DataError
 from lifestream.core.moments import Moments
 from lifestream.core.states import States, Summary
+from lifestream.core.wording import listed
 
 
 @dataclass(frozen=True, eq=False)

@@ -12,13 +12,13 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 
-_MOST_LANES = 8
+_MOST_PARTITIONS = 8
 _MOST_BYTES = 2 * 10**9
-MATRICES_PER_LANE = 11
+MATRICES_PER_PARTITION = 11
 """Of features² numbers, held while one state is reduced."""
 
 _limiting = threading.Lock()
-_lane = threading.local()
+_partition = threading.local()
 
 
 @cache
@@ -42,26 +42,28 @@ def blas_limited(threads: int) -> Iterator[None]:
         _limiting.release()
 
 
-def in_lanes(task: Callable[[int, int], T], most: int, features: int) -> list[T]:
-    """`task(lane, lanes)` for each of up to `most` lanes, within the BLAS's limit on threads.
+def in_partitions(task: Callable[[int, int], T], most: int, features: int) -> list[T]:
+    """`task(index, count)` for up to `most` partitions, within the BLAS's limit on threads.
 
-    Each lane holds a few features² matrices, so wide rows get fewer lanes with more cores each.
+    Each holds a few features² matrices, so wide rows get fewer partitions with more cores each.
     """
-    most = min(most, _MOST_LANES, _MOST_BYTES // (MATRICES_PER_LANE * 8 * features**2))
+    most = min(most, _MOST_PARTITIONS, _MOST_BYTES // (MATRICES_PER_PARTITION * 8 * features**2))
     if most < 2:
         return [task(0, 1)]
     cores = min((library["num_threads"] for library in blas().info()), default=1)
     each = ceil(cores / most)
-    lanes, stopped = cores // each, threading.Event()
-    pool = ThreadPoolExecutor(lanes, initializer=setattr, initargs=(_lane, "stopped", stopped))
+    partitions, stopped = cores // each, threading.Event()
+    pool = ThreadPoolExecutor(
+        partitions, initializer=setattr, initargs=(_partition, "stopped", stopped)
+    )
     with blas_limited(each), pool:
         try:
-            return list(pool.map(task, range(lanes), [lanes] * lanes))
+            return list(pool.map(task, range(partitions), [partitions] * partitions))
         finally:
             stopped.set()
 
 
 def stop_if_abandoned() -> None:
-    """Called between steps of a lane, so that Ctrl-C need not wait for its end."""
-    if hasattr(_lane, "stopped") and _lane.stopped.is_set():
+    """Called between steps of a partition, so that Ctrl-C need not wait for its end."""
+    if hasattr(_partition, "stopped") and _partition.stopped.is_set():
         raise CancelledError

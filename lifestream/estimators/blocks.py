@@ -14,9 +14,9 @@ from lifestream.core.kernel import Coded, Product, Summariser, Target
 from lifestream.core.model import Projection
 from lifestream.core.precision import Precision, choose_product
 from lifestream.core.states import Summary, add
-from lifestream.core.threads import in_lanes
+from lifestream.core.threads import in_partitions
 
-_LEAST_LANE = 2**21
+_LEAST_PARTITION = 2**21
 """The number of values that is worth a thread."""
 
 
@@ -50,7 +50,7 @@ def summarise_any(
     product = choose_product(precision, X.dtype, X.shape, partial(_pilot, X))
     if not is_lazy(X):
         whole = partial(_summarise_block, X, states, target, product, 0, {})
-        return reduce(add, in_lanes(whole, X.size // _LEAST_LANE, X.shape[1]))
+        return reduce(add, in_partitions(whole, X.size // _LEAST_PARTITION, X.shape[1]))
 
     from dask.base import compute
     from dask.delayed import delayed
@@ -115,12 +115,12 @@ def _summarise_block(
     product: Product,
     start: int,
     seen: dict[str, int],
-    lane: int = 0,
-    lanes: int = 1,
+    partition: int = 0,
+    partitions: int = 1,
 ) -> dict[str, Summary]:
     summariser = Summariser(product)
     summariser.start_shard(seen)
-    summariser.add(X, states, target, lane, lanes)
+    summariser.add(X, states, target, partition, partitions)
     try:
         return dict(summariser.finish())
     except DataError:

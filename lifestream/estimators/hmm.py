@@ -13,17 +13,17 @@ from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_is_fitted
 
 from lifestream.core.errors import DataError, LifestreamWarning
-from lifestream.hidden import watch
-from lifestream.hidden.chunks import Floats
-from lifestream.hidden.explicit import ExplicitModel, require_states
-from lifestream.hidden.fitting import Fit, Method, Settings, StateCount, fit
-from lifestream.hidden.model import Filtered
-from lifestream.hidden.polish import stream_expectations
-from lifestream.hidden.predictive import Predictive
-from lifestream.hidden.profile import WINDOW_ROWS, profile
-from lifestream.hidden.running import Running
-from lifestream.hidden.series import Series
-from lifestream.hidden.watch import StreamCheck
+from lifestream.hmm import watch
+from lifestream.hmm.chunks import Floats
+from lifestream.hmm.explicit import ExplicitModel, require_states
+from lifestream.hmm.fitting import Fit, Method, Settings, StateCount, fit
+from lifestream.hmm.model import Filtered
+from lifestream.hmm.polish import stream_expectations
+from lifestream.hmm.predictive import Predictive
+from lifestream.hmm.profile import WINDOW_ROWS, profile
+from lifestream.hmm.running import Running
+from lifestream.hmm.series import Series
+from lifestream.hmm.watch import StreamCheck
 
 
 class NonparametricHMM(BaseEstimator):

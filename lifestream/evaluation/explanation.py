@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -14,10 +13,10 @@ from lifestream.core.arrays import Array
 from lifestream.core.errors import DataError
 from lifestream.core.model import Model
 from lifestream.core.states import States, Summary
+from lifestream.core.wording import leaders
 from lifestream.monitor.perturbation import state_term
 
 MOST_COLUMNS = 20
-_NAMED = 3
 
 
 @dataclass(frozen=True)
@@ -78,13 +77,6 @@ class Explanation:
     def __str__(self) -> str:
         lines = map(str, self.directions)
         return "\n".join(lines) or "No direction depends on the state beyond sampling noise."
-
-
-def leaders(shares: dict[str, float], shown: Callable[[str], str] = str) -> str:
-    """The largest few shares, as text."""
-    least = max(shares.values(), default=0) / 10
-    named = islice(((n, share) for n, share in shares.items() if share >= least), _NAMED)
-    return ", ".join(f"{shown(name)!r} {share:.{int(share < 0.02)}%}" for name, share in named)
 
 
 def explain_model(

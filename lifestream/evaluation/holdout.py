@@ -10,7 +10,7 @@ from math import ceil
 import numpy as np
 
 from lifestream.core.arrays import Array
-from lifestream.core.errors import DataError, listed
+from lifestream.core.errors import DataError
 from lifestream.core.remarks import CONFOUNDED
 from lifestream.core.sample import Sample
 from lifestream.core.selection import widest_gap
@@ -18,6 +18,7 @@ from lifestream.core.settings import Settings, state_priors
 from lifestream.core.solver import solve
 from lifestream.core.states import States, Summary
 from lifestream.core.survey import survey
+from lifestream.core.wording import listed
 from lifestream.evaluation.folds import Reference, Scores, learn_fold
 from lifestream.evaluation.recommendation import recommend
 from lifestream.evaluation.results import Curve, Evaluation

@@ -9,6 +9,7 @@ import numpy as np
 
 from lifestream.core.arrays import Array, axes
 from lifestream.core.settings import Settings
+from lifestream.display.notebook import render
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -165,9 +166,19 @@ class Evaluation:
         ]
 
     def _repr_html_(self) -> str:
-        from lifestream.report.notebook import evaluation_html
-
-        return evaluation_html(self)
+        k, metric, rows = self.recommended_k or self.fitted_k, self.metric, []
+        for method, own in self.to_dict()["methods"].items():
+            row = next((row for row in own if row["k"] == k), own[0])
+            units = {"mean": metric, "worst": metric} if metric else {}
+            cells = [
+                "" if row[name] is None else format_score(row[name], unit)
+                for name, unit in (units | {"guess": None, "variance": None}).items()
+            ]
+            rows.append([METHODS[method], row["k"], *cells])
+        scores = [f"Mean {METRICS[metric]}", "Worst state"] if metric else []
+        return render(
+            "evaluation", self, ["Method", "k", *scores, "State guessed", "Variance"], rows
+        )
 
     def __str__(self) -> str:
         return "\n".join([self.conclusion, *self.notes])

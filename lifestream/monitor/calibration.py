@@ -11,10 +11,11 @@ from math import ceil
 import numpy as np
 
 from lifestream.core.arrays import Array, axes
-from lifestream.core.errors import DataError, listed
+from lifestream.core.errors import DataError
 from lifestream.core.model import Model
 from lifestream.core.solver import solve
 from lifestream.core.states import States, Summary, add
+from lifestream.core.wording import listed
 from lifestream.monitor.floor import LEAST_FLOOR, find_odd, predict_floor, weigh_directions
 from lifestream.monitor.noise import (
     Noise,

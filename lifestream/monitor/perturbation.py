@@ -80,14 +80,14 @@ class Perturbation:
 
 
 @dataclass(frozen=True, eq=False)
-class Tally:
-    """The terms of some new states, each times its prior mass. Tallies add."""
+class TermSum:
+    """The terms of some new states, each times its prior mass. Sums add."""
 
     mass: float
     weighted: Array = axes("direction", "direction_2")
 
-    def __add__(self, other: Tally) -> Tally:
-        return Tally(self.mass + other.mass, self.weighted + other.weighted)
+    def __add__(self, other: TermSum) -> TermSum:
+        return TermSum(self.mass + other.mass, self.weighted + other.weighted)
 
     def effect(self, model: Model) -> Perturbation:
         share = self.mass / (1 + self.mass)

@@ -5,7 +5,8 @@ from __future__ import annotations
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
-from lifestream.core.errors import listed
+from lifestream.core.wording import listed
+from lifestream.display.notebook import render
 from lifestream.monitor.perturbation import Perturbation
 
 Verdict = Literal["ok", "absorbed", "too_few_rows", "drift"]
@@ -180,9 +181,8 @@ class Check:
         }
 
     def _repr_html_(self) -> str:
-        from lifestream.report.notebook import check_html
-
-        return check_html(self)
+        states = sorted(self.states.items(), key=lambda s: -SEVERITY.index(s[1].verdict))
+        return render("check", self, states)
 
     def __str__(self) -> str:
         lines = []

@@ -8,14 +8,15 @@ from functools import partial
 
 import numpy as np
 
-from lifestream.core.errors import DataError, counted, listed
+from lifestream.core.errors import DataError
 from lifestream.core.model import Model
 from lifestream.core.moments import Moments
 from lifestream.core.states import States, Summary
+from lifestream.core.wording import counted, listed
 from lifestream.monitor.blame import blame
 from lifestream.monitor.calibration import Baseline, Calibration, require_floor
 from lifestream.monitor.floor import LEAST_FLOOR
-from lifestream.monitor.perturbation import Tally, prior_masses, state_term
+from lifestream.monitor.perturbation import TermSum, prior_masses, state_term
 from lifestream.monitor.results import Check, Part, StateCheck, Verdict
 from lifestream.monitor.sensitivity import detectable
 from lifestream.monitor.view import (
@@ -183,7 +184,7 @@ class Judge:
 
 def _term(
     judge: Judge, masses: Mapping[str, float], name: str, summary: Summary
-) -> tuple[dict[str, StateCheck], dict[str, Tally]]:
+) -> tuple[dict[str, StateCheck], dict[str, TermSum]]:
     model, mass, moments = judge.model, masses[name], summary.moments
     found = judge(moments)
     if found.verdict == "too_few_rows":
@@ -193,7 +194,7 @@ def _term(
         cause = "the model is conditional" if unlabelled else "their covariance is singular"
         note = f"These rows have no perturbation norms, since {cause}."
         return {name: replace(found, notes=(*found.notes, note))}, {}
-    tally = Tally(mass, mass * term)
+    tally = TermSum(mass, mass * term)
     groups = ["together"] if found.verdict == "drift" else ["together", "harmless"]
     return {name: replace(found, perturbation=tally.effect(model))}, dict.fromkeys(groups, tally)
 

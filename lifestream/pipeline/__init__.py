@@ -1,1 +1,1 @@
-"""The steps over a store, on Dask. `lifestream.Store` is their public face."""
+"""The steps over a store, on Dask. `lifestream.Store` has them as methods."""

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from lifestream.compute.runner import Compute
 from lifestream.core.precision import Precision
-from lifestream.pipeline.compute import Compute
 from lifestream_storage.errors import InputError
-from lifestream_storage.repository import Repository
+from lifestream_storage.format.repository import Repository
 
 
 @dataclass(frozen=True)

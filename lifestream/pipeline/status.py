@@ -5,12 +5,12 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
-from lifestream.pipeline import codec, schema, standing
 from lifestream.pipeline.context import Context
-from lifestream.pipeline.hidden import records
-from lifestream.pipeline.models import ModelVersion, versions
-from lifestream_storage.catalogue import Catalogue
-from lifestream_storage.shards import shards_of
+from lifestream.pipeline.models.versions import ModelVersion, versions
+from lifestream.pipeline.records import codec, row_status, schema
+from lifestream.pipeline.records import hmm as records
+from lifestream_storage.format.catalogue import Catalogue
+from lifestream_storage.format.shards import shards_of
 
 
 @dataclass(frozen=True)
@@ -62,20 +62,20 @@ def status(context: Context) -> Status:
 
 
 def status_at(location: str, catalogue: Catalogue) -> Status:
-    shards, model = shards_of(catalogue), standing.current_model(catalogue)
-    learned = standing.learned(catalogue, model) if model else {}
-    unchecked = standing.unchecked(catalogue, model) if model else {}
-    held = standing.held(catalogue)
+    shards, model = shards_of(catalogue), row_status.current_model(catalogue)
+    learned = row_status.learned(catalogue, model) if model else {}
+    unchecked = row_status.unchecked(catalogue, model) if model else {}
+    held = row_status.held(catalogue)
     states = {
         state: StateStatus(
-            standing.count_rows(catalogue, state, numbers),
+            row_status.count_rows(catalogue, state, numbers),
             len(numbers),
             *(
-                standing.count_rows(catalogue, state, s.get(state, ()))
+                row_status.count_rows(catalogue, state, s.get(state, ()))
                 for s in (learned, unchecked, held)
             ),
         )
-        for state, numbers in sorted(standing.everything(catalogue).items())
+        for state, numbers in sorted(row_status.everything(catalogue).items())
     }
     roles = dict(vars(schema.roles_of(catalogue)))
     del roles["state"]

@@ -5,10 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from lifestream.monitor import Check, StateCheck
-from lifestream.pipeline import standing
-from lifestream.pipeline.history import load_findings
-from lifestream_storage.catalogue import Catalogue
-from lifestream_storage.repository import Repository
+from lifestream.pipeline.checks.history import load_findings
+from lifestream.pipeline.records import row_status
+from lifestream_storage.format.catalogue import Catalogue
+from lifestream_storage.format.repository import Repository
 
 MOST_CHECKS = 300
 MOST_ENTRIES = 2000
@@ -36,7 +36,7 @@ class Recent:
 
 
 def recent_checks(repository: Repository, catalogue: Catalogue) -> Recent:
-    records, current = catalogue["checks"], standing.current_model(catalogue)
+    records, current = catalogue["checks"], row_status.current_model(catalogue)
     entries: list[Entry] = []
     last = None
     for number in sorted(map(int, records), reverse=True)[:MOST_CHECKS]:

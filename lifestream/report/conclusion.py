@@ -7,16 +7,16 @@ from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 
-from lifestream.core.errors import counted, listed
 from lifestream.core.remarks import CONFOUNDED
+from lifestream.core.wording import counted, listed
+from lifestream.display.text import shortened
 from lifestream.evaluation import Evaluation
 from lifestream.evaluation.results import format_score
-from lifestream.pipeline.models import StoredModel
-from lifestream.report.text import shortened
+from lifestream.pipeline.models.versions import StoredModel
 
 if TYPE_CHECKING:
     from lifestream.report.contents import Contents
-    from lifestream.report.hidden import Hidden
+    from lifestream.report.hmm import Hidden
 
 _TONES = ("alarm", "caution", "good", "plain")
 _COSTLY = 0.01
@@ -41,10 +41,6 @@ def conclude(found: Contents) -> list[Point]:
         points.append(_evaluation(found.evaluation, found.model))
     points += [_hidden(own, i) for i, own in enumerate(found.hidden)]
     return sorted(filter(None, points), key=lambda point: _TONES.index(point.tone))
-
-
-def kept_dependence(model: StoredModel) -> float:
-    return max(float((model.eigenvalues[: model.k] - 1).sum()) / 2, 0.0)
 
 
 def _monitor(found: Contents) -> Point | None:
@@ -95,7 +91,7 @@ def _model(found: Contents) -> Point | None:
                 "LIFE needs rows from two states. If they are hidden, try `lifestream hmm fit`."
             )
         return Point("plain", "Model", "", "No model has been fitted yet.", advice)
-    rank, kept = len(model.eigenvalues), kept_dependence(model)
+    rank, kept = len(model.eigenvalues), model._kept_dependence
     if model.stale:
         detail = f"It learned from {model.stale[0]}. Fit again."
         return Point(

@@ -9,22 +9,22 @@ from typing import TYPE_CHECKING, Any
 
 from lifestream.core.errors import DataError
 from lifestream.evaluation import Evaluation, Explanation, explain_model
-from lifestream.pipeline import standing
-from lifestream.pipeline.basis import WIDE
 from lifestream.pipeline.context import Context
-from lifestream.pipeline.evaluate import in_memory_if_small, recent_evaluation
-from lifestream.pipeline.explain import learning_states
-from lifestream.pipeline.models import StoredModel, describe, load_model
+from lifestream.pipeline.models.evaluate import in_memory_if_small, recent_evaluation
+from lifestream.pipeline.models.explain import learning_states
+from lifestream.pipeline.models.versions import StoredModel, describe, load_model
+from lifestream.pipeline.moments.prefilter import WIDE
+from lifestream.pipeline.records import row_status
 from lifestream.pipeline.status import Status, status_at
 from lifestream.report.charts import checks as check_charts
 from lifestream.report.charts import model as model_charts
 from lifestream.report.charts import scores as score_charts
 from lifestream.report.checks import Recent, recent_checks
-from lifestream_storage.catalogue import Catalogue
 from lifestream_storage.errors import InputError
+from lifestream_storage.format.catalogue import Catalogue
 
 if TYPE_CHECKING:
-    from lifestream.report.hidden import Hidden
+    from lifestream.report.hmm import Hidden
 
 MOST_HIDDEN = 12
 
@@ -55,7 +55,7 @@ def collect(context: Context, evaluate: bool) -> Contents:
     found = Contents(
         status_at(repository.location, catalogue), recent_checks(repository, catalogue)
     )
-    number = standing.current_model(catalogue)
+    number = row_status.current_model(catalogue)
     if number:
         _add_model(found, context, catalogue, number)
     if evaluate and len(found.status.states) > 1:
@@ -89,7 +89,7 @@ def _add_model(found: Contents, context: Context, catalogue: Catalogue, number: 
 def _add_hidden(found: Contents, context: Context, catalogue: Catalogue) -> None:
     # These load Numba, which other stores have no use for.
     from lifestream.report.charts.regimes import regimes
-    from lifestream.report.hidden import load_hidden
+    from lifestream.report.hmm import load_hidden
 
     columns = list(catalogue["hmm_models"])
     for i, column in enumerate(columns[:MOST_HIDDEN]):

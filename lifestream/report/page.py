@@ -8,14 +8,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from lifestream.pipeline import codec
+from lifestream.display.text import templates
 from lifestream.pipeline.context import Context
-from lifestream.report.conclusion import Point, conclude, kept_dependence
-from lifestream.report.text import templates
-from lifestream_storage.backend import write_file
-from lifestream_storage.catalogue import now
+from lifestream.pipeline.records import codec
+from lifestream.report.conclusion import Point, conclude
+from lifestream_storage.backends.local import write_file
+from lifestream_storage.backends.urls import is_url
 from lifestream_storage.errors import InputError
-from lifestream_storage.remote import is_url
+from lifestream_storage.format.catalogue import now
 
 if TYPE_CHECKING:
     from lifestream.report.contents import Contents
@@ -79,14 +79,14 @@ def _render(found: Contents, points: list[Point]) -> str:
     drifts = [entry for entry in entries if entry.result.verdict == "drift"][: MOST_LISTED - 4]
     others = [entry for entry in entries if entry.result.verdict != "drift"]
     return (
-        templates()
+        templates("lifestream.report")
         .get_template("report.html")
         .render(
             vars(found),
             name=found.status.location.rstrip("/").rpartition("/")[2],
             written=now(),
             points=points,
-            kept=found.model and kept_dependence(found.model),
+            kept=found.model and found.model._kept_dependence,
             findings=[*drifts, *others][:MOST_LISTED],
             figures={name: json.loads(chart.to_json()) for name, chart in found.charts.items()},
             plotly=get_plotlyjs() if found.charts else "",

@@ -25,12 +25,13 @@ from pydantic import (
 
 from lifestream.report.page import SUFFIXES
 from lifestream.service.options import ComputeOptions, FitOptions, IngestOptions, Options
+from lifestream_storage.backends.urls import is_url
 from lifestream_storage.errors import InputError
 from lifestream_storage.reading.locations import normalise
-from lifestream_storage.remote import is_url
 
 if TYPE_CHECKING:
     from pydantic_core import ErrorDetails
+
 
 _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 
@@ -94,7 +95,7 @@ class Hidden(Options):
 
     @model_validator(mode="after")
     def _acceptable(self) -> Self:
-        from lifestream.hidden.watch import check_level
+        from lifestream.hmm.watch import check_level
 
         check_level(self.level)
         return self

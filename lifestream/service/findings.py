@@ -14,12 +14,12 @@ from functools import partial
 from itertools import islice
 from typing import Any
 
-from lifestream.core.errors import counted, listed
-from lifestream.pipeline.hidden.records import CHECKS as HIDDEN_CHECKS
-from lifestream.pipeline.history import load_findings
+from lifestream.core.wording import counted, listed
+from lifestream.pipeline.checks.history import load_findings
+from lifestream.pipeline.records.hmm import CHECKS as HIDDEN_CHECKS
 from lifestream.service.config import Config
-from lifestream_storage.catalogue import Catalogue, Change, Record, combine, now
-from lifestream_storage.repository import Repository
+from lifestream_storage.format.catalogue import Catalogue, Change, Record, combine, now
+from lifestream_storage.format.repository import Repository
 
 OUTBOX = "outbox"
 KINDS = ("drift", "hidden_drift", "hidden_anomaly", "rejected", "silence")

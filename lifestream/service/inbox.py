@@ -15,18 +15,18 @@ from pathlib import Path
 
 from xxhash import xxh3_64_hexdigest
 
-from lifestream.pipeline.admission import IngestedFile
 from lifestream.pipeline.context import Context
-from lifestream.pipeline.ingest import ingest
+from lifestream.pipeline.ingest.admission import IngestedFile
+from lifestream.pipeline.ingest.step import ingest
 from lifestream.service import findings, logs
 from lifestream.service.config import Config, Inbox, as_keys
-from lifestream_storage import s3
-from lifestream_storage.backend import open_backend
-from lifestream_storage.catalogue import Catalogue, Change, combine
+from lifestream_storage.backends import s3
+from lifestream_storage.backends.local import open_backend
+from lifestream_storage.backends.urls import connect, is_url
 from lifestream_storage.errors import StoreError
+from lifestream_storage.format.catalogue import Catalogue, Change, combine
+from lifestream_storage.format.repository import Repository
 from lifestream_storage.reading.locations import is_hidden, split_name
-from lifestream_storage.remote import connect, is_url
-from lifestream_storage.repository import Repository
 
 REJECTED = "_rejected"
 _TABLE = "inbox"

@@ -13,14 +13,14 @@ from prometheus_client import CollectorRegistry, generate_latest, start_http_ser
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from lifestream.monitor.results import SEVERITY
-from lifestream.pipeline import standing
-from lifestream.pipeline.history import load_findings
+from lifestream.pipeline.checks.history import load_findings
+from lifestream.pipeline.records import row_status
 from lifestream.service import findings, inbox, logs
 from lifestream.service.config import Config
-from lifestream_storage.backend import write_file
-from lifestream_storage.catalogue import Catalogue
+from lifestream_storage.backends.local import write_file
 from lifestream_storage.errors import InputError, StoreError
-from lifestream_storage.repository import Repository
+from lifestream_storage.format.catalogue import Catalogue
+from lifestream_storage.format.repository import Repository
 
 _NORMS = ("frobenius", "spectral", "distance")
 
@@ -98,13 +98,13 @@ def _by(
 
 
 def _store(catalogue: Catalogue) -> Iterator[Metric]:
-    def rows(selection: standing.Selection) -> int:
-        return sum(standing.count_rows(catalogue, *item) for item in selection.items())
+    def rows(selection: row_status.Selection) -> int:
+        return sum(row_status.count_rows(catalogue, *item) for item in selection.items())
 
-    model, held = standing.current_model(catalogue), standing.held(catalogue)
-    unchecked = standing.unchecked(catalogue, model) if model else {}
+    model, held = row_status.current_model(catalogue), row_status.held(catalogue)
+    unchecked = row_status.unchecked(catalogue, model) if model else {}
     yield _gauge("rows", "Rows in the store.", sum(s["rows"] for s in catalogue["shards"].values()))
-    yield _gauge("states", "States in the store.", len(standing.everything(catalogue)))
+    yield _gauge("states", "States in the store.", len(row_status.everything(catalogue)))
     yield _gauge("unchecked_rows", "Rows that await a verdict.", rows(unchecked))
     yield _gauge("drifted_rows", "Rows that fits leave out for drift.", rows(held))
     yield _gauge("drifted_states", "States with such rows.", len(held))
@@ -133,7 +133,7 @@ def _checks(repository: Repository, catalogue: Catalogue) -> Iterator[Metric]:
         yield _gauge(
             "drift_score", "The last check's largest score. Above 1 is drift.", max(scores)
         )
-    if (effect := latest.together) and record["model"] == standing.current_model(catalogue):
+    if (effect := latest.together) and record["model"] == row_status.current_model(catalogue):
         norms = {name: getattr(effect, name) for name in _NORMS}
         meaning = "Of all rows checked against the current model."
         yield _by(GaugeMetricFamily, "perturbation_norm", meaning, "norm", norms)

@@ -8,15 +8,16 @@ from typing import Any, Literal, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 
+from lifestream.compute.budget import parse_size
+from lifestream.compute.config import ClusterConfig
+from lifestream.compute.connecting import connected
+from lifestream.compute.progress import Progress, no_progress
+from lifestream.compute.runner import Compute
 from lifestream.core.settings import Settings
-from lifestream.pipeline.budget import parse_size
-from lifestream.pipeline.clusters import ClusterConfig, connected
-from lifestream.pipeline.compute import Compute
 from lifestream.pipeline.context import Context
-from lifestream.pipeline.learning import Choice
-from lifestream.pipeline.progress import Progress, no_progress
+from lifestream.pipeline.models.training_rows import Choice
 from lifestream_storage.errors import InputError
-from lifestream_storage.repository import Repository
+from lifestream_storage.format.repository import Repository
 from lifestream_storage.roles import Roles
 
 

@@ -13,8 +13,8 @@ import httpx
 from lifestream.service import logs
 from lifestream.service.config import Config, Webhook
 from lifestream.service.findings import OUTBOX
-from lifestream_storage.catalogue import Catalogue, Change, Record
-from lifestream_storage.repository import Repository
+from lifestream_storage.format.catalogue import Catalogue, Change, Record
+from lifestream_storage.format.repository import Repository
 
 Send = Callable[[Record], None]
 

@@ -5,14 +5,14 @@ from __future__ import annotations
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from lifestream.core.errors import counted, listed
-from lifestream.pipeline.admission import IngestedFile
-from lifestream.pipeline.check import StoreCheck
-from lifestream.pipeline.models import StoredModel
+from lifestream.core.wording import counted, listed
+from lifestream.pipeline.checks.step import StoreCheck
+from lifestream.pipeline.ingest.admission import IngestedFile
+from lifestream.pipeline.models.versions import StoredModel
 from lifestream.service import logs
 from lifestream.service.inbox import Listing
-from lifestream_storage.catalogue import Record
 from lifestream_storage.errors import StoreError
+from lifestream_storage.format.catalogue import Record
 
 
 @dataclass

@@ -7,21 +7,21 @@ from typing import Any
 
 from xxhash import xxh3_64_hexdigest
 
-from lifestream.pipeline import standing
-from lifestream.pipeline.check import StoreCheck
-from lifestream.pipeline.hidden.records import MODELS as HIDDEN_MODELS
-from lifestream.pipeline.learning import choose_rows
+from lifestream.pipeline.checks.step import StoreCheck
+from lifestream.pipeline.models.training_rows import choose_rows
+from lifestream.pipeline.records import row_status
+from lifestream.pipeline.records.hmm import MODELS as HIDDEN_MODELS
 from lifestream.service import logs
 from lifestream.service.config import Config
 from lifestream.service.options import FitOptions
-from lifestream_storage.catalogue import Catalogue, now
-from lifestream_storage.repository import Repository
+from lifestream_storage.format.catalogue import Catalogue, now
+from lifestream_storage.format.repository import Repository
 
 
 def situation(catalogue: Catalogue, config: Config) -> str:
     """A digest of all that a check or a refit depends on."""
     shards = [(n, s["arrival"], s["rows"]) for n, s in catalogue["shards"].items()]
-    models = standing.current_model(catalogue), [*catalogue[HIDDEN_MODELS].values()]
+    models = row_status.current_model(catalogue), [*catalogue[HIDDEN_MODELS].values()]
     choices = config.model_dump(include={"fit", "refit", "hidden"})
     return xxh3_64_hexdigest(ascii((shards, models, choices)).encode())
 
@@ -49,9 +49,9 @@ def next_fit(
     catalogue: Catalogue, config: Config, found: StoreCheck | None
 ) -> dict[str, Any] | None:
     """The arguments of the fit that the policy asks for after this check, if it asks for one."""
-    model = standing.current_model(catalogue)
+    model = row_status.current_model(catalogue)
     if model is None:
-        states, needed = len(standing.everything(catalogue)), config.refit.min_states
+        states, needed = len(row_status.everything(catalogue)), config.refit.min_states
         if states >= needed:
             return config.fit.model_dump()
         if states:
@@ -67,7 +67,7 @@ def next_fit(
     options = settings_of(catalogue, model).model_copy(update=given)
     choice = replace(options.choice(), checked_only=True)
     rows = choose_rows(catalogue, options.settings(), choice).rows
-    if not standing.without(rows, standing.learned(catalogue, model)):
+    if not row_status.without(rows, row_status.learned(catalogue, model)):
         return None
     if (newest := max(map(int, catalogue["models"]))) != model:
         message = (

@@ -6,15 +6,15 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from lifestream.core.errors import DataError
-from lifestream.pipeline import schema, standing
-from lifestream.pipeline.fit import require_room
+from lifestream.pipeline.models.fit import require_room
+from lifestream.pipeline.records import row_status, schema
 from lifestream.service.config import Config, as_keys
 from lifestream.service.inbox import scan
 from lifestream.service.options import FitOptions, IngestOptions
+from lifestream_storage.backends.urls import is_url
 from lifestream_storage.errors import InputError
+from lifestream_storage.format.repository import Repository
 from lifestream_storage.reading import Table
-from lifestream_storage.remote import is_url
-from lifestream_storage.repository import Repository
 from lifestream_storage.roles import Roles
 
 
@@ -28,7 +28,7 @@ def preflight(
 ) -> None:
     """Reads the start of the first file, and only if the run is to end in a fit."""
     roles = resolved_roles(repository, ingest)
-    if standing.current_model(repository.read(may_be_new=True)):
+    if row_status.current_model(repository.read(may_be_new=True)):
         return
     if fit.conditional and not roles.target:
         raise DataError(

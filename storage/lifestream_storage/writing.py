@@ -17,13 +17,13 @@ import pyarrow.csv
 import pyarrow.parquet as pq
 from numpy.lib import format as npy_format
 
-from lifestream_storage import s3
+from lifestream_storage.backends import s3
+from lifestream_storage.backends.urls import connect, is_http, is_url
 from lifestream_storage.batch import Batch
 from lifestream_storage.errors import InputError, StoreError
 from lifestream_storage.reading.arrow import kind_of, plain
 from lifestream_storage.reading.locations import normalise
 from lifestream_storage.reading.messages import cause, quote
-from lifestream_storage.remote import connect, is_http, is_url
 
 _MARKER = "lifestream_output"
 """The attribute by which a Zarr output may be told from data that must not be replaced."""

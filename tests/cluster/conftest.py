@@ -1,7 +1,7 @@
 import pytest
 
-from lifestream_storage import object_backend
-from lifestream_storage import s3 as s3_clients
+from lifestream_storage.backends import object_store as object_backend
+from lifestream_storage.backends import s3 as s3_clients
 from tests.cluster.job import write_inputs
 from tests.cluster.proxy import Proxy
 

@@ -8,9 +8,9 @@ from pathlib import Path
 import dask.config
 import pytest
 
-from benchmarks.cluster_traffic import measure
-from lifestream.pipeline import clusters
-from lifestream.pipeline.compute import Compute
+from benchmarks.performance.cluster_traffic import measure
+from lifestream.compute import connecting as clusters
+from lifestream.compute.runner import Compute
 from lifestream_storage.errors import InputError
 from tests.services import Dask
 

@@ -8,12 +8,12 @@ from datetime import timedelta
 import numpy as np
 import pytest
 
-from lifestream_storage import s3 as s3_clients
-from lifestream_storage.backend import open_backend
+from lifestream_storage.backends import s3 as s3_clients
+from lifestream_storage.backends.local import open_backend
 from lifestream_storage.errors import DamagedStoreError, StoreError
+from lifestream_storage.format.repository import Repository
+from lifestream_storage.format.sweep import sweep
 from lifestream_storage.reading import expand
-from lifestream_storage.repository import Repository
-from lifestream_storage.sweep import sweep
 from tests.cluster.proxy import DROP, Request, refusal
 
 ROWS = np.arange(12.0).reshape(4, 3)

@@ -114,7 +114,7 @@ def test_every_port_is_on_loopback_or_demands_a_certificate(slurm, tmp_path):
     )
     script = """
 import psutil, sys
-from lifestream.pipeline.clusters import connected, describe
+from lifestream.compute.connecting import connected, describe
 with connected(describe(sys.argv[1])) as client:
     workers = client.scheduler_info()["workers"]
     print(client.scheduler.address, *workers, *(w["nanny"] for w in workers.values()))

@@ -14,8 +14,9 @@ from pathlib import Path
 import pytest
 
 from lifestream import Store
-from lifestream.pipeline import cluster, clusters
-from lifestream.pipeline.compute import Compute
+from lifestream.compute import cluster
+from lifestream.compute import connecting as clusters
+from lifestream.compute.runner import Compute
 from lifestream_storage.errors import InputError, StoreError
 from tests.cluster.job import upload
 from tests.services import Dask, free_ports, until

@@ -8,9 +8,11 @@ import pytest
 from scipy.optimize import check_grad
 from sklearn.datasets import load_digits
 
-from benchmarks import accuracy_images, accuracy_real, accuracy_unit_tests, waterbirds
-from benchmarks import accuracy_methods as methods
-from benchmarks.waterbirds_standin import compose
+from benchmarks.accuracy import images as accuracy_images
+from benchmarks.accuracy import methods, waterbirds
+from benchmarks.accuracy import real as accuracy_real
+from benchmarks.accuracy import unit_tests as accuracy_unit_tests
+from benchmarks.accuracy.waterbirds_standin import compose
 from lifestream import LIFE
 from lifestream.core import denoising
 from lifestream.datasets import make_coloured_images, make_planted, make_unit_test

@@ -16,7 +16,7 @@ import pytest
 import yaml
 from dask.utils import parse_bytes
 
-from lifestream.pipeline.clusters import describe
+from lifestream.compute.config import describe
 from lifestream.service.config import load
 from tests.deploy.conftest import ROOT, output_of
 from tests.services import program

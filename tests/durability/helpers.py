@@ -10,8 +10,9 @@ import numpy as np
 import pandas as pd
 
 from lifestream import LIFE
-from lifestream_storage import backend, repository
-from lifestream_storage.shards import ShardReader, shards_of
+from lifestream_storage.backends import local as backend
+from lifestream_storage.format import repository
+from lifestream_storage.format.shards import ShardReader, shards_of
 
 FEATURES = ["p", "q", "r"]
 

@@ -10,8 +10,8 @@ import pytest
 
 from lifestream import DamagedStoreError, Store
 from lifestream.core.states import Summary
-from lifestream.pipeline import codec
-from lifestream_storage.repository import Repository
+from lifestream.pipeline.records import codec
+from lifestream_storage.format.repository import Repository
 from tests.durability import helpers
 from tests.durability.helpers import cut, delete, flip, saved, table
 

@@ -16,7 +16,7 @@ import pytest
 
 from lifestream import Store, StoreError
 from lifestream_storage.errors import ConflictError
-from lifestream_storage.repository import Repository
+from lifestream_storage.format.repository import Repository
 from tests.durability import helpers
 from tests.durability.helpers import FEATURES, killed_after, saved, table
 
@@ -83,7 +83,7 @@ def test_a_worker_that_is_killed_while_it_writes_costs_no_row(tmp_path):
     Store(location).ingest(files[0], state_column="site")
 
     def die_after_writing(kind, marker=tmp_path):
-        from lifestream_storage.backend import LocalBackend
+        from lifestream_storage.backends.local import LocalBackend
 
         def sync(backend, folder):
             if kind in folder:
@@ -218,7 +218,7 @@ def test_each_fit_among_racing_ingests_and_checks_is_of_one_set_of_shards(tmp_pa
 
 
 def test_a_short_soak_counts_every_acknowledged_row_once():
-    command = [sys.executable, "-m", "benchmarks.soak", "--quick"]
+    command = [sys.executable, "-m", "benchmarks.durability.soak", "--quick"]
     ran = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=300)
     assert ran.returncode == 0, ran.stdout + ran.stderr
     result = json.loads(ran.stdout)

@@ -7,9 +7,9 @@ import pandas as pd
 import pytest
 
 from lifestream import InputError, Store
-from lifestream.pipeline import forget
-from lifestream_storage.repository import Repository
-from lifestream_storage.shards import ShardReader, shards_of
+from lifestream.pipeline.maintenance import forget
+from lifestream_storage.format.repository import Repository
+from lifestream_storage.format.shards import ShardReader, shards_of
 from tests.durability import helpers
 from tests.durability.helpers import FEATURES, killed_after, saved, table, traces
 

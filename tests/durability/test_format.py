@@ -11,7 +11,7 @@ import xarray as xr
 import zarr
 
 from lifestream import Store
-from lifestream_storage.repository import Repository
+from lifestream_storage.format.repository import Repository
 from tests.durability import helpers
 from tests.fixtures import make_store
 
@@ -74,7 +74,7 @@ def test_every_folder_opens_with_xarray_and_with_zarr(name):
 
 
 def test_zarr_reads_a_shard_of_many_chunks_as_it_is_written_today(tmp_path, monkeypatch):
-    monkeypatch.setattr("lifestream_storage.folder.CHUNK_BYTES", 1000)
+    monkeypatch.setattr("lifestream_storage.format.folder.CHUNK_BYTES", 1000)
     frame = helpers.table(1, "abc", 1001)
     Store(tmp_path / "store").ingest(frame, state_column="site")
     (path,) = tmp_path.glob("store/data/shards/*")

@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 
 from lifestream import DamagedStoreError, Store, StoreError
-from lifestream_storage import seal
-from lifestream_storage.repository import Repository
+from lifestream_storage.format import documents
+from lifestream_storage.format.repository import Repository
 from tests.durability import helpers
 from tests.durability.helpers import cut, delete, flip, table
 
@@ -72,7 +72,7 @@ def test_an_open_store_notices_that_it_was_begun_again(store):
 @pytest.mark.parametrize("command", ["status", "fit", "verify", "clean"])
 def test_a_newer_format_is_refused_and_left_alone(cli, store, monkeypatch, command):
     with monkeypatch.context() as newer:
-        newer.setattr(seal, "FORMAT", 2)
+        newer.setattr(documents, "FORMAT", 2)
         store.ingest(table(9))
     before = helpers.files_of(store.location)
     ran = cli(command, store.location)
@@ -87,7 +87,9 @@ def test_a_newer_folder_is_refused_and_not_taken_for_damage(store):
     path = next(Path(store.location).glob("data/moments/*/zarr.json"))
     group = json.loads(path.read_bytes())
     del group["attributes"]["lifestream"]["checksum"]
-    group["attributes"]["lifestream"] = seal.seal(group["attributes"]["lifestream"] | {"format": 2})
+    group["attributes"]["lifestream"] = documents.with_checksum(
+        group["attributes"]["lifestream"] | {"format": 2}
+    )
     path.write_text(json.dumps(group))
     with pytest.raises(StoreError, match="store format 2"):
         store.verify(repair=True)

@@ -10,21 +10,21 @@ from threadpoolctl import threadpool_limits
 from lifestream import LIFE, DataError
 from lifestream.core.kernel import Coded, Summariser, summarise
 from lifestream.core.states import add
-from lifestream.core.threads import blas, blas_limited, in_lanes, stop_if_abandoned
+from lifestream.core.threads import blas, blas_limited, in_partitions, stop_if_abandoned
 
 
-@pytest.mark.parametrize("lanes", [2, 3, 7, 40])
+@pytest.mark.parametrize("partitions", [2, 3, 7, 40])
 @pytest.mark.parametrize("interleaved", [False, True])
-def test_lanes_add_up_to_the_whole_and_share_few_states(lanes, interleaved):
-    rng = np.random.default_rng(lanes)
+def test_partitions_add_up_to_the_whole_and_share_few_states(partitions, interleaved):
+    rng = np.random.default_rng(partitions)
     X, codes = rng.normal(size=(9000, 3)), rng.choice(4, 9000, p=[0.7, 0.2, 0.099, 0.001])
     states = Coded(codes if interleaved else np.sort(codes), "abcd")
     parts = []
-    for lane in range(lanes):
+    for partition in range(partitions):
         summariser = Summariser("float64")
-        summariser.add(X, states, None, lane, lanes)
+        summariser.add(X, states, None, partition, partitions)
         parts.append(dict(summariser.finish()))
-    assert sum(map(len, parts)) < 4 + lanes
+    assert sum(map(len, parts)) < 4 + partitions
     joined, whole = reduce(add, parts), summarise(X, states)
     for code, name in enumerate("abcd"):
         expected = np.cov(X[states.codes == code].T, bias=True)
@@ -39,7 +39,9 @@ def test_the_fit_does_not_depend_on_the_threads_and_leaves_their_limit_alone():
     fits = []
     for threads in (1, 2):
         with threadpool_limits(threads):
-            assert in_lanes(lambda lane, lanes: lane, 5, 128) == list(range(threads))
+            assert in_partitions(lambda partition, partitions: partition, 5, 128) == list(
+                range(threads)
+            )
             fits.append(LIFE().fit(X, states=states))
             assert {library["num_threads"] for library in blas().info()} == {threads}
     np.testing.assert_allclose(fits[0].eigenvalues_, fits[1].eigenvalues_, rtol=1e-10)
@@ -60,17 +62,17 @@ def test_overlapping_callers_leave_the_limit_as_it_was():
         assert {library["num_threads"] for library in blas().info()} == {2}
 
 
-def test_an_interrupt_stops_the_other_lanes():
+def test_an_interrupt_stops_the_other_partitions():
     finished = []
 
-    def task(lane, lanes):
-        if lane == 0:
+    def task(partition, partitions):
+        if partition == 0:
             raise KeyboardInterrupt
         for _ in range(2000):
             stop_if_abandoned()
             time.sleep(0.01)
-        finished.append(lane)
+        finished.append(partition)
 
     with threadpool_limits(2), pytest.raises(KeyboardInterrupt):
-        in_lanes(task, 2, 128)
+        in_partitions(task, 2, 128)
     assert not finished

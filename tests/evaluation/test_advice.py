@@ -2,7 +2,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from benchmarks import advice
+from benchmarks.accuracy import advice
 from lifestream import LIFE, evaluate
 from lifestream.datasets import make_planted, make_unit_test
 

@@ -12,7 +12,7 @@ from lifestream.core.settings import Settings
 from lifestream.core.states import StatesInMemory
 from lifestream.datasets import make_unit_test
 from lifestream.evaluation import evaluate_states
-from lifestream.pipeline import evaluate as step
+from lifestream.pipeline.models import evaluate as step
 
 pytestmark = pytest.mark.filterwarnings("ignore::lifestream.LifestreamWarning")
 

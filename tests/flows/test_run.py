@@ -76,7 +76,7 @@ def test_a_bad_file_is_not_retried(plant, cli, api):
 def test_a_failing_store_is_retried_and_its_rows_count_once(plant, api, monkeypatch):
     import lifestream_flows as flows
     from lifestream_storage.errors import StoreError
-    from lifestream_storage.repository import Repository
+    from lifestream_storage.format.repository import Repository
 
     commit, failures = Repository.commit, [StoreError("The answer was lost.")]
 
@@ -97,7 +97,7 @@ def test_a_failing_store_is_retried_and_its_rows_count_once(plant, api, monkeypa
 
 
 def test_more_file_names_than_prefect_takes_as_a_parameter(plant, api):
-    from lifestream.pipeline.progress import no_progress
+    from lifestream.compute.progress import no_progress
     from lifestream.service.options import ComputeOptions, FitOptions, IngestOptions
     from lifestream_flows.launch import launch
 

@@ -2,7 +2,9 @@
 
 import re
 
-from benchmarks import monitor_activity, monitor_alarms, monitor_scaling
+from benchmarks.monitor import activity as monitor_activity
+from benchmarks.monitor import alarms as monitor_alarms
+from benchmarks.monitor import scaling as monitor_scaling
 
 
 def test_alarms(capsys):

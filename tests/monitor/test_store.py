@@ -10,8 +10,8 @@ import pytest
 import xarray
 
 from lifestream import LIFE, DataError, Store
-from lifestream.pipeline import check as step
-from lifestream_storage.repository import Repository
+from lifestream.pipeline.checks import step
+from lifestream_storage.format.repository import Repository
 from tests.monitor.worlds import KEPT, MIXING, WIDTH, draw, learning
 
 COLUMNS = [f"x{i}" for i in range(WIDTH)]

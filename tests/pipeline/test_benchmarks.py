@@ -1,6 +1,6 @@
 """The speed and memory benchmarks run. Their figures are not tested."""
 
-from benchmarks import memory, speed
+from benchmarks.performance import memory, speed
 
 
 def test_the_speed_table_has_a_ratio_for_each_target(capsys):

@@ -9,9 +9,10 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
 from lifestream import LIFE, DataError, InputError, Store
-from lifestream.pipeline import basis, workplan
-from lifestream.pipeline.budget import BASELINE, MB
-from lifestream_storage import folder
+from lifestream.compute.budget import BASELINE, MB
+from lifestream.pipeline.moments import prefilter as basis
+from lifestream.pipeline.moments import workplan
+from lifestream_storage.format import folder
 from tests.planted import degrees, frame, mixed_rows, plain_spectrum
 
 pytestmark = pytest.mark.filterwarnings("ignore::lifestream.LifestreamWarning")
@@ -19,9 +20,9 @@ pytestmark = pytest.mark.filterwarnings("ignore::lifestream.LifestreamWarning")
 
 @pytest.fixture
 def small_chunks(monkeypatch):
-    """So that a few rows make many chunks and lanes."""
+    """So that a few rows make many chunks and partitions."""
     monkeypatch.setattr(folder, "CHUNK_BYTES", 4096)
-    monkeypatch.setattr(workplan, "_LANE_BYTES", (1, 20_000))
+    monkeypatch.setattr(workplan, "_PARTITION_BYTES", (1, 20_000))
 
 
 @settings(max_examples=8)
@@ -55,7 +56,9 @@ def test_a_refit_reads_no_old_rows_and_equals_a_fit_from_scratch(store, data):
 @pytest.mark.parametrize("kind", ["class", "numeric"])
 @pytest.mark.parametrize("on_cluster", [False, True])
 @pytest.mark.usefixtures("small_chunks")
-def test_a_conditional_fit_in_many_lanes_equals_the_estimator(tmp_path, request, kind, on_cluster):
+def test_a_conditional_fit_in_many_partitions_equals_the_estimator(
+    tmp_path, request, kind, on_cluster
+):
     X, states, _ = mixed_rows(0, rows=1500)
     y = np.digitize(X[:, 0], [-1, 1]) if kind == "class" else X[:, 0] + np.sin(np.arange(len(X)))
     Store(tmp_path).ingest(frame(X, states, y=y), state_column="site", target="y")

@@ -7,9 +7,9 @@ import pytest
 import xarray as xr
 import zarr
 
+from lifestream_storage.backends.urls import connect
 from lifestream_storage.errors import InputError
 from lifestream_storage.reading import expand, fingerprint
-from lifestream_storage.remote import connect
 from tests.reading.helpers import mentions, read, refusal
 
 WANTED = ["a.csv", "b.zarr", "part.0.parquet", "site=1/c[1].CSV"]

@@ -6,7 +6,7 @@ import pytest
 
 from lifestream import Store
 from lifestream.report import checks
-from lifestream_storage.repository import Repository
+from lifestream_storage.format.repository import Repository
 from tests.report.stores import ODD_DRIFT, figures, regimes, sites, words
 
 WITH_A_MODEL = {"spectrum", "states", "blame", "scores"}

@@ -11,7 +11,7 @@ import pytest
 
 from lifestream import Store
 from lifestream.service.config import load
-from lifestream_storage.repository import Repository
+from lifestream_storage.format.repository import Repository
 
 LEARNING = {"a": -3.0, "b": -1.0, "c": 1.0, "d": 3.0}
 SECRET = "s3cr3t-t0ken"

@@ -7,8 +7,8 @@ import pytest
 
 from lifestream.service import inbox
 from lifestream_storage.errors import StoreError
+from lifestream_storage.format.repository import Repository
 from lifestream_storage.reading.files import File
-from lifestream_storage.repository import Repository
 from tests.service.plant import site
 
 

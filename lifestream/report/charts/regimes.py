@@ -6,9 +6,9 @@ import numpy as np
 import plotly.graph_objects as go
 
 from lifestream.core.arrays import Array
-from lifestream.hidden.chunks import Chunk
-from lifestream.hidden.explicit import ExplicitModel, stationary
-from lifestream.hidden.model import Model
+from lifestream.hmm.chunks import Chunk
+from lifestream.hmm.explicit import ExplicitModel, stationary
+from lifestream.hmm.model import Model
 from lifestream.report.charts import style
 from lifestream.report.charts.style import canvas, label
 

@@ -10,7 +10,7 @@ import numpy as np
 import plotly.graph_objects as go
 from plotly.subplots import make_subplots
 
-from lifestream.report.text import shortened, visible
+from lifestream.display.text import shortened, visible
 
 INK, MUTED, GRID, FAINT = "#1c2430", "#5d6878", "#e9ecf1", "#aab3c0"
 KEPT, DISCARDED, ALARM = "#0f8b7e", "#e08a1e", "#cf3245"

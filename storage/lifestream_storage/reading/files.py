@@ -9,8 +9,8 @@ import weakref
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO
 
+from lifestream_storage.backends.urls import connect, is_http, is_url
 from lifestream_storage.errors import InputError
-from lifestream_storage.remote import connect, is_http, is_url
 
 if TYPE_CHECKING:
     from obstore.store import ObjectStore

@@ -12,9 +12,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 from urllib.parse import unquote, urlsplit
 
+from lifestream_storage.backends.urls import connect, is_http, is_url
 from lifestream_storage.errors import InputError
 from lifestream_storage.reading.messages import reading
-from lifestream_storage.remote import connect, is_http, is_url
 
 if TYPE_CHECKING:
     from obstore import ObjectMeta

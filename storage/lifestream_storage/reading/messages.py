@@ -7,7 +7,7 @@ import shlex
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 
-from lifestream_storage import s3
+from lifestream_storage.backends import s3
 from lifestream_storage.errors import InputError
 
 _OUTAGES = {

@@ -7,10 +7,10 @@ from typing import Any
 import zarr
 from zarr.storage import ObjectStore, StorePath
 
+from lifestream_storage.backends.urls import connect, is_http, is_url
 from lifestream_storage.errors import InputError
 from lifestream_storage.reading.arrays import ArraySource, from_xarray, wrap
 from lifestream_storage.reading.messages import quote
-from lifestream_storage.remote import connect, is_http, is_url
 
 
 def open_zarr(location: str) -> ArraySource:

@@ -1,0 +1,201 @@
+"""Three writers race on one store and are killed at random. Is every row counted exactly once?
+
+The writers ingest the same files, partly under different names, and note each one that `ingest`
+acknowledges. A fourth process fits, checks, forgets, verifies and cleans with no grace, and is
+killed too. Each row's time is its identity.
+"""
+
+from __future__ import annotations
+
+import argparse
+import json
+import multiprocessing
+import os
+import random
+import tempfile
+import time
+import traceback
+from collections import Counter
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from lifestream import DataError, InputError, Store
+from lifestream_storage.errors import ConflictError
+from lifestream_storage.format.repository import Repository
+from lifestream_storage.format.shards import ShardReader, shards_of
+
+WRITERS, ROWS = 3, 120
+FEATURES = [f"x{i}" for i in range(5)]
+KEPT, PASSING = ["a", "b", "c"], "passing"
+"""Every fourth file also holds rows of the passing state, which is forgotten again and again."""
+ROLES: dict[str, Any] = {"state_column": "state", "time_column": "id"}
+_PRELOAD = ["lifestream.store", "dask.threaded", "pandas", "pyarrow.dataset", "scipy.stats"]
+"""So that a new process starts working at once."""
+
+
+def table(index: int) -> pd.DataFrame:
+    frame = pd.DataFrame(np.random.default_rng(index).normal(size=(ROWS, 5)), columns=FEATURES)
+    states = [*KEPT, PASSING] if index % 4 == 3 else KEPT
+    return frame.assign(state=np.resize(states, ROWS), id=index * ROWS + np.arange(ROWS))
+
+
+def file_of(folder: Path, index: int, copy: int) -> Path:
+    path = folder / f"{index}-{copy}.parquet"
+    if not path.exists():
+        table(index).to_parquet(staged := folder / f".{os.getpid()}-{index}-{copy}")
+        with suppress(FileExistsError):
+            os.link(staged, path)
+        staged.unlink()
+    return path
+
+
+def note(folder: Path, kind: str, value: Any) -> None:
+    with (folder / "notes").open("ab", buffering=0) as notes:  # one write, so never half a line
+        notes.write(json.dumps([kind, value]).encode() + b"\n")
+
+
+def noted(folder: Path, kind: str) -> list[Any]:
+    lines = (folder / "notes").read_text().split("\n")[:-1]
+    return [value for other, value in map(json.loads, lines) if other == kind]
+
+
+def write(store: Store, folder: Path, rng: random.Random) -> None:
+    newest = max(noted(folder, "acknowledged"))
+    indexes = [newest + rng.randint(0, 3) for _ in range(rng.randint(1, 2))]
+    store.ingest([file_of(folder, index, rng.randrange(2)) for index in indexes], **ROLES)
+    for index in indexes:
+        note(folder, "acknowledged", index)
+
+
+def maintain(store: Store, folder: Path, rng: random.Random) -> None:
+    step = rng.choice(["fit", "fit", "check", "check", "clean", "forget", "verify"])
+    if step == "fit":
+        store.fit(2, states=KEPT, accept=KEPT)
+    elif step == "check":
+        store.check()
+    elif step == "clean":
+        store.clean(grace_hours=0)
+    elif step == "verify":
+        if damage := store.verify().damage:
+            note(folder, "error", str(damage))
+    elif PASSING in store.status().states:
+        store.forget(state=PASSING)
+    else:
+        return
+    note(folder, "step", step)
+
+
+def work(job: Callable[[Store, Path, random.Random], None], folder: Path, seed: int) -> None:
+    store, rng = Store(folder / "store", workers=2), random.Random(seed)
+    while (parent := multiprocessing.parent_process()) and parent.is_alive():
+        try:
+            job(store, folder, rng)
+        except ConflictError:
+            note(folder, "gave up", job.__name__)  # safe, and the user is told
+        except Exception:
+            note(folder, "error", traceback.format_exc())
+
+
+def kill_at_random(folder: Path, kills: int, pause: float, seed: int) -> Counter[str]:
+    """Until the writers have been killed `kills` times. A kill waits for some progress."""
+    context, rng = multiprocessing.get_context("forkserver"), random.Random(seed)
+    context.set_forkserver_preload(_PRELOAD)
+    jobs = [write] * WRITERS + [maintain]
+
+    def start(job: Any) -> Any:
+        process = context.Process(target=work, args=(job, folder, rng.getrandbits(32)))
+        process.start()
+        return process
+
+    running, killed = [start(job) for job in jobs], Counter[str]()
+    try:
+        while killed["write"] < kills:
+            size = (folder / "notes").stat().st_size
+            while (folder / "notes").stat().st_size == size:
+                if not all(process.is_alive() for process in running):
+                    raise RuntimeError("A process ended by itself.")
+                time.sleep(0.01)
+            time.sleep(rng.uniform(0, pause))
+            victim = WRITERS if rng.random() < 0.05 else rng.randrange(WRITERS)
+            running[victim].kill()
+            running[victim].join()
+            running[victim] = start(jobs[victim])
+            killed[jobs[victim].__name__] += 1
+    finally:
+        for process in running:
+            process.kill()
+            process.join()
+    return killed
+
+
+def stored_ids(repository: Repository) -> Counter[int]:
+    """How often each row of the kept states is in the store."""
+    found = Counter[int]()
+    for shard in shards_of(repository.read()).values():
+        for batch in ShardReader(repository, shard).batches():
+            assert batch.state is not None
+            assert batch.time is not None
+            found.update(batch.time[np.isin(batch.state.names, KEPT)[batch.state.codes]].tolist())
+    return found
+
+
+def soak(folder: Path, kills: int, pause: float = 0.3, seed: int = 0) -> dict[str, Any]:
+    from lifestream import LIFE
+
+    store = Store(folder / "store")
+    store.ingest(file_of(folder, 0, 0), **ROLES)
+    store.fit(2)
+    note(folder, "acknowledged", 0)
+    killed = kill_at_random(folder, kills, pause, seed)
+
+    repository = Repository(store.location)
+    found, acknowledged = stored_ids(repository), set(noted(folder, "acknowledged"))
+    present = {row // ROWS for row in found}
+    rows = pd.concat(map(table, sorted(acknowledged | present))).query("state in @KEPT")
+    with suppress(InputError, DataError):  # it may be gone already
+        store.forget(state=PASSING)
+    model = store.fit(2, shrinkage=0, accept=KEPT)
+    expected = LIFE(2, shrinkage=0).fit(rows[FEATURES], states=rows["state"])
+    store.clean(grace_hours=0)
+    on_disk = {path.relative_to(store.location).as_posix() for path in folder.glob("store/*/*/*")}
+    return {
+        "kills of writers": killed["write"],
+        "kills of the fourth process": killed["maintain"],
+        "commits": repository.read().version,
+        "files acknowledged": len(acknowledged),
+        "files committed but never acknowledged": len(present - acknowledged),
+        "acknowledgements": len(noted(folder, "acknowledged")),
+        "other steps finished": dict(Counter(noted(folder, "step"))),
+        "steps that gave up after ten conflicts": dict(Counter(noted(folder, "gave up"))),
+        "rows": found.total(),
+        "faults": {
+            "rows lost": sum(row not in found for row in rows["id"]),
+            "rows counted twice": sum(count > 1 for count in found.values()),
+            "wrong fit": not np.allclose(model.eigenvalues, expected.eigenvalues_, rtol=1e-9),
+            "damaged files": len(store.verify().damage),
+            "folders left over": len(on_disk - repository.read().folders()),
+            "errors": noted(folder, "error"),
+        },
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--kills", type=int, default=200, help="of writers")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--quick", action="store_true", help="a dozen kills")
+    options = parser.parse_args()
+    kills, pause = (12, 0.15) if options.quick else (options.kills, 0.3)
+    with tempfile.TemporaryDirectory() as folder:
+        result = soak(Path(folder), kills, pause, options.seed)
+    print(json.dumps(result, indent=2))
+    raise SystemExit(any(result["faults"].values()))
+
+
+if __name__ == "__main__":
+    main()

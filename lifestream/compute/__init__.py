@@ -1,0 +1,1 @@
+"""Where tasks run: threads or a Dask cluster, within a memory budget."""

@@ -1,0 +1,24 @@
+"""Phrases that messages share."""
+
+from collections.abc import Callable, Iterable
+from itertools import islice
+
+_NAMED = 3
+
+
+def listed(names: Iterable[str], most: int = 8) -> str:
+    """Users' names, quoted, for a message that stays short however many there are."""
+    quoted = [repr(str(name)) for name in names]
+    rest = f" and {len(quoted) - most:,} more" if len(quoted) > most else ""
+    return ", ".join(quoted[:most]) + rest
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def leaders(shares: dict[str, float], shown: Callable[[str], str] = str) -> str:
+    """The largest few shares, as text."""
+    least = max(shares.values(), default=0) / 10
+    named = islice(((n, share) for n, share in shares.items() if share >= least), _NAMED)
+    return ", ".join(f"{shown(name)!r} {share:.{int(share < 0.02)}%}" for name, share in named)

@@ -1,0 +1,45 @@
+"""Users' text on a page, and the templates that escape it."""
+
+from __future__ import annotations
+
+import re
+from functools import cache
+from typing import TYPE_CHECKING
+
+from lifestream.core.wording import counted, leaders
+
+if TYPE_CHECKING:
+    from jinja2 import Environment
+
+
+def visible(text: str) -> str:
+    """With control characters spelt out, so that none can hide or reorder what is around it."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def shortened(name: str, most: int = 48) -> str:
+    """Cut in the middle, as long names tend to differ at either end."""
+    return name if len(name) <= most else f"{name[: most // 2]}…{name[-(most - 1) // 2 :]}"
+
+
+@cache
+def templates(package: str) -> Environment:
+    """The templates in a package's `templates` folder."""
+    from jinja2 import Environment, PackageLoader, StrictUndefined
+
+    environment = Environment(
+        loader=PackageLoader(package),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters |= {
+        "visible": visible,
+        "counted": counted,
+        "commands": re.compile(r"`((?:lifestream|-k) [a-z0-9 ]+|forget)`").split,
+        "leaders": lambda shares: leaders(shares, shortened),
+        "number": lambda value, form=",": "" if value is None else format(value, form),
+        "moment": lambda iso: f"{iso[:10]} {iso[11:16]} UTC",
+    }
+    return environment

@@ -1,0 +1,195 @@
+"""From counts of triples to a model, with the choice of the number of states."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Reversible
+from dataclasses import dataclass
+from numbers import Integral
+from typing import Literal
+
+import numpy as np
+from scipy.linalg import svdvals
+
+from lifestream.core.errors import DataError
+from lifestream.hmm.cells import CellMap
+from lifestream.hmm.chunks import Chunk, Floats, last_rows
+from lifestream.hmm.explicit import ExplicitModel
+from lifestream.hmm.model import Model
+from lifestream.hmm.polish import Expectations, emission_kernel, polish, retime
+from lifestream.hmm.smoothing import choose_bandwidth, pair_density
+from lifestream.hmm.spectral import SpectralModel, numerical_rank
+from lifestream.hmm.triples import Counts, Triples
+
+StateCount = int | Literal["auto", "validate"]
+Method = Literal["polished", "spectral"]
+
+MAX_STATES = 64
+CANDIDATES = (2, 4, 8, 16, 32)
+MIN_TRIPLES = 30
+TRIPLES_PER_STATE = 10
+NOISE_MARGIN = 1.2
+MAX_HELD_OUT = 250_000
+
+
+@dataclass(frozen=True)
+class Settings:
+    """How to fit. `NonparametricHMM` describes each field."""
+
+    n_states: StateCount = "auto"
+    method: Method = "polished"
+    bandwidth: float | None = None
+    refine: int = 0
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        count = self.n_states
+        if count not in ("auto", "validate") and not (
+            isinstance(count, Integral) and 1 <= int(count) <= MAX_STATES
+        ):
+            raise DataError(
+                f"The number of states must be 'auto', 'validate' or a whole number from 1 to "
+                f"{MAX_STATES}, not {count!r}."
+            )
+        if self.method not in ("polished", "spectral"):
+            raise DataError(f"The method must be 'polished' or 'spectral', not {self.method!r}.")
+        if self.bandwidth is not None and not 0 <= self.bandwidth <= 1:
+            raise DataError(
+                f"The bandwidth is a fraction of the range, from 0 to 1, not {self.bandwidth!r}."
+            )
+        if self.refine < 0 or self.seed < 0:
+            raise DataError("Neither the number of refining passes nor the seed can be negative.")
+        if self.refine and self.method == "spectral":
+            raise DataError("Only the polished model can be refined. Leave out one of the two.")
+
+
+@dataclass(frozen=True, eq=False)
+class Fit:
+    """A model, and the evidence for its size."""
+
+    model: Model
+    bandwidth: float
+    singular_values: Floats
+    """Of the density of pairs. A model of m states has m that are not zero."""
+    noise: float
+    """The norm of the sampling error in that density."""
+
+
+def fit(
+    triples: Triples,
+    settings: Settings,
+    rows: Reversible[Chunk],
+    sample: Reversible[Chunk],
+    expect: Callable[[ExplicitModel], Expectations] | None = None,
+) -> Fit:
+    """Fit a model to a statistic.
+
+    Parameters
+    ----------
+    triples
+        The statistic.
+    settings
+        How to fit.
+    rows
+        Ends with the last rows that were counted. Only `n_states="validate"` reads it, to hold out
+        a fifth of the series, or `MAX_HELD_OUT` rows.
+    sample
+        Stretches of the rows, from which the polished model learns how long its states last.
+    expect
+        Makes a pass over the stream, for `settings.refine`.
+
+    Raises
+    ------
+    DataError
+        If there are too few triples.
+    """
+    cells, counts, n = triples.cells, triples.counts, triples.total
+    given = None if isinstance(settings.n_states, str) else int(settings.n_states)
+    if n < (needed := max(MIN_TRIPLES, TRIPLES_PER_STATE * (given or 1))):
+        raise DataError(
+            f"Too few rows: the series has {n:,} runs of three consecutive values, and this model "
+            f"needs {needed:,}. A run cannot span a gap, a NaN or two sequences. Add rows"
+            + (", or ask for fewer states." if needed > MIN_TRIPLES else ".")
+        )
+    bandwidth = _bandwidth(counts, settings)
+    singular = svdvals(pair_density(counts.sum(axis=0), bandwidth))
+    noise = sampling_noise(triples, bandwidth)
+    if given:
+        n_states = given
+    elif settings.n_states == "validate":
+        held_out = last_rows(rows, min(n // 5, MAX_HELD_OUT))
+        validation = _validate(cells, counts, held_out, settings)
+        n_states = max(validation, key=validation.__getitem__)
+    else:
+        visible = int(np.count_nonzero(singular > NOISE_MARGIN * noise))
+        supported = min(numerical_rank(singular), CANDIDATES[-1], n // TRIPLES_PER_STATE)
+        n_states = max(1, min(visible, supported))
+    model = _learn(cells, counts, n_states, bandwidth, settings)
+    if settings.refine and isinstance(model, ExplicitModel):
+        if expect is None:
+            raise DataError("Refining reads every row again, so it needs the whole series at once.")
+        model = refine(model, bandwidth, expect, settings.refine)
+    elif isinstance(model, ExplicitModel):
+        model = retime(model, sample)
+    return Fit(model, bandwidth, singular, noise)
+
+
+def refine(
+    model: ExplicitModel,
+    bandwidth: float,
+    expect: Callable[[ExplicitModel], Expectations],
+    passes: int,
+) -> ExplicitModel:
+    """Improve a model by passes of smoothed Baum–Welch over the whole stream."""
+    kernel = emission_kernel(model.cells, bandwidth)
+    for _ in range(passes):
+        model = expect(model).maximise(model.cells, kernel)
+    return model.ordered()
+
+
+def sampling_noise(triples: Triples, bandwidth: float) -> float:
+    """Estimate the spectral norm of the error in the density of pairs, from the two folds."""
+    one, other = triples.folds.sum(axis=1)
+    sizes = float(one.sum()), float(other.sum())
+    if not min(sizes):
+        # Gaps left a whole fold empty. Deal the pairs out at random instead.
+        pairs = one + other
+        one = np.random.default_rng(0).binomial(pairs, 0.5)
+        other = pairs - one
+        sizes = float(one.sum()), float(other.sum())
+    difference = pair_density(one, bandwidth) - pair_density(other, bandwidth)
+    return float(np.linalg.norm(difference, 2) * np.sqrt(sizes[0] * sizes[1]) / sum(sizes))
+
+
+def _bandwidth(counts: Counts, settings: Settings) -> float:
+    if settings.bandwidth is None:
+        return choose_bandwidth(counts.sum(axis=0))
+    return float(settings.bandwidth)
+
+
+def _learn(
+    cells: CellMap, counts: Counts, n_states: int, bandwidth: float, settings: Settings
+) -> Model:
+    if settings.method == "spectral":
+        return SpectralModel.learn(cells, counts, n_states, bandwidth)
+    return polish(cells, counts, n_states, bandwidth, np.random.default_rng(settings.seed))
+
+
+def _validate(
+    cells: CellMap, counts: Counts, held_out: list[Chunk], settings: Settings
+) -> dict[int, float]:
+    """Score each candidate, fitted without the held-out rows, by its filter on them."""
+    rows = sum(int(np.count_nonzero(~np.isnan(chunk.values))) for chunk in held_out)
+    if not rows:
+        raise DataError(
+            "The end of the series holds no values to validate on. Give the number of states."
+        )
+    training = counts - Triples.count(cells, held_out, rows).counts
+    bandwidth = _bandwidth(training, settings)
+    limit = int(training.sum()) // TRIPLES_PER_STATE
+    if settings.method == "spectral":
+        density = pair_density(training.sum(axis=0), bandwidth)
+        limit = min(limit, numerical_rank(svdvals(density)))
+    return {
+        m: _learn(cells, training, m, bandwidth, settings).log_likelihood(held_out) / rows
+        for m in [m for m in CANDIDATES if m <= limit] or [1]
+    }

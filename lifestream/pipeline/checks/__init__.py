@@ -1,0 +1,1 @@
+"""Verdicts on new rows, and their history."""

@@ -1,0 +1,156 @@
+"""Judging new rows against those that a model learned from."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator
+from functools import partial
+
+import numpy as np
+
+from lifestream.compute.progress import ticking
+from lifestream.hmm import watch
+from lifestream.hmm.profile import profile
+from lifestream.pipeline.context import Context
+from lifestream.pipeline.hmm.files import Files, opened
+from lifestream.pipeline.hmm.models import Current, identity
+from lifestream.pipeline.hmm.results import Anomaly, Checked
+from lifestream.pipeline.hmm.survey import survey
+from lifestream.pipeline.hmm.timeline import Timeline, sampled
+from lifestream.pipeline.records.codec import load, to_json
+from lifestream.pipeline.records.hmm import CHECKS, MODELS
+from lifestream_storage.errors import ConflictError, InputError
+from lifestream_storage.format.catalogue import Catalogue, Change, now
+from lifestream_storage.format.shards import Shard, shards_of
+
+_LISTED = 10
+
+
+def check(context: Context, column: str | None, files: Files, level: float) -> Checked:
+    """Judge the files, or else all the rows that the model has not learned from."""
+    watch.check_level(level)
+
+    def step() -> Checked:
+        catalogue = context.repository.read()
+        current = Current.of(context.repository, catalogue, column)
+        new = _other_shards(catalogue, current.learned.shards)
+        if not files.sources and not new:
+            raise InputError(
+                "The model has learned from every row of the store. Ingest newer rows, or name "
+                "files to check."
+            )
+        with opened(context, catalogue, current, files) as (timeline, notes):
+            spans = None if files.sources else timeline.within(new)
+            return _judge(context, catalogue, current, timeline, spans, level, notes)
+
+    return context.repository.retrying(step)
+
+
+def check_arrivals(context: Context, level: float = watch.LEVEL) -> dict[int, Checked]:
+    """Judge, for each model, the rows that it has neither learned from nor been run on.
+
+    Each verdict is stored, and is returned by its number in the table `CHECKS`. Rows that are too
+    few for one wait for the next call. A store without a model gives nothing, and reads nothing.
+    """
+    found: dict[int, Checked] = {}
+    for column in context.repository.read()[MODELS]:
+        found |= context.repository.retrying(partial(_check_arrivals, context, column, level))
+    return found
+
+
+def _check_arrivals(context: Context, column: str, level: float) -> dict[int, Checked]:
+    catalogue = context.repository.read()
+    current = Current.of(context.repository, catalogue, column)
+    checked = _checked(catalogue, current)
+    new = _other_shards(catalogue, checked.union(current.learned.shards))
+    if not new:
+        return {}
+    found = survey(context, catalogue, column, current.learned.ordering)
+    spans = found.timeline.within(new)
+    result = _judge(context, catalogue, current, found.timeline, spans, level, current.notes)
+    if result.verdict == "too_few_rows":
+        return {}
+
+    def decide(latest: Catalogue) -> Change:
+        if _checked(latest, current) != checked:
+            raise ConflictError("Another process checked the same rows meanwhile.")
+        record = {"created": now(), "shards": list(map(identity, new)), "result": to_json(result)}
+        return latest.appended(CHECKS, record)
+
+    return {found.commit(context, [], decide).next_number(CHECKS) - 1: result}
+
+
+def _checked(catalogue: Catalogue, current: Current) -> set[str]:
+    records = (r for r in catalogue[CHECKS].values() if r["result"]["version"] == current.version)
+    return {shard for record in records for shard in record["shards"]}
+
+
+def _other_shards(catalogue: Catalogue, identities: Collection[str]) -> list[Shard]:
+    known = set(identities)
+    return [s for s in shards_of(catalogue).values() if s.has_rows and identity(s) not in known]
+
+
+def _reference(context: Context, catalogue: Catalogue, current: Current) -> watch.Reference:
+    if current.reference:
+        return load(context.repository, current.reference, watch.Reference)
+    timeline = survey(context, catalogue, current.column, current.learned.ordering).timeline
+    new = timeline.within(_other_shards(catalogue, current.learned.shards))
+    left = [index for index in range(len(timeline.spans)) if index not in new]
+    sample = [left[place] for place in sampled([timeline.spans[index] for index in left])]
+    return watch.Reference.of(profile(current.learned.model, timeline.stream(sample)))
+
+
+def _judge(
+    context: Context,
+    catalogue: Catalogue,
+    current: Current,
+    timeline: Timeline,
+    spans: Collection[int] | None,
+    level: float,
+    notes: list[str],
+) -> Checked:
+    learned, stream = current.learned, timeline.stream(spans)
+    reference = _reference(context, catalogue, current)
+    with context.compute.progress("Checking", stream.rows) as bar, ticking(bar):
+        found = watch.judge(learned.model, learned.bandwidth, reference, stream, level)
+    windows, flagged = found.windows, np.flatnonzero(found.too_predictable | found.too_surprising)
+    centre = float(np.mean(found.limits or 0))
+    worst = flagged[np.argsort(-np.abs(windows.scores[flagged] - centre), kind="stable")[:_LISTED]]
+    return Checked(
+        current.column,
+        current.version,
+        found.verdict,
+        found.scores,
+        found.comparison,
+        len(windows.scores),
+        found.limits,
+        len(flagged),
+        tuple(_located(timeline, timeline.ordered(spans), found, worst.tolist())),
+        (*notes, *watch.cautions(found.scores)),
+    )
+
+
+def _located(
+    timeline: Timeline, order: list[int], found: watch.StreamCheck, picked: list[int]
+) -> Iterator[Anomaly]:
+    """Trace each picked window from its place in a sequence to its row in a shard."""
+    windows = found.windows
+    for window in picked:
+        name, offset = windows.sequences[window], int(windows.ends[window])
+        for index in order:
+            rows = sum(o.rows for o in timeline.route.spans[index] if o.ends.sequence == name)
+            if offset < rows:
+                break
+            offset -= rows
+        span, channel, score = timeline.spans[index], timeline.channel, windows.scores[window]
+        segment = next(segment for segment in channel.read(span) if segment.chunk.sequence == name)
+        time = segment.time[offset].item()
+        if channel.holds_dates(span.shard):
+            time = np.datetime_as_string(np.datetime64(time, "ns"), unit="auto", timezone="UTC")
+        yield Anomaly(
+            "too_surprising" if found.too_surprising[window] else "too_predictable",
+            float(score),
+            span.shard.source,
+            span.start + int(segment.rows[offset]),
+            name,
+            str(time) if channel.timed else None,
+        )

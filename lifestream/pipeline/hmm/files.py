@@ -1,0 +1,77 @@
+"""Files outside the store, as a timeline. Their column passes through a scratch store."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+from lifestream.compute.runner import Compute
+from lifestream.pipeline.context import Context
+from lifestream.pipeline.hmm.channel import Channel, spans_of
+from lifestream.pipeline.hmm.models import Current
+from lifestream.pipeline.hmm.statistic import count
+from lifestream.pipeline.hmm.survey import all_timed, order_notes, survey
+from lifestream.pipeline.hmm.timeline import Timeline
+from lifestream.pipeline.records.schema import columns_of, roles_of
+from lifestream_storage.format.catalogue import Catalogue
+from lifestream_storage.format.repository import Repository
+from lifestream_storage.format.shards import write_shard
+from lifestream_storage.reading import Table, expand
+from lifestream_storage.roles import Roles
+
+
+@dataclass(frozen=True)
+class Files:
+    """Paths, globs, URLs or arrays, in order. With none, the store's own rows are meant."""
+
+    sources: Sequence[Any] = ()
+    drop_nonfinite: bool = False
+
+    def expanded(self) -> Iterator[Any]:
+        for source in self.sources:
+            is_path = isinstance(source, str | os.PathLike)
+            yield from expand([os.fspath(source)]) if is_path else [source]
+
+
+@contextmanager
+def opened(
+    context: Context, catalogue: Catalogue, current: Current, files: Files
+) -> Iterator[tuple[Timeline, list[str]]]:
+    """Give the rows in the order that the model was fitted with, and notes on reading them."""
+    learned, notes = current.learned, current.notes
+    if not files.sources:
+        yield survey(context, catalogue, current.column, learned.ordering).timeline, notes
+        return
+    sequence_from = learned.ordering.sequence_from
+    roles = _roles(roles_of(catalogue), with_state=sequence_from == "state")
+    index = columns_of(catalogue).index(current.column)
+    with tempfile.TemporaryDirectory(prefix="lifestream-") as scratch:
+        repository, shards = Repository(scratch), []
+        for number, source in enumerate(files.expanded(), 1):
+            table = Table(source, roles, drop_nonfinite=files.drop_nonfinite)
+            batches = (replace(b, features=b.features[:, [index]]) for b in table.batches())
+            shard, _ = write_shard(repository, [current.column], batches)
+            name = source if isinstance(source, str) else None
+            shards.append(replace(shard, number=number, source=name, dropped=table.dropped))
+            notes += table.notes
+        timed, spans = all_timed(shards), spans_of(shards)
+        max_gap = learned.max_gap if timed else float("inf")
+        channel = Channel(repository, 0, sequence_from, timed, max_gap)
+        # A cluster's workers could not see this machine's scratch folder.
+        here = Compute(progress=context.compute.progress)
+        statistic = count(channel, learned.model.cells, spans, here)
+        timeline = statistic.timeline(channel, spans)
+        yield timeline, notes + order_notes(statistic, timeline)
+
+
+def _roles(stored: Roles, with_state: bool) -> Roles:
+    """Return the store's roles, less the columns that new files need not have."""
+    roles = replace(stored, target=(), target_type=None, exclude=stored.exclude + stored.target)
+    if with_state:
+        return roles
+    unused = (stored.state_column,) if stored.state_column else ()
+    return replace(roles, state_column=None, state_from=None, exclude=roles.exclude + unused)

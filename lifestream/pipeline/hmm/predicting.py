@@ -1,0 +1,116 @@
+"""Forecasts, and one-step predictions of each row."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from itertools import repeat
+from typing import cast
+
+import numpy as np
+import pyarrow as pa
+
+from lifestream.compute.progress import ticking
+from lifestream.core.wording import listed
+from lifestream.hmm.explicit import ExplicitModel
+from lifestream.hmm.model import Model, check_steps
+from lifestream.hmm.predictive import checked_levels
+from lifestream.hmm.profile import profile
+from lifestream.hmm.watch import REFERENCE_ROWS, cautions
+from lifestream.pipeline.context import Context
+from lifestream.pipeline.hmm.channel import Placed
+from lifestream.pipeline.hmm.files import Files, opened
+from lifestream.pipeline.hmm.models import Current
+from lifestream.pipeline.hmm.results import Forecast, Scored
+from lifestream.pipeline.hmm.timeline import Timeline
+from lifestream_storage.batch import Batch
+from lifestream_storage.errors import InputError
+from lifestream_storage.writing import check_output, write_table
+
+
+def forecast(
+    context: Context, column: str | None, files: Files, steps: int, sequence: str | None
+) -> Forecast:
+    """Forecast the steps after a sequence's last row; by default, of the one that ends last."""
+    check_steps(steps)
+
+    def step() -> Forecast:
+        catalogue = context.repository.read()
+        current = Current.of(context.repository, catalogue, column)
+        with opened(context, catalogue, current, files) as (timeline, notes):
+            name, spans = _ending(timeline, sequence)
+            chunks = [chunk for chunk in timeline.stream(spans) if chunk.sequence == name]
+        model = current.learned.model
+        if model.cells.count_outside(chunks[-1].values[-1:]):
+            notes.append("The last value lies outside the learned range, and counts as its end.")
+        return Forecast(current.column, name, model.forecast(chunks, steps), tuple(notes))
+
+    return context.repository.retrying(step)
+
+
+def score(
+    context: Context, column: str | None, files: Files, output: str | None, levels: Sequence[float]
+) -> Scored:
+    """Score the one-step predictions, and write each row's to `output` if it is given."""
+    levels = sorted(set(checked_levels(levels).tolist()))
+    if output is not None:
+        if not output.lower().endswith((".parquet", ".csv")):
+            raise InputError(f"The output {output} must end in .parquet or .csv.")
+        check_output(output)
+
+    def step() -> Scored:
+        catalogue = context.repository.read()
+        current = Current.of(context.repository, catalogue, column)
+        model = current.learned.model
+        with opened(context, catalogue, current, files) as (timeline, notes):
+            stream = timeline.stream()
+            passes = 1 if output is None else 2 + isinstance(model, ExplicitModel)
+            with context.compute.progress("Scoring", passes * stream.rows) as bar, ticking(bar):
+                scores = profile(model, stream).scores
+                if output is not None:
+                    names = ["value", "mean", "mode", *(f"q{level}" for level in levels)]
+                    write_table(output, [*names, "log_density"], _rows(model, timeline, levels))
+        return Scored(current.column, scores, (*notes, *cautions(scores)))
+
+    return context.repository.retrying(step)
+
+
+def _ending(timeline: Timeline, sequence: str | None) -> tuple[str, list[int]]:
+    """Return a sequence's name, and its last spans: more than any filter remembers."""
+    segments = [
+        (outline.last, span, outline.ends.sequence, outline.rows)
+        for span, outlines in enumerate(timeline.route.spans)
+        for outline in outlines
+    ]
+    segments.sort(reverse=True)
+    sequence = segments[0][2] if sequence is None else sequence
+    spans, rows = [], 0
+    for _, span, name, size in segments:
+        if name == sequence and rows < REFERENCE_ROWS:
+            spans.append(span)
+            rows += size
+    if not spans:
+        names = sorted({name for _, _, name, _ in segments} - {""})
+        known = f"The sequences are {listed(names)}." if names else "The rows are one sequence."
+        raise InputError(f"There is no sequence {sequence!r}. {known}")
+    return sequence, spans
+
+
+def _rows(model: Model, timeline: Timeline, levels: Sequence[float]) -> Iterator[Batch]:
+    stream = timeline.stream()
+    dates = timeline.channel.holds_dates(timeline.spans[0].shard)
+    named = any(o.ends.sequence for outlines in timeline.route.spans for o in outlines)
+    for filtered, posterior in (
+        model.smooth(stream)
+        if isinstance(model, ExplicitModel)
+        else zip(model.filter(stream), repeat(None))
+    ):
+        chunk, predictive = cast(Placed, filtered.chunk), filtered.predictive
+        place = {"shard": np.full(len(chunk), chunk.span.shard.number), "row": chunk.rows}
+        if named:
+            place["sequence"] = pa.repeat(chunk.sequence, len(chunk))
+        if timeline.channel.timed:
+            place["time"] = pa.array(chunk.time, pa.timestamp("ns", "UTC") if dates else None)
+        if posterior is not None:
+            place |= {"regime": posterior.argmax(axis=1), "probability": posterior.max(axis=1)}
+        figures = [chunk.values, predictive.mean, predictive.mode, predictive.quantiles(levels)]
+        yield Batch(np.column_stack([*figures, filtered.log_density]), carried=pa.table(place))

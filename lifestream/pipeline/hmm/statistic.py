@@ -1,0 +1,187 @@
+"""The triples of a column: counted on Dask, kept in the store, and extended by new shards.
+
+Each span is counted on its own. The few triples that lie across spans are counted from the spans'
+ends whenever they are needed, so a late shard can fall anywhere in time.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, astuple, dataclass, replace
+from functools import partial
+from operator import add
+from typing import Any, get_args
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lifestream.compute.runner import Compute
+from lifestream.core.errors import DataError
+from lifestream.hmm.cells import PILOT_ROWS, CellMap, pilot_sample
+from lifestream.hmm.chunks import Chunk, Floats
+from lifestream.hmm.order import Outline, longest_usual_step, route
+from lifestream.hmm.triples import Triples
+from lifestream.pipeline.hmm.channel import Channel, SequenceSource, Stream, key, partitions, total
+from lifestream.pipeline.hmm.timeline import Timeline, sampled
+from lifestream.pipeline.moments.spans import Span, length
+from lifestream_storage.format.folder import Folder, FolderWriter
+
+MAX_SEGMENTS = 500_000
+"""Every sequence in every span has an outline in memory, of about 700 bytes."""
+
+
+@dataclass(frozen=True)
+class Ordering:
+    """How rows fall into unbroken series. `HiddenStates.fit` describes each field."""
+
+    sequence_from: SequenceSource = "column"
+    max_gap: float | None = None
+
+    def __post_init__(self) -> None:
+        if self.sequence_from not in get_args(SequenceSource):
+            raise DataError(
+                f"Sequences come from column, file or state, not {self.sequence_from!r}."
+            )
+        if self.max_gap is not None and not self.max_gap > 0:
+            raise DataError(f"The longest step in time must be above zero, not {self.max_gap}.")
+
+
+@dataclass(frozen=True)
+class OrderCounts:
+    """Counts of rows, each within its own span."""
+
+    rows: int = 0
+    outside: int = 0
+    unordered: int = 0
+    repeated: int = 0
+    gaps: int = 0
+
+    def __add__(self, other: OrderCounts) -> OrderCounts:
+        return OrderCounts(*map(add, astuple(self), astuple(other)))
+
+
+@dataclass(frozen=True)
+class Statistic:
+    """What is known of some spans without reading them again. Statistics merge with `+`."""
+
+    inside: Triples
+    """The triples that lie within one span."""
+    outlines: dict[str, list[Outline]]
+    """By the span's key."""
+    tally: OrderCounts
+    max_gap: float
+
+    def __add__(self, other: Statistic) -> Statistic:
+        outlines = self.outlines | other.outlines
+        _check_segments(sum(map(len, outlines.values())))
+        return Statistic(
+            self.inside + other.inside, outlines, self.tally + other.tally, self.max_gap
+        )
+
+    def timeline(self, channel: Channel, spans: Sequence[Span]) -> Timeline:
+        """Join up the spans, which must be those that were counted."""
+        way = route([self.outlines[key(span)] for span in spans], self.max_gap)
+        return Timeline(replace(channel, max_gap=self.max_gap), spans, way)
+
+    def triples(self, timeline: Timeline) -> Triples:
+        """Return every triple of the stream."""
+        seams = timeline.route.seams()
+        return self.inside + Triples.count(self.inside.cells, seams, len(timeline.spans))
+
+    def write(self, folder: FolderWriter) -> None:
+        keys, counts = self.inside.sparse()
+        segments = [outline for outlines in self.outlines.values() for outline in outlines]
+        folder.values.update(
+            tally=asdict(self.tally), max_gap=self.max_gap if self.max_gap < math.inf else None
+        )
+        arrays: dict[str, tuple[list[str], NDArray[Any]]] = {
+            "edges": (["edge"], self.inside.cells.edges),
+            "position": (["triple"], keys),
+            "count": (["triple"], counts),
+            "span_key": (["span"], np.array(list(self.outlines), dtype=object)),
+            "segments": (["span"], np.array([len(found) for found in self.outlines.values()])),
+            "sequence": (["segment"], np.array([p.ends.sequence for p in segments], dtype=object)),
+            "rows": (["segment"], np.array([p.rows for p in segments])),
+            "times": (["segment", "side"], np.array([(p.first, p.last) for p in segments])),
+            "end_values": (["end"], np.concatenate([p.ends.values for p in segments])),
+            "end_starts": (["end"], np.concatenate([p.ends.starts for p in segments])),
+        }
+        for name, (dims, array) in arrays.items():
+            folder.append(name, dims, array)
+
+    @classmethod
+    def read(cls, folder: Folder) -> Statistic:
+        def segments() -> Iterator[Outline]:
+            ends, at = Chunk(folder["end_values"], folder["end_starts"]), 0
+            columns = (folder[name].tolist() for name in ("sequence", "rows", "times"))
+            for name, rows, times in zip(*columns, strict=True):
+                size = rows if rows <= 2 else 4
+                yield Outline(replace(ends[at : at + size], sequence=name), rows, *times)
+                at += size
+
+        found = segments()
+        return cls(
+            Triples.from_sparse(CellMap(folder["edges"]), folder["position"], folder["count"]),
+            {
+                name: [next(found) for _ in range(size)]
+                for name, size in zip(folder["span_key"], folder["segments"], strict=True)
+            },
+            OrderCounts(**folder.values["tally"]),
+            folder.values["max_gap"] or math.inf,
+        )
+
+
+def pilot(channel: Channel, spans: Sequence[Span], compute: Compute) -> tuple[CellMap, float]:
+    """Place the cells, and find the longest step in time that is not a gap, from a sample."""
+    sample = [spans[index] for index in sampled(spans)]
+    streams = [Stream(channel, sample[partition]) for partition in partitions(sample, compute)]
+    task = partial(_sample, PILOT_ROWS / length(sample))
+    values, steps = zip(*total(compute, "Placing cells", task, streams), strict=True)
+    max_gap = longest_usual_step(np.concatenate(steps)) if channel.timed else math.inf
+    return CellMap.from_pilot(np.concatenate(values)), max_gap
+
+
+def count(channel: Channel, cells: CellMap, spans: Sequence[Span], compute: Compute) -> Statistic:
+    """Read each span once."""
+    streams = [Stream(channel, spans[partition]) for partition in partitions(spans, compute)]
+    return total(compute, "Counting triples", partial(_count, cells), streams)
+
+
+def _sample(share: float, stream: Stream) -> list[tuple[Floats, Floats]]:
+    samples = []
+    for span in stream.spans:
+        segments, rows = stream.channel.read(span), math.ceil(share * (span.stop - span.start))
+        values = np.concatenate([segment.chunk.values for segment in segments])
+        steps = np.concatenate([np.diff(segment.time) for segment in segments])
+        samples.append((pilot_sample(values, rows), pilot_sample(steps, rows)))
+    return samples
+
+
+def _count(cells: CellMap, stream: Stream) -> Statistic:
+    outlines: dict[str, list[Outline]] = {}
+    tally, segments = OrderCounts(), 0
+
+    def chunks() -> Iterator[Chunk]:
+        nonlocal tally, segments
+        for span in stream.spans:
+            found = stream.channel.read(span)
+            _check_segments(segments := segments + len(found))
+            outlines[key(span)] = [segment.outline for segment in found]
+            for segment in found:
+                chunk, outside = segment.chunk, cells.count_outside(segment.chunk.values)
+                gaps = int(np.count_nonzero(chunk.starts))
+                tally += OrderCounts(len(chunk), outside, segment.unordered, segment.repeated, gaps)
+                yield from replace(chunk.opened(True), sequence="").split()
+
+    inside = Triples.count(cells, chunks(), stream.rows)
+    return Statistic(inside, outlines, tally, stream.channel.max_gap)
+
+
+def _check_segments(segments: int) -> None:
+    if segments > MAX_SEGMENTS:
+        raise DataError(
+            f"The shards hold more than {MAX_SEGMENTS:,} separate segments of sequences, "
+            "which is the "
+            "limit. Name a coarser --sequence-column, or keep each sequence in fewer files."
+        )

@@ -1,0 +1,139 @@
+"""A column's statistic brought up to date with the store, and what it shows about the order."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+from lifestream.core.wording import listed
+from lifestream.hmm.cells import PILOT_ROWS
+from lifestream.pipeline.context import Context
+from lifestream.pipeline.hmm.channel import Channel, key, spans_of
+from lifestream.pipeline.hmm.statistic import Ordering, Statistic, count, pilot
+from lifestream.pipeline.hmm.timeline import Timeline
+from lifestream.pipeline.moments.spans import length
+from lifestream.pipeline.records.codec import to_json
+from lifestream.pipeline.records.hmm import STATISTICS
+from lifestream.pipeline.records.row_status import require_unchanged
+from lifestream.pipeline.records.schema import columns_of
+from lifestream_storage.errors import InputError
+from lifestream_storage.format.catalogue import Catalogue, Change, combine
+from lifestream_storage.format.shards import Shard, shards_of
+from lifestream_storage.format.sweep import sweep_superseded
+
+_MANY_GAPS = 0.05
+
+
+@dataclass(frozen=True)
+class UpdatedStatistic:
+    """A statistic that covers every row of one catalogue."""
+
+    catalogue: Catalogue
+    column: str
+    ordering: Ordering
+    statistic: Statistic
+    timeline: Timeline
+    counted: int
+    """The rows that the stored statistic did not cover."""
+
+    @property
+    def last_shard(self) -> int:
+        return self.timeline.spans[-1].shard.number
+
+    def commit(
+        self, context: Context, folders: Sequence[str], decide: Callable[[Catalogue], Change]
+    ) -> Catalogue:
+        """Keep the statistic together with `decide`'s change, unless the rows have changed."""
+        repository, kept = context.repository, Change()
+        if self.counted:
+            with repository.new_folder("triples") as folder:
+                self.statistic.write(folder)
+            record = {
+                "ordering": to_json(self.ordering),
+                "timed": self.timeline.channel.timed,
+                "last_shard": self.last_shard,
+                "folders": {"statistic": folder.path},
+            }
+            kept, folders = {STATISTICS: {self.column: record}}, [*folders, folder.path]
+
+        def checked(now: Catalogue) -> Change:
+            require_unchanged(self.catalogue, now, (s.number for s in self.timeline.shards))
+            return combine(kept, decide(now))
+
+        sweep_superseded(repository, grace=0)  # the statistic before the last, for one
+        return repository.commit_or_discard(folders, checked)
+
+
+def survey(
+    context: Context, catalogue: Catalogue, column: str, ordering: Ordering, recount: bool = False
+) -> UpdatedStatistic:
+    """Read only the rows that the stored statistic lacks. Nothing is written."""
+    shards = [shard for shard in shards_of(catalogue).values() if shard.has_rows]
+    if not shards:
+        raise InputError(
+            "The store holds no rows, and summaries do not keep their order. Ingest the files."
+        )
+    spans, timed = spans_of(shards), all_timed(shards)
+    index = columns_of(catalogue).index(column)
+    channel = Channel(context.repository, index, ordering.sequence_from, timed)
+    record, statistic, new = catalogue[STATISTICS].get(column), None, spans
+    if (
+        record
+        and not recount
+        and (record["ordering"], record["timed"]) == (to_json(ordering), timed)
+    ):
+        stored = Statistic.read(context.repository.folder(record["folders"]["statistic"]))
+        unseen = [span for span in spans if key(span) not in stored.outlines]
+        # A shard that was stored afresh has other keys. Cells freeze only after a full pilot.
+        intact = len(stored.outlines) + len(unseen) == len(spans)
+        if intact and (not unseen or stored.tally.rows >= PILOT_ROWS):
+            statistic, new = stored, unseen
+    if statistic is None:
+        cells, max_gap = pilot(channel, spans, context.compute)
+        if timed and ordering.max_gap is not None:
+            max_gap = ordering.max_gap * (1e9 if channel.holds_dates(shards[0]) else 1)
+        statistic = count(replace(channel, max_gap=max_gap), cells, spans, context.compute)
+    elif new:
+        channel = replace(channel, max_gap=statistic.max_gap)
+        statistic += count(channel, statistic.inside.cells, new, context.compute)
+    timeline = statistic.timeline(channel, spans)
+    return UpdatedStatistic(catalogue, column, ordering, statistic, timeline, length(new))
+
+
+def all_timed(shards: Sequence[Shard]) -> bool:
+    return all(shard.time_range is not None for shard in shards)
+
+
+def order_notes(statistic: Statistic, timeline: Timeline) -> list[str]:
+    """Say how rows that were not one plain series have been treated."""
+    tally, route, shards = statistic.tally, timeline.route, timeline.shards
+    several = "If several series are mixed, give --sequence-from, or --sequence-column to `ingest`."
+    notes = []
+    if not timeline.channel.timed:
+        untimed = [shard.label for shard in shards if shard.time_range is None]
+        if len(untimed) < len(shards):
+            notes.append(f"{listed(untimed, 3)} had no time, so all rows are taken in file order.")
+        if any(shard.dropped or shard.forgotten for shard in shards):
+            notes.append(
+                "Rows were dropped or forgotten. With no time column their places are unknown, so "
+                "the rows on either side are taken as consecutive."
+            )
+    if tally.unordered:
+        notes.append(
+            f"Rows were sorted by time, which ran backwards at {tally.unordered:,} places."
+        )
+    if tally.repeated:
+        notes.append(f"{tally.repeated:,} rows repeat a time, and keep their file order. {several}")
+    pairs = [[timeline.spans[index].shard for index in found[:2]] for found in route.overlaps]
+    if apart := [(one, other) for one, other in pairs if one is not other]:
+        one, other = apart[0]
+        notes.append(
+            f"Shards overlap in time at {len(apart):,} places, such as {one.label} and "
+            f"{other.label}. Their rows are not merged: each is its own run. {several}"
+        )
+    if (gaps := tally.gaps + route.gaps) > _MANY_GAPS * tally.rows:
+        notes.append(
+            f"The series starts afresh at {gaps:,} gaps in time, in {tally.rows:,} rows. If such "
+            "steps are normal, fit with a longer --max-gap."
+        )
+    return notes

@@ -1,0 +1,161 @@
+"""Giving rows their likeliest regimes as states, in folders beside the rows."""
+
+from __future__ import annotations
+
+import tempfile
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import groupby
+from typing import IO, cast
+
+import numpy as np
+
+from lifestream.compute.progress import ticking
+from lifestream.core.wording import counted
+from lifestream.hmm.explicit import ExplicitModel, require_states
+from lifestream.hmm.watch import range_cautions
+from lifestream.pipeline.context import Context
+from lifestream.pipeline.hmm.channel import SPAN_ROWS, Placed, Stream
+from lifestream.pipeline.hmm.models import Current, regime_names
+from lifestream.pipeline.hmm.results import Tagged
+from lifestream.pipeline.hmm.survey import survey
+from lifestream.pipeline.records import derived
+from lifestream.pipeline.records.hmm import MODELS, TAGS
+from lifestream_storage.batch import Labels
+from lifestream_storage.errors import ConflictError, InputError
+from lifestream_storage.format.catalogue import Catalogue, Change, combine
+from lifestream_storage.format.repository import Repository
+from lifestream_storage.format.shards import LabelWriter, Shard, shards_of
+
+_UNSURE = 0.8
+
+
+def tag(context: Context, column: str | None, overwrite: bool) -> Tagged:
+    """Tag the shards that have no states, or have another model's regimes as theirs."""
+
+    def step() -> Tagged:
+        catalogue = context.repository.read()
+        current = Current.of(context.repository, catalogue, column)
+        shards = [shard for shard in shards_of(catalogue).values() if shard.has_rows]
+        own = {s.number for s in shards if s.states and str(s.number) not in catalogue[TAGS]}
+        spared = set() if overwrite else own
+        if shards and len(spared) == len(shards):
+            raise InputError(
+                "Every shard has the states that it was ingested with. Pass --overwrite to put "
+                "the regimes in their place."
+            )
+        due = [
+            shard
+            for shard in shards
+            if shard.number not in spared
+            and catalogue[TAGS].get(str(shard.number)) != {"version": current.version}
+        ]
+        result = _tag(context, catalogue, current, due)
+        if spared:
+            note = f"{counted(len(spared), 'shard')} kept their own states. See --overwrite."
+            return replace(result, notes=(*result.notes, note))
+        return result
+
+    return context.repository.retrying(step)
+
+
+def tag_arrivals(context: Context) -> Tagged | None:
+    """Tag the shards without states, if the store's regimes all come from a current model.
+
+    No tag is changed. A store that has never been tagged gives None, and reads nothing.
+    """
+
+    def step() -> Tagged | None:
+        catalogue = context.repository.read()
+        used = {record["version"] for record in catalogue[TAGS].values()}
+        columns = [name for name, model in catalogue[MODELS].items() if used == {model["version"]}]
+        due = [s for s in shards_of(catalogue).values() if s.has_rows and not s.states]
+        if not columns or not due:
+            return None
+        return _tag(context, catalogue, Current.of(context.repository, catalogue, columns[0]), due)
+
+    return context.repository.retrying(step)
+
+
+def _tag(context: Context, catalogue: Catalogue, current: Current, due: Sequence[Shard]) -> Tagged:
+    model = require_states(current.learned.model)
+    if model.n_states == 1:
+        raise InputError(
+            f"The model of {current.column!r} has one regime, so its tags would tell no rows "
+            "apart. Fit another column, or give the number of states."
+        )
+    names = regime_names(model)
+    if not due:
+        return Tagged(current.column, (), dict.fromkeys(names, 0), None, tuple(current.notes))
+    found = survey(context, catalogue, current.column, current.learned.ordering)
+    timeline = found.timeline
+    stream = timeline.stream(timeline.route.with_neighbours(timeline.within(due)))
+    rows = np.cumsum([0, *(shard.rows for shard in due)]).tolist()
+    offsets = {shard.number: offset for shard, offset in zip(due, rows, strict=False)}
+    # Time order is not row order, so the tags wait on disk, at a byte each.
+    with tempfile.TemporaryFile() as scratch:
+        with context.compute.progress("Tagging", 2 * stream.rows) as bar, ticking(bar):
+            certainty, outside = _decode(model, stream, offsets, scratch)
+        scratch.seek(0)
+        tagged = [_write(context.repository, shard, names, scratch) for shard in due]
+
+    def decide(now: Catalogue) -> Change:
+        if now[MODELS][current.column]["version"] != current.version or (
+            now[TAGS].keys() - catalogue[TAGS].keys()
+        ):
+            raise ConflictError("Another process fitted or tagged meanwhile.")
+        before: dict[str, list[int]] = {}
+        for shard in due:
+            for state in shard.states:
+                before.setdefault(state, []).append(shard.number)
+        arrival = now.version + 1
+        return combine(
+            derived.regrouped(now, before, "states that `hmm tag` has since replaced"),
+            {"shards": {str(s.number): replace(s, arrival=arrival).record() for s in tagged}},
+            {TAGS: {str(shard.number): {"version": current.version} for shard in tagged}},
+        )
+
+    found.commit(context, [shard.folders["tags"] for shard in tagged], decide)
+    confidence = certainty / rows[-1]
+    notes = current.notes + range_cautions(outside / rows[-1])
+    if confidence < _UNSURE:
+        notes.append(
+            "The regimes overlap, so many tags are wrong, which hides dependence on them from "
+            "`fit`. Try fewer states, or a column that shows them better."
+        )
+    counts = {name: sum(shard.states.get(name, 0) for shard in tagged) for name in names}
+    return Tagged(current.column, tuple(offsets), counts, confidence, tuple(notes))
+
+
+def _decode(
+    model: ExplicitModel, stream: Stream, offsets: dict[int, int], scratch: IO[bytes]
+) -> tuple[float, int]:
+    """Write each row's regime at its shard's offset.
+
+    Returns the sum of the tags' probabilities, and the count of values outside the cells.
+    """
+    certainty, outside = 0.0, 0
+    smoothed = ((cast(Placed, rows.chunk), posterior) for rows, posterior in model.smooth(stream))
+    for span, chunks in groupby(smoothed, lambda pair: pair[0].span):
+        if span.shard.number not in offsets:
+            continue  # It is only read for what it tells of its neighbours.
+        regimes = np.empty(span.stop - span.start, np.uint8)
+        for chunk, posterior in chunks:
+            regimes[chunk.rows - span.start] = posterior.argmax(axis=1)
+            certainty += float(posterior.max(axis=1).sum())
+            outside += model.cells.count_outside(chunk.values)
+        scratch.seek(offsets[span.shard.number] + span.start)
+        scratch.write(regimes.tobytes())
+    return certainty, outside
+
+
+def _write(
+    repository: Repository, shard: Shard, names: tuple[str, ...], scratch: IO[bytes]
+) -> Shard:
+    with repository.new_folder("tags") as folder:
+        writer = LabelWriter(folder, "state")
+        for start in range(0, shard.rows, SPAN_ROWS):
+            codes = np.frombuffer(scratch.read(min(SPAN_ROWS, shard.rows - start)), np.uint8)
+            writer.append(Labels(codes.astype(np.int32), names))
+        writer.finish()
+    return replace(shard, states=writer.counts, folders=shard.folders | {"tags": folder.path})

@@ -1,0 +1,1 @@
+"""Files and arrays become shards, with every row counted once."""

@@ -1,0 +1,286 @@
+"""The ingest step: files become shards, a few at a time, each whole or not at all."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import asdict, dataclass, replace
+from functools import partial
+from typing import Any, Literal
+
+from xxhash import xxh3_64_hexdigest
+
+from lifestream.compute.budget import Budget
+from lifestream.compute.progress import Advance
+from lifestream.core.kernel import Product
+from lifestream.core.wording import counted, listed
+from lifestream.pipeline.context import Context
+from lifestream.pipeline.ingest.admission import Admission, Changed, IngestedFile, skipped
+from lifestream.pipeline.ingest.staging import Reading, Staged, block_size, stage_rows, write_all
+from lifestream.pipeline.ingest.summary_file import SUFFIX, is_summary_file, stage_summary_file
+from lifestream.pipeline.ingest.without_rows import stage_moments, summary_memory
+from lifestream.pipeline.moments.prefilter import WIDE
+from lifestream.pipeline.records import schema
+from lifestream.pipeline.records.erasures import erase
+from lifestream_storage.errors import InputError
+from lifestream_storage.format.catalogue import Catalogue, Change
+from lifestream_storage.format.repository import Repository
+from lifestream_storage.format.shards import shards_of
+from lifestream_storage.format.sweep import sweep_superseded
+from lifestream_storage.reading import expand, fingerprint
+from lifestream_storage.reading.messages import UnavailableError
+from lifestream_storage.roles import Roles
+
+_FILES_PER_SLOT = 8
+"""Between two commits. A kill costs at most this much work."""
+_MESSAGES_SHOWN = 5
+
+
+@dataclass(frozen=True)
+class Ingested:
+    """What became of each input, in the order given."""
+
+    files: tuple[IngestedFile, ...]
+
+    @property
+    def rows(self) -> int:
+        """How many rows the store gained."""
+        return sum(file.rows for file in self.files)
+
+    @property
+    def refused(self) -> list[IngestedFile]:
+        return [file for file in self.files if file.outcome == "refused"]
+
+    def raise_refusals(self) -> None:
+        """Raise `InputError` if any input was refused."""
+        messages = list(dict.fromkeys(file.message for file in self.refused))
+        if not messages:
+            return
+        if more := messages[_MESSAGES_SHOWN:]:
+            messages[_MESSAGES_SHOWN:] = [f"… and {len(more):,} more."]
+        if taken := len(self.files) - len(self.refused):
+            messages.append(f"The store holds the other {counted(taken, 'file')}.")
+        raise InputError("\n".join(messages))
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"rows": self.rows, "files": [asdict(file) for file in self.files]}
+
+
+def ingest(
+    context: Context,
+    *sources: Any,
+    state_column: str | None = None,
+    state: str | None = None,
+    state_from: Literal["filename", "hour", "day", "month"] | None = None,
+    no_state: bool = False,
+    target: str | Sequence[str] = (),
+    target_type: Literal["class", "numeric"] | None = None,
+    time_column: str | None = None,
+    sequence_column: str | None = None,
+    exclude: str | Sequence[str] = (),
+    drop_nonfinite: bool = False,
+    decimal: str | None = None,
+    changed: Changed = "refuse",
+    allow_duplicate: bool = False,
+    keep_rows: bool = True,
+    errors: Literal["raise", "report"] = "raise",
+) -> Ingested:
+    """Add rows to the store, making it if need be. Repeating a call changes nothing.
+
+    The store remembers the columns' roles, so later calls need not give them.
+
+    Parameters
+    ----------
+    sources
+        Files, folders, globs and URLs; or NumPy, pandas, Dask and xarray objects. A file from
+        `lifestream summarize` brings its own states and target.
+    state_column, state, state_from, no_state
+        Where the state comes from: a column; one name for all rows; the file's name, or a period
+        of `time_column`; or nowhere, if it is hidden.
+    target, target_type
+        The column to predict, or several numeric ones, and whether it holds classes.
+    time_column, sequence_column
+        The rows' order, and the separate series that they form.
+    exclude
+        Columns to leave out.
+    drop_nonfinite
+        Drop and count rows with a missing or infinite value, rather than refuse the input.
+    decimal
+        The decimal mark of text files, where their numbers do not show it.
+    changed
+        What a known path with new content means: its rows "replace" the earlier ones, or "add"
+        to them.
+    allow_duplicate
+        Take rows that the store already holds under other states or targets.
+    keep_rows
+        If False, only each state's moments are stored. They are enough for `fit` and `check`.
+    errors
+        The good inputs are committed either way. With "raise", refused ones then raise
+        `InputError`; with "report", they are only listed in the result.
+    """
+    if changed not in ("refuse", "replace", "add") or errors not in ("raise", "report"):
+        raise InputError("changed must be refuse, replace or add, and errors raise or report.")
+    given = Roles(
+        state_column=state_column,
+        state=None if state is None else str(state),
+        state_from=state_from,
+        target=_several(target),
+        target_type=target_type,
+        time_column=time_column,
+        sequence_column=sequence_column,
+        exclude=_several(exclude),
+    )
+    if no_state and not keep_rows:
+        raise InputError("Moments are kept by state, so --no-rows cannot go with --no-state.")
+    repository, compute, inputs = context.repository, context.compute, _inputs(sources)
+    if not schema.names_state(given) and all(map(is_summary_file, inputs)):
+        no_state = True
+    how = Reading(given, drop_nonfinite, decimal, block_size(compute)[0])
+    files: dict[int, IngestedFile] = {}
+    try:
+        compute.require_paths(inputs)
+        with compute.progress("Reading rows", None) as advance:
+            wave = _Wave(context, how, no_state, keep_rows, changed, allow_duplicate, advance)
+            waiting = list(range(len(inputs)))
+            while waiting:
+                done = repository.retrying(partial(wave.run, [inputs[i] for i in waiting]))
+                files.update(zip(waiting, done, strict=False))
+                waiting = waiting[len(done) :]
+                if not waiting and changed == "replace":
+                    waiting = _orphaned(repository, files)
+    finally:
+        if all(file.outcome == "refused" for file in files.values()):
+            repository.backend.prune()
+    if not erase(repository) and changed == "replace" and repository.read(may_be_new=True).version:
+        sweep_superseded(repository, grace=0)
+    result = Ingested(tuple(files.values()))
+    if errors == "raise":
+        result.raise_refusals()
+    return result
+
+
+def _orphaned(repository: Repository, files: dict[int, IngestedFile]) -> list[int]:
+    """Duplicates of a shard that a later input replaced, as when files are renamed in rotation."""
+    shards = repository.read(may_be_new=True)["shards"]
+    return [
+        i
+        for i, file in files.items()
+        if file.outcome == "duplicate" and str(file.shard) not in shards
+    ]
+
+
+@dataclass(frozen=True)
+class _Wave:
+    """Inputs that are staged in parallel, and then committed together."""
+
+    context: Context
+    given: Reading
+    """With the roles that the caller gave, and not yet the store's."""
+    no_state: bool
+    keep_rows: bool
+    changed: Changed
+    allow_duplicate: bool
+    advance: Advance
+
+    def run(self, waiting: Sequence[Any]) -> list[IngestedFile]:
+        """Take the first few of these inputs."""
+        repository = self.context.repository
+        catalogue = repository.read(may_be_new=True)
+        stored = schema.stored_roles(catalogue)
+        roles = schema.resolve(stored, self.given.roles, stateless=self.no_state)
+        _refuse_lost_features(roles)
+        reading = replace(self.given, roles=roles)
+        # The first good file settles the columns, to which all others are aligned.
+        sources = waiting[: _FILES_PER_SLOT * self.context.compute.slots() if stored else 1]
+        known = {(s.source, s.fingerprint): s for s in shards_of(catalogue).values()}
+        done: dict[int, IngestedFile] = {}
+        marks = {i: _mark(reading, s) for i, s in enumerate(sources) if isinstance(s, str)}
+        for i, mark in marks.items():
+            if mark and self.changed != "replace" and (sources[i], mark) in known:
+                done[i] = skipped(sources[i], known[sources[i], mark])
+
+        unread = [i for i in range(len(sources)) if i not in done]
+        staged: dict[int, Staged] = {}
+        for i, result in zip(
+            unread, self._stage(reading, [sources[i] for i in unread]), strict=True
+        ):
+            path = sources[i] if i in marks else None
+            if isinstance(result, InputError):
+                outage = isinstance(result, UnavailableError)
+                done[i] = IngestedFile(path, "refused", message=str(result), unavailable=outage)
+            else:
+                shard = replace(result.shard, source=path, fingerprint=marks.get(i, ""))
+                staged[i] = replace(result, shard=shard)
+
+        def decide(catalogue: Catalogue) -> Change:
+            admission = Admission(catalogue, self.changed, self.allow_duplicate)
+            done.update({i: admission.admit(one) for i, one in staged.items()})
+            return admission.change
+
+        folders = [path for one in staged.values() for path in one.shard.folders.values()]
+        repository.commit_or_discard(folders, decide)
+        return [done[i] for i in range(len(sources))]
+
+    def _stage(self, reading: Reading, sources: list[Any]) -> list[Staged | InputError]:
+        context, budget = self.context, self.context.compute.budget
+        need = block_size(context.compute)[1]
+        product: Product | None = None
+        summaries = any(isinstance(one, str) and one.endswith(SUFFIX) for one in sources)
+        if summaries or (sources and not self.keep_rows):
+            need = summary_memory(budget, min(len(reading.roles.features or ()), WIDE))
+        if not self.keep_rows:
+            # Without rows, a sum cannot be redone more exactly later, so "auto" takes no risk.
+            product = "float32" if context.precision == "float32" else "float64"
+        task = partial(_stage, context.repository, reading, product, budget)
+        return write_all(context, task, sources, need, self.advance)
+
+
+def _stage(
+    repository: Repository, reading: Reading, product: Product | None, budget: Budget, source: Any
+) -> Staged | InputError:
+    """A fault of the input is returned and not raised, so that the other inputs go on."""
+    try:
+        if is_summary_file(source):
+            return stage_summary_file(repository, reading.roles, source)
+        if product:
+            return stage_moments(repository, reading, product, budget, source)
+        return stage_rows(repository, reading, source)
+    except InputError as error:
+        return type(error)(str(error))  # without its frames, which hold blocks of rows
+
+
+def _mark(reading: Reading, source: str) -> str:
+    """Changes with the file, and with whatever decides its rows' states."""
+    roles = reading.roles
+    how = roles.state_column, roles.state, roles.state_from, roles.target, reading.decimal
+    with suppress(InputError):  # the reader will say what is wrong
+        if token := fingerprint(source):  # a server without ETags gives none
+            return f"{token}/{xxh3_64_hexdigest(ascii(how).encode())}"
+    return ""
+
+
+def _refuse_lost_features(roles: Roles) -> None:
+    """Known files are not read again, so the reader would not see that an option has no effect."""
+    single = roles.state_column, roles.time_column, roles.sequence_column
+    named = {*roles.exclude, *roles.target, *single}
+    if clash := [name for name in roles.features or () if name in named]:
+        raise InputError(
+            f"The store has {listed(clash)} among its features, which cannot be excluded or take "
+            "another role. Start a new store to change the features."
+        )
+
+
+def _inputs(sources: Sequence[Any]) -> list[Any]:
+    flat = [one for s in sources for one in (s if isinstance(s, list | tuple) else [s])]
+    if not flat:
+        raise InputError("Name at least one file to ingest.")
+    if all(isinstance(one, str | os.PathLike) for one in flat):
+        return list(expand([os.fspath(one) for one in flat]))
+    if any(isinstance(one, str | os.PathLike) for one in flat):
+        raise InputError("Ingest files and arrays in separate calls.")
+    return flat
+
+
+def _several(names: str | Sequence[str]) -> tuple[str, ...]:
+    return (names,) if isinstance(names, str) else tuple(names)

@@ -1,0 +1,185 @@
+"""Summary files, in which moments travel from a site to a store.
+
+In this .npz file, the array "lifestream" holds a checksummed JSON header. For state `i` of
+the header, "i.counts", "i.means" and "i.scatter" (the upper triangle, row by row) follow.
+"""
+
+from __future__ import annotations
+
+import io
+import mmap
+import tempfile
+import zipfile
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, replace
+from typing import Any
+
+import numpy as np
+from google_crc32c import value as crc32c
+
+from lifestream.core.moments import Moments
+from lifestream.core.states import Summary
+from lifestream.core.wording import listed
+from lifestream.pipeline.ingest.staging import Staged
+from lifestream.pipeline.ingest.without_rows import save_summaries, summary_folders
+from lifestream.pipeline.records import codec
+from lifestream_storage.backends.local import write_file
+from lifestream_storage.errors import DamagedStoreError, InputError, StoreError
+from lifestream_storage.format.documents import encode, verified, with_checksum
+from lifestream_storage.format.repository import Repository
+from lifestream_storage.format.shards import Shard
+from lifestream_storage.reading.columns import loose
+from lifestream_storage.reading.files import File
+from lifestream_storage.reading.locations import split_name
+from lifestream_storage.reading.messages import UnavailableError, reading
+from lifestream_storage.roles import Roles
+
+SUFFIX = ".moments.npz"
+_HEADER = "lifestream"
+_SHARD_FIELDS = "dtype", "contents", "dropped"
+
+
+def write_summary_file(
+    location: str, roles: Roles, shard: Shard, states: Iterator[tuple[str, Moments]]
+) -> int:
+    """Gives the file's size. One state at a time is in memory."""
+    header = {name: getattr(shard, name) for name in _SHARD_FIELDS}
+    header |= {"roles": asdict(roles), "states": []}
+    with tempfile.TemporaryFile() as file:
+        with zipfile.ZipFile(file, "w") as archive:
+
+            def put(name: str, array: Any) -> int:
+                np.save(data := io.BytesIO(), array, allow_pickle=False)
+                archive.writestr(zipfile.ZipInfo(f"{name}.npy"), data.getvalue())
+                return crc32c(data.getvalue())
+
+            for i, (state, moments) in enumerate(states):
+                upper = moments.scatter[_upper(len(moments.scatter))]
+                arrays = {"counts": moments.counts, "means": moments.means, "scatter": upper}
+                sums = {part: put(f"{i}.{part}", array) for part, array in arrays.items()}
+                about = {"name": state, "rows": round(moments.count), "checksums": sums}
+                header["states"].append(about | {"moments": codec.to_json(moments)})
+            put(_HEADER, np.frombuffer(encode(with_checksum(header)), np.uint8))
+        file.flush()
+        with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+            write_file(location, data)
+            return len(data)
+
+
+def is_summary_file(source: object) -> bool:
+    """By its name or, as a download may have been renamed, by its header."""
+    if not isinstance(source, str) or split_name(source)[1] != "npz":
+        return False
+    if source.lower().endswith(SUFFIX):
+        return True
+    with suppress(InputError), _opened(source) as archive:  # the reader will say what is wrong
+        return f"{_HEADER}.npy" in archive.namelist()
+    return False
+
+
+def stage_summary_file(repository: Repository, wanted: Roles, source: str) -> Staged:
+    """Copy the moments into new folders, with their columns in the store's order."""
+    with _opened(source) as archive, summary_folders(repository) as folders:
+        with _readable(source):
+            header = _header(source, _array(archive.read(f"{_HEADER}.npy")).tobytes())
+            own, states = codec.from_json(Roles, header["roles"]), header["states"]
+            counts = {state["name"]: state["rows"] for state in states}
+            kept = {name: header[name] for name in _SHARD_FIELDS}
+        order = _order(source, own.features or (), wanted)
+        if wanted.state is not None and list(counts) != [wanted.state]:
+            raise InputError(
+                f"{source} keeps the states that it was summarised with, {listed(counts)}. Leave "
+                "--state out, or summarise the files again."
+            )
+        for i, state in enumerate(states):
+            with _readable(source):
+                moments = _moments(archive, i, state, order)
+            save_summaries(repository, folders, [(state["name"], Summary(moments))])
+    shard = Shard(sum(counts.values()), counts, bool(own.target), folders=folders, **kept)
+    classes = sorted({name for state in states for name in state["moments"]["classes"]})
+    if wanted.features is not None:  # the site's other columns are nothing to this store
+        own = Roles(target=own.target, target_type=own.target_type, features=wanted.features)
+    return Staged(shard, own, classes)
+
+
+def _header(source: str, data: bytes) -> dict[str, Any]:
+    try:
+        return verified(source, data)
+    except DamagedStoreError:
+        raise
+    except StoreError as error:  # a newer format
+        raise InputError(str(error)) from None
+
+
+def _order(source: str, theirs: Sequence[str], wanted: Roles) -> list[int]:
+    """Where each of the store's features lies among the summary's."""
+    ours = wanted.features or [name for name in theirs if name not in wanted.exclude]
+    exact = {name: i for i, name in enumerate(theirs)}
+    alike = {loose(name): i for i, name in enumerate(theirs)}
+    found = {name: exact.get(name, alike.get(loose(name))) for name in ours}
+    order = [i for i in found.values() if i is not None]
+    if sorted(order) == list(range(len(theirs))) and len(order) == len(ours):
+        return order
+    missing = [name for name, i in found.items() if i is None]
+    added = [name for i, name in enumerate(theirs) if i not in set(order)]
+    problems = [f"lacks the store's features {listed(missing)}"] * bool(missing)
+    problems += [f"has features that the store does not: {listed(added)}"] * bool(added)
+    raise InputError(
+        f"{source} {', and '.join(problems) or 'has other features than the store'}. Summarise "
+        "the files again with the store's columns, leaving others out with --exclude."
+    )
+
+
+def _moments(
+    archive: zipfile.ZipFile, index: int, state: Mapping[str, Any], order: list[int]
+) -> Moments:
+    arrays = {}
+    for part in ("counts", "means", "scatter"):
+        data = archive.read(f"{index}.{part}.npy")
+        if crc32c(data) != state["checksums"][part]:
+            raise ValueError("an array does not match its checksum")
+        arrays[part] = _array(data)
+    size = arrays["means"].shape[1]
+    scatter, upper = np.empty((size, size)), _upper(size)
+    scatter[upper] = scatter.T[upper] = arrays["scatter"]
+    order = [*order, *range(len(order), size)]  # numeric targets stay last
+    return replace(
+        codec.from_json(Moments, state["moments"]),
+        counts=arrays["counts"],
+        means=arrays["means"].take(order, axis=1),
+        scatter=scatter[np.ix_(order, order)],
+    )
+
+
+def _upper(size: int) -> Any:
+    return np.tri(size, dtype=bool).T
+
+
+def _array(data: bytes) -> Any:
+    return np.load(io.BytesIO(data), allow_pickle=False)
+
+
+@contextmanager
+def _opened(source: str) -> Iterator[zipfile.ZipFile]:
+    with reading(source):
+        file = File(source)
+        stream = file.open()
+    with stream:
+        with _readable(source):
+            archive = zipfile.ZipFile(stream)
+        yield archive
+
+
+@contextmanager
+def _readable(source: str) -> Iterator[None]:
+    try:
+        with reading(source):
+            yield
+    except InputError as error:
+        if isinstance(error, UnavailableError) or error.__cause__ is None:
+            raise
+        raise InputError(
+            f"{source} is cut short, damaged, or not made by `lifestream summarize`. Copy it "
+            "again, or summarise the files again."
+        ) from error

@@ -1,0 +1,122 @@
+"""Summaries without rows: the moments of an input are kept, and its rows are not."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+
+from lifestream.compute.budget import BASELINE, Budget
+from lifestream.core.errors import DataError
+from lifestream.core.kernel import BLOCK_ROWS, WAITING_ROWS, Coded, Product, Summariser
+from lifestream.core.states import Summary
+from lifestream.pipeline.ingest.staging import BLOCKS_HELD, Reading, Staged, ticked
+from lifestream.pipeline.moments.prefilter import WIDE
+from lifestream.pipeline.moments.summarising import target_of
+from lifestream.pipeline.records import codec
+from lifestream_storage.errors import InputError, StoreError
+from lifestream_storage.format.repository import Repository
+from lifestream_storage.format.shards import RowCounts
+from lifestream_storage.reading import Table
+
+_BLOCK_BYTES = 4 << 20
+_USUAL_MEMORY = 10**9
+"""More than for stored rows, since each further pass has to parse the file again."""
+
+
+def summary_memory(budget: Budget, width: int) -> int:
+    """The bytes that one task may hold."""
+    share = budget.share(_working_memory(width) + _state_memory(width, 8, 0))
+    if budget.given:
+        return share.each
+    return max(share.each, min(_USUAL_MEMORY, (budget.memory - BASELINE) // (2 * share.tasks)))
+
+
+def stage_moments(
+    repository: Repository, reading: Reading, product: Product, budget: Budget, source: object
+) -> Staged:
+    """Read the input once for as many states as fit in memory, and again until all are done."""
+    # A budget that is set goes to the states. Otherwise larger blocks read wide tables faster.
+    spare = summary_memory(budget, 0) // (4 * BLOCKS_HELD)
+    block_bytes = (
+        _BLOCK_BYTES if budget.given else max(min(reading.block_bytes, spare), _BLOCK_BYTES)
+    )
+    table = replace(reading, block_bytes=block_bytes).open(source)
+    name, width = (
+        source if isinstance(source, str) else "The input",
+        len(table.roles.features or ()),
+    )
+    if width > WIDE:
+        raise InputError(
+            f"{name} has {width:,} features, and moments can stand for rows only up to {WIDE:,}. "
+            "Ingest the rows themselves, and fit with --rank."
+        )
+    room = summary_memory(budget, width) - _working_memory(width, block_bytes)
+    with summary_folders(repository) as folders:
+        first = None
+        while first is None or len(folders) < len(first.states):
+            classes = len(first.classes) if first else 0
+            tally = RowCounts(table.roles.features or ())
+            try:
+                save_summaries(
+                    repository, folders, _one_pass(table, tally, product, room, classes, folders)
+                )
+            except DataError as error:
+                raise InputError(f"{name}: {error}") from None
+            if first is None:
+                first, dropped, notes = tally, table.dropped, list(table.notes)
+            elif tally.shard({}) != first.shard({}):
+                raise InputError(f"{name} changed while it was read. Run this again.")
+    return Staged(
+        replace(first.shard(folders), dropped=dropped), table.roles, list(first.classes), notes
+    )
+
+
+def _one_pass(
+    table: Table, tally: RowCounts, product: Product, room: int, classes: int, done: dict[str, str]
+) -> Iterator[tuple[str, Summary]]:
+    chosen: set[str] = set()
+    summariser, seen = Summariser(product, chosen, sampled=False), 0
+    for batch in filter(len, ticked(table)):
+        assert batch.state is not None
+        tally.add(batch)
+        width, itemsize = batch.features.shape[1], batch.features.itemsize
+        most = max(room // _state_memory(width, itemsize, max(classes, len(tally.classes))), 1)
+        # A state can be taken up only in the block that holds its first row.
+        if len(chosen) < most and seen < len(tally.states):
+            new = [state for state in list(tally.states)[seen:] if f"summary:{state}" not in done]
+            chosen.update(new[: most - len(chosen)])
+        seen = len(tally.states)
+        summariser.add(
+            batch.features, Coded(batch.state.codes, batch.state.names), target_of(batch)
+        )
+    return summariser.finish()
+
+
+@contextmanager
+def summary_folders(repository: Repository) -> Iterator[dict[str, str]]:
+    """For a shard's `folders`. They are deleted again if the block raises."""
+    folders: dict[str, str] = {}
+    try:
+        yield folders
+    except BaseException:
+        with suppress(StoreError):
+            repository.discard(folders.values())
+        raise
+
+
+def save_summaries(
+    repository: Repository, folders: dict[str, str], summaries: Iterable[tuple[str, Summary]]
+) -> None:
+    for state, summary in summaries:
+        folders[f"summary:{state}"] = codec.save(repository, "summaries", summary)
+
+
+def _state_memory(width: int, itemsize: int, classes: int) -> int:
+    """Running products, sums by class, and the rows that wait for a full block."""
+    return 8 * width * (width + classes) + WAITING_ROWS * (width * itemsize + 64)
+
+
+def _working_memory(width: int, block_bytes: int = _BLOCK_BYTES) -> int:
+    """The reader; a block as picked and as centred; and the matrices of one product."""
+    return BLOCKS_HELD * block_bytes + 16 * BLOCK_ROWS * width + 24 * width**2

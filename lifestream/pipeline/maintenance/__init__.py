@@ -1,0 +1,1 @@
+"""Forgetting rows, finding damage and cleaning up."""

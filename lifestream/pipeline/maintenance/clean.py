@@ -1,0 +1,26 @@
+"""The clean step, and the erasures by which removed rows are sure to leave the disk."""
+
+from __future__ import annotations
+
+from dataclasses import asdict
+
+from lifestream.pipeline.context import Context
+from lifestream.pipeline.records.erasures import Cleaned, erase
+from lifestream_storage.errors import InputError
+from lifestream_storage.format.sweep import sweep
+
+
+def clean(context: Context, grace_hours: float = 24) -> Cleaned:
+    """Delete superseded data, and whatever killed commands left behind.
+
+    It is safe at any time. At worst, a running command repeats some of its work.
+
+    Parameters
+    ----------
+    grace_hours
+        Uncommitted data is spared until it has lain untouched for this long.
+    """
+    if not grace_hours >= 0:
+        raise InputError(f"--grace-hours must be at least 0, not {grace_hours}.")
+    repository = context.repository
+    return erase(repository) or Cleaned(**asdict(sweep(repository, 3600 * grace_hours)))

@@ -1,0 +1,1 @@
+"""Fitting, evaluating and explaining models, and their versions."""

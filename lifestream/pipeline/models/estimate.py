@@ -1,0 +1,117 @@
+"""A dry run: the memory, disk and work of a fit, from the catalogue alone."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import numpy as np
+
+from lifestream.compute.budget import BASELINE
+from lifestream.core.sample import capacity
+from lifestream.core.settings import Settings
+from lifestream.pipeline.context import Context
+from lifestream.pipeline.models.fit import prepare
+from lifestream.pipeline.models.training_rows import Choice
+from lifestream.pipeline.moments.cache import Prefilter, SummaryCache
+from lifestream.pipeline.moments.prefilter import PASSES, basis_memory, frozen_basis
+from lifestream.pipeline.moments.stored import reducer_memory
+from lifestream.pipeline.moments.workplan import plan_work
+from lifestream.pipeline.records import row_status
+from lifestream.pipeline.records.schema import columns_of
+from lifestream_storage.format.shards import shards_of
+
+_REDUCER_CUBES = 16
+"""Operations per state, over features³: whitening, an eigendecomposition, and the ratio."""
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """Predictions, in bytes and floating-point operations."""
+
+    states: int
+    new_rows: int
+    """The rows that have no moments yet."""
+    read: int
+    """Of rows, at most: chunks that hold none of a task's states are skipped."""
+    written: int
+    operations: int
+    memory: int
+    """The peak of the largest process."""
+    tasks: int
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+
+def estimate(
+    context: Context,
+    /,
+    n_components: Any = "auto",
+    *,
+    conditional: bool = False,
+    rank: int | None = None,
+    shrinkage: Any = "auto",
+    priors: Any = "rows",
+    method: Any = "standardised",
+    states: Sequence[str] | None = None,
+    window: int | None = None,
+    half_life: float | None = None,
+    accept: Sequence[str] = (),
+    checked_only: bool = False,
+    new_basis: bool = False,
+    promote: bool = True,
+) -> Estimate:
+    """Predict what `fit` would take with these arguments. Nothing is read or written."""
+    catalogue, budget = context.repository.read(), context.compute.budget
+    settings = Settings(n_components, conditional, rank, shrinkage, priors, method)
+    choice = Choice(states, window, half_life, accept, checked_only)
+    learning, thin = prepare(catalogue, settings, choice)
+    shards, columns = shards_of(catalogue), len(columns_of(catalogue))
+    basis = frozen_basis(catalogue, thin) if thin and not new_basis else None
+    width = basis.width if basis else thin or columns
+    pieces = SummaryCache(
+        catalogue, Prefilter("yet to be found", "", thin) if thin and not basis else basis
+    )
+    exact = context.precision == "float64"
+    needs = [n for s, rows in learning.rows.items() for n in pieces.needs(s, rows, exact=exact)]
+    needs = [need for need in needs if not need.met]
+    rows = [row_status.count_rows(catalogue, need.state, need.unread) for need in needs]
+    itemsize = max((np.dtype(shard.dtype).itemsize for shard in shards.values()), default=8)
+
+    def peak(need: int, beside: int, tasks: int) -> int:
+        return beside + need * min(budget.share(need, beside).tasks, tasks)
+
+    n_states, read, tasks = len(learning.rows), 0, 0
+    peaks = [peak(*reducer_memory(width), n_states)]
+    if needs:
+        plan = plan_work(context.compute, needs, shards, columns, width)
+        partitions = [
+            partition for state_group in plan.state_groups for partition in state_group.partitions
+        ]
+        read, tasks = (
+            sum(stop - start for partition in partitions for _, start, stop in partition),
+            len(partitions),
+        )
+        peaks.append(plan.task_memory * plan.tasks_at_once)
+    kept = sum(
+        min(row_status.count_rows(catalogue, n.state, n.shards), capacity(width)) for n in needs
+    )
+    written = 8 * width**2 * (len(needs) + 5) + kept * width * (8 if thin else itemsize)
+    per_row = width**2 + (2 * columns * width if thin else 0)
+    if thin:
+        written += 8 * columns * width * (1 if basis else 2)
+    if thin and not basis:
+        read, per_row = read + PASSES * sum(rows), per_row + 4 * PASSES * columns * width
+        peaks.append(peak(*basis_memory(columns, width), budget.threads))
+    rank = min(learning.settings.rank or width, width)
+    return Estimate(
+        states=n_states,
+        new_rows=sum(rows),
+        read=read * columns * itemsize,
+        written=written,
+        operations=sum(rows) * per_row + n_states * _REDUCER_CUBES * rank * width * rank,
+        memory=BASELINE + max(peaks),
+        tasks=tasks,
+    )

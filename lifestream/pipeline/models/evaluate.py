@@ -1,0 +1,200 @@
+"""The evaluate step. The table "evaluations" keeps the latest results, for reports."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from hashlib import sha256
+from importlib.metadata import version as release
+from typing import Any, Literal
+
+from lifestream.compute.budget import BASELINE, MB
+from lifestream.core.sample import capacity
+from lifestream.core.settings import Settings
+from lifestream.core.states import States, StatesInMemory, Summary
+from lifestream.evaluation.holdout import count_folds, evaluate_states
+from lifestream.evaluation.results import Evaluation
+from lifestream.pipeline.context import Context
+from lifestream.pipeline.models.fit import prepare
+from lifestream.pipeline.models.training_rows import Choice, TrainingRows
+from lifestream.pipeline.moments.prefilter import frozen_basis, learn_basis, model_basis
+from lifestream.pipeline.moments.step import gather
+from lifestream.pipeline.moments.stored import StoredStates, reducer_memory
+from lifestream.pipeline.records import codec, row_status
+from lifestream.pipeline.records.row_status import Selection
+from lifestream.pipeline.records.schema import columns_of
+from lifestream_storage.format.catalogue import Catalogue, Change, Record, now
+
+_KEPT = 8
+_OUTDATED = 0.2
+_SMALL = 200 * MB
+
+
+def evaluate(
+    context: Context,
+    n_components: int | Literal["auto"] | None = None,
+    *,
+    conditional: bool | None = None,
+    rank: int | Literal["all"] | None = None,
+    shrinkage: float | Literal["auto"] | None = None,
+    priors: Literal["rows", "uniform"] | Mapping[str, float] | None = None,
+    method: Literal["standardised", "paper"] | None = None,
+    states: Sequence[str] | None = None,
+    window: int | None = None,
+    half_life: float | None = None,
+    folds: int | None = None,
+) -> Evaluation:
+    """Does LIFE help here? Hold states out, refit without them, and score them across k.
+
+    It covers the rows that a fit would learn from, and makes or changes no model.
+
+    Parameters
+    ----------
+    n_components, conditional, rank, shrinkage, priors, method, states, window, half_life
+        As for `fit`. None stands for the current model's setting. Without a model it stands for
+        `fit`'s default, except that a store with a target is evaluated conditionally.
+        `n_components` adds a k to those scored, and `rank="all"` lifts the model's rank cut.
+    folds
+        How many groups of states to hold out in turn. By default 10, or 5 past 100 states.
+
+    Returns
+    -------
+    Evaluation
+    """
+    given = {
+        "n_components": n_components,
+        "conditional": conditional,
+        "rank": rank,
+        "shrinkage": shrinkage,
+        "priors": priors,
+        "method": method,
+        "states": states,
+        "window": window,
+        "half_life": half_life,
+    }
+    given = {name: value for name, value in given.items() if value is not None}
+    count_folds(3, folds)  # refuses before the long part
+
+    def attempt() -> Evaluation:
+        catalogue = context.repository.read()
+        return _run(context, catalogue, _ask(catalogue, given, folds))
+
+    return context.repository.retrying(attempt)
+
+
+def recent_evaluation(context: Context, catalogue: Catalogue) -> Evaluation:
+    """What `evaluate` gives by default, reusing its last result until many rows have changed."""
+    question = _ask(catalogue, {}, None)
+    if record := catalogue["evaluations"].get(question.key):
+        rows = question.learning.rows
+        shards, version = catalogue["shards"], record["version"]
+        old = {s: [n for n in ns if shards[str(n)]["arrival"] <= version] for s, ns in rows.items()}
+        total, covered = _count(catalogue, rows), _count(catalogue, old)
+        changed = max(total - covered, abs(record["rows"] - covered))
+        if changed <= _OUTDATED * total:
+            found = codec.load(context.repository, record["folders"]["evaluation"], Evaluation)
+            note = (
+                f"These scores are from {record['evaluated'][:10]}, and {changed:,} of the rows "
+                "have changed since. `lifestream evaluate` renews them."
+            )
+            return replace(found, notes=(*found.notes, note)) if changed else found
+    return _run(context, catalogue, question)
+
+
+def in_memory_if_small(states: StoredStates) -> States:
+    """For work of many passes: opening a small summary takes longer than using it."""
+    m = states.features
+    size = sum(8 * m * (m + min(rows, capacity(m))) for rows in states.rows.values())
+    if size > min(_SMALL, (states.context.compute.budget.memory - BASELINE) / 4):
+        return states
+    return StatesInMemory(states.total(_itself, samples=True))
+
+
+def _itself(name: str, summary: Summary) -> dict[str, Summary]:
+    return {name: summary}
+
+
+@dataclass(frozen=True)
+class _Question:
+    key: str
+    """The same for the same options and release, whatever the rows."""
+    learning: TrainingRows
+    width: int | None
+    folds: int | None
+
+
+def _ask(catalogue: Catalogue, given: dict[str, Any], folds: int | None) -> _Question:
+    options = _inherited(catalogue, row_status.current_model(catalogue), given) | given
+    if options.get("rank") == "all":
+        options["rank"] = None
+    choice = Choice(*(options.pop(name, None) for name in ("states", "window", "half_life")))
+    settings = Settings(**options)
+    asked = json.dumps(
+        codec.to_json([settings, choice, folds, release("lifestream")]), sort_keys=True
+    )
+    key = sha256(asked.encode()).hexdigest()[:16]
+    return _Question(key, *prepare(catalogue, settings, choice), folds)
+
+
+def _inherited(
+    catalogue: Catalogue, number: int | None, given: Mapping[str, Any]
+) -> dict[str, Any]:
+    if number is None:
+        shards = catalogue["shards"].values()
+        labelled = {state for shard in shards if shard["labelled"] for state in shard["states"]}
+        return {"conditional": len(labelled) > 1}
+    record = catalogue["models"][str(number)]
+    options = dict(record["settings"])
+    if "rank" in given:
+        del options["n_components"]  # it may not fit within another rank
+    if given.keys().isdisjoint({"states", "window"}):
+        options["window"] = record["window"]
+        if isinstance(options["priors"], dict) and "priors" not in given and not record["window"]:
+            # States that came later have no prior.
+            options["states"] = sorted(row_status.learned(catalogue, number))
+    return options
+
+
+def _run(context: Context, catalogue: Catalogue, question: _Question) -> Evaluation:
+    repository, learning, width = context.repository, question.learning, question.width
+    need, beside = reducer_memory(width or len(columns_of(catalogue)))
+    context.compute.slots(need, 3 * beside)  # a fold holds two models, and each rival's weights
+    notes, basis = [note for note in learning.notes if note.startswith("Left out")], None
+    if width:
+        number = row_status.current_model(catalogue)
+        basis = model_basis(catalogue, number) if number else None
+        if basis is None or basis.width < width:
+            basis = frozen_basis(catalogue, width)
+        basis = basis or learn_basis(context, catalogue, learning.rows, width)
+        notes.append(
+            f"The rows are wide, so “raw” stands for their {basis.width:,} leading principal axes, "
+            "which may have been found with the held-out states among the rows."
+        )
+    states = in_memory_if_small(gather(context, catalogue, learning.rows, basis))
+    count = count_folds(len(learning.rows), question.folds)
+    with context.compute.progress("Holding states out", count) as advance:
+        found = evaluate_states(states, learning.settings, question.folds, advance)
+    found = replace(found, notes=(*found.notes, *notes))
+
+    def decide(latest: Catalogue) -> Change:
+        shards = {n for numbers in learning.rows.values() for n in numbers}
+        row_status.require_unchanged(catalogue, latest, shards)
+        table = latest["evaluations"]
+        retired = sorted(table, key=lambda old: -table[old]["version"])[_KEPT - 1 :]
+        change: dict[str, Record | None] = dict.fromkeys(retired)
+        change[question.key] = {
+            "evaluated": now(),
+            "version": catalogue.version,
+            "rows": _count(catalogue, learning.rows),
+            "folders": {"evaluation": path},
+        }
+        return {"evaluations": change}
+
+    path = codec.save(repository, "evaluations", found)
+    repository.commit_or_discard([path], decide)
+    return found
+
+
+def _count(catalogue: Catalogue, rows: Selection) -> int:
+    return sum(row_status.count_rows(catalogue, state, shards) for state, shards in rows.items())

@@ -1,0 +1,1 @@
+"""Each state's moments, computed on Dask and cached in the store."""

@@ -1,0 +1,63 @@
+"""States whose summaries lie in a store. Workers stream over them, and return only sums."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial, reduce
+from itertools import pairwise
+from typing import TypeVar
+
+from lifestream.compute.progress import tick
+from lifestream.core.states import Summary, add
+from lifestream.core.threads import MATRICES_PER_PARTITION
+from lifestream.pipeline.context import Context
+from lifestream.pipeline.moments.cache import read_summary
+from lifestream_storage.format.repository import Repository
+
+T = TypeVar("T")
+
+_Partition = Sequence[tuple[str, Sequence[str]]]
+
+
+def reducer_memory(features: int) -> tuple[int, int]:
+    """The bytes that one task of the reducer holds, and that the solver holds meanwhile."""
+    matrix = 8 * features**2
+    return MATRICES_PER_PARTITION * matrix + 20_000_000, 9 * matrix
+
+
+@dataclass(frozen=True)
+class StoredStates:
+    """The `States` of the mathematics. It holds no summary itself."""
+
+    context: Context
+    rows: Mapping[str, int]
+    parts: Mapping[str, Sequence[str]]
+    """The folders whose summaries add up to each state's."""
+    features: int
+
+    def total(self, term: Callable[[str, Summary], T], *, samples: bool = False) -> T:
+        compute, states = self.context.compute, [(name, self.parts[name]) for name in self.rows]
+        need, beside = reducer_memory(self.features)
+        count = min(compute.slots(need, beside), len(states))
+        edges = [len(states) * partition // count for partition in range(count + 1)]
+        partitions = [states[start:stop] for start, stop in pairwise(edges)]
+        task = partial(_reduce_states, self.context.repository, term, samples)
+        with compute.progress("Reducing states", len(states)) as advance:
+            totals: list[T] = compute.reduce(
+                task, [partitions], need=need, advance=advance, size=len
+            )
+        return totals[0]
+
+    def only(self, names: Iterable[str]) -> StoredStates:
+        return replace(self, rows={name: self.rows[name] for name in sorted(names)})
+
+
+def _reduce_states(
+    repository: Repository, term: Callable[[str, Summary], T], samples: bool, partition: _Partition
+) -> T:
+    def visit(name: str, parts: Sequence[str]) -> T:
+        tick(1)
+        return term(name, read_summary(repository, parts, samples=samples))
+
+    return reduce(add, (visit(*state) for state in partition))

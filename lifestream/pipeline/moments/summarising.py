@@ -1,0 +1,102 @@
+"""The tasks that turn stored rows into stored summaries."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from lifestream.compute.progress import tick
+from lifestream.core.arrays import Rows
+from lifestream.core.kernel import Coded, Product, Summariser, Target
+from lifestream.core.precision import Precision, choose_product
+from lifestream.core.states import Summary
+from lifestream.pipeline.moments.cache import Need, Prefilter, read_summary
+from lifestream.pipeline.moments.spans import Span, length
+from lifestream.pipeline.moments.workplan import MIXED_BLOCK_BYTES
+from lifestream.pipeline.records import codec
+from lifestream_storage.batch import Batch, Labels
+from lifestream_storage.format.chunks import CHUNK_BYTES
+from lifestream_storage.format.repository import Repository
+from lifestream_storage.format.shards import Shard, ShardReader
+
+_PILOT_PLACES = 4
+
+
+def target_of(batch: Batch) -> Target:
+    target = batch.target
+    return Coded(target.codes, target.names) if isinstance(target, Labels) else target
+
+
+def summarise_partition(
+    repository: Repository,
+    product: Product,
+    basis: Prefilter | None,
+    work: tuple[Sequence[Need], Sequence[Span]],
+) -> dict[str, Summary]:
+    """The summaries of the needs' unread rows in one partition, by each need's position."""
+    needs, partition = work
+    owner = {(need.state, n): str(i) for i, need in enumerate(needs) for n in need.unread}
+    prefilter = basis.read(repository) if basis else None
+    summariser = Summariser(product, set(owner.values()), prefilter)
+    buffer = np.empty(MIXED_BLOCK_BYTES, np.uint8)
+    for shard, start, stop in partition:
+        reader = ShardReader(repository, shard)
+        wanted = {s: owner[s, shard.number] for s in shard.states if (s, shard.number) in owner}
+        before = reader.counts_before(start)
+        summariser.start_shard({key: before[state] for state, key in wanted.items()})
+        block_bytes = MIXED_BLOCK_BYTES if len(shard.states) > 8 else CHUNK_BYTES
+        only = None if len(wanted) == len(shard.states) else wanted
+        names: list[str] = []
+        for batch in reader.batches(
+            start, stop, block_bytes=block_bytes, states=only, buffer=buffer
+        ):
+            assert batch.state is not None
+            names = names or [wanted.get(name, "") for name in batch.state.names]
+            summariser.add(batch.features, Coded(batch.state.codes, names), target_of(batch))
+            tick(len(batch))
+    return dict(summariser.finish())
+
+
+def merge_partitions(first: dict[str, Summary], second: dict[str, Summary]) -> dict[str, Summary]:
+    shared = {key: first[key] + second[key] for key in first.keys() & second.keys()}
+    return first | second | shared
+
+
+def write_summaries(
+    repository: Repository, needs: Sequence[Need], read: Mapping[str, Summary]
+) -> list[str]:
+    """Add what was read to what was stored, and write a new folder for each need."""
+    paths = []
+    for i, need in enumerate(needs):
+        summary = read.get(str(i))
+        if need.parts:
+            stored = read_summary(repository, need.parts)
+            summary = stored if summary is None else stored + summary
+        paths.append(codec.save(repository, "moments", summary))
+        tick(0)
+    return paths
+
+
+def product_for(
+    repository: Repository, precision: Precision, columns: int, shards: Sequence[Shard]
+) -> Product:
+    """The type for these shards' products, judged on rows from several places among them."""
+    whole = [Span(shard, 0, shard.rows) for shard in shards]
+    ends = np.cumsum([shard.rows for shard in shards])
+
+    def pilot(rows: int) -> Rows:
+        each, parts = -(-rows // _PILOT_PLACES), []
+        for place in range(_PILOT_PLACES):
+            at = place * length(whole) // _PILOT_PLACES
+            stop = at + each
+            for index in range(int(np.searchsorted(ends, at, side="right")), len(shards)):
+                first = int(ends[index]) - shards[index].rows
+                if first >= stop:
+                    break
+                features = ShardReader(repository, shards[index]).features
+                parts.append(features.read(max(at - first, 0), stop - first))
+        return np.concatenate(parts)
+
+    dtype = np.result_type(*{shard.dtype for shard in shards})
+    return choose_product(precision, dtype, (length(whole), columns), pilot)

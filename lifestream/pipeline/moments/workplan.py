@@ -1,0 +1,100 @@
+"""Which task reads which rows, so that every core has work and the memory budget holds.
+
+States are gathered into groups, as many at once as a task has room for. A group's rows are
+cut into partitions, which run in parallel and are then merged. Rows that mix the states of several
+groups are read once for each.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from math import ceil
+
+import numpy as np
+
+from lifestream.compute.runner import Compute
+from lifestream.core.kernel import BLOCK_ROWS, WAITING_ROWS
+from lifestream.core.sample import capacity
+from lifestream.pipeline.moments.cache import Need
+from lifestream.pipeline.moments.spans import Span, divide
+from lifestream_storage.format.chunks import CHUNK_BYTES
+from lifestream_storage.format.shards import Shard
+
+MIXED_BLOCK_BYTES = 4 * CHUNK_BYTES
+"""Rows of many states are read in larger blocks, to spread the cost of sorting them out."""
+_PARTITION_BYTES = 16 * 2**20, 4 * 2**30
+"""The least that is worth a task, and the most that a lost worker should cost."""
+
+
+@dataclass(frozen=True)
+class StateGroup:
+    needs: list[Need]
+    partitions: list[list[Span]]
+
+
+@dataclass(frozen=True)
+class WorkPlan:
+    state_groups: list[StateGroup]
+    task_memory: int
+    tasks_at_once: int
+    """In one process."""
+
+
+def plan_work(
+    compute: Compute, needs: Sequence[Need], shards: Mapping[int, Shard], columns: int, width: int
+) -> WorkPlan:
+    """`width` is that of the moments: the columns, or fewer behind a prefilter."""
+    itemsize = max((np.dtype(shards[n].dtype).itemsize for x in needs for n in x.unread), default=4)
+    rows = [sum(shards[n].states[need.state] for n in need.unread) for need in needs]
+    costs = [_state_memory(n, width, itemsize if width == columns else 8) for n in rows]
+    fixed = _working_memory(columns, width)
+    share = compute.budget.share(fixed + max(costs))
+    slots = compute.slots(fixed + max(costs))
+
+    count = ceil(sum(costs) / (share.each - fixed))
+    if count > 1 or not any(rows):  # whole rounds of groups leave no core idle
+        count = ceil(count / share.tasks) * share.tasks
+    groups = _pack(costs, share.each - fixed, count)
+
+    least, most = (max(size // (columns * itemsize), 1) for size in _PARTITION_BYTES)
+    per_partition = max(sum(rows) / slots, least)
+    state_groups = []
+    for group in groups:
+        own = sum(rows[i] for i in group)
+        partitions = max(round(own / per_partition), 1)
+        if compute.cluster:
+            partitions = max(partitions, ceil(own / most))
+        numbers = sorted({n for i in group for n in needs[i].unread})
+        spans = divide([shards[n] for n in numbers], partitions) or [[]]
+        state_groups.append(StateGroup([needs[i] for i in group], spans))
+    memory = fixed + max(sum(costs[i] for i in group) for group in groups)
+    return WorkPlan(
+        state_groups, memory, min(share.tasks, sum(len(b.partitions) for b in state_groups))
+    )
+
+
+def _pack(costs: Sequence[int], room: int, count: int) -> list[list[int]]:
+    """Consecutive groups of about equal cost, `count` of them if none then exceeds `room`."""
+    groups: list[list[int]] = [[]]
+    even, used, total = sum(costs) / count, 0, 0
+    for i, cost in enumerate(costs):
+        if groups[-1] and (used + cost > room or total + cost / 2 > even * len(groups)):
+            groups.append([])
+            used = 0
+        groups[-1].append(i)
+        used, total = used + cost, total + cost
+    return groups
+
+
+def _state_memory(rows: int, width: int, itemsize: int) -> int:
+    """Running products, the rows that wait for a full block, and candidates for the sample."""
+    if not rows:
+        return 1
+    return 8 * width**2 + min(rows, WAITING_ROWS + 2 * capacity(width)) * width * itemsize
+
+
+def _working_memory(columns: int, width: int) -> int:
+    """A block as read, as picked and as centred; and the matrices of one merge."""
+    prefilter = 0 if width == columns else 8 * columns * width + 2 * MIXED_BLOCK_BYTES
+    return MIXED_BLOCK_BYTES + CHUNK_BYTES + 16 * BLOCK_ROWS * width + 32 * width**2 + prefilter

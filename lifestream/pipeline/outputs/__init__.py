@@ -1,0 +1,1 @@
+"""Users' files, streamed through a model into new files."""

@@ -1,0 +1,42 @@
+"""Erasures, by which removed rows are sure to leave the disk even if the process is killed."""
+
+from __future__ import annotations
+
+import uuid
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from lifestream_storage.format.catalogue import Change
+from lifestream_storage.format.repository import Repository
+from lifestream_storage.format.sweep import sweep
+
+ERASURES = "erasures"
+"""Removals that are committed, but whose bytes may still be on the disk."""
+
+
+@dataclass(frozen=True)
+class Cleaned:
+    folders: int
+    bytes: int
+    spared: int
+    """Uncommitted folders that were left, as their writer may still be at work."""
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+
+def erasure(what: str) -> Change:
+    """Goes with a commit that removes rows, so that a kill cannot leave them on the disk."""
+    return {ERASURES: {what: {"id": uuid.uuid4().hex}}}
+
+
+def erase(repository: Repository) -> Cleaned | None:
+    """Finish the pending erasures, if any. Any folder without a record may hold their rows."""
+    pending = repository.read(may_be_new=True)[ERASURES]
+    if not pending:
+        return None
+    swept = sweep(repository, grace=0)
+    repository.commit(
+        lambda now: {ERASURES: {k: None for k in pending if now[ERASURES].get(k) == pending[k]}}
+    )
+    return Cleaned(**asdict(swept))

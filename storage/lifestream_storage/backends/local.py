@@ -1,0 +1,195 @@
+"""Keys and bytes, on a local disk or an object store, with the same guarantees on both."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from mmap import mmap
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
+
+from lifestream_storage.backends.urls import is_url
+from lifestream_storage.errors import ConflictError, InputError, StoreError
+
+
+class Entry(NamedTuple):
+    key: str
+    size: int
+    modified: float
+
+
+class Backend(Protocol):
+    """Reading a key that does not exist raises `FileNotFoundError`; all else is `StoreError`."""
+
+    location: str
+
+    def read(self, key: str) -> bytes: ...
+
+    def read_into(self, key: str, *buffers: memoryview) -> int:
+        """Fill the buffers in turn from the start of `key`, and give its whole size."""
+
+    def write(self, key: str, *parts: Any) -> None:
+        """Write a key that nobody reads yet. It is durable once its folder is synced."""
+
+    def sync(self, folder: str) -> None: ...
+
+    def create(self, key: str, data: bytes) -> bool:
+        """Write `key` whole and durably unless it exists. True if it now holds `data`."""
+
+    def children(self, folder: str) -> list[str]:
+        """The names directly under `folder`."""
+
+    def walk(self, folder: str) -> Iterator[Entry]: ...
+
+    def delete(self, key: str) -> None: ...
+
+    def delete_folder(self, folder: str) -> None: ...
+
+    def prune(self) -> None:
+        """Remove the store's folders if they hold no file at all."""
+
+
+def open_backend(location: str) -> Backend:
+    location = location.removeprefix("file://")
+    if is_url(location):
+        from lifestream_storage.backends.object_store import ObjectBackend
+
+        return ObjectBackend(location)
+    return LocalBackend(location)
+
+
+def write_file(location: str, data: bytes | mmap) -> None:
+    """Write one small output, at a path or a URL. It appears whole or not at all."""
+    if is_url(location):
+        folder, _, name = location.rpartition("/")
+        open_backend(folder).write(name, data)
+        return
+    path = Path(location).expanduser().absolute()
+    if not path.parent.is_dir() or path.is_dir():
+        raise InputError(f"Cannot write {location}: name a file in a folder that exists.")
+    staged = path.with_name(f".{uuid.uuid4().hex}.tmp")
+    with _reported("write", path):
+        try:
+            _write_synced(staged, [data])
+            staged.replace(path)
+        finally:
+            staged.unlink(missing_ok=True)
+
+
+class LocalBackend:
+    def __init__(self, location: str) -> None:
+        self._root = Path(location).expanduser().absolute()
+        self.location = str(self._root)
+        if self._root.is_file():
+            raise InputError(f"{location} is a file. The store is a folder, and is named first.")
+
+    def read(self, key: str) -> bytes:
+        with _reported("read", self._root / key) as path:
+            return path.read_bytes()
+
+    def read_into(self, key: str, *buffers: memoryview) -> int:
+        with _reported("read", self._root / key) as path, path.open("rb") as file:
+            for buffer in buffers:
+                file.readinto(buffer)
+            return os.fstat(file.fileno()).st_size
+
+    def write(self, key: str, *parts: Any) -> None:
+        with _writing(self._root / key) as path:
+            _write_synced(path, parts)
+
+    def sync(self, folder: str) -> None:
+        with _writing(self._root / folder) as path:
+            above = [self._root / parent for parent in Path(folder).parents]
+            for directory in (*(Path(d) for d, _, _ in os.walk(path)), *above):
+                _sync_directory(directory)
+
+    def create(self, key: str, data: bytes) -> bool:
+        with _writing(self._root / key) as path:
+            first = not path.parent.exists()
+            staged = path.with_name(f".{uuid.uuid4().hex}.tmp")
+            try:
+                _write_synced(staged, [data])
+                os.link(staged, path)  # unlike a rename, it fails if the name is taken
+            except FileExistsError:
+                return path.read_bytes() == data  # NFS may report a link that it did make
+            finally:
+                staged.unlink(missing_ok=True)
+            for directory in [path.parent, self._root, self._root.parent][: 3 if first else 1]:
+                _sync_directory(directory)
+            return True
+
+    def children(self, folder: str) -> list[str]:
+        try:
+            with _reported("list", self._root / folder) as path:
+                return sorted(child.name for child in path.iterdir())
+        except FileNotFoundError:
+            return []
+
+    def walk(self, folder: str) -> Iterator[Entry]:
+        for directory, _, names in os.walk(self._root / folder):
+            for name in names:
+                path = Path(directory, name)
+                with suppress(FileNotFoundError):
+                    stat = path.stat()
+                    yield Entry(
+                        path.relative_to(self._root).as_posix(), stat.st_size, stat.st_mtime
+                    )
+
+    def delete(self, key: str) -> None:
+        with _reported("delete", self._root / key) as path:
+            path.unlink(missing_ok=True)
+
+    def delete_folder(self, folder: str) -> None:
+        # Another clean-up, or a writer that has been fenced off, may be at work in it too.
+        shutil.rmtree(self._root / folder, ignore_errors=True)
+        for entry in self.walk(folder):
+            self.delete(entry.key)
+
+    def prune(self) -> None:
+        with suppress(OSError):
+            for kind in self.children("data"):
+                (self._root / "data" / kind).rmdir()
+            (self._root / "data").rmdir()
+        with suppress(OSError):
+            self._root.rmdir()
+
+
+def _write_synced(path: Path, parts: Any) -> None:
+    with suppress(FileExistsError):  # raised if a clean-up removes the folder at that moment
+        path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("wb") as file:
+        file.writelines(parts)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def _sync_directory(path: Path) -> None:
+    if os.name != "posix":
+        return
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
+def _reported(action: str, path: Path) -> Iterator[Path]:
+    try:
+        yield path
+    except FileNotFoundError:
+        raise
+    except OSError as error:
+        raise StoreError(f"Cannot {action} {path}: {error.strerror}.") from error
+
+
+@contextmanager
+def _writing(path: Path) -> Iterator[Path]:
+    try:
+        with _reported("write", path):
+            yield path
+    except FileNotFoundError as error:
+        raise ConflictError(f"{path} was cleaned up while it was being written.") from error

@@ -1,0 +1,154 @@
+"""The backend for S3-compatible object stores."""
+
+from __future__ import annotations
+
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import TYPE_CHECKING, Any
+
+from obstore.exceptions import AlreadyExistsError, BaseError
+
+from lifestream_storage.backends import s3
+from lifestream_storage.backends.local import Entry
+from lifestream_storage.backends.urls import connect
+from lifestream_storage.errors import InputError, StoreError
+
+if TYPE_CHECKING:
+    from obstore.store import S3Store
+
+_CREATE_ATTEMPTS = 4
+
+_conditional: set[tuple[str, str]] = set()
+"""The endpoints and buckets that have shown this process a conditional put."""
+
+
+class ObjectBackend:
+    """Transient errors are retried, and listings paged, by obstore."""
+
+    def __init__(self, url: str) -> None:
+        _, self._prefix = connect(url)
+        if not url.startswith("s3://"):
+            raise InputError(f"{url} cannot be written to. Give a path or an s3:// URL.")
+        if self._prefix and not {"", ".", ".."}.isdisjoint(self._prefix.split("/")):
+            raise InputError(f"{url} has an empty part, or . or .., which S3 does not resolve.")
+        self.location = url.rstrip("/")
+        self._bucket = url.split("/")[2]
+
+    @property
+    def _store(self) -> S3Store:
+        return s3.bucket(self._bucket)
+
+    def read(self, key: str) -> bytes:
+        with self._reported("read", key) as path:
+            return bytes(self._store.get(path).bytes())
+
+    def read_into(self, key: str, *buffers: memoryview) -> int:
+        with self._reported("read", key) as path:
+            rest = memoryview(self._store.get(path).bytes())
+        size = len(rest)
+        for buffer in buffers:
+            part, rest = rest[: len(buffer)], rest[len(buffer) :]
+            buffer[: len(part)] = part
+        return size
+
+    def write(self, key: str, *parts: Any) -> None:
+        if key.startswith("data/"):  # before the upload, rather than at its commit
+            self._require_conditional_puts()
+        with self._reported("write", key) as path:
+            self._store.put(path, b"".join(parts), use_multipart=False)
+
+    def sync(self, folder: str) -> None:
+        """A put is durable when it returns."""
+
+    def create(self, key: str, data: bytes) -> bool:
+        self._require_conditional_puts()
+        for _ in range(_CREATE_ATTEMPTS):
+            try:
+                with self._reported("write", key) as path:
+                    self._store.put(path, data, mode="create", use_multipart=False)
+                return True
+            except StoreError as error:
+                failure = error
+            # Even "already exists" may be our own put, retried after its answer was lost.
+            try:
+                return self.read(key) == data
+            except FileNotFoundError:
+                continue
+            except StoreError as error:
+                raise StoreError(
+                    f"{error} The last commit may or may not have been made; `status` will show."
+                ) from None
+        raise failure
+
+    def children(self, folder: str) -> list[str]:
+        with self._reported("list", folder) as path:
+            listing = self._store.list_with_delimiter(path or None)
+        paths = [*listing["common_prefixes"], *(item["path"] for item in listing["objects"])]
+        return sorted(found.rpartition("/")[2] for found in paths if found != path)
+
+    def walk(self, folder: str) -> Iterator[Entry]:
+        with self._reported("list", folder) as path:
+            for page in self._store.list(path):
+                for item in page:
+                    key = item["path"].removeprefix(self._prefix).lstrip("/")
+                    yield Entry(key, item["size"], item["last_modified"].timestamp())
+
+    def delete(self, key: str) -> None:
+        with suppress(FileNotFoundError), self._reported("delete", key) as path:
+            self._store.delete(path)
+
+    def delete_folder(self, folder: str) -> None:
+        paths = [self._path(entry.key) for entry in self.walk(folder)]
+        with suppress(FileNotFoundError), self._reported("delete", folder):
+            self._store.delete(paths)
+
+    def prune(self) -> None:
+        """Object stores have no empty folders."""
+
+    def _require_conditional_puts(self) -> None:
+        """Some servers ignore the condition, and would let two writers both win."""
+        if (s3.endpoint(), self._bucket) in _conditional:
+            return
+        key = f"log/.{uuid.uuid4().hex}.tmp"
+        with self._reported("write", key) as path:
+            self._store.put(path, b"")
+            try:
+                honoured = self._refuses_to_replace(path)
+            finally:
+                self.delete(key)
+        if not honoured:
+            raise StoreError(
+                f"{self.location} does not honour conditional puts (If-None-Match), without "
+                "which two writers could overwrite each other. Use a server that does."
+            )
+        _conditional.add((s3.endpoint(), self._bucket))
+
+    def _refuses_to_replace(self, path: str, *, retry: bool = False) -> bool:
+        # At first without retries, or "501 Not Implemented" would be waited out as an outage.
+        try:
+            s3.bucket(self._bucket, retry=retry).put(path, b"", mode="create")
+        except AlreadyExistsError:
+            return True
+        except BaseError as error:
+            if s3.code(error) in ("NotImplemented", "501"):
+                return False
+            if retry:
+                raise
+            return self._refuses_to_replace(path, retry=True)
+        return False
+
+    def _path(self, key: str) -> str:
+        return f"{self._prefix}/{key}".strip("/")
+
+    @contextmanager
+    def _reported(self, action: str, key: str) -> Iterator[str]:
+        try:
+            yield self._path(key)
+        except (BaseError, OSError) as error:
+            absent = isinstance(error, FileNotFoundError) and s3.code(error) != "NoSuchBucket"
+            if absent and action in ("read", "delete"):
+                raise FileNotFoundError(f"{self.location}/{key}") from None
+            # Never an InputError, on which a caller would take a commit as surely not made.
+            raise StoreError(f"Cannot {action} {self.location}: {s3.explain(error)}") from None
+        s3.answered()

@@ -1,0 +1,140 @@
+"""One Zarr v3 array: uncompressed chunks of whole rows, each followed by its CRC-32C.
+
+Chunks are moved here and not by the zarr library. It reads a missing chunk as fill values and
+does not sync its writes, and its copies take longer than the matrix product that follows.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+from google_crc32c import extend
+from google_crc32c import value as crc32c
+from numpy.typing import NDArray
+
+from lifestream_storage.backends.local import Backend
+from lifestream_storage.errors import DamagedStoreError
+
+Damaged: TypeAlias = Callable[[str, str], DamagedStoreError]
+"""Makes the error for a file and its problem."""
+
+CHUNK_BYTES = 8 << 20
+_EPOCH = {"units": "nanoseconds since 1970-01-01", "calendar": "proleptic_gregorian"}
+
+
+@dataclass(frozen=True)
+class Layout:
+    dims: list[str]
+    shape: list[int]
+    dtype: str
+    """A NumPy name. "object" is text."""
+    chunk_rows: int
+
+    @property
+    def n_chunks(self) -> int:
+        return -(-self.shape[0] // self.chunk_rows) if math.prod(self.shape) else 0
+
+    def chunk_key(self, index: int) -> str:
+        return f"c/{index}" + "/0" * (len(self.shape) - 1)
+
+    def metadata(self) -> dict[str, Any]:
+        """The array's `zarr.json`."""
+        text, time = self.dtype == "object", self.dtype == "datetime64[ns]"
+        numbers = {"name": "bytes", "configuration": {"endian": "little"}}
+        chunk_shape = [self.chunk_rows, *(max(size, 1) for size in self.shape[1:])]
+        return {
+            "zarr_format": 3,
+            "node_type": "array",
+            "shape": self.shape,
+            "dimension_names": self.dims,
+            "data_type": "string" if text else "int64" if time else self.dtype,
+            "fill_value": "" if text else False if self.dtype == "bool" else 0,
+            "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": chunk_shape}},
+            "chunk_key_encoding": {"name": "default", "configuration": {"separator": "/"}},
+            "codecs": [
+                {"name": "vlen-utf8", "configuration": {}} if text else numbers,
+                {"name": "crc32c"},
+            ],
+            "attributes": _EPOCH if time else {},
+        }
+
+
+def write_chunk(backend: Backend, key: str, blocks: list[NDArray[Any]], padding: int) -> None:
+    """Write consecutive rows as one chunk, with `padding` rows of zeros to fill it."""
+    parts: list[Any]
+    if blocks[0].dtype == object:
+        from numcodecs import VLenUTF8
+
+        parts = [bytes(VLenUTF8().encode(np.concatenate(blocks).ravel()))]
+    else:
+        zeros = np.zeros((padding, *blocks[0].shape[1:]), blocks[0].dtype)
+        parts = [_bytes(np.ascontiguousarray(block)) for block in (*blocks, zeros)]
+    checksum = 0
+    for part in parts:
+        checksum = extend(checksum, part)
+    backend.write(key, *parts, checksum.to_bytes(4, "little"))
+
+
+class StoredArray:
+    """Reads check every chunk, and never give fill values."""
+
+    def __init__(self, backend: Backend, path: str, layout: Layout, damaged: Damaged) -> None:
+        self.layout = layout
+        self._backend, self._path, self._damaged = backend, path, damaged
+        self._cached: tuple[int, NDArray[Any]] | None = None
+
+    def __len__(self) -> int:
+        return self.layout.shape[0]
+
+    def read(
+        self, start: int = 0, stop: int | None = None, out: NDArray[Any] | None = None
+    ) -> NDArray[Any]:
+        """Rows `start:stop`, in the first rows of `out` if it is given."""
+        layout, size = self.layout, self.layout.chunk_rows
+        stop = len(self) if stop is None else min(stop, len(self))
+        count = max(stop - start, 0)
+        out = np.empty((count, *layout.shape[1:]), layout.dtype) if out is None else out[:count]
+        for index in range(start // size, -(-stop // size) if out.size else 0):
+            first, last = max(index * size, start), min((index + 1) * size, stop)
+            into = out[first - start : last - start]
+            if last - first == size:
+                self._fill(index, into)
+            else:
+                into[:] = self._chunk(index)[first - index * size : last - index * size]
+        return out
+
+    def _chunk(self, index: int) -> NDArray[Any]:
+        if self._cached is None or self._cached[0] != index:
+            chunk = np.empty((self.layout.chunk_rows, *self.layout.shape[1:]), self.layout.dtype)
+            self._fill(index, chunk)
+            self._cached = index, chunk
+        return self._cached[1]
+
+    def _fill(self, index: int, into: NDArray[Any]) -> None:
+        key, text = f"{self._path}/{self.layout.chunk_key(index)}", into.dtype == object
+        body: Any
+        try:
+            if text:
+                data = self._backend.read(key)
+                body, trailer = data[:-4], bytearray(data[-4:])
+            else:
+                body, trailer = _bytes(into), bytearray(4)
+                size = self._backend.read_into(key, memoryview(body), memoryview(trailer))
+                if size != len(body) + 4:
+                    raise self._damaged(key, f"has {size} bytes, not {len(body) + 4}")
+        except FileNotFoundError:
+            raise self._damaged(key, "is missing") from None
+        if crc32c(body).to_bytes(4, "little") != trailer:
+            raise self._damaged(key, "does not match its checksum")
+        if text:
+            from numcodecs import VLenUTF8
+
+            into[:] = VLenUTF8().decode(body).reshape(into.shape)
+
+
+def _bytes(array: NDArray[Any]) -> NDArray[np.uint8]:
+    return array.reshape(-1, copy=False).view(np.uint8)

@@ -1,0 +1,44 @@
+"""JSON documents that name their format version and carry their own checksum."""
+
+from __future__ import annotations
+
+import json
+from typing import Any
+
+from google_crc32c import value as crc32c
+
+from lifestream_storage.errors import DamagedStoreError, StoreError
+
+FORMAT = 1
+
+
+def with_checksum(document: dict[str, Any]) -> dict[str, Any]:
+    body = {"format": FORMAT, **document}
+    return {**body, "checksum": _checksum(body)}
+
+
+def verified(key: str, data: bytes, *within: str) -> dict[str, Any]:
+    """The document that the file `key` holds, or holds under the nested keys `within`."""
+    try:
+        document = json.loads(data)
+        for name in within:
+            document = document[name]
+        intact = document.pop("checksum") == _checksum(document)
+    except (ValueError, KeyError, TypeError, AttributeError):
+        intact = False
+    if not intact:
+        raise DamagedStoreError(key, "does not match its checksum")
+    if (version := document.pop("format")) > FORMAT:
+        raise StoreError(
+            f"{key} is in store format {version}, and this lifestream reads up to {FORMAT}. "
+            "Upgrade lifestream."
+        )
+    return document
+
+
+def encode(document: dict[str, Any]) -> bytes:
+    return json.dumps(document, separators=(",", ":"), allow_nan=False).encode()
+
+
+def _checksum(body: dict[str, Any]) -> str:
+    return f"{crc32c(encode(body)):08x}"

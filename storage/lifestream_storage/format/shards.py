@@ -1,0 +1,218 @@
+"""Shards: the rows of one input, in their order, with their tags beside them."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, fields, replace
+from typing import Any
+
+import numpy as np
+
+from lifestream_storage.batch import Batch, Labels
+from lifestream_storage.format.catalogue import Catalogue, Record
+from lifestream_storage.format.chunks import CHUNK_BYTES
+from lifestream_storage.format.folder import Folder, FolderWriter
+from lifestream_storage.format.identity import Identity
+from lifestream_storage.format.repository import Repository
+
+
+@dataclass(frozen=True)
+class Shard:
+    """A record of the table "shards"."""
+
+    rows: int
+    states: dict[str, int]
+    """Rows per state, in order of first appearance. Empty until the rows are tagged."""
+    labelled: bool
+    dtype: str
+    contents: dict[str, str]
+    """The content hash of each input that this shard stands for, with the hash of its tags."""
+    folders: dict[str, str]
+    """Its "rows", and "tags" if states were assigned later; or a "summary:STATE" for each."""
+    time_range: list[Any] | None = None
+    """The least and the greatest time, as stored."""
+    source: str | None = None
+    fingerprint: str = ""
+    """Of the source and of how it was read. While it holds, the source need not be read again."""
+    dropped: int = 0
+    forgotten: list[str] = field(default_factory=list)
+    """States of the source that have been removed."""
+    remains: dict[str, str] | None = None
+    """What `contents` would be for the rows that were left after that."""
+    ingested: str = ""
+    arrival: int = 0
+    """The commit in which the rows got their states."""
+    place: int = 0
+    """If it corrects an earlier shard, the number whose place in the order of files it takes."""
+    number: int = 0
+
+    @property
+    def has_rows(self) -> bool:
+        return "rows" in self.folders
+
+    @property
+    def label(self) -> str:
+        return f"shard {self.number}" + (f" ({self.source})" if self.source else "")
+
+    @property
+    def is_tagged(self) -> bool:
+        return "tags" in self.folders
+
+    @property
+    def as_ingested(self) -> Shard:
+        """For a `ShardReader` of the states that the rows came with, and not of later tags."""
+        return replace(self, folders={"rows": self.folders["rows"]})
+
+    def record(self) -> Record:
+        return {f.name: getattr(self, f.name) for f in fields(self) if f.name != "number"}
+
+
+def shards_of(catalogue: Catalogue) -> dict[int, Shard]:
+    """In order of ingestion."""
+    return {int(n): Shard(**record, number=int(n)) for n, record in catalogue["shards"].items()}
+
+
+def count_labels(counts: dict[str, int], labels: Labels) -> None:
+    """Add these rows to the count of each name. New names come in order of first appearance."""
+    found = np.bincount(labels.codes, minlength=len(labels.names))
+    present: Any = np.flatnonzero(found)
+    if len(present) > 1 and any(labels.names[code] not in counts for code in present):
+        present = labels.codes[np.sort(np.unique(labels.codes, return_index=True)[1])]
+    for code in present:
+        counts[labels.names[code]] = counts.get(labels.names[code], 0) + int(found[code])
+
+
+class LabelWriter:
+    """Writes a column of text as codes `NAME`, which index the array `NAME_names`."""
+
+    def __init__(self, folder: FolderWriter, name: str) -> None:
+        self.counts: dict[str, int] = {}
+        self._folder, self._name = folder, name
+        self._codes: dict[str, int] = {}
+
+    def append(self, labels: Labels) -> None:
+        count_labels(self.counts, labels)
+        if len(self._codes) < len(self.counts):
+            self._codes = {name: code for code, name in enumerate(self.counts)}
+        recode = np.array([self._codes.get(name, 0) for name in labels.names], np.int32)
+        self._folder.append(self._name, ["row"], recode[labels.codes])
+
+    def finish(self) -> None:
+        if self._codes:
+            names = np.array(list(self._codes), dtype=object)
+            self._folder.append(f"{self._name}_names", [f"{self._name}_code"], names)
+
+
+class RowCounts:
+    """What a shard's record says of its rows, gathered as they pass."""
+
+    def __init__(self, features: Sequence[str]) -> None:
+        self.states: dict[str, int] = {}
+        self.classes: dict[str, int] = {}
+        self._identity = Identity(features)
+        self._rows, self._labelled, self._dtype = 0, False, ""
+        self._times: list[Any] = []
+
+    def add(self, batch: Batch) -> None:
+        self._identity.add(batch)
+        self._rows += len(batch)
+        self._labelled, self._dtype = batch.target is not None, batch.features.dtype.name
+        if batch.state is not None:
+            count_labels(self.states, batch.state)
+        if isinstance(batch.target, Labels):
+            count_labels(self.classes, batch.target)
+        if batch.time is not None:
+            ends = [*self._times, batch.time.min().item(), batch.time.max().item()]
+            self._times = [min(ends), max(ends)]
+
+    def shard(self, folders: dict[str, str]) -> Shard:
+        contents, times = {self._identity.content: self._identity.tags}, self._times or None
+        return Shard(self._rows, self.states, self._labelled, self._dtype, contents, folders, times)
+
+
+def write_shard(
+    repository: Repository, features: Sequence[str], batches: Iterable[Batch]
+) -> tuple[Shard, list[str]]:
+    """Write rows under a fresh name. Gives the uncommitted record, and the classes seen."""
+    tally = RowCounts(features)
+    with repository.new_folder("shards") as folder:
+        labels = {part: LabelWriter(folder, part) for part in ("state", "target", "sequence")}
+        for batch in filter(len, batches):
+            tally.add(batch)
+            folder.append("features", ["row", "feature"], batch.features)
+            for part, writer in labels.items():
+                if isinstance(column := getattr(batch, part), Labels):
+                    writer.append(column)
+            if isinstance(batch.target, np.ndarray):
+                folder.append("target", ["row", "target_column"], batch.target)
+            if batch.time is not None:
+                folder.append("time", ["row"], batch.time)
+        for writer in labels.values():
+            writer.finish()
+        folder.append("feature", ["feature"], np.array(features, dtype=object))
+    return tally.shard({"rows": folder.path}), list(tally.classes)
+
+
+class ShardReader:
+    """Reads a shard's rows. One reader serves one thread."""
+
+    def __init__(self, repository: Repository, shard: Shard) -> None:
+        self.shard = shard
+        self._rows = repository.folder(shard.folders["rows"])
+        tags = shard.folders.get("tags")
+        self._tags = repository.folder(tags) if tags else self._rows
+        self._names: dict[str, tuple[str, ...]] = {}
+        self.features = self._rows.arrays["features"]
+
+    def column(self, part: str, start: int, stop: int) -> Any:
+        """Rows `start:stop` of "state", "target", "time" or "sequence"; None if there is none."""
+        folder: Folder = self._tags if part == "state" else self._rows
+        if part not in folder.arrays:
+            return None
+        values = folder.arrays[part].read(start, stop)
+        if f"{part}_names" not in folder.arrays:
+            return values
+        if part not in self._names:
+            self._names[part] = tuple(folder[f"{part}_names"])
+        return Labels(values, self._names[part])
+
+    def batches(
+        self,
+        start: int = 0,
+        stop: int | None = None,
+        *,
+        block_bytes: int = CHUNK_BYTES,
+        states: Collection[str] | None = None,
+        buffer: Any = None,
+    ) -> Iterator[Batch]:
+        """Rows in order, in blocks of whole chunks.
+
+        Blocks that hold none of `states` are skipped unread. With a `buffer` of bytes, at least
+        as large as a block, each block's features overwrite the last one's.
+        """
+        layout = self.features.layout
+        stop = self.shard.rows if stop is None else min(stop, self.shard.rows)
+        row_bytes = layout.shape[1] * np.dtype(layout.dtype).itemsize
+        step = layout.chunk_rows * max(block_bytes // (layout.chunk_rows * row_bytes), 1)
+        out = None
+        if buffer is not None:
+            out = buffer[: step * row_bytes].view(layout.dtype).reshape(step, -1)
+        for edge in range(start - start % layout.chunk_rows, stop, step):
+            span = max(edge, start), min(edge + step, stop)
+            state = self.column("state", *span)
+            if states is not None:
+                present = np.flatnonzero(np.bincount(state.codes))
+                if not any(state.names[code] in states for code in present):
+                    continue
+            others = (self.column(part, *span) for part in ("target", "time", "sequence"))
+            yield Batch(self.features.read(*span, out), state, *others)
+
+    def counts_before(self, row: int) -> dict[str, int]:
+        """How many rows of each state precede `row`."""
+        if len(self.shard.states) == 1 or not row:
+            return dict.fromkeys(self.shard.states, row)
+        counts, step = np.zeros(len(self.shard.states), int), CHUNK_BYTES // 4
+        for start in range(0, row, step):
+            labels = self.column("state", start, min(start + step, row))
+            counts += np.bincount(labels.codes, minlength=len(counts))
+        return dict(zip(labels.names, counts.tolist(), strict=True))

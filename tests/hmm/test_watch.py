@@ -1,0 +1,122 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy.linalg import subspace_angles
+
+from benchmarks.hmm.planted import Planted
+from lifestream import NonparametricHMM
+from lifestream.hmm.drift import Perturbation, compare
+from lifestream.hmm.profile import MAX_BLOCKS, block_rows, profile
+from lifestream.hmm.watch import anomaly_limits
+from tests.hmm.oracles import broken_chunk, cut, random_model
+
+PLANTED = Planted.draw(4, np.random.default_rng(1))
+
+
+def series(seed, rows=10_000, planted=PLANTED):
+    return planted.sample(rows, np.random.default_rng(seed))[0]
+
+
+@pytest.fixture(scope="module")
+def hmm():
+    return NonparametricHMM(4).fit(series(0))
+
+
+@given(st.integers(0, 999), st.integers(1, 7), st.floats(-6, 1))
+def test_weyl_and_wedin_always_hold(seed, rank, exponent):
+    rng = np.random.default_rng(seed)
+    before = rng.standard_normal((8, 8)) * 0.6 ** np.arange(8)
+    after = before + 10**exponent * rng.standard_normal((8, 8))
+    found = Perturbation.between(before, after, rank)
+    (u, _, vt), (new_u, _, new_vt) = np.linalg.svd(before), np.linalg.svd(after)
+    angles = [subspace_angles(a[:, :rank], b[:, :rank]) for a, b in [(u, new_u), (vt.T, new_vt.T)]]
+    assert found.rotation == pytest.approx(np.linalg.norm(np.sin(angles)), abs=1e-7)
+    assert found.singular_value_shift <= found.norm + 1e-10
+    assert found.rotation_bound is None or found.rotation <= found.rotation_bound + 1e-10
+
+
+def test_wedin_gives_no_bound_without_a_gap():
+    assert Perturbation.between(np.diag([2.0, 1]), np.diag([0.5, 0.1]), 1).rotation_bound is None
+
+
+def test_a_profile_does_not_depend_on_the_chunks():
+    model, stream = random_model(3, 0), broken_chunk(1000, 0)
+    whole, parts = (profile(model, cut(stream, cuts), 30, 50) for cuts in ([], [1, 2, 40, 700]))
+    known = np.flatnonzero(~np.isnan(stream.values))
+    surprise = -next(model.filter([stream])).log_density[known]
+    assert parts.windows.scores[1] == pytest.approx(surprise[30:60].mean())
+    assert parts.windows.scores[-1] == pytest.approx(surprise[-30:].mean())
+    assert set(parts.windows.ends) == {*known[29::30], known[-1]}
+    np.testing.assert_allclose(parts.windows.scores, whole.windows.scores)
+    assert np.array_equal(parts.blocks, whole.blocks)
+    steps = np.abs(np.diff(stream.values))[~stream.starts[1:]]
+    assert parts.scores.persistence_error == pytest.approx(np.nanmean(steps))
+
+
+def test_a_profile_keeps_a_bounded_sample_of_blocks():
+    assert len(profile(random_model(2, 0), [broken_chunk(5000, 0)], block=2).blocks) == MAX_BLOCKS
+
+
+def test_blocks_outlast_a_long_memory():
+    model = random_model(2, 0)
+    assert block_rows(model) == 250
+    assert block_rows(replace(model, transition=np.array([[0.999, 0.001], [0.001, 0.999]]))) > 4000
+
+
+def test_p_values_of_unchanged_streams_are_about_uniform():
+    blocks = np.random.default_rng(0).integers(0, 128, (30, 16, 20, 2), dtype=np.uint8)
+    p_values = np.array([compare(deck[:10], deck[10:], 0.05, 2).p_value for deck in blocks])
+    assert 0.35 < p_values.mean() < 0.65
+    assert np.count_nonzero(p_values <= 0.05) <= 4
+
+
+def test_unchanged_streams_pass(hmm):
+    assert [hmm.check(series(seed, 3000)).verdict for seed in range(1, 9)] == ["ok"] * 8
+
+
+def test_new_dynamics_are_drift_though_the_histogram_is_the_same(hmm):
+    mixed = replace(PLANTED, transition=0.5 * PLANTED.transition + 0.5 * PLANTED.stationary)
+    check = hmm.check(series(1, planted=mixed))
+    assert (check.verdict, check.comparison.p_value) == ("drift", 0.005)
+
+
+def test_both_tails_raise_an_alarm_in_the_right_windows(hmm):
+    values = series(1)
+    values[2000:2100] = np.random.default_rng(0).random(100)
+    values[7000:7100] = hmm.emissions_.mode[np.argmax(hmm.emissions_.probabilities.max(axis=1))]
+    values[7000:7100:2] += 1e-9
+    check = hmm.check(values)
+    assert check.verdict == "anomaly"
+    assert check.windows.ends[check.too_surprising].tolist() == [2099]
+    assert check.windows.ends[check.too_predictable].tolist() == [7099]
+
+
+def test_a_sensor_stuck_at_an_ordinary_score_is_found_unless_it_often_rests(hmm):
+    values = series(1)
+    levels, usual = np.linspace(0.1, 0.9, 30), hmm.check(values).windows.scores.mean()
+    scores = [hmm.check(np.full(100, level)).windows.scores[0] for level in levels]
+    values[7000:7100] = levels[np.argmin(np.abs(scores - usual))]
+    check = hmm.check(values)
+    assert check.limits[0] < check.windows.scores[70] < check.limits[1]
+    assert check.windows.ends[check.too_predictable].tolist() == [7099]
+    assert not hmm.check(values, reference=values).too_predictable.any()
+
+
+def test_limits_allow_for_an_exponential_tail():
+    scores = np.random.default_rng(0).exponential(size=(100, 3000))
+    alarms = sum(row[1000:].max() > anomaly_limits(row[:1000], 2000, 0.01)[1] for row in scores)
+    assert alarms <= 4
+
+
+def test_another_reference_can_be_given(hmm):
+    one, other = 0.5 * series(1), 0.5 * series(2)
+    assert hmm.check(other).verdict == "drift"
+    assert hmm.check(other, reference=one).verdict == "ok"
+
+
+@pytest.mark.parametrize("values", [series(1, 99), np.full(500, np.nan), []])
+def test_a_short_stream_is_never_ok(hmm, values):
+    assert hmm.check(values).verdict == "too_few_rows"
