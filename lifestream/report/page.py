@@ -12,7 +12,7 @@ from lifestream.display.text import templates
 from lifestream.pipeline.context import Context
 from lifestream.pipeline.records import codec
 from lifestream.report.conclusion import Point, conclude
-from lifestream_storage.backends.local import write_file
+from lifestream_storage.backends.opening import write_file
 from lifestream_storage.backends.urls import is_url
 from lifestream_storage.errors import InputError
 from lifestream_storage.format.catalogue import now

@@ -21,7 +21,7 @@ from lifestream.pipeline.ingest.step import ingest
 from lifestream.service import findings, logs
 from lifestream.service.config import Config, Inbox, as_keys
 from lifestream_storage.backends import s3
-from lifestream_storage.backends.local import open_backend
+from lifestream_storage.backends.opening import open_backend
 from lifestream_storage.backends.urls import connect, is_url
 from lifestream_storage.errors import StoreError
 from lifestream_storage.format.catalogue import Catalogue, Change, combine

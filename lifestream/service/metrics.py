@@ -17,7 +17,7 @@ from lifestream.pipeline.checks.history import load_findings
 from lifestream.pipeline.records import row_status
 from lifestream.service import findings, inbox, logs
 from lifestream.service.config import Config
-from lifestream_storage.backends.local import write_file
+from lifestream_storage.backends.opening import write_file
 from lifestream_storage.errors import InputError, StoreError
 from lifestream_storage.format.catalogue import Catalogue
 from lifestream_storage.format.repository import Repository

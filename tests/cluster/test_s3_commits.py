@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from lifestream_storage.backends import s3 as s3_clients
-from lifestream_storage.backends.local import open_backend
+from lifestream_storage.backends.opening import open_backend
 from lifestream_storage.errors import DamagedStoreError, StoreError
 from lifestream_storage.format.repository import Repository
 from lifestream_storage.format.sweep import sweep

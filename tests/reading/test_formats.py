@@ -252,7 +252,7 @@ def test_unknown_and_absent_files(csv_file, tmp_path):
 
 def test_roles_and_limits_import_no_heavy_library():
     code = (
-        "import sys; from lifestream_storage import limits, remote, roles;"
+        "import sys; from lifestream_storage import limits, roles;"
         "print({'numpy', 'pyarrow', 'obstore'} & set(sys.modules));"
         "import lifestream_storage.reading; print({'pandas', 'zarr', 'dask'} & set(sys.modules))"
     )

@@ -24,7 +24,7 @@ from lifestream.core.wording import listed
 from lifestream.pipeline.ingest.staging import Staged
 from lifestream.pipeline.ingest.without_rows import save_summaries, summary_folders
 from lifestream.pipeline.records import codec
-from lifestream_storage.backends.local import write_file
+from lifestream_storage.backends.opening import write_file
 from lifestream_storage.errors import DamagedStoreError, InputError, StoreError
 from lifestream_storage.format.documents import encode, verified, with_checksum
 from lifestream_storage.format.repository import Repository

@@ -16,7 +16,7 @@ from lifestream.display.notebook import render
 from lifestream.pipeline.context import Context
 from lifestream.pipeline.records import codec, row_status
 from lifestream.pipeline.records.schema import columns_of
-from lifestream_storage.backends.local import write_file
+from lifestream_storage.backends.opening import write_file
 from lifestream_storage.errors import InputError
 from lifestream_storage.format.catalogue import Catalogue, Change, combine
 from lifestream_storage.format.repository import Repository

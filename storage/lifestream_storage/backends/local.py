@@ -1,4 +1,4 @@
-"""Keys and bytes, on a local disk or an object store, with the same guarantees on both."""
+"""The backend for local and network file systems."""
 
 from __future__ import annotations
 
@@ -9,64 +9,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from mmap import mmap
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any
 
-from lifestream_storage.backends.urls import is_url
+from lifestream_storage.backends.protocol import Entry
 from lifestream_storage.errors import ConflictError, InputError, StoreError
 
 
-class Entry(NamedTuple):
-    key: str
-    size: int
-    modified: float
-
-
-class Backend(Protocol):
-    """Reading a key that does not exist raises `FileNotFoundError`; all else is `StoreError`."""
-
-    location: str
-
-    def read(self, key: str) -> bytes: ...
-
-    def read_into(self, key: str, *buffers: memoryview) -> int:
-        """Fill the buffers in turn from the start of `key`, and give its whole size."""
-
-    def write(self, key: str, *parts: Any) -> None:
-        """Write a key that nobody reads yet. It is durable once its folder is synced."""
-
-    def sync(self, folder: str) -> None: ...
-
-    def create(self, key: str, data: bytes) -> bool:
-        """Write `key` whole and durably unless it exists. True if it now holds `data`."""
-
-    def children(self, folder: str) -> list[str]:
-        """The names directly under `folder`."""
-
-    def walk(self, folder: str) -> Iterator[Entry]: ...
-
-    def delete(self, key: str) -> None: ...
-
-    def delete_folder(self, folder: str) -> None: ...
-
-    def prune(self) -> None:
-        """Remove the store's folders if they hold no file at all."""
-
-
-def open_backend(location: str) -> Backend:
-    location = location.removeprefix("file://")
-    if is_url(location):
-        from lifestream_storage.backends.object_store import ObjectBackend
-
-        return ObjectBackend(location)
-    return LocalBackend(location)
-
-
-def write_file(location: str, data: bytes | mmap) -> None:
-    """Write one small output, at a path or a URL. It appears whole or not at all."""
-    if is_url(location):
-        folder, _, name = location.rpartition("/")
-        open_backend(folder).write(name, data)
-        return
+def replace_file(location: str, data: bytes | mmap) -> None:
+    """Write a file under a temporary name, and rename it."""
     path = Path(location).expanduser().absolute()
     if not path.parent.is_dir() or path.is_dir():
         raise InputError(f"Cannot write {location}: name a file in a folder that exists.")

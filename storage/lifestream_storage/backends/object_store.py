@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from obstore.exceptions import AlreadyExistsError, BaseError
 
 from lifestream_storage.backends import s3
-from lifestream_storage.backends.local import Entry
+from lifestream_storage.backends.protocol import Entry
 from lifestream_storage.backends.urls import connect
 from lifestream_storage.errors import InputError, StoreError
 

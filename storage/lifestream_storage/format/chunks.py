@@ -16,7 +16,7 @@ from google_crc32c import extend
 from google_crc32c import value as crc32c
 from numpy.typing import NDArray
 
-from lifestream_storage.backends.local import Backend
+from lifestream_storage.backends.protocol import Backend
 from lifestream_storage.errors import DamagedStoreError
 
 Damaged: TypeAlias = Callable[[str, str], DamagedStoreError]

@@ -13,7 +13,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from lifestream_storage.backends.local import Backend
+from lifestream_storage.backends.protocol import Backend
 from lifestream_storage.errors import DamagedStoreError, StoreError
 from lifestream_storage.format.chunks import CHUNK_BYTES, Damaged, Layout, StoredArray, write_chunk
 from lifestream_storage.format.documents import encode, verified, with_checksum

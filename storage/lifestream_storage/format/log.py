@@ -10,7 +10,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from lifestream_storage.backends.local import Backend
+from lifestream_storage.backends.protocol import Backend
 from lifestream_storage.errors import DamagedStoreError, StoreError
 from lifestream_storage.format.catalogue import Catalogue, Change, now
 from lifestream_storage.format.documents import encode, verified, with_checksum

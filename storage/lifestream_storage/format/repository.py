@@ -10,7 +10,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar
 
-from lifestream_storage.backends.local import open_backend
+from lifestream_storage.backends.opening import open_backend
 from lifestream_storage.errors import ConflictError, DamagedStoreError, InputError, StoreError
 from lifestream_storage.format.catalogue import Catalogue, Change, combine, owned
 from lifestream_storage.format.folder import Folder, FolderWriter
