@@ -46,9 +46,10 @@ def commands(group, path="lifestream"):
 
 def option_row(option):
     names = " / ".join([*option.opts, *option.secondary_opts])
-    value = option.metavar or "\\|".join(map(str, option.type_descriptor.choices or ()))
-    unset = option.default is None or isinstance(option.default, bool)
-    default = "" if unset else f" Default: `{option.default}`."
+    value = option.metavar or "|".join(map(str, option.type_descriptor.choices or ()))
+    value = value.replace("|", "\\|")
+    shown = option.show_default if isinstance(option.show_default, str) else option.default
+    default = "" if isinstance(shown, bool | None) else f" Default: `{shown}`."
     usage = f"{names} {value}".strip()
     return f"| `{usage}` | {option.help}{' Required.' if option.required else default} |"
 

@@ -8,6 +8,7 @@ from functools import wraps
 from typing import TYPE_CHECKING, Concatenate, Literal, ParamSpec, Self, TypeVar
 
 from lifestream.compute.runner import Compute
+from lifestream.core.options import documented
 from lifestream.display.notebook import render
 from lifestream.pipeline import status
 from lifestream.pipeline.checks import history
@@ -18,6 +19,9 @@ from lifestream.pipeline.maintenance import clean, forget, verify
 from lifestream.pipeline.models import estimate, evaluate, explain, fit
 from lifestream.pipeline.models import versions as models
 from lifestream.pipeline.moments import step as moments
+from lifestream.pipeline.options import (
+    Computing,
+)
 from lifestream.pipeline.outputs import transform
 from lifestream.report import page
 from lifestream_storage.errors import InputError, StoreError
@@ -52,12 +56,7 @@ class Store:
     client
         A Dask client, a scheduler's address, or a .toml file that describes a cluster. By
         default, threads of this process compute.
-    workers
-        How many threads. By default, one for each core.
-    memory
-        The most that any one process may use, such as "2GB".
-    precision
-        The type of the matrix products. "auto" takes float32 only where it is accurate enough.
+    {options}
     """
 
     def __init__(
@@ -69,8 +68,9 @@ class Store:
         memory: int | str | None = None,
         precision: Literal["auto", "float32", "float64"] = "auto",
     ) -> None:
-        repository = Repository(os.fspath(location))
-        self._context = Context(repository, Compute(client, workers, memory), precision)
+        how = Computing(workers=workers, memory=memory, precision=precision)
+        compute = Compute(client, how.workers, how.memory)
+        self._context = Context(Repository(os.fspath(location)), compute, how.precision)
 
     @property
     def location(self) -> str:
@@ -128,3 +128,6 @@ class Store:
             return render("unread", str(error))
         states = sorted(found.states.items(), key=lambda s: (not s[1].drifted, not s[1].unchecked))
         return render("store", found, states)
+
+
+Store.__doc__ = documented(Store.__doc__, Computing)

@@ -16,8 +16,12 @@ from lifestream.compute.progress import Progress, no_progress
 from lifestream.pipeline.checks.step import StoreCheck
 from lifestream.pipeline.ingest.step import Ingested
 from lifestream.pipeline.models.versions import StoredModel
+from lifestream.pipeline.options import (
+    FitOptions,
+    IngestOptions,
+)
 from lifestream.pipeline.records import row_status
-from lifestream.service.options import ComputeOptions, FitOptions, IngestOptions
+from lifestream.service.options import ComputeOptions
 from lifestream_flows import tasks
 from lifestream_flows.publishing import publish
 
@@ -48,7 +52,7 @@ def ingest(
 ) -> Ingested:
     """Add files, folders, globs or URLs to a store."""
     with compute.opened(store, progress.get()) as context:
-        ingested = tasks.ingest(context, files, **options.model_dump())
+        ingested = tasks.ingest(context, files, **vars(options))
     publish(context.repository.location, files=ingested.files)
     return ingested
 
@@ -64,7 +68,7 @@ def moments(store: str, compute: ComputeOptions = _COMPUTE) -> int:
 def fit(store: str, options: FitOptions = _FIT, compute: ComputeOptions = _COMPUTE) -> StoredModel:
     """Fit a new model version."""
     with compute.opened(store, progress.get()) as context:
-        model = tasks.fit(context, **options.model_dump())
+        model = tasks.fit(context, **vars(options))
     publish(context.repository.location, model=model)
     return model
 
@@ -95,12 +99,12 @@ def run(
     if listing:
         files = [*files, *json.loads(Path(listing).read_bytes())]
     with compute.opened(store, progress.get()) as context:
-        ingested = tasks.ingest(context, files, **ingest.model_dump())
+        ingested = tasks.ingest(context, files, **vars(ingest))
         tasks.moments(context)
         if row_status.current_model(context.repository.read()):
             found = tasks.check(context)
             publish(context.repository.location, files=ingested.files, check=found)
             return Run(ingested, found)
-        model = tasks.fit(context, **fit.model_dump())
+        model = tasks.fit(context, **vars(fit))
         publish(context.repository.location, files=ingested.files, model=model)
         return Run(ingested, model)

@@ -16,7 +16,11 @@ from prefect.logging.handlers import PrefectConsoleHandler
 from prefect.settings import temporary_settings
 
 from lifestream.compute.progress import Progress, no_progress
-from lifestream.service.options import ComputeOptions, FitOptions, IngestOptions
+from lifestream.pipeline.options import (
+    FitOptions,
+    IngestOptions,
+)
+from lifestream.service.options import ComputeOptions
 from lifestream_flows import batch
 from lifestream_flows.server import require_server
 

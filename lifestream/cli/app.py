@@ -28,10 +28,11 @@ from lifestream.cli import (
     transform,
     verify,
 )
+from lifestream.cli.options import App
 from lifestream.core.errors import DataError
 from lifestream_storage.errors import DamagedStoreError, InputError, StoreError
 
-app = typer.Typer(
+app = App(
     name="lifestream",
     no_args_is_help=True,
     add_completion=False,

@@ -8,7 +8,7 @@ import typer
 from rich.text import Text
 
 from lifestream.cli import show
-from lifestream.cli.options import Computing, JsonOption, StoreArgument, grouped, opened, option
+from lifestream.cli.options import Computing, JsonOption, StoreArgument, opened, option
 from lifestream.core.wording import counted
 
 if TYPE_CHECKING:
@@ -18,7 +18,6 @@ _STYLES = {"drift": "bold red", "too_few_rows": "yellow", "absorbed": "cyan", "o
 """From the gravest."""
 
 
-@grouped
 def check(
     store: StoreArgument,
     computing: Computing,

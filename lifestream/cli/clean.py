@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Annotated
 
+from rich import filesize
+
 from lifestream.cli import show
 from lifestream.cli.options import JsonOption, StoreArgument, opened, option
 from lifestream.core.wording import counted
@@ -20,7 +22,6 @@ def clean(
 
     It is safe at any time. At worst, a running command repeats some of its work.
     """
-    from lifestream.compute.budget import show_size
     from lifestream.pipeline.maintenance.clean import clean as step
 
     with opened(store) as context:
@@ -28,7 +29,9 @@ def clean(
     if json:
         show.as_json(result.to_dict())
         return
-    show.line(f"Deleted {counted(result.folders, 'folder')}, of {show_size(result.bytes)}.", "bold")
+    show.line(
+        f"Deleted {counted(result.folders, 'folder')}, of {filesize.decimal(result.bytes)}.", "bold"
+    )
     if result.spared:
         show.line(
             f"Spared {counted(result.spared, 'uncommitted folder')}. --grace-hours 0 spares none."

@@ -11,6 +11,7 @@ import typer
 from lifestream.cli import show
 from lifestream.cli.options import JsonOption
 from lifestream.cli.run import show_run
+from lifestream.pipeline.options import FitOptions, IngestOptions
 from lifestream_storage.backends.urls import is_url
 from lifestream_storage.errors import InputError
 
@@ -30,7 +31,7 @@ def demo(
 
     from lifestream import Store
     from lifestream.demo import scanners
-    from lifestream.service.options import ComputeOptions, FitOptions, IngestOptions
+    from lifestream.service.options import ComputeOptions
     from lifestream_flows.launch import launch
 
     table = scanners.scan()

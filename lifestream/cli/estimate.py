@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from rich import filesize
+
 from lifestream.cli import show
-from lifestream.compute.budget import show_size
 from lifestream.pipeline.models.estimate import Estimate
 
 
@@ -14,9 +15,9 @@ def show_estimate(estimate: Estimate, json: bool) -> None:
     rows = [
         ("States", f"{estimate.states:,}"),
         ("Rows without moments", f"{estimate.new_rows:,}, in {estimate.tasks:,} tasks"),
-        ("To read, at most", show_size(estimate.read)),
-        ("To write", show_size(estimate.written)),
+        ("To read, at most", filesize.decimal(estimate.read)),
+        ("To write", filesize.decimal(estimate.written)),
         ("Arithmetic", f"{estimate.operations / 1e9:,.1f} billion operations"),
-        ("Memory of one process", show_size(estimate.memory)),
+        ("Memory of one process", filesize.decimal(estimate.memory)),
     ]
     show.table(["This fit would take", ""], rows)

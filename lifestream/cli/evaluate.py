@@ -4,65 +4,31 @@ from __future__ import annotations
 
 import math
 import shlex
-from dataclasses import asdict, dataclass
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from dataclasses import replace
+from typing import TYPE_CHECKING, Annotated
 
 from lifestream.cli import show
-from lifestream.cli.fit import Fitting
-from lifestream.cli.options import Computing, JsonOption, StoreArgument, grouped, opened, option
+from lifestream.cli.declared import Given, as_arguments
+from lifestream.cli.options import (
+    Computing,
+    JsonOption,
+    StoreArgument,
+    opened,
+    option,
+    with_states_split,
+)
+from lifestream.pipeline.options import TrainingOptions
 
 if TYPE_CHECKING:
     from lifestream.evaluation import Evaluation
 
-_MODEL, _ROWS = "The model (by default, as the current one)", "What it learns from"
 _SHOWN = 12
 
 
-@dataclass(frozen=True)
-class _Overrides:
-    """`Fitting`, except that whatever is not given is left to the current model."""
-
-    k: Annotated[str | None, option("N", "Score this k among the others.", _MODEL, "-k")] = None
-    conditional: Annotated[
-        bool | None,
-        option(
-            None,
-            "Judge dependence given the target. With no model, it is so if there is a target.",
-            _MODEL,
-            "--conditional/--unconditional",
-        ),
-    ] = None
-    rank: Annotated[str | None, option("R", "First keep R principal axes, or all.", _MODEL)] = None
-    shrinkage: Annotated[str | None, option("X", "From 0 to 1, or auto.", _MODEL)] = None
-    priors: Annotated[
-        Literal["rows", "uniform"] | None, option(None, "How to weigh the states.", _MODEL)
-    ] = None
-    prior: Annotated[list[str] | None, option("STATE=W", "One state's weight.", _MODEL)] = None
-    method: Annotated[
-        Literal["standardised", "paper"] | None, option(None, "As for fit.", _MODEL)
-    ] = None
-    window: Annotated[int | None, option("N", "Only the N most recent states.", _ROWS)] = None
-    half_life: Annotated[float | None, option("N", "As for fit.", _ROWS)] = None
-
-    def arguments(self) -> dict[str, Any]:
-        given = {name: value for name, value in asdict(self).items() if value is not None}
-        if self.rank is not None and self.rank.isdecimal():
-            given["rank"] = int(self.rank)
-        named = {{"k": "n_components", "prior": "priors"}.get(name, name) for name in given}
-        return {name: v for name, v in Fitting(**given).arguments().items() if name in named}
-
-
-@grouped
 def evaluate(
     store: StoreArgument,
-    overrides: _Overrides,
+    options: Annotated[Given, TrainingOptions, "inherited"],
     computing: Computing,
-    states: Annotated[
-        list[str] | None,
-        option(
-            "NAMES", "Only these states: a,b,c, or repeat the option.", _ROWS, "--states", "--state"
-        ),
-    ] = None,
     folds: Annotated[
         int | None,
         option("N", "Groups of states to hold out in turn: 10, or 5 past 100 states.", None),
@@ -72,25 +38,24 @@ def evaluate(
     """Find out whether LIFE helps on your data, and which k to keep.
 
     It holds states out, refits without them, and scores each k on them, beside the raw features,
-    PCA and erasing the state means. No model is made or changed.
+    PCA and erasing the state means. No model is made or changed. The options of the model are by
+    default the current one's: `-k` adds a k to those scored, and `--rank all` lifts a rank cut.
     """
     from lifestream.pipeline.models.evaluate import evaluate as step
-    from lifestream.pipeline.records import row_status
+    from lifestream.pipeline.models.evaluate import evaluated_options
 
-    arguments = overrides.arguments()
     with opened(store, computing) as context:
-        if states:
-            known = row_status.everything(context.repository.read())
-            arguments["states"] = [s for v in states for s in ([v] if v in known else v.split(","))]
-        found = step(context, **arguments, folds=folds)
+        given = with_states_split(context, options)
+        scored = evaluated_options(context.repository.read(), given)
+        found = step(context, **given, folds=folds)
     if json:
         show.as_json(found.to_dict())
     else:
         show_evaluation(found)
         if found.recommended_k:
-            show.line(f"\nTo use it: {_fit_command(store, found, arguments)}")
+            show.line(f"\nTo use it: {_fit_command(store, found, scored)}")
         elif found.verdict == "keep_everything":
-            show.line(f"\nTo keep all directions: {_fit_command(store, found, arguments)}")
+            show.line(f"\nTo keep all directions: {_fit_command(store, found, scored)}")
             show.line("To monitor only those in which states usually agree, leave out -k.")
     show.notes(found.notes)
 
@@ -130,14 +95,7 @@ def show_evaluation(found: Evaluation) -> None:
     )
 
 
-def _fit_command(store: str, found: Evaluation, arguments: dict[str, Any]) -> str:
-    """The fit that was scored, less any weights, which are too many to repeat."""
-    settings, usual = asdict(found.settings), Fitting().arguments()
-    words = ["lifestream", "fit", store, "-k", str(found.recommended_k or found.life.k[-1])]
-    words += ["--conditional"] * settings["conditional"]
-    for name in ("rank", "shrinkage", "priors", "method", "window", "half_life"):
-        value = settings.get(name, arguments.get(name))
-        if value != usual[name] and not isinstance(value, dict):
-            words += [f"--{name.replace('_', '-')}", str(value)]
-    same = isinstance(settings["priors"], dict) or "states" in arguments
-    return shlex.join(words) + " (with the same states and weights)" * same
+def _fit_command(store: str, found: Evaluation, scored: TrainingOptions) -> str:
+    """The fit that was scored."""
+    options = replace(scored, n_components=int(found.recommended_k or found.life.k[-1])).keywords()
+    return shlex.join(["lifestream", "fit", store, *as_arguments(options)])

@@ -10,13 +10,11 @@ from lifestream.cli.options import (
     JsonOption,
     ModelOption,
     StoreArgument,
-    grouped,
     opened,
     option,
 )
 
 
-@grouped
 def explain(
     store: StoreArgument,
     computing: Computing,

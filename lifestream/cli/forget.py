@@ -5,11 +5,10 @@ from __future__ import annotations
 from typing import Annotated
 
 from lifestream.cli import show
-from lifestream.cli.options import Computing, JsonOption, StoreArgument, grouped, opened, option
+from lifestream.cli.options import Computing, JsonOption, StoreArgument, opened, option
 from lifestream.core.wording import counted, listed
 
 
-@grouped
 def forget(
     store: StoreArgument,
     computing: Computing,

@@ -4,24 +4,24 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from lifestream.cli import hmm_show, show
-from lifestream.cli.options import JsonOption, Resources, StoreArgument, grouped, opened, option
+from lifestream.cli.declared import Given
+from lifestream.cli.options import App, JsonOption, Resources, StoreArgument, opened, option
+from lifestream.pipeline.options import HMMOptions
 
 if TYPE_CHECKING:
     from lifestream.pipeline.hmm.accessor import HiddenStates
 
-app = typer.Typer(
+app = App(
     name="hmm",
     no_args_is_help=True,
     help="Find the hidden regimes of one column; tag rows by them, forecast, and check for drift.",
 )
 
-_MODEL, _ORDER = "The model", "The order of rows"
 
 Column = Annotated[
     str | None, option("NAME", "The feature. Needed only if several could be meant.", None)
@@ -37,40 +37,6 @@ Quantiles = Annotated[
     list[float] | None,
     option("P", "A level; can be repeated. By default 0.05, 0.5, 0.95.", None, "--quantile"),
 ]
-
-
-@dataclass(frozen=True)
-class HMMOptions:
-    n_states: Annotated[
-        str,
-        option(
-            "N",
-            "Hidden states. auto suits tagging, and validate forecasting.",
-            _MODEL,
-            "-n",
-            "--n-states",
-        ),
-    ] = "auto"
-    method: Annotated[
-        Literal["polished", "spectral"],
-        option(None, "spectral is the paper's model, which cannot tag.", _MODEL),
-    ] = "polished"
-    bandwidth: Annotated[
-        float | None, option("H", "Smoothing, from 0 to 1. By default, cross-validated.", _MODEL)
-    ] = None
-    refine: Annotated[int, option("N", "Passes of Baum–Welch over all the rows.", _MODEL)] = 0
-    random_state: Annotated[int, option("N", "Seeds the starts.", _MODEL, "--seed")] = 0
-    sequence_from: Annotated[
-        Literal["column", "file", "state"] | None,
-        option(None, "What tells series apart. By default, the sequence column if any.", _ORDER),
-    ] = None
-    max_gap: Annotated[
-        float | None,
-        option("STEP", "Start afresh after a longer step in time; seconds for dates.", _ORDER),
-    ] = None
-    recount: Annotated[
-        bool, option(None, "Count all rows again, as when their range grew.", _MODEL, "--recount")
-    ] = False
 
 
 @contextmanager
@@ -90,12 +56,11 @@ def _print(result: Any, json: bool, as_text: Callable[[Any], None]) -> None:
 
 
 @app.command()
-@grouped
 def fit(
     store: StoreArgument,
     column: Column = None,
     *,
-    learning: HMMOptions,
+    options: Annotated[Given, HMMOptions],
     computing: Resources,
     json: JsonOption = False,
 ) -> None:
@@ -103,14 +68,11 @@ def fit(
 
     Rows are in the order of the store's time column, or else as they were ingested.
     """
-    count = int(learning.n_states) if learning.n_states.isdecimal() else learning.n_states
-    arguments: dict[str, Any] = asdict(learning) | {"n_states": count}
     with _steps(store, computing) as steps:
-        _print(steps.fit(column, **arguments), json, hmm_show.fitted)
+        _print(steps.fit(column, **options), json, hmm_show.fitted)
 
 
 @app.command()
-@grouped
 def tag(
     store: StoreArgument,
     computing: Resources,
@@ -126,7 +88,6 @@ def tag(
 
 
 @app.command()
-@grouped
 def forecast(
     store: StoreArgument,
     computing: Resources,
@@ -152,7 +113,6 @@ def forecast(
 
 
 @app.command()
-@grouped
 def score(
     store: StoreArgument,
     computing: Resources,
@@ -181,7 +141,6 @@ def score(
 
 
 @app.command()
-@grouped
 def check(
     store: StoreArgument,
     computing: Resources,

@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from lifestream.cli import show
-from lifestream.cli.options import JsonOption, ModelOption, StoreArgument, opened, option
+from lifestream.cli.options import App, JsonOption, ModelOption, StoreArgument, opened, option
 
 if TYPE_CHECKING:
     from lifestream.pipeline.models.versions import ModelVersion
 
-app = typer.Typer(
+app = App(
     name="models", no_args_is_help=True, help="List, compare, promote, roll back or export models."
 )
 

@@ -2,19 +2,25 @@
 
 from __future__ import annotations
 
-import inspect
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
-from dataclasses import dataclass, fields, is_dataclass
-from functools import wraps
-from typing import TYPE_CHECKING, Annotated, Any, Literal, get_type_hints
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 from lifestream.cli import show
+from lifestream.cli.declared import Given, declared
+from lifestream.core.options import Options
+from lifestream.core.options import option as declare
+from lifestream.pipeline import options
+from lifestream_storage.errors import InputError
 
 if TYPE_CHECKING:
     from lifestream.compute.runner import Compute
+    from lifestream.core.precision import Precision
     from lifestream.pipeline.context import Context
 
 StoreArgument = Annotated[
@@ -36,75 +42,74 @@ def option(metavar: str | None, help: str, panel: str | None, *names: str, **mor
     return typer.Option(*names, metavar=metavar, help=help, rich_help_panel=panel, **more)
 
 
-def grouped(command: Callable[..., None]) -> Callable[..., None]:
-    """Turn each parameter that is a dataclass into one option for each of its fields."""
-    groups: dict[str, Any] = {}
-    flat: list[inspect.Parameter] = []
-    for name, parameter in inspect.signature(command, eval_str=True).parameters.items():
-        if isinstance(kind := parameter.annotation, type) and is_dataclass(kind):
-            groups[name], hints = kind, get_type_hints(kind, include_extras=True)
-            flat += [
-                inspect.Parameter(
-                    f.name, parameter.KEYWORD_ONLY, default=f.default, annotation=hints[f.name]
-                )
-                for f in fields(kind)
-            ]
-        else:
-            flat.append(parameter.replace(kind=parameter.KEYWORD_ONLY))
-
-    @wraps(command)
-    def wrapper(**given: Any) -> None:
-        for name, kind in groups.items():
-            given[name] = kind(**{f.name: given.pop(f.name) for f in fields(kind)})
-        command(**given)
-
-    wrapper.__signature__ = inspect.Signature(flat)  # type: ignore[attr-defined]
-    wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in flat}
-    return wrapper
+@dataclass(kw_only=True)
+class _Where(Options):
+    scheduler: str | None = declare(
+        None,
+        "Compute on a Dask cluster: its scheduler's address, or a .toml that describes it.",
+        "ADDRESS",
+        "Computing",
+    )
 
 
-_COMPUTING = "Computing"
+@dataclass(kw_only=True)
+class _Resources(options.Resources, _Where): ...
 
 
-@dataclass(frozen=True)
-class Resources:
-    scheduler: Annotated[
-        str | None,
-        option(
-            "ADDRESS",
-            "Compute on a Dask cluster: its scheduler's address, or a .toml that describes it.",
-            _COMPUTING,
-        ),
-    ] = None
-    workers: Annotated[
-        int | None, option("N", "Threads on this machine. By default, one per core.", _COMPUTING)
-    ] = None
-    memory: Annotated[
-        str | None, option("SIZE", "The most that one process may use, such as 2GB.", _COMPUTING)
-    ] = None
+@dataclass(kw_only=True)
+class _Computing(options.Computing, _Where): ...
 
 
-@dataclass(frozen=True)
-class Computing(Resources):
-    """For commands that may form moments."""
+Resources = Annotated[Given, _Resources]
+Computing = Annotated[Given, _Computing]
+"""For commands that may form moments."""
 
-    precision: Annotated[
-        Literal["auto", "float32", "float64"],
-        option(None, "Of the products. auto takes float32 only where it is safe.", "Precision"),
-    ] = "auto"
+
+class Command(TyperCommand):
+    """An option that takes one value refuses a second, where typer would keep the last."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        _, _, given = self.make_parser(ctx).parse_args(args=list(args))
+        for parameter, count in Counter(given).items():
+            if count > 1 and not (parameter.multiple or getattr(parameter, "is_flag", True)):
+                raise InputError(f"{parameter.opts[-1]} takes one value, but was given {count}.")
+        return super().parse_args(ctx, args)
+
+
+class App(typer.Typer):
+    """Commands that may take declared options."""
+
+    def command(self, *name: Any, **how: Any) -> Callable[[Callable[..., None]], Any]:
+        register = super().command(*name, cls=Command, **how)
+        return lambda command: register(declared(command))
 
 
 @contextmanager
-def opened(store: str, computing: Resources | None = None) -> Iterator[Context]:
+def opened(store: str, computing: Given | None = None) -> Iterator[Context]:
     from lifestream.pipeline.context import Context
     from lifestream_storage.format.repository import Repository
 
-    how, repository = computing or Computing(), Repository(store)
-    with started(how) as compute:
-        yield Context(repository, compute, how.precision if isinstance(how, Computing) else "auto")
+    repository = Repository(store)
+    with started(computing or {}) as (compute, precision):
+        yield Context(repository, compute, precision)
 
 
-def started(how: Resources) -> closing[Compute]:
+@contextmanager
+def started(computing: Given) -> Iterator[tuple[Compute, Precision]]:
     from lifestream.compute.runner import Compute
 
-    return closing(Compute(how.scheduler, how.workers, how.memory, show.progress))
+    how = _Computing(**computing)
+    with closing(Compute(how.scheduler, how.workers, how.memory, show.progress)) as compute:
+        yield compute, how.precision
+
+
+def with_states_split(context: Context, given: Given) -> Given:
+    """`--states a,b` names two states, unless the store has one of just that name."""
+    from lifestream.pipeline.records import row_status
+
+    if "states" not in given:
+        return given
+    known = row_status.everything(context.repository.read())
+    return given | {
+        "states": [s for v in given["states"] for s in ([v] if v in known else v.split(","))]
+    }

@@ -5,12 +5,12 @@ from __future__ import annotations
 from typing import Annotated
 
 import typer
+from rich import filesize
 
 from lifestream.cli import show
-from lifestream.cli.options import Computing, JsonOption, StoreArgument, grouped, opened, option
+from lifestream.cli.options import Computing, JsonOption, StoreArgument, opened, option
 
 
-@grouped
 def report(
     store: StoreArgument,
     computing: Computing,
@@ -24,7 +24,6 @@ def report(
     json: JsonOption = False,
 ) -> None:
     """Write one HTML file, which works offline, with all that the store has found."""
-    from lifestream.compute.budget import show_size
     from lifestream.report.page import report as step
 
     with opened(store, computing) as context:
@@ -34,4 +33,4 @@ def report(
         return
     for sentence in written.conclusion:
         show.line(sentence)
-    show.line(f"Wrote {written.path} ({show_size(written.size)}).", "bold")
+    show.line(f"Wrote {written.path} ({filesize.decimal(written.size)}).", "bold")

@@ -2,29 +2,28 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from lifestream.cli import show
 from lifestream.cli.check import show_check
-from lifestream.cli.fit import Fitting, show_model
-from lifestream.cli.ingest import Columns, Parsing, Storing, show_ingested
-from lifestream.cli.options import Computing, FilesArgument, JsonOption, StoreArgument, grouped
+from lifestream.cli.declared import Given
+from lifestream.cli.fit import show_model
+from lifestream.cli.ingest import show_ingested
+from lifestream.cli.options import Computing, FilesArgument, JsonOption, StoreArgument
+from lifestream.pipeline.options import FitOptions, IngestOptions
+from lifestream_storage.errors import InputError
 
 if TYPE_CHECKING:
     from lifestream_flows.batch import Run
 
 
-@grouped
 def run(
     store: StoreArgument,
     files: FilesArgument,
-    columns: Columns,
-    parsing: Parsing,
-    storing: Storing,
-    fitting: Fitting,
+    reading: Annotated[Given, IngestOptions],
+    fitting: Annotated[Given, FitOptions],
     computing: Computing,
     json: JsonOption = False,
 ) -> None:
@@ -33,19 +32,24 @@ def run(
     This is a Prefect flow. It reports to the server in PREFECT_API_URL, or else to a temporary
     one. The exit status is 3 if a state drifted.
     """
+    from pydantic import ValidationError
+
     from lifestream.compute.config import describe
     from lifestream.pipeline.models.versions import StoredModel
-    from lifestream.service.options import ComputeOptions, FitOptions, IngestOptions, from_arguments
+    from lifestream.service.options import ComputeOptions
     from lifestream.service.policy import settings_of
     from lifestream.service.preflight import preflight
     from lifestream_storage.format.repository import Repository
     from lifestream_storage.reading import expand
 
-    reading = columns.arguments() | asdict(parsing) | storing.arguments()
-    ingest = from_arguments(IngestOptions, reading)
-    fit = from_arguments(FitOptions, fitting.arguments())
-    cluster = describe(computing.scheduler).model_dump() if computing.scheduler else {}
-    compute = from_arguments(ComputeOptions, asdict(computing) | cluster)
+    ingest, fit = IngestOptions(**reading), FitOptions(**fitting)
+    cluster = describe(computing["scheduler"]).model_dump() if "scheduler" in computing else {}
+    try:
+        compute = ComputeOptions(**computing | cluster)
+    except ValidationError as error:
+        first = error.errors()[0]
+        own = first.get("ctx", {}).get("error")
+        raise InputError(str(own or f"{first['loc'][0]}: {first['msg']}.")) from None
     # These refuse a URL with a secret in it, which must not become a parameter of the flow.
     repository, sources = Repository(store), expand(files)
     preflight(repository, sources, ingest, fit)

@@ -14,7 +14,7 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from lifestream.cli.spelling import as_flag
+from lifestream.cli.declared import as_flag
 from lifestream_storage.messages import worded
 
 if TYPE_CHECKING:

@@ -2,21 +2,21 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict
 from typing import Annotated
 
+from rich import filesize
+
 from lifestream.cli import show
-from lifestream.cli.ingest import Columns, Parsing
-from lifestream.cli.options import Computing, FilesArgument, JsonOption, grouped, option, started
+from lifestream.cli.declared import Given
+from lifestream.cli.options import Computing, FilesArgument, JsonOption, option, started
 from lifestream.core.wording import counted
+from lifestream.pipeline.options import ReadOptions
 
 
-@grouped
 def summarize(
     files: FilesArgument,
     output: Annotated[str, option("OUT.moments.npz", "The file to write.", None, "-o", "--output")],
-    columns: Columns,
-    parsing: Parsing,
+    options: Annotated[Given, ReadOptions],
     computing: Computing,
     json: JsonOption = False,
 ) -> None:
@@ -25,18 +25,17 @@ def summarize(
     It holds each state's counts, means and covariance, and no rows. That is no privacy guarantee.
     `fit`, `check` and `evaluate` work from it. Hidden states need rows.
     """
-    from lifestream.compute.budget import show_size
     from lifestream.pipeline.ingest.summarize import summarize as step
 
-    arguments = columns.arguments() | asdict(parsing)
-    with started(computing) as compute:
-        result = step(compute, computing.precision, files, output, **arguments)
+    with started(computing) as (compute, precision):
+        result = step(compute, precision, files, output, **options)
     if json:
         show.as_json(result.to_dict())
     else:
         dropped = f" Dropped {result.dropped:,} rows as not finite." if result.dropped else ""
+        size = filesize.decimal(result.bytes)
         show.line(
-            f"Wrote {output} ({show_size(result.bytes)}): the moments of {result.rows:,} rows of "
+            f"Wrote {output} ({size}): the moments of {result.rows:,} rows of "
             f"{result.features:,} features, in {counted(len(result.states), 'state')}.{dropped}",
             "bold",
         )

@@ -2,27 +2,25 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict
 from typing import Annotated
 
 import typer
 
 from lifestream.cli import show
-from lifestream.cli.ingest import Parsing
+from lifestream.cli.declared import Given
 from lifestream.cli.options import (
     FilesArgument,
     JsonOption,
     ModelOption,
     Resources,
     StoreArgument,
-    grouped,
     opened,
     option,
 )
 from lifestream.core.wording import counted
+from lifestream.pipeline.options import ParseOptions
 
 
-@grouped
 def transform(
     store: StoreArgument,
     files: FilesArgument,
@@ -36,7 +34,7 @@ def transform(
             "--output",
         ),
     ],
-    parsing: Parsing,
+    parsing: Annotated[Given, ParseOptions],
     computing: Resources,
     keep: Annotated[
         list[str] | None, option("COLUMN", "Pass this column through. Can be repeated.", None)
@@ -62,7 +60,7 @@ def transform(
             output="columns" if columns else "features",
             keep=keep or (),
             model=model,
-            **asdict(parsing),
+            **parsing,
         )
     if json:
         show.as_json(result.to_dict())

@@ -8,14 +8,13 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from lifestream.cli import show
-from lifestream.cli.options import Computing, JsonOption, StoreArgument, grouped, opened, option
+from lifestream.cli.options import Computing, JsonOption, StoreArgument, opened, option
 from lifestream.core.wording import counted
 
 if TYPE_CHECKING:
     from lifestream.pipeline.maintenance.verify import Verified
 
 
-@grouped
 def verify(
     store: StoreArgument,
     computing: Computing,

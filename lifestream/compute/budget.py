@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-import re
 from dataclasses import dataclass
 
+from rich import filesize
+
 from lifestream_storage.errors import InputError
+from lifestream_storage.messages import Message, Option
 
 MB = 10**6
 BASELINE = 220 * MB
@@ -13,24 +15,17 @@ BASELINE = 220 * MB
 USUAL_SHARE = 300 * MB
 """What a task aims for when no budget is given. More makes nothing faster."""
 
-_UNITS = {"k": 1, "m": 2, "g": 3, "t": 4}
-
 
 def parse_size(size: int | str) -> int:
     """Bytes, from a number of them or from text such as "1.5GB" or "800 MiB"."""
-    match = re.fullmatch(r"(\d+\.?\d*)\s*(?:([kmgt])(i?))?b?", str(size).strip().lower())
-    if not match:
-        raise InputError(f"--memory takes a size such as 800MB or 4GB, not {size!r}.")
-    number, unit, binary = match.groups()
-    return int(float(number) * (1024 if binary else 1000) ** _UNITS.get(unit, 0))
+    from dask.utils import parse_bytes
 
-
-def show_size(size: float) -> str:
-    for unit in ("B", "kB", "MB", "GB"):
-        if size < 999.5:
-            return f"{size:.3g} {unit}"
-        size /= 1000
-    return f"{size:,.1f} TB"
+    try:
+        return parse_bytes(size)
+    except (ValueError, OverflowError):
+        raise InputError(
+            Message(Option("memory"), f" takes a size such as 800MB or 4GB, not {size!r}.")
+        ) from None
 
 
 @dataclass(frozen=True)
@@ -55,11 +50,11 @@ class Budget:
         """Room for tasks that need `least` bytes each, while the process holds `beside` too."""
         room = self.memory - BASELINE - beside
         if least > room:
-            limit = "--memory allows" if self.given else "a process can have"
-            raise InputError(
-                f"This step needs about {show_size(BASELINE + beside + least)} in one process, and "
-                f"{limit} {show_size(self.memory)}. Allow more, or use fewer features."
-            )
+            limit = Message(Option("memory"), " allows") if self.given else "a process can have"
+            total = filesize.decimal(BASELINE + beside + least)
+            needs = f"This step needs about {total} in one process, and "
+            remedy = f" {filesize.decimal(self.memory)}. Allow more, or use fewer features."
+            raise InputError(Message(needs, limit, remedy))
         tasks = min(self.threads, room // max(least, 1))
         return Share(
             tasks, room // tasks if self.given else max(least, min(room // tasks, USUAL_SHARE))

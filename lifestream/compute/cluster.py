@@ -19,6 +19,7 @@ from lifestream.compute import readiness as checks
 from lifestream.compute.progress import Advance
 from lifestream_storage.errors import StoreError
 from lifestream_storage.format.repository import Repository
+from lifestream_storage.messages import Message, Option
 
 REPLACEMENT_SECONDS = 120.0
 """How long work under way waits for a new worker, once all are gone."""
@@ -104,8 +105,12 @@ class Cluster:
                 return collected.result()
         except KilledWorker as error:
             raise StoreError(
-                "A task killed its worker several times, most likely for lack of memory. "
-                "Pass a lower --memory, or give the workers more."
+                Message(
+                    "A task killed its worker several times, most likely for lack of memory. "
+                    "Pass a lower ",
+                    Option("memory"),
+                    ", or give the workers more.",
+                )
             ) from error
         finally:
             pending.clear()

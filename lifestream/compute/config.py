@@ -17,8 +17,9 @@ from pydantic import (
     ValidationInfo,
     model_validator,
 )
+from rich import filesize
 
-from lifestream.compute.budget import BASELINE, parse_size, show_size
+from lifestream.compute.budget import BASELINE, parse_size
 from lifestream_storage.errors import InputError
 
 if TYPE_CHECKING:
@@ -35,7 +36,9 @@ def _enough_memory(size: str) -> str:
             return size
     except InputError:
         pass
-    raise ValueError(f'should be a size such as "16GB", and at least {show_size(2 * BASELINE)}')
+    raise ValueError(
+        f'should be a size such as "16GB", and at least {filesize.decimal(2 * BASELINE)}'
+    )
 
 
 _Path = Annotated[Path, AfterValidator(_beside_config)]

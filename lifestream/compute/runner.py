@@ -14,6 +14,7 @@ from lifestream.compute.progress import Advance, Progress, no_progress, ticking
 from lifestream.core.states import add
 from lifestream.core.threads import blas_limited
 from lifestream_storage.errors import InputError
+from lifestream_storage.messages import Message, Option
 
 if TYPE_CHECKING:
     from distributed import Client
@@ -34,10 +35,10 @@ class Compute:
         memory: int | str | None = None,
         progress: Progress = no_progress,
     ) -> None:
-        if workers is not None and workers < 1:
-            raise InputError(f"--workers must be at least 1, not {workers}.")
         if workers is not None and client is not None:
-            raise InputError("--workers sets this machine's threads, so not with --scheduler.")
+            raise InputError(
+                Message(Option("workers"), " sets this machine's threads, so not with a cluster.")
+            )
         self.progress = progress
         self._workers = workers
         self._memory = None if memory is None else parse_size(memory)

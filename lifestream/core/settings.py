@@ -1,51 +1,73 @@
-"""The choices that define a fit."""
+"""The choices that define a fit. A field here is an option of every interface."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
-from math import inf
-from numbers import Integral, Real
-from typing import Literal
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, Literal
 
 from lifestream.core.errors import DataError
+from lifestream.core.options import Options, option
 from lifestream.core.wording import listed
 
+MODEL = "The model"
 
-@dataclass(frozen=True)
-class Settings:
-    """See `lifestream.LIFE` for the meaning of each."""
 
-    n_components: int | Literal["auto"] = "auto"
-    conditional: bool = False
-    rank: int | None = None
-    shrinkage: float | Literal["auto"] = "auto"
-    priors: Literal["rows", "uniform"] | Mapping[str, float] = "rows"
-    method: Literal["standardised", "paper"] = "standardised"
+@dataclass(eq=False, repr=False)
+class Parameters:
+    """The settings as they were given. scikit-learn wants an estimator to hold them unchecked."""
 
-    def __post_init__(self) -> None:
-        k, shrinkage, priors = self.n_components, self.shrinkage, self.priors
-        if k != "auto" and not _is_count(k):
-            raise DataError(
-                "The number of features to keep must be 'auto' or a whole number from 1, "
-                f"not {k!r}."
-            )
-        if self.conditional not in (True, False):
-            raise DataError(f"conditional must be True or False, not {self.conditional!r}.")
-        if self.rank is not None and not _is_count(self.rank):
-            raise DataError(f"The rank must be a whole number from 1, not {self.rank!r}.")
-        if shrinkage != "auto" and not (isinstance(shrinkage, Real) and 0 <= shrinkage <= 1):
-            raise DataError(f"Shrinkage must be 'auto' or from 0 to 1, not {shrinkage!r}.")
-        if isinstance(priors, Mapping):
-            for name, weight in priors.items():
-                if not (isinstance(weight, Real) and 0 < weight < inf):
-                    raise DataError(f"The prior of state {name!r} must be above 0, not {weight!r}.")
-        elif not isinstance(priors, str) or priors not in ("rows", "uniform"):
-            raise DataError(
-                f"Priors must be 'rows', 'uniform' or a weight for each state, not {priors!r}."
-            )
-        if self.method not in ("standardised", "paper"):
-            raise DataError(f"The method must be 'standardised' or 'paper', not {self.method!r}.")
+    n_components: int | Literal["auto"] = option(
+        "auto",
+        'How many features to keep. "auto" keeps those within sampling noise of independence.',
+        "N",
+        MODEL,
+        flags=("-k",),
+        least=1,
+    )
+    conditional: bool = option(
+        False,
+        "Judge dependence given the target. Use it when the features feed a predictor.",
+        None,
+        MODEL,
+        flags=("--conditional/--unconditional",),
+    )
+    rank: int | None = option(
+        None,
+        "First keep only this many principal axes of the pooled covariance. In a conditional fit "
+        "this also turns on the denoising of shortcuts, unless the shrinkage is 0.",
+        "R",
+        MODEL,
+        least=1,
+    )
+    shrinkage: float | Literal["auto"] = option(
+        "auto",
+        "How far each state's covariance is pulled towards the pool's, from 0 to 1. \"auto\" pulls "
+        "small states more. 0 turns every regulariser off.",
+        "X",
+        MODEL,
+        least=0,
+        most=1,
+    )
+    _: KW_ONLY
+    priors: Literal["rows", "uniform"] | Mapping[Any, float] = option(
+        "rows",
+        "The weight of each state: its share of the rows, equal, or as given by name.",
+        None,
+        MODEL,
+        above=0,
+    )
+    method: Literal["standardised", "paper"] = option(
+        "standardised",
+        '"paper" is the published algorithm to the letter, for comparison only.',
+        None,
+        MODEL,
+    )
+
+
+@dataclass
+class Settings(Parameters, Options):
+    """The settings, checked."""
 
 
 def denoises(settings: Settings, n_features: int) -> bool:
@@ -65,7 +87,3 @@ def state_priors(settings: Settings, rows: Mapping[str, int]) -> dict[str, float
         weights = rows if settings.priors == "rows" else dict.fromkeys(rows, 1)
     total = sum(weights.values())
     return {name: weight / total for name, weight in weights.items()}
-
-
-def _is_count(value: object) -> bool:
-    return isinstance(value, Integral) and not isinstance(value, bool) and int(value) >= 1

@@ -10,18 +10,12 @@ import pandas as pd
 from lifestream.core.arrays import Array
 from lifestream.core.errors import DataError
 from lifestream.core.kernel import Coded
+from lifestream.core.wording import as_text
 
 TargetType = Literal["class", "numeric"]
 
 MOST_INFERRED_CLASSES = 32
 """Whole numbers with more distinct values than this are taken for a quantity."""
-
-
-def as_text(value: Any) -> str:
-    """A tag's name. The number 7 is one state, whether it is held as an integer or a float."""
-    if isinstance(value, float | np.floating) and float(value).is_integer():
-        return str(int(value))
-    return value.decode() if isinstance(value, bytes) else str(value)
 
 
 def encode(values: Any, what: str) -> Coded:

@@ -13,20 +13,22 @@ from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_is_fitted
 
 from lifestream.core.errors import DataError, LifestreamWarning
+from lifestream.core.options import documented
 from lifestream.hmm import watch
 from lifestream.hmm.chunks import Floats
 from lifestream.hmm.explicit import ExplicitModel, require_states
-from lifestream.hmm.fitting import Fit, Method, Settings, StateCount, fit
+from lifestream.hmm.fitting import Fit, fit
 from lifestream.hmm.model import Filtered
 from lifestream.hmm.polish import stream_expectations
 from lifestream.hmm.predictive import Predictive
 from lifestream.hmm.profile import WINDOW_ROWS, profile
 from lifestream.hmm.running import Running
 from lifestream.hmm.series import Series
+from lifestream.hmm.settings import Parameters, Settings
 from lifestream.hmm.watch import StreamCheck
 
 
-class NonparametricHMM(BaseEstimator):
+class NonparametricHMM(Parameters, BaseEstimator):
     """A hidden Markov model of one channel, learned from one pass over it.
 
     Every method takes the series `X` as an array of shape (rows,) or (rows, 1), in time order.
@@ -35,19 +37,7 @@ class NonparametricHMM(BaseEstimator):
 
     Parameters
     ----------
-    n_states : int, "auto" or "validate"
-        "auto" counts the states that stand out from sampling noise, which suits tagging and errs
-        low. "validate" takes whichever of 2, 4, 8, 16 and 32 best predicts the end of the series,
-        which suits forecasting.
-    method : "polished" or "spectral"
-        "spectral" is the paper's model of observable operators. It fits fastest, but predicts
-        less well and has no states to decode.
-    bandwidth : float, optional
-        The width of the smoothing kernel, as a fraction of the cells. Cross-validated by default.
-    refine : int
-        Passes of Baum–Welch over the whole series after polishing. Ten are usually enough.
-    random_state : int
-        Seeds the starts of the polished model.
+    {options}
 
     Attributes
     ----------
@@ -72,21 +62,6 @@ class NonparametricHMM(BaseEstimator):
     >>> bool(np.mean(hmm.decode(series) == regime) > 0.99)
     True
     """
-
-    def __init__(
-        self,
-        n_states: StateCount = "auto",
-        *,
-        method: Method = "polished",
-        bandwidth: float | None = None,
-        refine: int = 0,
-        random_state: int = 0,
-    ) -> None:
-        self.n_states = n_states
-        self.method = method
-        self.bandwidth = bandwidth
-        self.refine = refine
-        self.random_state = random_state
 
     def fit(self, X: Any, lengths: ArrayLike | None = None) -> Self:
         """Learn the model, forgetting any earlier one."""
@@ -225,7 +200,7 @@ class NonparametricHMM(BaseEstimator):
         return hasattr(self, "_running")
 
     def _settings(self) -> Settings:
-        return Settings(self.n_states, self.method, self.bandwidth, self.refine, self.random_state)
+        return Settings.of(self)
 
     @property
     def _fit(self) -> Fit:
@@ -266,6 +241,9 @@ def _gather(series: Series, parts: Iterable[NDArray[Any]]) -> NDArray[Any]:
     if result is None:
         raise DataError("The series is empty.")
     return result
+
+
+NonparametricHMM.__doc__ = documented(NonparametricHMM.__doc__, Parameters)
 
 
 def _warn(cautions: list[str], stacklevel: int = 3) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Mapping
+from dataclasses import KW_ONLY, dataclass
 from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
@@ -14,36 +14,25 @@ from sklearn.utils.validation import _check_feature_names_in, check_is_fitted, v
 from lifestream.core.errors import DataError, LifestreamWarning
 from lifestream.core.kernel import Coded, Target
 from lifestream.core.model import Model, Output
+from lifestream.core.options import documented
 from lifestream.core.precision import Precision
 from lifestream.core.remarks import remarks
-from lifestream.core.settings import Settings
+from lifestream.core.settings import Parameters, Settings
 from lifestream.core.solver import solve
 from lifestream.core.states import StatesInMemory, Summary, add
-from lifestream.core.tags import TargetType, as_text, encode, encode_target, infer_target_type
+from lifestream.core.tags import TargetType, encode, encode_target, infer_target_type
 from lifestream.estimators import blocks
 from lifestream.evaluation import Explanation, explain_model
 from lifestream.monitor import Calibration, Check, Sensitivity, calibrate, check_states, sensitivity
 
 
-class LIFE(TransformerMixin, BaseEstimator):
+@dataclass(eq=False, repr=False)
+class LIFE(Parameters, TransformerMixin, BaseEstimator):
     """Linearly Independent Feature Extraction: the features that depend least on the state.
 
     Parameters
     ----------
-    n_components : int or "auto"
-        How many features to keep. "auto" keeps those within sampling noise of independence.
-    conditional : bool
-        Judge dependence given the target `y`. Use it when the features feed a predictor.
-    rank : int, optional
-        First keep only this many principal axes of the pooled covariance. In a conditional fit
-        this also turns on the denoising of shortcuts, unless `shrinkage` is 0.
-    shrinkage : float or "auto"
-        How far each state's covariance is pulled towards the pool's, from 0 to 1. "auto" pulls
-        small states more. 0 turns every regulariser off.
-    priors : "rows", "uniform" or mapping
-        The weight of each state: its share of the rows, equal, or as given by name.
-    method : "standardised" or "paper"
-        "paper" is the published algorithm to the letter, for comparison only.
+    {options}
     output : "features" or "columns"
         What `transform` gives: the kept features, or the input columns with the dependence
         removed.
@@ -82,28 +71,10 @@ class LIFE(TransformerMixin, BaseEstimator):
     __metadata_request__fit: ClassVar = {"states": True}
     __metadata_request__partial_fit: ClassVar = {"states": True}
 
-    def __init__(
-        self,
-        n_components: int | Literal["auto"] = "auto",
-        conditional: bool = False,
-        rank: int | None = None,
-        shrinkage: float | Literal["auto"] = "auto",
-        *,
-        priors: Literal["rows", "uniform"] | Mapping[Any, float] = "rows",
-        method: Literal["standardised", "paper"] = "standardised",
-        output: Output = "features",
-        target_type: Literal["auto", "class", "numeric"] = "auto",
-        precision: Precision = "auto",
-    ) -> None:
-        self.n_components = n_components
-        self.conditional = conditional
-        self.rank = rank
-        self.shrinkage = shrinkage
-        self.priors = priors
-        self.method = method
-        self.output = output
-        self.target_type = target_type
-        self.precision = precision
+    _: KW_ONLY
+    output: Output = "features"
+    target_type: Literal["auto", "class", "numeric"] = "auto"
+    precision: Precision = "auto"
 
     def fit(self, X: Any, y: Any = None, states: Any = None) -> Self:
         """Learn the features.
@@ -285,12 +256,7 @@ class LIFE(TransformerMixin, BaseEstimator):
             raise DataError(
                 f"target_type must be 'auto', 'class' or 'numeric', not {self.target_type!r}."
             )
-        priors: Any = self.priors
-        if hasattr(priors, "items"):
-            priors = {as_text(name): weight for name, weight in priors.items()}
-        return Settings(
-            self.n_components, self.conditional, self.rank, self.shrinkage, priors, self.method
-        )
+        return Settings.of(self)
 
     def _validate(self, X: Any, *, reset: bool) -> Any:
         if blocks.is_xarray(X):
@@ -331,6 +297,7 @@ class LIFE(TransformerMixin, BaseEstimator):
         return blocks.summarise_any(X, tags, target, self.precision), target_type
 
 
+LIFE.__doc__ = documented(LIFE.__doc__, Parameters)
 _LEARNED = ("_summaries", "_target_type", "_solved", "_calibrated")
 
 

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Reversible
 from dataclasses import dataclass
-from numbers import Integral
-from typing import Literal
 
 import numpy as np
 from scipy.linalg import svdvals
@@ -16,50 +14,16 @@ from lifestream.hmm.chunks import Chunk, Floats, last_rows
 from lifestream.hmm.explicit import ExplicitModel
 from lifestream.hmm.model import Model
 from lifestream.hmm.polish import Expectations, emission_kernel, polish, retime
+from lifestream.hmm.settings import Settings
 from lifestream.hmm.smoothing import choose_bandwidth, pair_density
 from lifestream.hmm.spectral import SpectralModel, numerical_rank
 from lifestream.hmm.triples import Counts, Triples
 
-StateCount = int | Literal["auto", "validate"]
-Method = Literal["polished", "spectral"]
-
-MAX_STATES = 64
 CANDIDATES = (2, 4, 8, 16, 32)
 MIN_TRIPLES = 30
 TRIPLES_PER_STATE = 10
 NOISE_MARGIN = 1.2
 MAX_HELD_OUT = 250_000
-
-
-@dataclass(frozen=True)
-class Settings:
-    """How to fit. `NonparametricHMM` describes each field."""
-
-    n_states: StateCount = "auto"
-    method: Method = "polished"
-    bandwidth: float | None = None
-    refine: int = 0
-    seed: int = 0
-
-    def __post_init__(self) -> None:
-        count = self.n_states
-        if count not in ("auto", "validate") and not (
-            isinstance(count, Integral) and 1 <= int(count) <= MAX_STATES
-        ):
-            raise DataError(
-                f"The number of states must be 'auto', 'validate' or a whole number from 1 to "
-                f"{MAX_STATES}, not {count!r}."
-            )
-        if self.method not in ("polished", "spectral"):
-            raise DataError(f"The method must be 'polished' or 'spectral', not {self.method!r}.")
-        if self.bandwidth is not None and not 0 <= self.bandwidth <= 1:
-            raise DataError(
-                f"The bandwidth is a fraction of the range, from 0 to 1, not {self.bandwidth!r}."
-            )
-        if self.refine < 0 or self.seed < 0:
-            raise DataError("Neither the number of refining passes nor the seed can be negative.")
-        if self.refine and self.method == "spectral":
-            raise DataError("Only the polished model can be refined. Leave out one of the two.")
 
 
 @dataclass(frozen=True, eq=False)
@@ -171,7 +135,7 @@ def _learn(
 ) -> Model:
     if settings.method == "spectral":
         return SpectralModel.learn(cells, counts, n_states, bandwidth)
-    return polish(cells, counts, n_states, bandwidth, np.random.default_rng(settings.seed))
+    return polish(cells, counts, n_states, bandwidth, np.random.default_rng(settings.random_state))
 
 
 def _validate(

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 
 from lifestream.compute.runner import Compute
 from lifestream.core.precision import Precision
-from lifestream_storage.errors import InputError
 from lifestream_storage.format.repository import Repository
 
 
@@ -19,7 +18,5 @@ class Context:
     precision: Precision = "auto"
 
     def __post_init__(self) -> None:
-        if self.precision not in ("auto", "float32", "float64"):
-            raise InputError(f"precision must be auto, float32 or float64, not {self.precision!r}.")
         if self.compute.cluster:
             self.compute.cluster.store = self.repository

@@ -22,6 +22,7 @@ from lifestream.report.charts import scores as score_charts
 from lifestream.report.checks import Recent, recent_checks
 from lifestream_storage.errors import InputError
 from lifestream_storage.format.catalogue import Catalogue
+from lifestream_storage.messages import Message, Option
 
 if TYPE_CHECKING:
     from lifestream.report.hmm import Hidden
@@ -61,7 +62,13 @@ def collect(context: Context, evaluate: bool) -> Contents:
     if evaluate and len(found.status.states) > 1:
         with found.section("scores"):
             if not number and found.status.features > WIDE:
-                raise DataError("The rows are wide. Fit a model with --rank, and report again.")
+                raise DataError(
+                    Message(
+                        "The rows are wide. Fit a model with ",
+                        Option("rank"),
+                        ", and report again.",
+                    )
+                )
             found.evaluation = recent_evaluation(context, catalogue)
             found.charts["scores"] = score_charts.scores(
                 found.evaluation, found.model.k if found.model else None

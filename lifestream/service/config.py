@@ -6,6 +6,7 @@ import json
 import os
 import re
 import tomllib
+from dataclasses import fields
 from difflib import get_close_matches
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, get_args
@@ -16,6 +17,7 @@ from pydantic import (
     AfterValidator,
     BaseModel,
     BeforeValidator,
+    ConfigDict,
     Field,
     SecretStr,
     ValidationError,
@@ -23,10 +25,16 @@ from pydantic import (
     model_validator,
 )
 
+from lifestream.core.options import Options
+from lifestream.pipeline.options import (
+    FitOptions,
+    IngestOptions,
+)
 from lifestream.report.page import SUFFIXES
-from lifestream.service.options import ComputeOptions, FitOptions, IngestOptions, Options
+from lifestream.service.options import ComputeOptions
 from lifestream_storage.backends.urls import is_url
 from lifestream_storage.errors import InputError
+from lifestream_storage.messages import Option, worded
 from lifestream_storage.reading.locations import normalise
 
 if TYPE_CHECKING:
@@ -59,13 +67,17 @@ Location = Annotated[str, AfterValidator(_location)]
 Port = Annotated[int, Field(ge=0, le=65535)]
 
 
-class Inbox(Options):
+class Table(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, hide_input_in_errors=True)
+
+
+class Inbox(Table):
     path: Location
     settle: Seconds = 30.0
     silent_after: Annotated[Seconds, Field(gt=0)] | None = None
 
 
-class Schedule(Options):
+class Schedule(Table):
     every: Annotated[Seconds, Field(ge=1, le=366 * 86400)] = 300.0
     cron: str | None = None
     timezone: str = "UTC"
@@ -85,12 +97,12 @@ class Schedule(Options):
         return self
 
 
-class Refit(Options):
+class Refit(Table):
     policy: Literal["never", "advised", "always"] = "never"
     min_states: Annotated[int, Field(ge=2)] = 2
 
 
-class Hidden(Options):
+class Hidden(Table):
     level: float = 0.01
 
     @model_validator(mode="after")
@@ -101,7 +113,7 @@ class Hidden(Options):
         return self
 
 
-class Webhook(Options):
+class Webhook(Table):
     """No message may repeat the URL, as it is often the password."""
 
     url: SecretStr | None = None
@@ -131,7 +143,7 @@ class Webhook(Options):
         return self
 
 
-class Metrics(Options):
+class Metrics(Table):
     port: Port | None = None
     host: Annotated[str, Field(min_length=1)] = "127.0.0.1"
     textfile: Location | None = None
@@ -143,7 +155,7 @@ class Metrics(Options):
         return self
 
 
-class Report(Options):
+class Report(Table):
     path: Location
     evaluate: bool = True
 
@@ -157,20 +169,20 @@ class Report(Options):
         return not is_url(self.path) and not Path(self.path).exists()
 
 
-class Logs(Options):
+class Logs(Table):
     format: Literal["text", "json"] = "text"
 
 
-class Prefect(Options):
+class Prefect(Table):
     port: Port = 4200
 
 
-class Config(Options):
+class Config(Table):
     store: Location
     inbox: Inbox
     schedule: Schedule = Schedule()
-    ingest: IngestOptions = IngestOptions()
-    fit: FitOptions = FitOptions()
+    ingest: IngestOptions = Field(default_factory=IngestOptions)
+    fit: FitOptions = Field(default_factory=FitOptions)
     refit: Refit = Refit()
     hidden: Hidden | None = None
     webhook: Webhook | None = None
@@ -179,6 +191,12 @@ class Config(Options):
     report: Report | None = None
     logs: Logs = Logs()
     prefect: Prefect = Prefect()
+    _fit_keys: tuple[str, ...] = ()
+
+    @property
+    def given_fit(self) -> dict[str, Any]:
+        """The options that the file's `[fit]` itself names."""
+        return {key: getattr(self.fit, key) for key in self._fit_keys}
 
     @model_validator(mode="after")
     def _apart(self) -> Self:
@@ -209,25 +227,27 @@ def load(path: str | os.PathLike[str]) -> Config:
     try:
         # Through JSON, strictness refuses `rank = true` and yet takes text for a path.
         document = json.dumps(tables, default=str)
-        return Config.model_validate_json(document, strict=True, context={"folder": file.parent})
+        config = Config.model_validate_json(document, strict=True, context={"folder": file.parent})
     except ValidationError as error:
         faults: dict[str, str] = {}
         for detail in error.errors():
             faults.setdefault(*_fault(detail))  # each side of a union has its own complaint
         lines = [f"{key}: {fault}." if key else f"{fault}." for key, fault in faults.items()]
         raise InputError("\n  ".join([f"In {path}:", *lines])) from None
+    config._fit_keys = tuple(tables.get("fit", ()))
+    return config
 
 
 def as_keys(message: str) -> str:
-    """A step's message, with the command-line options that it names spelled as keys."""
-    return re.sub(r"(?<![\w/'\"-])--([a-z][a-z-]*)", _as_key, message)
+    """A step's message, with the options that it names spelt as the config's keys."""
+    return worded(message, _as_key)
 
 
-def _as_key(option: re.Match[str]) -> str:
-    key = option[1].replace("-", "_")
-    if key in ("replace", "add"):
-        return f'ingest.changed = "{key}"'
-    return key if key in IngestOptions.model_fields | FitOptions.model_fields else option[0]
+def _as_key(option: Option) -> str:
+    table = "ingest." * (option.name in _keys(IngestOptions))
+    if option.value is None:
+        return option.name
+    return f"{table}{option.name} = {json.dumps(option.value)}"
 
 
 def _fault(detail: ErrorDetails) -> tuple[str, str]:
@@ -238,11 +258,11 @@ def _fault(detail: ErrorDetails) -> tuple[str, str]:
     for part in map(str, detail["loc"]):
         if table is None:
             break
-        keys, known = [*keys, part], list(table.model_fields)
+        keys, known = [*keys, part], list(_keys(table))
         table = _table(table, part)
     key = ".".join(keys)
     match detail["type"]:
-        case "extra_forbidden":
+        case "extra_forbidden" | "unexpected_keyword_argument":
             if near := get_close_matches(keys[-1], known, 1):
                 return key, f"unknown key; did you mean {near[0]}? The keys are {', '.join(known)}"
             return key, f"unknown key. The keys are {', '.join(known)}"
@@ -254,7 +274,14 @@ def _fault(detail: ErrorDetails) -> tuple[str, str]:
     return key, wanted if keys[0] == "webhook" else f"{wanted}, not {detail['input']!r}"
 
 
-def _table(parent: type[BaseModel], key: str) -> type[BaseModel] | None:
-    annotation = parent.model_fields[key].annotation if key in parent.model_fields else None
+def _keys(table: Any) -> dict[str, Any]:
+    """With their types."""
+    if issubclass(table, BaseModel):
+        return {key: field.annotation for key, field in table.model_fields.items()}
+    return {field.name: None for field in fields(table)}
+
+
+def _table(parent: Any, key: str) -> type | None:
+    annotation = _keys(parent).get(key)
     kinds = (kind for kind in (annotation, *get_args(annotation)) if isinstance(kind, type))
-    return next((kind for kind in kinds if issubclass(kind, BaseModel)), None)
+    return next((kind for kind in kinds if issubclass(kind, BaseModel | Options)), None)

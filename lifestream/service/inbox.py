@@ -78,7 +78,7 @@ def take(context: Context, config: Config, arrivals: Sequence[Arrival]) -> list[
     that was refused is left for the next pass.
     """
     sources = [arrival.location for arrival in arrivals]
-    files = ingest(context, sources, **config.ingest.model_dump(), errors="report").files
+    files = ingest(context, sources, **vars(config.ingest), errors="report").files
     tokens = {arrival.location: arrival.token for arrival in _list(config.inbox.path)[0]}
     seen = {arrival.location: arrival for arrival in arrivals}
     files = tuple(

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from typing import Any
 
 from xxhash import xxh3_64_hexdigest
 
 from lifestream.pipeline.checks.step import StoreCheck
 from lifestream.pipeline.models.training_rows import choose_rows
-from lifestream.pipeline.records import row_status
+from lifestream.pipeline.options import (
+    FitOptions,
+    FitRequest,
+)
+from lifestream.pipeline.records import codec, row_status
 from lifestream.pipeline.records.hmm import MODELS as HIDDEN_MODELS
 from lifestream.service import logs
 from lifestream.service.config import Config
-from lifestream.service.options import FitOptions
 from lifestream_storage.format.catalogue import Catalogue, now
 from lifestream_storage.format.repository import Repository
 
@@ -53,7 +55,7 @@ def next_fit(
     if model is None:
         states, needed = len(row_status.everything(catalogue)), config.refit.min_states
         if states >= needed:
-            return config.fit.model_dump()
+            return config.fit.keywords()
         if states:
             message = f"The first fit waits for {needed:,} states. There are {states:,}."
             logs.info("waiting", message, states=states, needed=needed)
@@ -63,10 +65,9 @@ def next_fit(
     if found is None or policy == "never" or (policy == "advised" and not found.refit_advised):
         return None
     # A model that was fitted by hand keeps its settings, except where the config has its own.
-    given = config.fit.model_dump(exclude_unset=True)
-    options = settings_of(catalogue, model).model_copy(update=given)
-    choice = replace(options.choice(), checked_only=True)
-    rows = choose_rows(catalogue, options.settings(), choice).rows
+    options: dict[str, Any] = vars(settings_of(catalogue, model)) | config.given_fit
+    options["checked_only"] = True
+    rows = choose_rows(catalogue, FitRequest(**options)).rows
     if not row_status.without(rows, row_status.learned(catalogue, model)):
         return None
     if (newest := max(map(int, catalogue["models"]))) != model:
@@ -76,11 +77,11 @@ def next_fit(
         )
         logs.warning("refit_paused", message, model=model, newest=newest)
         return None
-    return options.model_dump() | {"checked_only": True}
+    return options
 
 
 def settings_of(catalogue: Catalogue, model: int) -> FitOptions:
     """The options with which a model was fitted."""
     record = catalogue["models"][str(model)]
     settings = record["settings"] | {"window": record["window"]}
-    return FitOptions(**{name: settings[name] for name in FitOptions.model_fields})
+    return codec.from_json(FitOptions, settings)

@@ -7,13 +7,17 @@ from pathlib import Path
 
 from lifestream.core.errors import DataError
 from lifestream.pipeline.models.fit import require_room
+from lifestream.pipeline.options import (
+    FitOptions,
+    IngestOptions,
+)
 from lifestream.pipeline.records import row_status, schema
 from lifestream.service.config import Config, as_keys
 from lifestream.service.inbox import scan
-from lifestream.service.options import FitOptions, IngestOptions
 from lifestream_storage.backends.urls import is_url
 from lifestream_storage.errors import InputError
 from lifestream_storage.format.repository import Repository
+from lifestream_storage.messages import Message, Option
 from lifestream_storage.reading import Table
 from lifestream_storage.roles import Roles
 
@@ -32,7 +36,13 @@ def preflight(
         return
     if fit.conditional and not roles.target:
         raise DataError(
-            "A conditional fit needs a target. Add --target COLUMN, or leave --conditional out."
+            Message(
+                "A conditional fit needs a target. Add ",
+                Option("target"),
+                ", or leave ",
+                Option("conditional", True),
+                " out.",
+            )
         )
     if roles.features is None:
         try:
@@ -43,7 +53,7 @@ def preflight(
             if len(files) == 1:
                 raise
             return  # the ingest names every bad file, and keeps the good ones
-    require_room(fit.settings(), len(roles.features or ()))
+    require_room(fit, len(roles.features or ()))
 
 
 def preflight_config(config: Config) -> None:
@@ -67,5 +77,5 @@ def preflight_config(config: Config) -> None:
     if config.fit.conditional and not roles.target:
         raise InputError("fit.conditional needs a target. Name its column in ingest.target.")
     if roles.features:
-        require_room(config.fit.settings(), len(roles.features))
+        require_room(config.fit, len(roles.features))
     scan(config.inbox, catalogue)

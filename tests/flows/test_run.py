@@ -98,7 +98,8 @@ def test_a_failing_store_is_retried_and_its_rows_count_once(plant, api, monkeypa
 
 def test_more_file_names_than_prefect_takes_as_a_parameter(plant, api):
     from lifestream.compute.progress import no_progress
-    from lifestream.service.options import ComputeOptions, FitOptions, IngestOptions
+    from lifestream.pipeline.options import FitOptions, IngestOptions
+    from lifestream.service.options import ComputeOptions
     from lifestream_flows.launch import launch
 
     (deep := plant.inbox.joinpath(*["d" * 200] * 4)).mkdir(parents=True)

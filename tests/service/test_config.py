@@ -2,7 +2,6 @@ import re
 from pathlib import Path
 
 import pytest
-from pydantic import BaseModel
 
 from lifestream.service import config as module
 from lifestream.service.config import Config, load
@@ -94,8 +93,8 @@ def test_the_reference_lists_every_key_under_its_table():
     page = (Path(__file__).parents[2] / "docs" / "config.md").read_text()
     sections = {part.partition("\n")[0]: part for part in page.split("\n## ")}
 
-    def visit(model: type[BaseModel], path):
-        for key in model.model_fields:
+    def visit(model, path):
+        for key in module._keys(model):
             if table := module._table(model, key):
                 visit(table, [*path, key])
             else:

@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
-from lifestream.hmm.fitting import Method, Settings, StateCount
+from lifestream.core.options import with_keywords
 from lifestream.hmm.watch import LEVEL
 from lifestream.pipeline.context import Context
 from lifestream.pipeline.hmm import checking, fitting, predicting, tagging
-from lifestream.pipeline.hmm.channel import SequenceSource
 from lifestream.pipeline.hmm.files import Files
 from lifestream.pipeline.hmm.results import QUANTILES, Checked, Fitted, Forecast, Scored, Tagged
+from lifestream.pipeline.options import (
+    HMMOptions,
+)
 
 
 class HiddenStates:
@@ -25,40 +28,23 @@ class HiddenStates:
     def __init__(self, context: Context) -> None:
         self._context = context
 
-    def fit(
-        self,
-        column: str | None = None,
-        n_states: StateCount = "auto",
-        *,
-        method: Method = "polished",
-        bandwidth: float | None = None,
-        refine: int = 0,
-        random_state: int = 0,
-        sequence_from: SequenceSource | None = None,
-        max_gap: float | None = None,
-        recount: bool = False,
-    ) -> Fitted:
+    @partial(with_keywords, kind=HMMOptions)
+    def fit(self, column: str | None = None, *, options: HMMOptions) -> Fitted:
         """Learn a column's regimes, counting only the rows that are new since the last time.
 
         Rows are taken in the order of their times, or else of their ingestion.
 
         Parameters
         ----------
-        n_states, method, bandwidth, refine, random_state
-            As for `NonparametricHMM`.
-        sequence_from : "column", "file" or "state"
-            What tells separate series apart: the store's sequence column if it has one, the file,
-            or the state given at ingest. Later fits remember it.
-        max_gap : float
-            The series starts afresh after a longer step in time, in seconds for dates. By default
-            it is found from the usual step. Later fits remember it.
-        recount : bool
-            Place the cells afresh and count every row again, as when the range has grown.
+        column : str or None
+            The feature to model.
+        {options}
+
+        Returns
+        -------
+        Fitted
         """
-        settings = Settings(n_states, method, bandwidth, refine, random_state)
-        given = {"sequence_from": sequence_from, "max_gap": max_gap}
-        order = {name: value for name, value in given.items() if value is not None}
-        return fitting.fit(self._context, column, settings, order, recount)
+        return fitting.fit(self._context, column, options)
 
     def tag(self, column: str | None = None, *, overwrite: bool = False) -> Tagged:
         """Make each row's likeliest regime its state, for `Store.fit` to learn from.

@@ -20,39 +20,39 @@ from lifestream.pipeline.hmm.results import Fitted, Regime
 from lifestream.pipeline.hmm.statistic import Ordering
 from lifestream.pipeline.hmm.survey import UpdatedStatistic, order_notes, survey
 from lifestream.pipeline.hmm.timeline import Timeline, sampled
+from lifestream.pipeline.options import (
+    HMMOptions,
+)
 from lifestream.pipeline.records.codec import load, save
 from lifestream.pipeline.records.hmm import MODELS
 from lifestream_storage.errors import InputError
 from lifestream_storage.format.catalogue import Catalogue, Change, now
+from lifestream_storage.messages import Message, Option
 
 
-def fit(
-    context: Context,
-    column: str | None,
-    settings: fitting.Settings,
-    order: dict[str, Any],
-    recount: bool,
-) -> Fitted:
-    """Fit and store a model. `order` has the fields of `Ordering` that are not to be remembered."""
-    return context.repository.retrying(partial(_fit, context, column, settings, order, recount))
+def fit(context: Context, column: str | None, options: HMMOptions) -> Fitted:
+    return context.repository.retrying(partial(_fit, context, column, options))
 
 
-def _fit(
-    context: Context,
-    column: str | None,
-    settings: fitting.Settings,
-    order: dict[str, Any],
-    recount: bool,
-) -> Fitted:
+def _fit(context: Context, column: str | None, settings: HMMOptions) -> Fitted:
+    given = {"sequence_from": settings.sequence_from, "max_gap": settings.max_gap}
+    order: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
     repository = context.repository
     catalogue = repository.read()
     column, ordering = choose_column(catalogue, column), Ordering()
     if earlier := catalogue[MODELS].get(column):
         ordering = load(repository, earlier["folders"]["model"], Learned).ordering
-    found = survey(context, catalogue, column, replace(ordering, **order), recount)
+    found = survey(context, catalogue, column, replace(ordering, **order), settings.recount)
     statistic, timeline = found.statistic, found.timeline
     if "max_gap" in order and not timeline.channel.timed:
-        raise InputError("--max-gap needs times. Ingest every file with --time-column.")
+        raise InputError(
+            Message(
+                Option("max_gap"),
+                " needs times. Ingest every file with ",
+                Option("time_column"),
+                ".",
+            )
+        )
     triples = statistic.triples(timeline)
     sample = timeline.stream(sampled(timeline.spans))
     expect = partial(_expect, context, timeline)
@@ -135,7 +135,11 @@ def _notes(found: UpdatedStatistic) -> list[str]:
         notes.append(f"Left out {counted(summaries, 'shard')} with summaries and no rows.")
     if tally.outside > MOST_OUTSIDE * tally.rows:
         notes.append(
-            f"{tally.outside / tally.rows:.1%} of the values lie outside the range of the first "
-            "fit, and count as its nearest end. Fit with --recount to cover them."
+            Message(
+                f"{tally.outside / tally.rows:.1%} of the values lie outside the range of "
+                "the first fit, and count as its nearest end. Fit with ",
+                Option("recount", True),
+                " to cover them.",
+            )
         )
     return notes

@@ -16,6 +16,7 @@ from lifestream_storage.errors import InputError
 from lifestream_storage.format.catalogue import Catalogue
 from lifestream_storage.format.repository import Repository
 from lifestream_storage.format.shards import Shard
+from lifestream_storage.messages import Message, Option
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,7 +84,9 @@ def choose_column(catalogue: Catalogue, name: str | None) -> str:
     if name is None:
         options = tuple(catalogue[MODELS]) or columns
         if len(options) > 1:
-            raise InputError(f"Name one column with --column: {listed(options)}.")
+            raise InputError(
+                Message("Name one column with ", Option("column"), f": {listed(options)}.")
+            )
         return options[0]
     if name in columns:
         return name

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from lifestream.hmm.drift import Comparison
-from lifestream.hmm.fitting import Method
 from lifestream.hmm.predictive import Predictive
 from lifestream.hmm.profile import Scores
 from lifestream.hmm.watch import Verdict
@@ -42,7 +41,7 @@ class Fitted(_Result):
 
     column: str
     version: int
-    method: Method
+    method: str
     n_states: int
     regimes: tuple[Regime, ...]
     """By rising mean. A spectral model has none to show."""

@@ -26,6 +26,7 @@ from lifestream.pipeline.hmm.channel import Channel, SequenceSource, Stream, key
 from lifestream.pipeline.hmm.timeline import Timeline, sampled
 from lifestream.pipeline.moments.spans import Span, length
 from lifestream_storage.format.folder import Folder, FolderWriter
+from lifestream_storage.messages import Message, Option
 
 MAX_SEGMENTS = 500_000
 """Every sequence in every span has an outline in memory, of about 700 bytes."""
@@ -181,7 +182,10 @@ def _count(cells: CellMap, stream: Stream) -> Statistic:
 def _check_segments(segments: int) -> None:
     if segments > MAX_SEGMENTS:
         raise DataError(
-            f"The shards hold more than {MAX_SEGMENTS:,} separate segments of sequences, "
-            "which is the "
-            "limit. Name a coarser --sequence-column, or keep each sequence in fewer files."
+            Message(
+                f"The shards hold more than {MAX_SEGMENTS:,} separate segments of "
+                "sequences, which is the limit. Name a coarser ",
+                Option("sequence_column"),
+                ", or keep each sequence in fewer files.",
+            )
         )

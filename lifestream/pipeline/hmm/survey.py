@@ -20,6 +20,7 @@ from lifestream_storage.errors import InputError
 from lifestream_storage.format.catalogue import Catalogue, Change, combine
 from lifestream_storage.format.shards import Shard, shards_of
 from lifestream_storage.format.sweep import sweep_superseded
+from lifestream_storage.messages import Message, Option
 
 _MANY_GAPS = 0.05
 
@@ -107,7 +108,13 @@ def all_timed(shards: Sequence[Shard]) -> bool:
 def order_notes(statistic: Statistic, timeline: Timeline) -> list[str]:
     """Say how rows that were not one plain series have been treated."""
     tally, route, shards = statistic.tally, timeline.route, timeline.shards
-    several = "If several series are mixed, give --sequence-from, or --sequence-column to `ingest`."
+    several = Message(
+        " If several series are mixed, give ",
+        Option("sequence_from"),
+        ", or ",
+        Option("sequence_column"),
+        " to `ingest`.",
+    )
     notes = []
     if not timeline.channel.timed:
         untimed = [shard.label for shard in shards if shard.time_range is None]
@@ -123,17 +130,26 @@ def order_notes(statistic: Statistic, timeline: Timeline) -> list[str]:
             f"Rows were sorted by time, which ran backwards at {tally.unordered:,} places."
         )
     if tally.repeated:
-        notes.append(f"{tally.repeated:,} rows repeat a time, and keep their file order. {several}")
+        notes.append(
+            Message(f"{tally.repeated:,} rows repeat a time, and keep their file order.", several)
+        )
     pairs = [[timeline.spans[index].shard for index in found[:2]] for found in route.overlaps]
     if apart := [(one, other) for one, other in pairs if one is not other]:
         one, other = apart[0]
         notes.append(
-            f"Shards overlap in time at {len(apart):,} places, such as {one.label} and "
-            f"{other.label}. Their rows are not merged: each is its own run. {several}"
+            Message(
+                f"Shards overlap in time at {len(apart):,} places, such as {one.label} and "
+                f"{other.label}. Their rows are not merged: each is its own run.",
+                several,
+            )
         )
     if (gaps := tally.gaps + route.gaps) > _MANY_GAPS * tally.rows:
         notes.append(
-            f"The series starts afresh at {gaps:,} gaps in time, in {tally.rows:,} rows. If such "
-            "steps are normal, fit with a longer --max-gap."
+            Message(
+                f"The series starts afresh at {gaps:,} gaps in time, in {tally.rows:,} "
+                "rows. If such steps are normal, fit with a longer ",
+                Option("max_gap"),
+                ".",
+            )
         )
     return notes

@@ -26,6 +26,7 @@ from lifestream_storage.errors import ConflictError, InputError
 from lifestream_storage.format.catalogue import Catalogue, Change, combine
 from lifestream_storage.format.repository import Repository
 from lifestream_storage.format.shards import LabelWriter, Shard, shards_of
+from lifestream_storage.messages import Message, Option
 
 _UNSURE = 0.8
 
@@ -41,8 +42,11 @@ def tag(context: Context, column: str | None, overwrite: bool) -> Tagged:
         spared = set() if overwrite else own
         if shards and len(spared) == len(shards):
             raise InputError(
-                "Every shard has the states that it was ingested with. Pass --overwrite to put "
-                "the regimes in their place."
+                Message(
+                    "Every shard has the states that it was ingested with. Pass ",
+                    Option("overwrite", True),
+                    " to put the regimes in their place.",
+                )
             )
         due = [
             shard
@@ -52,7 +56,11 @@ def tag(context: Context, column: str | None, overwrite: bool) -> Tagged:
         ]
         result = _tag(context, catalogue, current, due)
         if spared:
-            note = f"{counted(len(spared), 'shard')} kept their own states. See --overwrite."
+            note = Message(
+                f"{counted(len(spared), 'shard')} kept their own states. See ",
+                Option("overwrite", True),
+                ".",
+            )
             return replace(result, notes=(*result.notes, note))
         return result
 

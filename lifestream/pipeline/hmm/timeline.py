@@ -13,6 +13,7 @@ from lifestream.hmm.watch import REFERENCE_ROWS
 from lifestream.pipeline.hmm.channel import SPAN_ROWS, Channel, Stream, key
 from lifestream.pipeline.moments.spans import Span
 from lifestream_storage.format.shards import Shard
+from lifestream_storage.messages import Message, Option
 
 _SAMPLED_SPANS = 8
 
@@ -41,9 +42,13 @@ class Timeline:
         for before, after, share in self.route.overlaps:
             if share > 0.5 and (shard := self.spans[after].shard) is self.spans[before].shard:
                 raise DataError(
-                    f"The rows of {shard.label} are too far out of time order: they can be sorted "
-                    f"only about {SPAN_ROWS:,} at a time. Sort the file by time and replace the "
-                    "shard. If it holds several series, ingest it with --sequence-column."
+                    Message(
+                        f"The rows of {shard.label} are too far out of time order: they can be "
+                        f"sorted only about {SPAN_ROWS:,} at a time. Sort the file by time and "
+                        "replace the shard. If it holds several series, ingest it with ",
+                        Option("sequence_column"),
+                        ".",
+                    )
                 )
 
     @property

@@ -14,6 +14,7 @@ from lifestream_storage.errors import InputError
 from lifestream_storage.format.catalogue import Catalogue, Change, combine, now
 from lifestream_storage.format.identity import features_hash, same_rows
 from lifestream_storage.format.shards import Shard, shards_of
+from lifestream_storage.messages import Message, Option
 
 Changed = Literal["refuse", "replace", "add"]
 Outcome = Literal["added", "replaced", "duplicate", "refused"]
@@ -75,8 +76,14 @@ class Admission:
         twin = self._twin(shard, name, {s.number for s in outgoing})
         if earlier and self._changed == "refuse" and not (twin and twin.source == shard.source):
             raise InputError(
-                f"{name} has changed since it was ingested as shard {earlier[-1].number}. Pass "
-                "--replace if it corrects the earlier rows, or --add if it holds only new ones."
+                Message(
+                    f"{name} has changed since it was ingested as shard {earlier[-1].number}. "
+                    "Pass ",
+                    Option("changed", "replace"),
+                    " if it corrects the earlier rows, or ",
+                    Option("changed", "add"),
+                    " if it holds only new ones.",
+                )
             )
         classes = {} if twin else self._within_limits(staged, name)
         if outgoing:
@@ -122,14 +129,19 @@ class Admission:
                 "ones. Summarise only the new files, or `forget` that shard first."
             )
         if alike and not self._allow_duplicate:
+            own = shard.source and alike[0].source == shard.source
             remedy = (
-                "--replace"
-                if alike[0].source == shard.source and shard.source
-                else (f"`forget --shard {alike[0].number}` first")
+                Option("changed", "replace") if own else f"`forget --shard {alike[0].number}` first"
             )
             raise InputError(
-                f"{name} holds the same rows as {alike[0].label}, with other states or targets. "
-                f"To correct those, use {remedy}; to count the rows twice, --allow-duplicate."
+                Message(
+                    f"{name} holds the same rows as {alike[0].label}, with other states or "
+                    "targets. To correct those, use ",
+                    remedy,
+                    "; to count the rows twice, ",
+                    Option("allow_duplicate", True),
+                    ".",
+                )
             )
         return None
 

@@ -14,13 +14,17 @@ from xxhash import xxh3_64_hexdigest
 from lifestream.compute.budget import Budget
 from lifestream.compute.progress import Advance
 from lifestream.core.kernel import Product
+from lifestream.core.options import with_keywords
 from lifestream.core.wording import counted, listed
 from lifestream.pipeline.context import Context
-from lifestream.pipeline.ingest.admission import Admission, Changed, IngestedFile, skipped
+from lifestream.pipeline.ingest.admission import Admission, IngestedFile, skipped
 from lifestream.pipeline.ingest.staging import Reading, Staged, block_size, stage_rows, write_all
 from lifestream.pipeline.ingest.summary_file import SUFFIX, is_summary_file, stage_summary_file
 from lifestream.pipeline.ingest.without_rows import stage_moments, summary_memory
 from lifestream.pipeline.moments.prefilter import WIDE
+from lifestream.pipeline.options import (
+    IngestOptions,
+)
 from lifestream.pipeline.records import schema
 from lifestream.pipeline.records.erasures import erase
 from lifestream_storage.errors import InputError
@@ -28,6 +32,7 @@ from lifestream_storage.format.catalogue import Catalogue, Change
 from lifestream_storage.format.repository import Repository
 from lifestream_storage.format.shards import shards_of
 from lifestream_storage.format.sweep import sweep_superseded
+from lifestream_storage.messages import joined
 from lifestream_storage.reading import expand, fingerprint
 from lifestream_storage.reading.messages import UnavailableError
 from lifestream_storage.roles import Roles
@@ -61,29 +66,17 @@ class Ingested:
             messages[_MESSAGES_SHOWN:] = [f"… and {len(more):,} more."]
         if taken := len(self.files) - len(self.refused):
             messages.append(f"The store holds the other {counted(taken, 'file')}.")
-        raise InputError("\n".join(messages))
+        raise InputError(joined("\n", messages))
 
     def to_dict(self) -> dict[str, Any]:
         return {"rows": self.rows, "files": [asdict(file) for file in self.files]}
 
 
+@partial(with_keywords, kind=IngestOptions)
 def ingest(
     context: Context,
     *sources: Any,
-    state_column: str | None = None,
-    state: str | None = None,
-    state_from: Literal["filename", "hour", "day", "month"] | None = None,
-    no_state: bool = False,
-    target: str | Sequence[str] = (),
-    target_type: Literal["class", "numeric"] | None = None,
-    time_column: str | None = None,
-    sequence_column: str | None = None,
-    exclude: str | Sequence[str] = (),
-    drop_nonfinite: bool = False,
-    decimal: str | None = None,
-    changed: Changed = "refuse",
-    allow_duplicate: bool = False,
-    keep_rows: bool = True,
+    options: IngestOptions,
     errors: Literal["raise", "report"] = "raise",
 ) -> Ingested:
     """Add rows to the store, making it if need be. Repeating a call changes nothing.
@@ -95,53 +88,27 @@ def ingest(
     sources
         Files, folders, globs and URLs; or NumPy, pandas, Dask and xarray objects. A file from
         `lifestream summarize` brings its own states and target.
-    state_column, state, state_from, no_state
-        Where the state comes from: a column; one name for all rows; the file's name, or a period
-        of `time_column`; or nowhere, if it is hidden.
-    target, target_type
-        The column to predict, or several numeric ones, and whether it holds classes.
-    time_column, sequence_column
-        The rows' order, and the separate series that they form.
-    exclude
-        Columns to leave out.
-    drop_nonfinite
-        Drop and count rows with a missing or infinite value, rather than refuse the input.
-    decimal
-        The decimal mark of text files, where their numbers do not show it.
-    changed
-        What a known path with new content means: its rows "replace" the earlier ones, or "add"
-        to them.
-    allow_duplicate
-        Take rows that the store already holds under other states or targets.
-    keep_rows
-        If False, only each state's moments are stored. They are enough for `fit` and `check`.
+    {options}
     errors
         The good inputs are committed either way. With "raise", refused ones then raise
         `InputError`; with "report", they are only listed in the result.
+
+    Returns
+    -------
+    Ingested
     """
-    if changed not in ("refuse", "replace", "add") or errors not in ("raise", "report"):
-        raise InputError("changed must be refuse, replace or add, and errors raise or report.")
-    given = Roles(
-        state_column=state_column,
-        state=None if state is None else str(state),
-        state_from=state_from,
-        target=_several(target),
-        target_type=target_type,
-        time_column=time_column,
-        sequence_column=sequence_column,
-        exclude=_several(exclude),
-    )
-    if no_state and not keep_rows:
-        raise InputError("Moments are kept by state, so --no-rows cannot go with --no-state.")
+    if errors not in ("raise", "report"):
+        raise InputError(f"errors must be 'raise' or 'report', not {errors!r}.")
+    given, no_state, changed = options.roles(), options.no_state, options.changed
     repository, compute, inputs = context.repository, context.compute, _inputs(sources)
     if not schema.names_state(given) and all(map(is_summary_file, inputs)):
         no_state = True
-    how = Reading(given, drop_nonfinite, decimal, block_size(compute)[0])
+    how = Reading(given, options.drop_nonfinite, options.decimal, block_size(compute)[0])
     files: dict[int, IngestedFile] = {}
     try:
         compute.require_paths(inputs)
         with compute.progress("Reading rows", None) as advance:
-            wave = _Wave(context, how, no_state, keep_rows, changed, allow_duplicate, advance)
+            wave = _Wave(context, how, no_state, options, advance)
             waiting = list(range(len(inputs)))
             while waiting:
                 done = repository.retrying(partial(wave.run, [inputs[i] for i in waiting]))
@@ -178,9 +145,7 @@ class _Wave:
     given: Reading
     """With the roles that the caller gave, and not yet the store's."""
     no_state: bool
-    keep_rows: bool
-    changed: Changed
-    allow_duplicate: bool
+    options: IngestOptions
     advance: Advance
 
     def run(self, waiting: Sequence[Any]) -> list[IngestedFile]:
@@ -197,7 +162,7 @@ class _Wave:
         done: dict[int, IngestedFile] = {}
         marks = {i: _mark(reading, s) for i, s in enumerate(sources) if isinstance(s, str)}
         for i, mark in marks.items():
-            if mark and self.changed != "replace" and (sources[i], mark) in known:
+            if mark and self.options.changed != "replace" and (sources[i], mark) in known:
                 done[i] = skipped(sources[i], known[sources[i], mark])
 
         unread = [i for i in range(len(sources)) if i not in done]
@@ -214,7 +179,7 @@ class _Wave:
                 staged[i] = replace(result, shard=shard)
 
         def decide(catalogue: Catalogue) -> Change:
-            admission = Admission(catalogue, self.changed, self.allow_duplicate)
+            admission = Admission(catalogue, self.options.changed, self.options.allow_duplicate)
             done.update({i: admission.admit(one) for i, one in staged.items()})
             return admission.change
 
@@ -227,9 +192,9 @@ class _Wave:
         need = block_size(context.compute)[1]
         product: Product | None = None
         summaries = any(isinstance(one, str) and one.endswith(SUFFIX) for one in sources)
-        if summaries or (sources and not self.keep_rows):
+        if summaries or (sources and not self.options.keep_rows):
             need = summary_memory(budget, min(len(reading.roles.features or ()), WIDE))
-        if not self.keep_rows:
+        if not self.options.keep_rows:
             # Without rows, a sum cannot be redone more exactly later, so "auto" takes no risk.
             product = "float32" if context.precision == "float32" else "float64"
         task = partial(_stage, context.repository, reading, product, budget)
@@ -280,7 +245,3 @@ def _inputs(sources: Sequence[Any]) -> list[Any]:
     if any(isinstance(one, str | os.PathLike) for one in flat):
         raise InputError("Ingest files and arrays in separate calls.")
     return flat
-
-
-def _several(names: str | Sequence[str]) -> tuple[str, ...]:
-    return (names,) if isinstance(names, str) else tuple(names)

@@ -29,6 +29,7 @@ from lifestream_storage.errors import DamagedStoreError, InputError, StoreError
 from lifestream_storage.format.documents import encode, verified, with_checksum
 from lifestream_storage.format.repository import Repository
 from lifestream_storage.format.shards import Shard
+from lifestream_storage.messages import Message, Option
 from lifestream_storage.reading.columns import loose
 from lifestream_storage.reading.files import File
 from lifestream_storage.reading.locations import split_name
@@ -89,8 +90,12 @@ def stage_summary_file(repository: Repository, wanted: Roles, source: str) -> St
         order = _order(source, own.features or (), wanted)
         if wanted.state is not None and list(counts) != [wanted.state]:
             raise InputError(
-                f"{source} keeps the states that it was summarised with, {listed(counts)}. Leave "
-                "--state out, or summarise the files again."
+                Message(
+                    f"{source} keeps the states that it was summarised with, "
+                    f"{listed(counts)}. Leave ",
+                    Option("state"),
+                    " out, or summarise the files again.",
+                )
             )
         for i, state in enumerate(states):
             with _readable(source):
@@ -126,8 +131,14 @@ def _order(source: str, theirs: Sequence[str], wanted: Roles) -> list[int]:
     problems = [f"lacks the store's features {listed(missing)}"] * bool(missing)
     problems += [f"has features that the store does not: {listed(added)}"] * bool(added)
     raise InputError(
-        f"{source} {', and '.join(problems) or 'has other features than the store'}. Summarise "
-        "the files again with the store's columns, leaving others out with --exclude."
+        Message(
+            f"{source} "
+            f"{', and '.join(problems) or 'has other features than the store'}. "
+            "Summarise the files again with the store's columns, leaving others out "
+            "with ",
+            Option("exclude"),
+            ".",
+        )
     )
 
 

@@ -17,6 +17,7 @@ from lifestream.pipeline.records import codec
 from lifestream_storage.errors import InputError, StoreError
 from lifestream_storage.format.repository import Repository
 from lifestream_storage.format.shards import RowCounts
+from lifestream_storage.messages import Message, Option
 from lifestream_storage.reading import Table
 
 _BLOCK_BYTES = 4 << 20
@@ -48,8 +49,12 @@ def stage_moments(
     )
     if width > WIDE:
         raise InputError(
-            f"{name} has {width:,} features, and moments can stand for rows only up to {WIDE:,}. "
-            "Ingest the rows themselves, and fit with --rank."
+            Message(
+                f"{name} has {width:,} features, and moments can stand for rows only up "
+                f"to {WIDE:,}. Ingest the rows themselves, and fit with ",
+                Option("rank"),
+                ".",
+            )
         )
     room = summary_memory(budget, width) - _working_memory(width, block_bytes)
     with summary_folders(repository) as folders:

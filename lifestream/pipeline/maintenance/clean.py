@@ -8,6 +8,7 @@ from lifestream.pipeline.context import Context
 from lifestream.pipeline.records.erasures import Cleaned, erase
 from lifestream_storage.errors import InputError
 from lifestream_storage.format.sweep import sweep
+from lifestream_storage.messages import Message, Option
 
 
 def clean(context: Context, grace_hours: float = 24) -> Cleaned:
@@ -21,6 +22,6 @@ def clean(context: Context, grace_hours: float = 24) -> Cleaned:
         Uncommitted data is spared until it has lain untouched for this long.
     """
     if not grace_hours >= 0:
-        raise InputError(f"--grace-hours must be at least 0, not {grace_hours}.")
+        raise InputError(Message(Option("grace_hours"), f" must be at least 0, not {grace_hours}."))
     repository = context.repository
     return erase(repository) or Cleaned(**asdict(sweep(repository, 3600 * grace_hours)))

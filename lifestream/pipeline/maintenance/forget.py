@@ -23,6 +23,7 @@ from lifestream_storage.format.catalogue import Catalogue, Change, combine, owne
 from lifestream_storage.format.chunks import CHUNK_BYTES
 from lifestream_storage.format.repository import Repository
 from lifestream_storage.format.shards import LabelWriter, Shard, ShardReader, shards_of, write_shard
+from lifestream_storage.messages import Message, Option
 
 _Rewritten = dict[tuple[str, ...], Shard]
 """Shards less a state, by the folders that they were made from."""
@@ -65,7 +66,11 @@ def forget(context: Context, *, state: str | None = None, shard: int | None = No
     elif state is not None and shard is None:
         step = partial(_forget_state, context, str(state))
     else:
-        raise InputError("Name what to forget with either --state NAME or --shard N.")
+        raise InputError(
+            Message(
+                "Name what to forget with either ", Option("state"), " or ", Option("shard"), "."
+            )
+        )
     result = repository.retrying(step)
     erase(repository)
     return result

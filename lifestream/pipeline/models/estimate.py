@@ -2,22 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
 import numpy as np
 
 from lifestream.compute.budget import BASELINE
+from lifestream.core.options import taking
 from lifestream.core.sample import capacity
-from lifestream.core.settings import Settings
 from lifestream.pipeline.context import Context
 from lifestream.pipeline.models.fit import prepare
-from lifestream.pipeline.models.training_rows import Choice
 from lifestream.pipeline.moments.cache import Prefilter, SummaryCache
 from lifestream.pipeline.moments.prefilter import PASSES, basis_memory, frozen_basis
 from lifestream.pipeline.moments.stored import reducer_memory
 from lifestream.pipeline.moments.workplan import plan_work
+from lifestream.pipeline.options import (
+    FitRequest,
+)
 from lifestream.pipeline.records import row_status
 from lifestream.pipeline.records.schema import columns_of
 from lifestream_storage.format.shards import shards_of
@@ -45,31 +46,18 @@ class Estimate:
         return asdict(self)
 
 
-def estimate(
-    context: Context,
-    /,
-    n_components: Any = "auto",
-    *,
-    conditional: bool = False,
-    rank: int | None = None,
-    shrinkage: Any = "auto",
-    priors: Any = "rows",
-    method: Any = "standardised",
-    states: Sequence[str] | None = None,
-    window: int | None = None,
-    half_life: float | None = None,
-    accept: Sequence[str] = (),
-    checked_only: bool = False,
-    new_basis: bool = False,
-    promote: bool = True,
-) -> Estimate:
-    """Predict what `fit` would take with these arguments. Nothing is read or written."""
+@taking(FitRequest)
+def estimate(context: Context, options: FitRequest) -> Estimate:
+    """Predict what `fit` would take with the same arguments. Nothing is read or written.
+
+    Returns
+    -------
+    Estimate
+    """
     catalogue, budget = context.repository.read(), context.compute.budget
-    settings = Settings(n_components, conditional, rank, shrinkage, priors, method)
-    choice = Choice(states, window, half_life, accept, checked_only)
-    learning, thin = prepare(catalogue, settings, choice)
+    learning, thin = prepare(catalogue, options)
     shards, columns = shards_of(catalogue), len(columns_of(catalogue))
-    basis = frozen_basis(catalogue, thin) if thin and not new_basis else None
+    basis = frozen_basis(catalogue, thin) if thin and not options.new_basis else None
     width = basis.width if basis else thin or columns
     pieces = SummaryCache(
         catalogue, Prefilter("yet to be found", "", thin) if thin and not basis else basis

@@ -3,24 +3,29 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from hashlib import sha256
 from importlib.metadata import version as release
-from typing import Any, Literal
+from typing import Any
 
 from lifestream.compute.budget import BASELINE, MB
+from lifestream.core.options import with_keywords
 from lifestream.core.sample import capacity
-from lifestream.core.settings import Settings
 from lifestream.core.states import States, StatesInMemory, Summary
 from lifestream.evaluation.holdout import count_folds, evaluate_states
 from lifestream.evaluation.results import Evaluation
 from lifestream.pipeline.context import Context
 from lifestream.pipeline.models.fit import prepare
-from lifestream.pipeline.models.training_rows import Choice, TrainingRows
+from lifestream.pipeline.models.training_rows import TrainingRows
 from lifestream.pipeline.moments.prefilter import frozen_basis, learn_basis, model_basis
 from lifestream.pipeline.moments.step import gather
 from lifestream.pipeline.moments.stored import StoredStates, reducer_memory
+from lifestream.pipeline.options import (
+    FitRequest,
+    TrainingOptions,
+)
 from lifestream.pipeline.records import codec, row_status
 from lifestream.pipeline.records.row_status import Selection
 from lifestream.pipeline.records.schema import columns_of
@@ -31,27 +36,15 @@ _OUTDATED = 0.2
 _SMALL = 200 * MB
 
 
-def evaluate(
-    context: Context,
-    n_components: int | Literal["auto"] | None = None,
-    *,
-    conditional: bool | None = None,
-    rank: int | Literal["all"] | None = None,
-    shrinkage: float | Literal["auto"] | None = None,
-    priors: Literal["rows", "uniform"] | Mapping[str, float] | None = None,
-    method: Literal["standardised", "paper"] | None = None,
-    states: Sequence[str] | None = None,
-    window: int | None = None,
-    half_life: float | None = None,
-    folds: int | None = None,
-) -> Evaluation:
+@partial(with_keywords, kind=TrainingOptions, given=True)
+def evaluate(context: Context, *, options: dict[str, Any], folds: int | None = None) -> Evaluation:
     """Does LIFE help here? Hold states out, refit without them, and score them across k.
 
     It covers the rows that a fit would learn from, and makes or changes no model.
 
     Parameters
     ----------
-    n_components, conditional, rank, shrinkage, priors, method, states, window, half_life
+    n_components, conditional, rank, …
         As for `fit`. None stands for the current model's setting. Without a model it stands for
         `fit`'s default, except that a store with a target is evaluated conditionally.
         `n_components` adds a k to those scored, and `rank="all"` lifts the model's rank cut.
@@ -62,23 +55,11 @@ def evaluate(
     -------
     Evaluation
     """
-    given = {
-        "n_components": n_components,
-        "conditional": conditional,
-        "rank": rank,
-        "shrinkage": shrinkage,
-        "priors": priors,
-        "method": method,
-        "states": states,
-        "window": window,
-        "half_life": half_life,
-    }
-    given = {name: value for name, value in given.items() if value is not None}
     count_folds(3, folds)  # refuses before the long part
 
     def attempt() -> Evaluation:
         catalogue = context.repository.read()
-        return _run(context, catalogue, _ask(catalogue, given, folds))
+        return _run(context, catalogue, _ask(catalogue, options, folds))
 
     return context.repository.retrying(attempt)
 
@@ -124,17 +105,19 @@ class _Question:
     folds: int | None
 
 
-def _ask(catalogue: Catalogue, given: dict[str, Any], folds: int | None) -> _Question:
-    options = _inherited(catalogue, row_status.current_model(catalogue), given) | given
+def evaluated_options(catalogue: Catalogue, given: Mapping[str, Any]) -> TrainingOptions:
+    """The options of the fit that `evaluate` scores: those given, and else the current model's."""
+    options = _inherited(catalogue, row_status.current_model(catalogue), given) | dict(given)
     if options.get("rank") == "all":
         options["rank"] = None
-    choice = Choice(*(options.pop(name, None) for name in ("states", "window", "half_life")))
-    settings = Settings(**options)
-    asked = json.dumps(
-        codec.to_json([settings, choice, folds, release("lifestream")]), sort_keys=True
-    )
+    return TrainingOptions(**options)
+
+
+def _ask(catalogue: Catalogue, given: Mapping[str, Any], folds: int | None) -> _Question:
+    options = vars(evaluated_options(catalogue, given))
+    asked = json.dumps(codec.to_json([options, folds, release("lifestream")]), sort_keys=True)
     key = sha256(asked.encode()).hexdigest()[:16]
-    return _Question(key, *prepare(catalogue, settings, choice), folds)
+    return _Question(key, *prepare(catalogue, FitRequest(**options)), folds)
 
 
 def _inherited(
@@ -160,7 +143,7 @@ def _run(context: Context, catalogue: Catalogue, question: _Question) -> Evaluat
     repository, learning, width = context.repository, question.learning, question.width
     need, beside = reducer_memory(width or len(columns_of(catalogue)))
     context.compute.slots(need, 3 * beside)  # a fold holds two models, and each rival's weights
-    notes, basis = [note for note in learning.notes if note.startswith("Left out")], None
+    notes, basis = list(learning.omissions), None
     if width:
         number = row_status.current_model(catalogue)
         basis = model_basis(catalogue, number) if number else None

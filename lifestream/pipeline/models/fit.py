@@ -2,75 +2,47 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Literal
 
 from lifestream.core.errors import DataError
+from lifestream.core.options import taking
 from lifestream.core.remarks import remarks
 from lifestream.core.settings import Settings
 from lifestream.core.solver import solve
 from lifestream.pipeline.context import Context
-from lifestream.pipeline.models.training_rows import Choice, TrainingRows, choose_rows
+from lifestream.pipeline.models.training_rows import TrainingRows, choose_rows
 from lifestream.pipeline.models.versions import StoredModel, describe, made_current
 from lifestream.pipeline.moments.prefilter import basis_width, frozen_basis, learn_basis
 from lifestream.pipeline.moments.step import gather
 from lifestream.pipeline.moments.stored import reducer_memory
+from lifestream.pipeline.options import (
+    FitRequest,
+)
 from lifestream.pipeline.records import codec, row_status
 from lifestream.pipeline.records.schema import columns_of
 from lifestream_storage.format.catalogue import Catalogue, Change, combine, now
 
 
-def fit(
-    context: Context,
-    n_components: int | Literal["auto"] = "auto",
-    *,
-    conditional: bool = False,
-    rank: int | None = None,
-    shrinkage: float | Literal["auto"] = "auto",
-    priors: Literal["rows", "uniform"] | Mapping[str, float] = "rows",
-    method: Literal["standardised", "paper"] = "standardised",
-    states: Sequence[str] | None = None,
-    window: int | None = None,
-    half_life: float | None = None,
-    accept: Sequence[str] = (),
-    checked_only: bool = False,
-    new_basis: bool = False,
-    promote: bool = True,
-) -> StoredModel:
+@taking(FitRequest)
+def fit(context: Context, options: FitRequest) -> StoredModel:
     """Fit a new model version. Only rows that have no moments yet are read.
 
     Parameters
     ----------
-    n_components, conditional, rank, shrinkage, priors, method
-        As for `lifestream.LIFE`.
-    states
-        Learn from these states only. The others are then left for `check`.
-    window
-        Learn from this many states only: those that were most recently added to.
-    half_life
-        Halve a state's prior for every so many states that are more recent.
-    accept
-        States whose drifted rows are to be learned. Otherwise such rows are left out.
-    checked_only
-        Also leave out the rows that await a verdict from the current model.
-    new_basis
-        For wide rows, find the prefilter afresh, which reads all rows again.
-    promote
-        Make the new model the current one.
+    {options}
+
+    Returns
+    -------
+    StoredModel
     """
-    settings = Settings(n_components, conditional, rank, shrinkage, priors, method)
-    choice = Choice(states, window, half_life, accept or (), checked_only)
-    return context.repository.retrying(lambda: _fit(context, settings, choice, new_basis, promote))
+    return context.repository.retrying(lambda: _fit(context, options))
 
 
-def prepare(
-    catalogue: Catalogue, settings: Settings, choice: Choice
-) -> tuple[TrainingRows, int | None]:
+def prepare(catalogue: Catalogue, options: FitRequest) -> tuple[TrainingRows, int | None]:
     """The rows to learn from, and the width of the prefilter if there is to be one."""
     columns = len(columns_of(catalogue))
-    require_room(settings, columns)
-    return choose_rows(catalogue, settings, choice), basis_width(columns, settings.rank)
+    require_room(options, columns)
+    return choose_rows(catalogue, options), basis_width(columns, options.rank)
 
 
 def require_room(settings: Settings, columns: int) -> None:
@@ -80,40 +52,39 @@ def require_room(settings: Settings, columns: int) -> None:
         raise DataError(f"Cannot keep {settings.n_components} features: {limit}.")
 
 
-def _fit(
-    context: Context, settings: Settings, choice: Choice, new_basis: bool, promote: bool
-) -> StoredModel:
+def _fit(context: Context, options: FitRequest) -> StoredModel:
     repository = context.repository
     catalogue = repository.read()
-    learning, width = prepare(catalogue, settings, choice)
+    learning, width = prepare(catalogue, options)
     columns = columns_of(catalogue)
     context.compute.slots(*reducer_memory(width or len(columns)))  # refuses before the long part
     basis = None
     if width:
-        basis = None if new_basis else frozen_basis(catalogue, width)
+        basis = None if options.new_basis else frozen_basis(catalogue, width)
         basis = basis or learn_basis(context, catalogue, learning.rows, width)
 
     model = solve(
-        gather(context, catalogue, learning.rows, basis, merge=promote), learning.settings
+        gather(context, catalogue, learning.rows, basis, merge=options.promote), learning.settings
     )
     if basis:
         model = replace(model, prefilter=basis.read(repository))
     path = codec.save(repository, "models", model)
-    whole = choice.states is None and choice.window is None
+    whole = options.states is None and options.window is None
+    notes = [*remarks(model, columns), *learning.omissions, *learning.cautions]
     record = {
         "fitted": now(),
-        "settings": codec.to_json(settings) | {"half_life": choice.half_life},
+        "settings": codec.to_json(Settings.of(options)) | {"half_life": options.half_life},
         "version": catalogue.version,
         "states": None if whole else sorted(learning.rows),
-        "window": choice.window,
+        "window": options.window,
         "left_out": learning.left_out,
-        "accepted": list(choice.accept),
+        "accepted": list(options.accept),
         "basis": basis and {"name": basis.name, "width": basis.width},
         "k": model.k,
         "dependence": model.dependence,
         "n_states": len(model.states),
         "rows": int(model.rows.sum()),
-        "notes": [*remarks(model, columns), *learning.notes],
+        "notes": notes,
         "stale": [],
         "folders": {"model": path},
     }
@@ -127,6 +98,7 @@ def _fit(
         )
         row_status.require_no_new_drift(catalogue, latest, learning.rows)
         added = latest.appended("models", record)
-        return combine(added, made_current(latest.after(added), number) if promote else {})
+        return combine(added, made_current(latest.after(added), number) if options.promote else {})
 
-    return describe(repository.commit_or_discard([path], decide), number, model)
+    stored = describe(repository.commit_or_discard([path], decide), number, model)
+    return replace(stored, notes=tuple(notes))  # a record keeps only their wording for Python

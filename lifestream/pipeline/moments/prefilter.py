@@ -25,6 +25,7 @@ from lifestream_storage.format.chunks import CHUNK_BYTES
 from lifestream_storage.format.repository import Repository
 from lifestream_storage.format.shards import ShardReader, shards_of
 from lifestream_storage.limits import MAX_DENSE_FEATURES
+from lifestream_storage.messages import Message, Option
 
 WIDE = 4096
 """Past this many columns, a rank cut goes through a prefilter."""
@@ -36,12 +37,23 @@ def basis_width(columns: int, rank: int | None) -> int | None:
     """How many axes the prefilter for this fit has. None if there is no prefilter."""
     if rank is not None and columns > WIDE:
         if rank > WIDE // 2:
-            raise InputError(f"With {columns:,} features, --rank can be at most {WIDE // 2:,}.")
+            raise InputError(
+                Message(
+                    f"With {columns:,} features, ",
+                    Option("rank"),
+                    f" can be at most {WIDE // 2:,}.",
+                )
+            )
         return rank + max(rank // 4, 16)  # spare axes make the leading ones converge
     if columns > MAX_DENSE_FEATURES:
         raise InputError(
-            f"The store has {columns:,} features, and past {MAX_DENSE_FEATURES:,} a fit needs "
-            f"--rank (try --rank 128): one covariance would take {8 * columns**2 / 1e9:,.1f} GB."
+            Message(
+                f"The store has {columns:,} features, and past {MAX_DENSE_FEATURES:,} a fit needs ",
+                Option("rank"),
+                " (try ",
+                Option("rank", 128),
+                f"): one covariance would take {8 * columns**2 / 1000000000.0:,.1f} GB.",
+            )
         )
     return None
 

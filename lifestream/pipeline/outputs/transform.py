@@ -9,10 +9,14 @@ from functools import partial
 from typing import Any, Literal
 
 from lifestream.core.model import Projection
+from lifestream.core.options import with_keywords
 from lifestream.core.wording import listed
 from lifestream.pipeline.context import Context
 from lifestream.pipeline.ingest.staging import block_size, ticked
 from lifestream.pipeline.models.versions import load_model, resolve_number
+from lifestream.pipeline.options import (
+    ParseOptions,
+)
 from lifestream.pipeline.records.schema import roles_of
 from lifestream_storage.batch import Batch
 from lifestream_storage.errors import InputError
@@ -36,6 +40,7 @@ class Transformed:
         return asdict(self)
 
 
+@partial(with_keywords, kind=ParseOptions)
 def transform(
     context: Context,
     *sources: str | os.PathLike[str],
@@ -43,8 +48,7 @@ def transform(
     output: Literal["features", "columns"] = "features",
     keep: Sequence[str] = (),
     model: int | None = None,
-    drop_nonfinite: bool = False,
-    decimal: str | None = None,
+    options: ParseOptions,
 ) -> Transformed:
     """Write the kept features of the rows in these files, in their order.
 
@@ -61,8 +65,11 @@ def transform(
         Columns to pass through, such as an identifier or the target.
     model
         A version. By default the current one.
-    drop_nonfinite, decimal
-        As for `ingest`.
+    {options}
+
+    Returns
+    -------
+    Transformed
     """
     catalogue = context.repository.read()
     number, roles = resolve_number(catalogue, model), roles_of(catalogue)
@@ -75,8 +82,8 @@ def transform(
     folders = [path.rpartition(os.sep)[0] for path, _ in jobs]
     context.compute.require_paths([*(file for _, files in jobs for file in files), *folders])
     block_bytes, need = block_size(context.compute)
-    options = {"carry": keep, "drop_nonfinite": drop_nonfinite, "decimal": decimal}
-    task = partial(_transform, roles, options | {"block_bytes": block_bytes}, projection, names)
+    reading = vars(options) | {"carry": keep, "block_bytes": block_bytes}
+    task = partial(_transform, roles, reading, projection, names)
     with context.compute.progress("Transforming rows", None) as advance:
         written = context.compute.map(task, jobs, need=need, advance=advance, size=lambda job: 0)
     rows, dropped, notes = zip(*written, strict=True)

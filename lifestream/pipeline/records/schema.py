@@ -7,6 +7,7 @@ from dataclasses import asdict, replace
 from lifestream.core.wording import listed
 from lifestream_storage.errors import ConflictError, InputError
 from lifestream_storage.format.catalogue import Catalogue, Change
+from lifestream_storage.messages import Message, Option
 from lifestream_storage.roles import Roles
 
 
@@ -34,11 +35,31 @@ def resolve(stored: Roles | None, given: Roles, *, stateless: bool) -> Roles:
     roles = given if stored is None else _overlay(stored, given, stateless)
     roles.check()
     if stateless and names_state(given):
-        raise InputError("--no-state contradicts --state-column, --state and --state-from.")
+        raise InputError(
+            Message(
+                Option("no_state", True),
+                " contradicts ",
+                Option("state_column"),
+                ", ",
+                Option("state"),
+                " and ",
+                Option("state_from"),
+                ".",
+            )
+        )
     if not stateless and not names_state(roles):
         raise InputError(
-            "Say where each row's state comes from: --state-column COLUMN, --state NAME or "
-            "--state-from filename. If the state is hidden, pass --no-state."
+            Message(
+                "Say where each row's state comes from: ",
+                Option("state_column"),
+                ", ",
+                Option("state"),
+                " or ",
+                Option("state_from", "filename"),
+                ". If the state is hidden, pass ",
+                Option("no_state", True),
+                ".",
+            )
         )
     return roles
 
@@ -65,13 +86,21 @@ def names_state(roles: Roles) -> bool:
 def _overlay(stored: Roles, given: Roles, stateless: bool) -> Roles:
     if given.target and stored.target and _loose(given.target) != _loose(stored.target):
         raise InputError(
-            f"The store's target is {listed(stored.target)}, not {listed(given.target)}. "
-            "Leave --target out, or use a new store."
+            Message(
+                f"The store's target is {listed(stored.target)}, not "
+                f"{listed(given.target)}. Leave ",
+                Option("target"),
+                " out, or use a new store.",
+            )
         )
     if given.target_type and stored.target_type not in (None, given.target_type):
         raise InputError(
-            f"The store's target is of type {stored.target_type}, not {given.target_type}. "
-            "Leave --target-type out, or use a new store."
+            Message(
+                f"The store's target is of type {stored.target_type}, not "
+                f"{given.target_type}. Leave ",
+                Option("target_type"),
+                " out, or use a new store.",
+            )
         )
     state = given if stateless or names_state(given) else stored
     unused = [stored.state_column] if stored.state_column not in (None, state.state_column) else []

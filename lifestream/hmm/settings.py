@@ -1,0 +1,65 @@
+"""The choices that define a hidden Markov model's fit."""
+
+from __future__ import annotations
+
+from dataclasses import KW_ONLY, dataclass
+from typing import Literal
+
+from lifestream.core.errors import DataError
+from lifestream.core.options import Options, option
+from lifestream.core.settings import MODEL
+
+MAX_STATES = 64
+
+
+@dataclass(eq=False, repr=False)
+class Parameters:
+    """The settings as they were given. scikit-learn wants an estimator to hold them unchecked."""
+
+    n_states: int | Literal["auto", "validate"] = option(
+        "auto",
+        '"auto" counts the states that stand out from sampling noise, which suits tagging and errs '
+        'low. "validate" takes whichever of 2, 4, 8, 16 and 32 best predicts the end of the '
+        "series, which suits forecasting.",
+        "N",
+        MODEL,
+        flags=("-n", "--n-states"),
+        least=1,
+        most=MAX_STATES,
+    )
+    _: KW_ONLY
+    method: Literal["polished", "spectral"] = option(
+        "polished",
+        '"spectral" is the paper\'s model of observable operators. It fits fastest, but predicts '
+        "less well and has no states to decode or tag.",
+        None,
+        MODEL,
+    )
+    bandwidth: float | None = option(
+        None,
+        "The width of the smoothing kernel, as a share of the cells. Cross-validated by default.",
+        "H",
+        MODEL,
+        least=0,
+        most=1,
+    )
+    refine: int = option(
+        0,
+        "Passes of Baum–Welch over the whole series after polishing. Ten are usually enough.",
+        "N",
+        MODEL,
+        least=0,
+    )
+    random_state: int = option(
+        0, "Seeds the starts of the polished model.", "N", MODEL, flags=("--seed",), least=0
+    )
+
+
+@dataclass
+class Settings(Parameters, Options):
+    """The settings, checked."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.refine and self.method == "spectral":
+            raise DataError("Only the polished model can be refined. Leave out one of the two.")
