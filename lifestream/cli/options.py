@@ -68,6 +68,13 @@ Computing = Annotated[Given, _Computing]
 class Command(TyperCommand):
     """An option that takes one value refuses a second, where typer would keep the last."""
 
+    def get_params(self, ctx: Any) -> list[Any]:
+        parameters = super().get_params(ctx)
+        for parameter in parameters:
+            if getattr(parameter, "is_flag", False):
+                parameter.metavar = ""  # or the help shows "<bool>" beside it
+        return parameters
+
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         _, _, given = self.make_parser(ctx).parse_args(args=list(args))
         for parameter, count in Counter(given).items():

@@ -100,7 +100,8 @@ def checked(kind: type, name: str, value: Any) -> Any:
         value = value.item()
     if value is None and kind.__dataclass_fields__[name].default == ():  # type: ignore[attr-defined]
         return ()
-    for hint in hints:
+    # Where one name or several will do, it is held as several.
+    for hint in sorted(hints, key=lambda hint: hint is str):
         if taken := _taken(hint, declared, value):
             return taken[0]
     *others, last = [text for hint in hints for text in _wanted(hint, declared)]

@@ -51,14 +51,14 @@ class ReadOptions(ParseOptions):
     state_from: Literal["filename", "hour", "day", "month"] | None = option(
         None, "The state is the file's name, or a period of the time column.", None, _STATE
     )
-    target: Sequence[str] | str = option(
+    target: str | Sequence[str] = option(
         (), "The column to predict, or several numeric ones.", "COLUMN", _COLUMNS
     )
     target_type: Literal["class", "numeric"] | None = option(
         None, "What the target holds. By default, judged by its values.", None, _COLUMNS
     )
     time_column: str | None = option(None, "When each row was taken.", "COLUMN", _COLUMNS)
-    exclude: Sequence[str] | str = option((), "Columns to leave out.", "COLUMN", _COLUMNS)
+    exclude: str | Sequence[str] = option((), "Columns to leave out.", "COLUMN", _COLUMNS)
 
     def __post_init__(self) -> None:
         super().__post_init__()

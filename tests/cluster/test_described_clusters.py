@@ -10,6 +10,7 @@ import pytest
 
 from benchmarks.performance.cluster_traffic import measure
 from lifestream.compute import connecting as clusters
+from lifestream.compute.config import describe
 from lifestream.compute.runner import Compute
 from lifestream_storage.errors import InputError
 from tests.services import Dask
@@ -86,7 +87,7 @@ def test_a_faulty_description_is_refused(tmp_path, monkeypatch, text, message):
 def test_a_service_s_config_as_an_editor_saves_it_describes_its_cluster(tmp_path):
     text = f'store = "s"\n[compute]\nmemory = "2GB"\n{SLURM}folder = "logs"\n'
     (file := tmp_path / "service.toml").write_text(text, "utf-8-sig", newline="\r\n")
-    slurm = clusters.describe(str(file)).slurm
+    slurm = describe(str(file)).slurm
     assert (slurm.jobs, slurm.cores, slurm.folder) == (1, 2, tmp_path / "logs")
 
 

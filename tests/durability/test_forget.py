@@ -212,8 +212,8 @@ def test_a_store_can_be_emptied_and_filled_again(store, files):
     [
         (["--state", "C"], "There is no state 'C', only 'a', 'b', 'c', 'd'."),
         (["--shard", "9"], "There is no shard 9."),
-        ([], "either --state NAME or --shard N"),
-        (["--state", "a", "--shard", "1"], "either --state NAME or --shard N"),
+        ([], "either --state or --shard"),
+        (["--state", "a", "--shard", "1"], "either --state or --shard"),
     ],
 )
 def test_what_cannot_be_forgotten_is_refused(cli, store, arguments, message):

@@ -195,7 +195,7 @@ def test_what_needs_rows_says_so(cli, tmp_path):
     store = Store(tmp_path / "store")
     with pytest.raises(InputError, match="only up to 4,096"):
         store.ingest(np.ones((2, 4097)), state="a", keep_rows=False)
-    with pytest.raises(InputError, match="--no-rows cannot go with --no-state"):
+    with pytest.raises(InputError, match="keep_rows=False cannot go with no_state=True"):
         store.ingest(np.ones((2, 2)), no_state=True, keep_rows=False)
     store.ingest(table(1, "abc", 300, True), state_column="site", target="y", keep_rows=False)
     ran = cli("hmm", "fit", store.location, "--column", "p")

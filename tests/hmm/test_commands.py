@@ -218,7 +218,7 @@ def test_mistakes_are_named_with_their_remedy(cli, store):
     for arguments, message in [
         (["fit", "--column", "z"], "no feature 'z'. It has 'x', 'y'"),
         (["fit", "-n", "many"], "whole number from 1 to 64"),
-        (["fit", "--max-gap", 0], "above zero"),
+        (["fit", "--max-gap", 0], "--max-gap must be a number above 0"),
         (["fit", "--max-gap", 0.5], "Too few rows"),
         (["tag", "--column", "y"], "none of 'y'"),
         (["forecast", "--steps", 0], "from 1 to 100,000"),

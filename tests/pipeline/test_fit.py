@@ -80,7 +80,7 @@ def test_a_tight_budget_takes_more_tasks_for_the_same_result(tmp_path):
     assert tight.estimate().tasks > roomy.estimate().tasks
     assert tight.estimate().memory <= BASELINE + 65 * MB
     assert_allclose(tight.fit().eigenvalues, LIFE().fit(X, states=states).eigenvalues_, rtol=1e-9)
-    with pytest.raises(InputError, match=r"needs about \d+ MB .* --memory allows 100 MB"):
+    with pytest.raises(InputError, match=r"needs about [\d.]+ MB .* memory= allows 100.0 MB"):
         Store(tmp_path, memory="100MB").fit()
 
 
@@ -121,7 +121,7 @@ def test_wide_rows_go_through_a_frozen_prefilter(tmp_path, monkeypatch):
     X = latent @ rng.normal(size=(6, 300)) + 0.05 * rng.normal(size=(len(latent), 300)) + 100
     store, old = Store(tmp_path, workers=2), states != "s4"
     store.ingest(frame(X[old], states[old]), state_column="site")
-    with pytest.raises(InputError, match="--rank"):
+    with pytest.raises(InputError, match="try rank=128"):
         store.fit()
     model, dense = store.fit(3, rank=6), LIFE(3, rank=6).fit(X[old], states=states[old])
     assert_allclose(model.eigenvalues, dense.eigenvalues_, rtol=1e-6)
@@ -141,7 +141,7 @@ def test_wide_rows_go_through_a_frozen_prefilter(tmp_path, monkeypatch):
         ({"states": ["s0"]}, "at least two"),
         ({"states": ["s0", "nowhere"]}, "no state 'nowhere'"),
         ({"priors": {"s0": 1}}, "No prior"),
-        ({"window": 1}, "at least 2"),
+        ({"window": 1}, "window= must be a whole number from 2"),
         ({"half_life": 0}, "above 0"),
     ],
 )

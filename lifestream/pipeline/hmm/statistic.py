@@ -101,7 +101,7 @@ class Statistic:
             "position": (["triple"], keys),
             "count": (["triple"], counts),
             "span_key": (["span"], np.array(list(self.outlines), dtype=object)),
-            "segments": (["span"], np.array([len(found) for found in self.outlines.values()])),
+            "pieces": (["span"], np.array([len(found) for found in self.outlines.values()])),
             "sequence": (["segment"], np.array([p.ends.sequence for p in segments], dtype=object)),
             "rows": (["segment"], np.array([p.rows for p in segments])),
             "times": (["segment", "side"], np.array([(p.first, p.last) for p in segments])),
@@ -126,7 +126,7 @@ class Statistic:
             Triples.from_sparse(CellMap(folder["edges"]), folder["position"], folder["count"]),
             {
                 name: [next(found) for _ in range(size)]
-                for name, size in zip(folder["span_key"], folder["segments"], strict=True)
+                for name, size in zip(folder["span_key"], folder["pieces"], strict=True)
             },
             OrderCounts(**folder.values["tally"]),
             folder.values["max_gap"] or math.inf,
