@@ -17,6 +17,7 @@ from prefect import get_client
 from prefect.settings import get_current_settings, temporary_settings
 
 from lifestream_storage.errors import InputError, StoreError
+from lifestream_storage.messages import decodable
 
 _HOST = "127.0.0.1"
 _START_SECONDS, _STOP_SECONDS = 300, 20
@@ -126,5 +127,5 @@ def _await(process: subprocess.Popen[bytes], url: str, output: IO[bytes]) -> Non
                     return
             time.sleep(0.2)
     output.seek(0)
-    said = " ".join(output.read().decode(errors="replace").strip().splitlines()[-3:])
+    said = " ".join(decodable(output.read()).strip().splitlines()[-3:])
     raise StoreError(f"The Prefect server did not start. Its last words: {said or 'none'}")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import shlex
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, fields
@@ -112,7 +113,9 @@ def as_arguments(options: Mapping[str, Any]) -> list[str]:
 
 def as_flag(option: Option) -> str:
     """An option as a command spells it."""
-    return " ".join(_spelt(option))
+    values = option.value if isinstance(option.value, tuple) else [option.value]
+    words = [word for value in values for word in _spelt(Option(option.name, value))]
+    return " ".join(shlex.quote(word) if word.isprintable() else repr(word) for word in words)
 
 
 def _spelt(option: Option) -> list[str]:

@@ -44,7 +44,15 @@ def error(text: str) -> None:
 
 
 def as_json(document: Mapping[str, Any]) -> None:
-    print(json.dumps(document, indent=2, allow_nan=False))
+    print(json.dumps(_with_flags(document), indent=2, allow_nan=False))
+
+
+def _with_flags(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _with_flags(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_with_flags(item) for item in value]
+    return worded(value, as_flag) if isinstance(value, str) else value
 
 
 def table(

@@ -22,6 +22,7 @@ from distributed.deploy.spec import ProcessInterface
 from lifestream.compute.budget import parse_size
 from lifestream.compute.config import Slurm, Tls
 from lifestream_storage.errors import InputError, StoreError
+from lifestream_storage.messages import decodable
 
 _QUEUE_POLL_SECONDS = 15
 """`squeue` loads a controller that everyone shares."""
@@ -171,6 +172,6 @@ def _queued(jobs: list[str]) -> str:
 
 def _last_words(folder: Path) -> str:
     for log in sorted(folder.glob("*.err")):
-        if lines := log.read_text(errors="replace").strip().splitlines():
+        if lines := decodable(log.read_bytes()).strip().splitlines():
             return f"{log} ends: {lines[-1]}"
     return f"They logged nothing in {folder}, which every node must be able to write to."

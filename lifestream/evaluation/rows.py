@@ -17,7 +17,7 @@ _RIDGE = 1e-7
 
 def generator(name: str) -> np.random.Generator:
     """Seeded by a state's name, so that results do not depend on which worker has the state."""
-    return np.random.default_rng(crc32(name.encode(errors="replace")))
+    return np.random.default_rng(crc32(name.encode(errors="backslashreplace")))
 
 
 def has_rows(summary: Summary) -> bool:

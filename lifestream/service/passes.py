@@ -10,6 +10,7 @@ from lifestream.pipeline.checks.step import StoreCheck
 from lifestream.pipeline.ingest.admission import IngestedFile
 from lifestream.pipeline.models.versions import StoredModel
 from lifestream.service import logs
+from lifestream.service.config import as_keys
 from lifestream.service.inbox import Listing
 from lifestream_storage.errors import StoreError
 from lifestream_storage.format.catalogue import Record
@@ -100,7 +101,8 @@ def describe_file(file: IngestedFile) -> str:
     if file.outcome == "duplicate":
         return f"{file.source}: {file.message}."
     dropped = f" Dropped {file.dropped:,} as not finite." if file.dropped else ""
-    return " ".join([f"{file.source}: {file.outcome}, {file.rows:,} rows.{dropped}", *file.notes])
+    notes = map(as_keys, file.notes)
+    return " ".join([f"{file.source}: {file.outcome}, {file.rows:,} rows.{dropped}", *notes])
 
 
 def describe_model(model: StoredModel) -> list[str]:

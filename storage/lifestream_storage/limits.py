@@ -2,50 +2,43 @@
 
 from __future__ import annotations
 
+from rich.filesize import decimal
+
 from lifestream_storage.errors import InputError
+from lifestream_storage.messages import Message, Option
 
 MAX_FEATURES = 200_000
 MAX_DENSE_FEATURES = 8_192
-"""Past this, features × features matrices are too large, and a fit needs `--rank`."""
+"""Past this, features × features matrices are too large, and a fit needs a `rank`."""
 MAX_STATES = 100_000
 MAX_CLASSES = 10_000
 
 
-def _memory(numbers: int) -> str:
-    size = 8.0 * numbers
-    for unit in ("bytes", "kB", "MB", "GB"):
-        if size < 1000:
-            return f"{size:.0f} {unit}"
-        size /= 1000
-    return f"{size:,.0f} TB"
+def _too_many(where: str, limit: int, need: str, numbers: int, *remedy: str | Option) -> InputError:
+    problem = f"{where}, and the limit is {limit:,}. {need} would need {decimal(8 * numbers)}. "
+    return InputError(Message(problem, *remedy))
 
 
 def check_features(where: str, features: int) -> None:
     """Refuse more than `MAX_FEATURES` features."""
     if features > MAX_FEATURES:
-        raise InputError(
-            f"{where} has {features:,} features, and the limit is {MAX_FEATURES:,}. One "
-            f"covariance matrix would need {_memory(features**2)}. Leave columns out with "
-            "--exclude, or transpose the table if it has one row per feature."
-        )
+        where = f"{where} has {features:,} features"
+        remedy = "Transpose it if it has one row per feature, or use ", Option("exclude"), "."
+        raise _too_many(where, MAX_FEATURES, "One covariance matrix", features**2, *remedy)
 
 
 def check_states(where: str, states: int, features: int) -> None:
     """Refuse more than `MAX_STATES` states."""
     if states > MAX_STATES:
+        where = f"{where} has at least {states:,} states"
         each = min(features, MAX_DENSE_FEATURES) ** 2 + features + 1
-        raise InputError(
-            f"{where} has at least {states:,} states, and the limit is {MAX_STATES:,}. Their "
-            f"moments would need {_memory(states * each)}. Name a coarser column with "
-            "--state-column, or cut a time column with --state-from day or month."
-        )
+        remedy = "Name a coarser column, or cut times with ", Option("state_from", "month"), "."
+        raise _too_many(where, MAX_STATES, "Their moments", states * each, *remedy)
 
 
 def check_classes(where: str, classes: int, features: int) -> None:
     """Refuse more than `MAX_CLASSES` classes."""
     if classes > MAX_CLASSES:
-        raise InputError(
-            f"{where} has at least {classes:,} classes, and the limit is {MAX_CLASSES:,}. Their "
-            f"means would need {_memory(classes * features)} in every state. Pass --target-type "
-            "numeric if the target is a quantity, or name a coarser --target."
-        )
+        where = f"{where} has at least {classes:,} classes"
+        remedy = "Name a coarser target or, for a quantity, pass ", Option("target_type", "numeric")
+        raise _too_many(where, MAX_CLASSES, "Each state's means", classes * features, *remedy, ".")

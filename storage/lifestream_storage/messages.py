@@ -18,7 +18,7 @@ class Option:
     """An option by its name in Python, with the value to give it if the message has one in mind."""
 
     name: str
-    value: str | int | float | bool | None = None
+    value: str | int | float | bool | tuple[str, ...] | None = None
 
 
 Spelling: TypeAlias = Callable[[Option], str]
@@ -54,6 +54,15 @@ class Message(str):
 def joined(separator: str, texts: Iterable[str | Option]) -> Message:
     """`separator.join(texts)`, keeping the options in them."""
     return Message(*[part for text in texts for part in (separator, text)][1:])
+
+
+def decodable(text: str | bytes) -> str:
+    """Text that can be stored and printed: bytes that are not UTF-8 are spelt out, as `\\xff`.
+
+    Python keeps such bytes in file names and arguments as surrogates, which nothing can encode.
+    """
+    data = text if isinstance(text, bytes) else text.encode(errors="surrogateescape")
+    return data.decode(errors="backslashreplace")
 
 
 def worded(text: str, spelling: Spelling) -> str:

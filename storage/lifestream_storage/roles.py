@@ -6,6 +6,9 @@ from dataclasses import dataclass
 from typing import Literal
 
 from lifestream_storage.errors import InputError
+from lifestream_storage.messages import Message, Option, joined
+
+_CHOICES = {"state_from": ("filename", "hour", "day", "month"), "target_type": ("class", "numeric")}
 
 
 @dataclass(frozen=True)
@@ -27,13 +30,13 @@ class Roles:
 
     def check(self) -> None:
         """Refuse roles that contradict one another, whatever the table."""
-        if sum(way is not None for way in (self.state_column, self.state, self.state_from)) > 1:
-            raise InputError("Give only one of --state-column, --state and --state-from.")
-        if self.state_from not in (None, "filename", "hour", "day", "month"):
-            raise InputError(
-                f"--state-from must be filename, hour, day or month, not {self.state_from!r}."
-            )
+        ways = "state_column", "state", "state_from"
+        if sum(getattr(self, way) is not None for way in ways) > 1:
+            raise InputError(Message("Give only one of ", joined(", ", map(Option, ways)), "."))
+        for name, allowed in _CHOICES.items():
+            if (value := getattr(self, name)) not in (None, *allowed):
+                problem = f" must be {' or '.join(allowed)}, not {value!r}."
+                raise InputError(Message(Option(name), problem))
         if self.state_from not in (None, "filename") and self.time_column is None:
-            raise InputError(f"--state-from {self.state_from} needs --time-column.")
-        if self.target_type not in (None, "class", "numeric"):
-            raise InputError(f"--target-type must be class or numeric, not {self.target_type!r}.")
+            given = Option("state_from", self.state_from)
+            raise InputError(Message(given, " needs ", Option("time_column"), "."))

@@ -21,7 +21,7 @@ from lifestream_storage.backends import s3
 from lifestream_storage.backends.urls import connect, is_http, is_url
 from lifestream_storage.batch import Batch
 from lifestream_storage.errors import InputError, StoreError
-from lifestream_storage.reading.arrow import kind_of, plain
+from lifestream_storage.reading.formats.arrow import kind_of, plain
 from lifestream_storage.reading.locations import normalise
 from lifestream_storage.reading.messages import cause, quote
 

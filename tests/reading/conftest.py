@@ -22,7 +22,7 @@ def csv_file(tmp_path):
 
 
 class Handler(SimpleHTTPRequestHandler):
-    """Python's own server, which knows neither ranges nor ETags unless `modern`."""
+    """Python's own server, which knows neither ranges nor ETags unless `modern`, nor HEAD."""
 
     def log_message(self, *arguments):
         pass
@@ -33,10 +33,22 @@ class Handler(SimpleHTTPRequestHandler):
             self.send_header("ETag", f'"{hash(path.read_bytes())}"')
         super().end_headers()
 
+    def do_HEAD(self):
+        self.send_error(405)
+
     def do_GET(self):
-        if not (self.server.modern and "Range" in self.headers):
+        path = Path(self.translate_path(self.path))
+        if self.server.chunked and path.exists():
+            self.protocol_version = "HTTP/1.1"
+            self.send_response(200)
+            self.send_header("Transfer-Encoding", "chunked")
+            self.send_header("Connection", "close")
+            self.end_headers()
+            data = path.read_bytes()
+            return self.wfile.write(b"%x\r\n%b\r\n0\r\n\r\n" % (len(data), data))
+        if not (self.server.modern and "Range" in self.headers and path.exists()):
             return super().do_GET()
-        data = Path(self.translate_path(self.path)).read_bytes()
+        data = path.read_bytes()
         first, last = map(int, self.headers["Range"].removeprefix("bytes=").split("-"))
         self.server.sent.append(last + 1 - first)
         self.send_response(206)
@@ -49,7 +61,7 @@ class Handler(SimpleHTTPRequestHandler):
 @pytest.fixture
 def server(tmp_path):
     with ThreadingHTTPServer(("127.0.0.1", 0), partial(Handler, directory=tmp_path)) as server:
-        server.modern, server.sent = True, []
+        server.modern, server.chunked, server.sent = True, False, []
         server.url = f"http://127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         yield server

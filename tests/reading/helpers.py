@@ -4,8 +4,10 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from lifestream.cli.declared import as_flag
 from lifestream_storage.batch import Labels
 from lifestream_storage.errors import InputError
+from lifestream_storage.messages import worded
 from lifestream_storage.reading import Table
 from lifestream_storage.roles import Roles
 
@@ -30,16 +32,17 @@ def read(source, **settings):
         **{part: join(part) for part in ("features", "state", "target", "time", "sequence")},
         names=table.roles.features,
         roles=table.roles,
-        notes=" ".join(table.notes),
+        notes=" ".join(worded(note, as_flag) for note in table.notes),
         dropped=table.dropped,
         batches=batches,
     )
 
 
 def refusal(source, **settings):
+    """The message, as a command would word it."""
     with pytest.raises(InputError) as caught:
         read(source, **settings)
-    return str(caught.value)
+    return worded(str(caught.value), as_flag)
 
 
 def mentions(message, *parts):

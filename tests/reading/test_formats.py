@@ -16,7 +16,8 @@ import xarray as xr
 import zarr
 
 from lifestream_storage.errors import InputError
-from lifestream_storage.reading import Table, parquet
+from lifestream_storage.reading import Table
+from lifestream_storage.reading.formats import parquet
 from lifestream_storage.roles import Roles
 from tests.reading.helpers import mentions, read, refusal
 

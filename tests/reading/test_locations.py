@@ -66,9 +66,9 @@ def test_fingerprint_sees_a_replacement_that_keeps_size_and_time(folder, source,
     assert fingerprint(source) != before
 
 
-@pytest.mark.parametrize("modern", [True, False])
-def test_files_on_a_web_server(tmp_path, server, modern):
-    server.modern = modern
+@pytest.mark.parametrize(("modern", "chunked"), [(True, False), (False, False), (False, True)])
+def test_files_on_a_web_server(tmp_path, server, modern, chunked):
+    server.modern, server.chunked = modern, chunked
     frame = pd.DataFrame({"a": [1.5, 2], "b": [3.0, 4]})
     frame.to_parquet(tmp_path / "a b.parquet")
     frame.to_csv(tmp_path / "a b.csv.gz", index=False)
@@ -110,7 +110,9 @@ def test_s3_without_credentials_is_anonymous(server, monkeypatch):
     assert (key, store.config["skip_signature"]) == ("a/b", "true")
 
 
-def test_zarr_on_a_web_server(tmp_path, server):
+@pytest.mark.parametrize("chunked", [False, True])
+def test_zarr_on_a_web_server(tmp_path, server, chunked):
+    server.chunked = chunked
     values = np.arange(6.0).reshape(3, 2)
     zarr.create_array(tmp_path / "a.zarr", data=values, chunks=(2, 2))
     xr.Dataset({"e": (("row", "j"), values)}).to_zarr(tmp_path / "b.zarr", zarr_format=2)

@@ -1,8 +1,11 @@
+import shlex
+
 import numpy as np
 import pandas as pd
 import pytest
 
 from lifestream_storage import limits
+from lifestream_storage.errors import InputError
 from tests.reading.helpers import mentions, read, refusal
 
 
@@ -117,6 +120,15 @@ def test_dates_are_read_in_the_only_order_that_fits(saved, dates):
     assert table.state[0] == "2024-01-02"
 
 
+@pytest.mark.parametrize("clock", ["", " %H:%M", " %H:%M:%S.%f", " %I:%M %p", " %I:%M:%S %p"])
+def test_the_usual_ways_to_write_a_date(clock):
+    times = pd.to_datetime(["2012-05-12 00:12", "2020-05-20 20:20", "2024-01-13 12:05"])
+    numeric = ["%m/%d/%Y", "%d/%m/%y", "%m-%d-%y", "%d-%m-%Y", "%d.%m.%Y", "%d.%m.%y"]
+    for date in [*numeric, "%d %b %Y", "%d-%b-%y", "%d %B %Y", "%b %d, %Y", "%B %d, %Y"]:
+        table = read({"t": list(times.strftime(date + clock)), "a": [1, 5, 3]}, time_column="t")
+        np.testing.assert_array_equal(table.time, times if clock else times.normalize(), date)
+
+
 @pytest.mark.parametrize(
     ("times", "parts"),
     [
@@ -140,6 +152,15 @@ def test_all_text_and_date_columns_without_a_role_are_named(saved):
     source = saved(a=[1], who=["x"], when=pd.to_datetime(["2024-01-01"]))
     mentions(refusal(source), "--exclude who --exclude when")
     assert read(source, exclude=("who", "when")).names == ("a",)
+
+
+def test_a_remedy_is_a_keyword_in_python_and_can_be_pasted_into_a_shell():
+    source = {"a": [1], "who's it": ["x"], "b": ["y"]}
+    with pytest.raises(InputError, match=r"""exclude=\("who's it", 'b'\)$""") as caught:
+        read(source)
+    assert "--" not in str(caught.value)
+    pasted = shlex.split(refusal(source).rpartition(" with ")[2])
+    assert pasted == ["--exclude", "who's it", "--exclude", "b"]
 
 
 def test_a_pandas_index_is_not_a_feature(saved):
@@ -266,8 +287,8 @@ def test_control_characters_in_a_name_do_not_reach_the_terminal():
 
 def test_too_many_features(csv_file):
     vast = np.broadcast_to(np.float32(0), (2, 10**9))
-    mentions(refusal(vast), "1,000,000,000 features", "TB", "--exclude")
-    mentions(refusal(csv_file("1," * 299_999 + "1\n")), "300,000 features", "720 GB")
+    mentions(refusal(vast), "1,000,000,000 features", "8.0 EB", "--exclude")
+    mentions(refusal(csv_file("1," * 299_999 + "1\n")), "300,000 features", "720.0 GB")
     assert read({"e": vast, "a": [1, 2]}, exclude=("e",)).names == ("a",)
 
 

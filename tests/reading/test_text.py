@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lifestream_storage.reading import text
+from lifestream_storage.reading.formats import text
 from tests.reading.helpers import mentions, read, refusal
 
 CLEAN = "site,a,b\nx,1.5,-2\ny,1234.25,3e-1\nx,0.125,4\n"
@@ -130,8 +130,15 @@ def test_numbers_can_be_names(csv_file, header):
     assert table.features.tolist() == [[7] * len(header)]
 
 
-def test_a_row_of_totals_is_noted(csv_file):
-    mentions(read(csv_file("id,a\np,1\nq,2\nTotal,3\n"), exclude=("id",)).notes, "'Total'")
+def test_a_row_of_totals_is_refused_but_a_state_of_that_name_is_not(csv_file):
+    message = refusal(csv_file("id,a\np,1\nq,2\nTotal,3\n\n"), exclude=("id",), drop_nonfinite=True)
+    mentions(message, "line 4", "'Total,3'", "Delete it")
+    path = csv_file("s,a\naverage,1\nlow,2\naverage,3\n")
+    assert read(path, state_column="s").state == ["average", "low", "average"]
+
+
+def test_an_open_quote_in_the_last_column_swallows_no_rows(csv_file):
+    mentions(refusal(csv_file('a,s\n1,"p\n2,q\n'), state_column="s"), "line 2", "quote")
 
 
 def test_booleans_are_features_and_classes(csv_file):

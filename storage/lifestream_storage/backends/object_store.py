@@ -28,8 +28,6 @@ class ObjectBackend:
 
     def __init__(self, url: str) -> None:
         _, self._prefix = connect(url)
-        if not url.startswith("s3://"):
-            raise InputError(f"{url} cannot be written to. Give a path or an s3:// URL.")
         if self._prefix and not {"", ".", ".."}.isdisjoint(self._prefix.split("/")):
             raise InputError(f"{url} has an empty part, or . or .., which S3 does not resolve.")
         self.location = url.rstrip("/")

@@ -1,16 +1,15 @@
-"""Object-store URLs. Credentials come from the environment, and from nowhere else."""
+"""The URLs that are accepted. None may hold a secret, as URLs are recorded and logged."""
 
 from __future__ import annotations
 
-from datetime import timedelta
-from typing import TYPE_CHECKING, Any
-from urllib.parse import unquote, urlsplit
+from typing import TYPE_CHECKING
+from urllib.parse import urlsplit
 
 from lifestream_storage.backends import s3
 from lifestream_storage.errors import InputError
 
 if TYPE_CHECKING:
-    from obstore.store import ObjectStore
+    from obstore.store import S3Store
 
 
 def is_url(location: str) -> bool:
@@ -21,31 +20,29 @@ def is_http(location: str) -> bool:
     return location.startswith(("http://", "https://"))
 
 
-def connect(url: str) -> tuple[ObjectStore, str]:
-    """The bucket or host that `url` names, and the key within it."""
-    from obstore.store import from_url
-
+def check_url(url: str) -> None:
+    """Refuse a URL of an unknown kind or with a secret, without repeating it."""
     parts = urlsplit(url)
     if "@" in parts.netloc:
         raise InputError(
             "A URL must not hold credentials, as it is recorded in the store and in logs. "
             "Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY instead."
         )
-    key = url.split("://", 1)[1].partition("/")[2].strip("/")
-    options: dict[str, Any] = {}
-    if is_http(url):
-        if parts.query:
-            raise InputError(
-                "A URL must not hold a query (?...): it may be a secret, and the URL is recorded "
-                "in the store and in logs. Download the file first, or use an s3:// URL."
-            )
-        key = unquote(parts.path).strip("/")
-        options["retry_config"] = {"max_retries": 3}
-        options["client_options"] = {"allow_http": True, "timeout": timedelta(hours=1)}
-    elif parts.scheme == "s3":
-        return s3.bucket(parts.netloc), key
-    elif parts.scheme != "file":
+    if is_http(url) and parts.query:
+        raise InputError(
+            "A URL must not hold a query (?...): it may be a secret, and the URL is recorded "
+            "in the store and in logs. Download the file first, or use an s3:// URL."
+        )
+    if not is_http(url) and parts.scheme != "s3":
         raise InputError(
             f"{parts.scheme}:// URLs are not supported. Use a path, s3://, https:// or http://."
         )
-    return from_url(f"{parts.scheme}://{parts.netloc}", **options), key
+
+
+def connect(url: str) -> tuple[S3Store, str]:
+    """The bucket that an s3:// URL names, and the key within it."""
+    check_url(url)
+    if is_http(url):
+        raise InputError(f"{url} cannot be listed or written to. Give a path or an s3:// URL.")
+    name, _, key = url.split("://", 1)[1].partition("/")
+    return s3.bucket(name), key.strip("/")

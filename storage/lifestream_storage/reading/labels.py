@@ -11,8 +11,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from lifestream_storage.batch import Labels
-from lifestream_storage.reading.arrow import plain
-from lifestream_storage.reading.cells import MISSING
+from lifestream_storage.messages import decodable
+from lifestream_storage.reading.formats.arrow import plain
+from lifestream_storage.reading.formats.text_numbers import MISSING
 from lifestream_storage.reading.source import Kind
 
 _WHOLE = re.compile(r"([+-]?[0-9]+)(?:[.,]0*)?")
@@ -36,9 +37,7 @@ def to_labels(values: pa.Array, rename: Callable[[str], str] = str) -> Labels:
 
 
 def _text(value: object) -> str:
-    if isinstance(value, bytes):
-        return value.decode(errors="backslashreplace")
-    return "" if value is None else str(value)
+    return "" if value is None else decodable(value if isinstance(value, bytes) else str(value))
 
 
 def constant(name: str, rows: int) -> Labels:

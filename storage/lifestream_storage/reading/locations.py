@@ -9,28 +9,17 @@ import re
 from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import TYPE_CHECKING
 from urllib.parse import unquote, urlsplit
 
-from lifestream_storage.backends.urls import connect, is_http, is_url
+from lifestream_storage.backends import web
+from lifestream_storage.backends.urls import check_url, connect, is_http, is_url
 from lifestream_storage.errors import InputError
+from lifestream_storage.messages import decodable
+from lifestream_storage.reading.formats import FORMATS, SUFFIXES
 from lifestream_storage.reading.messages import reading
+from lifestream_storage.reading.source import Source
 
-if TYPE_CHECKING:
-    from obstore import ObjectMeta
-
-_FORMATS = {
-    ".parquet": "parquet",
-    ".pq": "parquet",
-    ".csv": "text",
-    ".tsv": "text",
-    ".csv.gz": "text",
-    ".tsv.gz": "text",
-    ".npy": "npy",
-    ".npz": "npz",
-    ".zarr": "zarr",
-}
-FORMAT_NAMES = ".parquet, .csv, .tsv, .csv.gz, .tsv.gz, .npy, .npz or .zarr"
+_KNOWN = ", ".join(SUFFIXES)
 _UNFINISHED = (".tmp", ".temp", ".part", ".partial", ".inprogress")
 _WILDCARD = re.compile(r"[*?\[]")
 _IN_A_STORE = re.compile(r"[/\\]data[/\\][\w-]+[/\\][0-9a-f]{32}\.zarr$")
@@ -39,15 +28,25 @@ _IN_A_STORE = re.compile(r"[/\\]data[/\\][\w-]+[/\\][0-9a-f]{32}\.zarr$")
 def split_name(location: str) -> tuple[str, str | None]:
     """A file's name without its suffix, and the format that the suffix stands for."""
     name = _parts(location)[-1]
-    for suffix, kind in _FORMATS.items():
+    for suffix, kind in SUFFIXES.items():
         if name.lower().endswith(suffix):
             return name[: -len(suffix)], kind
     return name, None
 
 
+def open_location(location: str) -> Source:
+    """Open a file with the reader for its suffix."""
+    if name := split_name(location)[1]:
+        return FORMATS[name].open(location)
+    raise InputError(
+        f"{location} is not of a known format. Export it as one of {_KNOWN}, or give it the "
+        "suffix of the format that it has."
+    )
+
+
 def folder_values(location: str) -> dict[str, str]:
     """The `key=value` folders of a path. Writers of such folders percent-encode both halves."""
-    pairs = (part.split("=", 1) for part in _parts(location)[:-1] if "=" in part)
+    pairs = (part.split("=", 1) for part in _parts(decodable(location))[:-1] if "=" in part)
     return {
         unquote(key): "" if value == "__HIVE_DEFAULT_PARTITION__" else unquote(value)
         for key, value in pairs
@@ -65,7 +64,7 @@ def normalise(location: str) -> str:
     if location.startswith("file://"):
         location = unquote(urlsplit(location).path)
     if is_url(location):
-        connect(location)  # Refuses a URL with secrets before any message can repeat it.
+        check_url(location)
         return location.rstrip("/")
     path = Path(os.path.expanduser(location)).absolute()  # noqa: PTH111 (Path's raises on ~$a.csv)
     return str(path.parent.resolve() / path.name if ".." in path.parts[:-1] else path)
@@ -101,7 +100,7 @@ def expand(patterns: Sequence[str]) -> list[str]:
         if not locations:
             raise InputError(
                 f"No file matches {pattern}. Check the spelling; folders are searched for "
-                f"{FORMAT_NAMES}, leaving out hidden and temporary names."
+                f"{_KNOWN}, leaving out hidden and temporary names."
             )
         found.update(dict.fromkeys(locations))
     return list(found)
@@ -185,18 +184,19 @@ def fingerprint(location: str) -> str:
     location = normalise(location)
     is_zarr = split_name(location)[1] == "zarr"
     with reading(location):
-        if not is_url(location):
+        if is_http(location):
+            return "" if is_zarr else _etag(*web.describe(location)[:2])
+        if is_url(location):
+            store, key = connect(location)
+            if not is_zarr:
+                return _etag((head := store.head(key))["size"], head["e_tag"])
+            entries = (entry for page in store.list(key) for entry in page)
+            tokens = [f"{e['path']} {_etag(e['size'], e['e_tag'])}" for e in entries]
+        else:
             path = Path(location)
             if not is_zarr:
                 return _stat(path)
             tokens = [f"{file} {_stat(file)}" for file in [path, *path.rglob("*")]]
-        else:
-            store, key = connect(location)
-            if not is_zarr:
-                return _etag(store.head(key))
-            if is_http(location):
-                return ""
-            tokens = [f"{e['path']} {_etag(e)}" for page in store.list(key) for e in page]
     return hashlib.sha256(os.fsencode("\n".join(sorted(tokens)))).hexdigest()[:32]
 
 
@@ -205,5 +205,5 @@ def _stat(path: Path) -> str:
     return f"{status.st_size}-{status.st_mtime_ns}-{status.st_ctime_ns}-{status.st_ino}"
 
 
-def _etag(entry: ObjectMeta) -> str:
-    return f"{entry['size']}-{entry['e_tag']}" if entry["e_tag"] else ""
+def _etag(size: int | None, etag: str | None) -> str:
+    return f"{size}-{etag}" if etag else ""

@@ -1,23 +1,25 @@
-"""Pieces of the readers' error messages."""
+"""What the readers' notes and errors share."""
 
 from __future__ import annotations
 
 import errno
-import shlex
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 
 from lifestream_storage.backends import s3
 from lifestream_storage.errors import InputError
+from lifestream_storage.messages import Message, Option
 
 _OUTAGES = {
     getattr(errno, name)
     for name in ("EIO", "ENOSPC", "EMFILE", "ENFILE", "ESTALE", "ETIMEDOUT", "ENOTCONN")
 }
+DROP_NONFINITE = Option("drop_nonfinite", True)
+EXCLUDE = Option("exclude")
 
 
 class UnavailableError(InputError):
-    """The bytes could not be had, so nothing is known against the file itself."""
+    """The file could not be reached or opened. It may well be good, so try again later."""
 
 
 def quote(text: str) -> str:
@@ -34,13 +36,13 @@ def names(items: Sequence[str]) -> str:
     return listing([quote(item) for item in items])
 
 
-def exclude_options(items: Sequence[str]) -> str:
-    """The options that leave these columns out, ready to paste into a shell."""
-    options = [
-        f"--exclude {shlex.quote(item) if item.isprintable() else quote(item)}"
-        for item in items[:20]
-    ]
-    return " ".join(options) + (" and so on" if len(items) > 20 else "")
+def excluding(items: Sequence[str]) -> Message:
+    """The option that leaves these columns out, ready to paste."""
+    return Message(Option("exclude", tuple(items[:20])), " and so on" if len(items) > 20 else "")
+
+
+def refusal(*parts: str | Option) -> InputError:
+    return InputError(Message(*parts))
 
 
 def cause(error: BaseException) -> str:
@@ -81,7 +83,7 @@ def _on_s3(label: str) -> Iterator[None]:
 
 
 def _is_remote(error: Exception) -> bool:
-    return type(error).__module__.startswith("obstore")
+    return isinstance(error, ConnectionError) or type(error).__module__.startswith("obstore")
 
 
 def _remedy(error: Exception) -> str:

@@ -9,8 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lifestream_storage.errors import InputError
+from lifestream_storage.messages import Message
 from lifestream_storage.reading.columns import Column
-from lifestream_storage.reading.messages import exclude_options, listing, quote
+from lifestream_storage.reading.messages import DROP_NONFINITE, excluding, listing, quote, refusal
 from lifestream_storage.reading.source import Block
 
 Gap = tuple[Sequence[Column], NDArray[np.bool_]]
@@ -24,7 +25,7 @@ def incomplete_rows(gaps: Sequence[Gap]) -> NDArray[np.bool_]:
     return np.logical_or.reduce([mask.any(axis=1) for _, mask in gaps])
 
 
-class Tally:
+class MissingCounts:
     """Counts the missing values of a table, block by block.
 
     `can_exclude` says whether the features may still change, as they may only for a new store.
@@ -65,28 +66,27 @@ class Tally:
         """Why rows were dropped, and what would keep them."""
         text = f"Of {self.rows:,} rows, values are missing in {self._by_column()}."
         if sparse := self._excludable(_SPARSE):
-            return f"{text} To keep more rows, start a new store with {exclude_options(sparse)}"
+            return Message(text, " To keep more rows, start a new store with ", excluding(sparse))
         return f"{text} To keep more rows, fill the values in."
 
     def error(self, *, whole_file: bool) -> InputError:
-        return InputError(
+        return refusal(
             f"{self._first} Of {'its' if whole_file else 'the first'} {self.rows:,} rows, "
             f"{self.incomplete:,} {'has' if self.incomplete == 1 else 'have'} such values, in "
-            f"{self._by_column()}. {self._remedy()}"
+            f"{self._by_column()}. ",
+            self._remedy(),
         )
 
     def _remedy(self) -> str:
         sparse, affected = self._excludable(_SPARSE), self._excludable(0)
         if sparse:
             where = "" if self._can_exclude else ", in a new store,"
-            rest = " --drop-nonfinite" if len(sparse) < len(self._counts) else ""
-            return (
-                "Dropping them all with --drop-nonfinite would lose much. To keep more, leave "
-                f"the emptiest columns out{where} with {exclude_options(sparse)}{rest}"
-            )
+            rest = (" ", DROP_NONFINITE) if len(sparse) < len(self._counts) else ()
+            advice = f"Dropping them would lose much. Leave the emptiest columns out{where} with "
+            return Message(advice, excluding(sparse), *rest)
         if self.incomplete == self.rows:
             return "Fill the values in or, if they are unknown targets, delete that column."
-        drop = "Pass --drop-nonfinite to drop those rows, or"
+        drop = Message("Pass ", DROP_NONFINITE, " to drop those rows, or ")
         if affected and self._can_exclude and len(affected) == len(self._counts):
-            return f"{drop} leave the columns out with {exclude_options(affected)}"
-        return f"{drop} fill the values in."
+            return Message(drop, "leave the columns out with ", excluding(affected))
+        return Message(drop, "fill the values in.")

@@ -7,9 +7,10 @@ from collections.abc import Generator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-import numpy as np
 import pyarrow as pa
 from numpy.typing import DTypeLike, NDArray
+
+from lifestream_storage.messages import Message, Option
 
 Kind = Literal["number", "bool", "text", "time", "other"]
 
@@ -36,13 +37,6 @@ class Field:
         return self.kind in ("number", "bool")
 
 
-def float_size(dtype: np.dtype[Any]) -> int:
-    """`Field.itemsize` for a NumPy type."""
-    if dtype.kind == "f":
-        return min(dtype.itemsize, 8)
-    return 4 if dtype.itemsize <= 2 else 8
-
-
 class Block(ABC):
     """Consecutive rows of the fields that were asked for."""
 
@@ -57,7 +51,7 @@ class Block(ABC):
 
     @abstractmethod
     def values(self, field: Field) -> pa.Array:
-        """One field as it is."""
+        """One field, in the type that the source gives it."""
 
     @abstractmethod
     def numbers(self, fields: Sequence[Field], dtype: DTypeLike) -> NDArray[Any]:
@@ -73,14 +67,16 @@ class Source(ABC):
     """Whether the columns have no names of their own, and so may be matched by position."""
     is_text = False
     """Whether every cell is text, whatever it stands for."""
+    decimal: str | None = None
+    """The decimal mark of such cells, if the user has named it."""
 
     def __init__(self, label: str) -> None:
         self.label = label
         self.notes: list[str] = []
 
-    def note(self, text: str) -> None:
+    def note(self, *parts: str | Option) -> None:
         """Tell the user something, once however often the table is read."""
-        if (note := f"{self.label}: {text}") not in self.notes:
+        if (note := Message(f"{self.label}: ", *parts)) not in self.notes:
             self.notes.append(note)
 
     @abstractmethod

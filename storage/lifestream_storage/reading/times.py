@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from itertools import product
+import re
+import warnings
 from typing import Any
 
 import numpy as np
@@ -12,26 +13,20 @@ from numpy.typing import NDArray
 
 from lifestream_storage.batch import Labels
 from lifestream_storage.errors import InputError
-from lifestream_storage.reading.arrow import plain
-from lifestream_storage.reading.cells import MISSING
+from lifestream_storage.messages import Option
 from lifestream_storage.reading.columns import Column, Matrix
-from lifestream_storage.reading.messages import quote
+from lifestream_storage.reading.formats.arrow import plain
+from lifestream_storage.reading.formats.text_numbers import MISSING
+from lifestream_storage.reading.messages import quote, refusal
 from lifestream_storage.reading.source import Block, Source
 
 _ISO = "ISO8601"
-_DATES = [
-    *(f"{a}{mark}{b}{mark}{year}" for (a, b), mark, year in
-      product([("%m", "%d"), ("%d", "%m")], "/-", ["%Y", "%y"])),
-    *("%d.%m.%Y", "%d.%m.%y", "%d %b %Y", "%d-%b-%Y", "%d-%b-%y", "%d %B %Y"),
-    *("%b %d, %Y", "%B %d, %Y"),
-]  # fmt: skip
-_CLOCKS = ["", " %H:%M", " %H:%M:%S", " %H:%M:%S.%f", " %I:%M %p", " %I:%M:%S %p"]
 _UNITS = {"hour": "h", "day": "D", "month": "M"}
 _ADVICE = "Write times in ISO 8601, such as 2024-03-01 or 2024-03-01T14:30:00Z."
 
 
 class TimeReader:
-    """Reads a time column in the one way that its first block allows."""
+    """Reads a time column, in the format that fits its first block."""
 
     def __init__(self, source: Source, column: Column, first: Block) -> None:
         self._column = column
@@ -47,17 +42,14 @@ class TimeReader:
         elif column.field.kind == "text":
             self._format = self._find_format(source, values)
         elif column.field.kind != "time":
-            raise InputError(
-                f"{source.label}: column {quote(column.name)} holds neither times nor numbers. "
-                "Name another with --time-column."
-            )
+            problem = f"{source.label}: column {quote(column.name)} holds no times or numbers. "
+            raise refusal(problem, "Name another with ", Option("time_column"), ".")
 
     def _find_format(self, source: Source, values: pa.Array) -> str:
         texts = [text for text in values.unique().to_pylist() if not _is_missing(text)]
         if not texts or not np.isnat(_parse(texts[:1], _ISO)[0]):
             return _ISO
-        formats = [date + clock for date, clock in product(_DATES, _CLOCKS)]
-        readings = {f: _parse(texts, f) for f in formats if not np.isnat(_parse(texts[:1], f)[0])}
+        readings = {format_: _parse(texts, format_) for format_ in _formats_like(texts[0])}
         if not readings:
             return _ISO  # Reading then names the cell.
         fewest = min(np.isnat(times).sum() for times in readings.values())
@@ -93,6 +85,20 @@ class TimeReader:
                     f"which is not a time from 1678 to 2261 in the column's format. {_ADVICE}"
                 )
         return times, missing
+
+
+def _formats_like(text: str) -> list[str]:
+    """The formats of a whole date that fit this text, with the day or the month first."""
+    from pandas.tseries.api import guess_datetime_format
+
+    # pandas guesses no year of two digits and no afternoon hour, and takes May for a long name.
+    text, short = re.subn(r"^(\d\d?[/.-]\w+[/.-])(\d\d)\b", r"\g<1>20\2", text)
+    text = re.sub(r"(?i)\d+(:\S+) [AP]M", r"1\1 AM", text)
+    with warnings.catch_warnings(action="ignore"):
+        guesses = [guess_datetime_format(text, dayfirst) or "" for dayfirst in (False, True)]
+    whole = [f for f in guesses if re.match(r"(?!%m\.).*%d.*%Y", f)]  # 2.1.2024 is in January
+    found = [f.replace("%Y", "%y") if short else f for f in whole]
+    return list(dict.fromkeys([*found, *(f.replace("%B", "%b") for f in found)]))
 
 
 def _is_missing(text: str | None) -> bool:

@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import re
+from contextlib import suppress
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
+
+from lifestream_storage.messages import Message, Option
+from lifestream_storage.reading.messages import DROP_NONFINITE, EXCLUDE
 
 MISSING = frozenset(
     {"", "na", "n/a", "<na>", "nan", "nat", "null", "none", "?", "-", ".", "\\n"}
@@ -23,6 +27,7 @@ _ANY_NUMBER = re.compile(
     re.IGNORECASE,
 )
 _PLAIN = rf"^[+-]?(([0-9]+\.?[0-9]*|\.[0-9]+){_EXPONENT}|inf|infinity|nan)$"
+_NAME_MARK = Message(Option("decimal", ","), " or ", Option("decimal", "."))
 
 
 def is_number(cell: str) -> bool:
@@ -33,8 +38,8 @@ def is_number(cell: str) -> bool:
 class CellError(Exception):
     """The cell at `index` is no number. The message completes "holds X, which..."."""
 
-    def __init__(self, index: int, problem: str) -> None:
-        super().__init__(problem)
+    def __init__(self, index: int, *problem: str | Option) -> None:
+        super().__init__(Message(*problem))
         self.index = index
 
 
@@ -48,7 +53,7 @@ def _either_way(cells: pa.Array, mark: str) -> NDArray[np.bool_]:
 
 
 class NumberParser:
-    """Reads one file's numbers. The first that have a decimal mark settle it for the rest."""
+    """Reads one file's numbers. Unless it is given, the first block with a mark decides it."""
 
     def __init__(self, mark: str | None) -> None:
         self.mark = mark
@@ -69,13 +74,14 @@ class NumberParser:
         if self.mark == ",":
             # A point is no decimal mark here, so it must make the cast fail.
             cells = pc.replace_substring(pc.replace_substring(cells, ".", "?"), ",", ".")
-        missing = pc.or_(pc.equal(cells, ""), pc.equal(cells, "NA"))
-        if missing.true_count:
-            cells = pc.if_else(missing, "nan", cells)
-        return cells.cast(pa.float64()).to_numpy(zero_copy_only=False, writable=True)
+        with suppress(pa.ArrowInvalid):
+            return cells.cast(pa.float64()).to_numpy()
+        missing = pc.is_in(cells, pa.array(["", "NA"]))
+        return pc.if_else(missing, "nan", cells).cast(pa.float64()).to_numpy()
 
     def _settle(self, cells: pa.Array) -> None:
         marked = cells.filter(_match(cells, "[.,][0-9]"))
+        marked = marked[:: len(marked) // 20_000 + 1]  # A cell that disagrees is refused later.
         points = _match(marked, r"^[^.]*\.[^.,]*$") & ~_either_way(marked, ".")
         commas = _match(marked, r"^[^,]*,[^.,]*$") & ~_either_way(marked, ",")
         if commas.sum() > points.sum():
@@ -94,11 +100,8 @@ class NumberParser:
         tidy = cells
         if grouped.any():
             if not self._given and (unsure := _either_way(cells, other)).any():
-                raise CellError(
-                    int(unsure.argmax()),
-                    f"is ambiguous: the {other!r} may set off decimals or thousands. Name the "
-                    "decimal mark with --decimal , or --decimal .",
-                )
+                problem = f"is ambiguous: the {other!r} may set off decimals or thousands. "
+                raise CellError(int(unsure.argmax()), problem, "Pass ", _NAME_MARK)
             tidy = pc.if_else(grouped, pc.replace_substring_regex(cells, group, ""), cells)
         stray = pc.match_substring(tidy, other).to_numpy(zero_copy_only=False)
         if mark == ",":
@@ -106,14 +109,9 @@ class NumberParser:
         if (bad := stray | ~_match(tidy, _PLAIN)).any():
             index = int(bad.argmax())
             if stray[index] and is_number(cells[index].as_py()):
-                raise CellError(
-                    index,
-                    f"is not a number when the decimal mark is {mark!r}. Use one decimal mark "
-                    "throughout the file, and name it with --decimal.",
-                )
-            raise CellError(
-                index,
-                "is not a number. Correct the cell, empty it and pass --drop-nonfinite, or leave "
-                "the column out with --exclude.",
-            )
-        return tidy.cast(pa.float64()).to_numpy(zero_copy_only=False, writable=True)
+                problem = f"is not a number when the decimal mark is {mark!r}. "
+                raise CellError(index, problem, "Use one mark throughout, and pass ", _NAME_MARK)
+            problem = "is not a number. Write it like -1.5, with no brackets or units, "
+            others = "empty it and pass ", DROP_NONFINITE, ", or leave the column out with "
+            raise CellError(index, problem, *others, EXCLUDE, ".")
+        return tidy.cast(pa.float64()).to_numpy()

@@ -2,20 +2,45 @@
 
 from __future__ import annotations
 
+import asyncio
 from typing import Any
+from urllib.parse import quote as quote_url
 
 import zarr
-from zarr.storage import ObjectStore, StorePath
+from zarr.core.buffer import Buffer, BufferPrototype, default_buffer_prototype
+from zarr.storage import MemoryStore, ObjectStore, StorePath
 
+from lifestream_storage.backends import web
 from lifestream_storage.backends.urls import connect, is_http, is_url
 from lifestream_storage.errors import InputError
-from lifestream_storage.reading.arrays import ArraySource, from_xarray, wrap
+from lifestream_storage.reading.formats.arrays import ArraySource, from_xarray, wrap
 from lifestream_storage.reading.messages import quote
+
+
+class _WebStore(MemoryStore):
+    """Keys under a URL. None can be listed, so a group needs consolidated metadata."""
+
+    def __init__(self, url: str) -> None:
+        super().__init__(read_only=True)
+        self._url = url
+
+    async def get(
+        self, key: str, prototype: BufferPrototype | None = None, byte_range: Any = None
+    ) -> Buffer | None:
+        start = -getattr(byte_range, "suffix", 0) or getattr(byte_range, "offset", 0)
+        span = getattr(byte_range, "start", start), getattr(byte_range, "end", None)
+        try:
+            data = await asyncio.to_thread(web.read, f"{self._url}/{quote_url(key)}", *span)
+        except FileNotFoundError:
+            return None
+        return (prototype or default_buffer_prototype()).buffer.from_bytes(data)
 
 
 def open_zarr(location: str) -> ArraySource:
     store: Any = location
-    if is_url(location):
+    if is_http(location):
+        store = _WebStore(location)
+    elif is_url(location):
         remote, path = connect(location)
         store = StorePath(ObjectStore(remote, read_only=True), path)
     try:

@@ -8,8 +8,8 @@ from typing import Any
 import pyarrow as pa
 
 from lifestream_storage.errors import InputError
-from lifestream_storage.reading.arrow import ArrowBlock, describe, is_list, list_width
-from lifestream_storage.reading.messages import cause, quote
+from lifestream_storage.reading.formats.arrow import ArrowBlock, describe, is_list, list_width
+from lifestream_storage.reading.messages import EXCLUDE, cause, quote, refusal
 from lifestream_storage.reading.source import Block, Field, Source
 
 
@@ -47,17 +47,19 @@ class FrameSource(Source):
         start = 0
         for part in self._partitions():
             for first in range(0, len(part), rows):
-                piece = part.iloc[first : first + rows]
-                yield ArrowBlock(self.label, start, {f: self._convert(piece, f) for f in fields})
-                start += len(piece)
+                some = part.iloc[first : first + rows]
+                yield ArrowBlock(self.label, start, {f: self._convert(some, f) for f in fields})
+                start += len(some)
 
     def _convert(self, frame: Any, field: Field) -> pa.Array:
         try:
             values = pa.array(_series(frame, field.position), from_pandas=True)
         except (pa.ArrowException, TypeError) as error:
-            raise InputError(
+            raise refusal(
                 f"{self.label}: column {quote(field.name)} mixes types ({cause(error)}). Convert "
-                "it with astype, or leave it out with --exclude."
+                "it with astype, or leave it out with ",
+                EXCLUDE,
+                ".",
             ) from error
         return values.combine_chunks() if isinstance(values, pa.ChunkedArray) else values
 

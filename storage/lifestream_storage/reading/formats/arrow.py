@@ -10,8 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import DTypeLike, NDArray
 
-from lifestream_storage.errors import InputError
-from lifestream_storage.reading.messages import quote
+from lifestream_storage.reading.messages import EXCLUDE, quote, refusal
 from lifestream_storage.reading.source import Block, Field, Kind
 
 _TILE = 256
@@ -110,10 +109,12 @@ class ArrowBlock(Block):
         lengths = pc.list_value_length(lists).fill_null(0).to_numpy()
         present = lengths == field.width
         if (ragged := np.flatnonzero(~present & (lengths > 0))).size:
-            raise InputError(
+            raise refusal(
                 f"{self.where(ragged[0])}: column {quote(field.name)} holds "
                 f"{lengths[ragged[0]]} values, and other rows hold {field.width}. Give every row "
-                "the same number, or leave the column out with --exclude."
+                "the same number, or leave the column out with ",
+                EXCLUDE,
+                ".",
             )
         values = _floats(lists.flatten()).reshape(-1, out.shape[1])
         if present.all():

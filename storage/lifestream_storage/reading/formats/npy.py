@@ -17,16 +17,18 @@ from numpy.lib import format as npy_format
 from numpy.typing import NDArray
 
 from lifestream_storage.errors import InputError
-from lifestream_storage.reading.arrays import Array, ArraySource
 from lifestream_storage.reading.files import File
+from lifestream_storage.reading.formats.arrays import Array, ArraySource
 from lifestream_storage.reading.messages import quote
 
 
-def open_npy(file: File) -> ArraySource:
+def open_npy(location: str) -> ArraySource:
+    file = File(location)
     return ArraySource.of(file.label, _array(file.label, file.open, file.size))
 
 
-def open_npz(file: File) -> ArraySource:
+def open_npz(location: str) -> ArraySource:
+    file = File(location)
     with file.open() as stream, zipfile.ZipFile(stream) as archive:
         members = [member for member in archive.infolist() if member.filename.endswith(".npy")]
     arrays = {}
@@ -73,9 +75,9 @@ def _array(label: str, open_: Callable[[], AbstractContextManager[IO[bytes]]], s
         with open_() as stream:
             stream.read(offset)
             for first in range(0, shape[0], rows):
-                piece = (min(rows, shape[0] - first), *shape[1:])
-                data = stream.read(math.prod(piece) * dtype.itemsize)
-                yield np.frombuffer(data, dtype).reshape(piece)
+                part = (min(rows, shape[0] - first), *shape[1:])
+                data = stream.read(math.prod(part) * dtype.itemsize)
+                yield np.frombuffer(data, dtype).reshape(part)
 
     def column_major(rows: int) -> Iterator[NDArray[Any]]:
         with ExitStack() as stack:

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import tempfile
-from collections.abc import Generator, Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import contextmanager
 from typing import IO
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from lifestream_storage.reading.arrow import (
+from lifestream_storage.reading.files import File
+from lifestream_storage.reading.formats.arrow import (
     ArrowBlock,
     describe,
     is_list,
@@ -18,7 +20,6 @@ from lifestream_storage.reading.arrow import (
     plain,
     plain_type,
 )
-from lifestream_storage.reading.files import File
 from lifestream_storage.reading.source import Block, Field, Source
 
 # An open column holds a page as read, that page decompressed, and its dictionary. Writers cap
@@ -31,9 +32,9 @@ _COLUMNS_PER_PASS = 4  # Few enough that their pages stay in the cache.
 
 
 class ParquetSource(Source):
-    def __init__(self, file: File) -> None:
-        super().__init__(file.label)
-        self._file = file
+    def __init__(self, location: str) -> None:
+        super().__init__(location)
+        self._file = File(location)
         self._metadata = None
         with self._open() as parquet:
             self._metadata = parquet.metadata
@@ -65,10 +66,10 @@ class ParquetSource(Source):
             largest = max((metadata.row_group(g).total_byte_size for g in groups), default=0)
             pages = min(largest, len(fields) * _PAGE_BYTES)
             if _BUFFERS_PER_COLUMN * pages > _OPEN_COLUMNS_BYTES:
-                pieces = _read_in_passes(parquet, fields, rows)
+                batches = _read_in_passes(parquet, fields, rows)
             else:
-                pieces = _read(parquet, groups, fields, rows)
-            for columns in pieces:
+                batches = _read(parquet, groups, fields, rows)
+            for columns in batches:
                 block = ArrowBlock(self.label, start, dict(zip(fields, columns, strict=True)))
                 start += block.rows
                 yield block
@@ -101,39 +102,26 @@ def _read_in_passes(
         for group in range(parquet.num_row_groups):
             # Holding a small part of a vast group would cost the memory and save little.
             is_vast = parquet.metadata.row_group(group).total_byte_size > 3 * _HELD_BYTES
-            shelf = _Shelf(file, 0 if is_vast else _HELD_BYTES)
-            passes = []
+            room = 0 if is_vast else _HELD_BYTES
+            file.seek(0)
+            passes: list[deque[Callable[[], list[pa.Array]]]] = []
             for first in range(0, len(fields), _COLUMNS_PER_PASS):
+                passes.append(deque())
                 some = fields[first : first + _COLUMNS_PER_PASS]
-                passes.append([shelf.put(part) for part in _read(parquet, [group], some, rows)])
-            for tickets in zip(*passes, strict=True):
-                yield [column for ticket in tickets for column in shelf.take(ticket)]
+                for part in _read(parquet, [group], some, rows):
+                    room -= sum(column.get_total_buffer_size() for column in part)
+                    passes[-1].append(part.copy if room >= 0 else _spill(file, part))
+            while passes[0]:
+                yield [column for parts in passes for column in parts.popleft()()]
 
 
-class _Shelf:
-    """Decoded columns that wait for the rest of their rows: in memory, then in a file."""
+def _spill(file: IO[bytes], columns: list[pa.Array]) -> Callable[[], list[pa.Array]]:
+    """Append columns to a file, and return the function that reads them back."""
+    batch = pa.record_batch(list(map(plain, columns)), [""] * len(columns))
+    schema, offset, size = batch.schema, file.tell(), file.write(batch.serialize())
 
-    def __init__(self, file: IO[bytes], room: int) -> None:
-        self._file = file
-        self._room = room
-        self._held: dict[int, list[pa.Array]] = {}
-        self._extents: dict[int, tuple[pa.Schema, int, int]] = {}
-        file.seek(0)
+    def read_back() -> list[pa.Array]:
+        file.seek(offset)
+        return pa.ipc.read_record_batch(pa.py_buffer(file.read(size)), schema).columns
 
-    def put(self, columns: list[pa.Array]) -> int:
-        ticket = len(self._held) + len(self._extents)
-        self._room -= sum(column.get_total_buffer_size() for column in columns)
-        if self._room >= 0:
-            self._held[ticket] = columns
-        else:
-            batch = pa.record_batch(list(map(plain, columns)), [""] * len(columns))
-            offset = self._file.tell()
-            self._extents[ticket] = batch.schema, offset, self._file.write(batch.serialize())
-        return ticket
-
-    def take(self, ticket: int) -> list[pa.Array]:
-        if ticket in self._held:
-            return self._held.pop(ticket)
-        schema, offset, size = self._extents.pop(ticket)
-        self._file.seek(offset)
-        return pa.ipc.read_record_batch(pa.py_buffer(self._file.read(size)), schema).columns
+    return read_back

@@ -13,8 +13,9 @@ import pyarrow as pa
 from numpy.typing import DTypeLike, NDArray
 
 from lifestream_storage.errors import InputError
-from lifestream_storage.reading.messages import listing, quote
-from lifestream_storage.reading.source import Block, Field, Kind, Source, float_size
+from lifestream_storage.messages import decodable
+from lifestream_storage.reading.messages import EXCLUDE, listing, quote, refusal
+from lifestream_storage.reading.source import Block, Field, Kind, Source
 
 _KINDS: dict[str, Kind] = {
     **dict.fromkeys("fiu", "number"),
@@ -31,8 +32,8 @@ class Array:
 
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
-    pieces: Callable[[int], Iterator[NDArray[Any]]]
-    """Yields consecutive pieces of the given number of rows; the last may be shorter."""
+    slices: Callable[[int], Iterator[NDArray[Any]]]
+    """Yields consecutive slices of the given number of rows; the last may be shorter."""
 
     def member(self, name: str) -> Array:
         """One member of a structured array."""
@@ -40,7 +41,7 @@ class Array:
         return Array(
             self.shape + dtype.shape,
             dtype.base,
-            lambda rows: (piece[name] for piece in self.pieces(rows)),
+            lambda rows: (part[name] for part in self.slices(rows)),
         )
 
 
@@ -55,7 +56,7 @@ def wrap(array: Any) -> Array:
     if any(math.isnan(length) for length in array.shape):
         array = array.copy().compute_chunk_sizes()
 
-    def pieces(rows: int) -> Iterator[NDArray[Any]]:
+    def slices(rows: int) -> Iterator[NDArray[Any]]:
         held: list[NDArray[Any]] = []
         count = 0
         for first, last in pairwise(_slab_edges(array, rows)):
@@ -65,21 +66,21 @@ def wrap(array: Any) -> Array:
                 slab = slab[rows - count :]
                 count += len(held[-1])
                 if count == rows:
-                    yield _join(held)
+                    yield np.concatenate(held) if len(held) > 1 else held[0]
                     held, count = [], 0
         if held:
-            yield _join(held)
+            yield np.concatenate(held)
 
     dtype = array.dtype
     if np.ma.is_masked(array) and dtype.kind in "iub":
         dtype = np.dtype(np.float64)
-    return Array(tuple(array.shape), dtype, pieces)
+    return Array(tuple(array.shape), dtype, slices)
 
 
-def _join(pieces: list[NDArray[Any]]) -> NDArray[Any]:
-    if len(pieces) == 1:
-        return pieces[0]
-    return np.concatenate(pieces)
+def _float_size(dtype: np.dtype[Any]) -> int:
+    if dtype.kind == "f":
+        return min(dtype.itemsize, 8)
+    return 4 if dtype.itemsize <= 2 else 8
 
 
 def _slab_edges(array: Any, rows: int) -> list[int]:
@@ -99,14 +100,14 @@ def _slab_edges(array: Any, rows: int) -> list[int]:
     return edges
 
 
-def _load(piece: Any) -> NDArray[Any]:
-    if hasattr(piece, "toarray"):
-        return piece.toarray()
-    if np.ma.is_masked(piece):
-        if piece.dtype.kind in "fiub":
-            return piece.astype(np.float64).filled(np.nan)
-        return np.where(piece.mask, np.array(None), piece.data.astype(object))
-    return np.asarray(piece)
+def _load(part: Any) -> NDArray[Any]:
+    if hasattr(part, "toarray"):
+        return part.toarray()
+    if np.ma.is_masked(part):
+        if part.dtype.kind in "fiub":
+            return part.astype(np.float64).filled(np.nan)
+        return np.where(part.mask, np.array(None), part.data.astype(object))
+    return np.asarray(part)
 
 
 class ArraySource(Source):
@@ -130,7 +131,7 @@ class ArraySource(Source):
                 continue
             width = math.prod(array.shape[1:]) if len(array.shape) > 1 else None
             kind = _KINDS.get(array.dtype.kind, "other")
-            size = float_size(array.dtype)
+            size = _float_size(array.dtype)
             self.fields.append(Field(name, len(self._arrays), kind, size, width, name in indexes))
             self._arrays.append(array)
 
@@ -145,29 +146,27 @@ class ArraySource(Source):
         lengths = {field.name: self._arrays[field.position].shape[0] for field in fields}
         if len(set(lengths.values())) > 1:
             each = listing([f"{quote(name)} has {rows:,}" for name, rows in lengths.items()])
-            raise InputError(
-                f"{self.label} holds arrays with different numbers of rows: {each}. Leave out "
-                "those that are not part of the table with --exclude."
-            )
+            problem = f"{self.label} holds arrays with different numbers of rows: {each}. "
+            raise refusal(problem, "Leave out those that are not in the table with ", EXCLUDE, ".")
 
     def blocks(self, fields: Sequence[Field], rows: int) -> Generator[Block, None, None]:
         start = 0
-        streams = [self._arrays[field.position].pieces(rows) for field in fields]
-        for pieces in zip(*streams, strict=True):
-            yield _ArrayBlock(self.label, start, dict(zip(fields, pieces, strict=True)))
-            start += len(pieces[0])
+        streams = [self._arrays[field.position].slices(rows) for field in fields]
+        for slices in zip(*streams, strict=True):
+            yield _ArrayBlock(self.label, start, dict(zip(fields, slices, strict=True)))
+            start += len(slices[0])
 
 
 class _ArrayBlock(Block):
-    def __init__(self, label: str, start: int, pieces: Mapping[Field, NDArray[Any]]) -> None:
-        super().__init__(label, start, len(next(iter(pieces.values()))))
-        self._pieces = pieces
+    def __init__(self, label: str, start: int, slices: Mapping[Field, NDArray[Any]]) -> None:
+        super().__init__(label, start, len(next(iter(slices.values()))))
+        self._slices = slices
 
     def values(self, field: Field) -> pa.Array:
-        flat = self._pieces[field].ravel()
+        flat = self._slices[field].ravel()
         if flat.dtype.kind == "S":
-            flat = np.char.decode(flat, "utf-8")
-        if flat.dtype.kind in "UT":
+            flat = np.array([decodable(value) for value in flat], object)
+        elif flat.dtype.kind in "UT":
             flat = flat.astype(object)
         elif flat.dtype.kind == "M" and np.datetime_data(flat.dtype)[0] in "YMWhm":
             flat = flat.astype("datetime64[s]")  # Arrow lacks these units.
@@ -177,7 +176,7 @@ class _ArrayBlock(Block):
         return pa.FixedSizeListArray.from_arrays(values, field.width) if field.width else values
 
     def numbers(self, fields: Sequence[Field], dtype: DTypeLike) -> NDArray[Any]:
-        parts = [self._pieces[field].reshape(self.rows, -1) for field in fields]
+        parts = [self._slices[field].reshape(self.rows, -1) for field in fields]
         out = np.empty((self.rows, sum(part.shape[1] for part in parts)), dtype)
         return np.concatenate(parts, axis=1, out=out, casting="unsafe")
 

@@ -1,15 +1,19 @@
-"""Where the table lies in a text file: its separator, its header and its first row."""
+"""Where the table lies in a text file: its separator, its header and its first row.
+
+Neither `csv.Sniffer` nor DuckDB's sniffer finds these under titles and among blank rows.
+"""
 
 from __future__ import annotations
 
 import csv
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import pairwise
 
 from lifestream_storage.errors import InputError
-from lifestream_storage.reading.cells import MISSING, is_number
+from lifestream_storage.reading.formats.text_numbers import MISSING, is_number
 
 # A tie goes to the earlier, as a comma may be a decimal mark and the others may not.
 _SEPARATORS = "\t;|,"
@@ -19,7 +23,7 @@ Record = tuple[int, list[str]]
 
 
 @dataclass(frozen=True)
-class Layout:
+class Header:
     separator: str
     names: list[str] | None
     """The header's cells, or None if the file has no header."""
@@ -31,8 +35,8 @@ class Layout:
     notes: list[str]
 
 
-def find_layout(label: str, lines: Sequence[str]) -> Layout:
-    """The layout of a file that begins with `lines`."""
+def find_header(label: str, lines: Sequence[str]) -> Header:
+    """The header of a file that begins with `lines`."""
     separator, records = _split(lines)
     if not records:
         raise InputError(f"{label} is empty. Export it again.")
@@ -56,14 +60,17 @@ def find_layout(label: str, lines: Sequence[str]) -> Layout:
             )
         else:
             note = f"{label} has no header line, so its columns are named x0, x1 and so on."
-            return Layout(separator, None, len(header), line - 1, [header, *sample], [note])
-    return Layout(separator, header, len(header), line, sample, notes)
+            return Header(separator, None, len(header), line - 1, [header, *sample], [note])
+    return Header(separator, header, len(header), line, sample, notes)
 
 
 def _records(lines: Sequence[str], separator: str) -> list[Record]:
     reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
     rows = ((reader.line_num, [cell.strip() for cell in row]) for row in reader)
-    return [(line, cells) for line, cells in rows if any(cells)]
+    records = []
+    with suppress(csv.Error):  # Under the wrong separator, a long line is one oversized cell.
+        records += [(line, cells) for line, cells in rows if any(cells)]
+    return records
 
 
 def _split(lines: Sequence[str]) -> tuple[str, list[Record]]:
@@ -73,19 +80,12 @@ def _split(lines: Sequence[str]) -> tuple[str, list[Record]]:
         rest = single[1:]
         if all(is_number(cell) or cell.lower() in MISSING for cell in rest):
             return "\t", _records(lines, "\t")  # One column, in which a comma is a decimal mark.
-    best: tuple[int, str, list[Record]] | None = None
-    for separator in _SEPARATORS:
-        if separator != "," and not any(separator in line for line in lines):
-            continue
-        try:
-            records = _records(lines, separator)
-        except csv.Error:  # Under the wrong separator, a long line is one oversized cell.
-            continue
-        widths = Counter(len(cells) for _, cells in records if len(cells) > 1)
-        score = max(widths.values(), default=0)
-        if best is None or score > best[0]:
-            best = score, separator, records
-    return best[1:] if best else (",", _records(lines, ","))
+    present = [s for s in _SEPARATORS if s == "," or any(s in line for line in lines)]
+    return max(((s, _records(lines, s)) for s in present), key=lambda way: _regularity(way[1]))
+
+
+def _regularity(records: Sequence[Record]) -> int:
+    return max(Counter(len(cells) for _, cells in records if len(cells) > 1).values(), default=0)
 
 
 def _header_index(records: Sequence[Record]) -> int:

@@ -1,0 +1,193 @@
+"""Turning a source's blocks into batches, by the roles of its columns."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import replace
+from typing import Any, Literal
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from lifestream_storage.batch import Batch, Labels
+from lifestream_storage.errors import InputError
+from lifestream_storage.messages import Option, decodable
+from lifestream_storage.reading import labels
+from lifestream_storage.reading.assignment import assign
+from lifestream_storage.reading.columns import Column, ColumnIndex, Matrix
+from lifestream_storage.reading.locations import folder_values, split_name
+from lifestream_storage.reading.messages import names, quote, refusal
+from lifestream_storage.reading.missing import Gap
+from lifestream_storage.reading.source import Block, Field, Source
+from lifestream_storage.reading.times import TimeReader, periods
+from lifestream_storage.roles import Roles
+
+_FIRST_BLOCK_ROWS = 65_536
+_AS_CLASSES = Option("target_type", "class")
+
+
+class Converter:
+    """Converts the blocks of one source. The parameters are those of `Table`.
+
+    Attributes
+    ----------
+    fields : list of Field
+        What each block must hold.
+    roles : Roles
+        With the features and the target's type, which the first rows decide.
+    """
+
+    def __init__(
+        self, source: Source, location: str, roles: Roles, carry: Sequence[str], features_only: bool
+    ) -> None:
+        self._source = source
+        self.guessed_classes = False
+        index = ColumnIndex(source, folder_values(location))
+        quantities = roles.target if roles.target_type == "numeric" else ()
+        ignored: list[str] = []
+        if features_only:
+            named = roles.state_column, roles.time_column, roles.sequence_column
+            ignored = [*filter(None, named), *roles.target]
+            roles = Roles(exclude=roles.exclude, features=roles.features)
+        roles.check()
+        self._state = _constant_state(source.label, location, roles)
+        self._columns = columns = assign(index, roles, [*ignored, *carry], strict=not features_only)
+        self.features = Matrix(columns.features)
+        self._carried = {name: _find_carried(name, index) for name in carry}
+        # Cells of a text file pass through as text, so that 007 stays 007, unless they are known
+        # to be quantities.
+        numeric = {*columns.features}.union(*map(index.find, quantities))
+        self._parsed = numeric & {*self._carried.values()} if source.is_text else set()
+        others = columns.state, columns.time, columns.sequence, *self._carried.values()
+        self.fields = _stored([*columns.features, *columns.target, *others])
+        source.check(self.fields)
+
+        first = self._first_block(_stored([*columns.target[:1], columns.time]))
+        self._time = TimeReader(source, columns.time, first) if columns.time else None
+        if self._time and self._time.is_number and roles.state_from not in (None, "filename"):
+            problem = " needs dates, but the time column holds plain numbers. Convert it to dates."
+            raise refusal(f"{source.label}: ", Option("state_from", roles.state_from), problem)
+        self.roles = replace(
+            roles,
+            features=columns.feature_names,
+            target=roles.target if columns.target else (),
+            target_type=self._target_type(roles, first) if columns.target else None,
+        )
+
+    def _first_block(self, fields: Sequence[Field]) -> Block:
+        """Enough rows to judge `fields` by. Without any, one row shows that there are rows."""
+        width = sum(field.width or 1 for field in fields)
+        rows = max(1, min(_FIRST_BLOCK_ROWS, (4 << 20) // width)) if fields else 1
+        with closing(self._source.blocks(fields or self.fields[:1], rows)) as blocks:
+            for block in blocks:
+                return block
+        raise InputError(
+            f"{self._source.label} has no rows. If it is still being written, run again when it is "
+            "complete."
+        )
+
+    def _target_type(self, roles: Roles, first: Block) -> Literal["class", "numeric"]:
+        target, label = self._columns.target, self._source.label
+        text = [column.name for column in target if not column.field.is_numeric]
+        if len(target) > 1 and (text or roles.target_type == "class"):
+            given = names(text or [column.name for column in target])
+            problem = f"{label}: several targets must all be numeric, but {given} hold classes. "
+            raise refusal(problem, "Name one ", Option("target"), ".")
+        if text and roles.target_type == "numeric":
+            problem = f"{label}: the target {names(text)} does not hold numbers. "
+            raise refusal(problem, "Convert it, or pass ", _AS_CLASSES, ".")
+        if roles.target_type or len(target) > 1:
+            return roles.target_type or "numeric"
+        if target[0].field.kind != "number":
+            return "class"
+        whole, self.guessed_classes = labels.guess_target_type(target[0].values(first))
+        if whole and not self.guessed_classes:
+            taken = f"took the target {quote(target[0].name)} as numeric, as its whole numbers "
+            self._source.note(taken, "have many values. If they are classes, pass ", _AS_CLASSES)
+        return "class" if self.guessed_classes else "numeric"
+
+    def __call__(self, block: Block) -> tuple[Batch, list[Gap]]:
+        """The block as a batch, and where its values are missing."""
+        columns = self._columns
+        gaps: list[Gap] = []
+
+        def finite(matrix: Matrix) -> NDArray[Any]:
+            numbers = matrix.read(block)
+            if not (good := np.isfinite(numbers)).all():
+                gaps.append((matrix.columns, ~good))
+            return numbers
+
+        def note(column: Column, missing: NDArray[np.bool_]) -> None:
+            if missing.any():
+                gaps.append(([column], missing[:, None]))
+
+        features = finite(self.features)
+        target: Labels | NDArray[np.float64] | None = None
+        state = time = sequence = carried = None
+        if self.roles.target_type == "numeric":
+            target = finite(Matrix(columns.target, np.float64))
+        elif columns.target:
+            (column,) = columns.target
+            target = labels.to_classes(column.values(block), column.field.kind)
+            note(column, target.codes < 0)
+        if columns.time and self._time:
+            time, missing = self._time.read(block)
+            note(columns.time, missing)
+        if self._state is not None:
+            state = labels.constant(self._state, block.rows)
+        elif columns.state:
+            state = _required_labels(block, columns.state, "state")
+        elif self.roles.state_from and time is not None:
+            state = periods(time, self.roles.state_from)
+        if columns.sequence:
+            sequence = _required_labels(block, columns.sequence, "sequence")
+        if self._carried:
+            carried = pa.table({name: self._carry(block, c) for name, c in self._carried.items()})
+        return Batch(features, state, target, time, sequence, carried), gaps
+
+    def _carry(self, block: Block, column: Column) -> pa.Array:
+        if column in self._parsed and column.field.constant is None:
+            return pa.array(Matrix([column]).read(block)[:, 0], from_pandas=True)
+        return column.values(block)
+
+
+def _constant_state(label: str, location: str, roles: Roles) -> str | None:
+    state = split_name(location)[0] if roles.state_from == "filename" else roles.state
+    if state is not None and not state.strip():
+        problem = "it has no file name" if roles.state_from else "its state's name is empty"
+        raise refusal(f"{label}: {problem}. Name the state with ", Option("state"), ".")
+    return state and decodable(state)
+
+
+def _required_labels(block: Block, column: Column, role: str) -> Labels:
+    found = labels.to_labels(column.values(block))
+    if (empty := found.codes < 0).any():
+        raise InputError(
+            f"{block.where(int(empty.argmax()))}: the {role} column {quote(column.name)} is "
+            f"empty. Every row needs a {role}: fill it in, or delete the row."
+        )
+    return found
+
+
+def _stored(columns: Sequence[Column | None]) -> list[Field]:
+    """The fields that must be read from the source for these columns."""
+    return list({c.field: None for c in columns if c and c.field.constant is None})
+
+
+def _find_carried(name: str, index: ColumnIndex) -> Column:
+    found = index.require(name, "keep")
+    return found[0] if len(found) == 1 else Column(name, found[0].field)
+
+
+def select_rows(batch: Batch, keep: NDArray[np.bool_]) -> Batch:
+    def rows(part: Any) -> Any:
+        if isinstance(part, Labels):
+            return labels.compact(part[keep])
+        return None if part is None else part[keep]
+
+    carried = None if batch.carried is None else batch.carried.filter(keep)
+    parts = batch.features, batch.state, batch.target, batch.time, batch.sequence
+    features, state, target, time, sequence = map(rows, parts)
+    return Batch(features, state, target, time, sequence, carried)

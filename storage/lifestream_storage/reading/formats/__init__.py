@@ -1,0 +1,40 @@
+"""The table of formats. A new format is one module in this folder, and one row here."""
+
+from __future__ import annotations
+
+from pkgutil import resolve_name
+from typing import TYPE_CHECKING, NamedTuple
+
+from lifestream_storage.reading.messages import UnavailableError
+
+if TYPE_CHECKING:
+    from lifestream_storage.reading.source import Source
+
+
+class Format(NamedTuple):
+    suffixes: tuple[str, ...]
+    reader: str
+    """The `module:callable` that opens a location. It is imported when first needed."""
+    extra: str | None = None
+    """The extra that installs its library, if lifestream does not depend on that."""
+
+    def open(self, location: str) -> Source:
+        try:
+            return resolve_name(f"{__name__}.{self.reader}")(location)
+        except ModuleNotFoundError as error:
+            if not self.extra:
+                raise
+            raise UnavailableError(
+                f"Reading {location} needs {error.name}. Install it with "
+                f'`pip install "lifestream[{self.extra}]"`.'
+            ) from None
+
+
+FORMATS = {
+    "parquet": Format((".parquet", ".pq"), "parquet:ParquetSource"),
+    "text": Format((".csv", ".tsv", ".csv.gz", ".tsv.gz"), "text:TextSource"),
+    "npy": Format((".npy",), "npy:open_npy"),
+    "npz": Format((".npz",), "npy:open_npz"),
+    "zarr": Format((".zarr",), "zarr:open_zarr"),
+}
+SUFFIXES = {suffix: name for name, format_ in FORMATS.items() for suffix in format_.suffixes}

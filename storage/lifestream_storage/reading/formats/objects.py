@@ -1,0 +1,24 @@
+"""Choosing the reader for a table in memory."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from lifestream_storage.reading.formats.arrays import ArraySource, from_xarray, wrap
+from lifestream_storage.reading.formats.frames import FrameSource
+from lifestream_storage.reading.source import Source
+
+
+def open_object(data: Any) -> Source:
+    """Recognise the object by its attributes, so that its library need not be imported."""
+    offers = dir(type(data))
+    if "coords" in offers:
+        return from_xarray("The xarray object", data)
+    if isinstance(data, Mapping):
+        return ArraySource("The input", {str(name): wrap(array) for name, array in data.items()})
+    if "to_frame" in offers:
+        return FrameSource(data.to_frame("x0" if data.name is None else data.name))
+    if "iloc" in offers:
+        return FrameSource(data)
+    return ArraySource.of("The array", wrap(data))
