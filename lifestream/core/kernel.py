@@ -11,8 +11,10 @@ from numpy.typing import NDArray
 
 from lifestream.core.arrays import EPS, Array, Rows
 from lifestream.core.errors import DataError
+from lifestream.core.gross import GrossRows, GrossValues
 from lifestream.core.moments import Moments
 from lifestream.core.sample import Sample, capacity, row_keys
+from lifestream.core.screening import gross_cells
 from lifestream.core.states import Summary
 from lifestream.core.threads import stop_if_abandoned
 
@@ -24,6 +26,8 @@ BLOCK_ROWS = 4096
 # Where states are interleaved, each one's rows wait until there are this many.
 WAITING_ROWS = 1024
 _NO_CLASS = -1
+_SOUND, _UNSCREENED = -1, -2
+_MOST_SQUARABLE = 1e150
 
 
 @dataclass(frozen=True)
@@ -36,6 +40,20 @@ class Coded:
 
 Target = Coded | Array | None
 """Classes, numbers of shape (rows, targets), or nothing."""
+
+
+class UnsquarableError(DataError):
+    """Rows hold NaN, infinity, or more than a few values that are too large to square."""
+
+    def __init__(self, shard: int, row: int, column: int, dtype: str) -> None:
+        super().__init__(shard, row, column, dtype)
+        self.shard, self.row, self.column, self.dtype = shard, row, column, dtype
+
+    def __str__(self) -> str:
+        return (
+            f"The rows hold NaN, infinity, or values too large to square in {self.dtype}, as in "
+            f"row {self.row}, column {self.column}."
+        )
 
 
 def input_eps(dtype: np.dtype[Any]) -> float:
@@ -80,24 +98,36 @@ class Summariser:
         self._prefilter = prefilter
         self._running: dict[str, _Running] = {}
         self._seen: dict[str, int] = {}
+        self._shard = 0
         self._classes: dict[str, int] = {}
 
-    def start_shard(self, seen: Mapping[str, int]) -> None:
+    def start_shard(self, seen: Mapping[str, int], number: int = 0) -> None:
         """The next rows are from another shard, after `seen` rows of each state in it."""
-        self._seen = dict(seen)
+        self._seen, self._shard = dict(seen), number
 
     def add(
-        self, X: Rows, states: Coded, target: Target = None, partition: int = 0, partitions: int = 1
+        self,
+        X: Rows,
+        states: Coded,
+        target: Target = None,
+        partition: int = 0,
+        partitions: int = 1,
+        *,
+        first_row: int = 0,
     ) -> None:
         """Add rows. The caller may overwrite `X` afterwards.
 
         The rows, in order of state, are cut into equal `partitions`, and only one is added. So
-        summarisers that work side by side have few states in common.
+        summarisers that work side by side have few states in common. `first_row` is the place
+        of `X` in its shard, for naming gross values.
         """
         targets: Any = np.empty((len(X), 0)) if target is None else target
         if isinstance(target, Coded):
             known = [self._classes.setdefault(name, len(self._classes)) for name in target.names]
             targets = np.array(known)[target.codes]
+        gross_column = None
+        if self._prefilter is not None:  # a projection would hide which column is at fault
+            gross_column = _gross_columns(X)
         begin, end = (len(X) * edge // partitions for edge in (partition, partition + 1))
         for name, own in _rows_by_state(states):
             skipped, rows = max(begin, 0), own[max(begin, 0) : max(end, 0)]
@@ -117,9 +147,12 @@ class Summariser:
                 block, seen = X[where], self._seen[name]
                 keys = row_keys(block[:, 0], seen)
                 self._seen[name] = seen + len(block)
-                if self._prefilter is not None:
-                    block = block @ self._prefilter
-                running.add(block, keys, targets[where])
+                places = np.full((len(block), 3), (self._shard, first_row, _UNSCREENED))
+                places[:, 1] += np.arange(first, last + 1) if isinstance(picked, range) else picked
+                if gross_column is not None:
+                    with np.errstate(over="ignore", invalid="ignore"):
+                        block, places[:, 2] = block @ self._prefilter, gross_column[where]
+                running.add(block, keys, targets[where], places)
 
     def finish(self) -> Iterator[tuple[str, Summary]]:
         """Each state's summary in turn. Its running sums are released as it goes."""
@@ -140,6 +173,13 @@ def _rows_by_state(states: Coded) -> Iterator[tuple[str, Any]]:
     ends = np.cumsum(counts)
     for code in np.flatnonzero(counts).tolist():
         yield states.names[code], order[ends[code] - counts[code] : ends[code]]
+
+
+def _gross_columns(X: Rows) -> NDArray[np.intp]:
+    """For each row, a column in which it holds a gross value, or `_SOUND`."""
+    found, (rows, columns) = np.full(len(X), _SOUND), gross_cells(X)
+    found[rows] = columns
+    return found
 
 
 class _Scratch:
@@ -164,31 +204,58 @@ class _Running:
         self._scratch, self._classes = scratch, classes
         self._counts: dict[int, int] = {}
         self._sums: dict[int, Array] = {}
-        self._waiting: list[tuple[Rows, NDArray[np.uint64], Rows]] = []
+        self._waiting: list[tuple[Rows, NDArray[np.uint64], Rows, Rows]] = []
+        self._gross: GrossRows | None = None
         self._n_waiting = 0
         self._candidates: list[Sample] = []
         self._bar = np.iinfo(np.uint64).max
 
-    def add(self, X: Rows, keys: NDArray[np.uint64], target: Rows) -> None:
-        """`target` holds a class's code for each row, or a row of numbers that may be empty."""
+    def add(self, X: Rows, keys: NDArray[np.uint64], target: Rows, places: Rows) -> None:
+        """`target` holds a class's code for each row, or a row of numbers that may be empty.
+
+        `places` holds each row's shard, its number there, and its gross column if that is known.
+        """
         if len(X) >= WAITING_ROWS:
-            self._absorb(X, keys, target)
+            self._screen(X, keys, target, places)
             return
-        self._waiting.append((X if X.flags.owndata else X.copy(), keys, target.copy()))
+        self._waiting.append((X if X.flags.owndata else X.copy(), keys, target.copy(), places))
         self._n_waiting += len(X)
         if self._n_waiting >= WAITING_ROWS:
             self._flush()
 
     def _flush(self) -> None:
         if self._waiting:
-            self._absorb(*map(np.concatenate, zip(*self._waiting, strict=True)))
+            self._screen(*map(np.concatenate, zip(*self._waiting, strict=True)))
             self._waiting, self._n_waiting = [], 0
+
+    def _screen(self, X: Rows, keys: NDArray[np.uint64], target: Rows, places: Rows) -> None:
+        if places[0, 2] == _UNSCREENED:
+            places[:, 2] = _gross_columns(X)
+        if (gross := places[:, 2] != _SOUND).any() and not gross.all():
+            self._set_aside(X[gross], target[gross], places[gross])
+            X, keys, target = X[~gross], keys[~gross], target[~gross]
+        self._absorb(X, keys, target)
+        if not np.isfinite(self._products.diagonal()).all():
+            size = np.nan_to_num(np.abs(X, dtype=np.float64), nan=np.inf, posinf=np.inf)
+            row, column = np.unravel_index(np.argmax(size), size.shape)
+            shard, number, _ = places[~gross | gross.all()][row].tolist()
+            raise UnsquarableError(shard, number, int(column), self._scratch.dtype.name)
+
+    def _set_aside(self, X: Rows, target: Rows, places: Rows) -> None:
+        values = GrossValues() + GrossValues(len(X), tuple(map(tuple, places.tolist())))
+        moments, usable = None, np.abs(X, dtype=np.float64).max(axis=1) < _MOST_SQUARABLE
+        if usable.any():
+            apart = _Running(_Scratch(np.dtype(np.float64)), self._classes, sampled=False)
+            apart._absorb(X[usable], np.empty(0, np.uint64), target[usable])
+            moments = apart.finish().moments
+        found = GrossRows(values, moments)
+        self._gross = self._gross + found if self._gross else found
 
     def _absorb(self, X: Rows, keys: NDArray[np.uint64], target: Rows) -> None:
         n, m = X.shape
         numbers = target if target.ndim == 2 else np.empty((n, 0))
         centred, product = self._scratch.buffers(n, m + numbers.shape[1])
-        with np.errstate(invalid="ignore", over="ignore"):  # `finish` reports these
+        with np.errstate(invalid="ignore", over="ignore"):  # `_screen` reports these
             if not self._counts:
                 some = slice(None, None, max(n // 128, 1))
                 wide_enough = np.result_type(X.dtype, centred.dtype)
@@ -223,11 +290,6 @@ class _Running:
 
     def finish(self) -> Summary:
         self._flush()
-        if not np.isfinite(self._products.diagonal()).all():
-            raise DataError(
-                "The rows hold NaN, infinity, or values too large to square in "
-                f"{self._scratch.dtype}."
-            )
         names = list(self._classes)
         cells = sorted(self._counts, key=lambda cell: "" if cell == _NO_CLASS else names[cell])
         counts = np.array([self._counts[cell] for cell in cells], dtype=float)
@@ -243,7 +305,9 @@ class _Running:
             input_eps(self._scratch.dtype),
             self.input_eps,
         )
-        return Summary(moments, Sample.merge(self._candidates) if self._sampled else None)
+        return Summary(
+            moments, Sample.merge(self._candidates) if self._sampled else None, self._gross
+        )
 
 
 def _cell_sums(block: Rows, target: Rows) -> Iterator[tuple[int, int, Rows]]:

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from functools import reduce
+from functools import partial, reduce
 from typing import Any, Protocol, TypeVar
 
+from lifestream.core.gross import GrossRows, GrossValues
 from lifestream.core.moments import Moments
 from lifestream.core.sample import Sample
 from lifestream.core.threads import in_partitions, stop_if_abandoned
@@ -23,12 +24,30 @@ class Summary:
 
     moments: Moments
     sample: Sample | None = None
+    gross: GrossRows | None = None
+    """The few rows that neither includes, as they hold a gross value."""
 
     def __add__(self, other: Summary) -> Summary:
         samples = [s for s in (self.sample, other.sample) if s is not None]
         moments = self.moments + other.moments
         sample = Sample.merge(samples) if samples else None
-        return Summary(moments, sample)
+        a, b = self.gross, other.gross
+        return Summary(moments, sample, a + b if a and b else a or b)
+
+    @property
+    def rows(self) -> int:
+        """Gross ones included."""
+        return round(self.moments.count) + self.gross_values.rows
+
+    @property
+    def gross_values(self) -> GrossValues:
+        return self.gross.values if self.gross else GrossValues()
+
+    def unscreened(self) -> Summary:
+        """With the gross rows in its moments."""
+        if self.gross is None or self.gross.moments is None:
+            return self
+        return Summary(self.moments + self.gross.moments, self.sample)
 
 
 class States(Protocol):
@@ -67,7 +86,7 @@ class StatesInMemory:
 
     @property
     def rows(self) -> dict[str, int]:
-        return {name: round(self.summaries[name].moments.count) for name in sorted(self.summaries)}
+        return {name: self.summaries[name].rows for name in sorted(self.summaries)}
 
     def total(self, term: Callable[[str, Summary], T], *, samples: bool = False) -> T:
         names = sorted(self.summaries)
@@ -88,3 +107,24 @@ class StatesInMemory:
 
     def only(self, names: Iterable[str]) -> StatesInMemory:
         return StatesInMemory({name: self.summaries[name] for name in names}, self.threaded)
+
+
+@dataclass(frozen=True)
+class Unscreened:
+    """States as they are, gross values and all, for a fit that wants the exact figures."""
+
+    states: States
+
+    @property
+    def rows(self) -> Mapping[str, int]:
+        return self.states.rows
+
+    def total(self, term: Callable[[str, Summary], T], *, samples: bool = False) -> T:
+        return self.states.total(partial(_unscreened, term), samples=samples)
+
+    def only(self, names: Iterable[str]) -> Unscreened:
+        return Unscreened(self.states.only(names))
+
+
+def _unscreened(term: Callable[[str, Summary], T], name: str, summary: Summary) -> T:
+    return term(name, summary.unscreened())

@@ -120,8 +120,8 @@ def _summarise_block(
 ) -> dict[str, Summary]:
     summariser = Summariser(product)
     summariser.start_shard(seen)
-    summariser.add(X, states, target, partition, partitions)
     try:
+        summariser.add(X, states, target, partition, partitions, first_row=start)
         return dict(summariser.finish())
     except DataError:
         require_finite(X, start)  # only now worth a pass: it says where

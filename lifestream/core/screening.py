@@ -1,0 +1,80 @@
+"""Finding gross values: the odd −999 or 1e300, which alone would outweigh a column's variance.
+
+A value is gross if a wide gap parts it from all the column's others. How wide depends on the
+column's own tail, so that a heavy tail is not mistaken for errors. Values that many rows share
+are never gross: they are a fault for the monitor to raise, or part of the data.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lifestream.core.arrays import Rows
+
+_LEAST_ROWS = 20
+_GLANCE_ROWS = 64
+_TAIL_ROWS = 32
+_SURPRISE = 12
+"""In a power-law tail, the gaps between the logarithms of the largest values are exponential. One
+that is this many times their scale comes about once in 25,000 columns."""
+_LEAST_GAP, _MOST_GAP, _SPARSE_GAP = 6.0, 15.0, 100.0
+"""As ratios of distances from the median. The last is for a column that mostly holds one value."""
+
+
+def most_gross(rows: int) -> int:
+    """How many values of one column still count as a few."""
+    return max(rows // 200, min(3, rows // 50), 1)
+
+
+def gross_cells(X: Rows) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
+    """The rows and the columns of the gross values in a block of finite numbers."""
+    none = np.empty(0, np.intp)
+    if len(X) < _LEAST_ROWS or X.dtype.kind == "b":
+        return none, none
+    with np.errstate(all="ignore"):
+        glance = np.sort(X[:: -(-len(X) // _GLANCE_ROWS)].T.astype(np.float64, order="C"))
+        median, trim = glance[:, glance.shape[1] // 2], min(3, len(X) // 20)
+        inner = np.maximum(glance[:, -1 - trim] - median, median - glance[:, trim])
+        low, high = _extremes(X)
+        farthest = np.maximum(high - median, median - low)
+        suspects = np.flatnonzero((farthest > _LEAST_GAP * inner) & np.isfinite(farthest))
+        if not len(suspects):
+            return none, none
+        distances = np.abs(X[:, suspects].T - median[suspects, None], order="C")
+        beyond = distances / _fences(distances)[:, None]
+    # If many rows each hold one, such values belong to the data, except for the very farthest.
+    for least in 1, _SPARSE_GAP:
+        columns, rows = np.nonzero(beyond > least)
+        if len(np.unique(rows)) <= max(len(X) // 50, most_gross(len(X))):
+            return rows, suspects[columns]
+    return none, none
+
+
+def _extremes(X: Rows) -> tuple[Rows, Rows]:
+    """Each column's least and greatest value. NumPy finds them faster in longer rows."""
+    n, m = X.shape
+    fold = np.gcd(n, 32) if X.flags.c_contiguous and m < 1024 else 1
+    folded = X.reshape(n // fold, fold * m) if fold > 1 else X
+    return folded.min(axis=0).reshape(-1, m).min(axis=0), folded.max(axis=0).reshape(-1, m).max(
+        axis=0
+    )
+
+
+def _fences(distances: Rows) -> Any:
+    """For each column, given as a row, the largest ordinary distance if some lie far beyond it."""
+    n = distances.shape[1]
+    few, tail = most_gross(n), min(_TAIL_ROWS, n // 4)
+    ordered = np.sort(distances)[:, ::-1]
+    logs = np.log(ordered[:, : few + tail + 1])
+    gaps = logs[:, :-1] - logs[:, 1:]
+    # Hill's estimate of the tail's scale, from the values below any that could be gross.
+    scale = np.mean(gaps[:, few:] * np.arange(few + 1, few + tail + 1), axis=1)
+    needed = np.fmin(np.maximum(_SURPRISE * scale, np.log(_LEAST_GAP)), np.log(_MOST_GAP))
+    needed[ordered[:, n // 2] == 0] = np.log(_SPARSE_GAP)
+    # One value among equals may be a rare category, unless it is past any count or measurement.
+    wide = (gaps[:, :few] > needed[:, None]) & (np.isfinite(gaps[:, :few]) | (logs[:, :few] > 34))
+    last = few - np.argmax(wide[:, ::-1], axis=1)
+    return np.where(wide.any(axis=1), ordered[np.arange(len(ordered)), last], np.inf)
