@@ -14,7 +14,7 @@ from lifestream.core.errors import DataError
 from lifestream.core.gross import GrossRows, GrossValues
 from lifestream.core.moments import Moments
 from lifestream.core.sample import Sample, capacity, row_keys
-from lifestream.core.screening import gross_cells
+from lifestream.core.screening import MOST_SQUARABLE, gross_cells
 from lifestream.core.states import Summary
 from lifestream.core.threads import stop_if_abandoned
 
@@ -25,9 +25,10 @@ Product = Literal["float32", "float64"]
 BLOCK_ROWS = 4096
 # Where states are interleaved, each one's rows wait until there are this many.
 WAITING_ROWS = 1024
+_CONTEXT_ROWS = 64
+
 _NO_CLASS = -1
 _SOUND, _UNSCREENED = -1, -2
-_MOST_SQUARABLE = 1e150
 
 
 @dataclass(frozen=True)
@@ -206,6 +207,7 @@ class _Running:
         self._sums: dict[int, Array] = {}
         self._waiting: list[tuple[Rows, NDArray[np.uint64], Rows, Rows]] = []
         self._gross: GrossRows | None = None
+        self._earlier: Any = None
         self._n_waiting = 0
         self._candidates: list[Sample] = []
         self._bar = np.iinfo(np.uint64).max
@@ -230,20 +232,28 @@ class _Running:
 
     def _screen(self, X: Rows, keys: NDArray[np.uint64], target: Rows, places: Rows) -> None:
         if places[0, 2] == _UNSCREENED:
-            places[:, 2] = _gross_columns(X)
-        if (gross := places[:, 2] != _SOUND).any() and not gross.all():
+            # A last few rows are judged beside earlier ones.
+            few = self._earlier is not None and len(X) < _CONTEXT_ROWS
+            places[:, 2] = _gross_columns(np.concatenate([self._earlier, X]) if few else X)[
+                -len(X) :
+            ]
+        if (gross := places[:, 2] != _SOUND).any() and (self._counts or not gross.all()):
             self._set_aside(X[gross], target[gross], places[gross])
             X, keys, target = X[~gross], keys[~gross], target[~gross]
+            places = places[~gross]
+        if not len(X):
+            return
         self._absorb(X, keys, target)
+        self._earlier = X[-_CONTEXT_ROWS:].copy()
         if not np.isfinite(self._products.diagonal()).all():
             size = np.nan_to_num(np.abs(X, dtype=np.float64), nan=np.inf, posinf=np.inf)
             row, column = np.unravel_index(np.argmax(size), size.shape)
-            shard, number, _ = places[~gross | gross.all()][row].tolist()
+            shard, number, _ = places[row].tolist()
             raise UnsquarableError(shard, number, int(column), self._scratch.dtype.name)
 
     def _set_aside(self, X: Rows, target: Rows, places: Rows) -> None:
         values = GrossValues() + GrossValues(len(X), tuple(map(tuple, places.tolist())))
-        moments, usable = None, np.abs(X, dtype=np.float64).max(axis=1) < _MOST_SQUARABLE
+        moments, usable = None, np.abs(X, dtype=np.float64).max(axis=1) < MOST_SQUARABLE
         if usable.any():
             apart = _Running(_Scratch(np.dtype(np.float64)), self._classes, sampled=False)
             apart._absorb(X[usable], np.empty(0, np.uint64), target[usable])

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from lifestream.core.arrays import Rows
 
+MOST_SQUARABLE = 1e150
 _LEAST_ROWS = 20
 _GLANCE_ROWS = 64
 _TAIL_ROWS = 32
@@ -32,8 +33,9 @@ def most_gross(rows: int) -> int:
 def gross_cells(X: Rows) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
     """The rows and the columns of the gross values in a block of finite numbers."""
     none = np.empty(0, np.intp)
-    if len(X) < _LEAST_ROWS or X.dtype.kind == "b":
-        return none, none
+    if len(X) < _LEAST_ROWS:
+        rows, columns = np.nonzero(np.isfinite(X) & (np.abs(X, dtype=np.float64) > MOST_SQUARABLE))
+        return rows, columns
     with np.errstate(all="ignore"):
         glance = np.sort(X[:: -(-len(X) // _GLANCE_ROWS)].T.astype(np.float64, order="C"))
         median, trim = glance[:, glance.shape[1] // 2], min(3, len(X) // 20)

@@ -16,7 +16,7 @@ from lifestream.core.pool import Pool, pool_states
 from lifestream.core.ratio import ratio_block
 from lifestream.core.selection import SamplingNoise, count_independent, kurtosis, widest_gap
 from lifestream.core.settings import Settings, denoises, state_priors
-from lifestream.core.states import States, Summary
+from lifestream.core.states import States, Summary, Unscreened
 from lifestream.core.subspace import find_subspace
 from lifestream.core.survey import survey
 from lifestream.core.wording import listed
@@ -24,6 +24,7 @@ from lifestream.core.wording import listed
 
 def solve(states: States, settings: Settings) -> Model:
     """Fit LIFE. Memory holds a few features² matrices, however many states there are."""
+    states = Unscreened(states) if settings.shrinkage == 0 else states
     rows = states.rows
     if len(rows) < 2:
         found = f"there is only one state, {listed(rows)}" if rows else "there are no rows"

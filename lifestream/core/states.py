@@ -69,6 +69,10 @@ class States(Protocol):
         """Some of the states."""
 
 
+def gross_values(summaries: Iterable[Summary]) -> GrossValues:
+    return sum((summary.gross_values for summary in summaries), GrossValues())
+
+
 def add(a: Any, b: Any) -> Any:
     """`a + b`, taken item by item in tuples and key by key in dictionaries."""
     if isinstance(a, tuple):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
@@ -19,7 +19,7 @@ from lifestream.core.precision import Precision
 from lifestream.core.remarks import remarks
 from lifestream.core.settings import Parameters, Settings
 from lifestream.core.solver import solve
-from lifestream.core.states import StatesInMemory, Summary, add
+from lifestream.core.states import StatesInMemory, Summary, add, gross_values
 from lifestream.core.tags import TargetType, encode, encode_target, infer_target_type
 from lifestream.estimators import blocks
 from lifestream.evaluation import Explanation, explain_model
@@ -167,7 +167,9 @@ class LIFE(Parameters, TransformerMixin, BaseEstimator):
             _require_length("y", target, len(X))
         new = StatesInMemory(blocks.summarise_any(X, tags, target, self.precision))
         columns = _check_feature_names_in(self, None)
-        return check_states(model, self._calibration, new, columns, floor)
+        found = check_states(model, self._calibration, new, columns, floor)
+        gross = gross_values(new.summaries.values()).notes(columns)
+        return replace(found, notes=(*found.notes, *gross))
 
     def sensitivity(self, rows: int | None = None, *, floor: float | None = None) -> Sensitivity:
         """The smallest shift and change of scale in each kept feature that `check` detects.
@@ -219,7 +221,9 @@ class LIFE(Parameters, TransformerMixin, BaseEstimator):
 
     @property
     def notes_(self) -> list[str]:
-        return remarks(self._model, _check_feature_names_in(self, None))
+        model, columns = self._model, _check_feature_names_in(self, None)
+        gross = gross_values(self._summaries.values())
+        return remarks(model, columns) + gross.notes(columns, learned=self.shrinkage == 0)
 
     def __sklearn_is_fitted__(self) -> bool:
         return len(getattr(self, "_summaries", ())) > 0
