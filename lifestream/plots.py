@@ -11,7 +11,8 @@ from lifestream.core.model import Model
 from lifestream.core.states import States, StatesInMemory
 from lifestream.evaluation import Evaluation, Explanation, explain_model
 from lifestream.pipeline.models.explain import learning_states
-from lifestream.pipeline.models.versions import StoredModel, load_model, resolve_number
+from lifestream.pipeline.models.results import StoredModel
+from lifestream.pipeline.models.versions import load_model, resolve_number
 from lifestream.report.charts import checks as check_charts
 from lifestream.report.charts import model as model_charts
 from lifestream.report.charts import scores as score_charts

@@ -27,7 +27,7 @@ import pandas as pd
 from lifestream import DataError, InputError, Store
 from lifestream_storage.errors import ConflictError
 from lifestream_storage.format.repository import Repository
-from lifestream_storage.format.shards import ShardReader, shards_of
+from lifestream_storage.format.shards import SHARDS, ShardReader
 
 WRITERS, ROWS = 3, 120
 FEATURES = [f"x{i}" for i in range(5)]
@@ -136,7 +136,7 @@ def kill_at_random(folder: Path, kills: int, pause: float, seed: int) -> Counter
 def stored_ids(repository: Repository) -> Counter[int]:
     """How often each row of the kept states is in the store."""
     found = Counter[int]()
-    for shard in shards_of(repository.read()).values():
+    for shard in repository.read()[SHARDS].values():
         for batch in ShardReader(repository, shard).batches():
             assert batch.state is not None
             assert batch.time is not None

@@ -14,13 +14,13 @@ from prefect.runtime import flow_run
 from xxhash import xxh3_64_hexdigest
 
 from lifestream.monitor.results import SEVERITY
-from lifestream.pipeline.checks.step import StoreCheck
+from lifestream.pipeline.checks.results import StoreCheck
 from lifestream.pipeline.ingest.admission import IngestedFile
-from lifestream.pipeline.models.versions import StoredModel
+from lifestream.pipeline.models.results import StoredModel
 from lifestream.service.logs import printable
 from lifestream.service.outbox import DeliveryError
 from lifestream.service.passes import describe_file, describe_model
-from lifestream_storage.format.catalogue import Record
+from lifestream_storage.format.catalogue import Json
 
 _MOST_LINES, _MOST_CHARACTERS = 200, 1000
 
@@ -51,7 +51,7 @@ def publish(
     create_markdown_artifact(markdown, key=f"lifestream-{store_id(store)}" if listed else None)
 
 
-def emit(finding: Record) -> None:
+def emit(finding: Json) -> None:
     """Send the event and wait for the server's answer, which `emit_event` would not do."""
     run = {"prefect.resource.id": f"prefect.flow-run.{flow_run.id}"}
     event = Event(

@@ -16,6 +16,7 @@ from lifestream_flows import tasks
 from lifestream_flows.publishing import emit, publish
 from lifestream_storage.errors import InputError, StoreError
 from lifestream_storage.format.repository import Repository
+from lifestream_storage.format.shards import SHARDS
 
 _take = tasks.step("ingest", inbox.take)
 
@@ -83,7 +84,7 @@ def _pass(config: Config, done: Pass) -> None:
             if policy.claim_cleaning(repository):
                 tasks.clean(context)
         page = config.report
-        if page and (context or page.is_missing()) and repository.read(may_be_new=True)["shards"]:
+        if page and (context or page.is_missing()) and repository.read(may_be_new=True)[SHARDS]:
             context = context or stack.enter_context(config.compute.opened(config.store))
             written = tasks.report(context, page.path, evaluate=page.evaluate)
             logs.info("report", f"Wrote {written.path}.", path=written.path)

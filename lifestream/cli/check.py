@@ -12,7 +12,7 @@ from lifestream.cli.options import Computing, JsonOption, StoreArgument, opened,
 from lifestream.core.wording import counted
 
 if TYPE_CHECKING:
-    from lifestream.pipeline.checks.step import StoreCheck
+    from lifestream.pipeline.checks.results import StoreCheck
 
 _STYLES = {"drift": "bold red", "too_few_rows": "yellow", "absorbed": "cyan", "ok": "green"}
 """From the gravest."""

@@ -18,7 +18,7 @@ from lifestream.cli.options import (
 from lifestream.pipeline.options import FitRequest
 
 if TYPE_CHECKING:
-    from lifestream.pipeline.models.versions import StoredModel
+    from lifestream.pipeline.models.results import StoredModel
 
 _AROUND = 3
 

@@ -10,7 +10,7 @@ from lifestream.cli import show
 from lifestream.cli.options import App, JsonOption, ModelOption, StoreArgument, opened, option
 
 if TYPE_CHECKING:
-    from lifestream.pipeline.models.versions import ModelVersion
+    from lifestream.pipeline.models.results import ModelVersion
 
 app = App(
     name="models", no_args_is_help=True, help="List, compare, promote, roll back or export models."
@@ -43,10 +43,10 @@ def compare(
     json: JsonOption = False,
 ) -> None:
     """Give the angle between two models' kept features: 0° if the same, 90° if one is unrelated."""
-    from lifestream.pipeline.models import versions as models
+    from lifestream.pipeline.models.compare import compare as step
 
     with opened(store) as context:
-        found = models.compare(context, first, second)
+        found = step(context, first, second)
     if json:
         show.as_json(found.to_dict())
         return

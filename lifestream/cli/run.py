@@ -35,9 +35,9 @@ def run(
     from pydantic import ValidationError
 
     from lifestream.compute.config import describe
-    from lifestream.pipeline.models.versions import StoredModel
+    from lifestream.pipeline.models.results import StoredModel
+    from lifestream.pipeline.records.tables import MODELS
     from lifestream.service.options import ComputeOptions
-    from lifestream.service.policy import settings_of
     from lifestream.service.preflight import preflight
     from lifestream_storage.format.repository import Repository
     from lifestream_storage.reading import expand
@@ -65,7 +65,7 @@ def run(
         show_run(done)
     if isinstance(result, StoredModel):
         return
-    in_force = settings_of(repository.read(), result.model)
+    in_force = repository.read()[MODELS][result.model].options
     if fit not in (FitOptions(), in_force):
         show.notes(
             ["The store has a model, so the fit options went unused. `fit` makes a new one."]
@@ -75,7 +75,7 @@ def run(
 
 
 def show_run(done: Run) -> None:
-    from lifestream.pipeline.models.versions import StoredModel
+    from lifestream.pipeline.models.results import StoredModel
 
     show_ingested(done.ingested)
     show.notes(note for file in done.ingested.files for note in file.notes)

@@ -56,9 +56,13 @@ class Declaration:
     most: float | None = None
 
 
-def option(default: Any, help: str, *how: Any, **more: Any) -> Any:
-    """A dataclass field that declares an option. The other arguments are a `Declaration`'s."""
-    return field(default=default, metadata={"option": Declaration(help, *how, **more)})
+def option(default: Any, help: str, *how: Any, older: Any = ..., **more: Any) -> Any:
+    """A dataclass field that declares an option. The other arguments are a `Declaration`'s.
+
+    `older` is its value in models that were stored before it existed, if not the default.
+    """
+    stored = {} if older is ... else {"older": older}
+    return field(default=default, metadata={"option": Declaration(help, *how, **more), **stored})
 
 
 def declarations(kind: Any) -> dict[str, Declaration]:

@@ -6,11 +6,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from lifestream.pipeline.context import Context
-from lifestream.pipeline.models.versions import ModelVersion, versions
-from lifestream.pipeline.records import codec, row_status, schema
-from lifestream.pipeline.records import hmm as records
+from lifestream.pipeline.models.results import ModelVersion
+from lifestream.pipeline.models.versions import versions
+from lifestream.pipeline.records import row_status, schema
+from lifestream.pipeline.records.tables import HMM_MODELS
+from lifestream_storage.format import codec
 from lifestream_storage.format.catalogue import Catalogue
-from lifestream_storage.format.shards import shards_of
+from lifestream_storage.format.shards import SHARDS
 
 
 @dataclass(frozen=True)
@@ -62,7 +64,7 @@ def status(context: Context) -> Status:
 
 
 def status_at(location: str, catalogue: Catalogue) -> Status:
-    shards, model = shards_of(catalogue), row_status.current_model(catalogue)
+    shards, model = catalogue[SHARDS], row_status.current_model(catalogue)
     learned = row_status.learned(catalogue, model) if model else {}
     unchecked = row_status.unchecked(catalogue, model) if model else {}
     held = row_status.held(catalogue)
@@ -86,7 +88,7 @@ def status_at(location: str, catalogue: Catalogue) -> Status:
         features=len(roles.pop("features")),
         roles=roles,
         model=next((version for version in versions(catalogue) if version.current), None),
-        hidden_models=tuple(catalogue[records.MODELS]),
+        hidden_models=tuple(catalogue[HMM_MODELS]),
         states=states,
         shards=tuple(
             ShardStatus(

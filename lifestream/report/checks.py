@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from lifestream.monitor import Check, StateCheck
 from lifestream.pipeline.checks.history import load_findings
 from lifestream.pipeline.records import row_status
+from lifestream.pipeline.records.tables import CHECKS
 from lifestream_storage.format.catalogue import Catalogue
 from lifestream_storage.format.repository import Repository
 
@@ -36,15 +37,15 @@ class Recent:
 
 
 def recent_checks(repository: Repository, catalogue: Catalogue) -> Recent:
-    records, current = catalogue["checks"], row_status.current_model(catalogue)
+    records, current = catalogue[CHECKS], row_status.current_model(catalogue)
     entries: list[Entry] = []
     last = None
-    for number in sorted(map(int, records), reverse=True)[:MOST_CHECKS]:
-        record, found = records[str(number)], load_findings(repository, catalogue, number)
-        if last is None and record["model"] == current:
+    for number in sorted(records, reverse=True)[:MOST_CHECKS]:
+        record, found = records[number], load_findings(repository, catalogue, number)
+        if last is None and record.model == current:
             last = found
         entries[:0] = [
-            Entry(number, record["time"], record["model"], finding.state, finding.result)
+            Entry(number, record.time, record.model, finding.state, finding.result)
             for finding in found.findings
         ]
         if len(entries) >= MOST_ENTRIES:
@@ -53,5 +54,5 @@ def recent_checks(repository: Repository, catalogue: Catalogue) -> Recent:
     if last:
         states = {entry.state: entry.result for entry in entries if entry.model == current}
         latest = Check(states, last.together, last.harmless, last.calibrated, last.notes)
-    total = sum(sum(record["verdicts"].values()) for record in records.values())
+    total = sum(sum(record.verdicts.values()) for record in records.values())
     return Recent(entries[-MOST_ENTRIES:], total, latest)

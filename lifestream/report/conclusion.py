@@ -12,7 +12,7 @@ from lifestream.core.wording import counted, listed
 from lifestream.display.text import shortened
 from lifestream.evaluation import Evaluation
 from lifestream.evaluation.results import format_score
-from lifestream.pipeline.models.versions import StoredModel
+from lifestream.pipeline.models.results import StoredModel
 
 if TYPE_CHECKING:
     from lifestream.report.contents import Contents

@@ -12,9 +12,11 @@ from lifestream.evaluation import Evaluation, Explanation, explain_model
 from lifestream.pipeline.context import Context
 from lifestream.pipeline.models.evaluate import in_memory_if_small, recent_evaluation
 from lifestream.pipeline.models.explain import learning_states
-from lifestream.pipeline.models.versions import StoredModel, describe, load_model
+from lifestream.pipeline.models.results import StoredModel
+from lifestream.pipeline.models.versions import describe, load_model
 from lifestream.pipeline.moments.prefilter import WIDE
 from lifestream.pipeline.records import row_status
+from lifestream.pipeline.records.tables import HMM_MODELS
 from lifestream.pipeline.status import Status, status_at
 from lifestream.report.charts import checks as check_charts
 from lifestream.report.charts import model as model_charts
@@ -76,7 +78,7 @@ def collect(context: Context, evaluate: bool) -> Contents:
     if found.checks.entries:
         with found.section("checks"):
             found.charts["checks"] = check_charts.checks(found.checks.entries)
-    if catalogue["hmm_models"]:
+    if catalogue[HMM_MODELS]:
         _add_hidden(found, context, catalogue)
     return found
 
@@ -98,7 +100,7 @@ def _add_hidden(found: Contents, context: Context, catalogue: Catalogue) -> None
     from lifestream.report.charts.regimes import regimes
     from lifestream.report.hmm import load_hidden
 
-    columns = list(catalogue["hmm_models"])
+    columns = list(catalogue[HMM_MODELS])
     for i, column in enumerate(columns[:MOST_HIDDEN]):
         found.hidden.append(own := load_hidden(context.repository, catalogue, column))
         found.charts[f"regimes-{i}"] = regimes(own.model, own.recent, own.column)

@@ -12,13 +12,13 @@ from lifestream.pipeline.hmm.channel import Channel
 from lifestream.pipeline.hmm.fitting import describe_regimes
 from lifestream.pipeline.hmm.models import Current
 from lifestream.pipeline.hmm.results import Regime
-from lifestream.pipeline.hmm.survey import all_timed
+from lifestream.pipeline.hmm.updating import all_timed
 from lifestream.pipeline.moments.spans import Span
-from lifestream.pipeline.records.hmm import CHECKS
 from lifestream.pipeline.records.schema import columns_of
+from lifestream.pipeline.records.tables import HMM_CHECKS
 from lifestream_storage.format.catalogue import Catalogue
 from lifestream_storage.format.repository import Repository
-from lifestream_storage.format.shards import shards_of
+from lifestream_storage.format.shards import SHARDS
 
 SHOWN_ROWS = 600
 _READ_ROWS = 20_000
@@ -39,7 +39,7 @@ class Hidden:
 def load_hidden(repository: Repository, catalogue: Catalogue, column: str | None) -> Hidden:
     current = Current.of(repository, catalogue, column)
     learned, recent = current.learned, None
-    if shards := [shard for shard in shards_of(catalogue).values() if shard.has_rows]:
+    if shards := [shard for shard in catalogue[SHARDS].values() if shard.has_rows]:
         last = max(shards, key=lambda shard: shard.place or shard.number)
         index = columns_of(catalogue).index(current.column)
         channel = Channel(repository, index, learned.ordering.sequence_from, all_timed(shards))
@@ -49,10 +49,9 @@ def load_hidden(repository: Repository, catalogue: Catalogue, column: str | None
         chunk = max((segment.chunk for segment in segments), key=len)
         recent = chunk[-SHOWN_ROWS:]
     checks = [
-        {"time": record["created"], **record["result"]}
-        for record in catalogue[CHECKS].values()
-        if (record["result"]["column"], record["result"]["version"])
-        == (current.column, current.version)
+        {"time": record.created, **record.result}
+        for record in catalogue[HMM_CHECKS].values()
+        if (record.result["column"], record.result["version"]) == (current.column, current.version)
     ]
     model = learned.model
     regimes = describe_regimes(model) if isinstance(model, ExplicitModel) else ()

@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any
 
 from lifestream.display.text import templates
 from lifestream.pipeline.context import Context
-from lifestream.pipeline.records import codec
 from lifestream.report.conclusion import Point, conclude
 from lifestream_storage.backends.opening import write_file
 from lifestream_storage.backends.urls import is_url
 from lifestream_storage.errors import InputError
+from lifestream_storage.format import codec
 from lifestream_storage.format.catalogue import now
 
 if TYPE_CHECKING:

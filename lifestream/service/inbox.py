@@ -20,6 +20,7 @@ from lifestream.pipeline.ingest.admission import IngestedFile
 from lifestream.pipeline.ingest.step import ingest
 from lifestream.service import findings, logs
 from lifestream.service.config import Config, Inbox, as_keys
+from lifestream.service.tables import INBOX, Taken
 from lifestream_storage.backends import s3
 from lifestream_storage.backends.opening import open_backend
 from lifestream_storage.backends.urls import connect, is_url
@@ -29,7 +30,6 @@ from lifestream_storage.format.repository import Repository
 from lifestream_storage.reading.locations import is_hidden, split_name
 
 REJECTED = "_rejected"
-_TABLE = "inbox"
 
 
 @dataclass(frozen=True)
@@ -62,11 +62,11 @@ def scan(inbox: Inbox, catalogue: Catalogue) -> Listing:
     arrivals, unknown = _list(inbox.path)
     found, latest = Listing([], [], [], unknown), time.time() - inbox.settle
     for arrival in sorted(arrivals, key=lambda one: (one.changed, one.name)):
-        record = catalogue[_TABLE].get(arrival.location, {})
-        if record.get("token") != arrival.token:
+        record = catalogue[INBOX].get(arrival.location)
+        if record is None or record.token != arrival.token:
             settled = not inbox.settle or arrival.changed <= latest
             (found.ready if settled else found.settling).append(arrival)
-        elif "reason" in record:
+        elif record.reason is not None:
             found.refused.append(arrival)
     return found
 
@@ -88,17 +88,16 @@ def take(context: Context, config: Config, arrivals: Sequence[Arrival]) -> list[
     )
 
     def decide(catalogue: Catalogue) -> Change:
-        change: Change = {_TABLE: {}}
-        reasons = {}
+        taken, reasons = {}, {}
         for file in files:
             arrival = _of(seen, file)
-            before = catalogue[_TABLE].get(arrival.location, {})
-            if file.unavailable or before.get("token") == arrival.token:
+            before = catalogue[INBOX].get(arrival.location)
+            if file.unavailable or (before and before.token == arrival.token):
                 continue
-            record = change[_TABLE][arrival.location] = {"token": arrival.token}
             if file.outcome == "refused":
-                record["reason"] = reasons[arrival.location] = file.message
-        return combine(change, findings.rejected(catalogue, config, reasons))
+                reasons[arrival.location] = file.message
+            taken[arrival.location] = Taken(arrival.token, reasons.get(arrival.location))
+        return combine(INBOX.put_all(taken), findings.rejected(catalogue, config, reasons))
 
     context.repository.commit(decide)
     return list(files)
@@ -110,12 +109,12 @@ def set_aside(repository: Repository, inbox: Inbox) -> list[str]:
     A file's new place follows from its token, so a repeat after a kill finishes the same move.
     """
     catalogue, stuck = repository.read(may_be_new=True), []
-    if not any("reason" in record for record in catalogue[_TABLE].values()):
+    if all(record.reason is None for record in catalogue[INBOX].values()):
         return []
     for arrival in scan(inbox, catalogue).refused:
         stamp = datetime.fromtimestamp(arrival.changed, UTC).strftime("%Y%m%dT%H%M%SZ")
         folder = f"{REJECTED}/{stamp}-{arrival.token}"
-        reason = catalogue[_TABLE][arrival.location]["reason"]
+        reason = catalogue[INBOX][arrival.location].reason
         try:
             text = f"{reason}\n".encode(errors="backslashreplace")
             open_backend(inbox.path).write(f"{folder}/reason.txt", text)
@@ -123,7 +122,7 @@ def set_aside(repository: Repository, inbox: Inbox) -> list[str]:
         except (StoreError, OSError) as error:
             stuck.append(f"Cannot set {arrival.location} aside: {error}")
             continue
-        change: Change = {_TABLE: {arrival.location: None}}
+        change = INBOX.put(arrival.location, None)
         repository.commit(lambda _, change=change: change)  # type: ignore[misc]
         place = f"{inbox.path}/{folder}/{arrival.name}"
         logs.info("set_aside", f"Moved {arrival.name} to {place}.", file=arrival.location, to=place)

@@ -15,12 +15,15 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from lifestream.monitor.results import SEVERITY
 from lifestream.pipeline.checks.history import load_findings
 from lifestream.pipeline.records import row_status
+from lifestream.pipeline.records.tables import CHECKS, MODELS
 from lifestream.service import findings, inbox, logs
 from lifestream.service.config import Config
+from lifestream.service.tables import OUTBOX, RAISED, Raised
 from lifestream_storage.backends.opening import write_file
 from lifestream_storage.errors import InputError, StoreError
 from lifestream_storage.format.catalogue import Catalogue
 from lifestream_storage.format.repository import Repository
+from lifestream_storage.format.shards import SHARDS
 
 _NORMS = ("frobenius", "spectral", "distance")
 
@@ -98,42 +101,43 @@ def _by(
 
 
 def _store(catalogue: Catalogue) -> Iterator[Metric]:
-    def rows(selection: row_status.Selection) -> int:
-        return sum(row_status.count_rows(catalogue, *item) for item in selection.items())
-
     model, held = row_status.current_model(catalogue), row_status.held(catalogue)
     unchecked = row_status.unchecked(catalogue, model) if model else {}
-    yield _gauge("rows", "Rows in the store.", sum(s["rows"] for s in catalogue["shards"].values()))
+    yield _gauge("rows", "Rows in the store.", sum(s.rows for s in catalogue[SHARDS].values()))
     yield _gauge("states", "States in the store.", len(row_status.everything(catalogue)))
-    yield _gauge("unchecked_rows", "Rows that await a verdict.", rows(unchecked))
-    yield _gauge("drifted_rows", "Rows that fits leave out for drift.", rows(held))
+    yield _gauge(
+        "unchecked_rows", "Rows that await a verdict.", row_status.count_all(catalogue, unchecked)
+    )
+    yield _gauge(
+        "drifted_rows", "Rows that fits leave out for drift.", row_status.count_all(catalogue, held)
+    )
     yield _gauge("drifted_states", "States with such rows.", len(held))
     if arrived := findings.last_arrival(catalogue):
         yield _gauge("last_ingest_timestamp_seconds", "When rows last arrived.", arrived)
     if model:
         yield _gauge("model_version", "The current model.", model)
-        yield _gauge("model_features", "How many it keeps.", catalogue["models"][str(model)]["k"])
-    counts = dict.fromkeys(findings.KINDS, 0) | catalogue["service"].get("raised", {})
+        yield _gauge("model_features", "How many it keeps.", catalogue[MODELS][model].k)
+    counts = vars(catalogue[RAISED] or Raised())
     yield _by(CounterMetricFamily, "findings", "Findings raised.", "kind", counts)
-    yield _gauge("undelivered_findings", "Findings in the outbox.", len(catalogue[findings.OUTBOX]))
+    yield _gauge("undelivered_findings", "Findings in the outbox.", len(catalogue[OUTBOX]))
 
 
 def _checks(repository: Repository, catalogue: Catalogue) -> Iterator[Metric]:
     verdicts: Counter[str] = Counter(dict.fromkeys(SEVERITY, 0))
-    for record in catalogue["checks"].values():
-        verdicts.update(record["verdicts"])
+    for record in catalogue[CHECKS].values():
+        verdicts.update(record.verdicts)
     yield _by(CounterMetricFamily, "verdicts", "Verdicts given.", "verdict", verdicts)
-    if not catalogue["checks"]:
+    if not catalogue[CHECKS]:
         return
-    number = max(map(int, catalogue["checks"]))
-    record, latest = catalogue["checks"][str(number)], load_findings(repository, catalogue, number)
-    checked = datetime.fromisoformat(record["time"]).timestamp()
+    number = max(catalogue[CHECKS])
+    record, latest = catalogue[CHECKS][number], load_findings(repository, catalogue, number)
+    checked = datetime.fromisoformat(record.time).timestamp()
     yield _gauge("last_check_timestamp_seconds", "When a verdict was last given.", checked)
     if scores := [one.result.score for one in latest.findings if one.result.score is not None]:
         yield _gauge(
             "drift_score", "The last check's largest score. Above 1 is drift.", max(scores)
         )
-    if (effect := latest.together) and record["model"] == row_status.current_model(catalogue):
+    if (effect := latest.together) and record.model == row_status.current_model(catalogue):
         norms = {name: getattr(effect, name) for name in _NORMS}
         meaning = "Of all rows checked against the current model."
         yield _by(GaugeMetricFamily, "perturbation_norm", meaning, "norm", norms)

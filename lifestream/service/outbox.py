@@ -6,17 +6,18 @@ import json
 import logging
 import time
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
 
 import httpx
 
 from lifestream.service import logs
 from lifestream.service.config import Config, Webhook
-from lifestream.service.findings import OUTBOX
-from lifestream_storage.format.catalogue import Catalogue, Change, Record
+from lifestream.service.tables import OUTBOX, Undelivered
+from lifestream_storage.format.catalogue import Catalogue, Change, Json
 from lifestream_storage.format.repository import Repository
 
-Send = Callable[[Record], None]
+Send = Callable[[Json], None]
 
 _CLAIM_SECONDS = 120
 """How long a killed pass keeps others from a finding, besides the webhook's timeouts."""
@@ -30,7 +31,7 @@ class DeliveryError(Exception):
         self.answered = answered
 
 
-def deliver(repository: Repository, config: Config, emit: Send) -> tuple[list[Record], list[str]]:
+def deliver(repository: Repository, config: Config, emit: Send) -> tuple[list[Json], list[str]]:
     """Try each finding once, oldest first.
 
     Returns
@@ -45,11 +46,11 @@ def deliver(repository: Repository, config: Config, emit: Send) -> tuple[list[Re
         lease += 3 * config.webhook.timeout
     new, failures = [], dict[str, None]()
     down: set[str] = set()
-    for key in sorted(repository.read(may_be_new=True)[OUTBOX], key=int):
+    for key in sorted(repository.read(may_be_new=True)[OUTBOX]):
         if not (record := _claim(repository, key, lease)):
             continue
-        finding, owed = record["finding"], [name for name in record["owed"] if name in senders]
-        if not record.get("tried"):
+        finding, owed = record.finding, [name for name in record.owed if name in senders]
+        if not record.tried:
             new.append(finding)
             logs.warning("finding", finding["summary"], finding=finding)
         try:
@@ -62,7 +63,7 @@ def deliver(repository: Repository, config: Config, emit: Send) -> tuple[list[Re
                     if not error.answered:  # else one finding that it dislikes would block all
                         down.add(name)
         finally:
-            left = record | {"owed": owed, "tried": True, "claimed_until": 0} if owed else None
+            left = replace(record, owed=owed, tried=True, claimed_until=0) if owed else None
             repository.commit(partial(_settled, key, left))
     return new, list(failures)
 
@@ -88,19 +89,19 @@ def post(webhook: Webhook, finding: Mapping[str, object]) -> None:
         raise DeliveryError(f"status {status}", answered=True)
 
 
-def _claim(repository: Repository, key: str, seconds: float) -> Record | None:
+def _claim(repository: Repository, key: int, seconds: float) -> Undelivered | None:
     """The record, unless an overlapping pass is delivering it or has done so."""
-    mine: Record | None = None
+    mine: Undelivered | None = None
 
     def decide(catalogue: Catalogue) -> Change:
         nonlocal mine
         record = catalogue[OUTBOX].get(key)
-        mine = record if record and record["claimed_until"] < time.time() else None
-        return {OUTBOX: {key: mine | {"claimed_until": time.time() + seconds}}} if mine else {}
+        mine = record if record and record.claimed_until < time.time() else None
+        return OUTBOX.put(key, replace(mine, claimed_until=time.time() + seconds)) if mine else {}
 
     repository.commit(decide)
     return mine
 
 
-def _settled(key: str, left: Record | None, catalogue: Catalogue) -> Change:
-    return {OUTBOX: {key: left}} if key in catalogue[OUTBOX] else {}
+def _settled(key: int, left: Undelivered | None, catalogue: Catalogue) -> Change:
+    return OUTBOX.put(key, left) if key in catalogue[OUTBOX] else {}

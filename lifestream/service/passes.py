@@ -6,14 +6,14 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from lifestream.core.wording import counted, listed
-from lifestream.pipeline.checks.step import StoreCheck
+from lifestream.pipeline.checks.results import StoreCheck
 from lifestream.pipeline.ingest.admission import IngestedFile
-from lifestream.pipeline.models.versions import StoredModel
+from lifestream.pipeline.models.results import StoredModel
 from lifestream.service import logs
 from lifestream.service.config import as_keys
 from lifestream.service.inbox import Listing
 from lifestream_storage.errors import StoreError
-from lifestream_storage.format.catalogue import Record
+from lifestream_storage.format.catalogue import Json
 
 
 @dataclass
@@ -24,7 +24,7 @@ class Pass:
     check: StoreCheck | None = None
     model: StoredModel | None = None
     """If it fitted one."""
-    findings: list[Record] = field(default_factory=list)
+    findings: list[Json] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
     """What is left undone, for the next pass."""
     settling: int = 0

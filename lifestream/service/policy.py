@@ -6,44 +6,44 @@ from typing import Any
 
 from xxhash import xxh3_64_hexdigest
 
-from lifestream.pipeline.checks.step import StoreCheck
+from lifestream.pipeline.checks.results import StoreCheck
 from lifestream.pipeline.models.training_rows import choose_rows
 from lifestream.pipeline.options import (
-    FitOptions,
     FitRequest,
 )
-from lifestream.pipeline.records import codec, row_status
-from lifestream.pipeline.records.hmm import MODELS as HIDDEN_MODELS
+from lifestream.pipeline.records import row_status
+from lifestream.pipeline.records.tables import HMM_MODELS, MODELS
 from lifestream.service import logs
 from lifestream.service.config import Config
+from lifestream.service.tables import CLEANED, DONE, Cleaning, Done
 from lifestream_storage.format.catalogue import Catalogue, now
 from lifestream_storage.format.repository import Repository
+from lifestream_storage.format.shards import SHARDS
 
 
 def situation(catalogue: Catalogue, config: Config) -> str:
     """A digest of all that a check or a refit depends on."""
-    shards = [(n, s["arrival"], s["rows"]) for n, s in catalogue["shards"].items()]
-    models = row_status.current_model(catalogue), [*catalogue[HIDDEN_MODELS].values()]
+    shards = [(n, s.arrival, s.rows) for n, s in catalogue[SHARDS].items()]
+    models = row_status.current_model(catalogue), [*catalogue[HMM_MODELS].values()]
     choices = config.model_dump(include={"fit", "refit", "hidden"})
     return xxh3_64_hexdigest(ascii((shards, models, choices)).encode())
 
 
 def is_due(catalogue: Catalogue, config: Config) -> bool:
     """If not, a pass starts no cluster and computes nothing."""
-    done = catalogue["service"].get("done", {}).get("situation")
-    return bool(catalogue["shards"]) and done != situation(catalogue, config)
+    return bool(catalogue[SHARDS]) and catalogue[DONE] != Done(situation(catalogue, config))
 
 
 def mark_done(repository: Repository, digest: str) -> None:
-    repository.commit(lambda _: {"service": {"done": {"situation": digest}}})
+    repository.commit(lambda _: DONE.put(Done(digest)))
 
 
 def claim_cleaning(repository: Repository) -> bool:
     """True once a day. Killed passes leave data behind, and nobody else is there to remove it."""
-    today = {"day": now()[:10]}
-    if repository.read()["service"].get("cleaned") == today:
+    today = Cleaning(now()[:10])
+    if repository.read()[CLEANED] == today:
         return False
-    repository.commit(lambda _: {"service": {"cleaned": today}})
+    repository.commit(lambda _: CLEANED.put(today))
     return True
 
 
@@ -65,12 +65,12 @@ def next_fit(
     if found is None or policy == "never" or (policy == "advised" and not found.refit_advised):
         return None
     # A model that was fitted by hand keeps its settings, except where the config has its own.
-    options: dict[str, Any] = vars(settings_of(catalogue, model)) | config.given_fit
+    options: dict[str, Any] = vars(catalogue[MODELS][model].options) | config.given_fit
     options["checked_only"] = True
     rows = choose_rows(catalogue, FitRequest(**options)).rows
     if not row_status.without(rows, row_status.learned(catalogue, model)):
         return None
-    if (newest := max(map(int, catalogue["models"]))) != model:
+    if (newest := max(catalogue[MODELS])) != model:
         message = (
             f"No refit, as model {model} was kept in place of the newer model {newest}. "
             "Refits resume after `lifestream fit`, or once the newest model is promoted."
@@ -78,10 +78,3 @@ def next_fit(
         logs.warning("refit_paused", message, model=model, newest=newest)
         return None
     return options
-
-
-def settings_of(catalogue: Catalogue, model: int) -> FitOptions:
-    """The options with which a model was fitted."""
-    record = catalogue["models"][str(model)]
-    settings = record["settings"] | {"window": record["window"]}
-    return codec.from_json(FitOptions, settings)

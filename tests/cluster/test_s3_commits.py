@@ -11,6 +11,7 @@ import pytest
 from lifestream_storage.backends import s3 as s3_clients
 from lifestream_storage.backends.opening import open_backend
 from lifestream_storage.errors import DamagedStoreError, StoreError
+from lifestream_storage.format.catalogue import COUNTERS, Counter
 from lifestream_storage.format.repository import Repository
 from lifestream_storage.format.sweep import sweep
 from lifestream_storage.reading import expand
@@ -21,11 +22,11 @@ ROWS = np.arange(12.0).reshape(4, 3)
 
 def count(catalogue):
     """A change that is wrong if it is lost, or applied twice."""
-    return {"tally": {"n": {"value": tally(catalogue) + 1}}}
+    return COUNTERS.put("n", Counter(tally(catalogue) + 1))
 
 
 def tally(catalogue):
-    return catalogue["tally"].get("n", {"value": 0})["value"]
+    return catalogue[COUNTERS].get("n", Counter()).last
 
 
 def commit_rows(repository):

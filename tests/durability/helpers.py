@@ -12,7 +12,7 @@ import pandas as pd
 from lifestream import LIFE
 from lifestream_storage.backends import local as backend
 from lifestream_storage.format import repository
-from lifestream_storage.format.shards import ShardReader, shards_of
+from lifestream_storage.format.shards import SHARDS, ShardReader
 
 FEATURES = ["p", "q", "r"]
 
@@ -62,7 +62,7 @@ def unowned(location):
 def stored_rows(location):
     """How often each (state, first value) is among the store's rows."""
     store, found = repository.Repository(str(location)), Counter()
-    for shard in shards_of(store.read(may_be_new=True)).values():
+    for shard in store.read(may_be_new=True)[SHARDS].values():
         for batch in ShardReader(store, shard).batches() if shard.has_rows else ():
             states = np.array(batch.state.names)[batch.state.codes]
             found.update(zip(states.tolist(), batch.features[:, 0].tolist(), strict=True))

@@ -3,6 +3,7 @@
 import json
 import shlex
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -10,8 +11,9 @@ import pytest
 
 from lifestream import DamagedStoreError, Store
 from lifestream.core.states import Summary
-from lifestream.pipeline.records import codec
+from lifestream.pipeline.records.tables import MOMENTS
 from lifestream_storage.format.repository import Repository
+from lifestream_storage.format.shards import SHARDS
 from tests.durability import helpers
 from tests.durability.helpers import cut, delete, flip, saved, table
 
@@ -93,7 +95,7 @@ def test_no_harmed_file_changes_a_result(sound, tmp_path):
 
 
 def folder_of(location, table_name, key=None):
-    records = helpers.catalogue_of(location)[table_name]
+    records = helpers.catalogue_of(location).tables[table_name]
     record = records[key] if key else next(iter(records.values()))
     return Path(location, next(iter(record["folders"].values())))
 
@@ -184,8 +186,9 @@ def test_a_sound_chunk_in_the_wrong_place_is_found_by_the_content_hash(store):
 
 
 def test_a_wrong_count_is_found(store):
-    record = helpers.catalogue_of(store.location)["shards"]["3"] | {"states": {"a": 31, "d": 29}}
-    Repository(store.location).commit(lambda _: {"shards": {"3": record}})
+    record = helpers.catalogue_of(store.location)[SHARDS][3]
+    record = replace(record, states={"a": 31, "d": 29})
+    Repository(store.location).commit(lambda _: SHARDS.put(3, record))
     (damage,) = store.verify().damage
     assert (damage.shard, "as many rows" in damage.problem) == (3, True)
 
@@ -194,11 +197,11 @@ def test_a_wrong_count_is_found(store):
 def test_wrong_moments_with_right_checksums_are_found(store, frames, part):
     store.update()
     repository = Repository(store.location)
-    key, piece = next(iter(repository.read()["moments"].items()))
-    summary = codec.load(repository, piece["folders"]["summary"], Summary)
+    key, cached = next(iter(repository.read()[MOMENTS].items()))
+    summary = repository.load(cached.folders["summary"], Summary)
     getattr(summary.moments, part)[0, 0] += 1e-5
-    wrong = piece | {"folders": {"summary": codec.save(repository, "moments", summary)}}
-    repository.commit(lambda _: {"moments": {key: wrong}})
+    wrong = replace(cached, folders={"summary": repository.save("moments", summary)})
+    repository.commit(lambda _: MOMENTS.put(key, wrong))
 
     (damage,) = store.verify(repair=True).damage
 

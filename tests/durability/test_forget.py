@@ -8,8 +8,9 @@ import pytest
 
 from lifestream import InputError, Store
 from lifestream.pipeline.maintenance import forget
+from lifestream.pipeline.records.tables import CALIBRATIONS, ERASURES, MOMENTS
 from lifestream_storage.format.repository import Repository
-from lifestream_storage.format.shards import ShardReader, shards_of
+from lifestream_storage.format.shards import SHARDS, ShardReader
 from tests.durability import helpers
 from tests.durability.helpers import FEATURES, killed_after, saved, table, traces
 
@@ -22,8 +23,8 @@ def of_state(frames, state, keep=True):
 def stored_moments(location, state):
     """The numbers in every stored summary of a state."""
     repository = Repository(str(location))
-    pieces = [p for p in repository.read()["moments"].values() if p["state"] == state]
-    folders = [repository.folder(piece["folders"]["summary"]) for piece in pieces]
+    cached = [p for p in repository.read()[MOMENTS].values() if p.state == state]
+    folders = [repository.folder(record.folders["summary"]) for record in cached]
     return [x for f in folders for part in ("means", "scatter") for x in f[f"moments.{part}"].flat]
 
 
@@ -42,7 +43,7 @@ def test_rows_moments_samples_and_leftovers_leave_the_disk(store, frames, files,
 
     assert not traces(store.location, secrets)
     assert (result.rows, result.removed, result.rewritten) == (120, (2,), (1, 4))
-    assert not helpers.catalogue_of(store.location)["calibrations"]
+    assert not helpers.catalogue_of(store.location)[CALIBRATIONS]
     assert not helpers.unowned(store.location)
     assert store.verify().ok
 
@@ -83,7 +84,7 @@ def test_other_rows_keep_their_order_targets_times_and_sequences(tmp_path, dask_
     store.forget(state="a")
 
     repository, left = Repository(store.location), frame[frame["site"] != "a"]
-    (shard,) = shards_of(repository.read()).values()
+    (shard,) = repository.read()[SHARDS].values()
     (batch,) = ShardReader(repository, shard).batches()
     np.testing.assert_array_equal(batch.features, left[FEATURES])
     np.testing.assert_array_equal(batch.time, left["t"])
@@ -149,7 +150,7 @@ def test_killed_at_any_point_it_is_finished_by_running_it_again(
         with killed_after(operations) as died:
             run(Store(copy, workers=1))
         assert helpers.stored_rows(copy) in (before, after)
-        if helpers.stored_rows(copy) == before or helpers.catalogue_of(copy)["erasures"]:
+        if helpers.stored_rows(copy) == before or helpers.catalogue_of(copy)[ERASURES]:
             run(Store(copy, workers=1))
         assert helpers.stored_rows(copy) == after
         assert not traces(copy, gone["p"])

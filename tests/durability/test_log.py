@@ -6,23 +6,25 @@ import pytest
 
 from lifestream import DamagedStoreError, Store, StoreError
 from lifestream_storage.format import documents
+from lifestream_storage.format.catalogue import Folders, Table
 from lifestream_storage.format.repository import Repository
 from tests.durability import helpers
 from tests.durability.helpers import cut, delete, flip, table
 
 COMMITS = 100
+NOTES = Table("notes", int, Folders, registered=False)
 
 
 @pytest.fixture
 def long(tmp_path):
     repository = Repository(str(tmp_path / "long"))
     for _ in range(COMMITS):
-        repository.commit(lambda now: now.appended("notes", {"text": "é"}))
+        repository.commit(lambda now: now.appended(NOTES, Folders()))
     return Path(repository.location)
 
 
 def notes(location):
-    return list(helpers.catalogue_of(location)["notes"])
+    return list(helpers.catalogue_of(location)[NOTES])
 
 
 def test_the_log_outlives_any_one_of_its_files(long):

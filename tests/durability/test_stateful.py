@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
 
 from lifestream import DataError, InputError, Store
+from lifestream_storage.format.shards import SHARDS
 from tests.durability import helpers
 from tests.durability.helpers import killed_after, table
 
@@ -76,15 +77,9 @@ class Machine(RuleBasedStateMachine):
         return not died or retry
 
     def described(self):
-        shards = helpers.catalogue_of(self.location)["shards"].values()
+        shards = helpers.catalogue_of(self.location)[SHARDS].values()
         return [
-            (
-                Path(s["source"]).stem,
-                s["states"],
-                "rows" in s["folders"],
-                sorted(s["forgotten"]),
-                *s["contents"],
-            )
+            (Path(s.source).stem, s.states, s.has_rows, sorted(s.forgotten), *s.contents)
             for s in shards
         ]
 

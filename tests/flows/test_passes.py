@@ -7,6 +7,7 @@ import pandas as pd
 import pytest
 from markdown_it import MarkdownIt
 
+from lifestream.pipeline.records.tables import EVALUATIONS
 from tests.service.plant import LEARNING, SECRET, site
 from tests.services import free_ports, until
 
@@ -41,12 +42,12 @@ def test_a_pass_renews_the_report_but_not_its_evaluation(plant, once):
     assert (once().code, page.exists()) == (0, False)
     plant.fitted()
     assert once().code == 0
-    evaluations, written = plant.catalogue["evaluations"], page.stat().st_mtime_ns
+    evaluations, written = plant.catalogue[EVALUATIONS], page.stat().st_mtime_ns
     assert (len(evaluations), once().code, page.stat().st_mtime_ns) == (1, 0, written)
     plant.drop("e.parquet", site("e", 5, rows=200))
     assert once().code == 0
     assert "No drift in 1 checked state." in page.read_text()
-    assert plant.catalogue["evaluations"] == evaluations
+    assert plant.catalogue[EVALUATIONS] == evaluations
 
 
 def test_an_idle_pass_needs_no_cluster(plant, once):

@@ -10,9 +10,10 @@ from benchmarks.hmm.planted import slow_regimes
 from lifestream.compute.runner import Compute
 from lifestream.pipeline.context import Context
 from lifestream.pipeline.hmm.models import Learned
-from lifestream.pipeline.hmm.survey import survey
-from lifestream.pipeline.records.codec import load
+from lifestream.pipeline.hmm.updating import update_statistic
+from lifestream.pipeline.records.tables import HMM_MODELS
 from lifestream_storage.format.repository import Repository
+from lifestream_storage.format.shards import SHARDS
 
 
 def machine(rows, seed=0, stay=40):
@@ -40,8 +41,10 @@ def catalogue_of(store):
 
 def stored_triples(store, column="x"):
     context, catalogue = context_of(store), catalogue_of(store)
-    folder = catalogue["hmm_models"][column]["folders"]["model"]
-    found = survey(context, catalogue, column, load(context.repository, folder, Learned).ordering)
+    folder = catalogue[HMM_MODELS][column].folders["model"]
+    found = update_statistic(
+        context, catalogue, column, context.repository.load(folder, Learned).ordering
+    )
     assert found.counted == 0
     return found.statistic.triples(found.timeline)
 
@@ -52,6 +55,6 @@ def opened(store, folder):
 
 def stored_tags(store):
     """Every row's regime, shard after shard, read without lifestream."""
-    tags = [opened(store, s["folders"]["tags"]) for s in catalogue_of(store)["shards"].values()]
+    tags = [opened(store, s.folders["tags"]) for s in catalogue_of(store)[SHARDS].values()]
     names = np.concatenate([t["state_names"].values[t["state"].values] for t in tags])
     return np.array([int(name.removeprefix("regime-")) for name in names])

@@ -16,6 +16,7 @@ from lifestream import NonparametricHMM, Store
 from lifestream.pipeline.hmm import channel
 from lifestream.pipeline.hmm.checking import check_arrivals
 from lifestream.pipeline.hmm.tagging import tag_arrivals
+from lifestream.pipeline.records.tables import HMM_CHECKS
 from tests.hmm.stores import catalogue_of, context_of, machine, saved, stored_tags
 
 FRAME, REGIMES = machine(9000, stay=20)
@@ -211,7 +212,7 @@ def test_the_monitor_judges_each_arrival_once_and_lets_few_rows_wait(store):
     add(store, NEW[1000:].assign(x=lambda rows: rows["x"] + 2.5), "c")
     second = check_arrivals(context)[2]
     assert (second.verdict, second.scores.rows) == ("drift", 2000)
-    assert catalogue_of(store)["hmm_checks"]["2"]["result"] == second.to_dict()
+    assert catalogue_of(store)[HMM_CHECKS][2].result == second.to_dict()
 
 
 def test_mistakes_are_named_with_their_remedy(cli, store):

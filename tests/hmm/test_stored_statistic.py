@@ -9,6 +9,7 @@ import pytest
 from lifestream import NonparametricHMM, Store
 from lifestream.hmm.cells import PILOT_ROWS
 from lifestream.pipeline.hmm import channel, statistic
+from lifestream.pipeline.records.tables import HMM_MODELS, HMM_STATISTICS
 from tests.hmm.oracles import count_by_hand
 from tests.hmm.stores import catalogue_of, machine, opened, saved, stored_triples
 
@@ -173,8 +174,8 @@ def test_a_replaced_file_keeps_its_place_and_leaves_no_trace(cli, fit, store):
     assert cli("ingest", store, store.parent / "part1.parquet", "--no-state", "--replace").code == 0
 
     new = catalogue_of(store)
-    assert old["hmm_statistics"]["x"]["folders"]["statistic"] not in new.folders()
-    assert old["hmm_models"]["x"]["folders"]["reference"] not in new.folders()
+    assert old[HMM_STATISTICS]["x"].folders["statistic"] not in new.folders()
+    assert old[HMM_MODELS]["x"].folders["reference"] not in new.folders()
     assert "have been removed" in cli("hmm", "check", store).err
     assert cli("hmm", "fit", store, *SPECTRAL).err == ""
     assert stored_triples(store).cells.edges[-1] < 100
@@ -187,7 +188,7 @@ def test_forgetting_a_later_shard_spares_the_statistic_and_the_model(cli, fit, s
     cli("ingest", store, *saved(store.parent, FRAME + 1, name="later"), "--no-state")
     assert cli("forget", store, "--shard", 2).code == 0
     for table in ("hmm_statistics", "hmm_models"):
-        assert catalogue_of(store)[table] == before[table]
+        assert catalogue_of(store).tables.get(table) == before.tables.get(table)
 
 
 def test_a_forgotten_state_leaves_the_disk_and_the_next_fit(cli, fit, store):
@@ -203,9 +204,9 @@ def test_a_forgotten_state_leaves_the_disk_and_the_next_fit(cli, fit, store):
 def test_every_folder_opens_with_xarray_and_damage_is_named(cli, fit, store):
     fit([FRAME])
     catalogue = catalogue_of(store)
-    folder = catalogue["hmm_statistics"]["x"]["folders"]["statistic"]
+    folder = catalogue[HMM_STATISTICS]["x"].folders["statistic"]
     assert int(opened(store, folder)["count"].sum()) == 598
-    for path in catalogue["hmm_models"]["x"]["folders"].values():
+    for path in catalogue[HMM_MODELS]["x"].folders.values():
         assert opened(store, path).load().sizes
     shutil.rmtree(store / folder / "count")
     ran = cli("hmm", "fit", store, *SPECTRAL)

@@ -10,8 +10,10 @@ import pytest
 import xarray
 
 from lifestream import LIFE, DataError, Store
-from lifestream.pipeline.checks import step
+from lifestream.pipeline.checks import recording
+from lifestream.pipeline.records.tables import MOMENTS, RUNNING_SUMS
 from lifestream_storage.format.repository import Repository
+from lifestream_storage.format.shards import SHARDS
 from tests.monitor.worlds import KEPT, MIXING, WIDTH, draw, learning
 
 COLUMNS = [f"x{i}" for i in range(WIDTH)]
@@ -95,7 +97,7 @@ def test_a_calm_past_does_not_dilute_a_late_drift(store, rng, state):
     found = store.check()
     assert (found.verdict, found.states[state].rows, found.shards[state]) == ("drift", 40, (11,))
     assert store.status().states[state].drifted == 40
-    assert len(catalogue(store)["moments"]) <= 8 + 4
+    assert len(catalogue(store)[MOMENTS]) <= 8 + 4
 
 
 def test_a_drift_is_not_laid_on_the_calm_shard_before_it(store, rng):
@@ -166,7 +168,7 @@ def test_another_floor_judges_again(store, rng):
 
 
 def test_only_so_many_calm_verdicts_are_repeated_beside_new_ones(store, rng, monkeypatch):
-    monkeypatch.setattr(step, "MOST_REPEATED", 1)
+    monkeypatch.setattr(recording, "MOST_REPEATED", 1)
     for name in "abcd":
         arrive(store, name, draw(rng, shift=2 * (name == "a")))
         found = store.check()
@@ -179,7 +181,7 @@ def test_removed_rows_leave_the_verdicts_and_the_advice(store, rng):
     arrive(store, "fault", draw(rng, shift=3))
     before = store.check()
     store.forget(state="fault")
-    assert not catalogue(store)["tallies"]
+    assert not catalogue(store)[RUNNING_SUMS]
     after = store.check()
     assert verdicts(after) == {"calm": "absorbed"}
     assert asdict(after.together) == pytest.approx(asdict(before.harmless))
@@ -199,8 +201,8 @@ def test_a_model_is_calibrated_on_what_remains_of_its_rows(store, rng):
 
 
 def test_a_check_reads_no_learning_state(store, rng):
-    for record in [*catalogue(store)["moments"].values(), catalogue(store)["shards"]["1"]]:
-        for path in record["folders"].values():
+    for record in [*catalogue(store)[MOMENTS].values(), catalogue(store)[SHARDS][1]]:
+        for path in record.folders.values():
             shutil.rmtree(f"{store.location}/{path}")
     arrive(store, "a", draw(rng, shift=1))
     assert store.check().verdict == "drift"

@@ -5,6 +5,7 @@ import pandas as pd
 import pytest
 
 from lifestream import Store
+from lifestream.pipeline.records.tables import EVALUATIONS
 from lifestream.report import checks
 from lifestream_storage.format.repository import Repository
 from tests.report.stores import ODD_DRIFT, figures, regimes, sites, words
@@ -23,7 +24,7 @@ def page(tmp_path):
 
 
 def evaluations(store):
-    return Repository(store.location).read()["evaluations"]
+    return Repository(store.location).read()[EVALUATIONS]
 
 
 def test_the_command_opens_with_the_drift(full, page, cli):

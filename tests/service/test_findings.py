@@ -100,7 +100,7 @@ def test_an_overlapping_pass_does_not_deliver_the_same_finding(plant, hook):
 def test_the_claim_of_a_killed_pass_lapses(plant, monkeypatch):
     checked(plant.fitted(), site("bad", x=3))
     findings.collect(plant.repository, plant.config)
-    outbox._claim(plant.repository, "1", 120)
+    outbox._claim(plant.repository, 1, 120)
     assert notify(plant) == ([], [])
     later = time.time() + 121
     monkeypatch.setattr(time, "time", lambda: later)

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from lifestream.service import inbox
+from lifestream.service.tables import OUTBOX
 from lifestream_storage.errors import StoreError
 from lifestream_storage.format.repository import Repository
 from lifestream_storage.reading.files import File
@@ -105,7 +106,7 @@ def test_a_kill_around_any_commit_loses_and_repeats_nothing(plant, monkeypatch, 
     sweep(plant.config)
     assert plant.store.status().rows == 400
     assert aside(plant, "bad.csv") == [b"\xff\xfe"]
-    assert len(aside(plant, "reason.txt")) == len(plant.catalogue["outbox"]) == 1
+    assert len(aside(plant, "reason.txt")) == len(plant.catalogue[OUTBOX]) == 1
 
 
 def test_a_failing_disk_is_not_blamed_on_the_file(plant, monkeypatch):
@@ -116,7 +117,7 @@ def test_a_failing_disk_is_not_blamed_on_the_file(plant, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(File, "open", failing)
         assert sweep(plant.config) == ["refused"]
-    assert not plant.catalogue["outbox"]
+    assert not plant.catalogue[OUTBOX]
     assert sweep(plant.config) == ["added"]
 
 
@@ -154,7 +155,7 @@ def test_a_bad_file_that_cannot_be_moved_stays_and_is_reported_once(plant):
     (plant.inbox / "_rejected").unlink()
     assert sweep(plant.config) == []
     assert aside(plant, "bad.csv") == [b""]
-    assert len(plant.catalogue["outbox"]) == 1
+    assert len(plant.catalogue[OUTBOX]) == 1
 
 
 def test_a_vanished_inbox_is_not_an_empty_one(plant):
@@ -177,7 +178,7 @@ def test_an_s3_outage_in_mid_pass_is_not_blamed_on_the_file(plant, s3, monkeypat
     with monkeypatch.context() as patch, suppress(StoreError):
         patch.setattr(File, "__init__", refused_meanwhile)
         take(plant.config)
-    assert not plant.catalogue["outbox"]
+    assert not plant.catalogue[OUTBOX]
     assert sweep(plant.config) == ["added"]
 
 

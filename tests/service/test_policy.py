@@ -1,5 +1,6 @@
 import pytest
 
+from lifestream.pipeline.records.tables import MODELS
 from lifestream.service import policy
 from tests.service.plant import site
 
@@ -8,7 +9,7 @@ ALWAYS = 'refit.policy = "always"'
 
 def follow(plant):
     """Check, and give the model that the policy then fits, if any."""
-    found = plant.store.check(new_only=True) if plant.catalogue["models"] else None
+    found = plant.store.check(new_only=True) if plant.catalogue[MODELS] else None
     arguments = policy.next_fit(plant.catalogue, plant.config, found)
     return arguments and plant.store.fit(**arguments)
 

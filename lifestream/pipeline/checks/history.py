@@ -12,7 +12,8 @@ import numpy as np
 
 from lifestream.monitor import Perturbation, StateCheck
 from lifestream.pipeline.context import Context
-from lifestream.pipeline.records import codec
+from lifestream.pipeline.records.tables import CHECKS
+from lifestream_storage.format import codec
 from lifestream_storage.format.catalogue import Catalogue
 from lifestream_storage.format.repository import Repository
 
@@ -48,7 +49,7 @@ class Finding:
 
 @dataclass(frozen=True)
 class Findings:
-    """What one check recorded: the folder "findings" of a record in the table "checks"."""
+    """What one check recorded: the folder "findings" of a `CheckRecord`."""
 
     findings: tuple[Finding, ...]
     calibrated: bool
@@ -72,7 +73,7 @@ def load_findings(
     repository: Repository, catalogue: Catalogue, number: int, states: Container[str] | None = None
 ) -> Findings:
     """What a check recorded, or its findings on some states only."""
-    folder = repository.folder(catalogue["checks"][str(number)]["folders"]["findings"])
+    folder = repository.folder(catalogue[CHECKS][number].folders["findings"])
     texts = zip(folder["state"], folder["detail"], strict=True)
     wanted = [json.loads(text) for state, text in texts if states is None or state in states]
     return codec.from_json(Findings, {**folder.values, "findings": wanted})
@@ -109,11 +110,10 @@ def history_rows(context: Context, state: str | None = None) -> list[dict[str, A
     """The same as plain values, in which a missing figure is None."""
     catalogue, rows = context.repository.read(), []
     states = None if state is None else [str(state)]
-    for number, record in catalogue["checks"].items():
-        check = load_findings(context.repository, catalogue, int(number), states)
+    for number, record in catalogue[CHECKS].items():
+        check = load_findings(context.repository, catalogue, number, states)
         rows += [
-            {"check": int(number), "time": record["time"], "model": record["model"]}
-            | _row(finding, check)
+            {"check": number, "time": record.time, "model": record.model} | _row(finding, check)
             for finding in check.findings
         ]
     return rows

@@ -12,10 +12,12 @@ from dataclasses import dataclass
 
 from lifestream.monitor.floor import LEAST_FLOOR
 from lifestream.monitor.view import rows_needed
-from lifestream.pipeline.checks.deployed import Deployed
+from lifestream.pipeline.checks.calibrated import CalibratedModel
 from lifestream.pipeline.records import row_status
 from lifestream.pipeline.records.row_status import Selection
+from lifestream.pipeline.records.tables import WINDOWS
 from lifestream_storage.format.catalogue import Catalogue
+from lifestream_storage.format.shards import SHARDS
 
 
 @dataclass(frozen=True)
@@ -35,21 +37,21 @@ class WindowPlan:
 
 
 def plan_windows(
-    catalogue: Catalogue, deployed: Deployed, unlearned: Selection, floor: float | None
+    catalogue: Catalogue, current: CalibratedModel, unlearned: Selection, floor: float | None
 ) -> dict[str, WindowPlan]:
     """For each state with rows to judge."""
-    k = deployed.model.k
+    k = current.model.k
     quiet = k * (k + 3) / 2 / LEAST_FLOOR  # where the expected noise falls to the least floor
     least = rows_needed(k)
-    full = max(min(quiet, deployed.calibration.typical_rows), least)
+    full = max(min(quiet, current.calibration.typical_rows), least)
     plan = {}
     for state, shards in unlearned.items():
-        record, begun = catalogue["windows"].get(state), []
-        if record and (record["model"], record["floor"]) == (deployed.number, floor):
-            checked, latest = set(record["checked"]), record["latest"]
+        record, begun = catalogue[WINDOWS].get(state), list[int]()
+        if record and (record.model, record.floor) == (current.number, floor):
+            checked, latest = set(record.checked), record.latest
             if not (shards := [number for number in shards if number not in checked]):
                 continue
-            calm = set(record["drifted"]).isdisjoint(latest)
+            calm = set(record.drifted).isdisjoint(latest)
             if calm and row_status.count_rows(catalogue, state, latest) < full:
                 begun = latest
         groups = tuple(_groups(catalogue, state, begun + shards, full))
@@ -63,14 +65,14 @@ def _groups(
     catalogue: Catalogue, state: str, shards: Sequence[int], full: float
 ) -> Iterator[tuple[int, ...]]:
     """Runs of at least `full` rows. Shards with targets and shards without never share one."""
-    records = {number: catalogue["shards"][str(number)] for number in shards}
+    records = catalogue[SHARDS]
     groups: list[list[int]] = []
     for labelled in True, False:
         rows = full
-        for number in (n for n in shards if records[n]["labelled"] == labelled):
+        for number in (n for n in shards if records[n].labelled == labelled):
             if rows >= full:
                 groups.append([])
                 rows = 0
             groups[-1].append(number)
-            rows += records[number]["states"][state]
+            rows += records[number].states[state]
     return map(tuple, sorted(groups, key=max))

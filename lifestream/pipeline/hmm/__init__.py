@@ -1,6 +1,6 @@
 """Hidden states over a store: the steps behind `lifestream hmm`.
 
-One column's rows are read in spans, as a `channel`. The `statistic` keeps their triples, and how
-the spans join up into a `timeline`. From it come the `models`, which serve for `tagging`,
-`predicting` and `checking`.
+`channel` reads one column in spans of rows, and `timeline` puts the spans in order. `statistic`
+counts their consecutive triples, and `updating` extends the stored counts with new shards.
+`fitting` makes a model from the counts, for `tagging`, `predicting` and `checking`.
 """

@@ -14,13 +14,13 @@ from lifestream.pipeline.context import Context
 from lifestream.pipeline.hmm.files import Files, opened
 from lifestream.pipeline.hmm.models import Current, identity
 from lifestream.pipeline.hmm.results import Anomaly, Checked
-from lifestream.pipeline.hmm.survey import survey
 from lifestream.pipeline.hmm.timeline import Timeline, sampled
-from lifestream.pipeline.records.codec import load, to_json
-from lifestream.pipeline.records.hmm import CHECKS, MODELS
+from lifestream.pipeline.hmm.updating import update_statistic
+from lifestream.pipeline.records.tables import HMM_CHECKS, HMM_MODELS, HMMCheckRecord
 from lifestream_storage.errors import ConflictError, InputError
 from lifestream_storage.format.catalogue import Catalogue, Change, now
-from lifestream_storage.format.shards import Shard, shards_of
+from lifestream_storage.format.codec import to_json
+from lifestream_storage.format.shards import SHARDS, Shard
 
 _LISTED = 10
 
@@ -48,11 +48,11 @@ def check(context: Context, column: str | None, files: Files, level: float) -> C
 def check_arrivals(context: Context, level: float = watch.LEVEL) -> dict[int, Checked]:
     """Judge, for each model, the rows that it has neither learned from nor been run on.
 
-    Each verdict is stored, and is returned by its number in the table `CHECKS`. Rows that are too
+    Each verdict is stored, and is returned by its number. Rows that are too
     few for one wait for the next call. A store without a model gives nothing, and reads nothing.
     """
     found: dict[int, Checked] = {}
-    for column in context.repository.read()[MODELS]:
+    for column in context.repository.read()[HMM_MODELS]:
         found |= context.repository.retrying(partial(_check_arrivals, context, column, level))
     return found
 
@@ -64,7 +64,7 @@ def _check_arrivals(context: Context, column: str, level: float) -> dict[int, Ch
     new = _other_shards(catalogue, checked.union(current.learned.shards))
     if not new:
         return {}
-    found = survey(context, catalogue, column, current.learned.ordering)
+    found = update_statistic(context, catalogue, column, current.learned.ordering)
     spans = found.timeline.within(new)
     result = _judge(context, catalogue, current, found.timeline, spans, level, current.notes)
     if result.verdict == "too_few_rows":
@@ -73,26 +73,28 @@ def _check_arrivals(context: Context, column: str, level: float) -> dict[int, Ch
     def decide(latest: Catalogue) -> Change:
         if _checked(latest, current) != checked:
             raise ConflictError("Another process checked the same rows meanwhile.")
-        record = {"created": now(), "shards": list(map(identity, new)), "result": to_json(result)}
-        return latest.appended(CHECKS, record)
+        record = HMMCheckRecord(now(), list(map(identity, new)), to_json(result))
+        return latest.appended(HMM_CHECKS, record)
 
-    return {found.commit(context, [], decide).next_number(CHECKS) - 1: result}
+    return {found.commit(context, [], decide).next_number(HMM_CHECKS) - 1: result}
 
 
 def _checked(catalogue: Catalogue, current: Current) -> set[str]:
-    records = (r for r in catalogue[CHECKS].values() if r["result"]["version"] == current.version)
-    return {shard for record in records for shard in record["shards"]}
+    records = (r for r in catalogue[HMM_CHECKS].values() if r.result["version"] == current.version)
+    return {shard for record in records for shard in record.shards}
 
 
 def _other_shards(catalogue: Catalogue, identities: Collection[str]) -> list[Shard]:
     known = set(identities)
-    return [s for s in shards_of(catalogue).values() if s.has_rows and identity(s) not in known]
+    return [s for s in catalogue[SHARDS].values() if s.has_rows and identity(s) not in known]
 
 
 def _reference(context: Context, catalogue: Catalogue, current: Current) -> watch.Reference:
     if current.reference:
-        return load(context.repository, current.reference, watch.Reference)
-    timeline = survey(context, catalogue, current.column, current.learned.ordering).timeline
+        return context.repository.load(current.reference, watch.Reference)
+    timeline = update_statistic(
+        context, catalogue, current.column, current.learned.ordering
+    ).timeline
     new = timeline.within(_other_shards(catalogue, current.learned.shards))
     left = [index for index in range(len(timeline.spans)) if index not in new]
     sample = [left[place] for place in sampled([timeline.spans[index] for index in left])]

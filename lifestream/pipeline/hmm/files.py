@@ -14,8 +14,8 @@ from lifestream.pipeline.context import Context
 from lifestream.pipeline.hmm.channel import Channel, spans_of
 from lifestream.pipeline.hmm.models import Current
 from lifestream.pipeline.hmm.statistic import count
-from lifestream.pipeline.hmm.survey import all_timed, order_notes, survey
 from lifestream.pipeline.hmm.timeline import Timeline
+from lifestream.pipeline.hmm.updating import all_timed, order_notes, update_statistic
 from lifestream.pipeline.records.schema import columns_of, roles_of
 from lifestream_storage.format.catalogue import Catalogue
 from lifestream_storage.format.repository import Repository
@@ -44,7 +44,7 @@ def opened(
     """Give the rows in the order that the model was fitted with, and notes on reading them."""
     learned, notes = current.learned, current.notes
     if not files.sources:
-        yield survey(context, catalogue, current.column, learned.ordering).timeline, notes
+        yield update_statistic(context, catalogue, current.column, learned.ordering).timeline, notes
         return
     sequence_from = learned.ordering.sequence_from
     roles = _roles(roles_of(catalogue), with_state=sequence_from == "state")

@@ -18,15 +18,15 @@ from lifestream.pipeline.hmm.channel import partitions, total
 from lifestream.pipeline.hmm.models import Learned, choose_column, identity, regime_names
 from lifestream.pipeline.hmm.results import Fitted, Regime
 from lifestream.pipeline.hmm.statistic import Ordering
-from lifestream.pipeline.hmm.survey import UpdatedStatistic, order_notes, survey
 from lifestream.pipeline.hmm.timeline import Timeline, sampled
+from lifestream.pipeline.hmm.updating import UpdatedStatistic, order_notes, update_statistic
 from lifestream.pipeline.options import (
     HMMOptions,
 )
-from lifestream.pipeline.records.codec import load, save
-from lifestream.pipeline.records.hmm import MODELS
+from lifestream.pipeline.records.tables import HMM_MODELS, HMMRecord
 from lifestream_storage.errors import InputError
-from lifestream_storage.format.catalogue import Catalogue, Change, now
+from lifestream_storage.format.catalogue import COUNTERS, Catalogue, Change, Counter, now
+from lifestream_storage.format.shards import SHARDS
 from lifestream_storage.messages import Message, Option
 
 
@@ -40,9 +40,11 @@ def _fit(context: Context, column: str | None, settings: HMMOptions) -> Fitted:
     repository = context.repository
     catalogue = repository.read()
     column, ordering = choose_column(catalogue, column), Ordering()
-    if earlier := catalogue[MODELS].get(column):
-        ordering = load(repository, earlier["folders"]["model"], Learned).ordering
-    found = survey(context, catalogue, column, replace(ordering, **order), settings.recount)
+    if earlier := catalogue[HMM_MODELS].get(column):
+        ordering = repository.load(earlier.folders["model"], Learned).ordering
+    found = update_statistic(
+        context, catalogue, column, replace(ordering, **order), settings.recount
+    )
     statistic, timeline = found.statistic, found.timeline
     if "max_gap" in order and not timeline.channel.timed:
         raise InputError(
@@ -70,36 +72,35 @@ def _fit(context: Context, column: str | None, settings: HMMOptions) -> Fitted:
         tuple(map(identity, timeline.shards)),
     )
     folders = {
-        "model": save(repository, "hmm", learned),
-        "reference": save(repository, "hmm", Reference.of(usual)),
+        "model": repository.save("hmm", learned),
+        "reference": repository.save("hmm", Reference.of(usual)),
     }
 
     def decide(catalogue: Catalogue) -> Change:
-        version = catalogue.next_number(MODELS)
-        record = {
-            "version": version,
-            "created": now(),
-            "method": settings.method,
-            "n_states": model.n_states,
-            "rows": statistic.tally.rows,
-            "last_shard": found.last_shard,
-            "stale": False,
-            "folders": folders,
-        }
-        return {MODELS: {column: record}, "counters": {MODELS: {"last": version}}}
+        version = catalogue.next_number(HMM_MODELS)
+        record = HMMRecord(
+            version=version,
+            created=now(),
+            method=settings.method,
+            n_states=model.n_states,
+            rows=statistic.counts.rows,
+            last_shard=found.last_shard,
+            folders=folders,
+        )
+        return HMM_MODELS.put(column, record) | COUNTERS.put(HMM_MODELS.name, Counter(version))
 
     return Fitted(
         column=column,
-        version=found.commit(context, list(folders.values()), decide)[MODELS][column]["version"],
+        version=found.commit(context, list(folders.values()), decide)[HMM_MODELS][column].version,
         method=settings.method,
         n_states=model.n_states,
         regimes=describe_regimes(explicit) if explicit else (),
         transitions=tuple(map(tuple, explicit.transition.T.tolist())) if explicit else (),
-        rows=statistic.tally.rows,
+        rows=statistic.counts.rows,
         rows_counted=found.counted,
         triples=triples.total,
         sequences=len({o.ends.sequence for outlines in timeline.route.spans for o in outlines}),
-        gaps=statistic.tally.gaps + timeline.route.gaps,
+        gaps=statistic.counts.gaps + timeline.route.gaps,
         bandwidth=solved.bandwidth,
         scores=usual.scores,
         notes=(*_notes(found), *restart_cautions(usual.scores.restart_share)),
@@ -130,13 +131,13 @@ def describe_regimes(model: ExplicitModel) -> tuple[Regime, ...]:
 
 
 def _notes(found: UpdatedStatistic) -> list[str]:
-    notes, tally = order_notes(found.statistic, found.timeline), found.statistic.tally
-    if summaries := len(found.catalogue["shards"]) - len(found.timeline.shards):
+    notes, counts = order_notes(found.statistic, found.timeline), found.statistic.counts
+    if summaries := len(found.catalogue[SHARDS]) - len(found.timeline.shards):
         notes.append(f"Left out {counted(summaries, 'shard')} with summaries and no rows.")
-    if tally.outside > MOST_OUTSIDE * tally.rows:
+    if counts.outside > MOST_OUTSIDE * counts.rows:
         notes.append(
             Message(
-                f"{tally.outside / tally.rows:.1%} of the values lie outside the range of "
+                f"{counts.outside / counts.rows:.1%} of the values lie outside the range of "
                 "the first fit, and count as its nearest end. Fit with ",
                 Option("recount", True),
                 " to cover them.",

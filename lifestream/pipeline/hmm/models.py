@@ -9,9 +9,8 @@ from lifestream.hmm.explicit import ExplicitModel
 from lifestream.hmm.model import Model
 from lifestream.hmm.spectral import SpectralModel
 from lifestream.pipeline.hmm.statistic import Ordering
-from lifestream.pipeline.records.codec import load
-from lifestream.pipeline.records.hmm import MODELS
 from lifestream.pipeline.records.schema import columns_of
+from lifestream.pipeline.records.tables import HMM_MODELS
 from lifestream_storage.errors import InputError
 from lifestream_storage.format.catalogue import Catalogue
 from lifestream_storage.format.repository import Repository
@@ -21,7 +20,7 @@ from lifestream_storage.messages import Message, Option
 
 @dataclass(frozen=True, eq=False)
 class Learned:
-    """The folder of a model."""
+    """What the folder of a hidden-state model holds."""
 
     explicit: ExplicitModel | None
     spectral: SpectralModel | None
@@ -52,19 +51,17 @@ class Current:
 
     @classmethod
     def of(cls, repository: Repository, catalogue: Catalogue, column: str | None) -> Current:
-        if not catalogue[MODELS]:
+        if not catalogue[HMM_MODELS]:
             raise InputError("The store has no hidden-state model. Run `lifestream hmm fit`.")
         column = choose_column(catalogue, column)
-        if column not in catalogue[MODELS]:
+        if column not in catalogue[HMM_MODELS]:
             raise InputError(
-                f"There is a hidden-state model of {listed(catalogue[MODELS])}, but none of "
+                f"There is a hidden-state model of {listed(catalogue[HMM_MODELS])}, but none of "
                 f"{column!r}. Run `lifestream hmm fit` on it."
             )
-        record = catalogue[MODELS][column]
-        learned = load(repository, record["folders"]["model"], Learned)
-        return cls(
-            column, record["version"], record["stale"], learned, record["folders"].get("reference")
-        )
+        record = catalogue[HMM_MODELS][column]
+        learned = repository.load(record.folders["model"], Learned)
+        return cls(column, record.version, record.stale, learned, record.folders.get("reference"))
 
     @property
     def notes(self) -> list[str]:
@@ -74,7 +71,7 @@ class Current:
 
 
 def identity(shard: Shard) -> str:
-    """Return a name that outlasts tagging and the forgetting of some rows, but not replacing."""
+    """Return a shard's content hashes, which change only if it is replaced."""
     return "+".join(sorted(shard.contents))
 
 
@@ -82,7 +79,7 @@ def choose_column(catalogue: Catalogue, name: str | None) -> str:
     """Return the column that is named, or else the only one that can be meant."""
     columns = columns_of(catalogue)
     if name is None:
-        options = tuple(catalogue[MODELS]) or columns
+        options = tuple(catalogue[HMM_MODELS]) or columns
         if len(options) > 1:
             raise InputError(
                 Message("Name one column with ", Option("column"), f": {listed(options)}.")

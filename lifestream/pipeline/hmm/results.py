@@ -10,7 +10,7 @@ from lifestream.hmm.drift import Comparison
 from lifestream.hmm.predictive import Predictive
 from lifestream.hmm.profile import Scores
 from lifestream.hmm.watch import Verdict
-from lifestream.pipeline.records.codec import to_json
+from lifestream_storage.format.codec import to_json
 
 QUANTILES = (0.05, 0.5, 0.95)
 

@@ -70,14 +70,14 @@ class Statistic:
     """The triples that lie within one span."""
     outlines: dict[str, list[Outline]]
     """By the span's key."""
-    tally: OrderCounts
+    counts: OrderCounts
     max_gap: float
 
     def __add__(self, other: Statistic) -> Statistic:
         outlines = self.outlines | other.outlines
         _check_segments(sum(map(len, outlines.values())))
         return Statistic(
-            self.inside + other.inside, outlines, self.tally + other.tally, self.max_gap
+            self.inside + other.inside, outlines, self.counts + other.counts, self.max_gap
         )
 
     def timeline(self, channel: Channel, spans: Sequence[Span]) -> Timeline:
@@ -94,7 +94,7 @@ class Statistic:
         keys, counts = self.inside.sparse()
         segments = [outline for outlines in self.outlines.values() for outline in outlines]
         folder.values.update(
-            tally=asdict(self.tally), max_gap=self.max_gap if self.max_gap < math.inf else None
+            tally=asdict(self.counts), max_gap=self.max_gap if self.max_gap < math.inf else None
         )
         arrays: dict[str, tuple[list[str], NDArray[Any]]] = {
             "edges": (["edge"], self.inside.cells.edges),
@@ -161,10 +161,10 @@ def _sample(share: float, stream: Stream) -> list[tuple[Floats, Floats]]:
 
 def _count(cells: CellMap, stream: Stream) -> Statistic:
     outlines: dict[str, list[Outline]] = {}
-    tally, segments = OrderCounts(), 0
+    counts, segments = OrderCounts(), 0
 
     def chunks() -> Iterator[Chunk]:
-        nonlocal tally, segments
+        nonlocal counts, segments
         for span in stream.spans:
             found = stream.channel.read(span)
             _check_segments(segments := segments + len(found))
@@ -172,11 +172,13 @@ def _count(cells: CellMap, stream: Stream) -> Statistic:
             for segment in found:
                 chunk, outside = segment.chunk, cells.count_outside(segment.chunk.values)
                 gaps = int(np.count_nonzero(chunk.starts))
-                tally += OrderCounts(len(chunk), outside, segment.unordered, segment.repeated, gaps)
+                counts += OrderCounts(
+                    len(chunk), outside, segment.unordered, segment.repeated, gaps
+                )
                 yield from replace(chunk.opened(True), sequence="").split()
 
     inside = Triples.count(cells, chunks(), stream.rows)
-    return Statistic(inside, outlines, tally, stream.channel.max_gap)
+    return Statistic(inside, outlines, counts, stream.channel.max_gap)
 
 
 def _check_segments(segments: int) -> None:

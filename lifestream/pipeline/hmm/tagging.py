@@ -18,14 +18,13 @@ from lifestream.pipeline.context import Context
 from lifestream.pipeline.hmm.channel import SPAN_ROWS, Placed, Stream
 from lifestream.pipeline.hmm.models import Current, regime_names
 from lifestream.pipeline.hmm.results import Tagged
-from lifestream.pipeline.hmm.survey import survey
-from lifestream.pipeline.records import derived
-from lifestream.pipeline.records.hmm import MODELS, TAGS
+from lifestream.pipeline.hmm.updating import update_statistic
+from lifestream.pipeline.records.tables import HMM_MODELS, HMM_TAGS, HMMTagRecord
 from lifestream_storage.batch import Labels
 from lifestream_storage.errors import ConflictError, InputError
 from lifestream_storage.format.catalogue import Catalogue, Change, combine
 from lifestream_storage.format.repository import Repository
-from lifestream_storage.format.shards import LabelWriter, Shard, shards_of
+from lifestream_storage.format.shards import SHARDS, LabelWriter, Shard, retagged
 from lifestream_storage.messages import Message, Option
 
 _UNSURE = 0.8
@@ -37,8 +36,8 @@ def tag(context: Context, column: str | None, overwrite: bool) -> Tagged:
     def step() -> Tagged:
         catalogue = context.repository.read()
         current = Current.of(context.repository, catalogue, column)
-        shards = [shard for shard in shards_of(catalogue).values() if shard.has_rows]
-        own = {s.number for s in shards if s.states and str(s.number) not in catalogue[TAGS]}
+        shards = [shard for shard in catalogue[SHARDS].values() if shard.has_rows]
+        own = {s.number for s in shards if s.states and s.number not in catalogue[HMM_TAGS]}
         spared = set() if overwrite else own
         if shards and len(spared) == len(shards):
             raise InputError(
@@ -52,7 +51,7 @@ def tag(context: Context, column: str | None, overwrite: bool) -> Tagged:
             shard
             for shard in shards
             if shard.number not in spared
-            and catalogue[TAGS].get(str(shard.number)) != {"version": current.version}
+            and catalogue[HMM_TAGS].get(shard.number) != HMMTagRecord(current.version)
         ]
         result = _tag(context, catalogue, current, due)
         if spared:
@@ -75,9 +74,9 @@ def tag_arrivals(context: Context) -> Tagged | None:
 
     def step() -> Tagged | None:
         catalogue = context.repository.read()
-        used = {record["version"] for record in catalogue[TAGS].values()}
-        columns = [name for name, model in catalogue[MODELS].items() if used == {model["version"]}]
-        due = [s for s in shards_of(catalogue).values() if s.has_rows and not s.states]
+        used = {record.version for record in catalogue[HMM_TAGS].values()}
+        columns = [name for name, model in catalogue[HMM_MODELS].items() if used == {model.version}]
+        due = [s for s in catalogue[SHARDS].values() if s.has_rows and not s.states]
         if not columns or not due:
             return None
         return _tag(context, catalogue, Current.of(context.repository, catalogue, columns[0]), due)
@@ -95,7 +94,7 @@ def _tag(context: Context, catalogue: Catalogue, current: Current, due: Sequence
     names = regime_names(model)
     if not due:
         return Tagged(current.column, (), dict.fromkeys(names, 0), None, tuple(current.notes))
-    found = survey(context, catalogue, current.column, current.learned.ordering)
+    found = update_statistic(context, catalogue, current.column, current.learned.ordering)
     timeline = found.timeline
     stream = timeline.stream(timeline.route.with_neighbours(timeline.within(due)))
     rows = np.cumsum([0, *(shard.rows for shard in due)]).tolist()
@@ -108,19 +107,13 @@ def _tag(context: Context, catalogue: Catalogue, current: Current, due: Sequence
         tagged = [_write(context.repository, shard, names, scratch) for shard in due]
 
     def decide(now: Catalogue) -> Change:
-        if now[MODELS][current.column]["version"] != current.version or (
-            now[TAGS].keys() - catalogue[TAGS].keys()
+        if now[HMM_MODELS][current.column].version != current.version or (
+            now[HMM_TAGS].keys() - catalogue[HMM_TAGS].keys()
         ):
             raise ConflictError("Another process fitted or tagged meanwhile.")
-        before: dict[str, list[int]] = {}
-        for shard in due:
-            for state in shard.states:
-                before.setdefault(state, []).append(shard.number)
-        arrival = now.version + 1
         return combine(
-            derived.regrouped(now, before, "states that `hmm tag` has since replaced"),
-            {"shards": {str(s.number): replace(s, arrival=arrival).record() for s in tagged}},
-            {TAGS: {str(shard.number): {"version": current.version} for shard in tagged}},
+            retagged(now, tagged, "states that `hmm tag` has since replaced"),
+            HMM_TAGS.put_all(dict.fromkeys(offsets, HMMTagRecord(current.version))),
         )
 
     found.commit(context, [shard.folders["tags"] for shard in tagged], decide)

@@ -7,13 +7,14 @@ from typing import Literal
 
 from lifestream.core.wording import listed
 from lifestream.pipeline.ingest.staging import Staged
-from lifestream.pipeline.records import derived, schema
+from lifestream.pipeline.records import schema
 from lifestream.pipeline.records.erasures import erasure
+from lifestream.pipeline.records.tables import CLASSES, Classes
 from lifestream_storage import limits
 from lifestream_storage.errors import InputError
 from lifestream_storage.format.catalogue import Catalogue, Change, combine, now
 from lifestream_storage.format.identity import features_hash, same_rows
-from lifestream_storage.format.shards import Shard, shards_of
+from lifestream_storage.format.shards import SHARDS, Shard, removal_of
 from lifestream_storage.messages import Message, Option
 
 Changed = Literal["refuse", "replace", "add"]
@@ -46,7 +47,7 @@ class Admission:
         self.change: Change = {}
         self._catalogue, self._arrival = catalogue, catalogue.version + 1
         self._changed, self._allow_duplicate = changed, allow_duplicate
-        self._shards = shards_of(catalogue)
+        self._shards = dict(catalogue[SHARDS])
         self._by_features: dict[str, list[tuple[int, str]]] = {}
         for shard in self._shards.values():
             self._index(shard)
@@ -68,7 +69,7 @@ class Admission:
             states = old.states if old.is_tagged else shard.states
             folders = old.folders | shard.folders
             mended = replace(old, states=states, folders=folders, fingerprint=shard.fingerprint)
-            self._apply({"shards": {str(old.number): mended.record()}})
+            self._apply(SHARDS.put(old.number, mended))
             return IngestedFile(
                 shard.source, "duplicate", old.number, message="unchanged; stored afresh"
             )
@@ -88,21 +89,21 @@ class Admission:
         classes = {} if twin else self._within_limits(staged, name)
         if outgoing:
             numbers = [s.number for s in outgoing]
-            self._apply(derived.removed(self._catalogue, numbers, f"{name}, since replaced"))
+            self._apply(removal_of(self._catalogue, numbers, f"{name}, since replaced").change())
             self._apply(erasure("replaced shards"))
             self._shards = {n: s for n, s in self._shards.items() if n not in numbers}
         if twin:
             if shard.source and twin.source == shard.source and twin.contents == shard.contents:
                 # The file was only touched. With its new fingerprint, it need not be read again.
                 twin = self._shards[twin.number] = replace(twin, fingerprint=shard.fingerprint)
-                if twin.record() != self._catalogue["shards"][str(twin.number)]:
-                    self._apply({"shards": {str(twin.number): twin.record()}})
+                if twin != self._catalogue[SHARDS][twin.number]:
+                    self._apply(SHARDS.put(twin.number, twin))
             return IngestedFile(shard.source, "duplicate", twin.number, message=_already(twin))
 
-        number = self._catalogue.next_number("shards")
+        number = self._catalogue.next_number(SHARDS)
         place = min((old.place or old.number for old in outgoing), default=0)
         shard = replace(shard, ingested=now(), arrival=self._arrival, place=place, number=number)
-        self._apply(combine(roles, classes, self._catalogue.appended("shards", shard.record())))
+        self._apply(combine(roles, classes, self._catalogue.appended(SHARDS, shard)))
         self._shards[number] = shard
         self._index(shard)
         outcome: Outcome = "replaced" if outgoing else "added"
@@ -150,10 +151,10 @@ class Admission:
         shards = [staged.shard, *self._shards.values()]
         if sum(len(shard.states) for shard in shards) > limits.MAX_STATES:
             limits.check_states(where, len({s for shard in shards for s in shard.states}), width)
-        known = self._catalogue["settings"].get("classes", {}).get("names", [])
+        known = (self._catalogue[CLASSES] or Classes()).names
         classes = sorted({*known, *staged.classes})
         limits.check_classes(where, len(classes), width)
-        return {} if classes == known else {"settings": {"classes": {"names": classes}}}
+        return {} if classes == known else CLASSES.put(Classes(classes))
 
     def _index(self, shard: Shard) -> None:
         for content in shard.contents:

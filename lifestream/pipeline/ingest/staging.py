@@ -71,14 +71,18 @@ def stage_rows(repository: Repository, reading: Reading, source: Any) -> Staged:
 
 
 def write_all(
-    context: Context, task: Callable[[Item], T], items: Sequence[Item], need: int, advance: Advance
+    context: Context,
+    task: Callable[[Item], T],
+    items: Sequence[Item],
+    memory: int,
+    advance: Advance,
 ) -> list[T]:
     """Run tasks whose results own new `folders`.
 
     If the store fails one of them, all are deleted, so that a full disk is left as it was found.
     """
     results = context.compute.map(
-        partial(_attempt, task), items, need=need, advance=advance, size=lambda item: 0
+        partial(_attempt, task), items, need=memory, advance=advance, size=lambda item: 0
     )
     written = [result for result in results if not isinstance(result, StoreError)]
     for error in results:

@@ -30,7 +30,7 @@ from lifestream.pipeline.records.erasures import erase
 from lifestream_storage.errors import InputError
 from lifestream_storage.format.catalogue import Catalogue, Change
 from lifestream_storage.format.repository import Repository
-from lifestream_storage.format.shards import shards_of
+from lifestream_storage.format.shards import SHARDS
 from lifestream_storage.format.sweep import sweep_superseded
 from lifestream_storage.messages import joined
 from lifestream_storage.reading import expand, fingerprint
@@ -108,10 +108,10 @@ def ingest(
     try:
         compute.require_paths(inputs)
         with compute.progress("Reading rows", None) as advance:
-            wave = _Wave(context, how, no_state, options, advance)
+            group = _CommitGroup(context, how, no_state, options, advance)
             waiting = list(range(len(inputs)))
             while waiting:
-                done = repository.retrying(partial(wave.run, [inputs[i] for i in waiting]))
+                done = repository.retrying(partial(group.run, [inputs[i] for i in waiting]))
                 files.update(zip(waiting, done, strict=False))
                 waiting = waiting[len(done) :]
                 if not waiting and changed == "replace":
@@ -129,16 +129,14 @@ def ingest(
 
 def _orphaned(repository: Repository, files: dict[int, IngestedFile]) -> list[int]:
     """Duplicates of a shard that a later input replaced, as when files are renamed in rotation."""
-    shards = repository.read(may_be_new=True)["shards"]
+    shards = repository.read(may_be_new=True)[SHARDS]
     return [
-        i
-        for i, file in files.items()
-        if file.outcome == "duplicate" and str(file.shard) not in shards
+        i for i, file in files.items() if file.outcome == "duplicate" and file.shard not in shards
     ]
 
 
 @dataclass(frozen=True)
-class _Wave:
+class _CommitGroup:
     """Inputs that are staged in parallel, and then committed together."""
 
     context: Context
@@ -158,7 +156,7 @@ class _Wave:
         reading = replace(self.given, roles=roles)
         # The first good file settles the columns, to which all others are aligned.
         sources = waiting[: _FILES_PER_SLOT * self.context.compute.slots() if stored else 1]
-        known = {(s.source, s.fingerprint): s for s in shards_of(catalogue).values()}
+        known = {(s.source, s.fingerprint): s for s in catalogue[SHARDS].values()}
         done: dict[int, IngestedFile] = {}
         marks = {i: _mark(reading, s) for i, s in enumerate(sources) if isinstance(s, str)}
         for i, mark in marks.items():
@@ -189,16 +187,16 @@ class _Wave:
 
     def _stage(self, reading: Reading, sources: list[Any]) -> list[Staged | InputError]:
         context, budget = self.context, self.context.compute.budget
-        need = block_size(context.compute)[1]
+        memory = block_size(context.compute)[1]
         product: Product | None = None
         summaries = any(isinstance(one, str) and one.endswith(SUFFIX) for one in sources)
         if summaries or (sources and not self.options.keep_rows):
-            need = summary_memory(budget, min(len(reading.roles.features or ()), WIDE))
+            memory = summary_memory(budget, min(len(reading.roles.features or ()), WIDE))
         if not self.options.keep_rows:
             # Without rows, a sum cannot be redone more exactly later, so "auto" takes no risk.
             product = "float32" if context.precision == "float32" else "float64"
         task = partial(_stage, context.repository, reading, product, budget)
-        return write_all(context, task, sources, need, self.advance)
+        return write_all(context, task, sources, memory, self.advance)
 
 
 def _stage(

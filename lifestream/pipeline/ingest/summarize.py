@@ -23,7 +23,7 @@ from lifestream.pipeline.records import row_status, schema
 from lifestream_storage.backends.urls import is_url
 from lifestream_storage.errors import InputError
 from lifestream_storage.format.repository import Repository
-from lifestream_storage.format.shards import Shard, shards_of
+from lifestream_storage.format.shards import SHARDS, Shard
 from lifestream_storage.reading import expand
 from lifestream_storage.reading.locations import normalise
 
@@ -65,7 +65,7 @@ def summarize(
         result = ingest(context, *sources, **options, keep_rows=False, errors="report")
         replace(result, files=tuple(result.refused)).raise_refusals()
         catalogue = repository.read()
-        shards, roles = shards_of(catalogue), schema.roles_of(catalogue)
+        shards, roles = catalogue[SHARDS], schema.roles_of(catalogue)
         whole, small = _joined(list(shards.values())), []
 
         def states() -> Iterator[tuple[str, Moments]]:

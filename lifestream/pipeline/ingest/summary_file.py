@@ -1,4 +1,4 @@
-"""Summary files, in which moments travel from a site to a store.
+"""Summary files, which carry a site's moments to a store.
 
 In this .npz file, the array "lifestream" holds a checksummed JSON header. For state `i` of
 the header, "i.counts", "i.means" and "i.scatter" (the upper triangle, row by row) follow.
@@ -12,7 +12,7 @@ import tempfile
 import zipfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from typing import Any
 
 import numpy as np
@@ -23,9 +23,9 @@ from lifestream.core.states import Summary
 from lifestream.core.wording import listed
 from lifestream.pipeline.ingest.staging import Staged
 from lifestream.pipeline.ingest.without_rows import save_summaries, summary_folders
-from lifestream.pipeline.records import codec
 from lifestream_storage.backends.opening import write_file
 from lifestream_storage.errors import DamagedStoreError, InputError, StoreError
+from lifestream_storage.format import codec
 from lifestream_storage.format.documents import encode, verified, with_checksum
 from lifestream_storage.format.repository import Repository
 from lifestream_storage.format.shards import Shard
@@ -155,12 +155,11 @@ def _moments(
     scatter, upper = np.empty((size, size)), _upper(size)
     scatter[upper] = scatter.T[upper] = arrays["scatter"]
     order = [*order, *range(len(order), size)]  # numeric targets stay last
-    return replace(
-        codec.from_json(Moments, state["moments"]),
-        counts=arrays["counts"],
-        means=arrays["means"].take(order, axis=1),
-        scatter=scatter[np.ix_(order, order)],
-    )
+    arrays |= {
+        "means": arrays["means"].take(order, axis=1),
+        "scatter": scatter[np.ix_(order, order)],
+    }
+    return codec.from_json(Moments, state["moments"], arrays.get)
 
 
 def _upper(size: int) -> Any:

@@ -13,7 +13,6 @@ from lifestream.core.states import Summary
 from lifestream.pipeline.ingest.staging import BLOCKS_HELD, Reading, Staged, ticked
 from lifestream.pipeline.moments.prefilter import WIDE
 from lifestream.pipeline.moments.summarising import target_of
-from lifestream.pipeline.records import codec
 from lifestream_storage.errors import InputError, StoreError
 from lifestream_storage.format.repository import Repository
 from lifestream_storage.format.shards import RowCounts
@@ -61,16 +60,16 @@ def stage_moments(
         first = None
         while first is None or len(folders) < len(first.states):
             classes = len(first.classes) if first else 0
-            tally = RowCounts(table.roles.features or ())
+            counts = RowCounts(table.roles.features or ())
             try:
                 save_summaries(
-                    repository, folders, _one_pass(table, tally, product, room, classes, folders)
+                    repository, folders, _one_pass(table, counts, product, room, classes, folders)
                 )
             except DataError as error:
                 raise InputError(f"{name}: {error}") from None
             if first is None:
-                first, dropped, notes = tally, table.dropped, list(table.notes)
-            elif tally.shard({}) != first.shard({}):
+                first, dropped, notes = counts, table.dropped, list(table.notes)
+            elif counts.shard({}) != first.shard({}):
                 raise InputError(f"{name} changed while it was read. Run this again.")
     return Staged(
         replace(first.shard(folders), dropped=dropped), table.roles, list(first.classes), notes
@@ -78,20 +77,20 @@ def stage_moments(
 
 
 def _one_pass(
-    table: Table, tally: RowCounts, product: Product, room: int, classes: int, done: dict[str, str]
+    table: Table, counts: RowCounts, product: Product, room: int, classes: int, done: dict[str, str]
 ) -> Iterator[tuple[str, Summary]]:
     chosen: set[str] = set()
     summariser, seen = Summariser(product, chosen, sampled=False), 0
     for batch in filter(len, ticked(table)):
         assert batch.state is not None
-        tally.add(batch)
+        counts.add(batch)
         width, itemsize = batch.features.shape[1], batch.features.itemsize
-        most = max(room // _state_memory(width, itemsize, max(classes, len(tally.classes))), 1)
+        most = max(room // _state_memory(width, itemsize, max(classes, len(counts.classes))), 1)
         # A state can be taken up only in the block that holds its first row.
-        if len(chosen) < most and seen < len(tally.states):
-            new = [state for state in list(tally.states)[seen:] if f"summary:{state}" not in done]
+        if len(chosen) < most and seen < len(counts.states):
+            new = [state for state in list(counts.states)[seen:] if f"summary:{state}" not in done]
             chosen.update(new[: most - len(chosen)])
-        seen = len(tally.states)
+        seen = len(counts.states)
         summariser.add(
             batch.features, Coded(batch.state.codes, batch.state.names), target_of(batch)
         )
@@ -114,7 +113,7 @@ def save_summaries(
     repository: Repository, folders: dict[str, str], summaries: Iterable[tuple[str, Summary]]
 ) -> None:
     for state, summary in summaries:
-        folders[f"summary:{state}"] = codec.save(repository, "summaries", summary)
+        folders[f"summary:{state}"] = repository.save("summaries", summary)
 
 
 def _state_memory(width: int, itemsize: int, classes: int) -> int:

@@ -1,4 +1,4 @@
-"""The clean step, and the erasures by which removed rows are sure to leave the disk."""
+"""The clean step: delete the folders that no record owns."""
 
 from __future__ import annotations
 

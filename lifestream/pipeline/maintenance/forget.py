@@ -14,15 +14,23 @@ from lifestream.compute.progress import tick
 from lifestream.core.wording import listed
 from lifestream.pipeline.context import Context
 from lifestream.pipeline.ingest.staging import write_all
-from lifestream.pipeline.records import derived, row_status
-from lifestream.pipeline.records.erasures import ERASURES, erase, erasure
+from lifestream.pipeline.records import row_status
+from lifestream.pipeline.records.erasures import erase, erasure
 from lifestream.pipeline.records.schema import columns_of
+from lifestream.pipeline.records.tables import ERASURES, MODELS
 from lifestream_storage.batch import Batch
 from lifestream_storage.errors import ConflictError, InputError
-from lifestream_storage.format.catalogue import Catalogue, Change, combine, owned
+from lifestream_storage.format.catalogue import Catalogue, Change, Removal, combine
 from lifestream_storage.format.chunks import CHUNK_BYTES
 from lifestream_storage.format.repository import Repository
-from lifestream_storage.format.shards import LabelWriter, Shard, ShardReader, shards_of, write_shard
+from lifestream_storage.format.shards import (
+    SHARDS,
+    LabelWriter,
+    Shard,
+    ShardReader,
+    removal_of,
+    write_shard,
+)
 from lifestream_storage.messages import Message, Option
 
 _Rewritten = dict[tuple[str, ...], Shard]
@@ -81,11 +89,11 @@ def _forget_shard(repository: Repository, number: int) -> Forgotten:
 
     def decide(now: Catalogue) -> Change:
         nonlocal result
-        if (shard := shards_of(now).get(number)) is None:
+        if (shard := now[SHARDS].get(number)) is None:
             if what in now[ERASURES]:
                 return {}
             raise InputError(f"There is no {what}. `lifestream status --shards` lists them.")
-        change = derived.removed(now, [number], f"{shard.label}, since forgotten")
+        change = removal_of(now, [number], f"{shard.label}, since forgotten").change()
         result = Forgotten(shard.rows, (number,), (), _marked(change), _sources([shard]))
         return combine(change, erasure(what))
 
@@ -110,18 +118,15 @@ def _forget_state(context: Context, state: str) -> Forgotten:
             raise ConflictError(f"Another process has forgotten {what} meanwhile.")
         whole = [s.number for s in holding if len(s.states) == 1]
         kept = {s.number: _without(s, state, fresh) for s in holding if len(s.states) > 1}
-        reason = f"{what}, since forgotten"
-        change = derived.invalidated(now, {state: [s.number for s in holding]}, reason)
+        numbers = {s.number for s in holding}
+        change = Removal(now, {state: numbers}, numbers, whole, f"{what}, since forgotten").change()
         rows = sum(s.states[state] for s in holding)
         result = Forgotten(rows, tuple(whole), tuple(kept), _marked(change), _sources(holding))
-        return combine(
-            change,
-            derived.removed(now.after(change), whole, reason),
-            {"shards": {str(number): shard.record() for number, shard in kept.items()}},
-            erasure(what),
-        )
+        return combine(change, SHARDS.put_all(kept), erasure(what))
 
-    repository.commit_or_discard(owned(shard.record() for shard in fresh.values()), decide)
+    repository.commit_or_discard(
+        [path for shard in fresh.values() for path in _paths(shard)], decide
+    )
     return result
 
 
@@ -144,7 +149,7 @@ def _paths(shard: Shard) -> tuple[str, ...]:
 
 
 def _holding(catalogue: Catalogue, state: str) -> list[Shard]:
-    return [shard for shard in shards_of(catalogue).values() if state in shard.states]
+    return [shard for shard in catalogue[SHARDS].values() if state in shard.states]
 
 
 def _without(shard: Shard, state: str, fresh: _Rewritten) -> Shard:
@@ -190,7 +195,7 @@ def _rewrite(repository: Repository, columns: Sequence[str], state: str, shard: 
 
 
 def _marked(change: Change) -> tuple[int, ...]:
-    return tuple(map(int, change.get("models", ())))
+    return tuple(map(int, change.get(MODELS.name, ())))
 
 
 def _sources(shards: Sequence[Shard]) -> tuple[str, ...]:

@@ -11,23 +11,25 @@ from lifestream.compute.progress import tick
 from lifestream.core.states import Summary
 from lifestream.pipeline.context import Context
 from lifestream.pipeline.maintenance.verify_moments import wrong_moments
-from lifestream.pipeline.records import codec, derived
-from lifestream.pipeline.records.hmm import TAGS
 from lifestream.pipeline.records.schema import stored_roles
-from lifestream_storage.batch import Labels
+from lifestream.pipeline.records.tables import MODELS
 from lifestream_storage.errors import DamagedStoreError
-from lifestream_storage.format.catalogue import Catalogue, Change, combine
+from lifestream_storage.format.catalogue import Catalogue, Change, Owner, combine
 from lifestream_storage.format.chunks import CHUNK_BYTES
 from lifestream_storage.format.folder import Folder
-from lifestream_storage.format.remedies import Owner, explained, owners
 from lifestream_storage.format.repository import Repository
-from lifestream_storage.format.shards import RowCounts, Shard, ShardReader, count_labels, shards_of
+from lifestream_storage.format.shards import (
+    SHARDS,
+    RowCounts,
+    Shard,
+    ShardReader,
+    count_states,
+)
 from lifestream_storage.format.sweep import sweep_superseded
 
 _Faults = list[tuple[str, str]]
 """Files, each with what is wrong with it."""
 _FOLDERS_PER_TASK = 64
-_LOST = "Its files were damaged, and it has been written off."
 
 
 @dataclass(frozen=True)
@@ -79,39 +81,40 @@ def verify(context: Context, *, repair: bool = False) -> Verified:
         Damage(error.key, error.problem, "the log", None, error.remedy)
         for error in repository.log.damage(catalogue)
     ]
-    folders = {p: o for p, o in owners(catalogue).items() if not _is_lost(catalogue, o)}
+    folders = {p: o for p, o in catalogue.owners() if not _is_lost(catalogue, o)}
     faults = _faulty_folders(context, catalogue, folders)
     recomputed, wrong = repository.retrying(partial(wrong_moments, context, faults.keys()))
     faults |= {path: [(path, "does not match the rows")] for path in wrong}
 
     # What another process has meanwhile retired and deleted is no damage.
     latest = repository.read()
-    live = {path: owner for path, owner in owners(latest).items() if path in faults}
+    live = {path: owner for path, owner in latest.owners() if path in faults}
+    mended: set[str] = set()
     if repair:
         for item in damage:
             repository.log.mend(item.file)
         damage = [replace(item, repaired=True) for item in damage]
-        repository.commit(partial(_dropped, repository, live))
+        repository.commit(partial(_repairs, repository, live, mended))
         sweep_superseded(repository, grace=0)
     for path, owner in live.items():
-        shard = int(owner.key) if owner.table == "shards" else None
+        shard = owner.key if owner.table is SHARDS else None
         for key, problem in faults[path]:
-            error, repaired = explained(latest, owner, key, problem), repair and not owner.is_source
-            damage.append(Damage(key, problem, error.owner, shard, error.remedy, repaired))
-    shards = len(catalogue["shards"])
+            error = latest.explained(owner, key, problem)
+            damage.append(Damage(key, problem, error.owner, shard, error.remedy, path in mended))
+    shards = len(catalogue[SHARDS])
     return Verified(catalogue.version, shards, len(folders), recomputed, tuple(damage))
 
 
 def _is_lost(catalogue: Catalogue, owner: Owner) -> bool:
-    return owner.table == "models" and catalogue["models"][owner.key].get("lost", False)
+    return owner.table is MODELS and catalogue[MODELS][owner.key].lost
 
 
 def _faulty_folders(
     context: Context, catalogue: Catalogue, folders: Mapping[str, Owner]
 ) -> dict[str, _Faults]:
-    shards, roles = shards_of(catalogue), stored_roles(catalogue)
+    shards, roles = catalogue[SHARDS], stored_roles(catalogue)
     work = [
-        (path, owner.role, shards[int(owner.key)] if owner.table == "shards" else None)
+        (path, owner.role, shards[owner.key] if owner.table is SHARDS else None)
         for path, owner in folders.items()
     ]
     groups = [[item] for item in work if item[1] == "rows"]
@@ -155,65 +158,35 @@ def _disagreement(
 ) -> str | None:
     """How a folder whose files are each sound differs from its shard's record."""
     if role == "rows":
-        tally = RowCounts(columns)
+        counts = RowCounts(columns)
         for batch in ShardReader(repository, shard.as_ingested).batches():
-            tally.add(batch)
+            counts.add(batch)
             tick(0)
-        found = tally.shard({})
+        found = counts.shard({})
         if found.contents != (shard.remains or shard.contents):
             return "does not hold the rows that were ingested"
         counted = len(folder.arrays["features"]) == shard.rows and (
             shard.is_tagged or found.states == shard.states
         )
     elif role == "tags":
-        counted = _count_states(folder) == shard.states
+        counted = count_states(folder) == shard.states
     else:
-        moments = codec.load(repository, folder.path, Summary).moments
+        moments = repository.load(folder.path, Summary).moments
         counted = moments.count == shard.states[role.removeprefix("summary:")]
     return None if counted else "does not hold as many rows as its record says"
 
 
-def _dropped(repository: Repository, damaged: Mapping[str, Owner], catalogue: Catalogue) -> Change:
+def _repairs(
+    repository: Repository, damaged: Mapping[str, Owner], mended: set[str], catalogue: Catalogue
+) -> Change:
+    """Each record's repair. The folders that this deals with are added to `mended`."""
     change: Change = {}
-    arrival = catalogue.version + 1
     for path, owner in damaged.items():
         record = catalogue[owner.table].get(owner.key)
-        if owner.is_source or not record or record["folders"].get(owner.role) != path:
-            continue
-        one: Change = {owner.table: {owner.key: None}}
-        if owner.table == "models":  # checks and rollbacks name it, so its record stays
-            one = {"models": {owner.key: record | {"lost": True, "notes": [_LOST]}}}
-        elif owner.table == "checks":  # its rows are judged again, and held out until then
-            windows = catalogue["windows"].items()
-            one["windows"] = {
-                state: window | {"model": None}
-                for state, window in windows
-                if window.get("check") == int(owner.key)
-            }
-        elif owner.table == "shards":
-            one = _untagged(repository, catalogue, shards_of(catalogue)[int(owner.key)], arrival)
-        change, catalogue = combine(change, one), catalogue.after(one)
+        if record and record.owned().get(owner.role) == path:
+            if not (one := record.repaired(owner, repository, catalogue)):
+                continue
+            change = combine(change, one)
+            catalogue = replace(catalogue.after(one), version=catalogue.version)
+        mended.add(path)
     return change
-
-
-def _untagged(repository: Repository, catalogue: Catalogue, shard: Shard, arrival: int) -> Change:
-    """Give a shard back the states that it was ingested with, if any."""
-    try:
-        states = _count_states(repository.folder(shard.folders["rows"]))
-    except DamagedStoreError:
-        states = {}  # storing the rows afresh will bring them back
-    plain = replace(shard.as_ingested, states=states, arrival=arrival)
-    rows = {state: [shard.number] for state in shard.states}
-    return combine(
-        derived.regrouped(catalogue, rows, "states whose tags were damaged"),
-        {"shards": {str(shard.number): plain.record()}, TAGS: {str(shard.number): None}},
-    )
-
-
-def _count_states(folder: Folder) -> dict[str, int]:
-    counts: dict[str, int] = {}
-    if (codes := folder.arrays.get("state")) is not None:
-        names, step = tuple(folder["state_names"]), codes.layout.chunk_rows
-        for start in range(0, len(codes), step):
-            count_labels(counts, Labels(codes.read(start, start + step), names))
-    return counts

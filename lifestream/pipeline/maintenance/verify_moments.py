@@ -10,37 +10,38 @@ import numpy as np
 from lifestream.core.moments import Moments
 from lifestream.core.states import Summary
 from lifestream.pipeline.context import Context
-from lifestream.pipeline.moments.cache import Need, Prefilter, read_summary
-from lifestream.pipeline.moments.prefilter import frozen_basis, model_basis
+from lifestream.pipeline.moments.cache import SummaryRequest, read_summary
+from lifestream.pipeline.moments.prefilter import Prefilter, frozen_basis, model_basis
 from lifestream.pipeline.moments.spans import length
 from lifestream.pipeline.moments.summarising import merge_partitions, summarise_partition
 from lifestream.pipeline.moments.workplan import plan_work
 from lifestream.pipeline.records.schema import columns_of
+from lifestream.pipeline.records.tables import MODELS, MOMENTS
 from lifestream_storage.errors import DamagedStoreError
 from lifestream_storage.format.catalogue import Catalogue
 from lifestream_storage.format.repository import Repository
-from lifestream_storage.format.shards import shards_of
+from lifestream_storage.format.shards import SHARDS
 
-_Round = dict[str, Need]
-"""SummaryCache that share no rows, by folder."""
+_Round = dict[str, SummaryRequest]
+"""Cached summaries that share no rows, by folder."""
 
 
 def wrong_moments(context: Context, damaged: Collection[str]) -> tuple[int, list[str]]:
-    """How many pieces were compared, and the folders of those that differ.
+    """How many cached summaries were compared, and the folders of those that differ.
 
-    SummaryCache that are `damaged`, or whose rows or basis are, cannot be compared.
+    Those that are `damaged`, or whose rows or basis are, cannot be compared.
     """
     catalogue = context.repository.read()
     compared, wrong = 0, []
     for basis in _bases(catalogue, damaged):
-        for pieces in _rounds(catalogue, basis, damaged):
-            compared += len(pieces)
-            wrong += _compare(context, catalogue, basis, pieces)
+        for cached in _rounds(catalogue, basis, damaged):
+            compared += len(cached)
+            wrong += _compare(context, catalogue, basis, cached)
     return compared, wrong
 
 
 def _bases(catalogue: Catalogue, damaged: Collection[str]) -> list[Prefilter | None]:
-    models = [int(key) for key, record in catalogue["models"].items() if not record.get("lost")]
+    models = [number for number, record in catalogue[MODELS].items() if not record.lost]
     found = [*(model_basis(catalogue, number) for number in models), frozen_basis(catalogue, 0)]
     return [None, *{b.name: b for b in found if b and b.folder not in damaged}.values()]
 
@@ -48,44 +49,40 @@ def _bases(catalogue: Catalogue, damaged: Collection[str]) -> list[Prefilter | N
 def _rounds(
     catalogue: Catalogue, basis: Prefilter | None, damaged: Collection[str]
 ) -> list[_Round]:
-    shards = shards_of(catalogue)
+    shards = catalogue[SHARDS]
     unsound = {n for n, s in shards.items() if any(p in damaged for p in s.folders.values())}
     rounds: list[tuple[_Round, set[tuple[str, int]]]] = []
-    for piece in catalogue["moments"].values():
-        state, numbers, path = piece["state"], piece["shards"], piece["folders"]["summary"]
-        if piece["basis"] != (basis and basis.name) or path in damaged or unsound & set(numbers):
+    for record in catalogue[MOMENTS].values():
+        state, numbers, path = record.state, record.shards, record.folders["summary"]
+        if record.basis != (basis and basis.name) or path in damaged or unsound & set(numbers):
             continue
         units = {(state, number) for number in numbers}
         if not (free := [one for one in rounds if units.isdisjoint(one[1])]):
             rounds += (free := [({}, set())])
         given = [shards[n].folders[f"summary:{state}"] for n in numbers if not shards[n].has_rows]
         unread = [n for n in numbers if shards[n].has_rows]
-        free[0][0][path] = Need(state, tuple(numbers), tuple(given), tuple(unread))
+        free[0][0][path] = SummaryRequest(state, tuple(numbers), tuple(given), tuple(unread))
         free[0][1].update(units)
-    return [pieces for pieces, _ in rounds]
+    return [cached for cached, _ in rounds]
 
 
 def _compare(
-    context: Context, catalogue: Catalogue, basis: Prefilter | None, pieces: _Round
+    context: Context, catalogue: Catalogue, basis: Prefilter | None, cached: _Round
 ) -> list[str]:
     repository, compute, columns = context.repository, context.compute, len(columns_of(catalogue))
     width = basis.width if basis else columns
-    plan = plan_work(compute, list(pieces.values()), shards_of(catalogue), columns, width)
-    paths = {need: path for path, need in pieces.items()}
-    total = sum(
-        length(partition)
-        for state_group in plan.state_groups
-        for partition in state_group.partitions
-    )
+    plan = plan_work(compute, list(cached.values()), catalogue[SHARDS], columns, width)
+    paths = {request: path for path, request in cached.items()}
+    total = sum(length(partition) for group in plan.state_groups for partition in group.partitions)
     with compute.progress("Checking moments", total) as advance:
         wrong = compute.reduce(
             partial(summarise_partition, repository, "float64", basis),
             [
-                [(state_group.needs, partition) for partition in state_group.partitions]
-                for state_group in plan.state_groups
+                [(group.requests, partition) for partition in group.partitions]
+                for group in plan.state_groups
             ],
             [
-                partial(_differing, repository, [(paths[n], n) for n in b.needs])
+                partial(_differing, repository, [(paths[n], n) for n in b.requests])
                 for b in plan.state_groups
             ],
             merge=merge_partitions,
@@ -97,16 +94,18 @@ def _compare(
 
 
 def _differing(
-    repository: Repository, pieces: Sequence[tuple[str, Need]], read: Mapping[str, Summary]
+    repository: Repository,
+    cached: Sequence[tuple[str, SummaryRequest]],
+    read: Mapping[str, Summary],
 ) -> list[str]:
     wrong = []
-    for i, (path, need) in enumerate(pieces):
-        parts = [read[str(i)].moments] if need.unread else []
-        parts += [read_summary(repository, need.parts).moments] if need.parts else []
+    for i, (path, request) in enumerate(cached):
+        parts = [read[str(i)].moments] if request.unread else []
+        parts += [read_summary(repository, request.parts).moments] if request.parts else []
         try:
             stored = read_summary(repository, [path], samples=False).moments
         except DamagedStoreError:
-            continue  # its checksums held a moment ago, so a fit has merged it since
+            continue  # it was sound a moment ago, so a fit has since merged and deleted it
         if not _agree(stored, sum(parts[1:], parts[0])):
             wrong.append(path)
     return wrong

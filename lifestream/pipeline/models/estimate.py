@@ -12,8 +12,9 @@ from lifestream.core.options import taking
 from lifestream.core.sample import capacity
 from lifestream.pipeline.context import Context
 from lifestream.pipeline.models.fit import prepare
-from lifestream.pipeline.moments.cache import Prefilter, SummaryCache
-from lifestream.pipeline.moments.prefilter import PASSES, basis_memory, frozen_basis
+from lifestream.pipeline.moments.cache import SummaryCache
+from lifestream.pipeline.moments.prefilter import Prefilter, frozen_basis
+from lifestream.pipeline.moments.principal_axes import PASSES, basis_memory
 from lifestream.pipeline.moments.stored import reducer_memory
 from lifestream.pipeline.moments.workplan import plan_work
 from lifestream.pipeline.options import (
@@ -21,7 +22,7 @@ from lifestream.pipeline.options import (
 )
 from lifestream.pipeline.records import row_status
 from lifestream.pipeline.records.schema import columns_of
-from lifestream_storage.format.shards import shards_of
+from lifestream_storage.format.shards import SHARDS
 
 _REDUCER_CUBES = 16
 """Operations per state, over features³: whitening, an eigendecomposition, and the ratio."""
@@ -56,37 +57,37 @@ def estimate(context: Context, options: FitRequest) -> Estimate:
     """
     catalogue, budget = context.repository.read(), context.compute.budget
     learning, thin = prepare(catalogue, options)
-    shards, columns = shards_of(catalogue), len(columns_of(catalogue))
+    shards, columns = catalogue[SHARDS], len(columns_of(catalogue))
     basis = frozen_basis(catalogue, thin) if thin and not options.new_basis else None
     width = basis.width if basis else thin or columns
-    pieces = SummaryCache(
+    cache = SummaryCache(
         catalogue, Prefilter("yet to be found", "", thin) if thin and not basis else basis
     )
     exact = context.precision == "float64"
-    needs = [n for s, rows in learning.rows.items() for n in pieces.needs(s, rows, exact=exact)]
-    needs = [need for need in needs if not need.met]
-    rows = [row_status.count_rows(catalogue, need.state, need.unread) for need in needs]
+    requests = [
+        n for s, rows in learning.rows.items() for n in cache.requests(s, rows, exact=exact)
+    ]
+    requests = [request for request in requests if not request.is_cached]
+    rows = [row_status.count_rows(catalogue, request.state, request.unread) for request in requests]
     itemsize = max((np.dtype(shard.dtype).itemsize for shard in shards.values()), default=8)
 
-    def peak(need: int, beside: int, tasks: int) -> int:
-        return beside + need * min(budget.share(need, beside).tasks, tasks)
+    def peak(each: int, beside: int, tasks: int) -> int:
+        return beside + each * min(budget.share(each, beside).tasks, tasks)
 
     n_states, read, tasks = len(learning.rows), 0, 0
     peaks = [peak(*reducer_memory(width), n_states)]
-    if needs:
-        plan = plan_work(context.compute, needs, shards, columns, width)
-        partitions = [
-            partition for state_group in plan.state_groups for partition in state_group.partitions
-        ]
+    if requests:
+        plan = plan_work(context.compute, requests, shards, columns, width)
+        partitions = [partition for group in plan.state_groups for partition in group.partitions]
         read, tasks = (
             sum(stop - start for partition in partitions for _, start, stop in partition),
             len(partitions),
         )
         peaks.append(plan.task_memory * plan.tasks_at_once)
     kept = sum(
-        min(row_status.count_rows(catalogue, n.state, n.shards), capacity(width)) for n in needs
+        min(row_status.count_rows(catalogue, n.state, n.shards), capacity(width)) for n in requests
     )
-    written = 8 * width**2 * (len(needs) + 5) + kept * width * (8 if thin else itemsize)
+    written = 8 * width**2 * (len(requests) + 5) + kept * width * (8 if thin else itemsize)
     per_row = width**2 + (2 * columns * width if thin else 0)
     if thin:
         written += 8 * columns * width * (1 if basis else 2)

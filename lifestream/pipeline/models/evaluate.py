@@ -1,4 +1,4 @@
-"""The evaluate step. The table "evaluations" keeps the latest results, for reports."""
+"""The evaluate step. The store keeps the latest results, for reports."""
 
 from __future__ import annotations
 
@@ -19,17 +19,20 @@ from lifestream.evaluation.results import Evaluation
 from lifestream.pipeline.context import Context
 from lifestream.pipeline.models.fit import prepare
 from lifestream.pipeline.models.training_rows import TrainingRows
-from lifestream.pipeline.moments.prefilter import frozen_basis, learn_basis, model_basis
+from lifestream.pipeline.moments.prefilter import frozen_basis, model_basis
+from lifestream.pipeline.moments.principal_axes import learn_basis
 from lifestream.pipeline.moments.step import gather
 from lifestream.pipeline.moments.stored import StoredStates, reducer_memory
 from lifestream.pipeline.options import (
     FitRequest,
     TrainingOptions,
 )
-from lifestream.pipeline.records import codec, row_status
-from lifestream.pipeline.records.row_status import Selection
+from lifestream.pipeline.records import row_status
 from lifestream.pipeline.records.schema import columns_of
-from lifestream_storage.format.catalogue import Catalogue, Change, Record, now
+from lifestream.pipeline.records.tables import EVALUATIONS, MODELS, EvaluationRecord
+from lifestream_storage.format import codec
+from lifestream_storage.format.catalogue import Catalogue, Change, combine, now
+from lifestream_storage.format.shards import SHARDS
 
 _KEPT = 8
 _OUTDATED = 0.2
@@ -67,16 +70,16 @@ def evaluate(context: Context, *, options: dict[str, Any], folds: int | None = N
 def recent_evaluation(context: Context, catalogue: Catalogue) -> Evaluation:
     """What `evaluate` gives by default, reusing its last result until many rows have changed."""
     question = _ask(catalogue, {}, None)
-    if record := catalogue["evaluations"].get(question.key):
+    if record := catalogue[EVALUATIONS].get(question.key):
         rows = question.learning.rows
-        shards, version = catalogue["shards"], record["version"]
-        old = {s: [n for n in ns if shards[str(n)]["arrival"] <= version] for s, ns in rows.items()}
-        total, covered = _count(catalogue, rows), _count(catalogue, old)
-        changed = max(total - covered, abs(record["rows"] - covered))
+        shards, version = catalogue[SHARDS], record.version
+        old = {s: [n for n in ns if shards[n].arrival <= version] for s, ns in rows.items()}
+        total, covered = row_status.count_all(catalogue, rows), row_status.count_all(catalogue, old)
+        changed = max(total - covered, abs(record.rows - covered))
         if changed <= _OUTDATED * total:
-            found = codec.load(context.repository, record["folders"]["evaluation"], Evaluation)
+            found = context.repository.load(record.folders["evaluation"], Evaluation)
             note = (
-                f"These scores are from {record['evaluated'][:10]}, and {changed:,} of the rows "
+                f"These scores are from {record.evaluated[:10]}, and {changed:,} of the rows "
                 "have changed since. `lifestream evaluate` renews them."
             )
             return replace(found, notes=(*found.notes, note)) if changed else found
@@ -124,16 +127,16 @@ def _inherited(
     catalogue: Catalogue, number: int | None, given: Mapping[str, Any]
 ) -> dict[str, Any]:
     if number is None:
-        shards = catalogue["shards"].values()
-        labelled = {state for shard in shards if shard["labelled"] for state in shard["states"]}
+        shards = catalogue[SHARDS].values()
+        labelled = {state for shard in shards if shard.labelled for state in shard.states}
         return {"conditional": len(labelled) > 1}
-    record = catalogue["models"][str(number)]
-    options = dict(record["settings"])
+    record = catalogue[MODELS][number]
+    options = vars(record.options) | {"window": None}
     if "rank" in given:
         del options["n_components"]  # it may not fit within another rank
     if given.keys().isdisjoint({"states", "window"}):
-        options["window"] = record["window"]
-        if isinstance(options["priors"], dict) and "priors" not in given and not record["window"]:
+        options["window"] = record.window
+        if isinstance(options["priors"], dict) and "priors" not in given and not record.window:
             # States that came later have no prior.
             options["states"] = sorted(row_status.learned(catalogue, number))
     return options
@@ -141,8 +144,8 @@ def _inherited(
 
 def _run(context: Context, catalogue: Catalogue, question: _Question) -> Evaluation:
     repository, learning, width = context.repository, question.learning, question.width
-    need, beside = reducer_memory(width or len(columns_of(catalogue)))
-    context.compute.slots(need, 3 * beside)  # a fold holds two models, and each rival's weights
+    memory, beside = reducer_memory(width or len(columns_of(catalogue)))
+    context.compute.slots(memory, 3 * beside)  # a fold holds two models, and each rival's weights
     notes, basis = list(learning.omissions), None
     if width:
         number = row_status.current_model(catalogue)
@@ -161,23 +164,17 @@ def _run(context: Context, catalogue: Catalogue, question: _Question) -> Evaluat
     found = replace(found, notes=(*found.notes, *notes))
 
     def decide(latest: Catalogue) -> Change:
-        shards = {n for numbers in learning.rows.values() for n in numbers}
-        row_status.require_unchanged(catalogue, latest, shards)
-        table = latest["evaluations"]
-        retired = sorted(table, key=lambda old: -table[old]["version"])[_KEPT - 1 :]
-        change: dict[str, Record | None] = dict.fromkeys(retired)
-        change[question.key] = {
-            "evaluated": now(),
-            "version": catalogue.version,
-            "rows": _count(catalogue, learning.rows),
-            "folders": {"evaluation": path},
-        }
-        return {"evaluations": change}
+        row_status.require_unchanged(catalogue, latest, row_status.shards_in(learning.rows))
+        table = latest[EVALUATIONS]
+        retired = sorted(table, key=lambda old: -table[old].version)[_KEPT - 1 :]
+        record = EvaluationRecord(
+            evaluated=now(),
+            version=catalogue.version,
+            rows=row_status.count_all(catalogue, learning.rows),
+            folders={"evaluation": path},
+        )
+        return combine(latest.dropped(EVALUATIONS, retired), EVALUATIONS.put(question.key, record))
 
-    path = codec.save(repository, "evaluations", found)
+    path = repository.save("evaluations", found)
     repository.commit_or_discard([path], decide)
     return found
-
-
-def _count(catalogue: Catalogue, rows: Selection) -> int:
-    return sum(row_status.count_rows(catalogue, state, shards) for state, shards in rows.items())

@@ -11,6 +11,7 @@ from lifestream.pipeline.moments.step import gather
 from lifestream.pipeline.moments.stored import StoredStates
 from lifestream.pipeline.records import row_status
 from lifestream.pipeline.records.schema import columns_of
+from lifestream.pipeline.records.tables import MODELS
 from lifestream_storage.format.catalogue import Catalogue
 
 
@@ -41,7 +42,7 @@ def explain(context: Context, directions: int = 10, *, model: int | None = None)
 
 def learning_states(context: Context, catalogue: Catalogue, number: int) -> StoredStates:
     """The states that a model learned from, as they were then."""
-    if stale := catalogue["models"][str(number)]["stale"]:
+    if stale := catalogue[MODELS][number].stale:
         raise DataError(
             f"This needs model {number}'s rows, but it learned from {stale[0]}. Fit again."
         )

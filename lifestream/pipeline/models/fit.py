@@ -10,16 +10,18 @@ from lifestream.core.remarks import remarks
 from lifestream.core.settings import Settings
 from lifestream.core.solver import solve
 from lifestream.pipeline.context import Context
+from lifestream.pipeline.models.results import StoredModel
 from lifestream.pipeline.models.training_rows import TrainingRows, choose_rows
-from lifestream.pipeline.models.versions import StoredModel, describe, made_current
-from lifestream.pipeline.moments.prefilter import basis_width, frozen_basis, learn_basis
+from lifestream.pipeline.models.versions import describe, made_current
+from lifestream.pipeline.moments.prefilter import basis_width, frozen_basis
+from lifestream.pipeline.moments.principal_axes import learn_basis
 from lifestream.pipeline.moments.step import gather
 from lifestream.pipeline.moments.stored import reducer_memory
-from lifestream.pipeline.options import (
-    FitRequest,
-)
-from lifestream.pipeline.records import codec, row_status
+from lifestream.pipeline.options import FitOptions, FitRequest
+from lifestream.pipeline.records import row_status
 from lifestream.pipeline.records.schema import columns_of
+from lifestream.pipeline.records.tables import MODELS, Basis, ModelRecord
+from lifestream_storage.format import codec
 from lifestream_storage.format.catalogue import Catalogue, Change, combine, now
 
 
@@ -68,36 +70,33 @@ def _fit(context: Context, options: FitRequest) -> StoredModel:
     )
     if basis:
         model = replace(model, prefilter=basis.read(repository))
-    path = codec.save(repository, "models", model)
+    path = repository.save("models", model)
     whole = options.states is None and options.window is None
     notes = [*remarks(model, columns), *learning.omissions, *learning.cautions]
-    record = {
-        "fitted": now(),
-        "settings": codec.to_json(Settings.of(options)) | {"half_life": options.half_life},
-        "version": catalogue.version,
-        "states": None if whole else sorted(learning.rows),
-        "window": options.window,
-        "left_out": learning.left_out,
-        "accepted": list(options.accept),
-        "basis": basis and {"name": basis.name, "width": basis.width},
-        "k": model.k,
-        "dependence": model.dependence,
-        "n_states": len(model.states),
-        "rows": int(model.rows.sum()),
-        "notes": notes,
-        "stale": [],
-        "folders": {"model": path},
-    }
+    record = ModelRecord(
+        fitted=now(),
+        settings=codec.to_json(FitOptions.of(options)),
+        version=catalogue.version,
+        states=None if whole else sorted(learning.rows),
+        window=options.window,
+        left_out=learning.left_out,
+        accepted=list(options.accept),
+        basis=Basis(basis.name, basis.width) if basis else None,
+        k=model.k,
+        dependence=model.dependence,
+        n_states=len(model.states),
+        rows=int(model.rows.sum()),
+        notes=notes,
+        folders={"model": path},
+    )
     number = 0
 
     def decide(latest: Catalogue) -> Change:
         nonlocal number
-        number = latest.next_number("models")
-        row_status.require_unchanged(
-            catalogue, latest, {n for ns in learning.rows.values() for n in ns}
-        )
+        number = latest.next_number(MODELS)
+        row_status.require_unchanged(catalogue, latest, row_status.shards_in(learning.rows))
         row_status.require_no_new_drift(catalogue, latest, learning.rows)
-        added = latest.appended("models", record)
+        added = latest.appended(MODELS, record)
         return combine(added, made_current(latest.after(added), number) if options.promote else {})
 
     stored = describe(repository.commit_or_discard([path], decide), number, model)

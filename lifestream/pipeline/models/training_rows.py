@@ -15,6 +15,7 @@ from lifestream.pipeline.records import row_status
 from lifestream.pipeline.records.row_status import Selection
 from lifestream_storage.errors import InputError
 from lifestream_storage.format.catalogue import Catalogue
+from lifestream_storage.format.shards import SHARDS
 from lifestream_storage.messages import Message, Option, joined
 
 _LEAST_WEIGHT = 1e-12
@@ -36,7 +37,7 @@ class TrainingRows:
 def choose_rows(catalogue: Catalogue, options: FitRequest) -> TrainingRows:
     """Refuses, before anything is computed, a fit that cannot succeed."""
     rows, settings, notes = row_status.everything(catalogue), Settings.of(options), list[str]()
-    if untagged := sum(not shard["states"] for shard in catalogue["shards"].values()):
+    if untagged := sum(not shard.states for shard in catalogue[SHARDS].values()):
         advice = (
             f"There are no states in {counted(untagged, 'shard')}. `lifestream hmm fit STORE "
             "--column C` and then `lifestream hmm tag STORE` can assign them."
@@ -91,10 +92,8 @@ def choose_rows(catalogue: Catalogue, options: FitRequest) -> TrainingRows:
 
 
 def _labelled(catalogue: Catalogue, rows: Selection, notes: list[str]) -> Selection:
-    shards = catalogue["shards"]
-    bare = {
-        s: [n for n in numbers if not shards[str(n)]["labelled"]] for s, numbers in rows.items()
-    }
+    shards = catalogue[SHARDS]
+    bare = {s: [n for n in numbers if not shards[n].labelled] for s, numbers in rows.items()}
     kept = row_status.without(rows, bare)
     if rows and not kept:
         raise DataError(

@@ -7,29 +7,18 @@ from dataclasses import dataclass
 from functools import reduce
 from operator import add
 
-from lifestream.core.arrays import Array
 from lifestream.core.kernel import Product
 from lifestream.core.states import Summary
-from lifestream.pipeline.records import codec
-from lifestream_storage.format.catalogue import Catalogue, Change, Record
+from lifestream.pipeline.moments.prefilter import Prefilter
+from lifestream.pipeline.records.tables import MOMENTS, MomentsRecord
+from lifestream_storage.format.catalogue import Catalogue, Change
 from lifestream_storage.format.repository import Repository
+from lifestream_storage.format.shards import SHARDS
 
 
 @dataclass(frozen=True)
-class Prefilter:
-    """A frozen prefilter for wide rows: the array "prefilter" in `folder`."""
-
-    name: str
-    folder: str
-    width: int
-
-    def read(self, repository: Repository) -> Array:
-        return repository.folder(self.folder)["prefilter"]
-
-
-@dataclass(frozen=True)
-class Need:
-    """A summary that is wanted, and how to come by it."""
+class SummaryRequest:
+    """A summary that is wanted: the stored parts that it has, and the shards still to read."""
 
     state: str
     shards: tuple[int, ...]
@@ -42,62 +31,64 @@ class Need:
     """Whether all the parts come from float64 products."""
 
     @property
-    def met(self) -> bool:
+    def is_cached(self) -> bool:
         return len(self.parts) == 1 and not self.unread
 
 
 class SummaryCache:
-    """The table "moments", in one basis."""
+    """The cached summaries in one basis."""
 
     def __init__(self, catalogue: Catalogue, basis: Prefilter | None) -> None:
         self._catalogue, self._basis = catalogue, basis.name if basis else None
-        self._by_state: dict[str, dict[str, Record]] = {}
-        for key, piece in catalogue["moments"].items():
-            if piece["basis"] == self._basis:
-                self._by_state.setdefault(piece["state"], {})[key] = piece
+        self._by_state: dict[str, dict[str, MomentsRecord]] = {}
+        for key, cached in catalogue[MOMENTS].items():
+            if cached.basis == self._basis:
+                self._by_state.setdefault(cached.state, {})[key] = cached
 
-    def needs(self, state: str, shards: Sequence[int], *, exact: bool) -> list[Need]:
+    def requests(self, state: str, shards: Sequence[int], *, exact: bool) -> list[SummaryRequest]:
         """Labelled and unlabelled rows are kept apart, since their sum has no targets."""
-        records = self._catalogue["shards"]
-        split = [[n for n in shards if records[str(n)]["labelled"] == b] for b in (True, False)]
-        return [self._need(state, same, exact) for same in split if same]
+        records = self._catalogue[SHARDS]
+        split = [[n for n in shards if records[n].labelled == b] for b in (True, False)]
+        return [self._request(state, same, exact) for same in split if same]
 
-    def _need(self, state: str, shards: Sequence[int], exact: bool) -> Need:
+    def _request(self, state: str, shards: Sequence[int], exact: bool) -> SummaryRequest:
         left, parts, products = set(shards), [], set()
         stored = self._by_state.get(state, {}).values()
-        for piece in sorted(stored, key=lambda piece: -len(piece["shards"])):
-            if left.issuperset(piece["shards"]) and not (exact and piece["product"] != "float64"):
-                left.difference_update(piece["shards"])
-                parts.append(piece["folders"]["summary"])
-                products.add(piece["product"])
+        for cached in sorted(stored, key=lambda cached: -len(cached.shards)):
+            if left.issuperset(cached.shards) and not (exact and cached.product != "float64"):
+                left.difference_update(cached.shards)
+                parts.append(cached.folders["summary"])
+                products.add(cached.product)
         unread = []
         for number in sorted(left):
-            if given := self._catalogue["shards"][str(number)]["folders"].get(f"summary:{state}"):
+            if given := self._catalogue[SHARDS][number].folders.get(f"summary:{state}"):
                 parts.append(given)
             else:
                 unread.append(number)
-        return Need(state, tuple(shards), tuple(parts), tuple(unread), "float32" not in products)
+        return SummaryRequest(
+            state, tuple(shards), tuple(parts), tuple(unread), "float32" not in products
+        )
 
-    def added(self, made: Mapping[str, Need], product: Product) -> Change:
-        """The change that enters new folders, and retires the pieces that they contain."""
-        table: dict[str, Record | None] = {}
-        for path, need in made.items():
-            covered = set(need.shards)
-            for key, piece in self._by_state.get(need.state, {}).items():
-                if covered.issuperset(piece["shards"]):
+    def added(self, made: Mapping[str, SummaryRequest], product: Product) -> Change:
+        """The change that enters new folders, and retires the summaries that they contain."""
+        table: dict[str, MomentsRecord | None] = {}
+        for path, request in made.items():
+            covered = set(request.shards)
+            for key, cached in self._by_state.get(request.state, {}).items():
+                if covered.issuperset(cached.shards):
                     table[key] = None
-            exact = need.exact and (product == "float64" or not need.unread)
-            table[path.rpartition("/")[2].removesuffix(".zarr")] = {
-                "state": need.state,
-                "shards": need.shards,
-                "basis": self._basis,
-                "product": "float64" if exact else "float32",
-                "folders": {"summary": path},
-            }
-        return {"moments": table}
+            exact = request.exact and (product == "float64" or not request.unread)
+            table[path.rpartition("/")[2].removesuffix(".zarr")] = MomentsRecord(
+                state=request.state,
+                shards=list(request.shards),
+                basis=self._basis,
+                product="float64" if exact else "float32",
+                folders={"summary": path},
+            )
+        return MOMENTS.put_all(table)
 
 
 def read_summary(repository: Repository, parts: Iterable[str], *, samples: bool = True) -> Summary:
     """The sum of the summaries in these folders."""
     skip = () if samples else ("sample",)
-    return reduce(add, (codec.load(repository, path, Summary, skip=skip) for path in parts))
+    return reduce(add, (repository.load(path, Summary, skip=skip) for path in parts))

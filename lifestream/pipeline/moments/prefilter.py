@@ -1,36 +1,31 @@
-"""The prefilter for wide rows: leading principal axes by randomised subspace iteration.
-
-After Halko, Martinsson and Tropp, "Finding structure with randomness" (2011). Each pass over the
-rows multiplies a thin matrix by their covariance, which is never formed.
-"""
+"""Wide rows are first projected onto a basis, the prefilter. This says which one applies."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from functools import partial
+from dataclasses import dataclass
 
-import numpy as np
-
-from lifestream.compute.progress import tick
 from lifestream.core.arrays import Array
-from lifestream.core.kernel import input_eps
-from lifestream.pipeline.context import Context
-from lifestream.pipeline.moments.cache import Prefilter
-from lifestream.pipeline.moments.spans import Span, divide, length
-from lifestream.pipeline.records import row_status
-from lifestream.pipeline.records.schema import columns_of
+from lifestream.pipeline.records.tables import BASIS, MODELS
 from lifestream_storage.errors import InputError
-from lifestream_storage.format.catalogue import Catalogue, Change
-from lifestream_storage.format.chunks import CHUNK_BYTES
+from lifestream_storage.format.catalogue import Catalogue
 from lifestream_storage.format.repository import Repository
-from lifestream_storage.format.shards import ShardReader, shards_of
 from lifestream_storage.limits import MAX_DENSE_FEATURES
 from lifestream_storage.messages import Message, Option
 
 WIDE = 4096
 """Past this many columns, a rank cut goes through a prefilter."""
-PASSES = 3
-_BLOCK_BYTES = 4 * CHUNK_BYTES
+
+
+@dataclass(frozen=True)
+class Prefilter:
+    """A frozen prefilter for wide rows: the array "prefilter" in `folder`."""
+
+    name: str
+    folder: str
+    width: int
+
+    def read(self, repository: Repository) -> Array:
+        return repository.folder(self.folder)["prefilter"]
 
 
 def basis_width(columns: int, rank: int | None) -> int | None:
@@ -60,112 +55,14 @@ def basis_width(columns: int, rank: int | None) -> int | None:
 
 def model_basis(catalogue: Catalogue, model: int) -> Prefilter | None:
     """The basis of a model's moments. The model keeps its own copy."""
-    record = catalogue["models"][str(model)]
-    if record["basis"] is None:
-        return None
-    return Prefilter(record["basis"]["name"], record["folders"]["model"], record["basis"]["width"])
+    record = catalogue[MODELS][model]
+    basis = record.basis
+    return Prefilter(basis.name, record.folders["model"], basis.width) if basis else None
 
 
 def frozen_basis(catalogue: Catalogue, width: int) -> Prefilter | None:
     """The store's basis, if it is wide enough."""
-    record = catalogue["settings"].get("basis")
-    if record is None or record["width"] < width:
+    record = catalogue[BASIS]
+    if record is None or record.width < width:
         return None
-    return Prefilter(record["name"], record["folders"]["basis"], record["width"])
-
-
-def basis_memory(columns: int, width: int) -> tuple[int, int]:
-    """The bytes that one task of a pass holds, and that the caller holds meanwhile."""
-    thin = 8 * columns * width
-    return 2 * thin + 3 * _BLOCK_BYTES + CHUNK_BYTES, 3 * thin
-
-
-def learn_basis(
-    context: Context, catalogue: Catalogue, rows: Mapping[str, Sequence[int]], width: int
-) -> Prefilter:
-    """Find a basis from these rows and make it the store's, retiring moments in unused ones."""
-    repository, compute = context.repository, context.compute
-    columns, shards = len(columns_of(catalogue)), shards_of(catalogue)
-    states: dict[int, set[str]] = {}
-    for state, numbers in rows.items():
-        for number in numbers:
-            states.setdefault(number, set()).add(state)
-    need, beside = basis_memory(columns, width)
-    partitions = divide([shards[n] for n in sorted(states)], compute.slots(need, beside))
-    (shift,) = compute.map(partial(_rough_mean, repository), [partitions[0][0]])
-
-    axes = np.random.default_rng(0).standard_normal((columns, width))
-    with compute.progress(
-        "Finding principal axes", PASSES * sum(map(length, partitions))
-    ) as advance:
-        for _ in range(PASSES):
-            task = partial(_multiply, repository, states, shift, axes)
-            count, sums, product = compute.reduce(  # type: ignore[var-annotated]
-                task, [partitions], need=need, advance=advance, size=length
-            )[0]
-            product -= np.outer(sums, sums @ axes / count)
-            del task, axes
-            axes = _orthonormal(product)
-            del product
-    with repository.new_folder("bases") as folder:
-        folder.append("prefilter", ["column", "feature"], axes)
-    basis = Prefilter(folder.path.rpartition("/")[2].removesuffix(".zarr"), folder.path, width)
-
-    def decide(now: Catalogue) -> Change:
-        row_status.require_unchanged(catalogue, now, states)
-        model = row_status.current_model(now)
-        in_use = model_basis(now, model) if model else None
-        keep = (None, in_use and in_use.name)
-        record = {
-            "name": basis.name,
-            "width": width,
-            "version": catalogue.version,
-            "folders": {"basis": basis.folder},
-        }
-        stale = {key: None for key, piece in now["moments"].items() if piece["basis"] not in keep}
-        return {"settings": {"basis": record}, "moments": {**stale}}
-
-    repository.commit_or_discard([basis.folder], decide)
-    return basis
-
-
-def _orthonormal(matrix: Array) -> Array:
-    from scipy.linalg import qr
-
-    return np.ascontiguousarray(qr(matrix, mode="economic", check_finite=False)[0])
-
-
-def _rough_mean(repository: Repository, span: Span) -> Array:
-    return ShardReader(repository, span.shard).features.read(0, 32).mean(axis=0, dtype=np.float64)
-
-
-def _multiply(
-    repository: Repository,
-    states: Mapping[int, set[str]],
-    shift: Array,
-    axes: Array,
-    partition: Sequence[Span],
-) -> tuple[int, Array, Array]:
-    """The count, `Σ d` and `Σ d dᵀ · axes` over the partition's rows, where `d = x − shift`."""
-    count, sums, product = 0, np.zeros(len(axes)), np.zeros(axes.shape)
-    buffer = np.empty(_BLOCK_BYTES, np.uint8)
-    # Any nearby basis will do, so the rows' own precision is enough.
-    exact = any(input_eps(np.dtype(span.shard.dtype)) < 1e-10 for span in partition)
-    dtype = np.float64 if exact else np.float32
-    axes = axes.astype(dtype, copy=False)
-    for shard, start, stop in partition:
-        wanted, reader = states[shard.number], ShardReader(repository, shard)
-        for batch in reader.batches(
-            start, stop, block_bytes=_BLOCK_BYTES, states=wanted, buffer=buffer
-        ):
-            assert batch.state is not None
-            keep = np.array([name in wanted for name in batch.state.names])[batch.state.codes]
-            block = (batch.features if keep.all() else batch.features[keep]).astype(
-                dtype, copy=False
-            )
-            block -= shift.astype(dtype)
-            count += len(block)
-            sums += block.sum(axis=0, dtype=np.float64)
-            product += block.T @ (block @ axes)
-            tick(len(batch))
-    return count, sums, product
+    return Prefilter(record.name, record.folders["basis"], record.width)

@@ -38,14 +38,14 @@ class StoredStates:
 
     def total(self, term: Callable[[str, Summary], T], *, samples: bool = False) -> T:
         compute, states = self.context.compute, [(name, self.parts[name]) for name in self.rows]
-        need, beside = reducer_memory(self.features)
-        count = min(compute.slots(need, beside), len(states))
+        memory, beside = reducer_memory(self.features)
+        count = min(compute.slots(memory, beside), len(states))
         edges = [len(states) * partition // count for partition in range(count + 1)]
         partitions = [states[start:stop] for start, stop in pairwise(edges)]
         task = partial(_reduce_states, self.context.repository, term, samples)
         with compute.progress("Reducing states", len(states)) as advance:
             totals: list[T] = compute.reduce(
-                task, [partitions], need=need, advance=advance, size=len
+                task, [partitions], need=memory, advance=advance, size=len
             )
         return totals[0]
 

@@ -11,10 +11,10 @@ from lifestream.core.arrays import Rows
 from lifestream.core.kernel import Coded, Product, Summariser, Target
 from lifestream.core.precision import Precision, choose_product
 from lifestream.core.states import Summary
-from lifestream.pipeline.moments.cache import Need, Prefilter, read_summary
+from lifestream.pipeline.moments.cache import SummaryRequest, read_summary
+from lifestream.pipeline.moments.prefilter import Prefilter
 from lifestream.pipeline.moments.spans import Span, length
 from lifestream.pipeline.moments.workplan import MIXED_BLOCK_BYTES
-from lifestream.pipeline.records import codec
 from lifestream_storage.batch import Batch, Labels
 from lifestream_storage.format.chunks import CHUNK_BYTES
 from lifestream_storage.format.repository import Repository
@@ -32,11 +32,13 @@ def summarise_partition(
     repository: Repository,
     product: Product,
     basis: Prefilter | None,
-    work: tuple[Sequence[Need], Sequence[Span]],
+    work: tuple[Sequence[SummaryRequest], Sequence[Span]],
 ) -> dict[str, Summary]:
-    """The summaries of the needs' unread rows in one partition, by each need's position."""
-    needs, partition = work
-    owner = {(need.state, n): str(i) for i, need in enumerate(needs) for n in need.unread}
+    """The summaries of the requests' unread rows in one partition, by each request's position."""
+    requests, partition = work
+    owner = {
+        (request.state, n): str(i) for i, request in enumerate(requests) for n in request.unread
+    }
     prefilter = basis.read(repository) if basis else None
     summariser = Summariser(product, set(owner.values()), prefilter)
     buffer = np.empty(MIXED_BLOCK_BYTES, np.uint8)
@@ -64,16 +66,16 @@ def merge_partitions(first: dict[str, Summary], second: dict[str, Summary]) -> d
 
 
 def write_summaries(
-    repository: Repository, needs: Sequence[Need], read: Mapping[str, Summary]
+    repository: Repository, requests: Sequence[SummaryRequest], read: Mapping[str, Summary]
 ) -> list[str]:
-    """Add what was read to what was stored, and write a new folder for each need."""
+    """Add what was read to what was stored, and write a new folder for each request."""
     paths = []
-    for i, need in enumerate(needs):
+    for i, request in enumerate(requests):
         summary = read.get(str(i))
-        if need.parts:
-            stored = read_summary(repository, need.parts)
+        if request.parts:
+            stored = read_summary(repository, request.parts)
             summary = stored if summary is None else stored + summary
-        paths.append(codec.save(repository, "moments", summary))
+        paths.append(repository.save("moments", summary))
         tick(0)
     return paths
 

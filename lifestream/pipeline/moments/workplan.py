@@ -16,7 +16,7 @@ import numpy as np
 from lifestream.compute.runner import Compute
 from lifestream.core.kernel import BLOCK_ROWS, WAITING_ROWS
 from lifestream.core.sample import capacity
-from lifestream.pipeline.moments.cache import Need
+from lifestream.pipeline.moments.cache import SummaryRequest
 from lifestream.pipeline.moments.spans import Span, divide
 from lifestream_storage.format.chunks import CHUNK_BYTES
 from lifestream_storage.format.shards import Shard
@@ -29,7 +29,7 @@ _PARTITION_BYTES = 16 * 2**20, 4 * 2**30
 
 @dataclass(frozen=True)
 class StateGroup:
-    needs: list[Need]
+    requests: list[SummaryRequest]
     partitions: list[list[Span]]
 
 
@@ -42,11 +42,17 @@ class WorkPlan:
 
 
 def plan_work(
-    compute: Compute, needs: Sequence[Need], shards: Mapping[int, Shard], columns: int, width: int
+    compute: Compute,
+    requests: Sequence[SummaryRequest],
+    shards: Mapping[int, Shard],
+    columns: int,
+    width: int,
 ) -> WorkPlan:
     """`width` is that of the moments: the columns, or fewer behind a prefilter."""
-    itemsize = max((np.dtype(shards[n].dtype).itemsize for x in needs for n in x.unread), default=4)
-    rows = [sum(shards[n].states[need.state] for n in need.unread) for need in needs]
+    itemsize = max(
+        (np.dtype(shards[n].dtype).itemsize for x in requests for n in x.unread), default=4
+    )
+    rows = [sum(shards[n].states[request.state] for n in request.unread) for request in requests]
     costs = [_state_memory(n, width, itemsize if width == columns else 8) for n in rows]
     fixed = _working_memory(columns, width)
     share = compute.budget.share(fixed + max(costs))
@@ -65,9 +71,9 @@ def plan_work(
         partitions = max(round(own / per_partition), 1)
         if compute.cluster:
             partitions = max(partitions, ceil(own / most))
-        numbers = sorted({n for i in group for n in needs[i].unread})
+        numbers = sorted({n for i in group for n in requests[i].unread})
         spans = divide([shards[n] for n in numbers], partitions) or [[]]
-        state_groups.append(StateGroup([needs[i] for i in group], spans))
+        state_groups.append(StateGroup([requests[i] for i in group], spans))
     memory = fixed + max(sum(costs[i] for i in group) for group in groups)
     return WorkPlan(
         state_groups, memory, min(share.tasks, sum(len(b.partitions) for b in state_groups))

@@ -18,6 +18,7 @@ from lifestream.pipeline.options import (
     ParseOptions,
 )
 from lifestream.pipeline.records.schema import roles_of
+from lifestream.pipeline.records.tables import MODELS
 from lifestream_storage.batch import Batch
 from lifestream_storage.errors import InputError
 from lifestream_storage.reading import Table, expand
@@ -81,15 +82,15 @@ def transform(
 
     folders = [path.rpartition(os.sep)[0] for path, _ in jobs]
     context.compute.require_paths([*(file for _, files in jobs for file in files), *folders])
-    block_bytes, need = block_size(context.compute)
+    block_bytes, memory = block_size(context.compute)
     reading = vars(options) | {"carry": keep, "block_bytes": block_bytes}
     task = partial(_transform, roles, reading, projection, names)
     with context.compute.progress("Transforming rows", None) as advance:
-        written = context.compute.map(task, jobs, need=need, advance=advance, size=lambda job: 0)
+        written = context.compute.map(task, jobs, need=memory, advance=advance, size=lambda job: 0)
     rows, dropped, notes = zip(*written, strict=True)
     stale = [
         f"Model {number} learned from {what}. Fit again to be rid of it."
-        for what in catalogue["models"][str(number)]["stale"]
+        for what in catalogue[MODELS][number].stale
     ]
     return Transformed(
         number,

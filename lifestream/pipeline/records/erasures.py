@@ -1,4 +1,4 @@
-"""Erasures, by which removed rows are sure to leave the disk even if the process is killed."""
+"""Making sure that removed rows leave the disk, even if the process is killed."""
 
 from __future__ import annotations
 
@@ -6,12 +6,10 @@ import uuid
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from lifestream.pipeline.records.tables import ERASURES, Erasure
 from lifestream_storage.format.catalogue import Change
 from lifestream_storage.format.repository import Repository
 from lifestream_storage.format.sweep import sweep
-
-ERASURES = "erasures"
-"""Removals that are committed, but whose bytes may still be on the disk."""
 
 
 @dataclass(frozen=True)
@@ -26,8 +24,8 @@ class Cleaned:
 
 
 def erasure(what: str) -> Change:
-    """Goes with a commit that removes rows, so that a kill cannot leave them on the disk."""
-    return {ERASURES: {what: {"id": uuid.uuid4().hex}}}
+    """Add this to a commit that removes rows. It stays in the store until `erase` has run."""
+    return ERASURES.put(what, Erasure(uuid.uuid4().hex))
 
 
 def erase(repository: Repository) -> Cleaned | None:
@@ -37,6 +35,8 @@ def erase(repository: Repository) -> Cleaned | None:
         return None
     swept = sweep(repository, grace=0)
     repository.commit(
-        lambda now: {ERASURES: {k: None for k in pending if now[ERASURES].get(k) == pending[k]}}
+        lambda now: now.dropped(
+            ERASURES, [k for k in pending if now[ERASURES].get(k) == pending[k]]
+        )
     )
     return Cleaned(**asdict(swept))

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict, replace
+from dataclasses import replace
 
 from lifestream.core.wording import listed
+from lifestream.pipeline.records.tables import ROLES, RolesRecord
 from lifestream_storage.errors import ConflictError, InputError
 from lifestream_storage.format.catalogue import Catalogue, Change
 from lifestream_storage.messages import Message, Option
@@ -12,10 +13,8 @@ from lifestream_storage.roles import Roles
 
 
 def stored_roles(catalogue: Catalogue) -> Roles | None:
-    record = catalogue["settings"].get("roles")
-    if record is None:
-        return None
-    return Roles(**{k: tuple(v) if isinstance(v, list) else v for k, v in record.items()})  # type: ignore[arg-type]
+    record = catalogue[ROLES]
+    return Roles(**vars(record)) if record else None
 
 
 def roles_of(catalogue: Catalogue) -> Roles:
@@ -76,7 +75,7 @@ def remember(catalogue: Catalogue, read: Roles) -> Change:
             exclude = tuple(name for name in roles.exclude if name != stored.state_column)
             ways = {"state_column": stored.state_column, "state_from": stored.state_from}
             roles = replace(roles, exclude=exclude, **ways)  # type: ignore[arg-type]
-    return {} if roles == stored else {"settings": {"roles": asdict(roles)}}
+    return {} if roles == stored else ROLES.put(RolesRecord(**vars(roles)))
 
 
 def names_state(roles: Roles) -> bool:

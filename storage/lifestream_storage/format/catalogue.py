@@ -1,17 +1,155 @@
-"""What a store holds at one commit: tables of small JSON records."""
+"""What a store holds at one commit: tables of small typed records.
+
+A table is one `Record` class and one `Table(...)`, which enters it in the registry `TABLES`. The
+record's methods say what becomes of it when rows leave the store or its files are damaged.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Self, TypeAlias, TypeVar, overload
 
-Record: TypeAlias = dict[str, Any]
-"""A record owns the folders named in its `"folders"`, a dictionary from role to path."""
+from lifestream_storage.errors import DamagedStoreError, StoreError
+from lifestream_storage.format.codec import MissingFieldError, from_json, to_json
 
-Change: TypeAlias = dict[str, dict[str, Record | None]]
-"""Per table, the records to put. None deletes one."""
+if TYPE_CHECKING:
+    from lifestream_storage.format.repository import Repository
+
+Json: TypeAlias = dict[str, Any]
+Change: TypeAlias = dict[str, dict[str, Json | None]]
+"""Per table, the records to put, as JSON. None deletes one. Tables make changes: see `Table`."""
+
+K = TypeVar("K", int, str)
+R = TypeVar("R", bound="Record")
+
+KEY = "$key"
+"""A field that is stored under this name is filled with its record's key."""
+REPAIR = "`lifestream verify --repair`"
+
+
+@dataclass(frozen=True)
+class Removal:
+    """Rows that are about to leave the store, or to change their states."""
+
+    catalogue: Catalogue
+    """As it is beforehand."""
+    rows: Mapping[str, Collection[int]]
+    """By state, the shards that lose it."""
+    shrunk: Collection[int]
+    """The shards that lose rows."""
+    emptied: Collection[int]
+    """The shards that lose all their states: to new tags, or if also `shrunk`, altogether."""
+    reason: str
+    """Completes "it learned from …"."""
+
+    def touches(self, state: str, shards: Iterable[int]) -> bool:
+        return state in self.rows and any(number in self.rows[state] for number in shards)
+
+    def change(self) -> Change:
+        """Drop or mark whatever was derived from the rows, in every table."""
+        marked, dropped = [], []
+        for table in list(TABLES.values()):
+            before = self.catalogue[table]
+            after = {key: record.invalidated(key, self) for key, record in before.items()}
+            marked += [table.put(k, new) for k, new in after.items() if new is not before[k]]
+            dropped.append(self.catalogue.dropped(table, [k for k in after if not after[k]]))
+        return combine(*marked, *dropped)
+
+
+@dataclass(frozen=True)
+class Record:
+    """One entry of a table. See the codec for how its fields are stored."""
+
+    def owned(self) -> Mapping[str, str]:
+        """Its folders by role. A record that has any declares the field `folders`."""
+        return getattr(self, "folders", {})
+
+    def invalidated(self, key: Any, removal: Removal) -> Self | None:
+        """The record after a removal: itself, a changed copy, or None to drop it.
+
+        By default one with folders is dropped, since they may hold something of the rows.
+        """
+        return None if self.owned() else self
+
+    def repaired(self, at: Owner, repository: Repository, catalogue: Catalogue) -> Change:
+        """What `verify --repair` does if a folder is damaged. Nothing, if it cannot be mended."""
+        return catalogue.dropped(at.table, [at.key])
+
+    def remedy(self, at: Owner, catalogue: Catalogue) -> tuple[str, str]:
+        """What to call the owner of a damaged folder, and what the user can do."""
+        name = f"record '{at.key}' of the table {at.table.name!r}"
+        return name, f"{REPAIR} drops it. Then repeat the command that made it."
+
+
+@dataclass(frozen=True)
+class Folders(Record):
+    """A record that holds nothing but folders. Those of unknown tables are read as this."""
+
+    folders: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, eq=False)
+class Table(Generic[K, R]):
+    """A stored name, with the types of its keys and records. `catalogue[table]` gives them."""
+
+    name: str
+    key: type[K]
+    record: type[R]
+    belongs_to: Table[K, Any] | None = None
+    """A table with the same keys. Dropping a record there drops this table's too."""
+    only: str | None = None
+    """The one key that is meant, where the stored table holds records of several types."""
+    registered: bool = True
+
+    def __post_init__(self) -> None:
+        if self.registered:
+            TABLES[self.name, self.only] = self
+
+    def put(self, key: K, record: R | None) -> Change:
+        """The change that stores a record, or deletes it if it is None."""
+        if stored := to_json(record):
+            stored.pop(KEY, None)
+        return {self.name: {str(key): stored}}
+
+    def put_all(self, records: Mapping[K, R | None]) -> Change:
+        return combine(*(self.put(key, record) for key, record in records.items()))
+
+    def parse(self, key: str, stored: Json) -> R:
+        try:
+            return from_json(self.record, stored | {KEY: self.key(key)})
+        except MissingFieldError as error:
+            raise StoreError(f"Record {key!r} of the table {self.name!r} lacks {error}.") from None
+
+
+TABLES: dict[tuple[str, str | None], Table[Any, Any]] = {}
+
+
+class Slot(Generic[R]):
+    """A single record under a fixed key. `catalogue[slot]` gives it, or None."""
+
+    def __init__(self, table: str, key: str, record: type[R]) -> None:
+        self.table, self.key = Table(table, str, record, only=key), key
+
+    def put(self, record: R | None) -> Change:
+        return self.table.put(self.key, record)
+
+
+class Owner(NamedTuple):
+    """The record that holds a folder, and the folder's role in it."""
+
+    table: Table[Any, Any]
+    key: Any
+    role: str
+
+
+@dataclass(frozen=True)
+class Counter(Record):
+    last: int = 0
+
+
+COUNTERS = Table("counters", str, Counter)
 
 
 @dataclass(frozen=True)
@@ -19,39 +157,70 @@ class Catalogue:
     """A consistent view. Neither it nor its records are ever changed."""
 
     version: int = 0
-    tables: Mapping[str, Mapping[str, Record]] = field(default_factory=dict)
+    tables: Mapping[str, Mapping[str, Json]] = field(default_factory=dict)
     id: str = ""
     """That of the commit, if this is what the log holds and not only a plan."""
+    format: int = 0
+    """The store format of that commit."""
+    _parsed: dict[Table[Any, Any], dict[Any, Any]] = field(default_factory=dict, compare=False)
+    """A table is parsed on first use. Later catalogues then parse only what changes."""
 
-    def __getitem__(self, table: str) -> Mapping[str, Record]:
-        return self.tables.get(table, {})
+    @overload
+    def __getitem__(self, table: Table[K, R]) -> Mapping[K, R]: ...
+    @overload
+    def __getitem__(self, table: Slot[R]) -> R | None: ...
+    def __getitem__(self, table: Table[Any, Any] | Slot[Any]) -> Any:
+        if isinstance(table, Slot):
+            return self._records(table.table).get(table.key)
+        return self._records(table)
+
+    def _records(self, table: Table[K, R]) -> Mapping[K, R]:
+        if table not in self._parsed:
+            self._parsed[table] = _updated({}, self.tables.get(table.name, {}), _parser(table))
+        return self._parsed[table]
 
     def after(self, change: Change) -> Catalogue:
-        tables = dict(self.tables)
+        tables, parsed = dict(self.tables), dict(self._parsed)
         for name, records in change.items():
-            table = tables[name] = dict(self[name])
-            for key, record in records.items():
-                if record is None:
-                    table.pop(key, None)
-                else:
-                    table[key] = record
-        return Catalogue(self.version + 1, tables)
+            tables[name] = _updated(tables.get(name, {}), records, lambda *pair: pair)
+        for table in parsed:
+            if table.name in change:
+                parsed[table] = _updated(parsed[table], change[table.name], _parser(table))
+        return Catalogue(self.version + 1, tables, _parsed=parsed)
+
+    def next_number(self, table: Table[Any, Any]) -> int:
+        """A number that the table has never given out."""
+        return self[COUNTERS].get(table.name, Counter()).last + 1
+
+    def appended(self, table: Table[int, R], record: R) -> Change:
+        """The change that adds `record` under `next_number(table)`."""
+        number = self.next_number(table)
+        return table.put(number, record) | COUNTERS.put(table.name, Counter(number))
+
+    def dropped(self, table: Table[K, Any], keys: Collection[K]) -> Change:
+        """The change that deletes these records, with those that belong to them."""
+        tables = [one for one in list(TABLES.values()) if table in (one, one.belongs_to)]
+        return combine(*(one.put(key, None) for one in tables for key in keys if key in self[one]))
 
     def folders(self) -> set[str]:
         """Every folder that is in use."""
         return owned(record for table in self.tables.values() for record in table.values())
 
-    def next_number(self, table: str) -> int:
-        """A key for a numbered table that no record has ever had."""
-        return int(self["counters"].get(table, {}).get("last", 0)) + 1
+    def owners(self) -> Iterator[tuple[str, Owner]]:
+        """Every folder that is in use, with its owner."""
+        for name, records in self.tables.items():
+            for key, stored in records.items():
+                for role, path in stored.get("folders", {}).items():
+                    table = TABLES.get((name, key)) or TABLES.get((name, None))
+                    table = table or Table(name, str, Folders, only=key, registered=False)
+                    yield path, Owner(table, table.key(key), role)
 
-    def appended(self, table: str, record: Record) -> Change:
-        """The change that adds `record` under `next_number(table)`."""
-        number = self.next_number(table)
-        return {table: {str(number): record}, "counters": {table: {"last": number}}}
+    def explained(self, owner: Owner, file: str, problem: str) -> DamagedStoreError:
+        """The error for a damaged file, with its owner and its remedy."""
+        return DamagedStoreError(file, problem, *self[owner.table][owner.key].remedy(owner, self))
 
 
-def owned(records: Iterable[Record | None]) -> set[str]:
+def owned(records: Iterable[Json | None]) -> set[str]:
     return {path for record in records if record for path in record.get("folders", {}).values()}
 
 
@@ -67,3 +236,23 @@ def combine(*changes: Change) -> Change:
 
 def now() -> str:
     return datetime.now(UTC).isoformat(timespec="seconds")
+
+
+_Parser: TypeAlias = Callable[[str, Json | None], tuple[Any, Any]]
+
+
+def _parser(table: Table[Any, Any]) -> _Parser:
+    return lambda key, stored: (
+        table.key(key),
+        table.parse(key, stored) if stored is not None and table.only in (None, key) else None,
+    )
+
+
+def _updated(old: Mapping[Any, Any], new: Mapping[str, Json | None], parse: _Parser) -> Json:
+    records = dict(old)
+    for key, record in map(parse, new, new.values()):
+        if record is None:
+            records.pop(key, None)
+        else:
+            records[key] = record
+    return records

@@ -1,7 +1,7 @@
 """One Zarr v3 array: uncompressed chunks of whole rows, each followed by its CRC-32C.
 
-Chunks are moved here and not by the zarr library. It reads a missing chunk as fill values and
-does not sync its writes, and its copies take longer than the matrix product that follows.
+Chunks are read and written here, and not by the zarr library, which reads a missing chunk as fill
+values, does not sync its writes, and takes longer over copies than the matrix product that follows.
 """
 
 from __future__ import annotations

@@ -13,6 +13,7 @@ FORMAT = 1
 
 
 def with_checksum(document: dict[str, Any]) -> dict[str, Any]:
+    """The document, in today's format unless it names its own."""
     body = {"format": FORMAT, **document}
     return {**body, "checksum": _checksum(body)}
 
@@ -28,7 +29,7 @@ def verified(key: str, data: bytes, *within: str) -> dict[str, Any]:
         intact = False
     if not intact:
         raise DamagedStoreError(key, "does not match its checksum")
-    if (version := document.pop("format")) > FORMAT:
+    if (version := document["format"]) > FORMAT:
         raise StoreError(
             f"{key} is in store format {version}, and this lifestream reads up to {FORMAT}. "
             "Upgrade lifestream."

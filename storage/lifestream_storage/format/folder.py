@@ -7,7 +7,6 @@ from collections import deque
 from collections.abc import Collection, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import asdict
 from typing import Any, Self
 
 import numpy as np
@@ -16,6 +15,7 @@ from numpy.typing import NDArray
 from lifestream_storage.backends.protocol import Backend
 from lifestream_storage.errors import DamagedStoreError, StoreError
 from lifestream_storage.format.chunks import CHUNK_BYTES, Damaged, Layout, StoredArray, write_chunk
+from lifestream_storage.format.codec import from_json, to_json
 from lifestream_storage.format.documents import encode, verified, with_checksum
 
 _WRITES_IN_FLIGHT = 3
@@ -24,6 +24,8 @@ _EVEN_CHUNKS = 4
 
 
 class Folder:
+    """A committed folder, open for reading."""
+
     def __init__(self, backend: Backend, path: str, damaged: Damaged = DamagedStoreError) -> None:
         self.path = path
         self._backend = backend
@@ -32,9 +34,10 @@ class Folder:
             manifest = verified(key, self._read(key), "attributes", "lifestream")
         except DamagedStoreError as error:
             raise damaged(key, error.problem) from None
+        self._manifest = manifest
         self.values: dict[str, Any] = manifest["values"]
         self.arrays = {
-            name: StoredArray(backend, f"{path}/{name}", Layout(**layout), damaged)
+            name: StoredArray(backend, f"{path}/{name}", from_json(Layout, layout), damaged)
             for name, layout in manifest["arrays"].items()
         }
 
@@ -43,12 +46,12 @@ class Folder:
         return self.arrays[name].read()
 
     def damage(self, skip: Collection[str] = ()) -> Iterator[DamagedStoreError]:
-        """Read every byte, the metadata that only other Zarr readers use included.
+        """Read every byte, including the metadata that only other Zarr readers use.
 
         The chunks of the arrays in `skip` are left out.
         """
         layouts = {name: array.layout for name, array in self.arrays.items()}
-        for name, document in _documents(layouts, self.values).items():
+        for name, document in _documents(layouts, self._manifest).items():
             key = f"{self.path}/{name}"
             try:
                 if self._read(key) != document:
@@ -129,7 +132,8 @@ class FolderWriter:
                         f"dimension {dim!r} has two sizes, so xarray could not open it"
                     )
         layouts = {name: array.layout() for name, array in self._arrays.items()}
-        for name, document in _documents(layouts, self.values).items():
+        manifest = json.loads(encode(to_json({"values": self.values, "arrays": layouts})))
+        for name, document in _documents(layouts, manifest).items():
             self._submit(self._backend.write, f"{self.path}/{name}", document)
         for write in self._writes:
             write.result()
@@ -137,6 +141,8 @@ class FolderWriter:
 
 
 class _Growing:
+    """An array that is being written, with the rows that do not yet fill a chunk."""
+
     def __init__(self, dims: list[str], like: NDArray[Any]) -> None:
         self._dims, self._dtype, self._tail = dims, like.dtype, like.shape[1:]
         row_bytes = max(int(np.prod(self._tail)) * like.itemsize, 1)
@@ -169,9 +175,9 @@ class _Growing:
         return Layout(self._dims, [self.rows, *self._tail], self._dtype.name, chunk_rows)
 
 
-def _documents(layouts: dict[str, Layout], values: dict[str, Any]) -> dict[str, bytes]:
-    arrays = {name: asdict(layout) for name, layout in layouts.items()}
-    manifest = with_checksum(json.loads(encode({"values": values, "arrays": arrays})))
+def _documents(layouts: dict[str, Layout], manifest: dict[str, Any]) -> dict[str, bytes]:
+    """The `zarr.json` of the group and of each array, by path."""
+    manifest = with_checksum(manifest)
     group = {"zarr_format": 3, "node_type": "group", "attributes": {"lifestream": manifest}}
     documents = {f"{name}/zarr.json": layout.metadata() for name, layout in layouts.items()}
     return {name: encode(document) for name, document in (documents | {"zarr.json": group}).items()}

@@ -13,7 +13,7 @@ from lifestream_storage.batch import Batch, Labels
 
 
 class Identity:
-    """`content` covers what was measured, and `tags` what was said about it.
+    """`content` hashes the features, times and sequences, and `tags` the states and targets.
 
     Features are hashed in the order of their names, so that two stores agree on a file's identity
     however each orders its columns.
@@ -52,7 +52,7 @@ def same_rows(first: str, second: str) -> bool:
 
 
 def features_hash(content: str) -> str:
-    """What any two contents with `same_rows` share."""
+    """The part of a content that hashes the features."""
     return content.partition("/")[0]
 
 

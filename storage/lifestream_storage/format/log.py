@@ -29,8 +29,9 @@ def key(folder: str, number: int) -> str:
 class Log:
     """`log/` holds the commits. `copies/` and `checkpoints/` can be lost without harm.
 
-    A checkpoint spares readers the commits up to it. Every commit since the last checkpoint but
-    one has a copy, so no single file can take the store with it, or make it pass for an older one.
+    A reader starts from the newest checkpoint and applies the later commits. Every commit since the
+    second-newest checkpoint has a copy, so losing one file neither breaks the store nor makes it
+    look older than it is.
     """
 
     def __init__(self, backend: Backend) -> None:
@@ -54,11 +55,10 @@ class Log:
         number = catalogue.version + 1
         body = {"commit": number, "id": uuid.uuid4().hex, "time": now(), "change": change}
         # Through JSON and back, so that this process sees just what any other would.
-        body = json.loads(encode(body))
-        data = encode(with_checksum(body))
+        data = encode(with_checksum(json.loads(encode(body))))
         if not self._backend.create(key(LOG, number), data):
             return None
-        catalogue = _applied(catalogue, body)
+        catalogue = _applied(catalogue, json.loads(data))
         with suppress(StoreError):  # the commit stands, whatever happens to these
             self._backend.create(key(COPIES, number), data)
             if number % CHECKPOINT_EVERY == 0:
@@ -70,7 +70,7 @@ class Log:
         return [int(name[:12]) for name in names if re.fullmatch(r"\d{12}\.json", name)]
 
     def damage(self, catalogue: Catalogue) -> Iterator[DamagedStoreError]:
-        """Read every file of the log. As `catalogue` could be read, all damage can be mended."""
+        """The damaged files of the log. All can be mended, since `catalogue` could be read."""
         for folder in FOLDERS:
             whole = folder == LOG
             for number in range(1, catalogue.version + 1) if whole else self.numbers(folder):
@@ -134,7 +134,7 @@ class Log:
             if number > catalogue.version:
                 with suppress(FileNotFoundError, DamagedStoreError):
                     body = self._read(CHECKPOINTS, number)
-                    return Catalogue(number, body["tables"], body["id"])
+                    return Catalogue(number, body["tables"], body["id"], body["format"])
         return catalogue
 
     def _checkpoint(self, catalogue: Catalogue) -> None:
@@ -149,4 +149,4 @@ class Log:
 
 
 def _applied(catalogue: Catalogue, commit: dict[str, Any]) -> Catalogue:
-    return replace(catalogue.after(commit["change"]), id=commit["id"])
+    return replace(catalogue.after(commit["change"]), id=commit["id"], format=commit["format"])

@@ -5,22 +5,37 @@ from __future__ import annotations
 import random
 import time
 import uuid
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
 
 from lifestream_storage.backends.opening import open_backend
 from lifestream_storage.errors import ConflictError, DamagedStoreError, InputError, StoreError
-from lifestream_storage.format.catalogue import Catalogue, Change, combine, owned
+from lifestream_storage.format import codec
+from lifestream_storage.format.catalogue import Catalogue, Change, Record, Table, combine, owned
 from lifestream_storage.format.folder import Folder, FolderWriter
 from lifestream_storage.format.log import FOLDERS, Log
-from lifestream_storage.format.remedies import explained, owners
+from lifestream_storage.format.migrations import migrated
 
 T = TypeVar("T")
 
 _OWN_FOLDERS = {*FOLDERS, "data", "lost+found"}
 _ATTEMPTS = 10
+
+
+@dataclass(frozen=True)
+class Garbage(Record):
+    """A folder that no record owns, by its path."""
+
+    since: float | None = None
+    """When it lost its record, in Unix time."""
+    fenced: bool = False
+    """It was never committed, and now never may be."""
+
+
+GARBAGE = Table("garbage", str, Garbage)
 
 
 class Repository:
@@ -40,6 +55,9 @@ class Repository:
 
     def read(self, *, may_be_new: bool = False) -> Catalogue:
         """The newest catalogue."""
+        return migrated(self._read(may_be_new))[0]
+
+    def _read(self, may_be_new: bool) -> Catalogue:
         catalogue = self._known = self.log.catch_up(self._known)
         if not catalogue.version:
             if not may_be_new:
@@ -60,17 +78,22 @@ class Repository:
         their record become garbage, for `sweep`.
         """
         while True:
-            catalogue = self.read(may_be_new=True)
+            catalogue, migration = migrated(self._read(may_be_new=True))
             change = combine(decide(catalogue))
             if not change:
                 return catalogue
-            touched = [(table, key) for table, records in change.items() for key in records]
-            before = owned(catalogue[table].get(key) for table, key in touched)
-            after = owned(change[table][key] for table, key in touched)
-            if swept := after & catalogue["garbage"].keys():
+            before: set[str] = set()
+            for table, records in change.items():
+                for key, record in records.items():
+                    old = catalogue.tables.get(table, {}).get(key, {})
+                    before |= owned([old])
+                    if record is not None:  # fields that this version does not know are kept
+                        records[key] = {**old, **record}
+            after = owned(record for records in change.values() for record in records.values())
+            if swept := after and after & catalogue[GARBAGE].keys():
                 raise ConflictError(f"{min(swept)} was cleaned up before it was committed.")
-            retired: Change = {"garbage": {p: {"since": time.time()} for p in before - after}}
-            if committed := self.log.append(catalogue, combine(change, retired)):
+            retired = GARBAGE.put_all(dict.fromkeys(before - after, Garbage(time.time())))
+            if committed := self.log.append(catalogue, combine(migration, change, retired)):
                 self._known = committed
                 return committed
             time.sleep(random.uniform(0, 0.02))
@@ -80,7 +103,7 @@ class Repository:
     ) -> Catalogue:
         """`commit`, then delete whichever of these new folders were not taken up.
 
-        If the outcome is unknown, they are left for `sweep`.
+        After an error that leaves it unknown whether the commit landed, they are left for `sweep`.
         """
         try:
             catalogue = self.commit(decide)
@@ -101,15 +124,41 @@ class Repository:
     def folder(self, path: str) -> Folder:
         return Folder(self.backend, path, partial(self._damaged, path))
 
+    def save(self, kind: str, value: Any) -> str:
+        """Write a dataclass to a new folder, for the caller to commit. Returns its path."""
+        arrays: codec.Arrays = {}
+        sizes: dict[str, int] = {}
+        with self.new_folder(kind) as folder:
+            folder.values = codec.to_json(value, arrays)
+            for name, (dims, array) in arrays.items():
+                # Two parts of one value may use a dimension's name for different lengths.
+                shape = zip(dims, array.shape, strict=True)
+                own = [
+                    dim if sizes.setdefault(dim, n) == n else f"{name}.{dim}" for dim, n in shape
+                ]
+                folder.append(name, own, array)
+        return folder.path
+
+    def load(self, path: str, kind: type[T], *, skip: Collection[str] = ()) -> T:
+        """The dataclass in a folder. Fields in `skip` are not read, and take their defaults."""
+        folder = self.folder(path)
+        values = {name: value for name, value in folder.values.items() if name not in skip}
+        try:
+            return codec.from_json(
+                kind, values, lambda n: folder[n] if n in folder.arrays else None
+            )
+        except codec.MissingFieldError as error:
+            raise StoreError(f"{path} lacks {error}, which this lifestream needs.") from None
+
     def _damaged(self, path: str, key: str, problem: str) -> DamagedStoreError:
         with suppress(StoreError):
             catalogue = self.read(may_be_new=True)
-            if owner := owners(catalogue).get(path):
-                return explained(catalogue, owner, key, problem)
+            if owner := dict(catalogue.owners()).get(path):
+                return catalogue.explained(owner, key, problem)
         return DamagedStoreError(key, problem)
 
     def retrying(self, step: Callable[[], T]) -> T:
-        """Run `step`, and again if another process removed something from under it."""
+        """Run `step`, and run it again if another process changed or deleted what it was using."""
         for attempt in range(_ATTEMPTS - 1):
             try:
                 return step()

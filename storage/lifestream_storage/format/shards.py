@@ -2,14 +2,26 @@
 
 from __future__ import annotations
 
+import shlex
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, fields, replace
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
 import numpy as np
 
 from lifestream_storage.batch import Batch, Labels
-from lifestream_storage.format.catalogue import Catalogue, Record
+from lifestream_storage.errors import DamagedStoreError
+from lifestream_storage.format.catalogue import (
+    KEY,
+    REPAIR,
+    Catalogue,
+    Change,
+    Owner,
+    Record,
+    Removal,
+    Table,
+    combine,
+)
 from lifestream_storage.format.chunks import CHUNK_BYTES
 from lifestream_storage.format.folder import Folder, FolderWriter
 from lifestream_storage.format.identity import Identity
@@ -17,8 +29,8 @@ from lifestream_storage.format.repository import Repository
 
 
 @dataclass(frozen=True)
-class Shard:
-    """A record of the table "shards"."""
+class Shard(Record):
+    """The rows of one input, or their moments."""
 
     rows: int
     states: dict[str, int]
@@ -33,8 +45,9 @@ class Shard:
     """The least and the greatest time, as stored."""
     source: str | None = None
     fingerprint: str = ""
-    """Of the source and of how it was read. While it holds, the source need not be read again."""
+    """Changes with the source file and with how it is read. If equal, reading is skipped."""
     dropped: int = 0
+    """Rows of the source that were left out as not finite."""
     forgotten: list[str] = field(default_factory=list)
     """States of the source that have been removed."""
     remains: dict[str, str] | None = None
@@ -43,8 +56,8 @@ class Shard:
     arrival: int = 0
     """The commit in which the rows got their states."""
     place: int = 0
-    """If it corrects an earlier shard, the number whose place in the order of files it takes."""
-    number: int = 0
+    """If it replaced a shard, that shard's position in the order of files."""
+    number: int = field(default=0, metadata={"stored": KEY})
 
     @property
     def has_rows(self) -> bool:
@@ -60,16 +73,76 @@ class Shard:
 
     @property
     def as_ingested(self) -> Shard:
-        """For a `ShardReader` of the states that the rows came with, and not of later tags."""
+        """The shard without later tags, so that a reader gives the states that it came with."""
         return replace(self, folders={"rows": self.folders["rows"]})
 
-    def record(self) -> Record:
-        return {f.name: getattr(self, f.name) for f in fields(self) if f.name != "number"}
+    def invalidated(self, key: int, removal: Removal) -> Self | None:
+        return None if key in removal.shrunk and key in removal.emptied else self
+
+    def repaired(self, at: Owner, repository: Repository, catalogue: Catalogue) -> Change:
+        """Damaged tags give way to the states that the rows came with. Rows are never dropped."""
+        if at.role != "tags":
+            return {}
+        try:
+            states = count_states(repository.folder(self.folders["rows"]))
+        except DamagedStoreError:
+            states = {}  # storing the rows afresh will bring them back
+        untagged = replace(self.as_ingested, states=states)
+        return retagged(catalogue, [untagged], "states whose tags were damaged")
+
+    def remedy(self, at: Owner, catalogue: Catalogue) -> tuple[str, str]:
+        if at.role == "tags":
+            remedy = f"{REPAIR} drops these tags, and `lifestream hmm tag` assigns them again."
+            return f"the tags of {self.label}", remedy
+        forget = f"`lifestream forget STORE --shard {self.number}`"
+        # After --add, one path stands for several shards, and --replace would take them all.
+        if not self.source or sum(s.source == self.source for s in catalogue[SHARDS].values()) > 1:
+            remedy = f"Remove it with {forget}, and ingest its rows again."
+        else:
+            remedy = (
+                f"Store it afresh with `lifestream ingest STORE {shlex.quote(self.source)} "
+                f"--replace` and the options that it first had, or remove it with {forget}."
+            )
+        if self.forgotten:
+            remedy += f" Afterwards, forget {', '.join(map(repr, self.forgotten))} again."
+        return self.label, remedy
 
 
-def shards_of(catalogue: Catalogue) -> dict[int, Shard]:
-    """In order of ingestion."""
-    return {int(n): Shard(**record, number=int(n)) for n, record in catalogue["shards"].items()}
+SHARDS = Table("shards", int, Shard)
+"""In order of ingestion."""
+
+
+def rows_by_state(shards: Iterable[Shard]) -> dict[str, list[int]]:
+    """For each state, the numbers of those shards that hold it."""
+    found: dict[str, list[int]] = {}
+    for shard in shards:
+        for state in shard.states:
+            found.setdefault(state, []).append(shard.number)
+    return found
+
+
+def removal_of(catalogue: Catalogue, numbers: Collection[int], reason: str) -> Removal:
+    """The removal of these shards, whole."""
+    rows = rows_by_state(catalogue[SHARDS][number] for number in numbers)
+    return Removal(catalogue, {s: set(own) for s, own in rows.items()}, numbers, numbers, reason)
+
+
+def retagged(catalogue: Catalogue, shards: Sequence[Shard], reason: str) -> Change:
+    """The change that stores these shards with their new states, and invalidates the old ones."""
+    new = {shard.number: replace(shard, arrival=catalogue.version + 1) for shard in shards}
+    return combine(
+        replace(removal_of(catalogue, new, reason), shrunk=()).change(), SHARDS.put_all(new)
+    )
+
+
+def count_states(folder: Folder) -> dict[str, int]:
+    """The rows of each state in a folder of rows or of tags."""
+    counts: dict[str, int] = {}
+    if (codes := folder.arrays.get("state")) is not None:
+        names, step = tuple(folder["state_names"]), codes.layout.chunk_rows
+        for start in range(0, len(codes), step):
+            count_labels(counts, Labels(codes.read(start, start + step), names))
+    return counts
 
 
 def count_labels(counts: dict[str, int], labels: Labels) -> None:
@@ -104,7 +177,7 @@ class LabelWriter:
 
 
 class RowCounts:
-    """What a shard's record says of its rows, gathered as they pass."""
+    """Gathers the counts and hashes for a shard's record, one batch at a time."""
 
     def __init__(self, features: Sequence[str]) -> None:
         self.states: dict[str, int] = {}
@@ -134,11 +207,11 @@ def write_shard(
     repository: Repository, features: Sequence[str], batches: Iterable[Batch]
 ) -> tuple[Shard, list[str]]:
     """Write rows under a fresh name. Gives the uncommitted record, and the classes seen."""
-    tally = RowCounts(features)
+    counts = RowCounts(features)
     with repository.new_folder("shards") as folder:
         labels = {part: LabelWriter(folder, part) for part in ("state", "target", "sequence")}
         for batch in filter(len, batches):
-            tally.add(batch)
+            counts.add(batch)
             folder.append("features", ["row", "feature"], batch.features)
             for part, writer in labels.items():
                 if isinstance(column := getattr(batch, part), Labels):
@@ -150,7 +223,7 @@ def write_shard(
         for writer in labels.values():
             writer.finish()
         folder.append("feature", ["feature"], np.array(features, dtype=object))
-    return tally.shard({"rows": folder.path}), list(tally.classes)
+    return counts.shard({"rows": folder.path}), list(counts.classes)
 
 
 class ShardReader:

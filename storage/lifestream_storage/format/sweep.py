@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from lifestream_storage.format import log
 from lifestream_storage.format.catalogue import Catalogue, Change
-from lifestream_storage.format.repository import Repository
+from lifestream_storage.format.repository import GARBAGE, Garbage, Repository
 
 _STAGED_COMMIT_SECONDS = 3600.0
 
@@ -24,10 +24,10 @@ class Swept:
 def sweep(repository: Repository, grace: float) -> Swept:
     """Delete superseded folders, and uncommitted ones that lay untouched for `grace` seconds.
 
-    An uncommitted folder is first fenced: entered as garbage by a commit, so that its writer, if
-    it lives, cannot commit it and starts again. The grace only spares it that repeated work.
+    An uncommitted folder is first fenced: a commit enters it as garbage, so that a writer that is
+    still running cannot commit it, and starts again. The grace period only avoids that extra work.
     """
-    # These go first, as they need no commit beforehand, for which a full disk has no room.
+    # Superseded folders go first: fencing needs a commit, for which a full disk has no room.
     first = sweep_superseded(repository, grace=0)
     backend, cutoff = repository.backend, time.time() - grace
     present = [
@@ -39,7 +39,7 @@ def sweep(repository: Repository, grace: float) -> Swept:
     ]
 
     def unknown(catalogue: Catalogue) -> set[str]:
-        return set(present) - catalogue.folders() - catalogue["garbage"].keys()
+        return set(present) - catalogue.folders() - catalogue[GARBAGE].keys()
 
     def is_idle(path: str) -> bool:
         times = (entry.modified for entry in backend.walk(path))
@@ -47,13 +47,13 @@ def sweep(repository: Repository, grace: float) -> Swept:
 
     idle = set(filter(is_idle, unknown(repository.read())))
     catalogue = repository.commit(
-        lambda c: {"garbage": {path: {"fenced": True} for path in sorted(idle & unknown(c))}}
+        lambda c: GARBAGE.put_all(dict.fromkeys(sorted(idle & unknown(c)), Garbage(fenced=True)))
     )
     for folder in log.FOLDERS:
         for entry in backend.walk(folder):
             if entry.key.endswith(".tmp") and entry.modified < time.time() - _STAGED_COMMIT_SECONDS:
                 backend.delete(entry.key)
-    second = _delete(repository, [path for path in present if path in catalogue["garbage"]])
+    second = _delete(repository, [path for path in present if path in catalogue[GARBAGE]])
     spared = len(unknown(catalogue))
     return Swept(first.folders + second.folders, first.bytes + second.bytes, spared)
 
@@ -61,8 +61,8 @@ def sweep(repository: Repository, grace: float) -> Swept:
 def sweep_superseded(repository: Repository, grace: float) -> Swept:
     """The part of `sweep` that needs no listing of the store."""
     cutoff = time.time() - grace if grace else float("inf")
-    garbage = repository.read()["garbage"].items()
-    return _delete(repository, [p for p, r in garbage if "since" in r and r["since"] <= cutoff])
+    garbage = repository.read()[GARBAGE].items()
+    return _delete(repository, [p for p, r in garbage if r.since and r.since <= cutoff])
 
 
 def _delete(repository: Repository, paths: list[str]) -> Swept:
@@ -75,7 +75,8 @@ def _delete(repository: Repository, paths: list[str]) -> Swept:
 
     def forget(catalogue: Catalogue) -> Change:
         # Fences stay for good: a writer may only have been paused.
-        return {"garbage": {p: None for p in paths if "since" in catalogue["garbage"].get(p, {})}}
+        garbage = catalogue[GARBAGE]
+        return GARBAGE.put_all({p: None for p in paths if p in garbage and garbage[p].since})
 
     repository.commit(forget)
     return Swept(len(paths), size)

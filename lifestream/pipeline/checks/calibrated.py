@@ -1,4 +1,4 @@
-"""The current model as checks need it: with its calibration, which is stored on first use."""
+"""The current model with its calibration, which is computed and stored on first use."""
 
 from __future__ import annotations
 
@@ -13,13 +13,14 @@ from lifestream.pipeline.models.versions import load_model, resolve_number
 from lifestream.pipeline.moments.prefilter import model_basis
 from lifestream.pipeline.moments.step import gather
 from lifestream.pipeline.moments.stored import StoredStates
-from lifestream.pipeline.records import codec, row_status
+from lifestream.pipeline.records import row_status
 from lifestream.pipeline.records.schema import columns_of
+from lifestream.pipeline.records.tables import CALIBRATIONS, OfModel
 from lifestream_storage.format.catalogue import Catalogue, Change
 
 
 @dataclass(frozen=True, eq=False)
-class Deployed:
+class CalibratedModel:
     catalogue: Catalogue
     """As it was when the check began."""
     number: int
@@ -31,20 +32,20 @@ class Deployed:
         return columns_of(self.catalogue)
 
     def gather(self, context: Context, rows: Mapping[str, Sequence[int]]) -> StoredStates:
-        """The summaries of these rows, from every piece written so far."""
+        """The summaries of these rows, using all that has been cached so far."""
         latest = context.repository.read()
-        row_status.require_unchanged(self.catalogue, latest, _shards(rows))
+        row_status.require_unchanged(self.catalogue, latest, row_status.shards_in(rows))
         return gather(context, latest, rows, model_basis(latest, self.number))
 
 
-def deploy(context: Context, catalogue: Catalogue) -> Deployed:
+def load_calibrated(context: Context, catalogue: Catalogue) -> CalibratedModel:
     repository, number = context.repository, resolve_number(catalogue, None)
     model = load_model(repository, catalogue, number)
-    if record := catalogue["calibrations"].get(str(number)):
-        calibration = codec.load(repository, record["folders"]["calibration"], Calibration)
+    if record := catalogue[CALIBRATIONS].get(number):
+        calibration = repository.load(record.folders["calibration"], Calibration)
     else:
         calibration = _calibrate(context, catalogue, number, model)
-    return Deployed(catalogue, number, model, calibration)
+    return CalibratedModel(catalogue, number, model, calibration)
 
 
 def _calibrate(context: Context, catalogue: Catalogue, number: int, model: Model) -> Calibration:
@@ -55,17 +56,13 @@ def _calibrate(context: Context, catalogue: Catalogue, number: int, model: Model
             "calibrated. Run `fit` again."
         )
     calibration = calibrate(model, gather(context, catalogue, rows, model_basis(catalogue, number)))
-    path = codec.save(context.repository, "calibrations", calibration)
+    path = context.repository.save("calibrations", calibration)
 
     def decide(latest: Catalogue) -> Change:
-        row_status.require_unchanged(catalogue, latest, _shards(rows))
-        if str(number) in latest["calibrations"]:  # from the same rows and seed
+        row_status.require_unchanged(catalogue, latest, row_status.shards_in(rows))
+        if number in latest[CALIBRATIONS]:  # from the same rows and seed
             return {}
-        return {"calibrations": {str(number): {"folders": {"calibration": path}}}}
+        return CALIBRATIONS.put(number, OfModel({"calibration": path}))
 
     context.repository.commit_or_discard([path], decide)
     return calibration
-
-
-def _shards(rows: Mapping[str, Sequence[int]]) -> set[int]:
-    return {number for numbers in rows.values() for number in numbers}

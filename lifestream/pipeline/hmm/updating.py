@@ -12,13 +12,13 @@ from lifestream.pipeline.hmm.channel import Channel, key, spans_of
 from lifestream.pipeline.hmm.statistic import Ordering, Statistic, count, pilot
 from lifestream.pipeline.hmm.timeline import Timeline
 from lifestream.pipeline.moments.spans import length
-from lifestream.pipeline.records.codec import to_json
-from lifestream.pipeline.records.hmm import STATISTICS
 from lifestream.pipeline.records.row_status import require_unchanged
 from lifestream.pipeline.records.schema import columns_of
+from lifestream.pipeline.records.tables import HMM_STATISTICS, HMMStatisticRecord
 from lifestream_storage.errors import InputError
 from lifestream_storage.format.catalogue import Catalogue, Change, combine
-from lifestream_storage.format.shards import Shard, shards_of
+from lifestream_storage.format.codec import to_json
+from lifestream_storage.format.shards import SHARDS, Shard
 from lifestream_storage.format.sweep import sweep_superseded
 from lifestream_storage.messages import Message, Option
 
@@ -49,27 +49,27 @@ class UpdatedStatistic:
         if self.counted:
             with repository.new_folder("triples") as folder:
                 self.statistic.write(folder)
-            record = {
-                "ordering": to_json(self.ordering),
-                "timed": self.timeline.channel.timed,
-                "last_shard": self.last_shard,
-                "folders": {"statistic": folder.path},
-            }
-            kept, folders = {STATISTICS: {self.column: record}}, [*folders, folder.path]
+            record = HMMStatisticRecord(
+                ordering=to_json(self.ordering),
+                timed=self.timeline.channel.timed,
+                last_shard=self.last_shard,
+                folders={"statistic": folder.path},
+            )
+            kept, folders = HMM_STATISTICS.put(self.column, record), [*folders, folder.path]
 
         def checked(now: Catalogue) -> Change:
             require_unchanged(self.catalogue, now, (s.number for s in self.timeline.shards))
             return combine(kept, decide(now))
 
-        sweep_superseded(repository, grace=0)  # the statistic before the last, for one
+        sweep_superseded(repository, grace=0)  # such as the statistic that the last call replaced
         return repository.commit_or_discard(folders, checked)
 
 
-def survey(
+def update_statistic(
     context: Context, catalogue: Catalogue, column: str, ordering: Ordering, recount: bool = False
 ) -> UpdatedStatistic:
     """Read only the rows that the stored statistic lacks. Nothing is written."""
-    shards = [shard for shard in shards_of(catalogue).values() if shard.has_rows]
+    shards = [shard for shard in catalogue[SHARDS].values() if shard.has_rows]
     if not shards:
         raise InputError(
             "The store holds no rows, and summaries do not keep their order. Ingest the files."
@@ -77,17 +77,13 @@ def survey(
     spans, timed = spans_of(shards), all_timed(shards)
     index = columns_of(catalogue).index(column)
     channel = Channel(context.repository, index, ordering.sequence_from, timed)
-    record, statistic, new = catalogue[STATISTICS].get(column), None, spans
-    if (
-        record
-        and not recount
-        and (record["ordering"], record["timed"]) == (to_json(ordering), timed)
-    ):
-        stored = Statistic.read(context.repository.folder(record["folders"]["statistic"]))
+    record, statistic, new = catalogue[HMM_STATISTICS].get(column), None, spans
+    if record and not recount and (record.ordering, record.timed) == (to_json(ordering), timed):
+        stored = Statistic.read(context.repository.folder(record.folders["statistic"]))
         unseen = [span for span in spans if key(span) not in stored.outlines]
         # A shard that was stored afresh has other keys. Cells freeze only after a full pilot.
         intact = len(stored.outlines) + len(unseen) == len(spans)
-        if intact and (not unseen or stored.tally.rows >= PILOT_ROWS):
+        if intact and (not unseen or stored.counts.rows >= PILOT_ROWS):
             statistic, new = stored, unseen
     if statistic is None:
         cells, max_gap = pilot(channel, spans, context.compute)
@@ -107,7 +103,7 @@ def all_timed(shards: Sequence[Shard]) -> bool:
 
 def order_notes(statistic: Statistic, timeline: Timeline) -> list[str]:
     """Say how rows that were not one plain series have been treated."""
-    tally, route, shards = statistic.tally, timeline.route, timeline.shards
+    counts, route, shards = statistic.counts, timeline.route, timeline.shards
     several = Message(
         " If several series are mixed, give ",
         Option("sequence_from"),
@@ -125,13 +121,13 @@ def order_notes(statistic: Statistic, timeline: Timeline) -> list[str]:
                 "Rows were dropped or forgotten. With no time column their places are unknown, so "
                 "the rows on either side are taken as consecutive."
             )
-    if tally.unordered:
+    if counts.unordered:
         notes.append(
-            f"Rows were sorted by time, which ran backwards at {tally.unordered:,} places."
+            f"Rows were sorted by time, which ran backwards at {counts.unordered:,} places."
         )
-    if tally.repeated:
+    if counts.repeated:
         notes.append(
-            Message(f"{tally.repeated:,} rows repeat a time, and keep their file order.", several)
+            Message(f"{counts.repeated:,} rows repeat a time, and keep their file order.", several)
         )
     pairs = [[timeline.spans[index].shard for index in found[:2]] for found in route.overlaps]
     if apart := [(one, other) for one, other in pairs if one is not other]:
@@ -143,10 +139,10 @@ def order_notes(statistic: Statistic, timeline: Timeline) -> list[str]:
                 several,
             )
         )
-    if (gaps := tally.gaps + route.gaps) > _MANY_GAPS * tally.rows:
+    if (gaps := counts.gaps + route.gaps) > _MANY_GAPS * counts.rows:
         notes.append(
             Message(
-                f"The series starts afresh at {gaps:,} gaps in time, in {tally.rows:,} "
+                f"The series starts afresh at {gaps:,} gaps in time, in {counts.rows:,} "
                 "rows. If such steps are normal, fit with a longer ",
                 Option("max_gap"),
                 ".",

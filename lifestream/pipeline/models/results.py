@@ -1,0 +1,109 @@
+"""A model version as users get it: its description, its numbers and its export."""
+
+from __future__ import annotations
+
+import io
+import os
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import numpy as np
+
+from lifestream.core.arrays import Array
+from lifestream.core.model import Model
+from lifestream.display.notebook import render
+from lifestream_storage.backends.opening import write_file
+from lifestream_storage.errors import InputError
+from lifestream_storage.format import codec
+
+_MOST_BARS = 160
+
+
+@dataclass(frozen=True)
+class ModelVersion:
+    """One line of a store's list of models."""
+
+    number: int
+    current: bool
+    fitted: str
+    """When, in ISO 8601."""
+    settings: dict[str, Any]
+    k: int
+    dependence: float
+    """The mean KL divergence between two states, in nats, after shrinkage."""
+    n_states: int
+    rows: int
+    stale: tuple[str, ...]
+    """What it learned from that has since been forgotten, replaced or retagged."""
+    notes: tuple[str, ...]
+
+    def to_dict(self) -> dict[str, Any]:
+        return {name: codec.to_json(getattr(self, name)) for name in ModelVersion.__annotations__}
+
+
+@dataclass(frozen=True, eq=False)
+class StoredModel(ModelVersion):
+    """A model version with its numbers."""
+
+    columns: tuple[str, ...] = field(repr=False)
+    _model: Model = field(repr=False)
+
+    @property
+    def states(self) -> tuple[str, ...]:
+        return self._model.states
+
+    @property
+    def eigenvalues(self) -> Array:
+        """Ascending. 1 means state-independent."""
+        return self._model.eigenvalues
+
+    @property
+    def noise_floor(self) -> float:
+        """About the largest `λ − 1` that sampling noise alone would give."""
+        return self._model.noise_floor
+
+    @property
+    def components(self) -> Array:
+        """(k, columns). The kept features are `(X - mean) @ components.T`."""
+        return self._model.components
+
+    @property
+    def mean(self) -> Array:
+        return self._model.mean
+
+    def transform(self, X: Any, output: Literal["features", "columns"] = "features") -> Any:
+        """The kept features of rows in memory. A data frame's columns are taken by name."""
+        from lifestream_storage.reading import Table
+        from lifestream_storage.roles import Roles
+
+        projection = self._model.projection(output)
+        table = Table(X, Roles(features=self.columns), features_only=True)
+        return np.concatenate([projection(batch.features) for batch in table.batches()])
+
+    def _repr_html_(self) -> str:
+        values = self.eigenvalues - 1
+        shown = np.unique(np.linspace(0, len(values) - 1, _MOST_BARS).round().astype(int))
+        floor = max(self.noise_floor, 1e-12)
+        logs = np.log(np.append(values[shown], floor).clip(floor / 100))
+        *heights, level = 0.05 + 0.95 * (logs - logs.min()) / (np.ptp(logs) or 1)
+        return render("model", self, list(zip(heights, shown < self.k, strict=True)), level)
+
+    @property
+    def _kept_dependence(self) -> float:
+        """The part of `dependence` that lies in the kept features."""
+        return max(float((self.eigenvalues[: self.k] - 1).sum()) / 2, 0.0)
+
+    def export(self, path: str | os.PathLike[str]) -> None:
+        """Write a small .npz file that NumPy alone can apply.
+
+        It holds `columns`, `mean`, `components` and `eigenvalues`.
+        """
+        if not os.fspath(path).endswith(".npz"):
+            raise InputError(f"The exported model {path} must end in .npz.")
+        arrays = {"mean": self.mean, "components": self.components, "eigenvalues": self.eigenvalues}
+        np.savez(file := io.BytesIO(), allow_pickle=False, columns=np.array(self.columns), **arrays)
+        write_file(os.fspath(path), file.getvalue())
+
+    def to_dict(self) -> dict[str, Any]:
+        figures = {"eigenvalues": self.eigenvalues.tolist(), "noise_floor": self.noise_floor}
+        return super().to_dict() | figures | {"states": list(self.states)}

@@ -1,0 +1,286 @@
+"""The registry of what the steps store: one record type and one `Table` for each kind.
+
+A record's methods say what a removal of rows does to it, how `verify --repair` mends it, and what
+its damage is called. See `Record` for their defaults, and docs/store-format.md for the format.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from dataclasses import dataclass, field, replace
+from typing import Self
+
+from lifestream.core.kernel import Product
+from lifestream.pipeline.options import FitOptions
+from lifestream_storage.format.catalogue import (
+    REPAIR,
+    Catalogue,
+    Change,
+    Folders,
+    Json,
+    Owner,
+    Record,
+    Removal,
+    Slot,
+    Table,
+)
+from lifestream_storage.format.codec import from_json
+from lifestream_storage.format.repository import Repository
+from lifestream_storage.format.shards import SHARDS
+from lifestream_storage.roles import Roles
+
+
+@dataclass(frozen=True)
+class RolesRecord(Roles, Record):
+    """How files are read unless the caller says otherwise."""
+
+
+@dataclass(frozen=True)
+class Classes(Record):
+    """Every class of the target that was ever ingested."""
+
+    names: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class CurrentModel(Record):
+    model: int | None = None
+    earlier: list[int] = field(default_factory=list)
+    """The models that `rollback` returns to, the most recent last."""
+
+
+@dataclass(frozen=True)
+class Basis:
+    """Names a prefilter for wide rows."""
+
+    name: str
+    width: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class BasisRecord(Folders):
+    """The prefilter that new fits use."""
+
+    name: str
+    width: int
+    version: int
+    """The commit whose rows it was found from."""
+
+    def invalidated(self, key: str, removal: Removal) -> Self | None:
+        shards = removal.catalogue[SHARDS]
+        arrivals = (shards[n].arrival for numbers in removal.rows.values() for n in numbers)
+        return None if any(arrival <= self.version for arrival in arrivals) else self
+
+
+@dataclass(frozen=True, kw_only=True)
+class MomentsRecord(Folders):
+    """The cached summary of one state over some of its shards."""
+
+    state: str
+    shards: list[int]
+    basis: str | None = None
+    product: Product = "float64"
+
+    def invalidated(self, key: str, removal: Removal) -> Self | None:
+        return None if removal.touches(self.state, self.shards) else self
+
+    def remedy(self, at: Owner, catalogue: Catalogue) -> tuple[str, str]:
+        first, *others = self.shards
+        more = f" and {len(others):,} more" if others else ""
+        name = f"the moments of state {self.state!r} in shard {first}{more}"
+        return name, f"{REPAIR} drops them, and they are computed again when needed."
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelRecord(Folders):
+    """A model version. It learned from the `states` as of commit `version`, less `left_out`."""
+
+    fitted: str
+    settings: Json
+    """Read them through `options`."""
+    version: int
+    states: list[str] | None = None
+    """None stands for all."""
+    window: int | None = None
+    left_out: dict[str, list[int]] = field(default_factory=dict)
+    accepted: list[str] = field(default_factory=list)
+    basis: Basis | None = None
+    k: int
+    dependence: float
+    n_states: int
+    rows: int
+    notes: list[str] = field(default_factory=list)
+    stale: list[str] = field(default_factory=list)
+    """What it learned from that has since been removed or retagged."""
+    lost: bool = False
+    """Its files were damaged. The record stays, as checks and rollbacks name it."""
+
+    @property
+    def options(self) -> FitOptions:
+        """Those of its fit, including any that did not exist then."""
+        return from_json(FitOptions, self.settings | {"window": self.window})
+
+    def learned_from(self, removal: Removal) -> bool:
+        shards = removal.catalogue[SHARDS]
+        return any(
+            shards[number].arrival <= self.version
+            for state, numbers in removal.rows.items()
+            if self.states is None or state in self.states
+            for number in set(numbers).difference(self.left_out.get(state, ()))
+        )
+
+    def invalidated(self, key: int, removal: Removal) -> Self:
+        if removal.reason in self.stale or not self.learned_from(removal):
+            return self
+        return replace(self, stale=[*self.stale, removal.reason])
+
+    def repaired(self, at: Owner, repository: Repository, catalogue: Catalogue) -> Change:
+        notes = ["Its files were damaged, and it has been written off."]
+        return MODELS.put(at.key, replace(self, lost=True, notes=notes))
+
+    def remedy(self, at: Owner, catalogue: Catalogue) -> tuple[str, str]:
+        remedy = f"`lifestream fit` learns a new model, and {REPAIR} writes this one off."
+        return f"model {at.key}", remedy
+
+
+@dataclass(frozen=True)
+class OfModel(Folders):
+    """Something made from the rows of the model whose number is its key. It goes with the rows."""
+
+    def invalidated(self, key: int, removal: Removal) -> Self | None:
+        return None if removal.catalogue[MODELS][key].learned_from(removal) else self
+
+
+@dataclass(frozen=True, kw_only=True)
+class CheckRecord(Folders):
+    """One check in the history. Its folder "findings" has the figures."""
+
+    time: str
+    model: int
+    version: int
+    floor: float | None = None
+    verdicts: dict[str, int] = field(default_factory=dict)
+    """How many there were of each."""
+    drifted: list[str] = field(default_factory=list)
+
+    def invalidated(self, key: int, removal: Removal) -> Self:
+        return self
+
+    def repaired(self, at: Owner, repository: Repository, catalogue: Catalogue) -> Change:
+        """Its rows are judged again, and those that drifted stay out of fits until then."""
+        windows = catalogue[WINDOWS].items()
+        unjudged = {s: replace(w, model=None) for s, w in windows if w.check == at.key}
+        return CHECKS.put(at.key, None) | WINDOWS.put_all(unjudged)
+
+
+@dataclass(frozen=True)
+class Window(Record):
+    """Which of one state's shards have a verdict."""
+
+    model: int | None = None
+    checked: list[int] = field(default_factory=list)
+    """The shards that were checked against `model`."""
+    latest: list[int] = field(default_factory=list)
+    """Those of the last verdict, which `check` gave under `floor`."""
+    drifted: list[int] = field(default_factory=list)
+    """Those that drifted, under any model."""
+    check: int = 0
+    floor: float | None = None
+
+    def without(self, shards: Collection[int]) -> Self | None:
+        """The record less the verdicts on these shards, or None if that leaves none."""
+        lists = self.checked, self.latest, self.drifted
+        checked, latest, drifted = ([n for n in own if n not in shards] for own in lists)
+        left = replace(self, checked=checked, latest=latest, drifted=drifted)
+        return left if checked or latest or drifted else None
+
+    def invalidated(self, key: str, removal: Removal) -> Self | None:
+        return self.without(removal.rows[key]) if key in removal.rows else self
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvaluationRecord(Folders):
+    evaluated: str
+    version: int
+    rows: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class _OfSeries(Folders):
+    """Something made from the order of all the rows up to `last_shard`."""
+
+    last_shard: int
+
+    def covers(self, removal: Removal) -> bool:
+        shards = removal.catalogue[SHARDS]
+        return any(n <= self.last_shard and shards[n].has_rows for n in removal.shrunk)
+
+
+@dataclass(frozen=True, kw_only=True)
+class HMMStatisticRecord(_OfSeries):
+    ordering: Json
+    timed: bool
+
+    def invalidated(self, key: str, removal: Removal) -> Self | None:
+        return None if self.covers(removal) else self
+
+
+@dataclass(frozen=True, kw_only=True)
+class HMMRecord(_OfSeries):
+    """A column's hidden Markov model. Its folder "reference" holds a sample of the rows."""
+
+    version: int
+    """The model's number."""
+    created: str
+    method: str
+    n_states: int
+    rows: int
+    stale: bool = False
+
+    def invalidated(self, key: str, removal: Removal) -> Self:
+        if not self.covers(removal):
+            return self
+        return replace(self, stale=True, folders={"model": self.folders["model"]})
+
+
+@dataclass(frozen=True)
+class HMMTagRecord(Record):
+    version: int
+    """The model whose regimes are the shard's states."""
+
+    def invalidated(self, key: int, removal: Removal) -> Self | None:
+        return None if key in removal.emptied else self
+
+
+@dataclass(frozen=True)
+class HMMCheckRecord(Record):
+    created: str
+    shards: list[str]
+    """Their content hashes."""
+    result: Json
+    """A `Checked`, as JSON."""
+
+
+@dataclass(frozen=True)
+class Erasure(Record):
+    """A removal that is committed, but whose bytes may still be on the disk."""
+
+    id: str
+
+
+ROLES = Slot("settings", "roles", RolesRecord)
+CLASSES = Slot("settings", "classes", Classes)
+CURRENT = Slot("settings", "current", CurrentModel)
+BASIS = Slot("settings", "basis", BasisRecord)
+RUNNING_SUMS = Slot("tallies", "current", Folders)
+MOMENTS = Table("moments", str, MomentsRecord)  # by folder ID
+MODELS = Table("models", int, ModelRecord)
+CALIBRATIONS = Table("calibrations", int, OfModel, belongs_to=MODELS)
+CHECKS = Table("checks", int, CheckRecord)
+WINDOWS = Table("windows", str, Window)  # by state
+EVALUATIONS = Table("evaluations", str, EvaluationRecord)  # by a hash of the options
+HMM_STATISTICS = Table("hmm_statistics", str, HMMStatisticRecord)  # by column
+HMM_MODELS = Table("hmm_models", str, HMMRecord)  # by column
+HMM_TAGS = Table("hmm_tags", int, HMMTagRecord, belongs_to=SHARDS)
+HMM_CHECKS = Table("hmm_checks", int, HMMCheckRecord)
+ERASURES = Table("erasures", str, Erasure)  # by what was removed

@@ -1,0 +1,79 @@
+"""What `serve` remembers in the store. None of these records owns a folder."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from lifestream_storage.format.catalogue import Json, Record, Slot, Table
+
+
+@dataclass(frozen=True)
+class Taken(Record):
+    """The version of an inbox file that was dealt with."""
+
+    token: str
+    reason: str | None = None
+    """Why it was refused, if it was."""
+
+
+@dataclass(frozen=True)
+class Undelivered(Record):
+    finding: Json
+    owed: list[str]
+    """The receivers that have not yet taken it."""
+    claimed_until: float = 0
+    """Until this Unix time, another pass is delivering it."""
+    tried: bool = False
+
+
+@dataclass(frozen=True)
+class Reported(Record):
+    """The shards of one state whose drift has been reported."""
+
+    shards: list[int] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Raised(Record):
+    """How many findings there have been of each kind."""
+
+    drift: int = 0
+    hidden_drift: int = 0
+    hidden_anomaly: int = 0
+    rejected: int = 0
+    silence: int = 0
+
+
+@dataclass(frozen=True)
+class Seen(Record):
+    """The last check whose findings were raised."""
+
+    seen: int = 0
+
+
+@dataclass(frozen=True)
+class Silence(Record):
+    watched_from: float
+    reported: float = 0
+    """When the last silence that was reported began."""
+
+
+@dataclass(frozen=True)
+class Done(Record):
+    situation: str
+
+
+@dataclass(frozen=True)
+class Cleaning(Record):
+    day: str
+
+
+INBOX = Table("inbox", str, Taken)  # by the file's location
+OUTBOX = Table("outbox", int, Undelivered)
+REPORTED = Table("reported", str, Reported)  # by state
+RAISED = Slot("service", "raised", Raised)
+SEEN_CHECKS = Slot("service", "checks", Seen)
+SEEN_HMM_CHECKS = Slot("service", "hmm_checks", Seen)
+SILENCE = Slot("service", "silence", Silence)
+DONE = Slot("service", "done", Done)
+CLEANED = Slot("service", "cleaned", Cleaning)
