@@ -2,13 +2,20 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint
+# Tests run side by side, so each keeps to one core.
+PYTEST := OPENBLAS_NUM_THREADS=1 OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses auto --maxprocesses 4 --dist loadscope
+
+.PHONY: demo test test-services lint
 
 demo: .venv/.installed
 	$(BIN)/lifestream demo
 
 test: .venv/.developing
-	$(BIN)/pytest -q --numprocesses auto --maxprocesses 4 --dist loadscope
+	$(PYTEST) -m 'not services'
+
+# Those that start Prefect, an S3 server or a browser.
+test-services: .venv/.developing
+	$(PYTEST) -m services
 
 lint: .venv/.developing
 	$(BIN)/ruff check .

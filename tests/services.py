@@ -32,10 +32,15 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    config.addinivalue_line("markers", "services: starts Prefect, an S3 server or a browser")
     config.addinivalue_line("markers", "infrastructure: runs only with --infrastructure")
 
 
+@pytest.hookimpl(tryfirst=True)  # before `-m` selects
 def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if {"prefect_server", "unconfigured", "s3", "browser"}.intersection(item.fixturenames):
+            item.add_marker("services")
     if not config.getoption("--infrastructure"):
         slow = [item for item in items if item.get_closest_marker("infrastructure")]
         config.hook.pytest_deselected(items=slow)

@@ -27,7 +27,12 @@ def examples(page):
     return re.findall(r"^```(python|sh)\n(.*?)^```$", page.read_text(), re.M | re.S)
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES if examples(p)], ids=lambda page: page.name)
+def case(page):
+    prefect = re.search(r"lifestream (serve|run|demo)|lifestream_flows", repr(examples(page)))
+    return pytest.param(page, id=page.name, marks=[pytest.mark.services] if prefect else [])
+
+
+@pytest.mark.parametrize("page", [case(page) for page in PAGES if examples(page)])
 def test_the_examples_run(page, tmp_path):
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     ran = subprocess.run(
