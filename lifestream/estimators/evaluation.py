@@ -9,7 +9,7 @@ from sklearn.base import clone
 
 from lifestream.core.errors import DataError, LifestreamWarning
 from lifestream.core.states import StatesInMemory
-from lifestream.estimators.life import LIFE
+from lifestream.estimators.life import LIFE, sound_states
 from lifestream.evaluation import Evaluation, evaluate_states
 
 
@@ -47,7 +47,9 @@ def evaluate(
     # A conditional estimator keeps the target in its summaries, which the scores need.
     reader = clone(life).set_params(conditional=life.conditional or y is not None)
     summaries, _ = reader._summarise(X, y, states, None, reset=True)
-    found = evaluate_states(StatesInMemory(summaries), settings, folds)
+    found = evaluate_states(
+        StatesInMemory(sound_states(summaries, settings).summaries), settings, folds
+    )
     for note in found.notes:
         warnings.warn(note, LifestreamWarning, stacklevel=2)
     return found

@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import warnings
+from collections.abc import Mapping
+from contextlib import suppress
+from copy import deepcopy
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any, ClassVar, Literal, Self
 
@@ -12,6 +15,7 @@ from sklearn.utils import Tags
 from sklearn.utils.validation import _check_feature_names_in, check_is_fitted, validate_data
 
 from lifestream.core.errors import DataError, LifestreamWarning
+from lifestream.core.gross_states import gross_state_notes, gross_states
 from lifestream.core.kernel import Coded, Target
 from lifestream.core.model import Model, Output
 from lifestream.core.options import documented
@@ -21,6 +25,8 @@ from lifestream.core.settings import Parameters, Settings
 from lifestream.core.solver import solve
 from lifestream.core.states import StatesInMemory, Summary, add, gross_values
 from lifestream.core.tags import TargetType, encode, encode_target, infer_target_type
+from lifestream.core.withholding import without_rows
+from lifestream.core.wording import counted
 from lifestream.estimators import blocks
 from lifestream.evaluation import Explanation, explain_model
 from lifestream.monitor import Calibration, Check, Sensitivity, calibrate, check_states, sensitivity
@@ -94,7 +100,7 @@ class LIFE(Parameters, TransformerMixin, BaseEstimator):
         summaries, target_type = self._summarise(X, y, states, None, reset=True)
         if sum(summary.moments.count for summary in summaries.values()) == 1:
             raise DataError("LIFE compares states and needs at least two, but X has only 1 sample.")
-        self._solved: Model | None = solve(StatesInMemory(summaries, threaded=True), settings)
+        self._solved: Model | None = solve(sound_states(summaries, settings), settings)
         self._summaries: dict[str, Summary] = summaries
         self._target_type = target_type
         for note in self.notes_:
@@ -112,6 +118,13 @@ class LIFE(Parameters, TransformerMixin, BaseEstimator):
         summaries, self._target_type = self._summarise(X, y, states, known, reset=first)
         self._summaries = add({} if first else self._summaries, summaries)
         self._solved = None
+        if withheld := self.__dict__.pop("_withheld", 0):
+            warnings.warn(
+                f"The model goes on without {counted(withheld, 'earlier row')}. A pickle holds no "
+                "row, nor the mean of one that is alone in its state and class.",
+                LifestreamWarning,
+                stacklevel=2,
+            )
         return self
 
     def transform(self, X: Any) -> Any:
@@ -223,10 +236,31 @@ class LIFE(Parameters, TransformerMixin, BaseEstimator):
     def notes_(self) -> list[str]:
         model, columns = self._model, _check_feature_names_in(self, None)
         gross = gross_values(self._summaries.values())
-        return remarks(model, columns) + gross.notes(columns, learned=self.shrinkage == 0)
+        notes = remarks(model, columns) + gross.notes(columns, learned=self.shrinkage == 0)
+        if self._summaries.keys() - model.states:
+            notes += gross_state_notes(gross_states(StatesInMemory(self._summaries)), columns)
+        return notes
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickle holds no rows, so the solution and its calibration are found first."""
+        if not hasattr(self, "_summaries"):
+            return super().__getstate__()
+        with suppress(DataError):  # as when only one state has come so far
+            _ = self._calibration
+        state, kept = dict(super().__getstate__()), without_rows(self._summaries)
+        rows = [sum(summary.rows for summary in own.values()) for own in (self._summaries, kept)]
+        if withheld := state.get("_withheld", 0) + rows[0] - rows[1]:
+            state["_withheld"] = withheld
+        return state | {"_summaries": kept}
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        """A copy stays in this process, and so keeps everything."""
+        twin = object.__new__(type(self))
+        twin.__dict__.update(deepcopy(vars(self), memo))
+        return twin
 
     def __sklearn_is_fitted__(self) -> bool:
-        return len(getattr(self, "_summaries", ())) > 0
+        return bool(getattr(self, "_summaries", None) or getattr(self, "_solved", None))
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
@@ -236,13 +270,16 @@ class LIFE(Parameters, TransformerMixin, BaseEstimator):
 
     @property
     def _states(self) -> StatesInMemory:
-        return StatesInMemory(self._summaries, threaded=True)
+        """Those that the model learned from."""
+        learned = self._summaries.keys() & self._model.states
+        return StatesInMemory(self._summaries, threaded=True).only(learned)
 
     @property
     def _model(self) -> Model:
         check_is_fitted(self)
         if self._solved is None:
-            self._solved = solve(self._states, self._settings())
+            settings = self._settings()
+            self._solved = solve(sound_states(self._summaries, settings), settings)
         return self._solved
 
     @property
@@ -302,7 +339,15 @@ class LIFE(Parameters, TransformerMixin, BaseEstimator):
 
 
 LIFE.__doc__ = documented(LIFE.__doc__, Parameters)
-_LEARNED = ("_summaries", "_target_type", "_solved", "_calibrated")
+_LEARNED = ("_summaries", "_target_type", "_solved", "_calibrated", "_withheld")
+
+
+def sound_states(summaries: Mapping[str, Summary], settings: Settings) -> StatesInMemory:
+    """The states to learn from: all but the gross ones, unless the fit is to be exact."""
+    states = StatesInMemory(summaries, threaded=True)
+    if settings.shrinkage == 0:
+        return states
+    return states.only(summaries.keys() - gross_states(states).keys())
 
 
 def _require_length(name: str, column: Any, rows: int) -> None:

@@ -80,3 +80,14 @@ def test_many_values_too_large_to_square_are_refused_by_their_place():
     X[5000:6000, 2] = 1e300
     with pytest.raises(DataError, match="row 5000, column 2"):
         LIFE().fit(X, states=site)
+
+
+@pytest.mark.parametrize("fault", [lambda x: x * 1e13, lambda x: x + 1e13, lambda x: x * 1e4])
+def test_a_state_on_another_scale_is_named_and_leaves_the_others_sane(fault):
+    X, site = draw(0)
+    clean = LIFE(output="columns").fit(X[site != 1], states=site[site != 1])
+    X[site == 1, 2] = fault(X[site == 1, 2])
+    with pytest.warns(LifestreamWarning, match="Left out state '1', in which 'x2'"):
+        life = LIFE(output="columns").fit(X, states=site)
+    assert np.allclose(life.transform(X[site != 1]), clean.transform(X[site != 1]))
+    assert life.check(X[site == 1]).verdict == "drift"
