@@ -26,10 +26,12 @@ def explain(
 ) -> None:
     """Show which states and which input columns are behind each state-dependent direction."""
     from lifestream.core.wording import leaders
+    from lifestream.pipeline.models import versions
     from lifestream.pipeline.models.explain import explain as step
 
     with opened(store, computing) as context:
         found = step(context, directions, model=model)
+        show.notes(versions.model(context, model).notes)
     if json:
         show.as_json(found.to_dict())
     elif not found.directions:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -37,6 +37,8 @@ class Batch:
     sequence: Labels | None = None
     carried: pa.Table | None = None
     """Columns that the caller asked to pass through untouched. They are never stored."""
+    first_row: int = field(default=0, kw_only=True)
+    """Its place in a shard that it was read from."""
 
     def __len__(self) -> int:
         return len(self.features)

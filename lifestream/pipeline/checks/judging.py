@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 from lifestream.monitor import Check, check_states
 from lifestream.pipeline.checks.calibrated import CalibratedModel
 from lifestream.pipeline.checks.history import Finding, Findings
 from lifestream.pipeline.checks.windows import WindowPlan
 from lifestream.pipeline.context import Context
+from lifestream.pipeline.moments.gross import gross_notes
 
 
 def judge_windows(
@@ -22,7 +24,9 @@ def judge_windows(
             return []
         model, calibration = current.model, current.calibration
         states = current.gather(context, due)
-        checks.append(check_states(model, calibration, states, current.columns, floor))
+        found = check_states(model, calibration, states, current.columns, floor)
+        gross = gross_notes(current.catalogue, states.gross)
+        checks.append(replace(found, notes=(*found.notes, *gross)))
         return [Finding(state, due[state], result) for state, result in checks[-1].states.items()]
 
     alone = judge({s: (plan.newest,) for s, plan in plans.items() if plan.newest is not None})

@@ -90,7 +90,14 @@ def summarize(
         )
     width = len(roles.features or ())
     return Summarized(
-        output, size, len(shards), whole.rows, whole.dropped, width, whole.states, tuple(notes)
+        output,
+        size,
+        len(shards),
+        sum(whole.states.values()),
+        whole.dropped,
+        width,
+        whole.states,
+        tuple(notes),
     )
 
 

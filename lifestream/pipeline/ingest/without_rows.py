@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from lifestream.compute.budget import BASELINE, Budget
 from lifestream.core.errors import DataError
+from lifestream.core.gross import GrossValues
 from lifestream.core.kernel import BLOCK_ROWS, WAITING_ROWS, Coded, Product, Summariser
 from lifestream.core.states import Summary
 from lifestream.pipeline.ingest.staging import BLOCKS_HELD, Reading, Staged, ticked
@@ -57,12 +58,12 @@ def stage_moments(
         )
     room = summary_memory(budget, width) - _working_memory(width, block_bytes)
     with summary_folders(repository) as folders:
-        first = None
+        first, gross = None, GrossValues()
         while first is None or len(folders) < len(first.states):
             classes = len(first.classes) if first else 0
             counts = RowCounts(table.roles.features or ())
             try:
-                save_summaries(
+                gross += save_summaries(
                     repository, folders, _one_pass(table, counts, product, room, classes, folders)
                 )
             except DataError as error:
@@ -71,6 +72,7 @@ def stage_moments(
                 first, dropped, notes = counts, table.dropped, list(table.notes)
             elif counts.shard({}) != first.shard({}):
                 raise InputError(f"{name} changed while it was read. Run this again.")
+    notes += gross.notes(table.roles.features or (), lambda _, row: f"row {row + 1:,} of {name}")
     return Staged(
         replace(first.shard(folders), dropped=dropped), table.roles, list(first.classes), notes
     )
@@ -80,7 +82,7 @@ def _one_pass(
     table: Table, counts: RowCounts, product: Product, room: int, classes: int, done: dict[str, str]
 ) -> Iterator[tuple[str, Summary]]:
     chosen: set[str] = set()
-    summariser, seen = Summariser(product, chosen, sampled=False), 0
+    summariser, seen, row = Summariser(product, chosen, sampled=False), 0, 0
     for batch in filter(len, ticked(table)):
         assert batch.state is not None
         counts.add(batch)
@@ -92,8 +94,12 @@ def _one_pass(
             chosen.update(new[: most - len(chosen)])
         seen = len(counts.states)
         summariser.add(
-            batch.features, Coded(batch.state.codes, batch.state.names), target_of(batch)
+            batch.features,
+            Coded(batch.state.codes, batch.state.names),
+            target_of(batch),
+            first_row=row,
         )
+        row += len(batch)
     return summariser.finish()
 
 
@@ -111,9 +117,13 @@ def summary_folders(repository: Repository) -> Iterator[dict[str, str]]:
 
 def save_summaries(
     repository: Repository, folders: dict[str, str], summaries: Iterable[tuple[str, Summary]]
-) -> None:
+) -> GrossValues:
+    """Gives the gross values that the summaries leave out."""
+    gross = GrossValues()
     for state, summary in summaries:
         folders[f"summary:{state}"] = repository.save("summaries", summary)
+        gross += summary.gross_values
+    return gross
 
 
 def _state_memory(width: int, itemsize: int, classes: int) -> int:

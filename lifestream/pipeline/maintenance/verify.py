@@ -171,8 +171,10 @@ def _disagreement(
     elif role == "tags":
         counted = count_states(folder) == shard.states
     else:
-        moments = repository.load(folder.path, Summary).moments
-        counted = moments.count == shard.states[role.removeprefix("summary:")]
+        counted = (
+            repository.load(folder.path, Summary).rows
+            == shard.states[role.removeprefix("summary:")]
+        )
     return None if counted else "does not hold as many rows as its record says"
 
 

@@ -100,10 +100,12 @@ def _differing(
 ) -> list[str]:
     wrong = []
     for i, (path, request) in enumerate(cached):
-        parts = [read[str(i)].moments] if request.unread else []
-        parts += [read_summary(repository, request.parts).moments] if request.parts else []
+        parts = [read[str(i)].unscreened().moments] if request.unread else []
+        parts += (
+            [read_summary(repository, request.parts).unscreened().moments] if request.parts else []
+        )
         try:
-            stored = read_summary(repository, [path], samples=False).moments
+            stored = read_summary(repository, [path], samples=False).unscreened().moments
         except DamagedStoreError:
             continue  # it was sound a moment ago, so a fit has since merged and deleted it
         if not _agree(stored, sum(parts[1:], parts[0])):

@@ -18,7 +18,7 @@ from lifestream.evaluation.holdout import count_folds, evaluate_states
 from lifestream.evaluation.results import Evaluation
 from lifestream.pipeline.context import Context
 from lifestream.pipeline.models.fit import prepare
-from lifestream.pipeline.models.training_rows import TrainingRows
+from lifestream.pipeline.models.training_rows import TrainingRows, without_gross
 from lifestream.pipeline.moments.prefilter import frozen_basis, model_basis
 from lifestream.pipeline.moments.principal_axes import learn_basis
 from lifestream.pipeline.moments.step import gather
@@ -146,7 +146,7 @@ def _run(context: Context, catalogue: Catalogue, question: _Question) -> Evaluat
     repository, learning, width = context.repository, question.learning, question.width
     memory, beside = reducer_memory(width or len(columns_of(catalogue)))
     context.compute.slots(memory, 3 * beside)  # a fold holds two models, and each rival's weights
-    notes, basis = list(learning.omissions), None
+    notes, basis = [], None
     if width:
         number = row_status.current_model(catalogue)
         basis = model_basis(catalogue, number) if number else None
@@ -157,11 +157,13 @@ def _run(context: Context, catalogue: Catalogue, question: _Question) -> Evaluat
             f"The rows are wide, so “raw” stands for their {basis.width:,} leading principal axes, "
             "which may have been found with the held-out states among the rows."
         )
-    states = in_memory_if_small(gather(context, catalogue, learning.rows, basis))
+    stored = gather(context, catalogue, learning.rows, basis)
+    learning, stored = without_gross(catalogue, learning, stored)
+    states = in_memory_if_small(stored)
     count = count_folds(len(learning.rows), question.folds)
     with context.compute.progress("Holding states out", count) as advance:
         found = evaluate_states(states, learning.settings, question.folds, advance)
-    found = replace(found, notes=(*found.notes, *notes))
+    found = replace(found, notes=(*found.notes, *learning.omissions, *notes))
 
     def decide(latest: Catalogue) -> Change:
         row_status.require_unchanged(catalogue, latest, row_status.shards_in(learning.rows))

@@ -11,7 +11,7 @@ from lifestream.core.settings import Settings
 from lifestream.core.solver import solve
 from lifestream.pipeline.context import Context
 from lifestream.pipeline.models.results import StoredModel
-from lifestream.pipeline.models.training_rows import TrainingRows, choose_rows
+from lifestream.pipeline.models.training_rows import TrainingRows, choose_rows, without_gross
 from lifestream.pipeline.models.versions import describe, made_current
 from lifestream.pipeline.moments.prefilter import basis_width, frozen_basis
 from lifestream.pipeline.moments.principal_axes import learn_basis
@@ -65,9 +65,9 @@ def _fit(context: Context, options: FitRequest) -> StoredModel:
         basis = None if options.new_basis else frozen_basis(catalogue, width)
         basis = basis or learn_basis(context, catalogue, learning.rows, width)
 
-    model = solve(
-        gather(context, catalogue, learning.rows, basis, merge=options.promote), learning.settings
-    )
+    states = gather(context, catalogue, learning.rows, basis, merge=options.promote)
+    learning, states = without_gross(catalogue, learning, states, options.accept)
+    model = solve(states, learning.settings)
     if basis:
         model = replace(model, prefilter=basis.read(repository))
     path = repository.save("models", model)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import reduce
 from operator import add
 
+from lifestream.core.gross import GrossValues
 from lifestream.core.kernel import Product
 from lifestream.core.states import Summary
 from lifestream.pipeline.moments.prefilter import Prefilter
@@ -29,6 +30,8 @@ class SummaryRequest:
     """The other shards."""
     exact: bool = True
     """Whether all the parts come from float64 products."""
+    gross: GrossValues = GrossValues()
+    """Those in the parts."""
 
     @property
     def is_cached(self) -> bool:
@@ -53,12 +56,14 @@ class SummaryCache:
 
     def _request(self, state: str, shards: Sequence[int], exact: bool) -> SummaryRequest:
         left, parts, products = set(shards), [], set()
-        stored = self._by_state.get(state, {}).values()
+        gross = GrossValues()
+        stored = [cached for cached in self._by_state.get(state, {}).values() if cached.gross]
         for cached in sorted(stored, key=lambda cached: -len(cached.shards)):
             if left.issuperset(cached.shards) and not (exact and cached.product != "float64"):
                 left.difference_update(cached.shards)
                 parts.append(cached.folders["summary"])
                 products.add(cached.product)
+                gross += cached.gross or GrossValues()
         unread = []
         for number in sorted(left):
             if given := self._catalogue[SHARDS][number].folders.get(f"summary:{state}"):
@@ -66,7 +71,7 @@ class SummaryCache:
             else:
                 unread.append(number)
         return SummaryRequest(
-            state, tuple(shards), tuple(parts), tuple(unread), "float32" not in products
+            state, tuple(shards), tuple(parts), tuple(unread), "float32" not in products, gross
         )
 
     def added(self, made: Mapping[str, SummaryRequest], product: Product) -> Change:
@@ -83,6 +88,7 @@ class SummaryCache:
                 shards=list(request.shards),
                 basis=self._basis,
                 product="float64" if exact else "float32",
+                gross=request.gross,
                 folders={"summary": path},
             )
         return MOMENTS.put_all(table)

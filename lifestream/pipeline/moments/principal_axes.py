@@ -14,6 +14,7 @@ import numpy as np
 from lifestream.compute.progress import tick
 from lifestream.core.arrays import Array
 from lifestream.core.kernel import input_eps
+from lifestream.core.screening import gross_cells
 from lifestream.pipeline.context import Context
 from lifestream.pipeline.moments.prefilter import Prefilter, model_basis
 from lifestream.pipeline.moments.spans import Span, divide, length
@@ -90,7 +91,8 @@ def _orthonormal(matrix: Array) -> Array:
 
 
 def _rough_mean(repository: Repository, span: Span) -> Array:
-    return ShardReader(repository, span.shard).features.read(0, 32).mean(axis=0, dtype=np.float64)
+    first = ShardReader(repository, span.shard).features.read(0, 32)
+    return np.median(first.astype(np.float64), axis=0)
 
 
 def _multiply(
@@ -114,6 +116,7 @@ def _multiply(
         ):
             assert batch.state is not None
             keep = np.array([name in wanted for name in batch.state.names])[batch.state.codes]
+            keep[gross_cells(batch.features)[0]] = False
             block = (batch.features if keep.all() else batch.features[keep]).astype(
                 dtype, copy=False
             )

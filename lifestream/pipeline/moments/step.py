@@ -7,9 +7,11 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from lifestream.core.kernel import Product
+from lifestream.core.gross import GrossValues
+from lifestream.core.kernel import Product, UnsquarableError
 from lifestream.pipeline.context import Context
 from lifestream.pipeline.moments.cache import SummaryCache, SummaryRequest
+from lifestream.pipeline.moments.gross import unsquarable
 from lifestream.pipeline.moments.prefilter import WIDE, Prefilter, model_basis
 from lifestream.pipeline.moments.spans import length
 from lifestream.pipeline.moments.stored import StoredStates
@@ -73,19 +75,21 @@ def gather(
     """
     requests = _requests(context, SummaryCache(catalogue, basis), rows.items())
     parts: dict[str, list[str]] = {state: [] for state in rows}
-    work = []
+    work, gross = [], GrossValues()
     for request in requests:
         if merge and not request.is_cached:
             work.append(request)
             continue
         parts[request.state] += request.parts
+        gross += request.gross
         if request.unread:
             work.append(replace(request, shards=request.unread, parts=(), exact=True))
     for path, request in _summarise(context, catalogue, work, basis).items():
         parts[request.state].append(path)
+        gross += request.gross
     counts = {state: row_status.count_rows(catalogue, state, rows[state]) for state in sorted(rows)}
     return StoredStates(
-        context, counts, parts, basis.width if basis else len(columns_of(catalogue))
+        context, counts, parts, basis.width if basis else len(columns_of(catalogue)), gross
     )
 
 
@@ -138,18 +142,24 @@ def _summarise(
         for group in plan.state_groups
     ]
     total = sum(length(partition) for group in plan.state_groups for partition in group.partitions)
-    with compute.progress("Computing moments", total) as advance:
-        written = compute.reduce(
-            partial(summarise_partition, repository, product, basis),
-            partitions,
-            [partial(write_summaries, repository, group.requests) for group in plan.state_groups],
-            merge=merge_partitions,
-            need=plan.task_memory,
-            advance=advance,
-            size=_partition_rows,
-        )
+    try:
+        with compute.progress("Computing moments", total) as advance:
+            written = compute.reduce(
+                partial(summarise_partition, repository, product, basis),
+                partitions,
+                [
+                    partial(write_summaries, repository, group.requests)
+                    for group in plan.state_groups
+                ],
+                merge=merge_partitions,
+                need=plan.task_memory,
+                advance=advance,
+                size=_partition_rows,
+            )
+    except UnsquarableError as error:
+        raise unsquarable(catalogue, error, basis is not None) from None
     made = {
-        path: request
+        path: replace(request, gross=paths[path])
         for group, paths in zip(plan.state_groups, written, strict=True)
         for path, request in zip(paths, group.requests, strict=True)
     }

@@ -9,6 +9,7 @@ from itertools import pairwise
 from typing import TypeVar
 
 from lifestream.compute.progress import tick
+from lifestream.core.gross import GrossValues
 from lifestream.core.states import Summary, add
 from lifestream.core.threads import MATRICES_PER_PARTITION
 from lifestream.pipeline.context import Context
@@ -35,6 +36,8 @@ class StoredStates:
     parts: Mapping[str, Sequence[str]]
     """The folders whose summaries add up to each state's."""
     features: int
+    gross: GrossValues
+    """Those that the summaries leave out."""
 
     def total(self, term: Callable[[str, Summary], T], *, samples: bool = False) -> T:
         compute, states = self.context.compute, [(name, self.parts[name]) for name in self.rows]

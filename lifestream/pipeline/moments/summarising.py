@@ -8,6 +8,7 @@ import numpy as np
 
 from lifestream.compute.progress import tick
 from lifestream.core.arrays import Rows
+from lifestream.core.gross import GrossValues
 from lifestream.core.kernel import Coded, Product, Summariser, Target
 from lifestream.core.precision import Precision, choose_product
 from lifestream.core.states import Summary
@@ -46,7 +47,7 @@ def summarise_partition(
         reader = ShardReader(repository, shard)
         wanted = {s: owner[s, shard.number] for s in shard.states if (s, shard.number) in owner}
         before = reader.counts_before(start)
-        summariser.start_shard({key: before[state] for state, key in wanted.items()})
+        summariser.start_shard({key: before[state] for state, key in wanted.items()}, shard.number)
         block_bytes = MIXED_BLOCK_BYTES if len(shard.states) > 8 else CHUNK_BYTES
         only = None if len(wanted) == len(shard.states) else wanted
         names: list[str] = []
@@ -55,7 +56,8 @@ def summarise_partition(
         ):
             assert batch.state is not None
             names = names or [wanted.get(name, "") for name in batch.state.names]
-            summariser.add(batch.features, Coded(batch.state.codes, names), target_of(batch))
+            states = Coded(batch.state.codes, names)
+            summariser.add(batch.features, states, target_of(batch), first_row=batch.first_row)
             tick(len(batch))
     return dict(summariser.finish())
 
@@ -67,15 +69,16 @@ def merge_partitions(first: dict[str, Summary], second: dict[str, Summary]) -> d
 
 def write_summaries(
     repository: Repository, requests: Sequence[SummaryRequest], read: Mapping[str, Summary]
-) -> list[str]:
+) -> dict[str, GrossValues]:
     """Add what was read to what was stored, and write a new folder for each request."""
-    paths = []
+    paths = {}
     for i, request in enumerate(requests):
         summary = read.get(str(i))
         if request.parts:
             stored = read_summary(repository, request.parts)
             summary = stored if summary is None else stored + summary
-        paths.append(repository.save("moments", summary))
+        assert summary is not None
+        paths[repository.save("moments", summary)] = summary.gross_values
         tick(0)
     return paths
 

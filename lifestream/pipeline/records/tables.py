@@ -10,6 +10,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from typing import Self
 
+from lifestream.core.gross import GrossValues
 from lifestream.core.kernel import Product
 from lifestream.pipeline.options import FitOptions
 from lifestream_storage.format.catalogue import (
@@ -80,6 +81,8 @@ class MomentsRecord(Folders):
     shards: list[int]
     basis: str | None = None
     product: Product = "float64"
+    gross: GrossValues | None = None
+    """None if the rows were not screened, so that the summary is not to be used."""
 
     def invalidated(self, key: str, removal: Removal) -> Self | None:
         return None if removal.touches(self.state, self.shards) else self

@@ -278,7 +278,7 @@ class ShardReader:
                 if not any(state.names[code] in states for code in present):
                     continue
             others = (self.column(part, *span) for part in ("target", "time", "sequence"))
-            yield Batch(self.features.read(*span, out), state, *others)
+            yield Batch(self.features.read(*span, out), state, *others, first_row=span[0])
 
     def counts_before(self, row: int) -> dict[str, int]:
         """How many rows of each state precede `row`."""
