@@ -22,6 +22,13 @@ PATIENCE = 180
 """Seconds. Only a failing test waits this long."""
 BUCKET = "lifestream"
 
+NO_AWS = {
+    "AWS_EC2_METADATA_DISABLED": "true",
+    "AWS_CONFIG_FILE": os.devnull,
+    "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
+}
+"""Keeps tests from the metadata address, and from the profiles of whoever runs them."""
+
 
 def pytest_addoption(parser):
     parser.addoption(
@@ -32,6 +39,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    os.environ.update(NO_AWS)
     config.addinivalue_line("markers", "services: starts Prefect, an S3 server or a browser")
     config.addinivalue_line("markers", "infrastructure: runs only with --infrastructure")
 
@@ -151,7 +159,7 @@ class S3(Process):
         self.environment = self.writer | {
             "AWS_ENDPOINT_URL": f"http://{host}:{self.port}",
             "AWS_REGION": "us-east-1",
-            "AWS_EC2_METADATA_DISABLED": "true",
+            **NO_AWS,
         }
         options = ports | {
             "dir": ".",

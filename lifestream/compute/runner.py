@@ -6,7 +6,10 @@ import threading
 import uuid
 from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor
+from contextlib import suppress
 from functools import cached_property, partial
+from itertools import product
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from lifestream.compute.budget import Budget, parse_size
@@ -178,7 +181,20 @@ def _name(task: Any) -> str:
     return getattr(getattr(task, "func", task), "__name__", "task").strip("_")
 
 
-def _machine_memory() -> int:
+def _machine_memory(root: Path = Path("/")) -> int:
+    """The machine's memory, or the least limit of this process's cgroup and those above it.
+
+    `distributed.system` reads only the top one, and so misses those of SLURM and systemd.
+    """
     import psutil
 
-    return int(psutil.virtual_memory().total)
+    limits = [psutil.virtual_memory().total]
+    with suppress(OSError):
+        for line in (root / "proc/self/cgroup").read_text().splitlines():
+            _, controllers, group = line.split(":", 2)
+            names = ["memory.limit_in_bytes"] if controllers else ["memory.max", "memory.high"]
+            for folder, name in product([group, *map(str, Path(group).parents)], names):
+                with suppress(OSError, ValueError):  # "max" means none
+                    file = root / f"sys/fs/cgroup/{controllers}{folder}" / name
+                    limits.append(int(file.read_text()))
+    return min(limits)

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from lifestream.core.arrays import EPS, Array, Rows
 from lifestream.core.errors import DataError
 from lifestream.core.gross import GrossRows, GrossValues
-from lifestream.core.moments import Moments
+from lifestream.core.moments import Moments, pooled_eps
 from lifestream.core.sample import Sample, capacity, row_keys
 from lifestream.core.screening import MOST_SQUARABLE, gross_cells
 from lifestream.core.states import Summary
@@ -139,7 +139,9 @@ class Summariser:
             if name not in self._running:
                 self._running[name] = _Running(self._scratch, self._classes, self._sampled)
             running = self._running[name]
-            running.input_eps = max(running.input_eps, input_eps(X.dtype))
+            eps = input_eps(X.dtype)
+            running.input_eps = pooled_eps(running.input_eps, running.rows, eps, len(rows))
+            running.rows += len(rows)
             for start in range(0, len(rows), BLOCK_ROWS):
                 stop_if_abandoned()
                 picked = rows[start : start + BLOCK_ROWS]
@@ -201,7 +203,7 @@ class _Running:
     """One state's sums about a fixed shift, which is the mean of some of its first rows."""
 
     def __init__(self, scratch: _Scratch, classes: Mapping[str, int], sampled: bool) -> None:
-        self.input_eps, self._sampled = EPS, sampled
+        self.input_eps, self.rows, self._sampled = EPS, 0, sampled
         self._scratch, self._classes = scratch, classes
         self._counts: dict[int, int] = {}
         self._sums: dict[int, Array] = {}

@@ -29,7 +29,7 @@ class Moments:
     product_eps: float = EPS
     """The machine epsilon of the coarsest products behind `scatter`."""
     input_eps: float = EPS
-    """The machine epsilon of the coarsest rows."""
+    """The machine epsilon of the rows' types, as a root mean square over the rows."""
 
     @classmethod
     def empty(cls, n_features: int) -> Moments:
@@ -107,7 +107,7 @@ class Moments:
             classes,
             self.n_targets,
             max(self.product_eps, other.product_eps),
-            max(self.input_eps, other.input_eps),
+            pooled_eps(self.input_eps, self.count, other.input_eps, other.count),
         )
 
     def _cells(self, classes: tuple[str, ...]) -> tuple[Array, Array]:
@@ -118,3 +118,9 @@ class Moments:
         counts, means = np.zeros(len(classes)), np.zeros((len(classes), self.means.shape[1]))
         counts[mine], means[mine] = self.counts, self.means
         return counts, means
+
+
+def pooled_eps(first: float, first_rows: float, second: float, second_rows: float) -> float:
+    """The `input_eps` of two sets of rows. A few coarse rows add little rounding to a variance."""
+    share = second_rows / (first_rows + second_rows)
+    return first if first == second else ((1 - share) * first**2 + share * second**2) ** 0.5

@@ -77,9 +77,13 @@ def summarise_any(
 
 def project_any(X: Any, projection: Projection) -> Any:
     if not is_lazy(X):
-        return _project_block(X, projection)
+        return _project_block(X, np.zeros((1, 1), int), projection)
+    from dask.array import from_array
+
+    starts = np.cumsum([0, *X.chunks[0][:-1]])[:, None]
     return X.map_blocks(
         partial(_project_block, projection=projection),
+        from_array(starts, chunks=1),
         chunks=(X.chunks[0], (projection.width,)),
         meta=np.empty((0, 0), projection.dtype(X.dtype)),
     )
@@ -128,6 +132,6 @@ def _summarise_block(
         raise
 
 
-def _project_block(X: Rows, projection: Projection) -> Rows:
-    require_finite(X)
+def _project_block(X: Rows, start: Rows, projection: Projection) -> Rows:
+    require_finite(X, start.item())
     return projection(X)

@@ -23,18 +23,18 @@ from lifestream.service.config import Config, Inbox, as_keys
 from lifestream.service.tables import INBOX, Taken
 from lifestream_storage.backends import s3
 from lifestream_storage.backends.opening import open_backend
-from lifestream_storage.backends.urls import connect, is_url
+from lifestream_storage.backends.urls import connect, is_addressable, is_url
 from lifestream_storage.errors import StoreError
 from lifestream_storage.format.catalogue import Catalogue, Change, combine
 from lifestream_storage.format.repository import Repository
-from lifestream_storage.reading.locations import is_hidden, split_name
+from lifestream_storage.reading.locations import is_hidden, sources_of
 
 REJECTED = "_rejected"
 
 
 @dataclass(frozen=True)
 class Arrival:
-    """One input in the inbox: a file, or a Zarr folder."""
+    """One input in the inbox: a file, or a folder that is one table."""
 
     location: str
     name: str
@@ -139,13 +139,13 @@ def _list(root: str) -> tuple[list[Arrival], list[str]]:
         raise StoreError(f"The inbox {root} is not a folder that can be read.")
     members: dict[str, list[tuple[str, int, float]]] = {}
     unknown = []
-    for key, size, changed in open_backend(root).walk(""):
-        parts = key.split("/")
-        ends = (i + 1 for i, part in enumerate(parts) if split_name(part)[1] == "zarr")
-        parts = parts[: next(ends, len(parts))]
-        if any(map(is_hidden, parts)):
+    entries = list(open_backend(root).walk(""))
+    sources = sources_of(entry.key for entry in entries)
+    for key, size, changed in entries:
+        name, is_known = sources[key]
+        if any(map(is_hidden, name.split("/"))):
             continue
-        if not split_name(parts[-1])[1]:
+        if not is_known:
             unknown.append(key)
             continue
         if local and os.name == "posix":
@@ -153,10 +153,10 @@ def _list(root: str) -> tuple[list[Arrival], list[str]]:
                 changed = Path(root, key).stat().st_ctime
             except FileNotFoundError:
                 continue
-        members.setdefault("/".join(parts), []).append((key, size, changed))
+        members.setdefault(name, []).append((key, size, changed))
     arrivals = [
         Arrival(
-            f"{root}/{name}" if not local else str(Path(root, name)),
+            f"{root}/{name}".rstrip("/") if not local else str(Path(root, name)),
             name,
             tuple(key for key, _, _ in files),
             max(changed for _, _, changed in files),
@@ -175,6 +175,8 @@ def _move(root: str, arrival: Arrival, folder: str) -> None:
         return
     from obstore.exceptions import BaseError
 
+    if not all(map(is_addressable, arrival.keys)):
+        raise StoreError("its key has an empty part. Rename it.")
     store, prefix = connect(root)
     try:
         for key in arrival.keys:

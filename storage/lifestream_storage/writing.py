@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import json
 import os
-import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -18,12 +18,13 @@ import pyarrow.parquet as pq
 from numpy.lib import format as npy_format
 
 from lifestream_storage.backends import s3
-from lifestream_storage.backends.urls import connect, is_http, is_url
+from lifestream_storage.backends.urls import connect, is_http, is_url, objects
 from lifestream_storage.batch import Batch
 from lifestream_storage.errors import InputError, StoreError
 from lifestream_storage.reading.formats.arrow import kind_of, plain
 from lifestream_storage.reading.locations import normalise
 from lifestream_storage.reading.messages import cause, quote
+from lifestream_storage.scratch import scratch_folder
 
 _MARKER = "lifestream_output"
 """The attribute by which a Zarr output may be told from data that must not be replaced."""
@@ -66,7 +67,9 @@ def check_output(path: str, *, carry: bool = False) -> None:
         )
 
 
-def write_table(path: str, names: Sequence[str], batches: Iterable[Batch]) -> int:
+def write_table(
+    path: str, names: Sequence[str], batches: Iterable[Batch], like: Iterable[Batch] = ()
+) -> int:
     """Write the batches' carried columns and features, and return the number of rows.
 
     An earlier output of the same name is replaced only once the new one is complete.
@@ -79,6 +82,8 @@ def write_table(path: str, names: Sequence[str], batches: Iterable[Batch]) -> in
         The features' names.
     batches
         The rows. Only one batch is held at a time.
+    like
+        A batch of each input, if their types may differ. The output's types then suit them all.
     """
     check_output(path)
     location = normalise(path)
@@ -91,19 +96,26 @@ def write_table(path: str, names: Sequence[str], batches: Iterable[Batch]) -> in
                 f"The column {quote(min(clash))} cannot be passed through, as the output has a "
                 "feature of that name. Rename it in the input."
             )
-    rows = 0
+    rows, (dtype, schema) = 0, _widest(chain([first], like))
 
     def counted() -> Iterator[Batch]:
         nonlocal rows
         for batch in chain([first], rest):
             rows += len(batch)
-            yield batch
+            try:
+                carried = None if batch.carried is None else batch.carried.cast(schema)
+            except pa.ArrowException as error:
+                raise InputError(
+                    f"A column that is passed through has another type in a later file "
+                    f"({cause(error)}). Give each file its own output, with {{name}} in its name."
+                ) from error
+            yield Batch(batch.features.astype(dtype, casting="safe", copy=False), carried=carried)
 
     suffix = Path(location).suffix.lower()
     target = None if is_url(location) else Path(location).resolve()
     try:
-        with tempfile.TemporaryDirectory(".tmp", ".lifestream-", target and target.parent) as work:
-            staged = Path(work) / "new"
+        with scratch_folder(target and target.parent) as scratch:
+            staged = scratch / "new"
             _WRITERS[suffix](staged, names, counted())
             check_output(path)  # Something else may have taken the name meanwhile.
             if target:
@@ -113,6 +125,20 @@ def write_table(path: str, names: Sequence[str], batches: Iterable[Batch]) -> in
     except OSError as error:
         raise StoreError(f"{path} could not be written: {cause(error)}.") from error
     return rows
+
+
+def _widest(batches: Iterable[Batch]) -> tuple[np.dtype[Any], pa.Schema | None]:
+    """The types that hold the features and the carried columns of all these batches."""
+    found = [(b.features.dtype, None if b.carried is None else b.carried.schema) for b in batches]
+    schemas = [schema for _, schema in found if schema is not None]
+    schema = schemas[0] if schemas else None
+    # Types with no common one, such as numbers and text, may still cast to the first.
+    for j, fields in enumerate(zip(*schemas, strict=True)):
+        with suppress(pa.ArrowException):
+            alone = [pa.schema([field]) for field in fields]
+            widest = pa.unify_schemas(alone, promote_options="permissive")[0]
+            schema = schema and schema.set(j, widest)
+    return np.result_type(*{dtype for dtype, _ in found}), schema
 
 
 def _move(staged: Path, target: Path) -> None:
@@ -146,12 +172,12 @@ def _upload(staged: Path, url: str) -> None:
         files = {
             f"{key}/{f.relative_to(staged).as_posix()}": f for f in staged.rglob("*") if f.is_file()
         }
-        earlier = {entry["path"] for page in store.list(key) for entry in page}
+        earlier = {f"{key}/{one.key}" for one in objects(url)}
         for name in sorted(earlier - {f"{key}/zarr.json"}, key=lambda name: name != array):
             store.delete(name)
         for name in sorted(files, key=lambda name: (name == array, name.count("/"))):
             store.put(name, files[name])
-    except (BaseError, FileNotFoundError) as error:
+    except (BaseError, ConnectionError, FileNotFoundError) as error:
         raise StoreError(f"{url} could not be written: {s3.explain(error)}") from None
 
 
@@ -162,10 +188,10 @@ def _may_replace_zarr(location: str) -> bool:
 
             store, key = connect(location)
             try:
-                if not any(store.list(key)):
+                if not any(objects(location)):
                     return True
                 metadata = bytes(store.get(f"{key}/zarr.json").bytes())
-            except BaseError as error:
+            except (BaseError, ConnectionError) as error:
                 raise StoreError(f"{location} cannot be reached: {s3.explain(error)}") from None
         else:
             folder = Path(location)
@@ -178,35 +204,28 @@ def _may_replace_zarr(location: str) -> bool:
 
 
 def _tables(names: Sequence[str], batches: Iterator[Batch]) -> Iterator[pa.Table]:
-    schema = None
     for batch in batches:
         carried = pa.table({}) if batch.carried is None else batch.carried
-        table = pa.table(
+        yield pa.table(
             [*carried.columns, *np.ascontiguousarray(batch.features.T)],
             [*carried.column_names, *names],
         )
-        schema = schema or table.schema
-        try:
-            table = table if table.schema == schema else table.cast(schema)
-        except pa.ArrowException as error:
-            raise InputError(
-                f"A column that is passed through has another type in a later file "
-                f"({cause(error)}). Write each file to its own output, with {{name}} in its name."
-            ) from error
-        yield table
 
 
 def _write_parquet(path: Path, names: Sequence[str], batches: Iterator[Batch]) -> None:
     tables = _tables(names, batches)
     first = next(tables)
     carried = first.column_names[: -len(names)]
-    with pq.ParquetWriter(path, first.schema, use_dictionary=carried) as writer:
+    with (
+        path.open("wb") as file,
+        pq.ParquetWriter(file, first.schema, use_dictionary=carried) as writer,
+    ):
         for table in chain([first], tables):
             writer.write_table(table)
 
 
 def _write_csv(path: Path, names: Sequence[str], batches: Iterator[Batch]) -> None:
-    with pa.OSFile(str(path), "wb") as file:
+    with path.open("wb") as file:
         for i, table in enumerate(_tables(names, batches)):
             columns = [_cells(name, table[name]) for name in table.column_names]
             header = _inert(pa.array(table.column_names)).to_pylist()
@@ -244,7 +263,7 @@ def _write_npy(path: Path, names: Sequence[str], batches: Iterator[Batch]) -> No
         # NumPy pads the header so that the number of rows can grow in place.
         npy_format.write_array_header_1_0(file, header)
         for batch in chain([first], batches):
-            file.write(batch.features.astype(first.features.dtype, copy=False).tobytes())
+            file.write(batch.features.tobytes())
             rows += len(batch)
         file.seek(0)
         npy_format.write_array_header_1_0(file, {**header, "shape": (rows, len(names))})

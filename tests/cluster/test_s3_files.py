@@ -117,9 +117,12 @@ def test_no_metadata_service_is_asked_for_credentials(s3, proxy, monkeypatch, va
     # The proxy stands in for that service, so that a failure here stays on this machine.
     for name in s3.writer:
         monkeypatch.delenv(name)
-    for name, value in (variables | {"AWS_METADATA_ENDPOINT": proxy.url}).items():
+    stand_in = dict.fromkeys(
+        ["AWS_METADATA_ENDPOINT", "AWS_EC2_METADATA_SERVICE_ENDPOINT"], proxy.url
+    )
+    for name, value in (variables | stand_in).items():
         monkeypatch.setenv(name, value)
-    with pytest.raises((StoreError, InputError), match=r"needs credentials|AWS_ROLE_ARN is not"):
+    with pytest.raises((StoreError, InputError), match=r"needs credentials|AWS_ROLE_ARN"):
         Store(s3.url()).status()
     assert not [request for request in proxy.seen if "/latest/" in request]
 

@@ -1,13 +1,18 @@
 """Awkward inputs, from the command line to the store."""
 
 import csv
+import io
 import os
+import sys
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import polars as pl
+import pyarrow as pa
 import pytest
 
+from lifestream import Store
 from tests.reading.helpers import mentions, sites
 
 pytestmark = pytest.mark.usefixtures("in_empty_folder")
@@ -166,6 +171,72 @@ def test_transform_aligns_by_name_and_never_overwrites_its_input(cli):
     before = Path("t.csv").read_bytes()
     assert cli("transform", "store", "t.csv", "-o", "./t.csv").code == 2
     assert Path("t.csv").read_bytes() == before
+
+
+def test_a_narrow_file_does_not_narrow_the_output(cli):
+    frame = sites()
+    frame.to_parquet("wide.parquet")
+    frame.astype(dict.fromkeys("abc", "f4")).to_parquet("narrow.parquet")
+    cli("ingest", "store", "wide.parquet", *BY_SITE)
+    cli("fit", "store", "-k", 2)
+    cli("transform", "store", "wide.parquet", "-o", "alone.npy")
+    cli("transform", "store", "narrow.parquet", "wide.parquet", "-o", "both.npy")
+    np.testing.assert_array_equal(np.load("both.npy")[180:], np.load("alone.npy"), strict=True)
+
+
+@pytest.mark.parametrize("site", ["p", "new"])
+def test_a_few_narrow_rows_do_not_make_a_column_constant(cli, site):
+    frame = sites(rows=1000).eval("a = 1000 + a / 4")
+    frame.to_parquet("wide.parquet")
+    frame[:5].astype(dict.fromkeys("abc", "f2")).assign(site=site).to_parquet("narrow.parquet")
+    cli("ingest", "store", "wide.parquet", "narrow.parquet", *BY_SITE)
+    assert len(cli("fit", "store", "--json").json["eigenvalues"]) == 3
+
+
+@pytest.mark.parametrize("suffix", ["parquet", "csv"])
+def test_sparks_empty_partitions_are_not_bad_files(cli, suffix):
+    Path("in").mkdir()
+    for number, rows in enumerate([sites()[:0], sites(), sites()[:0]]):
+        getattr(rows, f"to_{suffix}")(f"in/part-0000{number}-c000.{suffix}", index=False)
+    Path("in/part-00003-c000.csv").touch()
+    ran = cli("ingest", "store", "in", *BY_SITE, "--json")
+    outcomes = [file["outcome"] for file in ran.json["files"]]
+    assert (ran.code, outcomes) == (0, ["empty", "added", "empty", "empty"])
+    assert cli("fit", "store").code == cli("transform", "store", "in", "-o", "o.npy").code == 0
+    assert len(np.load("o.npy")) == 180
+    getattr(sites()[:0], f"to_{suffix}")(f"in/part-00001-c000.{suffix}")
+    assert cli("ingest", "store", "in", "--replace").code == 2  # Its old rows would stay.
+
+
+def test_file_names_that_are_not_utf_8(cli):
+    names = [os.fsdecode(b"caf\xe9.parquet"), os.fsdecode(b"caf\xe8.csv")]
+    Path(names[0]).write_bytes(sites("p").drop(columns="site").to_parquet())
+    sites("q", seed=1).drop(columns="site").to_csv(names[1])
+    for _ in range(2):
+        assert cli("ingest", "store", ".", "--state-from", "filename").code == 0
+    assert counts(cli) == {r"caf\xe9": 60, r"caf\xe8": 60}
+    assert cli("fit", "store").code == cli("verify", "store").code == 0
+    assert cli("transform", "store", *names, "-o", "{name}.out.parquet").code == 0
+    assert len(list(Path().glob("*.out.parquet"))) == 2
+
+
+def test_a_terminal_that_shows_only_ascii(cli, monkeypatch):
+    sites(["Löbü", "q"]).to_csv("t.csv")
+    cli("ingest", "store", "t.csv", *BY_SITE)
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(shown := io.BytesIO(), "ascii"))
+    assert cli("status", "store").code == 0
+    assert rb"L\xf6b\xfc" in shown.getvalue()
+
+
+def test_frames_in_memory_are_read_by_name():
+    frame = sites()
+    with Store("store") as store:
+        store.ingest(frame[:120], state_column="site")
+        store.ingest(pl.from_pandas(frame[120:].iloc[:, ::-1]))
+        model = store.fit(n_components=2)
+    np.testing.assert_allclose(model.mean, frame[["a", "b", "c"]].mean())
+    for other in (pl.from_pandas(frame[["c", "a", "b"]]), pa.table(frame[["b", "c", "a"]])):
+        np.testing.assert_array_equal(model.transform(other), model.transform(frame))
 
 
 def pasted(message):

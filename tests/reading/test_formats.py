@@ -8,6 +8,7 @@ import dask.dataframe as dd
 import numcodecs
 import numpy as np
 import pandas as pd
+import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -73,6 +74,12 @@ OBJECTS = {
     "indexed frame": lambda: frame().set_index("site"),
     "frame of vectors": lambda: pd.DataFrame({"e": list(X), "site": SITE}),
     "dask frame": lambda: dd.from_pandas(frame(), npartitions=3),
+    "polars frame": lambda: pl.from_pandas(frame()),
+    "lazy polars frame": lambda: pl.LazyFrame(
+        {"site": pl.Series(SITE, dtype=pl.Categorical), "e": X}
+    ),
+    "arrow table": lambda: pa.table(frame()),
+    "arrow stream": lambda: pa.table({"site": SITE, "e": X.tolist()}).to_reader(9),
     "dataset": dataset,
     "dask dataset": lambda: dataset().chunk(row=20),
 }
@@ -213,11 +220,45 @@ def test_a_file_that_changes_while_it_is_read_is_refused(csv_file):
 
 
 @pytest.mark.parametrize("shards", [None, (20, 70)])
-def test_absent_chunks_of_a_zarr_are_noted(tmp_path, shards):
-    zarr.create_array(tmp_path / "a.zarr", data=X, chunks=(10, 70), shards=shards)
+def test_a_lost_chunk_of_measurements_is_refused(tmp_path, shards):
+    array = zarr.create_array(tmp_path / "a.zarr", data=X, chunks=(10, 35), shards=shards)
     assert not read(tmp_path / "a.zarr").notes
-    (tmp_path / "a.zarr" / "c" / "1" / "0").unlink()
-    mentions(read(tmp_path / "a.zarr").notes, "not stored", "read as 0")
+    array[30:40, 35:] = 0  # Zarr deletes the chunk, or drops it from its shard.
+    mentions(refusal(tmp_path / "a.zarr"), "row 31", "not stored", "write_empty_chunks")
+    array.with_config({"write_empty_chunks": True})[30:40, 35:] = 0
+    np.testing.assert_array_equal(read(tmp_path / "a.zarr").features, array[:])
+
+
+@pytest.mark.parametrize("shards", [None, (20,)])
+def test_absent_chunks_that_may_be_meant_are_noted(tmp_path, shards):
+    group, states = zarr.create_group(tmp_path / "a.zarr"), np.repeat([1, 1, 1, 0, 2], 10)
+    sparse = np.where((X > 1) & (states > 0)[:, None], X, 0)
+    group.create_array("e", data=sparse, chunks=(10, 70))
+    group.create_array("s", data=states, chunks=(10,), shards=shards)
+    table = read(tmp_path / "a.zarr", state_column="s")
+    np.testing.assert_array_equal(table.features, sparse)
+    mentions(table.notes, "'s', the first from row 31", "'e', the first from row 31")
+    assert "'s'" not in read(tmp_path / "a.zarr", exclude=("s",)).notes
+
+
+@pytest.mark.filterwarnings("ignore:Stored array in format")
+@pytest.mark.parametrize("names", [["größe", "温度"], [f"measurement_{j}" for j in range(600)]])
+def test_structured_arrays_with_any_names_and_many_of_them(tmp_path, names):
+    values = np.random.default_rng(0).random((3, len(names)))
+    np.save(tmp_path / "t.npy", values.view([(name, "f8") for name in names])[:, 0])
+    table = read(tmp_path / "t.npy")
+    assert (table.names, table.features.tolist()) == (tuple(names), values.tolist())
+
+
+def test_periods_in_parquet_keep_their_names_before_pandas_is_imported(tmp_path):
+    pd.DataFrame({"s": pd.period_range("2024-03", periods=1, freq="M"), "a": 1}).to_parquet(
+        tmp_path / "t.pq"
+    )
+    code = (
+        "import sys; from lifestream_storage import reading, roles;"
+        "print(*next(reading.Table(sys.argv[1], roles.Roles('s')).batches()).state.names)"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code, tmp_path / "t.pq"]) == b"2024-03\n"
 
 
 def test_fifty_thousand_columns(tmp_path):

@@ -11,6 +11,7 @@ from lifestream_storage.backends.urls import connect
 from lifestream_storage.errors import InputError
 from lifestream_storage.reading import expand, fingerprint
 from tests.reading.helpers import mentions, read, refusal
+from tests.services import NO_AWS
 
 WANTED = ["a.csv", "b.zarr", "part.0.parquet", "site=1/c[1].CSV"]
 UNWANTED = [
@@ -105,7 +106,8 @@ def test_a_url_with_a_secret_is_refused_without_repeating_it(server):
 def test_s3_without_credentials_is_anonymous(server, monkeypatch):
     for name in [name for name in os.environ if name.startswith("AWS_")]:
         monkeypatch.delenv(name)
-    monkeypatch.setenv("AWS_ENDPOINT_URL", server.url)
+    for name, value in (NO_AWS | {"AWS_ENDPOINT_URL": server.url}).items():
+        monkeypatch.setenv(name, value)
     store, key = connect("s3://bucket/a/b/")
     assert (key, store.config["skip_signature"]) == ("a/b", "true")
 

@@ -2,6 +2,8 @@ import shlex
 
 import numpy as np
 import pandas as pd
+import polars as pl
+import pyarrow as pa
 import pytest
 
 from lifestream_storage import limits
@@ -161,6 +163,29 @@ def test_a_remedy_is_a_keyword_in_python_and_can_be_pasted_into_a_shell():
     assert "--" not in str(caught.value)
     pasted = shlex.split(refusal(source).rpartition(" with ")[2])
     assert pasted == ["--exclude", "who's it", "--exclude", "b"]
+
+
+@pytest.mark.parametrize("convert", [pl.DataFrame, pl.LazyFrame, pa.table, pa.record_batch])
+def test_any_frame_is_aligned_by_name(convert):
+    assert read(convert({"b": [2], "a": [1]}), features=("a", "b")).features.tolist() == [[1, 2]]
+    mentions(refusal(convert({"c": [2], "a": [1]}), features=("a", "b")), "lacks", "'b'")
+
+
+@pytest.mark.parametrize("frequency", ["M", "Q", "W"])
+def test_a_period_is_its_name_or_its_start_and_never_its_ordinal(tmp_path, frequency):
+    periods = pd.period_range("2024-01-01", periods=2, freq=frequency)
+    frame = pd.DataFrame({"p": periods, "a": [1, 2]})
+    frame.to_parquet(tmp_path / "t.parquet")
+    for source in (
+        frame,
+        frame.set_index("p"),
+        frame.astype({"p": "category"}),
+        tmp_path / "t.parquet",
+    ):
+        table = read(source, state_column="p", time_column="p")
+        assert table.state == list(map(str, periods))
+        np.testing.assert_array_equal(table.time, periods.start_time)
+    mentions(refusal(frame), "features must be numbers", "'p'")
 
 
 def test_a_pandas_index_is_not_a_feature(saved):

@@ -90,9 +90,10 @@ def test_the_decimal_option_settles_an_ambiguous_number(csv_file, mark, value):
     assert read(csv_file("a;b\n1,234;2\n"), decimal=mark).features.tolist() == [[value, 2]]
 
 
-def test_points_that_may_be_thousands_in_a_semicolon_file_are_noted(csv_file):
+def test_points_that_may_be_thousands_in_a_semicolon_file_are_refused(csv_file):
     path = csv_file("a;b\n1.234;2\n")
-    mentions(read(path).notes, "--decimal")
+    mentions(refusal(path), "'1.234'", "ambiguous", "--decimal")
+    assert read(path, decimal=".").features.tolist() == [[1.234, 2]]
     assert read(path, decimal=",").features.tolist() == [[1234, 2]]
 
 
@@ -104,10 +105,10 @@ def test_late_rows_are_not_judged_by_early_ones(csv_file, monkeypatch):
     assert len(table.features) == 301
 
 
-def test_a_target_that_only_starts_like_classes_is_noted(csv_file, monkeypatch):
+def test_a_target_that_only_starts_like_classes_is_numeric(csv_file, monkeypatch):
     monkeypatch.setattr(text, "_BLOCK_CHARACTERS", 100)
     path = csv_file("a,y\n" + "".join(f"0.5,{i // 10}\n" for i in range(400)))
-    mentions(read(path, target=("y",)).notes, "40 values", "--target-type numeric")
+    assert read(path, target=("y",)).roles.target_type == "numeric"
     assert not read(path, target=("y",), target_type="class").notes
 
 

@@ -1,4 +1,7 @@
 import csv
+import os
+import subprocess
+import sys
 
 import numpy as np
 import pandas as pd
@@ -10,6 +13,7 @@ import zarr
 from lifestream_storage.batch import Batch
 from lifestream_storage.errors import InputError
 from lifestream_storage.writing import check_output, write_table
+from tests.services import until
 
 X = np.random.default_rng(0).normal(size=(1200, 2))
 NAMES = ["f0", "f1"]
@@ -83,6 +87,39 @@ def test_a_carried_column_whose_type_changes_is_refused(tmp_path):
     batches = [Batch(X[:1], carried=pa.table({"id": [value]})) for value in (1, "one")]
     with pytest.raises(InputError, match="another type"):
         write_table(str(tmp_path / "o.parquet"), NAMES, batches)
+
+
+def test_the_output_is_as_wide_as_its_widest_input(tmp_path):
+    parts = X[:2].astype("f4"), X[2:4]
+    batches = [Batch(part, carried=pa.table({"y": part[:, 0]})) for part in parts]
+    write_table(str(tmp_path / "o.parquet"), NAMES, batches, like=batches)
+    expected = np.concatenate(parts)[:, [0, 0, 1]]
+    np.testing.assert_array_equal(pd.read_parquet(tmp_path / "o.parquet"), expected, strict=True)
+
+
+def test_a_killed_writer_leaves_no_rows_behind(tmp_path):
+    code = """if True:
+        import os, sys, numpy
+        from lifestream_storage.writing import Batch, write_table
+        def batches():
+            yield from [Batch(numpy.ones((100_000, 1)))] * 2
+            print(os.path.getsize(os.listdir()[0] + "/new"), flush=True)
+            os.kill(os.getpid(), 9)
+        write_table("out.npy", ["a"], batches())
+    """
+    ran = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True)
+    assert (ran.returncode, int(ran.stdout) > 800_000) == (-9, True)
+    until(lambda: not any(tmp_path.iterdir()), "the rows to go")
+
+
+def test_what_a_power_cut_left_goes_with_the_next_output(tmp_path):
+    old, live, mine = (tmp_path / f".lifestream-{n}" for n in ("abcd1234.tmp", "efgh5678.tmp", "x"))
+    for folder in (old, live, mine):
+        (folder / "new").mkdir(parents=True)
+    for folder in (old, mine):
+        os.utime(folder, (0, 0))
+    write_table(str(tmp_path / "o.npy"), NAMES, [Batch(X)])
+    assert set(tmp_path.iterdir()) == {live, mine, tmp_path / "o.npy"}
 
 
 def test_other_data_is_never_replaced(tmp_path):

@@ -33,6 +33,15 @@ def aside(plant, name):
     return sorted(path.read_bytes() for path in plant.inbox.glob(f"_rejected/*/{name}"))
 
 
+def test_a_delta_table_arrives_as_one_input(plant):
+    from deltalake import write_deltalake
+
+    for mode in ("append", "overwrite"):
+        write_deltalake(plant.inbox / "events", site("a"), mode=mode)
+    (file,) = take(plant.config)
+    assert (file.source, file.rows) == (str(plant.inbox / "events"), len(site("a")))
+
+
 def test_only_finished_files_of_known_formats_are_ready(plant):
     for name in ("a.parquet", "day=1/b.parquet", ".c.parquet", "d.tmp.parquet", "_e/f.parquet"):
         plant.drop(name, site("a"))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -20,8 +19,9 @@ from lifestream.pipeline.records.schema import columns_of, roles_of
 from lifestream_storage.format.catalogue import Catalogue
 from lifestream_storage.format.repository import Repository
 from lifestream_storage.format.shards import write_shard
-from lifestream_storage.reading import Table, expand
+from lifestream_storage.reading import expand, open_tables
 from lifestream_storage.roles import Roles
+from lifestream_storage.scratch import scratch_folder
 
 
 @dataclass(frozen=True)
@@ -49,10 +49,10 @@ def opened(
     sequence_from = learned.ordering.sequence_from
     roles = _roles(roles_of(catalogue), with_state=sequence_from == "state")
     index = columns_of(catalogue).index(current.column)
-    with tempfile.TemporaryDirectory(prefix="lifestream-") as scratch:
-        repository, shards = Repository(scratch), []
-        for number, source in enumerate(files.expanded(), 1):
-            table = Table(source, roles, drop_nonfinite=files.drop_nonfinite)
+    with scratch_folder() as scratch:
+        repository, shards = Repository(str(scratch)), []
+        opening = open_tables(files.expanded(), roles, drop_nonfinite=files.drop_nonfinite)
+        for number, (source, table) in enumerate(opening, 1):
             batches = (replace(b, features=b.features[:, [index]]) for b in table.batches())
             shard, _ = write_shard(repository, [current.column], batches)
             name = source if isinstance(source, str) else None

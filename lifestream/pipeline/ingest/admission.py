@@ -18,7 +18,7 @@ from lifestream_storage.format.shards import SHARDS, Shard, removal_of
 from lifestream_storage.messages import Message, Option
 
 Changed = Literal["refuse", "replace", "add"]
-Outcome = Literal["added", "replaced", "duplicate", "refused"]
+Outcome = Literal["added", "replaced", "duplicate", "empty", "refused"]
 
 
 @dataclass(frozen=True)

@@ -34,7 +34,7 @@ from lifestream_storage.format.shards import SHARDS
 from lifestream_storage.format.sweep import sweep_superseded
 from lifestream_storage.messages import joined
 from lifestream_storage.reading import expand, fingerprint
-from lifestream_storage.reading.messages import UnavailableError
+from lifestream_storage.reading.messages import NoRowsError, UnavailableError
 from lifestream_storage.roles import Roles
 
 _FILES_PER_SLOT = 8
@@ -117,7 +117,7 @@ def ingest(
                 if not waiting and changed == "replace":
                     waiting = _orphaned(repository, files)
     finally:
-        if all(file.outcome == "refused" for file in files.values()):
+        if all(file.outcome in ("refused", "empty") for file in files.values()):
             repository.backend.prune()
     if not erase(repository) and changed == "replace" and repository.read(may_be_new=True).version:
         sweep_superseded(repository, grace=0)
@@ -169,7 +169,9 @@ class _CommitGroup:
             unread, self._stage(reading, [sources[i] for i in unread]), strict=True
         ):
             path = sources[i] if i in marks else None
-            if isinstance(result, InputError):
+            if isinstance(result, NoRowsError) and all(path != source for source, _ in known):
+                done[i] = IngestedFile(path, "empty")
+            elif isinstance(result, InputError):
                 outage = isinstance(result, UnavailableError)
                 done[i] = IngestedFile(path, "refused", message=str(result), unavailable=outage)
             else:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import tempfile
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -26,6 +25,7 @@ from lifestream_storage.format.repository import Repository
 from lifestream_storage.format.shards import SHARDS, Shard
 from lifestream_storage.reading import expand
 from lifestream_storage.reading.locations import normalise
+from lifestream_storage.scratch import scratch_folder
 
 _FEW_ROWS = 10
 
@@ -59,8 +59,8 @@ def summarize(
     if beside and not (beside.is_dir() and os.access(beside, os.W_OK)):
         raise InputError(f"Cannot write {output}: name a file in a folder that can be written.")
     sources = [file for file in expand(files) if file != output]
-    with tempfile.TemporaryDirectory(prefix=".lifestream-", dir=beside) as scratch:
-        repository = Repository(scratch)
+    with scratch_folder(beside) as scratch:
+        repository = Repository(str(scratch / "store"))
         context = Context(repository, compute, precision)
         result = ingest(context, *sources, **options, keep_rows=False, errors="report")
         replace(result, files=tuple(result.refused)).raise_refusals()

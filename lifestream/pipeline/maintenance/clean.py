@@ -9,6 +9,7 @@ from lifestream.pipeline.records.erasures import Cleaned, erase
 from lifestream_storage.errors import InputError
 from lifestream_storage.format.sweep import sweep
 from lifestream_storage.messages import Message, Option
+from lifestream_storage.scratch import remove_abandoned
 
 
 def clean(context: Context, grace_hours: float = 24) -> Cleaned:
@@ -23,5 +24,6 @@ def clean(context: Context, grace_hours: float = 24) -> Cleaned:
     """
     if not grace_hours >= 0:
         raise InputError(Message(Option("grace_hours"), f" must be at least 0, not {grace_hours}."))
+    remove_abandoned()
     repository = context.repository
     return erase(repository) or Cleaned(**asdict(sweep(repository, 3600 * grace_hours)))

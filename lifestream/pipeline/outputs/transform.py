@@ -8,6 +8,8 @@ from dataclasses import asdict, dataclass
 from functools import partial
 from typing import Any, Literal
 
+import numpy as np
+
 from lifestream.core.model import Projection
 from lifestream.core.options import with_keywords
 from lifestream.core.wording import listed
@@ -21,7 +23,7 @@ from lifestream.pipeline.records.schema import roles_of
 from lifestream.pipeline.records.tables import MODELS
 from lifestream_storage.batch import Batch
 from lifestream_storage.errors import InputError
-from lifestream_storage.reading import Table, expand
+from lifestream_storage.reading import expand, open_tables
 from lifestream_storage.reading.locations import normalise, split_name
 from lifestream_storage.roles import Roles
 from lifestream_storage.writing import check_output, write_table
@@ -131,11 +133,15 @@ def _transform(
 
     def batches() -> Iterator[Batch]:
         nonlocal dropped
-        for file in files:
-            table = Table(file, roles, features_only=True, **options)
+        for _, table in open_tables(files, roles, features_only=True, **options):
             for batch in ticked(table):
                 yield Batch(projection(batch.features), carried=batch.carried)
             dropped += table.dropped
             notes.extend(table.notes)
 
-    return write_table(path, names, batches()), dropped, notes
+    def first_rows() -> Iterator[Batch]:
+        for _, table in open_tables(files, roles, features_only=True, **options):
+            batch = table.first_row()
+            yield Batch(projection(np.zeros_like(batch.features)), carried=batch.carried)
+
+    return write_table(path, names, batches(), first_rows() if files[1:] else ()), dropped, notes

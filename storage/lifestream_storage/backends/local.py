@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import shutil
 import uuid
@@ -13,6 +14,7 @@ from typing import Any
 
 from lifestream_storage.backends.protocol import Entry
 from lifestream_storage.errors import ConflictError, InputError, StoreError
+from lifestream_storage.scratch import scratch_folder
 
 
 def replace_file(location: str, data: bytes | mmap) -> None:
@@ -20,13 +22,9 @@ def replace_file(location: str, data: bytes | mmap) -> None:
     path = Path(location).expanduser().absolute()
     if not path.parent.is_dir() or path.is_dir():
         raise InputError(f"Cannot write {location}: name a file in a folder that exists.")
-    staged = path.with_name(f".{uuid.uuid4().hex}.tmp")
-    with _reported("write", path):
-        try:
-            _write_synced(staged, [data])
-            staged.replace(path)
-        finally:
-            staged.unlink(missing_ok=True)
+    with _reported("write", path), scratch_folder(path.parent) as scratch:
+        _write_synced(scratch / "new", [data])
+        (scratch / "new").replace(path)
 
 
 class LocalBackend:
@@ -67,8 +65,9 @@ class LocalBackend:
                 return path.read_bytes() == data  # NFS may report a link that it did make
             finally:
                 staged.unlink(missing_ok=True)
-            for directory in [path.parent, self._root, self._root.parent][: 3 if first else 1]:
-                _sync_directory(directory)
+            with _reported("confirm that the disk holds the finished write of", path):
+                for directory in [path.parent, self._root, self._root.parent][: 3 if first else 1]:
+                    _sync_directory(directory)
             return True
 
     def children(self, folder: str) -> list[str]:
@@ -119,11 +118,17 @@ def _write_synced(path: Path, parts: Any) -> None:
 def _sync_directory(path: Path) -> None:
     if os.name != "posix":
         return
-    descriptor = os.open(path, os.O_RDONLY)
     try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+    except OSError as error:
+        # Some network and FUSE file systems cannot sync a folder, and a store's parent folder
+        # may not be readable. Neither means that a write has failed.
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS, errno.EACCES):
+            raise
 
 
 @contextmanager

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import random
+import time
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -11,24 +13,26 @@ from obstore.exceptions import AlreadyExistsError, BaseError
 
 from lifestream_storage.backends import s3
 from lifestream_storage.backends.protocol import Entry
-from lifestream_storage.backends.urls import connect
+from lifestream_storage.backends.urls import connect, is_addressable, objects
 from lifestream_storage.errors import InputError, StoreError
 
 if TYPE_CHECKING:
     from obstore.store import S3Store
 
 _CREATE_ATTEMPTS = 4
+_CONFLICT_ATTEMPTS = 10
+"""After a 409, which means that another put of the key is under way. They span about a minute."""
 
 _conditional: set[tuple[str, str]] = set()
 """The endpoints and buckets that have shown this process a conditional put."""
 
 
 class ObjectBackend:
-    """Transient errors are retried, and listings paged, by obstore."""
+    """The S3 clients retry transient errors themselves."""
 
     def __init__(self, url: str) -> None:
         _, self._prefix = connect(url)
-        if self._prefix and not {"", ".", ".."}.isdisjoint(self._prefix.split("/")):
+        if not is_addressable(self._prefix):
             raise InputError(f"{url} has an empty part, or . or .., which S3 does not resolve.")
         self.location = url.rstrip("/")
         self._bucket = url.split("/")[2]
@@ -61,7 +65,7 @@ class ObjectBackend:
 
     def create(self, key: str, data: bytes) -> bool:
         self._require_conditional_puts()
-        for _ in range(_CREATE_ATTEMPTS):
+        for attempt in range(1, _CONFLICT_ATTEMPTS + 1):
             try:
                 with self._reported("write", key) as path:
                     self._store.put(path, data, mode="create", use_multipart=False)
@@ -72,7 +76,10 @@ class ObjectBackend:
             try:
                 return self.read(key) == data
             except FileNotFoundError:
-                continue
+                is_conflict = isinstance(failure.__context__, AlreadyExistsError)
+                if attempt >= (_CONFLICT_ATTEMPTS if is_conflict else _CREATE_ATTEMPTS):
+                    break
+                time.sleep(random.uniform(0.05, 0.1) * 2**attempt)
             except StoreError as error:
                 raise StoreError(
                     f"{error} The last commit may or may not have been made; `status` will show."
@@ -86,11 +93,9 @@ class ObjectBackend:
         return sorted(found.rpartition("/")[2] for found in paths if found != path)
 
     def walk(self, folder: str) -> Iterator[Entry]:
-        with self._reported("list", folder) as path:
-            for page in self._store.list(path):
-                for item in page:
-                    key = item["path"].removeprefix(self._prefix).lstrip("/")
-                    yield Entry(key, item["size"], item["last_modified"].timestamp())
+        with self._reported("list", folder):
+            for one in objects(f"{self.location}/{folder}"):
+                yield Entry(f"{folder}/{one.key}" if folder else one.key, one.size, one.modified)
 
     def delete(self, key: str) -> None:
         with suppress(FileNotFoundError), self._reported("delete", key) as path:

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import os
 import re
+import threading
+from collections.abc import Iterator
 from datetime import timedelta
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from lifestream_storage.errors import InputError
+from lifestream_storage.errors import InputError, StoreError
 
 if TYPE_CHECKING:
+    from botocore.session import Session
     from obstore.store import S3Store
 
 FIRST_CONTACT = timedelta(seconds=4)
@@ -18,28 +21,65 @@ FIRST_CONTACT = timedelta(seconds=4)
 OUTAGE = timedelta(minutes=4)
 """And after. Retries keep their signature, which may lapse in five."""
 
-# Short of one whole set, obstore would ask the cloud's metadata address for credentials.
-_CREDENTIALS = (
-    ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"),
-    ("AWS_WEB_IDENTITY_TOKEN_FILE", "AWS_ROLE_ARN"),
-    ("AWS_CONTAINER_CREDENTIALS_FULL_URI", "AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE"),
-    ("AWS_CONTAINER_CREDENTIALS_RELATIVE_URI",),
-)
+_KEYS = "AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"
 _ENDPOINTS = ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT")
 
 _answered: set[str] = set()
+_session_lock = threading.Lock()
+
+
+class Object(NamedTuple):
+    key: str
+    size: int
+    modified: float
+    etag: str
 
 
 def endpoint() -> str:
     """Empty for AWS itself."""
-    return next(filter(None, map(os.environ.get, _ENDPOINTS)), "")
+    url = next(filter(None, map(os.environ.get, _ENDPOINTS)), "")
+    url = url or _session(_variables()).get_scoped_config().get("endpoint_url", "")
+    if url and not re.fullmatch(r"https?://[^@?\s]+", url):
+        raise InputError(
+            "AWS_ENDPOINT_URL must look like https://host:port, and hold no credentials."
+        )
+    return url
 
 
 def bucket(name: str, *, retry: bool = True) -> S3Store:
-    """A client, set up by the AWS_* variables. With no credentials, its requests are anonymous."""
-    variables = frozenset(item for item in os.environ.items() if item[0].startswith("AWS_"))
-    patience = OUTAGE if endpoint() in _answered else FIRST_CONTACT
-    return _client(name, patience if retry else timedelta(0), variables)
+    """A client, set up as AWS's own tools are. With no credentials, its requests are anonymous."""
+    return _client(name, _patience() if retry else timedelta(0), _variables())
+
+
+def objects(name: str, prefix: str) -> Iterator[Object]:
+    """The files whose keys start with `prefix`, less that prefix.
+
+    botocore lists them, as obstore takes folder markers for files and fails on a key with `//`.
+    """
+    from botocore.exceptions import BotoCoreError, ClientError
+
+    pages = _lister(_patience(), _variables()).paginate(Bucket=name, Prefix=prefix)
+    try:
+        for item in (item for page in pages for item in page.get("Contents", ())):
+            if not item["Key"].endswith("/"):
+                key, modified = item["Key"].removeprefix(prefix), item["LastModified"].timestamp()
+                yield Object(key, item["Size"], modified, item.get("ETag", ""))
+    except ClientError as error:  # Worded as obstore's errors are, for `code` and `explain`.
+        said, status = error.response["Error"], error.response["ResponseMetadata"]["HTTPStatusCode"]
+        raise ConnectionError(f"status code: {status} <Code>{said.get('Code')}</Code>") from None
+    except BotoCoreError as error:
+        raise ConnectionError(f"kind: {type(error).__name__}") from None
+
+
+def settings() -> dict[str, str]:
+    """The same settings, with the present credentials, for a library that has its own client."""
+    found = {"aws_region": _region(), "aws_endpoint": endpoint(), "aws_skip_signature": "true"}
+    if credentials := _credentials():
+        now = credentials.get_frozen_credentials()
+        found |= {"aws_access_key_id": now.access_key, "aws_secret_access_key": now.secret_key}
+        found |= {"aws_session_token": now.token, "aws_skip_signature": "false"}
+    found["aws_allow_http"] = str(endpoint().startswith("http://")).lower()
+    return {name: value for name, value in found.items() if value}
 
 
 def answered() -> None:
@@ -47,19 +87,77 @@ def answered() -> None:
     _answered.add(endpoint())
 
 
+def _patience() -> timedelta:
+    return OUTAGE if endpoint() in _answered else FIRST_CONTACT
+
+
+def _variables() -> frozenset[tuple[str, str]]:
+    """The key of the caches below, so that a change of the environment makes new clients."""
+    return frozenset(item for item in os.environ.items() if item[0].startswith("AWS_"))
+
+
+@lru_cache(maxsize=4)
+def _session(variables: object) -> Session:
+    """A session whose credentials, if it has any, have been fetched once."""
+    from botocore.exceptions import BotoCoreError, ClientError
+    from botocore.session import Session
+
+    for given, lacking in (_KEYS, _KEYS[::-1]):
+        if os.environ.get(given) and not os.environ.get(lacking):
+            raise InputError(f"{given} is set, but {lacking} is not. Set both, or neither.")
+    session = Session()
+    try:
+        if os.environ.get("AWS_EC2_METADATA_DISABLED", "").lower() != "false":
+            session.get_component("credential_provider").remove("iam-role")
+        if credentials := session.get_credentials():
+            credentials.get_frozen_credentials()
+    except (BotoCoreError, ClientError, OSError) as error:
+        raise StoreError(f"AWS's credentials cannot be loaded. {error}") from None
+    return session
+
+
+def _credentials() -> Any:
+    is_anonymous = os.environ.get("AWS_SKIP_SIGNATURE", "").lower() == "true"
+    return None if is_anonymous else _session(_variables()).get_credentials()
+
+
+def _region() -> str:
+    default = _session(_variables()).get_config_variable("region") or "us-east-1"
+    return os.environ.get("AWS_REGION") or default
+
+
+@lru_cache(maxsize=4)
+def _lister(patience: timedelta, variables: object) -> Any:
+    from botocore import UNSIGNED
+    from botocore.config import Config
+
+    config = Config(
+        signature_version=None if _credentials() else UNSIGNED,
+        connect_timeout=5,
+        # Its pauses soon average ten seconds.
+        retries={"mode": "standard", "total_max_attempts": 3 + patience.seconds // 10},
+    )
+    with _session_lock:
+        client = _session(variables).create_client(
+            "s3", _region(), endpoint_url=endpoint() or None, config=config
+        )
+    return client.get_paginator("list_objects_v2")
+
+
 @lru_cache(maxsize=16)
 def _client(name: str, patience: timedelta, variables: object) -> S3Store:
-    """obstore reads `variables` itself. They are given so that a change makes a new client."""
+    from obstore.auth.boto3 import Boto3CredentialProvider
     from obstore.store import S3Store
 
     if not re.fullmatch(r"[\w.-]+", name, re.ASCII):
         raise InputError("An S3 URL begins with a bucket's name, as in s3://bucket/folder.")
-    options: dict[str, Any] = {} if _signed() else {"skip_signature": True}
+    options: dict[str, Any] = {"region": _region()}
+    if _credentials():  # botocore renews those that have under ten minutes left.
+        provider = Boto3CredentialProvider(_session(variables), ttl=timedelta(minutes=10))
+        options["credential_provider"] = provider
+    else:
+        options["skip_signature"] = True
     if url := endpoint():
-        if not re.fullmatch(r"https?://[^@?\s]+", url):
-            raise InputError(
-                "AWS_ENDPOINT_URL must look like https://host:port, and hold no credentials."
-            )
         options["endpoint"] = url
     return S3Store(
         name,
@@ -75,16 +173,6 @@ def _client(name: str, patience: timedelta, variables: object) -> S3Store:
         },
         **options,
     )
-
-
-def _signed() -> bool:
-    if any(all(map(os.environ.get, names)) for names in _CREDENTIALS):
-        return True
-    for names in _CREDENTIALS:
-        if given := [name for name in names if os.environ.get(name)]:
-            (lacking,) = set(names) - set(given)
-            raise InputError(f"{given[0]} is set, but {lacking} is not. Set both, or neither.")
-    return False
 
 
 def code(error: BaseException) -> str:
@@ -109,14 +197,14 @@ def explain(error: BaseException) -> str:
     if "Received redirect" in said or name == "AuthorizationHeaderMalformed":
         return "the bucket is in another region. Set AWS_REGION to it."
     if re.search(r"status code: 40[13]", said) or "Token" in name:
-        if not _signed():
+        if not _credentials():
             return (
-                f"{server} needs credentials. Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY; "
-                "profiles and instance roles are not read."
+                f"{server} needs credentials. Set AWS_PROFILE, or AWS_ACCESS_KEY_ID and "
+                "AWS_SECRET_ACCESS_KEY, or for an EC2 role AWS_EC2_METADATA_DISABLED=false."
             )
         return (
-            f"{server} refused access ({name}). Check AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY "
-            "and any AWS_SESSION_TOKEN, and what they may do in this bucket."
+            f"{server} refused access ({name}). Check AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, "
+            "or the profile or role, and what they may do in this bucket."
         )
     if name:
         return f"{server} answered {name}."

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
@@ -37,6 +38,18 @@ def check_url(url: str) -> None:
         raise InputError(
             f"{parts.scheme}:// URLs are not supported. Use a path, s3://, https:// or http://."
         )
+
+
+def is_addressable(key: str) -> bool:
+    """Whether obstore can name this key. S3 allows others, such as `a//b` and `a/../b`."""
+    parts = key.split("/") if key else []
+    return {"", ".", ".."}.isdisjoint(parts) and all(c >= " " and c != "\x7f" for c in key)
+
+
+def objects(url: str) -> Iterator[s3.Object]:
+    """Every file under an s3:// prefix, with its key relative to that."""
+    prefix = connect(url)[1]
+    return s3.objects(url.split("/")[2], f"{prefix}/" if prefix else "")
 
 
 def connect(url: str) -> tuple[S3Store, str]:

@@ -1,6 +1,6 @@
 """Users' files and arrays, as a stream of checked batches."""
 
 from lifestream_storage.reading.locations import expand, fingerprint
-from lifestream_storage.reading.table import Table
+from lifestream_storage.reading.table import Table, open_tables
 
-__all__ = ["Table", "expand", "fingerprint"]
+__all__ = ["Table", "expand", "fingerprint", "open_tables"]

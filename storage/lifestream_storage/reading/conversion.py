@@ -18,7 +18,7 @@ from lifestream_storage.reading import labels
 from lifestream_storage.reading.assignment import assign
 from lifestream_storage.reading.columns import Column, ColumnIndex, Matrix
 from lifestream_storage.reading.locations import folder_values, split_name
-from lifestream_storage.reading.messages import names, quote, refusal
+from lifestream_storage.reading.messages import names, no_rows, quote, refusal
 from lifestream_storage.reading.missing import Gap
 from lifestream_storage.reading.source import Block, Field, Source
 from lifestream_storage.reading.times import TimeReader, periods
@@ -36,14 +36,13 @@ class Converter:
     fields : list of Field
         What each block must hold.
     roles : Roles
-        With the features and the target's type, which the first rows decide.
+        With the features and the target's type, as this source decides them.
     """
 
     def __init__(
         self, source: Source, location: str, roles: Roles, carry: Sequence[str], features_only: bool
     ) -> None:
         self._source = source
-        self.guessed_classes = False
         index = ColumnIndex(source, folder_values(location))
         quantities = roles.target if roles.target_type == "numeric" else ()
         ignored: list[str] = []
@@ -64,7 +63,7 @@ class Converter:
         self.fields = _stored([*columns.features, *columns.target, *others])
         source.check(self.fields)
 
-        first = self._first_block(_stored([*columns.target[:1], columns.time]))
+        first = self._first_block(_stored([columns.time]))
         self._time = TimeReader(source, columns.time, first) if columns.time else None
         if self._time and self._time.is_number and roles.state_from not in (None, "filename"):
             problem = " needs dates, but the time column holds plain numbers. Convert it to dates."
@@ -73,22 +72,18 @@ class Converter:
             roles,
             features=columns.feature_names,
             target=roles.target if columns.target else (),
-            target_type=self._target_type(roles, first) if columns.target else None,
+            target_type=self._target_type(roles) if columns.target else None,
         )
 
     def _first_block(self, fields: Sequence[Field]) -> Block:
         """Enough rows to judge `fields` by. Without any, one row shows that there are rows."""
-        width = sum(field.width or 1 for field in fields)
-        rows = max(1, min(_FIRST_BLOCK_ROWS, (4 << 20) // width)) if fields else 1
+        rows = _rows(fields) if fields else 1
         with closing(self._source.blocks(fields or self.fields[:1], rows)) as blocks:
             for block in blocks:
                 return block
-        raise InputError(
-            f"{self._source.label} has no rows. If it is still being written, run again when it is "
-            "complete."
-        )
+        raise no_rows(self._source.label)
 
-    def _target_type(self, roles: Roles, first: Block) -> Literal["class", "numeric"]:
+    def _target_type(self, roles: Roles) -> Literal["class", "numeric"]:
         target, label = self._columns.target, self._source.label
         text = [column.name for column in target if not column.field.is_numeric]
         if len(target) > 1 and (text or roles.target_type == "class"):
@@ -102,11 +97,13 @@ class Converter:
             return roles.target_type or "numeric"
         if target[0].field.kind != "number":
             return "class"
-        whole, self.guessed_classes = labels.guess_target_type(target[0].values(first))
-        if whole and not self.guessed_classes:
+        fields = [target[0].field]
+        with closing(self._source.blocks(fields, _rows(fields))) as blocks:
+            whole, few = labels.guess_target_type(map(target[0].values, blocks))
+        if whole and not few:
             taken = f"took the target {quote(target[0].name)} as numeric, as its whole numbers "
             self._source.note(taken, "have many values. If they are classes, pass ", _AS_CLASSES)
-        return "class" if self.guessed_classes else "numeric"
+        return "class" if few else "numeric"
 
     def __call__(self, block: Block) -> tuple[Batch, list[Gap]]:
         """The block as a batch, and where its values are missing."""
@@ -151,6 +148,12 @@ class Converter:
         if column in self._parsed and column.field.constant is None:
             return pa.array(Matrix([column]).read(block)[:, 0], from_pandas=True)
         return column.values(block)
+
+
+def _rows(fields: Sequence[Field]) -> int:
+    """The rows of a block that is read only to judge these fields."""
+    width = sum(field.width or 1 for field in fields)
+    return max(1, min(_FIRST_BLOCK_ROWS, (4 << 20) // width))
 
 
 def _constant_state(label: str, location: str, roles: Roles) -> str | None:

@@ -9,7 +9,7 @@ from typing import BinaryIO
 
 from lifestream_storage.backends import web
 from lifestream_storage.backends.urls import connect, is_http, is_url
-from lifestream_storage.errors import InputError
+from lifestream_storage.reading.messages import no_rows
 
 
 class File:
@@ -31,10 +31,7 @@ class File:
             weakref.finalize(self, self._download.close)
             self.size = web.download(location, self._download)
         if not self.size:
-            raise InputError(
-                f"{location} is empty. If it is still being written, run again when it is "
-                "complete; otherwise export it again."
-            )
+            raise no_rows(location)
 
     def open(self, buffer_size: int = 1 << 20) -> BinaryIO:
         """A remote file is fetched at least `buffer_size` bytes at a time."""

@@ -17,7 +17,7 @@ from lifestream_storage.reading.formats.text_numbers import MISSING
 from lifestream_storage.reading.source import Kind
 
 _WHOLE = re.compile(r"([+-]?[0-9]+)(?:[.,]0*)?")
-MOST_GUESSED_CLASSES = 32
+_MOST_GUESSED_CLASSES = 32
 
 
 def to_labels(values: pa.Array, rename: Callable[[str], str] = str) -> Labels:
@@ -81,8 +81,11 @@ def to_classes(values: pa.Array, kind: Kind) -> Labels:
     return to_labels(values, _boolean_class if kind == "bool" else str)
 
 
-def guess_target_type(values: pa.Array) -> tuple[bool, bool]:
-    """Whether some numbers are all whole, and whether they are few enough to be classes."""
-    names = to_labels(values, _numeric_class).names
-    whole = bool(names) and all(map(_WHOLE.fullmatch, names))
-    return whole, whole and len(names) <= MOST_GUESSED_CLASSES
+def guess_target_type(blocks: Iterable[pa.Array]) -> tuple[bool, bool]:
+    """Whether some numbers are whole, and whether they are all so few as to be classes."""
+    names: set[str] = set()
+    for values in blocks:
+        names.update(to_labels(values, _numeric_class).names)
+        if not (whole := all(map(_WHOLE.fullmatch, names))) or len(names) > _MOST_GUESSED_CLASSES:
+            return whole, False
+    return bool(names), bool(names)

@@ -6,20 +6,30 @@ import glob
 import hashlib
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from fnmatch import fnmatchcase
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 from lifestream_storage.backends import web
-from lifestream_storage.backends.urls import check_url, connect, is_http, is_url
-from lifestream_storage.errors import InputError
+from lifestream_storage.backends.opening import open_backend
+from lifestream_storage.backends.urls import (
+    check_url,
+    connect,
+    is_addressable,
+    is_http,
+    is_url,
+    objects,
+)
+from lifestream_storage.errors import InputError, StoreError
 from lifestream_storage.messages import decodable
 from lifestream_storage.reading.formats import FORMATS, SUFFIXES
 from lifestream_storage.reading.messages import reading
 from lifestream_storage.reading.source import Source
 
 _KNOWN = ", ".join(SUFFIXES)
+_MARKERS = {name: format_.marker for name, format_ in FORMATS.items() if format_.marker}
 _UNFINISHED = (".tmp", ".temp", ".part", ".partial", ".inprogress")
 _WILDCARD = re.compile(r"[*?\[]")
 _IN_A_STORE = re.compile(r"[/\\]data[/\\][\w-]+[/\\][0-9a-f]{32}\.zarr$")
@@ -35,8 +45,8 @@ def split_name(location: str) -> tuple[str, str | None]:
 
 
 def open_location(location: str) -> Source:
-    """Open a file with the reader for its suffix."""
-    if name := split_name(location)[1]:
+    """Open a file with the reader for its suffix, or a folder with that for its marker."""
+    if name := (_is_folder(location) and _marked_format(location)) or split_name(location)[1]:
         return FORMATS[name].open(location)
     raise InputError(
         f"{location} is not of a known format. Export it as one of {_KNOWN}, or give it the "
@@ -77,7 +87,8 @@ def expand(patterns: Sequence[str]) -> list[str]:
     ----------
     patterns
         Folders are searched recursively for the known suffixes. Hidden and unfinished files,
-        and a store's own arrays, are taken only when named in full. A `.zarr` is one source.
+        and a store's own arrays, are taken only when named in full. A `.zarr` is one source,
+        and so is a folder that a format marks as one table.
 
     Returns
     -------
@@ -103,7 +114,70 @@ def expand(patterns: Sequence[str]) -> list[str]:
                 f"{_KNOWN}, leaving out hidden and temporary names."
             )
         found.update(dict.fromkeys(locations))
+    _refuse_parts_of_tables(found)
     return list(found)
+
+
+def sources_of(keys: Iterable[str]) -> dict[str, tuple[str, bool]]:
+    """For each file's path within a listing, its source's path, and whether it is of a format."""
+    paths = {key: key.split("/") for key in keys}
+    tables = {
+        "/".join(parts[:-depth])
+        for marker in _MARKERS.values()
+        for parts in paths.values()
+        if fnmatchcase("/".join(parts[-(depth := marker.count("/") + 1) :]), marker)
+    }
+
+    def source(parts: list[str]) -> tuple[str, bool]:
+        for path in ("/".join(parts[:end]) for end in range(len(parts))):
+            if path in tables or split_name(path)[1] == "zarr":
+                return path, True
+        return "/".join(parts), bool(split_name(parts[-1])[1])
+
+    return {key: source(parts) for key, parts in paths.items()}
+
+
+def _marked_format(folder: str) -> str | None:
+    for name, marker in _MARKERS.items():
+        within, _, pattern = marker.rpartition("/")
+        with suppress(StoreError, InputError):  # A folder above the user's may not be readable.
+            if any(fnmatchcase(one, pattern) for one in open_backend(folder).children(within)):
+                return name
+    return None
+
+
+def _refuse_parts_of_tables(locations: Iterable[str]) -> None:
+    """Only a table's own log says which of its Parquet files still count."""
+    seen = set()
+    for location in locations:
+        if split_name(location)[1] == "parquet" and not is_http(location):
+            folder = location
+            while (folder := os.path.dirname(folder)) not in seen and folder != "s3:":  # noqa: PTH120
+                seen.add(folder)
+                if (name := _marked_format(folder)) and "/" in _MARKERS[name]:
+                    raise InputError(
+                        f"{location} is a part of the {name} table {folder}, and may hold rows "
+                        "that were deleted from it. Name the table's folder instead."
+                    )
+
+
+def _is_folder(location: str) -> bool:
+    if not is_url(location):
+        return Path(location).is_dir()
+    return not is_http(location) and _head(location) is None
+
+
+def _head(url: str) -> str | None:
+    """The fingerprint of an S3 object, or None if there is no object of that very name."""
+    store, key = connect(url)
+    if not is_addressable(key):
+        raise InputError(
+            f"{url} cannot be read, as its key has an empty part (//), a part . or .., or a "
+            "control character. Rename it, for example with `aws s3 mv`."
+        )
+    with suppress(FileNotFoundError):
+        return _etag((head := store.head(key))["size"], head["e_tag"]) if key else None
+    return None
 
 
 def is_hidden(name: str) -> bool:
@@ -133,7 +207,7 @@ def _fixed(parts: Sequence[str]) -> Sequence[str]:
 
 
 def _walk(path: Path, above: tuple[Path, ...] = ()) -> Iterator[str]:
-    if not path.is_dir() or split_name(path.name)[1] == "zarr":
+    if not path.is_dir() or split_name(path.name)[1] == "zarr" or _marked_format(str(path)):
         yield str(path)
     elif (real := path.resolve()) not in above:  # A link may lead back up the tree.
         for child in path.iterdir():
@@ -144,27 +218,21 @@ def _walk(path: Path, above: tuple[Path, ...] = ()) -> Iterator[str]:
 def _remote(url: str) -> set[str]:
     if is_http(url):
         return {url}  # A web server cannot be listed.
-    store, key = connect(url)
-    if key:
-        try:
-            store.head(key)
-        except FileNotFoundError:
-            pass
-        else:
-            return {url}
+    key = connect(url)[1]
+    if not is_addressable(key) or _head(url) is not None:
+        return {url}
     pattern = key.split("/") if key else []
     fixed = _fixed(pattern)
-    bucket = url.removesuffix(key).rstrip("/")
-    found = set()
-    for page in store.list("/".join(fixed) or None):
-        for entry in page:
-            parts = entry["path"].split("/")
-            ends = (i + 1 for i, part in enumerate(parts) if split_name(part)[1] == "zarr")
-            parts = parts[: next(ends, len(parts))]
-            wanted = split_name(parts[-1])[1] and not any(map(is_hidden, parts[len(fixed) :]))
-            if wanted and _matches(parts, pattern):
-                found.add("/".join([bucket, *parts]))
-    return found
+    root = "/".join([url.removesuffix(key).rstrip("/"), *fixed])
+    if split_name(root)[1] == "zarr":
+        return {root} if any(objects(root)) else set()
+    return {
+        f"{root}/{path}" if path else root
+        for path, is_known in set(sources_of(one.key for one in objects(root)).values())
+        if is_known
+        and not any(map(is_hidden, parts := path.split("/")))
+        and (not path or _matches(parts, pattern[len(fixed) :]))
+    }
 
 
 def _matches(parts: Sequence[str], pattern: Sequence[str]) -> bool:
@@ -182,19 +250,16 @@ def fingerprint(location: str) -> str:
     It is empty where a server offers no ETag, and then says nothing.
     """
     location = normalise(location)
-    is_zarr = split_name(location)[1] == "zarr"
     with reading(location):
         if is_http(location):
-            return "" if is_zarr else _etag(*web.describe(location)[:2])
+            return "" if split_name(location)[1] == "zarr" else _etag(*web.describe(location)[:2])
         if is_url(location):
-            store, key = connect(location)
-            if not is_zarr:
-                return _etag((head := store.head(key))["size"], head["e_tag"])
-            entries = (entry for page in store.list(key) for entry in page)
-            tokens = [f"{e['path']} {_etag(e['size'], e['e_tag'])}" for e in entries]
+            if (token := _head(location)) is not None:
+                return token
+            key = connect(location)[1]
+            tokens = [f"{key}/{one.key} {_etag(one.size, one.etag)}" for one in objects(location)]
         else:
-            path = Path(location)
-            if not is_zarr:
+            if not (path := Path(location)).is_dir():
                 return _stat(path)
             tokens = [f"{file} {_stat(file)}" for file in [path, *path.rglob("*")]]
     return hashlib.sha256(os.fsencode("\n".join(sorted(tokens)))).hexdigest()[:32]

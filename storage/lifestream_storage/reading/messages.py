@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import errno
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 
 from lifestream_storage.backends import s3
-from lifestream_storage.errors import InputError
+from lifestream_storage.errors import InputError, StoreError
 from lifestream_storage.messages import Message, Option
 
 _OUTAGES = {
@@ -20,6 +21,20 @@ EXCLUDE = Option("exclude")
 
 class UnavailableError(InputError):
     """The file could not be reached or opened. It may well be good, so try again later."""
+
+
+class NoRowsError(InputError):
+    """A file is complete and holds no rows, as when Spark writes an empty partition."""
+
+
+def no_rows(label: str, *, is_complete: bool = False) -> InputError:
+    """The error for an empty table. A text file may only be unfinished, unless Spark named it."""
+    if is_complete or re.search(r"[/\\]part[-.]\d+[^/\\]*$", label):
+        return NoRowsError(f"{label} has no rows.")
+    return InputError(
+        f"{label} is empty: it has no rows. If it is still being written, run again when it is "
+        "complete; otherwise export it again."
+    )
 
 
 def quote(text: str) -> str:
@@ -59,6 +74,8 @@ def reading(label: str) -> Iterator[None]:
             yield
     except (InputError, MemoryError):
         raise
+    except StoreError as error:
+        raise UnavailableError(str(error)) from None
     except FileNotFoundError as error:
         raise InputError(f"{label} does not exist. Check the spelling.") from error
     except PermissionError as error:

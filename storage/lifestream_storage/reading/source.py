@@ -29,6 +29,8 @@ class Field:
     is_index: bool = False
     """Whether it labels rows, as a pandas index does. It may take a role, but is no feature."""
     example: str | None = None
+    period: str | None = None
+    """The frequency, if it holds pandas Periods. Their values are text, such as 2024-03."""
     constant: str | None = None
     """Its value in every row, if it comes from a `key=value` folder and not from the file."""
 

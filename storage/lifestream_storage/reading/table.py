@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from typing import Any
 
@@ -20,6 +20,7 @@ from lifestream_storage.reading.formats.objects import open_object
 from lifestream_storage.reading.locations import fingerprint, normalise, open_location
 from lifestream_storage.reading.messages import (
     DROP_NONFINITE,
+    NoRowsError,
     excluding,
     names,
     quote,
@@ -136,6 +137,11 @@ class Table:
             self._source.note(DROP_NONFINITE, " dropped most of its rows. ", missing.losses())
         self._note_labels(states, classes)
 
+    def first_row(self) -> Batch:
+        """One row, whose values are not checked, to show the types of the batches."""
+        with self._reading(), closing(self._source.blocks(self._convert.fields, 1)) as blocks:
+            return self._convert(next(blocks))[0]
+
     @contextmanager
     def _reading(self) -> Iterator[None]:
         """Name the source in errors. If it has changed meanwhile, report that instead."""
@@ -163,12 +169,6 @@ class Table:
         return missing.error(whole_file=False)
 
     def _note_labels(self, states: set[str], classes: set[str]) -> None:
-        if self._convert.guessed_classes and len(classes) > labels.MOST_GUESSED_CLASSES:
-            self._source.note(
-                f"took the target as classes by its first rows, but it has {len(classes):,} "
-                "values. If it is a quantity, start a new store with ",
-                Option("target_type", "numeric"),
-            )
         for role, found in (("states", states), ("classes", classes)):
             if alike := labels.lookalikes(found):
                 self._source.note(
@@ -187,3 +187,19 @@ class Table:
                     "number. If it is one, start a new store with ",
                     excluding(found),
                 )
+
+
+def open_tables(
+    sources: Iterable[Any], roles: Roles, **options: Any
+) -> Iterator[tuple[Any, Table]]:
+    """Each source with its `Table`, passing over empty partitions unless there is nothing else."""
+    empty, opened = None, False
+    for source in sources:
+        try:
+            table, opened = Table(source, roles, **options), True
+        except NoRowsError as error:
+            empty = error
+        else:
+            yield source, table
+    if empty and not opened:
+        raise empty

@@ -39,9 +39,9 @@ class TimeReader:
             self._whole = pc.all(pc.match_substring_regex(values, r"^(-?\d{16,19})?$")).as_py()
         elif self.is_number:
             self._whole = pa.types.is_integer(values.type)
-        elif column.field.kind == "text":
+        elif column.field.kind == "text" and not column.field.period:
             self._format = self._find_format(source, values)
-        elif column.field.kind != "time":
+        elif column.field.kind not in ("time", "text"):
             problem = f"{source.label}: column {quote(column.name)} holds no times or numbers. "
             raise refusal(problem, "Name another with ", Option("time_column"), ".")
 
@@ -75,6 +75,11 @@ class TimeReader:
             return values.cast(pa.int64()).fill_null(0).to_numpy(), missing
         if self._column.field.kind == "time":
             times = _nanoseconds(values.to_numpy(zero_copy_only=False))
+        elif frequency := self._column.field.period:
+            import pandas as pd
+
+            starts = pd.PeriodIndex(values.to_pylist(), freq=frequency).start_time
+            times = _nanoseconds(starts.to_numpy())
         else:
             times = _parse(values.to_numpy(zero_copy_only=False), self._format)
         missing = np.isnat(times)

@@ -17,6 +17,8 @@ class Format(NamedTuple):
     """The `module:callable` that opens a location. It is imported when first needed."""
     extra: str | None = None
     """The extra that installs its library, if lifestream does not depend on that."""
+    marker: str | None = None
+    """For a format whose tables are folders of any name, a glob that only such a folder matches."""
 
     def open(self, location: str) -> Source:
         try:
@@ -36,5 +38,8 @@ FORMATS = {
     "npy": Format((".npy",), "npy:open_npy"),
     "npz": Format((".npz",), "npy:open_npz"),
     "zarr": Format((".zarr",), "zarr:open_zarr"),
+    "Delta": Format((), "delta:open_delta", "delta", marker="_delta_log/*.json"),
+    "Hudi": Format((), "unsupported:hudi", marker=".hoodie/hoodie.properties"),
+    "Iceberg": Format((), "unsupported:iceberg", marker="metadata/[v0][0-9]*.metadata.json"),
 }
 SUFFIXES = {suffix: name for name, format_ in FORMATS.items() for suffix in format_.suffixes}

@@ -124,6 +124,8 @@ class ArraySource(Source):
         super().__init__(label)
         self.is_bare = is_bare
         self.fields = []
+        self.checks: dict[str, Callable[[], None]] = {}
+        """By the name of an array, a check to make only if that array is used."""
         self._arrays: list[Array] = []
         for name, array in arrays.items():
             if not array.shape or 0 in array.shape[1:]:
@@ -143,6 +145,9 @@ class ArraySource(Source):
         return cls(label, {"x": array}, is_bare=True)
 
     def check(self, fields: Sequence[Field]) -> None:
+        for field in fields:
+            if field.name in self.checks:
+                self.checks[field.name]()
         lengths = {field.name: self._arrays[field.position].shape[0] for field in fields}
         if len(set(lengths.values())) > 1:
             each = listing([f"{quote(name)} has {rows:,}" for name, rows in lengths.items()])

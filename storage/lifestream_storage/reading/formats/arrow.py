@@ -1,8 +1,9 @@
-"""Arrow columns as fields and as row-major numbers."""
+"""Arrow data as a source: its columns as fields, and as row-major numbers."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import json
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,8 +11,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import DTypeLike, NDArray
 
-from lifestream_storage.reading.messages import EXCLUDE, quote, refusal
-from lifestream_storage.reading.source import Block, Field, Kind
+from lifestream_storage.reading.messages import EXCLUDE, no_rows, quote, refusal
+from lifestream_storage.reading.source import Block, Field, Kind, Source
 
 _TILE = 256
 
@@ -20,15 +21,17 @@ def plain(values: pa.Array) -> pa.Array:
     """An array without its chunking, extension type or dictionary encoding."""
     if isinstance(values, pa.ChunkedArray):
         values = values.combine_chunks()
+    if isinstance(values, pa.DictionaryArray):
+        return plain(values.dictionary).take(values.indices)
     if isinstance(values, pa.ExtensionArray):
-        values = values.storage
-    return values.dictionary_decode() if isinstance(values, pa.DictionaryArray) else values
+        return values.storage
+    return values.cast(pa.large_string()) if pa.types.is_string_view(values.type) else values
 
 
 def plain_type(type_: pa.DataType) -> pa.DataType:
-    if isinstance(type_, pa.BaseExtensionType):
-        type_ = type_.storage_type
-    return type_.value_type if pa.types.is_dictionary(type_) else type_
+    if pa.types.is_dictionary(type_):
+        type_ = type_.value_type
+    return type_.storage_type if isinstance(type_, pa.BaseExtensionType) else type_
 
 
 def is_list(type_: pa.DataType) -> bool:
@@ -59,14 +62,64 @@ def kind_of(type_: pa.DataType) -> tuple[Kind, int]:
     return "other", 8
 
 
-def describe(
-    name: str, position: int, type_: pa.DataType, width: int | None, is_index: bool
-) -> Field:
+def describe(column: pa.Field, position: int, width: int | None, is_index: bool) -> Field:
     """The field of an Arrow column. `width` is the length of its lists, if it holds lists."""
-    kind, itemsize = kind_of(plain_type(type_).value_type if width else type_)
+    if period := _period(column):
+        return Field(column.name, position, "text", is_index=is_index, period=period)
+    kind, itemsize = kind_of(plain_type(column.type).value_type if width else column.type)
     if width and kind not in ("number", "bool"):
         kind, width = "other", None
-    return Field(name, position, kind, itemsize, width, is_index)
+    return Field(column.name, position, kind, itemsize, width, is_index)
+
+
+def _period(column: pa.Field) -> str | None:
+    """pandas stores Periods as integers, in a type that only pandas makes known to Arrow."""
+    type_ = column.type.value_type if pa.types.is_dictionary(column.type) else column.type
+    if getattr(type_, "extension_name", "") == "pandas.period":
+        return type_.freq
+    if (column.metadata or {}).get(b"ARROW:extension:name") == b"pandas.period":
+        return json.loads(column.metadata[b"ARROW:extension:metadata"])["freq"]
+    return None
+
+
+class ArrowSource(Source):
+    """A table whose `read(columns, rows)` gives record batches, at best of that many rows."""
+
+    def __init__(
+        self,
+        label: str,
+        schema: pa.Schema,
+        read: Callable[[list[str], int], Iterable[pa.RecordBatch]],
+    ) -> None:
+        super().__init__(label)
+        self._read = read
+        indexes = (schema.pandas_metadata or {}).get("index_columns", [])
+        self.fields = [
+            describe(column, position, self._width(column), column.name in indexes)
+            for position, column in enumerate(schema)
+        ]
+
+    @classmethod
+    def of(cls, label: str, table: pa.Table) -> ArrowSource:
+        """A table in memory."""
+        if not len(table):
+            raise no_rows(label)
+        return cls(label, table.schema, lambda names, rows: table.select(names).to_batches(rows))
+
+    def _width(self, column: pa.Field) -> int | None:
+        if isinstance(type_ := plain_type(column.type), pa.FixedSizeListType):
+            return type_.list_size or None
+        batches = self._read([column.name], 64) if is_list(type_) else ()
+        return next(filter(None, (list_width(batch.column(0)) for batch in batches)), None)
+
+    def blocks(self, fields: Sequence[Field], rows: int) -> Generator[Block, None, None]:
+        start = 0
+        for batch in self._read([field.name for field in fields], rows):
+            for first in range(0, len(batch), rows):
+                some = batch.slice(first, rows)
+                columns = dict(zip(some.schema.names, some.columns, strict=True))
+                yield ArrowBlock(self.label, start + first, {f: columns[f.name] for f in fields})
+            start += len(batch)
 
 
 def _floats(values: pa.Array) -> NDArray[Any]:
@@ -82,7 +135,14 @@ class ArrowBlock(Block):
         self._columns = columns
 
     def values(self, field: Field) -> pa.Array:
-        return self._columns[field]
+        values = self._columns[field]
+        if not field.period:
+            return values
+        import pandas as pd
+
+        ordinals = plain(values).fill_null(pd.NaT.value).to_numpy()
+        periods = pd.PeriodIndex.from_ordinals(ordinals, freq=field.period)
+        return pa.array(list(map(str, periods)), mask=periods.isna())
 
     def numbers(self, fields: Sequence[Field], dtype: DTypeLike) -> NDArray[Any]:
         out = np.empty((self.rows, sum(field.width or 1 for field in fields)), dtype)

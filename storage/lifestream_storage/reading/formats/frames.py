@@ -41,7 +41,7 @@ class FrameSource(Source):
         except (pa.ArrowException, TypeError):
             return Field(name, position, "other", is_index=is_index)
         width = list_width(values) if is_list(values.type) else None
-        return describe(name, position, values.type, width, is_index)
+        return describe(pa.field(name, values.type), position, width, is_index)
 
     def blocks(self, fields: Sequence[Field], rows: int) -> Generator[Block, None, None]:
         start = 0

@@ -21,6 +21,8 @@ from lifestream_storage.reading.files import File
 from lifestream_storage.reading.formats.arrays import Array, ArraySource
 from lifestream_storage.reading.messages import quote
 
+_MOST_HEADER_BYTES = 16 << 20
+
 
 def open_npy(location: str) -> ArraySource:
     file = File(location)
@@ -49,11 +51,15 @@ def _open_member(file: File, member: zipfile.ZipInfo) -> Iterator[IO[bytes]]:
 
 def _array(label: str, open_: Callable[[], AbstractContextManager[IO[bytes]]], size: int) -> Array:
     with open_() as stream:
-        if npy_format.read_magic(stream) == (1, 0):
-            shape, by_column, dtype = npy_format.read_array_header_1_0(stream)
-        else:
-            shape, by_column, dtype = npy_format.read_array_header_2_0(stream)
+        version = npy_format.read_magic(stream)[0]
+        length = int.from_bytes(stream.read(2 if version == 1 else 4), "little")
+        header = stream.read(min(length, _MOST_HEADER_BYTES))
         offset = stream.tell()
+    if version == 3:  # It is version 2 in UTF-8, and NumPy has no public reader for it.
+        header = header.decode().encode("ascii", "backslashreplace")
+    shape, by_column, dtype = npy_format.read_array_header_2_0(
+        io.BytesIO(len(header).to_bytes(4, "little") + header), max_header_size=len(header)
+    )
     if dtype.hasobject:
         raise InputError(
             f"{label} holds pickled Python objects, which are never loaded as they can run code. "

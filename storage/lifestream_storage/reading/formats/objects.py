@@ -5,7 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+import pyarrow as pa
+
 from lifestream_storage.reading.formats.arrays import ArraySource, from_xarray, wrap
+from lifestream_storage.reading.formats.arrow import ArrowSource
 from lifestream_storage.reading.formats.frames import FrameSource
 from lifestream_storage.reading.source import Source
 
@@ -18,7 +21,11 @@ def open_object(data: Any) -> Source:
     if isinstance(data, Mapping):
         return ArraySource("The input", {str(name): wrap(array) for name, array in data.items()})
     if "to_frame" in offers:
-        return FrameSource(data.to_frame("x0" if data.name is None else data.name))
+        return open_object(data.to_frame("x0" if data.name in (None, "") else data.name))
     if "iloc" in offers:
         return FrameSource(data)
+    if "collect" in offers and "collect_schema" in offers:  # a lazy Polars frame
+        return open_object(data.collect())
+    if "__arrow_c_stream__" in offers and not isinstance(data, pa.ChunkedArray):
+        return ArrowSource.of("The data frame", pa.table(data))
     return ArraySource.of("The array", wrap(data))

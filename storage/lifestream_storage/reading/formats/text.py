@@ -21,7 +21,6 @@ from numpy.typing import DTypeLike, NDArray
 
 from lifestream_storage.errors import InputError
 from lifestream_storage.limits import MAX_FEATURES, check_features
-from lifestream_storage.messages import Option
 from lifestream_storage.reading.files import File
 from lifestream_storage.reading.formats.text_header import find_header
 from lifestream_storage.reading.formats.text_numbers import (
@@ -176,16 +175,8 @@ class TextSource(Source):
         return pa.table(columns), np.array(numbers, np.int64), reader.line_num
 
     @cached_property
-    def _parser(self) -> NumberParser:
-        return NumberParser(self.decimal)
-
-    def numbers(self, cells: pa.Array) -> NDArray[np.float64]:
-        undecided = self._parser.mark is None
-        values = self._parser.parse(cells)
-        if undecided and self._parser.is_guess and self._header.separator == ";":
-            taken = "took the points in numbers such as 1.234 as decimal points. "
-            self.note(taken, "If they set off thousands, pass ", Option("decimal", ","))
-        return values
+    def parser(self) -> NumberParser:
+        return NumberParser(self.decimal, expects_point=self._header.separator != ";")
 
 
 def _kind(cells: Sequence[str]) -> tuple[Kind, str | None]:
@@ -218,7 +209,9 @@ class _TextBlock(Block):
     def numbers(self, fields: Sequence[Field], dtype: DTypeLike) -> NDArray[Any]:
         cells = self._take(fields)
         try:
-            return self._source.numbers(cells).reshape(-1, self.rows).T.astype(dtype, order="C")
+            return (
+                self._source.parser.parse(cells).reshape(-1, self.rows).T.astype(dtype, order="C")
+            )
         except CellError as error:
             j, row = divmod(error.index, self.rows)
             problem = str(error)

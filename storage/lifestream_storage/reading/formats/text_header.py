@@ -14,6 +14,7 @@ from itertools import pairwise
 
 from lifestream_storage.errors import InputError
 from lifestream_storage.reading.formats.text_numbers import MISSING, is_number
+from lifestream_storage.reading.messages import no_rows
 
 # A tie goes to the earlier, as a comma may be a decimal mark and the others may not.
 _SEPARATORS = "\t;|,"
@@ -39,7 +40,7 @@ def find_header(label: str, lines: Sequence[str]) -> Header:
     """The header of a file that begins with `lines`."""
     separator, records = _split(lines)
     if not records:
-        raise InputError(f"{label} is empty. Export it again.")
+        raise no_rows(label)
     at = _header_index(records)
     line, header = records[at]
     sample = [cells for _, cells in records[at + 1 :]]

@@ -52,13 +52,17 @@ def _either_way(cells: pa.Array, mark: str) -> NDArray[np.bool_]:
     return _match(cells, rf"^[+-]?[1-9][0-9]{{0,2}}[{mark}][0-9]{{3}}$")
 
 
+def _ambiguous(cells: NDArray[np.bool_], mark: str) -> CellError:
+    problem = f"is ambiguous: the {mark!r} may set off decimals or thousands. "
+    return CellError(int(cells.argmax()), problem, "Pass ", _NAME_MARK)
+
+
 class NumberParser:
     """Reads one file's numbers. Unless it is given, the first block with a mark decides it."""
 
-    def __init__(self, mark: str | None) -> None:
+    def __init__(self, mark: str | None, *, expects_point: bool) -> None:
         self.mark = mark
-        self.is_guess = False
-        """Whether every point in the cells that settled the mark could set off thousands."""
+        self._expects_point = expects_point
         self._given = mark is not None
 
     def parse(self, cells: pa.Array) -> NDArray[np.float64]:
@@ -81,13 +85,19 @@ class NumberParser:
 
     def _settle(self, cells: pa.Array) -> None:
         marked = cells.filter(_match(cells, "[.,][0-9]"))
-        marked = marked[:: len(marked) // 20_000 + 1]  # A cell that disagrees is refused later.
+        if self._expects_point:  # A sample will do, as a cell that disagrees is refused later.
+            marked = marked[:: len(marked) // 20_000 + 1]
         points = _match(marked, r"^[^.]*\.[^.,]*$") & ~_either_way(marked, ".")
         commas = _match(marked, r"^[^,]*,[^.,]*$") & ~_either_way(marked, ",")
         if commas.sum() > points.sum():
             self.mark = ","
         elif len(marked):
-            self.mark, self.is_guess = ".", not points.any()
+            if (
+                not (self._expects_point or points.any())
+                and (unsure := _either_way(cells, ".")).any()
+            ):
+                raise _ambiguous(unsure, ".")
+            self.mark = "."
 
     def _parse_untidy(self, cells: pa.Array) -> NDArray[np.float64]:
         mark = self.mark or "."
@@ -100,8 +110,7 @@ class NumberParser:
         tidy = cells
         if grouped.any():
             if not self._given and (unsure := _either_way(cells, other)).any():
-                problem = f"is ambiguous: the {other!r} may set off decimals or thousands. "
-                raise CellError(int(unsure.argmax()), problem, "Pass ", _NAME_MARK)
+                raise _ambiguous(unsure, other)
             tidy = pc.if_else(grouped, pc.replace_substring_regex(cells, group, ""), cells)
         stray = pc.match_substring(tidy, other).to_numpy(zero_copy_only=False)
         if mark == ",":

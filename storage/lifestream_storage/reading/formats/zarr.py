@@ -3,11 +3,18 @@
 from __future__ import annotations
 
 import asyncio
+import math
+from functools import partial
+from itertools import islice
 from typing import Any
 from urllib.parse import quote as quote_url
 
+import numpy as np
 import zarr
+from numpy.typing import NDArray
+from zarr.abc.store import RangeByteRequest, SuffixByteRequest
 from zarr.core.buffer import Buffer, BufferPrototype, default_buffer_prototype
+from zarr.core.sync import sync
 from zarr.storage import MemoryStore, ObjectStore, StorePath
 
 from lifestream_storage.backends import web
@@ -23,6 +30,9 @@ class _WebStore(MemoryStore):
     def __init__(self, url: str) -> None:
         super().__init__(read_only=True)
         self._url = url
+
+    async def exists(self, key: str) -> bool:
+        return await self.get(key, byte_range=RangeByteRequest(0, 1)) is not None
 
     async def get(
         self, key: str, prototype: BufferPrototype | None = None, byte_range: Any = None
@@ -52,15 +62,66 @@ def open_zarr(location: str) -> ArraySource:
     for array in arrays.values():
         _refuse_pickles(location, repr((array.filters, array.compressors, array.serializer)))
     source = _as_table(location, store, node, arrays)
-    if not is_http(location):  # A web server cannot list the chunks.
-        for name, array in arrays.items():
-            if array.ndim > 1 and array.nchunks_initialized < array.nchunks:
-                source.note(
-                    f"some chunks of {quote(name or 'x')} are not stored, and read as "
-                    f"{array.fill_value}. That is right for sparse data; otherwise the array is "
-                    "unfinished or damaged, so copy it again."
-                )
+    for field in source.fields:
+        if (own := arrays.get(field.name, arrays.get(""))) is not None:
+            source.checks[field.name] = partial(_check_chunks, source, field.name, own)
     return source
+
+
+def _check_chunks(source: ArraySource, name: str, array: Any) -> None:
+    """Zarr reads an absent chunk as the fill value, and leaves out chunks that hold only that.
+
+    So an absent chunk may be lost or meant. It is lost if the same columns elsewhere hold
+    measurements, of which none equals the fill value.
+    """
+    stored = sync(_stored_chunks(array))
+    if stored.all():
+        return
+    absent = np.argwhere(~stored)
+    fill, chunks = array.fill_value, np.array(array.chunks)
+    for columns in np.unique(absent[:, 1:], axis=0) if array.dtype.kind == "f" else ():
+        column = stored[(slice(None), *columns)]
+        if column.any() and fill is not None and np.isfinite(fill):
+            corner = chunks * [column.argmax(), *columns]
+            values = array[tuple(map(slice, corner.tolist(), (corner + chunks).tolist()))]
+            if not (values == fill).any() and (values % 1).any():
+                raise InputError(
+                    f"{source.label}: the chunk of {quote(name)} from row "
+                    f"{column.argmin() * chunks[0] + 1:,} is not stored. If the array is "
+                    f"unfinished or damaged, copy it again. If it does hold only {fill} there, "
+                    "write it with write_empty_chunks=True."
+                )
+    source.note(
+        f"{len(absent):,} chunks of {quote(name)}, the first from row "
+        f"{absent[0, 0] * chunks[0] + 1:,}, are not stored, and read as {fill}. That is right if "
+        "they held only that value; otherwise the array is unfinished or damaged."
+    )
+
+
+async def _stored_chunks(array: Any) -> NDArray[np.bool_]:
+    """Which chunks exist. In a shard's index, an absent one has the largest offset."""
+    inner = tuple(np.array(array.shards or array.chunks) // array.chunks)
+    grid = [-(-length // size) for length, size in zip(array.shape, array.chunks, strict=True)]
+    stored = np.zeros(grid, bool)
+
+    async def look_up(place: tuple[int, ...]) -> None:
+        path = array.store_path / array.metadata.encode_chunk_key(place)
+        region = stored[tuple(slice(i * n, (i + 1) * n) for i, n in zip(place, inner, strict=True))]
+        if not array.shards:
+            region[...] = await path.exists()
+            return
+        codec = array.metadata.codecs[0]
+        size = 16 * math.prod(inner) + 4 * (len(codec.index_codecs) - 1)  # with its checksum
+        at_end = getattr(codec.index_location, "value", codec.index_location) == "end"
+        part = SuffixByteRequest(size) if at_end else RangeByteRequest(0, size)
+        if (index := await path.get(byte_range=part)) is not None:
+            offsets = np.frombuffer(index.to_bytes(), "<u8", 2 * math.prod(inner))[::2]
+            region[...] = (offsets != 2**64 - 1).reshape(inner)[tuple(map(slice, region.shape))]
+
+    places = np.ndindex(*(-(-count // n) for count, n in zip(grid, inner, strict=True)))
+    while some := list(islice(places, 32)):
+        await asyncio.gather(*map(look_up, some))
+    return stored
 
 
 def _as_table(location: str, store: Any, node: Any, arrays: dict[str, Any]) -> ArraySource:
