@@ -5,17 +5,22 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from lifestream.core.errors import DataError, LifestreamWarning
+    from lifestream.estimators.align import Align
     from lifestream.estimators.evaluation import evaluate
     from lifestream.estimators.hmm import NonparametricHMM
     from lifestream.estimators.life import LIFE
+    from lifestream.estimators.predictors import LIFEClassifier, LIFERegressor
     from lifestream.store import Store
     from lifestream_storage.errors import DamagedStoreError, InputError, StoreError
 
 __all__ = [
     "LIFE",
+    "Align",
     "DamagedStoreError",
     "DataError",
     "InputError",
+    "LIFEClassifier",
+    "LIFERegressor",
     "LifestreamWarning",
     "NonparametricHMM",
     "Store",
@@ -26,6 +31,9 @@ __all__ = [
 # Imported on first use, so that the command line starts without scikit-learn or Dask.
 _HOMES = {
     "LIFE": "lifestream.estimators.life",
+    "Align": "lifestream.estimators.align",
+    "LIFEClassifier": "lifestream.estimators.predictors",
+    "LIFERegressor": "lifestream.estimators.predictors",
     "DamagedStoreError": "lifestream_storage.errors",
     "DataError": "lifestream.core.errors",
     "InputError": "lifestream_storage.errors",

@@ -1,0 +1,95 @@
+"""Models as files that need no lifestream: NumPy arrays, or an ONNX graph."""
+
+from __future__ import annotations
+
+import io
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from lifestream.adaptation.heads import Foreign
+from lifestream.adaptation.state_map import StateMap
+from lifestream.core.arrays import Rows
+from lifestream.core.errors import DataError
+
+_OPSET, _IR_VERSION = 17, 8
+"""Old enough for any runtime of the last few years."""
+
+
+@dataclass(frozen=True, eq=False)
+class Portable:
+    """A map of named columns. With `classes`, its outputs are their logits."""
+
+    columns: Sequence[str]
+    map: StateMap
+    classes: Rows | None = None
+    about: Mapping[str, Any] = field(default_factory=dict)
+    """Single numbers or texts to record, such as the model's version."""
+
+    def encoded(self, name: str) -> bytes:
+        """The content of a file with this name, which must end in .npz or .onnx."""
+        if isinstance(self.map.linear, Foreign):
+            raise DataError("Only linear models are exported. Use your estimator's own tools.")
+        if name.lower().endswith(".onnx"):
+            return self._onnx()
+        if not name.lower().endswith(".npz"):
+            raise DataError(f"The exported model {name} must end in .npz or .onnx.")
+        arrays = self._arrays() | {"columns": np.array(self.columns, str), **self.about}
+        np.savez(file := io.BytesIO(), allow_pickle=False, **arrays)
+        return file.getvalue()
+
+    def _arrays(self) -> dict[str, Rows]:
+        linear, gate, offsets = self.map.linear, self.map.gate, self.map.offsets
+        arrays: dict[str, Rows] = {"weights": linear.matrix, "bias": linear.bias}
+        if gate and offsets is not None:
+            arrays |= {"gate_weights": gate.matrix, "gate_bias": gate.bias, "offsets": offsets}
+        if self.classes is not None:
+            arrays["classes"] = np.array(self.classes.tolist())
+        return arrays
+
+    def _onnx(self) -> bytes:
+        """It takes and gives float32, and computes in float64, as columns may nearly cancel."""
+        try:
+            from onnx import TensorProto, helper, numpy_helper
+        except ImportError:
+            raise DataError("ONNX needs an extra: pip install 'lifestream[onnx]'.") from None
+
+        arrays, nodes = self._arrays(), list[Any]()
+
+        def node(op: str, *inputs: str, name: str | None = None, **attributes: Any) -> str:
+            name = name or f"{op}{len(nodes)}"
+            nodes.append(helper.make_node(op, inputs, [name], **attributes))
+            return name
+
+        X = node("Cast", "X", to=TensorProto.DOUBLE)
+        Y = node("Add", node("MatMul", X, "weights"), "bias")
+        if "offsets" in arrays:
+            logits = node("Add", node("MatMul", X, "gate_weights"), "gate_bias")
+            Y = node("Add", Y, node("MatMul", node("Softmax", logits), "offsets"))
+        outputs, last = [], "Y"
+        if "classes" in arrays:
+            if arrays["classes"].dtype.kind == "U":
+                arrays["classes"] = arrays["classes"].astype(object)
+            node("Gather", "classes", node("ArgMax", Y, axis=1, keepdims=0), name="label")
+            kind = helper.np_dtype_to_tensor_dtype(arrays["classes"].dtype)
+            outputs.append(helper.make_tensor_value_info("label", kind, ["rows"]))
+            Y, last = node("Softmax", Y), "probabilities"
+        node("Cast", Y, name=last, to=TensorProto.FLOAT)
+        inputs, width = arrays["weights"].shape
+        outputs.append(helper.make_tensor_value_info(last, TensorProto.FLOAT, ["rows", width]))
+        graph = helper.make_graph(
+            nodes,
+            "lifestream",
+            [helper.make_tensor_value_info("X", TensorProto.FLOAT, ["rows", inputs])],
+            outputs,
+            [numpy_helper.from_array(array, name) for name, array in arrays.items()],
+        )
+        model = helper.make_model(
+            graph, opset_imports=[helper.make_opsetid("", _OPSET)], ir_version=_IR_VERSION
+        )
+        about = {"columns": list(self.columns), **self.about}
+        helper.set_model_props(model, {key: json.dumps(value) for key, value in about.items()})
+        return model.SerializeToString()

@@ -1,0 +1,134 @@
+"""The models at the end of a predictor: linear ones with a penalty, or the user's own.
+
+A head gives one number for each numeric target, or one logit for each class.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+
+from lifestream.adaptation.linear import Linear
+from lifestream.core.arrays import Array, Rows, symmetric
+from lifestream.core.moments import Moments
+
+ABSENT = -1e3
+"""The logit of a class that no learning row has."""
+
+
+@dataclass(frozen=True, eq=False)
+class RidgePath:
+    """A linear discriminant or least squares from moments, for any ridge."""
+
+    mean: Array
+    values: Array
+    vectors: Array
+    """With `values`, the covariance of the features, within classes if there are any."""
+    effects: Array
+    """(features, outputs): class means less `mean`, or covariances with the targets."""
+    shares: Array | None
+    target_mean: Array
+
+    @classmethod
+    def of(cls, pooled: Moments, classes: tuple[str, ...]) -> RidgePath:
+        m, mean, covariance = pooled.n_features, pooled.mean, pooled.scatter / pooled.count
+        values, vectors = np.linalg.eigh(symmetric(covariance[:m, :m]))
+        if not classes:
+            return cls(mean[:m], values.clip(0), vectors, covariance[:m, m:], None, mean[m:])
+        present = np.searchsorted(np.array(classes, object), np.array(pooled.classes, object))
+        effects, shares = np.zeros((m, len(classes))), np.zeros(len(classes))
+        effects[:, present], shares[present] = (pooled.means - mean).T, pooled.counts / pooled.count
+        return cls(mean, values.clip(0), vectors, effects, shares, mean[m:])
+
+    def __call__(self, ridge: float) -> Linear:
+        weights = self.vectors @ (self.vectors.T @ self.effects / (self.values + ridge)[:, None])
+        bias = self.target_mean
+        if self.shares is not None:
+            bias = log_shares(self.shares) - np.sum(weights * self.effects, axis=0) / 2
+        return Linear(weights, bias - self.mean @ weights)
+
+
+def log_shares(shares: Array) -> Array:
+    return np.log(shares, out=np.full(len(shares), ABSENT), where=shares > 0)
+
+
+def logistic(X: Array, y: Rows, weights: Array, path: RidgePath, penalty: float) -> Linear:
+    """Multinomial regression: the weighted mean log loss, plus `penalty / 2 · ‖weights‖²`.
+
+    It is solved in coordinates whitened by `path`, where L-BFGS needs few steps.
+    """
+    from scipy.optimize import minimize
+
+    present, y = np.unique(y, return_inverse=True)
+    k, share = len(present), weights / weights.sum()
+    centred = (X - path.mean) @ path.vectors
+    stretch = 1 / np.sqrt(share @ centred**2 / (2 * k) + penalty)
+    # Single precision and a row for each class make a step several times faster.
+    Z = np.column_stack([centred * stretch, np.full(len(X), np.sqrt(k))])
+    Z = Z.astype(np.float32 if Z.size > 2**14 else np.float64)
+    hits, share = (y, np.arange(len(X))), share.astype(Z.dtype)
+    # Two classes have one weight vector in the usual form of the penalty, and here two halves.
+    penalties = np.append(penalty * stretch**2, 0) * (2 if k == 2 else 1)
+
+    def loss(flat: Array) -> tuple[float, Array]:
+        W = flat.reshape(k, -1)
+        logits = np.ascontiguousarray((Z @ W.T.astype(Z.dtype)).T)
+        logits -= logits.max(axis=0)
+        errors = np.exp(np.maximum(logits, -30))
+        totals = errors.sum(axis=0)
+        value = np.sum(share * (np.log(totals) - logits[hits]), dtype=np.float64)
+        errors *= share / totals
+        errors[hits] -= share
+        return value + np.sum(penalties * W**2) / 2, (errors @ Z + penalties * W).ravel()
+
+    options = {"maxiter": 100, "ftol": 1e-5}
+    found = minimize(loss, np.zeros(Z.shape[1] * k), jac=True, method="L-BFGS-B", options=options)
+    W = found.x.reshape(k, -1).T
+    slopes, bias = np.zeros_like(path.effects), np.full(path.effects.shape[1], ABSENT)
+    slopes[:, present], bias[present] = path.vectors * stretch @ W[:-1], W[-1] * np.sqrt(k)
+    return Linear(slopes, bias - path.mean @ slopes)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Foreign(Linear):
+    """The user's fitted estimator, behind the affine map that prepares its input."""
+
+    model: Any
+    present: Rows | None
+    """The outputs that are its classes. None for a regressor."""
+    offset: Array
+
+    @classmethod
+    def fit(
+        cls, estimator: Any, before: Linear, X: Array, y: Rows, outputs: int, classes: bool
+    ) -> Foreign:
+        from sklearn.base import clone
+
+        present = np.unique(y) if classes else None
+        model = None
+        if present is None or len(present) > 1:
+            model = clone(estimator).fit(before(X), y if classes or outputs > 1 else y[:, 0])
+        return cls(
+            before.weights, before.bias, model=model, present=present, offset=np.zeros(outputs)
+        )
+
+    def __call__(self, X: Rows) -> Array:
+        X = super().__call__(X)
+        if self.present is None:
+            return self.model.predict(X).reshape(len(X), -1) + self.offset
+        logits = np.full((len(X), len(self.offset)), ABSENT)
+        logits[:, self.present] = 0 if self.model is None else self._logits(X)
+        return logits + self.offset
+
+    def _logits(self, X: Array) -> Array:
+        if hasattr(self.model, "predict_proba"):
+            return np.log(self.model.predict_proba(X) + 1e-12)
+        if not hasattr(self.model, "decision_function"):
+            return np.log((self.model.predict(X)[:, None] == self.present) + 1e-12)
+        margins = self.model.decision_function(X)
+        return margins if margins.ndim == 2 else np.outer(margins, [-0.5, 0.5])
+
+    def plus(self, shift: Array) -> Self:
+        return replace(self, offset=self.offset + shift)

@@ -1,0 +1,208 @@
+"""Learning any choice's recipe from one set of labelled states."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+from zlib import crc32
+
+import numpy as np
+
+from lifestream.adaptation.classes import ClassModel
+from lifestream.adaptation.heads import Foreign, RidgePath, logistic
+from lifestream.adaptation.linear import Linear
+from lifestream.adaptation.matching import Shape, matched
+from lifestream.adaptation.predictor import Alignment, Choice, Recipe
+from lifestream.adaptation.scores import Task
+from lifestream.core.arrays import Array, Rows
+from lifestream.core.moments import Moments
+from lifestream.core.sample import Sample
+from lifestream.core.states import States, Summary
+from lifestream.evaluation.rows import positions, rows_of
+
+
+class Glimpse(Summary):
+    """A summary whose sample was cut short on purpose, and still stands for its state."""
+
+
+def sample_of(name: str, summary: Summary) -> Sample:
+    cut = summary.sample if isinstance(summary, Glimpse) else None
+    return rows_of(name, summary) if cut is None else cut
+
+
+@dataclass(frozen=True, eq=False)
+class Pooled:
+    """Labelled states, taken together."""
+
+    moments: Moments
+    within: Array
+    """The features' scatter about each state's own mean."""
+
+    @classmethod
+    def of(cls, states: States) -> Pooled:
+        return cls(*states.total(_pool))
+
+    def through(self, front: Linear) -> Pooled:
+        return Pooled(front.moments(self.moments), front.times(front.times(self.within).T))
+
+    @property
+    def goal(self) -> Shape:
+        count = self.moments.count
+        return Shape(count, self.moments.mean[: len(self.within)], self.within / count)
+
+
+def _pool(name: str, summary: Summary) -> tuple[Moments, Array]:
+    return summary.moments, summary.moments.marginal().scatter
+
+
+@dataclass(frozen=True, eq=False)
+class OwnModel:
+    """The user's estimator, and the map from standardised features back to its input."""
+
+    estimator: Any
+    before: Linear
+
+
+@dataclass(frozen=True, eq=False)
+class _Aligned:
+    path: RidgePath
+    X: Array
+    y: Rows
+    weights: Array
+    """How many rows each one of `X` stands for."""
+    means: Array
+    """Each state's mean before it was aligned, and then its mean target."""
+
+
+class Learner:
+    """Fits recipes on demand, and keeps what they share. Each alignment is one pass.
+
+    Parameters
+    ----------
+    states
+        Labelled states, before `front`.
+    pooled
+        Their pool, after `front`.
+    most_rows
+        How many sampled rows, in all, the heads that need rows may learn from.
+    weights
+        What a row of each state counts for, if not 1.
+    """
+
+    def __init__(
+        self,
+        states: States,
+        front: Linear,
+        pooled: Pooled,
+        task: Task,
+        most_rows: int,
+        own: OwnModel | None,
+        weights: Mapping[str, float],
+    ) -> None:
+        self.goal = pooled.goal
+        self._states, self._task, self._own = states, task, own
+        each = allowance(states.rows, most_rows)
+        self._term = partial(_align, front, pooled.moments, self.goal, task, each, weights)
+        self._aligned: dict[Alignment, _Aligned] = {}
+        self._heads: dict[tuple[Alignment, float], Linear] = {}
+
+    def recipe(self, choice: Choice, *, with_classes: bool = False) -> Recipe:
+        aligned, head = self._align(choice.alignment), self._head(choice)
+        classes = level = None
+        if with_classes or choice.refinement != "none":
+            linear = aligned.path(choice.ridge) if self._own else head
+            classes = ClassModel.of(aligned.path, choice.ridge, linear)
+        if choice.level:
+            level = _level(aligned, aligned.path(choice.ridge), *choice.level)
+        return Recipe(choice, head, classes, level)
+
+    def _head(self, choice: Choice) -> Linear:
+        aligned, (first, second) = self._align(choice.alignment), choice.blend
+        if not self._own and not second:
+            return aligned.path(choice.ridge).scaled(first)
+        key = choice.alignment, 0 if self._own else choice.penalty
+        if key not in self._heads and self._own:
+            outputs, classes = aligned.path.effects.shape[1], bool(self._task.classes)
+            self._heads[key] = Foreign.fit(
+                self._own.estimator, self._own.before, aligned.X, aligned.y, outputs, classes
+            )
+        elif key not in self._heads:
+            self._heads[key] = logistic(
+                aligned.X, aligned.y, aligned.weights, aligned.path, choice.penalty
+            )
+        if self._own:
+            return self._heads[key]
+        return aligned.path(choice.ridge or 1).scaled(first) + self._heads[key].scaled(second)
+
+    def _align(self, alignment: Alignment) -> _Aligned:
+        if alignment not in self._aligned:
+            moments, parts = self._states.total(partial(self._term, alignment), samples=True)
+            ordered = zip(*(parts[name] for name in sorted(parts)), strict=True)
+            path = RidgePath.of(moments, self._task.classes)
+            self._aligned[alignment] = _Aligned(path, *map(np.concatenate, ordered))
+        return self._aligned[alignment]
+
+
+def in_random_order(names: Iterable[str], first: str | None = None) -> list[str]:
+    """Shuffled by a hash, so that one more state changes the leading few as little as can be."""
+    return sorted(names, key=lambda name: (name != first, crc32(name.encode(errors="replace"))))
+
+
+def allowance(rows: Mapping[str, int], most: int) -> int:
+    """How many rows each state may give, if small states leave their share to the others."""
+    sizes = sorted(rows.values())
+    for i, size in enumerate(sizes):
+        if size * (len(sizes) - i) > most:
+            return max(most // (len(sizes) - i), 1)
+        most -= size
+    return sizes[-1]
+
+
+def _align(
+    front: Linear,
+    pooled: Moments,
+    goal: Shape,
+    task: Task,
+    most_rows: int,
+    weights: Mapping[str, float],
+    alignment: Alignment,
+    name: str,
+    summary: Summary,
+) -> tuple[Moments, dict[str, tuple[Rows, ...]]]:
+    moments, rows = front.moments(summary.moments), sample_of(name, summary)[:most_rows]
+    X, means = front(rows.features), moments.mean[None]
+    if alignment != "none":
+        if alignment == "offsets":
+            onto = Linear.shift(-_offset(moments, pooled))
+        else:
+            onto = matched(Shape.of(moments), goal, alignment)
+        moments, X = onto.moments(moments), onto(X)
+    truth = task.truth(rows)
+    if alignment != "none" and not task.classes:  # the level of the target is learned apart
+        level = means[0] - pooled.mean
+        level[: moments.n_features] = 0
+        moments = replace(moments, means=moments.means - level)
+        truth = truth - level[moments.n_features :]
+    moments = moments.weighted(moments.count * weights.get(name, 1))
+    return moments, {name: (X, truth, np.full(len(X), moments.count / len(X)), means)}
+
+
+def _offset(moments: Moments, pooled: Moments) -> Array:
+    """How far a state lies from the pool, beyond what its mix of classes explains."""
+    if not moments.classes:
+        return (moments.mean - pooled.mean)[: moments.n_features]
+    expected = pooled.means[positions(moments.classes, pooled.classes)]
+    return moments.counts @ (moments.means - expected) / (moments.count + 1)
+
+
+def _level(aligned: _Aligned, head: Linear, share: float, ridge: float) -> Linear:
+    """From a state's mean to its target's level: `share` of the head, and a fit over states."""
+    m, path = len(aligned.path.mean), aligned.path
+    offsets, levels = aligned.means[:, :m] - path.mean, aligned.means[:, m:] - path.target_mean
+    weights = share * head.weights
+    left = levels - offsets @ weights
+    U, sizes, Vt = np.linalg.svd(offsets - offsets.mean(axis=0), full_matrices=False)
+    weights = weights + Vt.T * (sizes / (sizes**2 + ridge * len(U))) @ (U.T @ left)
+    return Linear(weights, (levels - offsets @ weights).mean(axis=0) - path.mean @ weights)

@@ -1,0 +1,59 @@
+"""One state's alignment, as a frozen map of rows."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from lifestream.adaptation.linear import Linear, softmax
+from lifestream.core.arrays import Array, Rows
+from lifestream.core.errors import DataError
+
+_MOST_STEPS = 200
+
+
+@dataclass(frozen=True, eq=False)
+class StateMap:
+    """`linear(x)`, plus `softmax(gate(x)) @ offsets` where rows fall into types."""
+
+    linear: Linear
+    gate: Linear | None = None
+    offsets: Array | None = None
+    """(components, columns)."""
+    refused: bool = False
+    """Whether the state was left as it is, as too unlike the others to be aligned safely."""
+
+    @classmethod
+    def identity(cls, width: int, *, refused: bool = False) -> StateMap:
+        return cls(Linear.shift(np.zeros(width)), refused=refused)
+
+    def __call__(self, X: Rows) -> Array:
+        return self.linear(X) + self._local(X)
+
+    def inverse(self, aligned: Rows) -> Array:
+        """Rows that this map takes to `aligned`."""
+        back = self.linear.inverse()
+        X = back(aligned)
+        if self.gate is None or self.offsets is None:
+            return X
+        # Newton's method on the components' weights, damped as it may overshoot between two.
+        turn = self.gate.times(back.times(self.offsets))
+        free, eye = self.gate(X), np.eye(len(turn))
+        weights = softmax(free - turn.diagonal())
+        for step in range(_MOST_STEPS):
+            found = softmax(free - weights @ turn)
+            if not len(rows := np.flatnonzero(np.abs(found - weights).max(axis=1) > 1e-9)):
+                return X - back.times(weights @ self.offsets)
+            p, gap = found[rows], (found - weights)[rows, :, None]
+            slope = eye + p[:, :, None] * (turn.T - (p @ turn.T)[:, None, :])
+            change = np.linalg.solve(slope, gap)[..., 0] if step % 8 < 4 else gap[..., 0] / 2
+            weights[rows] += change / np.maximum(4 * np.abs(change).max(axis=1, keepdims=True), 1)
+        raise DataError(
+            "This state's alignment moves types of rows onto one another, so it cannot be undone."
+        )
+
+    def _local(self, X: Rows) -> Array | float:
+        if self.gate is None or self.offsets is None:
+            return 0.0
+        return softmax(self.gate(X)) @ self.offsets

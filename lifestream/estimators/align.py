@@ -1,0 +1,323 @@
+"""`Align`, the scikit-learn transformer that removes batch effects."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import ClassVar, Self
+
+import numpy as np
+import pandas as pd
+from numpy.typing import ArrayLike
+from sklearn.base import BaseEstimator, OneToOneFeatureMixin, TransformerMixin
+from sklearn.utils import Tags
+from sklearn.utils.validation import check_array, check_is_fitted, validate_data
+
+from lifestream.adaptation.alignment import refusal_notes
+from lifestream.adaptation.export import Portable
+from lifestream.adaptation.pooling import AlignParameters, AlignSettings, learn_alignment
+from lifestream.adaptation.search import learn_predictor
+from lifestream.adaptation.state_map import StateMap
+from lifestream.core.arrays import Array, Rows
+from lifestream.core.errors import DataError, LifestreamWarning
+from lifestream.core.kernel import Coded, Target
+from lifestream.core.options import documented
+from lifestream.core.states import StatesInMemory, Summary
+from lifestream.core.tags import encode, encode_target, infer_target_type
+from lifestream.core.wording import as_text, listed
+from lifestream.estimators import tagged
+
+_FLOATS = [np.float64, np.float32]
+_ROUTED = {"states": True, "covariates": True, "controls": True}
+
+
+@dataclass(eq=False, repr=False)
+class Align(AlignParameters, OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
+    """Move each state's rows onto the pool of all states, in the user's own columns.
+
+    The pool is frozen by `fit`. A state that comes later is aligned from its own rows.
+
+    Parameters
+    ----------
+    {options}
+
+    Attributes
+    ----------
+    states_ : list of str
+        The states whose maps are fixed: those of `fit` and of `register`.
+    match_ : "means", "scales" or "covariance"
+    summary_ : str
+        What is matched, within what, and onto what.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> site = np.repeat([0, 1], 500)
+    >>> X = np.random.default_rng(0).normal(size=(1000, 3)) + 2 * site[:, None]
+    >>> aligned = Align().fit_transform(X, states=site)
+    >>> bool(np.allclose(aligned[:500].mean(axis=0), aligned[500:].mean(axis=0), atol=0.01))
+    True
+    """
+
+    __metadata_request__fit: ClassVar = _ROUTED
+    __metadata_request__transform: ClassVar = _ROUTED
+    __metadata_request__inverse_transform: ClassVar = {"states": True, "covariates": True}
+
+    def fit(
+        self,
+        X: ArrayLike,
+        y: ArrayLike | None = None,
+        states: ArrayLike | None = None,
+        covariates: ArrayLike | None = None,
+        controls: ArrayLike | None = None,
+        sample_weight: ArrayLike | None = None,
+    ) -> Self:
+        """Learn the pool, and the map of each of these states.
+
+        Parameters
+        ----------
+        X : (rows, features) array or data frame
+        y : (rows,) array, optional
+            Classes or numbers whose effects are to be kept. Later states need none.
+        states : (rows,) array
+            The state of each row.
+        covariates : (rows,) or (rows, covariates) array or data frame, optional
+            Numbers or text, such as age and sex, whose effects are to be kept. Every later call
+            needs them too.
+        controls : (rows,) array of bool, optional
+            Only these rows are learned from, and are taken to be alike in every state.
+        sample_weight : (rows,) array, optional
+            A row counts as this many copies of itself.
+
+        Returns
+        -------
+        self
+        """
+        settings = AlignSettings.of(self)
+        rows = validate_data(self, X, dtype=_FLOATS)
+        if states is None:
+            tagged.warn_of_no_states("there is nothing to align")
+        self._levels = None if covariates is None else _levels(_frame(covariates))
+        self._controlled, self._tagged = controls is not None, states is not None
+        target: Target = None
+        if self._controlled:
+            settings = replace(settings, mix="same")
+        elif y is not None and self._tagged and settings.mix == "auto":
+            target = encode_target(y, infer_target_type(y))
+            if (length := len(target.codes if isinstance(target, Coded) else target)) != len(rows):
+                raise DataError(f"X has {len(rows)} rows, but y has {length}.")
+        joined, tags = self._joined(rows, covariates), tagged.state_tags(states, len(rows))
+        summaries = self._summaries(joined, tags, controls, target, sample_weight)
+        learning = StatesInMemory(summaries)
+        predictor = None if target is None else learn_predictor(learning)
+        preserved = range(rows.shape[1], joined.shape[1])
+        self._alignment = learn_alignment(learning, settings, preserved, predictor)
+        self._maps = {name: self._alignment.map(own, name) for name, own in summaries.items()}
+        self.match_, self.summary_ = self._alignment.match, self._alignment.summary()
+        _warn(self._maps)
+        return self
+
+    def transform(
+        self,
+        X: ArrayLike,
+        states: ArrayLike | None = None,
+        covariates: ArrayLike | None = None,
+        controls: ArrayLike | None = None,
+    ) -> Rows:
+        """The aligned rows. A state that is not among `states_` is aligned from its rows in `X`.
+
+        Parameters
+        ----------
+        X, states, covariates
+            As for `fit`.
+        controls : (rows,) array of bool, optional
+            Needed for new states, if `fit` had them.
+
+        Returns
+        -------
+        (rows, features) array
+        """
+        check_is_fitted(self)
+        rows = validate_data(self, X, reset=False, dtype=_FLOATS)
+        joined, tags = self._joined(rows, covariates), self._tags(states, len(rows))
+        maps = self._maps | self._new_maps(joined, tags, controls)
+        return _applied(maps.__getitem__, joined, tags, rows)
+
+    def fit_transform(
+        self,
+        X: ArrayLike,
+        y: ArrayLike | None = None,
+        states: ArrayLike | None = None,
+        covariates: ArrayLike | None = None,
+        controls: ArrayLike | None = None,
+        sample_weight: ArrayLike | None = None,
+    ) -> Rows:
+        """`fit`, and then `transform` the same rows."""
+        fitted = self.fit(X, y, states, covariates, controls, sample_weight)
+        return fitted.transform(X, states, covariates, controls)
+
+    def register(
+        self,
+        X: ArrayLike,
+        states: ArrayLike,
+        covariates: ArrayLike | None = None,
+        controls: ArrayLike | None = None,
+    ) -> Self:
+        """Fix the maps of new states, so that their later rows can come one at a time.
+
+        The pool and all earlier maps stay as they are.
+
+        Parameters
+        ----------
+        X, states, covariates, controls
+            As for `transform`.
+
+        Returns
+        -------
+        self
+        """
+        check_is_fitted(self)
+        rows = validate_data(self, X, reset=False, dtype=_FLOATS)
+        joined, tags = self._joined(rows, covariates), self._tags(states, len(rows))
+        self._maps = self._maps | self._new_maps(joined, tags, controls)
+        return self
+
+    def inverse_transform(
+        self, X: ArrayLike, states: ArrayLike | None = None, covariates: ArrayLike | None = None
+    ) -> Rows:
+        """Aligned rows as they would be in the given states, which must be among `states_`.
+
+        Parameters
+        ----------
+        X, states, covariates
+            As for `transform`.
+
+        Returns
+        -------
+        (rows, features) array
+        """
+        check_is_fitted(self)
+        rows = check_array(X, dtype=_FLOATS)
+        if rows.shape[1] != self.n_features_in_:
+            raise DataError(f"X has {rows.shape[1]} features, not {self.n_features_in_}.")
+        joined, tags = self._joined(rows, covariates), self._tags(states, len(rows))
+        return _applied(lambda name: self._known(name).inverse, joined, tags, rows)
+
+    def export(self, path: str | os.PathLike[str], state: object) -> None:
+        """Write one state's map as a file that needs no lifestream.
+
+        It takes and gives the features followed by any covariates.
+
+        Parameters
+        ----------
+        path : str or path
+            It ends in .npz or .onnx.
+        state : str or number
+            One of `states_`.
+        """
+        columns = list(self.get_feature_names_out())
+        for name, levels in (self._levels or {}).items():
+            columns += [name] if levels is None else [f"{name}={level}" for level in levels[1:]]
+        tagged.write(Portable(columns, self._known(as_text(state))), path)
+
+    @property
+    def states_(self) -> list[str]:
+        return sorted(self._maps)
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.transformer_tags.preserves_dtype = ["float64", "float32"]
+        return tags
+
+    def _tags(self, states: ArrayLike | None, rows: int) -> Coded:
+        if states is None and self._tagged:
+            raise DataError("Align needs the state of each row: pass states=.")
+        return tagged.state_tags(states, rows)
+
+    def _known(self, name: str) -> StateMap:
+        if name not in self._maps:
+            raise DataError(f"State {name!r} has no map yet. Give its rows to `register` first.")
+        return self._maps[name]
+
+    def _joined(self, rows: Rows, covariates: ArrayLike | None) -> Rows:
+        """The features, followed by the covariates as numbers."""
+        if covariates is None and self._levels is None:
+            return rows
+        frame = pd.DataFrame() if covariates is None else _frame(covariates)
+        levels = self._levels or {}
+        if frame.shape != (len(rows), len(levels)):
+            wanted = f"{len(rows)} rows of {len(levels)}, as in `fit`"
+            raise DataError(f"covariates must hold {wanted}, but its shape is {frame.shape}.")
+        by_name = set(frame) == set(levels)
+        columns = (frame[name] if by_name else frame.iloc[:, i] for i, name in enumerate(levels))
+        return np.column_stack([rows, *map(_numbers, levels, columns, levels.values())])
+
+    def _summaries(
+        self,
+        rows: Rows,
+        tags: Coded,
+        controls: ArrayLike | None,
+        target: Target = None,
+        weights: ArrayLike | None = None,
+    ) -> dict[str, Summary]:
+        if not self._controlled:
+            return tagged.summaries_of(rows, tags, target, weights)
+        mask = np.asarray(controls)
+        if mask.dtype != bool or mask.shape != (len(rows),):
+            raise DataError("controls must hold True or False for each row, as it did in `fit`.")
+        if lacking := [name for name, own in tagged.by_state(tags) if not mask[own].any()]:
+            raise DataError(f"There are no control rows in {listed(lacking)}.")
+        weights = None if weights is None else np.asarray(weights)[mask]
+        return tagged.summaries_of(rows[mask], Coded(tags.codes[mask], tags.names), None, weights)
+
+    def _new_maps(self, rows: Rows, tags: Coded, controls: ArrayLike | None) -> dict[str, StateMap]:
+        maps = {}
+        for name, own in tagged.by_state(tags):
+            if name not in self._maps:
+                alone = Coded(np.zeros(len(own), int), [name])
+                whole = controls is not None and np.shape(controls) == (len(rows),)
+                mask = np.asarray(controls)[own] if whole else None
+                maps[name] = self._alignment.map(self._summaries(rows[own], alone, mask)[name])
+        _warn(maps)
+        return maps
+
+
+Align.__doc__ = documented(Align.__doc__, AlignParameters)
+
+
+def _applied(
+    maps: Callable[[str], Callable[[Rows], Array]], joined: Rows, tags: Coded, like: Rows
+) -> Rows:
+    out = np.empty_like(like)
+    for name, own in tagged.by_state(tags):
+        out[own] = maps(name)(joined[own])[:, : like.shape[1]]
+    return out
+
+
+def _warn(maps: Mapping[str, StateMap]) -> None:
+    for note in refusal_notes([name for name, found in maps.items() if found.refused]):
+        warnings.warn(note, LifestreamWarning, stacklevel=3)
+
+
+def _frame(covariates: ArrayLike) -> pd.DataFrame:
+    frame = covariates.to_pandas() if hasattr(covariates, "to_pandas") else covariates
+    return pd.DataFrame(frame).infer_objects().rename(columns=str)
+
+
+def _levels(frame: pd.DataFrame) -> dict[str, list[str] | None]:
+    """Each covariate's levels, or None if it holds numbers."""
+    return {
+        name: None if column.dtype.kind in "biuf" else list(encode(column, name).names)
+        for name, column in frame.items()
+    }
+
+
+def _numbers(name: str, column: pd.Series, levels: list[str] | None) -> Rows:
+    if levels is None:
+        return check_array(column.to_frame(), dtype=float, input_name=f"covariate {name!r}")
+    found = encode(column, f"The covariate {name!r}")
+    if unknown := sorted(set(found.names) - set(levels)):
+        raise DataError(f"The covariate {name!r} has {listed(unknown)}, which `fit` did not see.")
+    return np.equal.outer(np.array(found.names, object), np.array(levels[1:], object))[found.codes]
