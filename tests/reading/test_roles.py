@@ -60,6 +60,7 @@ def test_states_are_kept_exactly(saved):
     states = ["NA", "None", "001", "1", "1.0", "Zürich", "a/b", "..", "<script>", "=1+1"]
     table = read(saved(s=states, a=range(10)), state_column="s", sequence_column="s")
     assert table.state == table.sequence == states
+    mentions(table.notes, "took 'NA' as one of the states")
 
 
 @pytest.mark.parametrize(("value", "name"), [(7, "7"), (7.0, "7.0"), (True, "True")])

@@ -71,10 +71,8 @@ def assign(index: ColumnIndex, roles: Roles, also_used: Sequence[str], strict: b
 def _without_indexes(source: Source, columns: Sequence[Column]) -> list[Column]:
     indexes = {c: None for c in columns if c.field.is_index or _UNNAMED.fullmatch(c.name)}
     if indexes:
-        source.note(
-            f"left out {names([column.name for column in indexes])}, as an index "
-            "or a column with no name is not taken as a feature."
-        )
+        left = names(list({column.field.name: None for column in indexes}))
+        source.note(f"left out {left}: an index, annotation or unnamed column is not a feature.")
     return [column for column in columns if column not in indexes]
 
 

@@ -79,7 +79,8 @@ class ColumnIndex:
                 group = [Column(field.name, field)]
             else:
                 stem = "x" if source.is_bare and field.name == "x" else f"{field.name}_"
-                group = [Column(f"{stem}{i}", field, i) for i in range(field.width)]
+                own = field.elements or [f"{stem}{i}" for i in range(field.width)]
+                group = [Column(name, field, i) for i, name in enumerate(own)]
                 repeats.update(column.name for column in group)
                 self._exact[field.name] = group
             self.columns += group

@@ -27,8 +27,10 @@ class Field:
     width: int | None = None
     """The length of the vector, if it is one."""
     is_index: bool = False
-    """Whether it labels rows, as a pandas index does. It may take a role, but is no feature."""
+    """Whether it annotates rows, as an index does. It may take a role, but is no feature."""
     example: str | None = None
+    elements: Sequence[str] | None = None
+    """The names of the vector's values, if it has its own, as genes do."""
     period: str | None = None
     """The frequency, if it holds pandas Periods. Their values are text, such as 2024-03."""
     constant: str | None = None

@@ -170,6 +170,11 @@ class Table:
 
     def _note_labels(self, states: set[str], classes: set[str]) -> None:
         for role, found in (("states", states), ("classes", classes)):
+            if "NA" in found:
+                self._source.note(
+                    f"took 'NA' as one of the {role}. If it stands for a missing value, as in R, "
+                    "fill those cells in or delete their rows."
+                )
             if alike := labels.lookalikes(found):
                 self._source.note(
                     f"the {role} {quote(alike[0])} and {quote(alike[1])} look alike, but are "
