@@ -1,4 +1,4 @@
-"""Writing a stream of rows as one Parquet, CSV, NPY or Zarr output."""
+"""Writing a stream of rows as one Parquet, CSV, NPY, Zarr or AnnData output."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import json
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
+from importlib.util import find_spec
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -37,14 +38,16 @@ def check_output(path: str, *, carry: bool = False) -> None:
     Parameters
     ----------
     path
-        A path or s3:// URL that ends in .parquet, .csv, .npy or .zarr.
+        A path or s3:// URL that ends in .parquet, .csv, .npy, .zarr or .h5ad.
     carry
         Whether columns are to be passed through, which only the table formats can hold.
     """
     location = normalise(path)
     suffix = Path(location).suffix.lower()
     if suffix not in _WRITERS:
-        raise InputError(f"The output {path} must end in .parquet, .csv, .npy or .zarr.")
+        raise InputError(f"The output {path} must end in one of {', '.join(_WRITERS)}.")
+    if suffix == ".h5ad" and not find_spec("anndata"):
+        raise InputError(f'Writing {path} needs `pip install "lifestream[anndata]"`.')
     if carry and suffix in (".npy", ".zarr"):
         raise InputError(
             f"A {suffix} output holds only the features. Write .parquet or .csv to pass other "
@@ -289,9 +292,16 @@ def _write_zarr(path: Path, names: Sequence[str], batches: Iterator[Batch]) -> N
         array.append(batch.features)
 
 
+def _write_h5ad(path: Path, names: Sequence[str], batches: Iterator[Batch]) -> None:
+    from lifestream_storage.reading.formats.anndata import write_h5ad
+
+    write_h5ad(path, names, batches)
+
+
 _WRITERS: dict[str, Callable[[Path, Sequence[str], Iterator[Batch]], None]] = {
     ".parquet": _write_parquet,
     ".csv": _write_csv,
     ".npy": _write_npy,
     ".zarr": _write_zarr,
+    ".h5ad": _write_h5ad,
 }

@@ -1,4 +1,5 @@
 import gzip
+import json
 import subprocess
 import sys
 from decimal import Decimal
@@ -17,7 +18,7 @@ import xarray as xr
 import zarr
 
 from lifestream_storage.errors import InputError
-from lifestream_storage.reading import Table
+from lifestream_storage.reading import Table, expand
 from lifestream_storage.reading.formats import parquet
 from lifestream_storage.roles import Roles
 from tests.reading.helpers import mentions, read, refusal
@@ -52,6 +53,28 @@ def save_records(path):
     np.save(path, records)
 
 
+def save_stream(path, table):
+    with pa.ipc.new_stream(path, table.schema) as writer:
+        writer.write_table(table, 12)
+
+
+def save_hugging_face(path):
+    """The layout of `Dataset.save_to_disk`, with a cache that `map` left."""
+    path.mkdir()
+    table, names = pa.table({"site": SITE, "e": X.tolist()}), []
+    for i in range(2):
+        names.append({"filename": f"data-0000{i}-of-00002.arrow"})
+        save_stream(path / names[-1]["filename"], table[25 * i :][:25])
+    save_stream(path / "cache-1f.arrow", table)
+    (path / "state.json").write_text(json.dumps({"_data_files": names}))
+    assert expand([str(path.parent)]) == [str(path)]
+
+
+def json_lines():
+    rows = zip(SITE, X.tolist(), strict=True)
+    return "".join(json.dumps({"site": site, "e": e}) + "\n" for site, e in rows)
+
+
 FILES = {
     "plain.parquet": lambda path: frame().to_parquet(path, row_group_size=12),
     "categories.parquet": lambda path: frame().astype({"site": "category"}).to_parquet(path),
@@ -60,6 +83,13 @@ FILES = {
     "fixed.parquet": lambda path: save_lists(path, pa.list_(pa.float64(), X.shape[1])),
     "t.csv": lambda path: frame().to_csv(path, index=False),
     "t.tsv.gz": lambda path: frame().to_csv(path, index=False, sep="\t"),
+    "t.txt": lambda path: frame().to_csv(path, index=False, sep=" "),
+    "list.csv": lambda path: pd.DataFrame({"site": SITE, "e": X.tolist()}).to_csv(path),
+    "t.feather": lambda path: frame().to_feather(path, chunksize=12),
+    "t.arrows": lambda path: save_stream(path, pa.table({"site": SITE, "e": X.tolist()})),
+    "t.jsonl": lambda path: path.write_text(json_lines()),
+    "t.jsonl.gz": lambda path: path.write_bytes(gzip.compress(json_lines().encode())),
+    "hugging face": save_hugging_face,
     "t.npz": lambda path: np.savez(path, e=X, site=SITE),
     "fortran.npz": lambda path: np.savez_compressed(path, e=np.asfortranarray(X), site=SITE),
     "records.npy": save_records,
@@ -190,7 +220,9 @@ def test_arrays_of_different_lengths_are_named():
     np.testing.assert_array_equal(read(arrays, exclude=("train",)).features, X[:5])
 
 
-@pytest.mark.parametrize("name", ["plain.parquet", "t.tsv.gz", "t.npz", "records.npy"])
+@pytest.mark.parametrize(
+    "name", ["plain.parquet", "t.tsv.gz", "t.npz", "records.npy", "t.feather", "t.arrows"]
+)
 @pytest.mark.parametrize("share", [0, 0.01, 0.5, 0.99])
 def test_a_file_that_is_empty_or_cut_short_is_refused(tmp_path, name, share):
     path = tmp_path / name
@@ -288,7 +320,7 @@ def test_pickles_are_refused(tmp_path):
 
 
 def test_unknown_and_absent_files(csv_file, tmp_path):
-    mentions(refusal(csv_file("a\n1\n", "t.xlsx")), "t.xlsx", ".csv")
+    mentions(refusal(csv_file("a\n1\n", "t.sav")), "t.sav", ".csv")
     mentions(refusal(tmp_path / "absent.csv"), "absent.csv", "does not exist")
 
 

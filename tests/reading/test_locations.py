@@ -15,7 +15,7 @@ from tests.services import NO_AWS
 
 WANTED = ["a.csv", "b.zarr", "part.0.parquet", "site=1/c[1].CSV"]
 UNWANTED = [
-    *("README.md", "_SUCCESS", ".a.csv", "~$a.csv", "a.csv.tmp", "d.partial.csv"),
+    *("README.md", "notes.txt", "_SUCCESS", ".a.csv", "~$a.csv", "a.csv.tmp", "d.partial.csv"),
     *("_temporary/e.csv", ".git/f.csv", "b.zarr/g.csv"),
 ]
 
@@ -42,6 +42,10 @@ def test_patterns_keep_their_order_and_name_each_file_once(folder):
 
 def test_a_file_named_in_full_is_always_taken(folder):
     assert expand([".a.csv", "~$a.csv"]) == [str(folder / ".a.csv"), str(folder / "~$a.csv")]
+
+
+def test_txt_files_are_taken_only_when_asked_for(folder):
+    assert expand(["*.txt"]) == expand(["notes.txt"]) == [str(folder / "notes.txt")]
 
 
 def test_a_link_back_up_the_tree_adds_nothing(folder):

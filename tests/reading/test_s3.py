@@ -14,10 +14,18 @@ X = np.random.default_rng(0).normal(size=(20, 2))
 def test_prefixes_and_globs(s3):
     url = s3.url()
     wanted = [f"{url}/{key}" for key in ("a b.csv", "b.zarr", "site=Zürich/c.csv")]
-    for key in ("a b.csv", "b.zarr/zarr.json", "site=Zürich/c.csv", "_SUCCESS", "_tmp/d.csv"):
+    for key in (
+        "a b.csv",
+        "b.zarr/zarr.json",
+        "site=Zürich/c.csv",
+        "_SUCCESS",
+        "_tmp/d.csv",
+        "e.txt",
+    ):
         s3.put(f"{url}/{key}", b"a\n1\n")
     assert expand([url]) == expand([f"{url}/**/*"]) == wanted
     assert expand([f"{url}/*.csv", f"{url}/site=*"]) == [wanted[0], wanted[2]]
+    assert expand([f"{url}/*.txt"]) == [f"{url}/e.txt"]
     assert read(wanted[2], state_column="site").state == ["Zürich"]
     with pytest.raises(InputError, match="No file matches"):
         expand([f"{url}/a"])

@@ -142,6 +142,45 @@ def test_an_open_quote_in_the_last_column_swallows_no_rows(csv_file):
     mentions(refusal(csv_file('a,s\n1,"p\n2,q\n'), state_column="s"), "line 2", "quote")
 
 
+SPACED = {
+    "aligned": "site      a        b\n  x     1.5       -2 \n  y 1234.25      0.3\n  x   0.125 4\n",
+    "R": '"site" "a" "b"\n"1" "x" 1.5 -2\n"2" "y" 1234.25 0.3\n"3" "x" 0.125 4\n',
+    "R with tabs": "site\ta\tb\nr1\tx\t1.5\t-2\nr2\ty\t1234.25\t0.3\nr3\tx\t0.125\t4\n",
+    "commented": "# made on a Monday\n# " + CLEAN.replace(",", " "),
+    "commas": CLEAN.replace(",", ", "),
+    "decimal commas": EUROPEAN.replace(";", " "),
+}
+
+
+@pytest.mark.parametrize("variant", SPACED)
+def test_txt_and_dat_files(csv_file, variant):
+    table = read(csv_file(SPACED[variant], "t.dat"), state_column="site")
+    assert (table.names, table.features.tolist(), table.state) == (("a", "b"), VALUES, list("xyx"))
+
+
+@pytest.mark.parametrize(
+    ("content", "values"),
+    [("100 200\n300 400\n", [[100, 200], [300, 400]]), ("1,5 2\n3,5 4\n", [[1.5, 2], [3.5, 4]])],
+)
+def test_spaces_in_a_txt_file_set_off_cells_and_not_thousands(csv_file, content, values):
+    assert read(csv_file(content, "t.txt")).features.tolist() == values
+
+
+def test_lists_as_python_and_numpy_print_them(csv_file):
+    rows = 'a,e,b\n1,"[0.5, -2e3]",2\n3,"[ 1.\n  2.]",4\n'
+    table = read(csv_file(rows))
+    assert table.names == ("a", "e_0", "e_1", "b")
+    assert table.features.tolist() == [[1, 0.5, -2000, 2], [3, 1, 2, 4]]
+    for bad in ("[1 2 3]", "[1 ...]"):
+        mentions(refusal(csv_file(f"{rows}5,{bad},6\n")), "line 5", bad, "list of 2 numbers")
+
+
+def test_units_and_brackets_are_named_as_the_cause(csv_file):
+    path = csv_file("s,a,b\n,-,-\nx,1,2\ny,3,4\n")
+    mentions(refusal(path, state_column="s"), "',-,-'", "row of units")
+    mentions(refusal(csv_file("a,b\n1,(2.5)\n3,(4.5)\n")), "line 2", "'(2.5)'", "like -1.5")
+
+
 def test_booleans_are_features_and_classes(csv_file):
     table = read(csv_file("a,y\nTRUE,true\nfalse,True\n"), target=("y",))
     assert (table.features.tolist(), table.target) == ([[1], [0]], ["True", "True"])

@@ -46,11 +46,11 @@ def test_only_finished_files_of_known_formats_are_ready(plant):
     for name in ("a.parquet", "day=1/b.parquet", ".c.parquet", "d.tmp.parquet", "_e/f.parquet"):
         plant.drop(name, site("a"))
     plant.drop("g.parquet.part", site("a"))
-    (plant.inbox / "h.xlsx").touch()
+    (plant.inbox / "h.sav").touch()
     site("z").drop(columns="site").to_xarray().to_zarr(plant.inbox / "z.zarr", consolidated=False)
     listing = scan(plant.config)
     assert {one.name for one in listing.ready} == {"a.parquet", "day=1/b.parquet", "z.zarr"}
-    assert listing.unknown == ["h.xlsx"]
+    assert listing.unknown == ["h.sav"]
 
 
 def test_a_fresh_copy_settles_whatever_time_it_carries(plant):

@@ -111,7 +111,8 @@ def expand(patterns: Sequence[str]) -> list[str]:
         if not locations:
             raise InputError(
                 f"No file matches {pattern}. Check the spelling; folders are searched for "
-                f"{_KNOWN}, leaving out hidden and temporary names."
+                f"{', '.join(filter(_is_searched, SUFFIXES))}, leaving out hidden and temporary "
+                "names."
             )
         found.update(dict.fromkeys(locations))
     _refuse_parts_of_tables(found)
@@ -132,14 +133,14 @@ def sources_of(keys: Iterable[str]) -> dict[str, tuple[str, bool]]:
         for path in ("/".join(parts[:end]) for end in range(len(parts))):
             if path in tables or split_name(path)[1] == "zarr":
                 return path, True
-        return "/".join(parts), bool(split_name(parts[-1])[1])
+        return "/".join(parts), _is_searched(parts[-1])
 
     return {key: source(parts) for key, parts in paths.items()}
 
 
-def _marked_format(folder: str) -> str | None:
-    for name, marker in _MARKERS.items():
-        within, _, pattern = marker.rpartition("/")
+def _marked_format(folder: str, kinds: Iterable[str] = _MARKERS) -> str | None:
+    for name in kinds:
+        within, _, pattern = _MARKERS[name].rpartition("/")
         with suppress(StoreError, InputError):  # A folder above the user's may not be readable.
             if any(fnmatchcase(one, pattern) for one in open_backend(folder).children(within)):
                 return name
@@ -154,7 +155,7 @@ def _refuse_parts_of_tables(locations: Iterable[str]) -> None:
             folder = location
             while (folder := os.path.dirname(folder)) not in seen and folder != "s3:":  # noqa: PTH120
                 seen.add(folder)
-                if (name := _marked_format(folder)) and "/" in _MARKERS[name]:
+                if name := _marked_format(folder, ["Delta", "Hudi", "Iceberg"]):
                     raise InputError(
                         f"{location} is a part of the {name} table {folder}, and may hold rows "
                         "that were deleted from it. Name the table's folder instead."
@@ -180,6 +181,11 @@ def _head(url: str) -> str | None:
     return None
 
 
+def _is_searched(name: str) -> bool:
+    """Whether a search of folders takes a file of this name."""
+    return (kind := split_name(name)[1]) is not None and FORMATS[kind].is_searched
+
+
 def is_hidden(name: str) -> bool:
     """Whether a search of folders passes over this name, as hidden or unfinished."""
     marker = name.startswith((".", "~$")) or (name.startswith("_") and "=" not in name)
@@ -197,7 +203,7 @@ def _local(pattern: str, location: str) -> Iterator[str]:
         matched = Path(match).parts[len(_fixed(Path(typed).parts)) :]
         if any(map(is_hidden, matched)) or any(split_name(p)[1] == "zarr" for p in matched[:-1]):
             continue
-        if path.is_dir() or split_name(path.name)[1] or not typed.endswith("*"):
+        if path.is_dir() or _is_searched(path.name) or not typed.endswith("*"):
             yield from _walk(path)
 
 
@@ -211,7 +217,7 @@ def _walk(path: Path, above: tuple[Path, ...] = ()) -> Iterator[str]:
         yield str(path)
     elif (real := path.resolve()) not in above:  # A link may lead back up the tree.
         for child in path.iterdir():
-            if not is_hidden(child.name) and (child.is_dir() or split_name(child.name)[1]):
+            if not is_hidden(child.name) and (child.is_dir() or _is_searched(child.name)):
                 yield from _walk(child, (*above, real))
 
 
@@ -226,10 +232,11 @@ def _remote(url: str) -> set[str]:
     root = "/".join([url.removesuffix(key).rstrip("/"), *fixed])
     if split_name(root)[1] == "zarr":
         return {root} if any(objects(root)) else set()
+    is_named = fixed != pattern and not key.endswith("*")  # as by *.txt
     return {
         f"{root}/{path}" if path else root
         for path, is_known in set(sources_of(one.key for one in objects(root)).values())
-        if is_known
+        if (is_known or (is_named and fnmatchcase(path.rpartition("/")[2], pattern[-1])))
         and not any(map(is_hidden, parts := path.split("/")))
         and (not path or _matches(parts, pattern[len(fixed) :]))
     }

@@ -19,6 +19,8 @@ class Format(NamedTuple):
     """The extra that installs its library, if lifestream does not depend on that."""
     marker: str | None = None
     """For a format whose tables are folders of any name, a glob that only such a folder matches."""
+    is_searched: bool = True
+    """Whether folders are searched for its suffixes, which they are not if notes may have them."""
 
     def open(self, location: str) -> Source:
         try:
@@ -35,10 +37,16 @@ class Format(NamedTuple):
 FORMATS = {
     "parquet": Format((".parquet", ".pq"), "parquet:ParquetSource"),
     "text": Format((".csv", ".tsv", ".csv.gz", ".tsv.gz"), "text:TextSource"),
+    "spaced text": Format((".txt", ".dat", ".txt.gz"), "text:SpacedTextSource", is_searched=False),
+    "Excel": Format((".xlsx",), "excel:ExcelSource", "excel"),
+    "JSON Lines": Format((".jsonl", ".ndjson", ".jsonl.gz"), "json_lines:JsonLinesSource"),
+    "Arrow": Format((".arrow", ".arrows", ".feather"), "feather:open_feather"),
+    "AnnData": Format((".h5ad",), "anndata:open_anndata", "anndata"),
     "npy": Format((".npy",), "npy:open_npy"),
     "npz": Format((".npz",), "npy:open_npz"),
     "zarr": Format((".zarr",), "zarr:open_zarr"),
     "Delta": Format((), "delta:open_delta", "delta", marker="_delta_log/*.json"),
+    "Hugging Face": Format((), "feather:open_hugging_face", marker="data-00000-of-*.arrow"),
     "Hudi": Format((), "unsupported:hudi", marker=".hoodie/hoodie.properties"),
     "Iceberg": Format((), "unsupported:iceberg", marker="metadata/[v0][0-9]*.metadata.json"),
 }

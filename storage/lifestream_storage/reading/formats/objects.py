@@ -16,6 +16,10 @@ from lifestream_storage.reading.source import Source
 def open_object(data: Any) -> Source:
     """Recognise the object by its attributes, so that its library need not be imported."""
     offers = dir(type(data))
+    if "obs_names" in offers:
+        from lifestream_storage.reading.formats.anndata import from_anndata
+
+        return from_anndata(data)
     if "coords" in offers:
         return from_xarray("The xarray object", data)
     if isinstance(data, Mapping):

@@ -17,19 +17,19 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
-from numpy.typing import DTypeLike, NDArray
+from numpy.typing import NDArray
 
 from lifestream_storage.errors import InputError
 from lifestream_storage.limits import MAX_FEATURES, check_features
 from lifestream_storage.reading.files import File
+from lifestream_storage.reading.formats.text_block import TextBlock
 from lifestream_storage.reading.formats.text_header import find_header
 from lifestream_storage.reading.formats.text_numbers import (
     MISSING,
-    CellError,
     NumberParser,
     is_number,
 )
-from lifestream_storage.reading.messages import quote, refusal
+from lifestream_storage.reading.messages import quote
 from lifestream_storage.reading.source import Block, Field, Kind, Source
 
 _BLOCK_CHARACTERS = 4 << 20
@@ -43,6 +43,8 @@ _Rows = tuple[pa.Table, NDArray[np.int64], int]
 
 class TextSource(Source):
     is_text = True
+    separators = "\t;|,"
+    """A tie goes to the earlier, as a comma may be a decimal mark and the others may not."""
 
     def __init__(self, location: str) -> None:
         super().__init__(location)
@@ -57,15 +59,27 @@ class TextSource(Source):
                 f"{self.label} holds NUL bytes, so it is damaged or not UTF-8 text. Save it again "
                 "as CSV in UTF-8."
             )
-        self._header = header = find_header(self.label, lines)
+        self._header = header = find_header(self.label, lines, self.separators)
         self.notes += header.notes
         self.is_bare = header.names is None
         self.fields = []
         for j, name in enumerate(header.names or [f"x{j}" for j in range(header.width)]):
             cells = [row[j] for row in header.sample if j < len(row)]
             if name or any(cells):
-                kind, example = _kind(cells)
-                self.fields.append(Field(name or f"Unnamed: {j}", j, kind, example=example))
+                kind, example, length = _kind(cells)
+                name = name or f"Unnamed: {j}"
+                self.fields.append(Field(name, j, kind, width=length, example=example))
+        self._refuse_units()
+
+    def _refuse_units(self) -> None:
+        """A row of units may hold only dashes, which would pass for missing values."""
+        first = next(iter(self._header.sample), [])
+        if "-" in first and set(first) <= {"", "-"} and len(self.fields) > 1:
+            raise InputError(
+                f"{self.label}: the row under the header holds no value: "
+                f"{quote(self._header.separator.join(first))}. It looks like a row of units, so "
+                "delete it."
+            )
 
     @contextmanager
     def _open(self) -> Iterator[TextIO]:
@@ -96,7 +110,9 @@ class TextSource(Source):
                     self._refuse_totals(earlier + text, lines[-1])
                 for first in range(0, len(lines), rows):
                     some = cells.slice(first, rows)
-                    yield _TextBlock(self, start + first, some, lines[first : first + rows])
+                    yield TextBlock(
+                        self.label, self._parser, start + first, some, lines[first : first + rows]
+                    )
                 start, earlier = start + len(lines), text[-100_000:]
 
     def _refuse_totals(self, text: str, line: int) -> None:
@@ -175,50 +191,28 @@ class TextSource(Source):
         return pa.table(columns), np.array(numbers, np.int64), reader.line_num
 
     @cached_property
-    def parser(self) -> NumberParser:
+    def _parser(self) -> NumberParser:
         return NumberParser(self.decimal, expects_point=self._header.separator != ";")
 
 
-def _kind(cells: Sequence[str]) -> tuple[Kind, str | None]:
-    """What most cells are, so that one bad cell is reported as such and not as a text column."""
+class SpacedTextSource(TextSource):
+    """Text whose cells may also be set apart by runs of spaces."""
+
+    separators = TextSource.separators + " "
+
+
+def _kind(cells: Sequence[str]) -> tuple[Kind, str | None, int | None]:
+    """What most cells are, so that one bad cell is reported as such and not as a text column.
+
+    Also gives an example of text, and the length of a list such as `[1, 2]`.
+    """
     present = [cell for cell in cells if cell.lower() not in MISSING]
     if present and all(cell.lower() in ("true", "false") for cell in present):
-        return "bool", None
-    text = [cell for cell in present if not is_number(cell)]
-    return ("text", text[0]) if 2 * len(text) > len(present) else ("number", None)
-
-
-class _TextBlock(Block):
-    def __init__(
-        self, source: TextSource, start: int, cells: pa.Table, lines: NDArray[np.int64]
-    ) -> None:
-        super().__init__(source.label, start, len(lines))
-        self._source, self._cells, self._lines = source, cells, lines
-
-    def where(self, row: int) -> str:
-        return f"{self.label}, row {self.start + row + 1} (line {self._lines[row]})"
-
-    def _take(self, fields: Sequence[Field]) -> pa.Array:
-        """The trimmed cells of these fields, one field after another."""
-        chunks = [chunk for field in fields for chunk in self._cells[field.position].chunks]
-        return pc.utf8_trim_whitespace(pa.concat_arrays(chunks))
-
-    def values(self, field: Field) -> pa.Array:
-        return self._take([field])
-
-    def numbers(self, fields: Sequence[Field], dtype: DTypeLike) -> NDArray[Any]:
-        cells = self._take(fields)
-        try:
-            return (
-                self._source.parser.parse(cells).reshape(-1, self.rows).T.astype(dtype, order="C")
-            )
-        except CellError as error:
-            j, row = divmod(error.index, self.rows)
-            problem = str(error)
-            if len(fields) > 1 and not any(map(is_number, cells[row :: self.rows].to_pylist())):
-                problem = (
-                    "is not a number, nor is the rest of the row. If it is a second header or a "
-                    "row of units, delete it: the table needs one header line."
-                )
-            cell = f"column {quote(fields[j].name)} holds {quote(cells[error.index].as_py())}"
-            raise refusal(f"{self.where(row)}: {cell}, which ", problem) from None
+        return "bool", None, None
+    if present and present[0].startswith("[") and present[0].endswith("]"):
+        values = present[0][1:-1].replace(",", " ").split()
+        if len(values) > 1 and any(map(is_number, values)):
+            return "number", None, len(values)
+    # An accountant's (1.5) and 1.5- are numbers, which the parser will ask to have rewritten.
+    text = [cell for cell in present if not (is_number(cell) or is_number(cell.strip("()-")))]
+    return ("text", text[0], None) if 2 * len(text) > len(present) else ("number", None, None)

@@ -16,9 +16,6 @@ from lifestream_storage.errors import InputError
 from lifestream_storage.reading.formats.text_numbers import MISSING, is_number
 from lifestream_storage.reading.messages import no_rows
 
-# A tie goes to the earlier, as a comma may be a decimal mark and the others may not.
-_SEPARATORS = "\t;|,"
-
 Record = tuple[int, list[str]]
 """The line on which a row ends, and its cells."""
 
@@ -36,11 +33,15 @@ class Header:
     notes: list[str]
 
 
-def find_header(label: str, lines: Sequence[str]) -> Header:
-    """The header of a file that begins with `lines`."""
-    separator, records = _split(lines)
+def find_header(label: str, lines: Sequence[str], separators: str) -> Header:
+    """The header of a file that begins with `lines`, and has one of these separators."""
+    separator, records = _split(lines, separators)
     if not records:
         raise no_rows(label)
+    if separator == " ":
+        records = _without_comments(records)
+    if (" " in separators or lines[-1].startswith('"')) and _has_row_names(records):
+        records[0][1].insert(0, "")
     at = _header_index(records)
     line, header = records[at]
     sample = [cells for _, cells in records[at + 1 :]]
@@ -66,6 +67,7 @@ def find_header(label: str, lines: Sequence[str]) -> Header:
 
 
 def _records(lines: Sequence[str], separator: str) -> list[Record]:
+    lines = [line.rstrip() for line in lines] if separator == " " else lines
     reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
     rows = ((reader.line_num, [cell.strip() for cell in row]) for row in reader)
     records = []
@@ -74,19 +76,42 @@ def _records(lines: Sequence[str], separator: str) -> list[Record]:
     return records
 
 
-def _split(lines: Sequence[str]) -> tuple[str, list[Record]]:
+def _split(lines: Sequence[str], separators: str) -> tuple[str, list[Record]]:
     """The separator that cuts the most lines into one number of cells, and the rows by it."""
     single = [line.strip() for line in lines if line.strip()]
-    if single and not any(separator in single[0] for separator in _SEPARATORS):
+    if single and not any(separator in single[0] for separator in separators):
         rest = single[1:]
         if all(is_number(cell) or cell.lower() in MISSING for cell in rest):
             return "\t", _records(lines, "\t")  # One column, in which a comma is a decimal mark.
-    present = [s for s in _SEPARATORS if s == "," or any(s in line for line in lines)]
+    last = single[-1].split() if single and " " in separators and "\t" not in single[-1] else []
+    if len(last) > 1 and all(is_number(cell) and cell[-1] != "," for cell in last):
+        return " ", _records(lines, " ")  # Likewise.
+    present = [s for s in separators if any(s in line for line in lines)] or separators[:1]
     return max(((s, _records(lines, s)) for s in present), key=lambda way: _regularity(way[1]))
 
 
 def _regularity(records: Sequence[Record]) -> int:
     return max(Counter(len(cells) for _, cells in records if len(cells) > 1).values(), default=0)
+
+
+def _without_comments(records: list[Record]) -> list[Record]:
+    """Drop the leading lines that start with #, but for a header as `numpy.savetxt` writes it."""
+    start = next((i for i, (_, cells) in enumerate(records) if not cells[0].startswith("#")), 0)
+    (line, last), first = records[start - 1], records[start][1]
+    names = list(filter(None, [last[0].lstrip("#"), *last[1:]]))
+    is_header = start and len(names) == len(first) and any(map(is_number, first))
+    return [(line, names), *records[start:]] if is_header else records[start:]
+
+
+def _has_row_names(records: Sequence[Record]) -> bool:
+    """Whether each row starts with its own name, for which R writes no cell in the header."""
+    header, *rows = (cells for _, cells in records)
+    return (
+        len({row[0] for row in rows}) == len(rows)
+        and not all(map(is_number, header))
+        and any(row[-1] for row in rows)
+        and all(len(row) == len(header) + 1 for row in rows)
+    )
 
 
 def _header_index(records: Sequence[Record]) -> int:

@@ -20,8 +20,10 @@ from zarr.storage import MemoryStore, ObjectStore, StorePath
 from lifestream_storage.backends import web
 from lifestream_storage.backends.urls import connect, is_http, is_url
 from lifestream_storage.errors import InputError
+from lifestream_storage.reading.formats import FORMATS
 from lifestream_storage.reading.formats.arrays import ArraySource, from_xarray, wrap
 from lifestream_storage.reading.messages import quote
+from lifestream_storage.reading.source import Source
 
 
 class _WebStore(MemoryStore):
@@ -46,7 +48,8 @@ class _WebStore(MemoryStore):
         return (prototype or default_buffer_prototype()).buffer.from_bytes(data)
 
 
-def open_zarr(location: str) -> ArraySource:
+def open_node(location: str) -> tuple[Any, Any]:
+    """The array or group, and its store. One that holds pickles anywhere is refused."""
     store: Any = location
     if is_http(location):
         store = _WebStore(location)
@@ -55,20 +58,34 @@ def open_zarr(location: str) -> ArraySource:
         store = StorePath(ObjectStore(remote, read_only=True), path)
     try:
         node = zarr.open(store, mode="r")
-        arrays = {"": node} if isinstance(node, zarr.Array) else dict(sorted(node.arrays()))
+        depth = None if _is_anndata(node) else 0
+        members = [("", node)] if isinstance(node, zarr.Array) else node.members(depth)
     except ValueError as error:
         _refuse_pickles(location, str(error))  # Zarr itself declines most uses of that codec.
         raise
-    for array in arrays.values():
-        _refuse_pickles(location, repr((array.filters, array.compressors, array.serializer)))
+    for _, array in members:
+        if isinstance(array, zarr.Array):
+            _refuse_pickles(location, repr((array.filters, array.compressors, array.serializer)))
+    return node, store
+
+
+def _is_anndata(node: Any) -> bool:
+    return node.attrs.get("encoding-type") == "anndata"
+
+
+def open_zarr(location: str) -> Source:
+    node, store = open_node(location)
+    if _is_anndata(node):
+        return FORMATS["AnnData"].open(location)
+    arrays = {"": node} if isinstance(node, zarr.Array) else dict(sorted(node.arrays()))
     source = _as_table(location, store, node, arrays)
     for field in source.fields:
         if (own := arrays.get(field.name, arrays.get(""))) is not None:
-            source.checks[field.name] = partial(_check_chunks, source, field.name, own)
+            source.checks[field.name] = partial(check_chunks, source, field.name, own)
     return source
 
 
-def _check_chunks(source: ArraySource, name: str, array: Any) -> None:
+def check_chunks(source: ArraySource, name: str, array: Any) -> None:
     """Zarr reads an absent chunk as the fill value, and leaves out chunks that hold only that.
 
     So an absent chunk may be lost or meant. It is lost if the same columns elsewhere hold

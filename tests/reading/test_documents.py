@@ -1,0 +1,59 @@
+"""Spreadsheets and JSON Lines."""
+
+import datetime
+
+import numpy as np
+import openpyxl
+import pytest
+
+from lifestream_storage.reading.formats import json_lines
+from tests.reading.helpers import mentions, read, refusal
+
+HEADER = ["site", "when", "a", "ok"]
+ROWS = [
+    [7, datetime.date(2024, 3, 1), 1.234, True],
+    ["a, b;\tc", datetime.datetime(2024, 3, 2, 14, 30), 1e-20, False],
+]
+ROLES = {"state_column": "site", "time_column": "when"}
+
+
+@pytest.fixture
+def workbook(tmp_path):
+    def save(**sheets):
+        book = openpyxl.Workbook()
+        for name, rows in sheets.items():
+            sheet = book.create_sheet(name)
+            for row in rows:
+                sheet.append(row)
+        book.save(tmp_path / "t.xlsx")
+        return tmp_path / "t.xlsx"
+
+    return save
+
+
+def test_a_sheet_with_a_title_and_a_margin_beside_one_of_notes(workbook):
+    rows = [["Results"], [], *([None, *row] for row in [HEADER, *ROWS])]
+    table = read(workbook(about=[["Made by hand"]], data=rows), **ROLES)
+    assert (table.state, table.features.tolist()) == (["7", "a, b;\tc"], [[1.234, 1], [1e-20, 0]])
+    np.testing.assert_array_equal(table.time, np.array(["2024-03-01", "2024-03-02T14:30"], "M8[s]"))
+    mentions(table.notes, "read the sheet 'data', and not 'about'")
+
+
+def test_no_sheet_of_rows_is_left_out_and_no_totals_taken(workbook):
+    path = workbook(north=[HEADER, *ROWS], south=[HEADER, ROWS[0]])
+    mentions(refusal(path, **ROLES), "'north' and 'south'", "its own file")
+    path = workbook(data=[HEADER, *ROWS, ["Total", None, 1.234]])
+    mentions(refusal(path, **ROLES), "line 4", "totals")
+
+
+@pytest.mark.parametrize("chunk", [1, 1000])
+def test_json_lines_keep_their_values_whatever_comes_first(csv_file, monkeypatch, chunk):
+    monkeypatch.setattr(json_lines, "_CHUNK_BYTES", chunk)
+    lines = '\ufeff{"m": {"day": "2024-03-01"}, "a": 1}\r\n\n{"a": 2.5, "m": {"day": "001"}}'
+    table = read(csv_file(lines, "t.jsonl"), state_column="m.day")
+    assert (table.state, table.features.tolist()) == (["2024-03-01", "001"], [[1], [2.5]])
+
+
+@pytest.mark.parametrize("lines", ['{"a": 1}\n{"a": "x"}\n', '{"a": 1}\n{"a": 2', '[{"a": 1}]'])
+def test_faults_in_json_lines_are_named(csv_file, lines):
+    mentions(refusal(csv_file(lines, "t.jsonl")), "t.jsonl", "one whole object")
