@@ -64,7 +64,7 @@ def logistic(X: Array, y: Rows, weights: Array, path: RidgePath, penalty: float)
     present, y = np.unique(y, return_inverse=True)
     k, share = len(present), weights / weights.sum()
     centred = (X - path.mean) @ path.vectors
-    stretch = 1 / np.sqrt(share @ centred**2 / (2 * k) + penalty)
+    stretch = 1 / np.sqrt((path.values + 1e-3) / (2 * k) + penalty)
     # Single precision and a row for each class make a step several times faster.
     Z = np.column_stack([centred * stretch, np.full(len(X), np.sqrt(k))])
     Z = Z.astype(np.float32 if Z.size > 2**14 else np.float64)

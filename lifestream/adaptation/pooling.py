@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, replace
+from dataclasses import replace
 from functools import partial
-from typing import Literal
 
 import numpy as np
 
@@ -17,43 +16,15 @@ from lifestream.adaptation.learner import allowance, in_random_order
 from lifestream.adaptation.linear import deviations, power
 from lifestream.adaptation.matching import Match, Shape, matched
 from lifestream.adaptation.predictor import Predictor
+from lifestream.adaptation.settings import AlignSettings
 from lifestream.core.arrays import Array
 from lifestream.core.errors import DataError
-from lifestream.core.options import Options, option
 from lifestream.core.states import States, Summary
 from lifestream.core.wording import listed
 from lifestream.evaluation.rows import has_rows, rows_of
 from lifestream_storage.messages import Message, Option
 
 _MOST_STATES, _MOST_ROWS, _MOST_VALUES = 40, 8192, 2**22
-_GROUP = "The alignment"
-
-
-@dataclass(eq=False, repr=False)
-class AlignParameters:
-    match: Literal["auto", "means", "scales", "covariance"] = option(
-        "auto",
-        'What is matched: the means, the scales too, or the whole covariance. "auto" takes the '
-        "least of these that leaves little of the states' differences.",
-        None,
-        _GROUP,
-    )
-    _: KW_ONLY
-    reference: str | None = option(
-        None, "The state onto which the others are moved, in place of the pool.", "STATE", _GROUP
-    )
-    mix: Literal["auto", "same"] = option(
-        "auto",
-        '"auto" allows for states that hold other shares of classes or types of rows. "same" '
-        "says that all hold the same, so that every difference is removed.",
-        None,
-        _GROUP,
-    )
-
-
-@dataclass
-class AlignSettings(AlignParameters, Options):
-    """The settings, checked."""
 
 
 def learn_alignment(

@@ -9,6 +9,7 @@ from typing import Annotated
 import typer
 
 from lifestream.cli import (
+    adapt,
     check,
     clean,
     demo,
@@ -44,6 +45,7 @@ app = App(
 
 _start = app.command(rich_help_panel="Start here")
 _learn = app.command(rich_help_panel="Learn features")
+_adapt = app.command(rich_help_panel="Adapt to a new state")
 _monitor = app.command(rich_help_panel="Monitor")
 _maintain = app.command(rich_help_panel="Look after a store")
 
@@ -56,6 +58,9 @@ _learn(fit.fit)
 _learn(evaluate.evaluate)
 _learn(explain.explain)
 _learn(transform.transform)
+
+_adapt(adapt.predict)
+_adapt(adapt.align)
 
 _monitor(check.check)
 _monitor(serve.serve)

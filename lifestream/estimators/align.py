@@ -17,8 +17,9 @@ from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 
 from lifestream.adaptation.alignment import refusal_notes
 from lifestream.adaptation.export import Portable
-from lifestream.adaptation.pooling import AlignParameters, AlignSettings, learn_alignment
+from lifestream.adaptation.pooling import learn_alignment
 from lifestream.adaptation.search import learn_predictor
+from lifestream.adaptation.settings import AlignParameters, AlignSettings
 from lifestream.adaptation.state_map import StateMap
 from lifestream.core.arrays import Array, Rows
 from lifestream.core.errors import DataError, LifestreamWarning

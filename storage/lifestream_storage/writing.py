@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from importlib.util import find_spec
 from itertools import chain
@@ -30,6 +30,7 @@ from lifestream_storage.scratch import scratch_folder
 _MARKER = "lifestream_output"
 """The attribute by which a Zarr output may be told from data that must not be replaced."""
 _CHUNK_BYTES = 4 << 20
+_About = dict[str, str]
 
 
 def check_output(path: str, *, carry: bool = False) -> None:
@@ -71,7 +72,11 @@ def check_output(path: str, *, carry: bool = False) -> None:
 
 
 def write_table(
-    path: str, names: Sequence[str], batches: Iterable[Batch], like: Iterable[Batch] = ()
+    path: str,
+    names: Sequence[str],
+    batches: Iterable[Batch],
+    like: Iterable[Batch] = (),
+    about: Mapping[str, str] | None = None,
 ) -> int:
     """Write the batches' carried columns and features, and return the number of rows.
 
@@ -87,6 +92,8 @@ def write_table(
         The rows. Only one batch is held at a time.
     like
         A batch of each input, if their types may differ. The output's types then suit them all.
+    about
+        What to record in a Parquet file's metadata, or in a Zarr group's attributes.
     """
     check_output(path)
     location = normalise(path)
@@ -119,7 +126,7 @@ def write_table(
     try:
         with scratch_folder(target and target.parent) as scratch:
             staged = scratch / "new"
-            _WRITERS[suffix](staged, names, counted())
+            _WRITERS[suffix](staged, names, counted(), dict(about or {}))
             check_output(path)  # Something else may have taken the name meanwhile.
             if target:
                 _move(staged, target)
@@ -215,19 +222,21 @@ def _tables(names: Sequence[str], batches: Iterator[Batch]) -> Iterator[pa.Table
         )
 
 
-def _write_parquet(path: Path, names: Sequence[str], batches: Iterator[Batch]) -> None:
+def _write_parquet(
+    path: Path, names: Sequence[str], batches: Iterator[Batch], about: _About
+) -> None:
     tables = _tables(names, batches)
     first = next(tables)
-    carried = first.column_names[: -len(names)]
+    carried = first.column_names[: first.num_columns - len(names)]
     with (
         path.open("wb") as file,
-        pq.ParquetWriter(file, first.schema, use_dictionary=carried) as writer,
+        pq.ParquetWriter(file, first.schema.with_metadata(about), use_dictionary=carried) as writer,
     ):
         for table in chain([first], tables):
             writer.write_table(table)
 
 
-def _write_csv(path: Path, names: Sequence[str], batches: Iterator[Batch]) -> None:
+def _write_csv(path: Path, names: Sequence[str], batches: Iterator[Batch], about: _About) -> None:
     with path.open("wb") as file:
         for i, table in enumerate(_tables(names, batches)):
             columns = [_cells(name, table[name]) for name in table.column_names]
@@ -258,7 +267,7 @@ def _inert(texts: pa.Array) -> pa.Array:
     return pc.if_else(formula, pc.binary_join_element_wise("'", texts, ""), texts)
 
 
-def _write_npy(path: Path, names: Sequence[str], batches: Iterator[Batch]) -> None:
+def _write_npy(path: Path, names: Sequence[str], batches: Iterator[Batch], about: _About) -> None:
     first = next(batches)
     header = npy_format.header_data_from_array_1_0(np.empty((0, len(names)), first.features.dtype))
     rows = 0
@@ -272,11 +281,11 @@ def _write_npy(path: Path, names: Sequence[str], batches: Iterator[Batch]) -> No
         npy_format.write_array_header_1_0(file, {**header, "shape": (rows, len(names))})
 
 
-def _write_zarr(path: Path, names: Sequence[str], batches: Iterator[Batch]) -> None:
+def _write_zarr(path: Path, names: Sequence[str], batches: Iterator[Batch], about: _About) -> None:
     import zarr
 
     first = next(batches)
-    group = zarr.create_group(path, attributes={_MARKER: 1})
+    group = zarr.create_group(path, attributes={_MARKER: 1, **about})
     labels = group.create_array("feature", shape=len(names), dtype=str, dimension_names=["feature"])
     labels[:] = np.array(names, dtype=object)
     row_bytes = len(names) * first.features.itemsize
@@ -292,13 +301,13 @@ def _write_zarr(path: Path, names: Sequence[str], batches: Iterator[Batch]) -> N
         array.append(batch.features)
 
 
-def _write_h5ad(path: Path, names: Sequence[str], batches: Iterator[Batch]) -> None:
+def _write_h5ad(path: Path, names: Sequence[str], batches: Iterator[Batch], about: _About) -> None:
     from lifestream_storage.reading.formats.anndata import write_h5ad
 
-    write_h5ad(path, names, batches)
+    write_h5ad(path, names, batches, about)
 
 
-_WRITERS: dict[str, Callable[[Path, Sequence[str], Iterator[Batch]], None]] = {
+_WRITERS: dict[str, Callable[[Path, Sequence[str], Iterator[Batch], _About], None]] = {
     ".parquet": _write_parquet,
     ".csv": _write_csv,
     ".npy": _write_npy,

@@ -2,13 +2,21 @@
 
 from __future__ import annotations
 
+import re
+
+import numpy as np
+
+from lifestream.adaptation.linear import Linear
 from lifestream.adaptation.predictor import Predictor
+from lifestream.core.arrays import Array, Rows
 from lifestream.core.model import Model
 from lifestream.core.states import States
 from lifestream.pipeline.records.schema import roles_of
 from lifestream.pipeline.records.tables import MODELS
+from lifestream_storage.errors import InputError
 from lifestream_storage.format.catalogue import Catalogue
 from lifestream_storage.format.repository import Repository
+from lifestream_storage.messages import Message, Option
 
 
 def predictor_for(catalogue: Catalogue, states: States, model: Model) -> Predictor | None:
@@ -28,3 +36,24 @@ def load_predictor(repository: Repository, catalogue: Catalogue, number: int) ->
     """
     path = catalogue[MODELS][number].folders.get("predictor")
     return repository.load(path, Predictor) if path else None
+
+
+def require_predictor(repository: Repository, catalogue: Catalogue, number: int) -> Predictor:
+    if predictor := load_predictor(repository, catalogue, number):
+        return predictor
+    if roles_of(catalogue).target:
+        raise InputError(f"Model {number} has no predictor. Fit again, on rows with the target.")
+    advice = "There is nothing to predict: ingest into a new store with "
+    raise InputError(Message(advice, Option("target"), "."))
+
+
+def on_columns(rule: Linear, prefilter: Array | None) -> Linear:
+    """A map of a model's features, as a map of the user's columns."""
+    return rule if prefilter is None else Linear(rule.times(prefilter), rule.bias)
+
+
+def class_labels(predictor: Predictor) -> Rows:
+    """A store keeps classes as text. Whole numbers go back to being numbers."""
+    names = predictor.task.classes
+    whole = all(re.fullmatch("0|-?[1-9][0-9]{0,17}", name) for name in names)
+    return np.array(list(map(int, names)) if whole else names, object)

@@ -40,7 +40,13 @@ class Converter:
     """
 
     def __init__(
-        self, source: Source, location: str, roles: Roles, carry: Sequence[str], features_only: bool
+        self,
+        source: Source,
+        location: str,
+        roles: Roles,
+        carry: Sequence[str],
+        features_only: bool,
+        strict: bool,
     ) -> None:
         self._source = source
         index = ColumnIndex(source, folder_values(location))
@@ -52,7 +58,9 @@ class Converter:
             roles = Roles(exclude=roles.exclude, features=roles.features)
         roles.check()
         self._state = _constant_state(source.label, location, roles)
-        self._columns = columns = assign(index, roles, [*ignored, *carry], strict=not features_only)
+        self._columns = columns = assign(
+            index, roles, [*ignored, *carry], strict and not features_only
+        )
         self.features = Matrix(columns.features)
         self._carried = {name: _find_carried(name, index) for name in carry}
         # Cells of a text file pass through as text, so that 007 stays 007, unless they are known

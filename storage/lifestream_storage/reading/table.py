@@ -51,6 +51,8 @@ class Table:
         Columns to pass through in `Batch.carried`.
     features_only
         Ignore the state, target, time and sequence, and any column that is not a feature.
+    strict
+        Refuse a column that has no role.
     decimal
         The decimal mark of a text file, "." or ",". By default the file's numbers show it.
     block_bytes
@@ -80,6 +82,7 @@ class Table:
         drop_nonfinite: bool = False,
         carry: Sequence[str] = (),
         features_only: bool = False,
+        strict: bool = True,
         decimal: str | None = None,
         block_bytes: int = 32 << 20,
     ) -> None:
@@ -97,11 +100,28 @@ class Table:
             self._source = open_location(self._location) if self._location else open_object(source)
             self._source.decimal = decimal
             self._label, self.notes = self._source.label, self._source.notes
-            self._convert = Converter(self._source, self._location, roles, carry, features_only)
+            self._convert = Converter(
+                self._source, self._location, roles, carry, features_only, strict
+            )
         self.roles = self._convert.roles
         width = sum(field.width or 1 for field in self._convert.fields)
         row_bytes = self._convert.features.dtype.itemsize * width
         self._rows = min(max(1, block_bytes // row_bytes), _MOST_ROWS)
+
+    @property
+    def others(self) -> list[str]:
+        """The names of the source's columns that are not features."""
+        used = {column.field for column in self._convert.features.columns}
+        return [field.name for field in self._source.fields if field not in used and field.name]
+
+    @property
+    def lists(self) -> dict[str, list[int]]:
+        """For each named column that holds a list of features, their places among the features."""
+        found: dict[str, dict[int, int]] = {}
+        for place, column in enumerate(self._convert.features.columns):
+            if column.element is not None and not self._source.is_bare:
+                found.setdefault(column.field.name, {})[column.element] = place
+        return {name: [own[i] for i in sorted(own)] for name, own in found.items()}
 
     def batches(self) -> Iterator[Batch]:
         """The rows in order, in non-empty batches. Each call starts from the first row."""

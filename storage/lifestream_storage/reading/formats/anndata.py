@@ -57,7 +57,9 @@ def from_anndata(data: Any) -> ArraySource:
     return _source("The AnnData", data.obs, data.var_names, arrays)[0]
 
 
-def write_h5ad(path: Path, names: Sequence[str], batches: Iterator[Batch]) -> None:
+def write_h5ad(
+    path: Path, names: Sequence[str], batches: Iterator[Batch], about: dict[str, str]
+) -> None:
     """Write the features as `X`, a batch at a time, and the carried columns as `obs`."""
     with h5py.File(path, "w", locking=False) as file:
         carried, X = [], None
@@ -73,6 +75,7 @@ def write_h5ad(path: Path, names: Sequence[str], batches: Iterator[Batch]) -> No
         cells = columns.pop(CELL_NAMES, range(len(file["X"])))
         obs = pd.DataFrame(columns, pd.Index(list(map(str, cells)), dtype=object))
         write_elem(file, "obs", obs)
+        write_elem(file, "uns", about)
         write_elem(file, "var", pd.DataFrame(index=pd.Index(names, dtype=object)))
         for node, kind, version in ((file, "anndata", "0.1.0"), (file["X"], "array", "0.2.0")):
             node.attrs.update({"encoding-type": kind, "encoding-version": version})

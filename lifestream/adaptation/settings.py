@@ -1,0 +1,37 @@
+"""The choices that define an alignment. A field here is an option of every interface."""
+
+from __future__ import annotations
+
+from dataclasses import KW_ONLY, dataclass
+from typing import Literal
+
+from lifestream.core.options import Options, option
+
+ALIGNMENT = "The alignment"
+
+
+@dataclass(eq=False, repr=False)
+class AlignParameters:
+    match: Literal["auto", "means", "scales", "covariance"] = option(
+        "auto",
+        'What is matched: the means, the scales too, or the whole covariance. "auto" takes the '
+        "least of these that leaves little of the states' differences.",
+        None,
+        ALIGNMENT,
+    )
+    _: KW_ONLY
+    reference: str | None = option(
+        None, "The state onto which the others are moved, in place of the pool.", "STATE", ALIGNMENT
+    )
+    mix: Literal["auto", "same"] = option(
+        "auto",
+        '"auto" allows for states that hold other shares of classes or types of rows. "same" '
+        "says that all hold the same, so that every difference is removed.",
+        None,
+        ALIGNMENT,
+    )
+
+
+@dataclass
+class AlignSettings(AlignParameters, Options):
+    """The settings, checked."""

@@ -1,0 +1,130 @@
+"""The align step: files stream through the map that takes each of their states onto the pool."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from lifestream.adaptation.alignment import refusal_notes
+from lifestream.adaptation.state_map import StateMap
+from lifestream.core.arrays import Array, Rows
+from lifestream.core.options import with_keywords
+from lifestream.core.wording import listed
+from lifestream.pipeline.context import Context
+from lifestream.pipeline.models.alignment import ModelAlignment
+from lifestream.pipeline.models.versions import resolve_number
+from lifestream.pipeline.outputs import by_state
+from lifestream.pipeline.outputs.jobs import plan_jobs
+from lifestream.pipeline.outputs.options import AlignOptions
+from lifestream.pipeline.records.schema import columns_of
+from lifestream_storage.batch import Batch
+from lifestream_storage.errors import InputError
+from lifestream_storage.format import codec
+from lifestream_storage.reading import Table
+
+
+@dataclass(frozen=True)
+class Aligned:
+    model: int
+    outputs: tuple[str, ...]
+    rows: int
+    dropped: int
+    summary: str
+    """What is matched, within what, and onto what."""
+    states: tuple[str, ...]
+    refused: tuple[str, ...]
+    """The states that were left as they are."""
+    notes: tuple[str, ...]
+
+    def to_dict(self) -> dict[str, Any]:
+        return codec.to_json(self)
+
+
+@partial(with_keywords, kind=AlignOptions)
+def align(
+    context: Context,
+    *sources: str | os.PathLike[str],
+    to: str | os.PathLike[str],
+    model: int | None = None,
+    options: AlignOptions,
+) -> Aligned:
+    """Write the rows of these files with each state moved onto the pool of a model's states.
+
+    A state that the model learned from has one map, whichever of its rows are given. Any other is
+    aligned from its rows in all the files.
+
+    Parameters
+    ----------
+    sources
+        Files, folders, globs and URLs.
+    to
+        A .parquet, .csv, .npy or .zarr. If it holds `{name}`, each file is written to its own
+        output, with its name in that place, in parallel.
+    model
+        A version. By default the current one.
+    {options}
+
+    Returns
+    -------
+    Aligned
+    """
+    catalogue = context.repository.read()
+    number = resolve_number(catalogue, model)
+    jobs = plan_jobs(context, catalogue, sources, to, bool(options.keep))
+    inputs = by_state.Inputs.of(context, catalogue, options, stateless=False)
+    pool = context.repository.retrying(lambda: ModelAlignment.of(context, number, options))
+    files, learned = [file for _, own in jobs for file in own], pool.states.rows
+    found = by_state.per_state(
+        context, inputs, files, pool.prefilter, pool.alignment.map, learned, options.control
+    )
+    if lacking := sorted(name for name, own in found.items() if not own and name not in learned):
+        raise InputError(
+            f"There are no rows of the class {options.control!r} in {listed(lacking)}."
+        )
+    maps = {name: own for name, own in found.items() if own} | pool.maps(found.keys() & learned)
+    applied = {name: partial(_in_columns, own, pool.prefilter) for name, own in maps.items()}
+    writer = partial(_aligned, applied, columns_of(catalogue))
+    rows, dropped, notes = by_state.write_all(context, inputs, jobs, number, writer)
+    refused = sorted(name for name, own in maps.items() if own.refused)
+    if pool.prefilter is not None:
+        notes.append(f"Wide rows are aligned along {pool.prefilter.shape[1]} principal axes only.")
+    return Aligned(
+        number,
+        tuple(path for path, _ in jobs),
+        rows,
+        dropped,
+        pool.alignment.summary(),
+        tuple(sorted(maps)),
+        tuple(refused),
+        (*refusal_notes(refused), *notes),
+    )
+
+
+def _in_columns(state_map: StateMap, prefilter: Array | None, X: Rows) -> Array:
+    if prefilter is None:
+        return state_map(X)
+    return X + (state_map(Z := X @ prefilter) - Z) @ prefilter.T
+
+
+def _aligned(
+    maps: Mapping[str, Callable[[Rows], Array]],
+    columns: Sequence[str],
+    table: Table,
+    batch: Batch,
+    suffix: str,
+) -> tuple[Sequence[str], Rows, dict[str, Any]]:
+    rows = by_state.mapped(maps, batch, len(columns))
+    if suffix != ".parquet" or not (lists := table.lists):
+        return columns, rows, {}
+    packed = {
+        name: pa.ListArray.from_arrays(np.arange(len(rows) + 1) * len(own), rows[:, own].ravel())
+        for name, own in lists.items()
+    }
+    single = np.setdiff1d(np.arange(len(columns)), np.concatenate(list(lists.values())))
+    return [columns[i] for i in single], rows[:, single], packed

@@ -1,0 +1,109 @@
+"""The export step: a model's features, its predictor or one state's alignment, as one file."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from lifestream.adaptation.alignment import refusal_notes
+from lifestream.adaptation.export import Portable
+from lifestream.adaptation.linear import Linear
+from lifestream.adaptation.predictor import Predictor
+from lifestream.adaptation.state_map import StateMap
+from lifestream.core.arrays import Array
+from lifestream.core.options import with_keywords
+from lifestream.core.states import Summary
+from lifestream.pipeline.context import Context
+from lifestream.pipeline.models import versions
+from lifestream.pipeline.models.alignment import one_state, stored_map
+from lifestream.pipeline.models.predictor import class_labels, on_columns, require_predictor
+from lifestream.pipeline.outputs.jobs import stale_notes
+from lifestream.pipeline.outputs.options import ExportOptions
+from lifestream.pipeline.records.schema import columns_of
+from lifestream_storage.backends.opening import write_file
+from lifestream_storage.errors import InputError
+from lifestream_storage.format import codec
+from lifestream_storage.messages import Message, Option
+
+
+@dataclass(frozen=True)
+class Exported:
+    model: int
+    output: str
+    notes: tuple[str, ...]
+
+    def to_dict(self) -> dict[str, Any]:
+        return codec.to_json(self)
+
+
+@partial(with_keywords, kind=ExportOptions)
+def export(
+    context: Context,
+    to: str | os.PathLike[str],
+    *,
+    model: int | None = None,
+    options: ExportOptions,
+) -> Exported:
+    """Write a model as a file that needs no lifestream.
+
+    Parameters
+    ----------
+    to
+        A .npz for NumPy, or a .onnx.
+    model
+        A version. By default the current one.
+    {options}
+
+    Returns
+    -------
+    Exported
+    """
+    catalogue, path = context.repository.read(), os.fspath(to)
+    number = versions.resolve_number(catalogue, model)
+    if options.what == "features":
+        if options.state is not None:
+            advice = " goes with ", Option("what", "alignment"), " or ", Option("what", "predictor")
+            raise InputError(Message(Option("state"), *advice, "."))
+        versions.model(context, number).export(path)
+        return Exported(number, path, tuple(stale_notes(catalogue, number)))
+
+    prefilter = versions.load_model(context.repository, catalogue, number).prefilter
+    classes = None
+    if options.what == "predictor":
+        predictor = require_predictor(context.repository, catalogue, number)
+        rule = predictor.rule()
+        if options.state is not None:
+            states = one_state(context, catalogue, number, options.state)
+            (rule,) = states.total(partial(_rule, predictor), samples=True)
+        found = StateMap(on_columns(rule, prefilter))
+        classes = class_labels(predictor) if predictor.task.classes else None
+    elif options.state is None:
+        raise InputError(
+            Message("An alignment is one state's. Name it with ", Option("state"), ".")
+        )
+    else:
+        found = _of_columns(stored_map(context, number, options.state, options), prefilter)
+    portable = Portable(columns_of(catalogue), found, classes, {"model": number})
+    write_file(path, portable.encoded(path))
+    notes = refusal_notes([options.state] if found.refused and options.state else [])
+    return Exported(number, path, (*stale_notes(catalogue, number), *notes))
+
+
+def _rule(predictor: Predictor, name: str, summary: Summary) -> list[Linear]:
+    return [predictor.rule(summary)]
+
+
+def _of_columns(found: StateMap, prefilter: Array | None) -> StateMap:
+    """Wide rows move along the prefilter's axes only."""
+    if prefilter is None:
+        return found
+    change = prefilter @ (found.linear.matrix - np.eye(prefilter.shape[1])) @ prefilter.T
+    linear = Linear(np.eye(len(prefilter)) + change, prefilter @ found.linear.bias)
+    offsets = None if found.offsets is None else found.offsets @ prefilter.T
+    return StateMap(
+        linear, found.gate and on_columns(found.gate, prefilter), offsets, found.refused
+    )

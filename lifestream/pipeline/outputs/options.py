@@ -1,0 +1,68 @@
+"""The options of `predict`, `align` and `export`. It imports nothing that is slow to load."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from lifestream.adaptation.settings import ALIGNMENT, AlignSettings
+from lifestream.core.options import option
+from lifestream.pipeline.options import ParseOptions, StepOptions
+
+_STATE = "The files' states, if not as in the store"
+
+
+@dataclass(kw_only=True)
+class ApplyOptions(ParseOptions):
+    """How to read files whose states matter."""
+
+    keep: Sequence[str] = option(
+        (), "Pass only these columns through, and not all that are no features.", "COLUMN"
+    )
+    state_column: str | None = option(
+        None, "The column, or key=value folder, that holds the state.", "COLUMN", _STATE
+    )
+    state: str | None = option(None, "One state for every row.", "NAME", _STATE)
+    state_from: Literal["filename", "hour", "day", "month"] | None = option(
+        None, "The state is the file's name, or a period of the time column.", None, _STATE
+    )
+
+
+@dataclass(kw_only=True)
+class PredictOptions(ApplyOptions):
+    no_state: bool = option(
+        False, "Predict rows one by one, by the best model that needs no adapting."
+    )
+
+
+@dataclass(kw_only=True)
+class PoolOptions(AlignSettings, StepOptions):
+    """What defines a store's alignment, beside its model."""
+
+    covariates: Sequence[str] = option(
+        (),
+        "Features, such as age, that are left as they are, and whose effects are kept.",
+        "COLUMN",
+        ALIGNMENT,
+        flags=("--covariates", "--covariate"),
+    )
+    control: str | None = option(
+        None, "Learn only from the rows of this class of the target.", "CLASS", ALIGNMENT
+    )
+
+
+@dataclass(kw_only=True)
+class AlignOptions(PoolOptions, ApplyOptions):
+    pass
+
+
+@dataclass(kw_only=True)
+class ExportOptions(PoolOptions):
+    what: Literal["features", "predictor", "alignment"] = option("features", "What to export.")
+    state: str | None = option(
+        None,
+        "A state in the store: the one whose alignment is exported, or to which the predictor is "
+        "adapted.",
+        "NAME",
+    )

@@ -1,0 +1,129 @@
+"""The predict step: files stream through a model's predictor, adapted to each of their states."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import pyarrow as pa
+
+from lifestream.adaptation.linear import Linear, softmax
+from lifestream.adaptation.predictor import FEWEST_ROWS, Predictor
+from lifestream.adaptation.scores import Expected
+from lifestream.core.arrays import Array, Rows
+from lifestream.core.options import with_keywords
+from lifestream.core.states import Summary
+from lifestream.core.wording import listed
+from lifestream.pipeline.context import Context
+from lifestream.pipeline.models.predictor import class_labels, on_columns, require_predictor
+from lifestream.pipeline.models.versions import load_model, resolve_number
+from lifestream.pipeline.outputs import by_state
+from lifestream.pipeline.outputs.jobs import plan_jobs, stale_notes
+from lifestream.pipeline.outputs.options import PredictOptions
+from lifestream.pipeline.records.schema import roles_of
+from lifestream_storage.batch import Batch
+from lifestream_storage.format import codec
+from lifestream_storage.reading import Table
+
+
+@dataclass(frozen=True)
+class Predicted:
+    model: int
+    outputs: tuple[str, ...]
+    rows: int
+    dropped: int
+    adapted: tuple[str, ...]
+    """The states that were adapted to."""
+    expected: Expected
+    """The score to expect in a new state, for the way in which these rows were predicted."""
+    notes: tuple[str, ...]
+
+    def to_dict(self) -> dict[str, Any]:
+        return codec.to_json(self)
+
+
+@partial(with_keywords, kind=PredictOptions)
+def predict(
+    context: Context,
+    *sources: str | os.PathLike[str],
+    to: str | os.PathLike[str],
+    model: int | None = None,
+    options: PredictOptions,
+) -> Predicted:
+    """Write the predicted target of the rows in these files, in their order.
+
+    Each state is adapted to from its rows in all the files, where that helped on held-out states.
+
+    Parameters
+    ----------
+    sources
+        Files, folders, globs and URLs. They need no target.
+    to
+        A .parquet, .csv, .npy or .zarr. If it holds `{name}`, each file is written to its own
+        output, with its name in that place, in parallel.
+    model
+        A version. By default the current one.
+    {options}
+
+    Returns
+    -------
+    Predicted
+    """
+    catalogue = context.repository.read()
+    number = resolve_number(catalogue, model)
+    predictor = require_predictor(context.repository, catalogue, number)
+    prefilter = load_model(context.repository, catalogue, number).prefilter
+    jobs = plan_jobs(context, catalogue, sources, to, bool(options.keep))
+    adapts = predictor.adapts and not options.no_state
+    inputs = by_state.Inputs.of(context, catalogue, options, stateless=not adapts)
+    fixed = predictor.rule()
+    rules: dict[str, Linear | None] = {by_state.ONE_STATE: None}
+    if adapts:
+        files = [file for _, own in jobs for file in own]
+        rules = by_state.per_state(context, inputs, files, prefilter, partial(_rule, predictor))
+    maps = {name: on_columns(rule or fixed, prefilter) for name, rule in rules.items()}
+    writer = partial(_predictions, maps, roles_of(catalogue).target, class_labels(predictor))
+    rows, dropped, notes = by_state.write_all(context, inputs, jobs, number, writer)
+    if adapts and (small := sorted(name for name, rule in rules.items() if rule is None)):
+        notes.append(f"Not adapted to, as they have under {FEWEST_ROWS} rows: {listed(small)}.")
+    return Predicted(
+        number,
+        tuple(path for path, _ in jobs),
+        rows,
+        dropped,
+        tuple(sorted(name for name, rule in rules.items() if rule)),
+        predictor.expected if adapts else predictor.unadapted,
+        (*stale_notes(catalogue, number), *notes),
+    )
+
+
+def _rule(predictor: Predictor, summary: Summary) -> Linear | None:
+    return predictor.rule(summary) if summary.moments.count >= FEWEST_ROWS else None
+
+
+def _predictions(
+    rules: Mapping[str, Linear],
+    targets: Sequence[str],
+    classes: Rows,
+    table: Table,
+    batch: Batch,
+    suffix: str,
+) -> tuple[Sequence[str], Rows, dict[str, Any]]:
+    if not len(classes):
+        outputs = by_state.mapped(rules, batch, len(targets))
+        return [f"predicted_{name}" for name in targets], outputs, {}
+    maps = {name: partial(_probabilities, rule) for name, rule in rules.items()}
+    outputs = by_state.mapped(maps, batch, len(classes))
+    likeliest = pa.array(classes.tolist()).take(outputs.argmax(axis=1))
+    return (
+        [f"probability_{name}" for name in classes],
+        outputs,
+        {f"predicted_{targets[0]}": likeliest},
+    )
+
+
+def _probabilities(rule: Linear, X: Rows) -> Array:
+    return softmax(rule(X))
