@@ -17,11 +17,11 @@ from lifestream.core.arrays import Array, Rows
 from lifestream.core.options import with_keywords
 from lifestream.core.wording import listed
 from lifestream.pipeline.context import Context
-from lifestream.pipeline.models.alignment import ModelAlignment
 from lifestream.pipeline.models.versions import resolve_number
 from lifestream.pipeline.outputs import by_state
 from lifestream.pipeline.outputs.jobs import plan_jobs
 from lifestream.pipeline.outputs.options import AlignOptions
+from lifestream.pipeline.outputs.pool import ModelAlignment
 from lifestream.pipeline.records.schema import columns_of
 from lifestream_storage.batch import Batch
 from lifestream_storage.errors import InputError

@@ -19,10 +19,10 @@ from lifestream.core.options import with_keywords
 from lifestream.core.states import Summary
 from lifestream.pipeline.context import Context
 from lifestream.pipeline.models import versions
-from lifestream.pipeline.models.alignment import one_state, stored_map
 from lifestream.pipeline.models.predictor import class_labels, on_columns, require_predictor
 from lifestream.pipeline.outputs.jobs import stale_notes
 from lifestream.pipeline.outputs.options import ExportOptions
+from lifestream.pipeline.outputs.pool import one_state, stored_map
 from lifestream.pipeline.records.schema import columns_of
 from lifestream_storage.backends.opening import write_file
 from lifestream_storage.errors import InputError
