@@ -54,6 +54,15 @@ def test_json_lines_keep_their_values_whatever_comes_first(csv_file, monkeypatch
     assert (table.state, table.features.tolist()) == (["2024-03-01", "001"], [[1], [2.5]])
 
 
-@pytest.mark.parametrize("lines", ['{"a": 1}\n{"a": "x"}\n', '{"a": 1}\n{"a": 2', '[{"a": 1}]'])
-def test_faults_in_json_lines_are_named(csv_file, lines):
-    mentions(refusal(csv_file(lines, "t.jsonl")), "t.jsonl", "one whole object")
+def test_json_lines_as_python_writes_them_with_a_mixed_column_left_out(csv_file):
+    path = csv_file('{"a": 1, "b": NaN, "c": 1}\n{"a": 2, "b": 3, "c": "x"}\n', "t.jsonl")
+    assert read(path, exclude=("c",), drop_nonfinite=True).features.tolist() == [[2, 3]]
+
+
+@pytest.mark.parametrize(
+    ("last", "cause"),
+    [('{"a": "x"}', "'a' holds 'x'"), ('{"a": 2', "one whole JSON"), ("[1]", "one whole JSON")],
+)
+def test_faults_in_json_lines_are_named(csv_file, last, cause):
+    path = csv_file('{"a": 1}\n\n{"a": 2}\n' + last, "t.jsonl")
+    mentions(refusal(path), "t.jsonl, line 4", cause)
