@@ -106,6 +106,7 @@ class Store:
     compare = _step(compare.compare)
     promote = _step(models.promote)
     rollback = _step(models.rollback)
+    delete_models = _step(models.delete)
     models = _step(models.models)
 
     def close(self) -> None:

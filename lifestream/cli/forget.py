@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Annotated
 
+import typer
+
 from lifestream.cli import show
 from lifestream.cli.options import Computing, JsonOption, StoreArgument, opened, option
 from lifestream.core.wording import counted, listed
@@ -14,17 +16,20 @@ def forget(
     computing: Computing,
     state: Annotated[str | None, option("NAME", "Forget this state.", None, "--state")] = None,
     shard: Annotated[int | None, option("N", "Forget this shard.", None)] = None,
+    keep_models: Annotated[
+        bool, typer.Option("--keep-models", help="Only mark the models that learned from the rows.")
+    ] = False,
     json: JsonOption = False,
 ) -> None:
     """Delete a state's or a shard's rows, moments and samples from the disk, for good.
 
-    Models that learned from them are marked, and the next fit equals one that never saw them. If
-    it is interrupted, run it again.
+    Models that learned from them are deleted too, and the current one is fitted again without
+    them. If it is interrupted, run it again.
     """
     from lifestream.pipeline.maintenance.forget import forget as step
 
     with opened(store, computing) as context:
-        result = step(context, state=state, shard=shard)
+        result = step(context, state=state, shard=shard, keep_models=keep_models)
     if json:
         show.as_json(result.to_dict())
     elif result.rows:
@@ -35,9 +40,12 @@ def forget(
         )
     else:
         show.line("Finished the `forget` that was interrupted.", "bold")
-    if result.stale_models:
-        numbers = ", ".join(map(str, result.stale_models))
-        show.notes([f"Models that learned from them: {numbers}. Run `lifestream fit` again."])
+    if not json and result.deleted_models:
+        numbers = ", ".join(map(str, result.deleted_models))
+        show.line(f"Deleted the models that learned from them: {numbers}.")
+    if not json and result.model:
+        show.line(f"Fitted model {result.model} without them, and made it current.")
+    show.notes(result.notes)
     if result.sources:
         files = listed(result.sources, 3)
         show.notes([f"The rows are still in {files}, and `ingest` can bring them back."])

@@ -42,8 +42,8 @@ def ingest(
     else:
         show_ingested(result)
     show.notes(note for file in result.files for note in file.notes)
-    outcomes = {file.outcome for file in result.files}
-    if options.get("changed") == "replace" and "added" in outcomes and "replaced" not in outcomes:
+    new = any(file.outcome == "added" and not file.message for file in result.files)
+    if options.get("changed") == "replace" and new and not any(f.replaced for f in result.files):
         show.notes(["Nothing was replaced: --replace goes by path. `forget` removes other rows."])
     result.raise_refusals()
 
@@ -58,7 +58,7 @@ def show_ingested(result: Ingested) -> None:
             f.outcome,
             f.shard,
             f.rows,
-            f"{f.dropped:,} rows dropped" if f.dropped else f.message,
+            "; ".join(filter(None, [f.message, f"{f.dropped:,} rows dropped" * bool(f.dropped)])),
         )
         for f in taken
     ]

@@ -1,4 +1,4 @@
-"""`lifestream models`: list, compare, promote, roll back and export."""
+"""`lifestream models`: list, compare, promote, roll back, export and delete."""
 
 from __future__ import annotations
 
@@ -8,12 +8,15 @@ import typer
 
 from lifestream.cli import show
 from lifestream.cli.options import App, JsonOption, ModelOption, StoreArgument, opened, option
+from lifestream.core.wording import counted
 
 if TYPE_CHECKING:
     from lifestream.pipeline.models.results import ModelVersion
 
 app = App(
-    name="models", no_args_is_help=True, help="List, compare, promote, roll back or export models."
+    name="models",
+    no_args_is_help=True,
+    help="List, compare, promote, roll back, export or delete models.",
 )
 
 
@@ -97,6 +100,23 @@ def export(
     else:
         show.line(f"Wrote model {found.number} to {output}.")
     show.notes(f"It learned from {what}." for what in found.stale)
+
+
+@app.command()
+def delete(
+    store: StoreArgument,
+    numbers: Annotated[list[int], typer.Argument(help="Model versions.")],
+    json: JsonOption = False,
+) -> None:
+    """Delete these versions from the disk, for good. The current one must be stale to go."""
+    from lifestream.pipeline.models import versions as models
+
+    with opened(store) as context:
+        models.delete(context, *numbers)
+    if json:
+        show.as_json({"deleted": numbers})
+    else:
+        show.line(f"Deleted {counted(len(set(numbers)), 'model')}.")
 
 
 def _remarks(version: ModelVersion) -> str:

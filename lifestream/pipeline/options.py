@@ -80,18 +80,21 @@ class IngestOptions(ReadOptions):
     )
     changed: Literal["refuse", "replace", "add"] = option(
         "refuse",
-        'What a known path with new content means: its rows "replace" the earlier ones, or "add" '
-        "to them.",
+        'What a known path with other rows means: they "replace" its last delivery, or "add" to '
+        "it. A file that has only grown needs neither.",
         None,
         _KNOWN,
         flags=(),
         switches={
-            "--replace": ("replace", "A changed file replaces its earlier rows."),
+            "--replace": ("replace", "A changed file replaces its last delivery."),
             "--add": ("add", "A changed file adds to its earlier rows."),
         },
     )
     allow_duplicate: bool = option(
-        False, "Take rows that the store already holds under other states or targets.", None, _KNOWN
+        False,
+        "Take an input that overlaps stored rows, or gives them other states or targets.",
+        None,
+        _KNOWN,
     )
     keep_rows: bool = option(
         True,

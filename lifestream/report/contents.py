@@ -85,7 +85,7 @@ def collect(context: Context, evaluate: bool) -> Contents:
 
 def _add_model(found: Contents, context: Context, catalogue: Catalogue, number: int) -> None:
     model = load_model(context.repository, catalogue, number)
-    found.model = describe(catalogue, number, model)
+    found.model = describe(context.repository, catalogue, number, model)
     found.charts["spectrum"] = model_charts.spectrum(model)
     with found.section("states"):
         states = in_memory_if_small(learning_states(context, catalogue, number))

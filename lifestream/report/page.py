@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from lifestream.display.text import templates
 from lifestream.pipeline.context import Context
+from lifestream.pipeline.guard import require_free
 from lifestream.report.conclusion import Point, conclude
 from lifestream_storage.backends.opening import write_file
 from lifestream_storage.backends.urls import is_url
@@ -65,6 +66,7 @@ def report(context: Context, to: str | os.PathLike[str], *, evaluate: bool = Tru
         raise InputError(f"The report {path} must end in .html.")
     if not is_url(path) and not Path(path).expanduser().absolute().parent.is_dir():
         raise InputError(f"Cannot write {path}: its folder does not exist.")
+    require_free(context.repository, [path])
     found = context.repository.retrying(lambda: collect(context, evaluate))
     points = conclude(found)
     page = _render(found, points).encode(errors="backslashreplace")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -42,3 +42,9 @@ class Batch:
 
     def __len__(self) -> int:
         return len(self.features)
+
+    def take(self, rows: Any) -> Batch:
+        """Some of the rows, by a slice or by position, without any carried columns."""
+        parts = {n: getattr(self, n) for n in ("features", "state", "target", "time", "sequence")}
+        taken = {name: part[rows] for name, part in parts.items() if part is not None}
+        return replace(self, carried=None, **taken)

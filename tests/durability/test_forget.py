@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 from lifestream import InputError, Store
-from lifestream.pipeline.maintenance import forget
+from lifestream.pipeline.maintenance import rewriting
 from lifestream.pipeline.records.tables import CALIBRATIONS, ERASURES, MOMENTS
 from lifestream_storage.format.repository import Repository
 from lifestream_storage.format.shards import SHARDS, ShardReader
@@ -51,7 +51,7 @@ def test_rows_moments_samples_and_leftovers_leave_the_disk(store, frames, files,
 def test_the_next_fit_equals_one_that_never_saw_the_state(store, frames, tmp_path):
     store.fit(1, states=["a", "b"])
     store.fit(1)
-    assert store.forget(state="c").stale_models == (2,)
+    assert store.forget(state="c", keep_models=True).stale_models == (2,)
     assert [version.stale for version in store.models()] == [(), ("state 'c', since forgotten",)]
 
     never = Store(tmp_path / "never")
@@ -160,15 +160,15 @@ def test_killed_at_any_point_it_is_finished_by_running_it_again(
 
 
 def test_shards_that_arrive_meanwhile_are_caught_up_with(store, monkeypatch):
-    rewrite, rewritten = forget._rewrite, []
+    rewrite, rewritten = rewriting._rewrite, []
 
     def busy(*arguments):
         if len(rewritten) < 12:  # more than the tries that a step has
             Store(store.location).ingest(table(100 + len(rewritten), "ac", 4))
-        rewritten.append(arguments[-1].number)
+        rewritten.append(arguments[-1][0].number)
         return rewrite(*arguments)
 
-    monkeypatch.setattr(forget, "_rewrite", busy)
+    monkeypatch.setattr(rewriting, "_rewrite", busy)
     assert store.forget(state="c").rewritten == tuple(rewritten) == (1, *range(4, 16))
     assert "c" not in store.status().states
 
@@ -228,9 +228,12 @@ def test_the_command_says_what_went_and_what_remains(cli, store, tmp_path):
     store.fit(1)
     ran = cli("forget", store.location, "--state", "c")
     assert "Forgot 90 rows" in ran.out
-    assert "Models that learned from them: 1." in ran.err
+    assert "Deleted the models that learned from them: 1." in ran.out
+    assert "Fitted model 2 without them" in ran.out
     assert "only_c.parquet" in ran.err
-    assert cli("forget", store.location, "--shard", 3, "--json").json["removed"] == [3]
+    ran = cli("forget", store.location, "--shard", 3, "--keep-models", "--json")
+    assert (ran.json["removed"], ran.json["stale_models"]) == ([3], [2])
+    assert "Models that learned from them: 2." in ran.err
     with pytest.raises(InputError, match="no store"):
         Store(tmp_path / "none").forget(shard=1)
     assert not Path(tmp_path / "none").exists()

@@ -74,12 +74,12 @@ def test_an_open_store_notices_that_it_was_begun_again(store):
 @pytest.mark.parametrize("command", ["status", "fit", "verify", "clean"])
 def test_a_newer_format_is_refused_and_left_alone(cli, store, monkeypatch, command):
     with monkeypatch.context() as newer:
-        newer.setattr(documents, "FORMAT", 2)
+        newer.setattr(documents, "FORMAT", 99)
         store.ingest(table(9))
     before = helpers.files_of(store.location)
     ran = cli(command, store.location)
     assert ran.code == 1
-    assert "store format 2" in ran.err
+    assert "store format 99" in ran.err
     assert "Upgrade lifestream" in ran.err
     assert helpers.files_of(store.location) == before
 
@@ -90,8 +90,8 @@ def test_a_newer_folder_is_refused_and_not_taken_for_damage(store):
     group = json.loads(path.read_bytes())
     del group["attributes"]["lifestream"]["checksum"]
     group["attributes"]["lifestream"] = documents.with_checksum(
-        group["attributes"]["lifestream"] | {"format": 2}
+        group["attributes"]["lifestream"] | {"format": 99}
     )
     path.write_text(json.dumps(group))
-    with pytest.raises(StoreError, match="store format 2"):
+    with pytest.raises(StoreError, match="store format 99"):
         store.verify(repair=True)

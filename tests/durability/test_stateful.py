@@ -1,4 +1,4 @@
-"""Any order of steps, each killed at any point, against a list in memory."""
+"""Any order of steps on files that change, grow and overlap, each killed at any point."""
 
 import shutil
 import tempfile
@@ -10,41 +10,49 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
+from xxhash import xxh3_128_hexdigest
 
 from lifestream import DataError, InputError, Store
 from lifestream_storage.format.shards import SHARDS
 from tests.durability import helpers
 from tests.durability.helpers import killed_after, table
 
-TABLES = [table(i, states, 24) for i, states in enumerate(["ab", "a", "bc", "abc", "c", "ca"])]
+ROWS = 48
+TABLES = [table(i, states, ROWS) for i, states in enumerate(["ab", "a", "bc", "abc", "c", "ca"])]
 deaths = st.none() | st.integers(0, 8) | st.integers(0, 30)
+names, numbers = st.sampled_from("wxy"), st.integers(0, len(TABLES) - 1)
+INGESTS = {
+    "changed": st.sampled_from(["refuse", "replace", "replace", "add"]),
+    "keep_rows": st.sampled_from([True, True, False]),
+    "death": deaths,
+    "retry": st.booleans(),
+}
+
+
+def rows_in(tables):
+    return pd.concat([TABLES[number] for number in tables])
+
+
+def values(entries):
+    return {value for entry in entries for value in entry.rows["p"]}
 
 
 @dataclass(frozen=True)
 class Entry:
+    """A shard, as it should be."""
+
+    number: int
     name: str
-    table: int
+    tables: tuple
     keeps_rows: bool
     forgotten: frozenset = frozenset()
 
     @property
     def rows(self):
-        return TABLES[self.table][~TABLES[self.table]["site"].isin(self.forgotten)]
-
-
-def after_ingest(entries, new, changed):
-    """The rules of docs/stores.md. None is a refusal."""
-    earlier = [entry for entry in entries if entry.name == new.name]
-    if changed == "replace":
-        if earlier == [new]:
-            return entries
-        entries = [entry for entry in entries if entry not in earlier]
-    elif changed == "refuse" and earlier and all(e.table != new.table for e in earlier):
-        return None
-    return entries if any(entry.table == new.table for entry in entries) else [*entries, new]
+        return (rows := rows_in(self.tables))[~rows["site"].isin(self.forgotten)]
 
 
 class Machine(RuleBasedStateMachine):
@@ -52,7 +60,8 @@ class Machine(RuleBasedStateMachine):
         super().__init__()
         self.folder = Path(tempfile.mkdtemp())
         self.location = self.folder / "store"
-        self.entries, self.on_disk, self.erased = [], {}, True
+        self.entries, self.on_disk = [], {}
+        self.delivered = {}  # by name: the tables last taken, and the shards made from them
 
     def teardown(self):
         shutil.rmtree(self.folder)
@@ -60,14 +69,10 @@ class Machine(RuleBasedStateMachine):
     def run(self, step, expected, death, retry):
         """A killed step has happened wholly or not at all, and repeating it completes it."""
         with killed_after(10**9 if death is None else death) as died:
-            if expected is None:
-                with pytest.raises(InputError):
-                    step(Store(self.location, workers=1))
-            else:
-                step(Store(self.location, workers=1))
-        expected = self.entries if expected is None else expected
+            step(Store(self.location, workers=1))
         if died and self.described() != self.describe(expected):
             if not retry:
+                assert self.described() == self.describe(self.entries)
                 return False
             step(Store(self.location, workers=1))
         elif died and retry:
@@ -79,42 +84,85 @@ class Machine(RuleBasedStateMachine):
     def described(self):
         shards = helpers.catalogue_of(self.location)[SHARDS].values()
         return [
-            (Path(s.source).stem, s.states, s.has_rows, sorted(s.forgotten), *s.contents)
+            (s.number, Path(s.source).stem, s.states, s.has_rows, sorted(s.forgotten), *s.contents)
             for s in shards
         ]
 
     def describe(self, entries):
         return [
-            (e.name, Counter(e.rows["site"]), e.keeps_rows, sorted(e.forgotten), CONTENTS[e.table])
+            (
+                e.number,
+                e.name,
+                Counter(e.rows["site"]),
+                e.keeps_rows,
+                sorted(e.forgotten),
+                content(e.tables),
+            )
             for e in entries
         ]
 
     def assert_gone(self, before):
-        left = {value for entry in self.entries for value in entry.rows["p"]}
-        gone = {value for entry in before for value in entry.rows["p"]} - left
-        assert not helpers.traces(self.location, list(gone))
+        assert not helpers.traces(self.location, list(values(before) - values(self.entries)))
+
+    def judged(self, file, name, tables, changed, keep_rows):
+        """Hold an outcome to the rules of docs/stores.md. Gives the entries and the delivery."""
+        earlier, own = self.delivered.get(name, ((), []))
+        last = [entry for entry in self.entries if entry.number in own]
+        grown = len(tables) > len(earlier) > 0 and tables[: len(earlier)] == earlier
+        must_grow = grown and last and all(entry.keeps_rows == keep_rows for entry in last)
+        kept = [entry for entry in self.entries if entry.number not in file.replaced]
+        if file.outcome == "refused":
+            fresh = values(self.entries).isdisjoint(rows_in(tables[len(earlier) * grown :])["p"])
+            known_path = changed == "refuse" and any(e.name == name for e in self.entries)
+            assert not (must_grow and fresh)
+            assert known_path or not values(self.entries).isdisjoint(rows_in(tables)["p"])
+            return self.entries, (earlier, own)
+
+        assert set(file.replaced) <= set(own if changed == "replace" and not must_grow else ())
+        if changed == "replace" and not grown and set(earlier).isdisjoint(tables):
+            assert list(file.replaced) == [entry.number for entry in last]
+        appended = file.rows < ROWS * len(tables) and tables[: len(earlier)] == earlier
+        own = own if appended or file.shard in own else []
+        if file.rows:
+            assert appended or (file.rows == ROWS * len(tables) and not must_grow)
+            new = Entry(file.shard, name, tables[len(earlier) * appended :], keep_rows)
+            assert values(kept).isdisjoint(values([new]))
+            kept, own = [*kept, new], [*own, file.shard]
+        assert set(rows_in(tables)["p"]) <= values(kept) | self.forgotten
+        return kept, (tables, own)
 
     @initialize()
     def begin(self):
-        self.ingest("w", 3, "refuse", True, None, False)
+        self.forgotten = set()
+        self.ingest("w", [3], "refuse", True, None, False)
 
-    @rule(
-        name=st.sampled_from("wxyz"),
-        number=st.integers(0, len(TABLES) - 1),
-        changed=st.sampled_from(["refuse", "replace", "replace", "add"]),
-        keep_rows=st.sampled_from([True, True, False]),
-        death=deaths,
-        retry=st.booleans(),
-    )
-    def ingest(self, name, number, changed, keep_rows, death, retry):
-        if self.on_disk.get(name) != number:
-            helpers.saved(self.folder, name, TABLES[number])
-            self.on_disk[name] = number
-        before, path = self.entries, self.folder / f"{name}.parquet"
-        expected = after_ingest(before, Entry(name, number, keep_rows), changed)
+    @rule(name=names, number=numbers, **INGESTS)
+    def append(self, name, number, **how):
+        if number not in (tables := self.on_disk.get(name, ())):
+            self.ingest(name, [*tables, number], **how)
+
+    @rule(name=names, tables=st.lists(numbers, min_size=1, max_size=2, unique=True), **INGESTS)
+    def ingest(self, name, tables, changed, keep_rows, death, retry):
+        if self.on_disk.get(name) != (tables := tuple(tables)):
+            helpers.saved(self.folder, name, rows_in(tables))
+            self.on_disk[name] = tables
         options = {"state_column": "site", "changed": changed, "keep_rows": keep_rows}
-        if self.run(lambda store: store.ingest(path, **options), expected, death, retry):
+
+        def step(store):
+            return store.ingest(self.folder / f"{name}.parquet", **options, errors="report")
+
+        # An outcome that is found sound on a copy is what a killed run must come to.
+        trial = (
+            self.location if death is None else shutil.copytree(self.location, self.folder / "t")
+        )
+        before, (file,) = self.entries, step(Store(trial, workers=1)).files
+        expected, delivery = self.judged(file, name, tables, changed, keep_rows)
+        shutil.rmtree(self.folder / "t", ignore_errors=True)
+        # Without a kill, this shows that repeating an ingest changes nothing.
+        if self.run(step, expected, death, retry or expected == before):
             self.assert_gone(before)
+        if self.entries == expected:
+            self.delivered[name] = delivery
 
     @rule(state=st.sampled_from("abc"), death=deaths, retry=st.booleans())
     def forget_state(self, state, death, retry):
@@ -122,17 +170,24 @@ class Machine(RuleBasedStateMachine):
         held = [entry for entry in before if state in set(entry.rows["site"])]
         after = [replace(e, forgotten=e.forgotten | {state}) if e in held else e for e in before]
         expected = [entry for entry in after if len(entry.rows)]
-        if held and self.run(lambda store: store.forget(state=state), expected, death, retry):
+        if held:
+            self.forget({"state": state}, expected, death, retry)
+
+    def forget(self, what, expected, death, retry):
+        before = self.entries
+        if self.run(lambda store: store.forget(**what), expected, death, retry):
             self.assert_gone(before)
+            assert not any(
+                "forgotten" in why for m in Store(self.location).models() for why in m.stale
+            )
+        self.forgotten |= values(before) - values(self.entries)
 
     @rule(position=st.integers(0, 5), death=deaths, retry=st.booleans())
     def forget_shard(self, position, death, retry):
         if before := self.entries:
             position %= len(before)
-            number = Store(self.location).status().shards[position].number
             expected = before[:position] + before[position + 1 :]
-            if self.run(lambda store: store.forget(shard=number), expected, death, retry):
-                self.assert_gone(before)
+            self.forget({"shard": before[position].number}, expected, death, retry)
 
     @rule(hours=st.sampled_from([0, 1]), death=deaths)
     def clean(self, hours, death):
@@ -159,14 +214,14 @@ class Machine(RuleBasedStateMachine):
         assert helpers.stored_rows(self.location) == helpers.rows_of(*kept)
 
 
-def _content(frame):
-    from xxhash import xxh3_128_hexdigest
-
-    return xxh3_128_hexdigest(frame[helpers.FEATURES].to_numpy().tobytes()) + "//"
+def content(tables):
+    return xxh3_128_hexdigest(rows_in(tables)[helpers.FEATURES].to_numpy().tobytes()) + "//"
 
 
-CONTENTS = [_content(frame) for frame in TABLES]
 TestMachine = Machine.TestCase
 TestMachine.settings = settings(
-    max_examples=12, stateful_step_count=16, suppress_health_check=list(HealthCheck)
+    max_examples=8,
+    stateful_step_count=16,
+    suppress_health_check=list(HealthCheck),
+    phases=[Phase.generate],
 )

@@ -8,7 +8,6 @@ import pytest
 
 from lifestream import InputError, Store
 from lifestream.pipeline.ingest import without_rows as summaries
-from lifestream_storage.format import documents
 from tests.durability import helpers
 from tests.durability.helpers import FEATURES, saved, table
 
@@ -132,7 +131,7 @@ def test_summaries_that_do_not_fit_are_refused_with_the_cause(summarize, store, 
     with pytest.raises(InputError, match="keeps the states that it was summarised with"):
         store.ingest(summarize("named", table(5)), state="north")
     with monkeypatch.context() as newer:
-        newer.setattr(documents, "FORMAT", 2)
+        newer.setattr("lifestream.pipeline.ingest.summary_file._FORMAT", 99)
         path = summarize("newer", table(5))
     with pytest.raises(InputError, match="Upgrade lifestream"):
         store.ingest(path)

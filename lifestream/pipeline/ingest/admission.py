@@ -2,22 +2,26 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from lifestream.core.wording import listed
+from lifestream.core.wording import counted, listed
+from lifestream.pipeline.ingest.copies import Copies
+from lifestream.pipeline.ingest.overlap import find_overlap
+from lifestream.pipeline.ingest.row_index import RowIndex
 from lifestream.pipeline.ingest.staging import Staged
+from lifestream.pipeline.options import IngestOptions
 from lifestream.pipeline.records import schema
 from lifestream.pipeline.records.erasures import erasure
-from lifestream.pipeline.records.tables import CLASSES, Classes
+from lifestream.pipeline.records.tables import CLASSES, ROW_KEYS, Classes
 from lifestream_storage import limits
-from lifestream_storage.errors import InputError
+from lifestream_storage.errors import ConflictError, InputError
 from lifestream_storage.format.catalogue import Catalogue, Change, combine, now
-from lifestream_storage.format.identity import features_hash, same_rows
+from lifestream_storage.format.deliveries import DELIVERIES, Delivery
 from lifestream_storage.format.shards import SHARDS, Shard, removal_of
 from lifestream_storage.messages import Message, Option
 
-Changed = Literal["refuse", "replace", "add"]
 Outcome = Literal["added", "replaced", "duplicate", "empty", "refused"]
 
 
@@ -38,117 +42,155 @@ class IngestedFile:
     notes: tuple[str, ...] = ()
     unavailable: bool = False
     """It was refused for a fault of a disk, a network or permissions, and may well be sound."""
+    replaced: tuple[int, ...] = ()
+    """The shards that were deleted in its favour."""
 
 
 class Admission:
     """Admits inputs one after another, towards a single commit after `catalogue`."""
 
-    def __init__(self, catalogue: Catalogue, changed: Changed, allow_duplicate: bool) -> None:
+    def __init__(self, catalogue: Catalogue, options: IngestOptions, index: RowIndex) -> None:
         self.change: Change = {}
         self._catalogue, self._arrival = catalogue, catalogue.version + 1
-        self._changed, self._allow_duplicate = changed, allow_duplicate
-        self._shards = dict(catalogue[SHARDS])
-        self._by_features: dict[str, list[tuple[int, str]]] = {}
-        for shard in self._shards.values():
-            self._index(shard)
+        self._options, self._index, self._copies = options, index, Copies(catalogue)
 
-    def admit(self, staged: Staged) -> IngestedFile:
+    def admit(self, staged: Staged, seen: Delivery | None, fingerprint: str) -> IngestedFile:
+        """`seen` is the last delivery of the input's path, as it was when the input was read."""
+        shard = staged.shard
+        whole = staged.grown or Delivery(shard.contents, shard.rows, shard.dropped)
+        last = self._catalogue[DELIVERIES].get(shard.source or "")
+        # What another writer has delivered meanwhile matters, unless it is this very file.
+        same = not staged.grown and last is not None and last.contents == whole.contents
+        if (last != seen and not same) or (staged.grown and not holding(self._catalogue, last)):
+            raise ConflictError(f"Another process ingested or forgot {shard.source} meanwhile.")
         try:
-            return self._admit(staged)
+            file, whole = self._admit(staged, last or Delivery({}), whole)
         except InputError as error:
-            return IngestedFile(staged.shard.source, "refused", message=str(error))
+            return IngestedFile(shard.source, "refused", message=str(error))
+        if shard.source and (whole := replace(whole, fingerprint=fingerprint)) != last:
+            self._apply(DELIVERIES.put(shard.source, whole))
+        return file
 
-    def _admit(self, staged: Staged) -> IngestedFile:
-        shard, name = staged.shard, staged.shard.source or "The input"
+    def _admit(
+        self, staged: Staged, last: Delivery, whole: Delivery
+    ) -> tuple[IngestedFile, Delivery]:
+        """What became of the input, and its path's delivery from now on."""
+        shard, shards = staged.shard, self._catalogue[SHARDS]
+        source, name = shard.source, shard.source or "The input"
         roles = schema.remember(self._catalogue, staged.roles)
-        earlier = [s for s in self._shards.values() if shard.source and s.source == shard.source]
-        outgoing = earlier if self._changed == "replace" else []
-        if len(outgoing) == 1 and _is_copy(shard, outgoing[0]):
-            # Fresh copies of the same rows mend a damaged shard, and leave its models valid.
-            (old,) = outgoing
-            states = old.states if old.is_tagged else shard.states
-            folders = old.folders | shard.folders
-            mended = replace(old, states=states, folders=folders, fingerprint=shard.fingerprint)
-            self._apply(SHARDS.put(old.number, mended))
-            return IngestedFile(
-                shard.source, "duplicate", old.number, message="unchanged; stored afresh"
+        replacing = self._options.changed == "replace" and not staged.grown
+        outgoing = [shards[n] for n in last.shards if n in shards] if replacing else []
+        holders = holding(self._catalogue, last)
+        if holders and last.contents == whole.contents:
+            unchanged = replace(last, rows=whole.rows, dropped=whole.dropped)
+            intact = len(holders) == len(last.shards) + len(last.copy_of) and all(
+                old.has_rows == shard.has_rows and not old.forgotten for old in outgoing
             )
+            if intact and len(outgoing) == len(holders) == 1:
+                return self._store_afresh(outgoing[0], shard), unchanged
+            if intact or not replacing:
+                return skipped(source, holders[0]), unchanged
 
-        twin = self._twin(shard, name, {s.number for s in outgoing})
-        if earlier and self._changed == "refuse" and not (twin and twin.source == shard.source):
-            raise InputError(
-                Message(
-                    f"{name} has changed since it was ingested as shard {earlier[-1].number}. "
-                    "Pass ",
-                    Option("changed", "replace"),
-                    " if it corrects the earlier rows, or ",
-                    Option("changed", "add"),
-                    " if it holds only new ones.",
-                )
-            )
-        classes = {} if twin else self._within_limits(staged, name)
-        if outgoing:
-            numbers = [s.number for s in outgoing]
-            self._apply(removal_of(self._catalogue, numbers, f"{name}, since replaced").change())
-            self._apply(erasure("replaced shards"))
-            self._shards = {n: s for n, s in self._shards.items() if n not in numbers}
-        if twin:
-            if shard.source and twin.source == shard.source and twin.contents == shard.contents:
-                # The file was only touched. With its new fingerprint, it need not be read again.
-                twin = self._shards[twin.number] = replace(twin, fingerprint=shard.fingerprint)
-                if twin != self._catalogue[SHARDS][twin.number]:
-                    self._apply(SHARDS.put(twin.number, twin))
-            return IngestedFile(shard.source, "duplicate", twin.number, message=_already(twin))
+        gone = [old.number for old in outgoing]
+        twins = (
+            [] if staged.grown else self._copies.exact(self._catalogue, shard, gone, self._options)
+        )
+        if not staged.grown and last.contents != whole.contents:
+            self._refuse_change(shard, twins)
+        twins = twins or self._copies.reordered(self._catalogue, staged, gone)
+        notes = [] if twins else [*staged.notes, *self._refuse_overlap(staged, gone, last)]
+        classes = {} if twins else self._within_limits(staged, name)
+        message = self._remove(outgoing, name)
+        if staged.grown:
+            whole = replace(whole, shards=last.shards, copy_of=last.copy_of)
+        if twins:
+            file = skipped(source, shards[twins[0]])
+            file = replace(file, message="; ".join(filter(None, [file.message, message])))
+            own = [n for n in twins if n in last.shards and n not in whole.shards]
+            others = [n for n in twins if n not in last.shards and n not in whole.copy_of]
+            whole = replace(whole, shards=whole.shards + own, copy_of=whole.copy_of + others)
+            return replace(file, replaced=tuple(gone)), whole
 
         number = self._catalogue.next_number(SHARDS)
         place = min((old.place or old.number for old in outgoing), default=0)
         shard = replace(shard, ingested=now(), arrival=self._arrival, place=place, number=number)
-        self._apply(combine(roles, classes, self._catalogue.appended(SHARDS, shard)))
-        self._shards[number] = shard
-        self._index(shard)
-        outcome: Outcome = "replaced" if outgoing else "added"
-        notes = tuple(staged.notes)
+        keys = ROW_KEYS.put(number, staged.keys) if staged.keys else {}
+        self._apply(combine(roles, classes, keys, self._catalogue.appended(SHARDS, shard)))
+        whole = replace(whole, shards=[*whole.shards, number])
+        self._copies.add(whole.contents, [*whole.shards, *whole.copy_of])
         if back := [state for old in outgoing for state in old.forgotten if state in shard.states]:
-            notes += (f"{name} brings back {listed(back)}, which had been forgotten.",)
-        return IngestedFile(shard.source, outcome, number, shard.rows, shard.dropped, notes=notes)
+            notes.append(f"{name} brings back {listed(back)}, which had been forgotten.")
+        if staged.grown:
+            message = f"has grown; its first {last.rows:,} rows were ingested before"
+        outcome: Outcome = "replaced" if outgoing else "added"
+        figures = number, shard.rows, shard.dropped
+        file = IngestedFile(source, outcome, *figures, message, tuple(notes), replaced=tuple(gone))
+        return file, whole
 
-    def _twin(self, shard: Shard, name: str, outgoing: set[int]) -> Shard | None:
-        """The shard that already holds these rows with these tags."""
-        alike, same, known = [], [], set()
-        for content, tags in shard.contents.items():
-            for number, theirs in self._by_features.get(features_hash(content), ()):
-                if number in self._shards and number not in outgoing and same_rows(content, theirs):
-                    alike.append(other := self._shards[number])
-                    if other.contents[theirs] == tags:
-                        same.append(other)
-                        known.add(content)
-        if same:
-            if len(known) == len(shard.contents):
-                return same[0]
-            raise InputError(
-                f"{name} summarises some files that {same[0].label} already holds, and some new "
-                "ones. Summarise only the new files, or `forget` that shard first."
-            )
-        if alike and not self._allow_duplicate:
-            own = shard.source and alike[0].source == shard.source
-            remedy = (
-                Option("changed", "replace") if own else f"`forget --shard {alike[0].number}` first"
-            )
+    def _store_afresh(self, old: Shard, new: Shard) -> IngestedFile:
+        """Fresh copies of the same rows mend a damaged shard, and leave its models valid."""
+        states = old.states if old.is_tagged else new.states
+        mended = replace(old, states=states, folders=old.folders | new.folders)
+        self._apply(SHARDS.put(old.number, mended))
+        return IngestedFile(new.source, "duplicate", old.number, message="unchanged; stored afresh")
+
+    def _refuse_change(self, shard: Shard, twins: Sequence[int]) -> None:
+        if self._options.changed != "refuse" or not shard.source:
+            return
+        earlier = [n for n, old in self._catalogue[SHARDS].items() if old.source == shard.source]
+        if earlier and set(earlier).isdisjoint(twins):
             raise InputError(
                 Message(
-                    f"{name} holds the same rows as {alike[0].label}, with other states or "
-                    "targets. To correct those, use ",
-                    remedy,
-                    "; to count the rows twice, ",
-                    Option("allow_duplicate", True),
-                    ".",
+                    f"{shard.source} has changed since it was ingested as shard {earlier[-1]}. "
+                    "Pass ",
+                    Option("changed", "replace"),
+                    " if it corrects that delivery, or ",
+                    Option("changed", "add"),
+                    " if it holds only new rows.",
                 )
             )
-        return None
+
+    def _refuse_overlap(self, staged: Staged, gone: Sequence[int], last: Delivery) -> list[str]:
+        """Returns a note on an overlap that is small, or that the user allows."""
+        overlap = find_overlap(self._index, self._catalogue, staged, gone)
+        if overlap is None:
+            return []
+        labels = [self._catalogue[SHARDS][number].label for number in overlap.rows]
+        more = f" and {len(labels) - 3:,} more" if labels[3:] else ""
+        found = (
+            f"About {min(sum(overlap.rows.values()), staged.shard.rows):,} of the "
+            f"{staged.shard.rows:,} {'new ' * bool(staged.grown)}rows of "
+            f"{staged.shard.source or 'the input'} are already in {', '.join(labels[:3])}{more}."
+        )
+        if self._options.allow_duplicate or not overlap.large:
+            return [f"{found} They now count twice."]
+        first = next(iter(overlap.rows))
+        remedy: Message | str = f"run `lifestream forget STORE --shard {first} --keep-models` first"
+        if first in last.shards and not staged.grown:
+            remedy = Message("pass ", Option("changed", "replace"))
+        raise InputError(
+            Message(
+                f"{found} Take them out of the input or, if it supersedes what is stored, ",
+                remedy,
+                ". To count them twice, pass ",
+                Option("allow_duplicate", True),
+                ".",
+            )
+        )
+
+    def _remove(self, shards: Sequence[Shard], name: str) -> str:
+        """Take these shards out of the store, and say so."""
+        if not shards:
+            return ""
+        numbers, rows = [old.number for old in shards], sum(old.rows for old in shards)
+        self._apply(removal_of(self._catalogue, numbers, f"{name}, since replaced").change())
+        self._apply(erasure("replaced shards"))
+        which = ", ".join(f"shard {number}" for number in numbers)
+        return f"deleted its last delivery of {counted(rows, 'row')}: {which}"
 
     def _within_limits(self, staged: Staged, name: str) -> Change:
         where, width = f"With {name}, the store", len(staged.roles.features or ())
-        shards = [staged.shard, *self._shards.values()]
+        shards = [staged.shard, *self._catalogue[SHARDS].values()]
         if sum(len(shard.states) for shard in shards) > limits.MAX_STATES:
             limits.check_states(where, len({s for shard in shards for s in shard.states}), width)
         known = (self._catalogue[CLASSES] or Classes()).names
@@ -156,25 +198,20 @@ class Admission:
         limits.check_classes(where, len(classes), width)
         return {} if classes == known else CLASSES.put(Classes(classes))
 
-    def _index(self, shard: Shard) -> None:
-        for content in shard.contents:
-            self._by_features.setdefault(features_hash(content), []).append((shard.number, content))
-
     def _apply(self, change: Change) -> None:
         self.change = combine(self.change, change)
         self._catalogue = self._catalogue.after(change)
 
 
-def skipped(source: str, shard: Shard) -> IngestedFile:
-    """For a file that is unchanged since it became `shard`, and so is not even read."""
-    return IngestedFile(source, "duplicate", shard.number, message=_already(shard))
+def holding(catalogue: Catalogue, delivery: Delivery | None) -> list[Shard]:
+    """Those of a delivery's shards that are still in the store."""
+    shards, numbers = catalogue[SHARDS], [*delivery.shards, *delivery.copy_of] if delivery else []
+    return [shards[number] for number in numbers if number in shards]
 
 
-def _already(shard: Shard) -> str:
+def skipped(source: str | None, shard: Shard) -> IngestedFile:
+    """The outcome for an input whose rows `shard` already holds."""
     less = ", less the states since forgotten" if shard.forgotten else ""
     less += "" if shard.has_rows else ", as moments only"
-    return f"already in the store as {shard.label}{less}; counted once"
-
-
-def _is_copy(new: Shard, old: Shard) -> bool:
-    return new.has_rows == old.has_rows and new.contents == old.contents and not old.forgotten
+    message = f"already in the store as {shard.label}{less}; counted once"
+    return IngestedFile(source, "duplicate", shard.number, message=message)

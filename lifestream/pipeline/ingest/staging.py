@@ -10,9 +10,13 @@ from typing import Any, TypeVar
 from lifestream.compute.progress import Advance, tick
 from lifestream.compute.runner import Compute
 from lifestream.pipeline.context import Context
+from lifestream.pipeline.records.tables import KeysRecord
 from lifestream_storage.batch import Batch
 from lifestream_storage.errors import StoreError
+from lifestream_storage.format.deliveries import Delivery
+from lifestream_storage.format.identity import Identity
 from lifestream_storage.format.repository import Repository
+from lifestream_storage.format.row_keys import Hashed, RowHasher, write_keys
 from lifestream_storage.format.shards import Shard, write_shard
 from lifestream_storage.reading import Table
 from lifestream_storage.roles import Roles
@@ -22,6 +26,8 @@ Item = TypeVar("Item")
 
 BLOCKS_HELD = 12
 """By a file's reader and the writer behind it."""
+_PROBES = 1024
+"""The keys of an input that are looked up. Its smallest are a random sample."""
 _LEAST_BLOCK, _USUAL_BLOCK = 4 << 20, 32 << 20
 
 
@@ -58,16 +64,77 @@ class Staged:
     """As the input was read, with its features."""
     classes: list[str]
     notes: list[str] = field(default_factory=list)
+    keys: KeysRecord | None = None
+    """A summary file has none."""
+    hashed: Hashed | None = None
+    """With only the keys that are to be looked up in the store."""
+    grown: Delivery | None = None
+    """The whole file, if `shard` holds only the rows that were appended to it."""
 
     @property
     def folders(self) -> dict[str, str]:
-        return self.shard.folders
+        return self.shard.folders | (self.keys.folders if self.keys else {})
 
 
-def stage_rows(repository: Repository, reading: Reading, source: Any) -> Staged:
-    table = reading.open(source)
-    shard, classes = write_shard(repository, table.roles.features or (), ticked(table))
-    return Staged(replace(shard, dropped=table.dropped), table.roles, classes, list(table.notes))
+class NotGrownError(Exception):
+    """A file is not its last delivery with more rows after it."""
+
+
+class NewRows:
+    """A table's batches, less the rows of the `earlier` delivery that it must begin with."""
+
+    def __init__(self, table: Table, earlier: Delivery | None) -> None:
+        self.table, self._earlier = table, earlier
+
+    def __iter__(self) -> Iterator[Batch]:
+        earlier, rows = self._earlier, 0
+        self._hasher, self._whole = RowHasher(), Identity(self.table.roles.features or ())
+        for batch in ticked(self.table):
+            if earlier:
+                known, rows = earlier.rows - rows, rows + len(batch)
+                if known > 0:
+                    self._whole.add(batch.take(slice(known)))
+                    if rows >= earlier.rows and self._whole.contents != earlier.contents:
+                        raise NotGrownError
+                    batch = batch.take(slice(known, None))
+                self._whole.add(batch)
+            if len(batch):
+                self._hasher.add(batch)
+                yield batch
+        if earlier and rows <= earlier.rows:
+            raise NotGrownError
+
+    def staged(self, repository: Repository, shard: Shard, classes: list[str]) -> Staged:
+        """Complete the shard that was written from these batches, and write its keys."""
+        table, earlier, hashed = self.table, self._earlier, self._hasher.finish()
+        try:
+            keys = keys_record(repository, hashed)
+        except StoreError:
+            repository.discard(shard.folders.values())
+            raise
+        dropped = max(table.dropped - (earlier.dropped if earlier else 0), 0)
+        grown = earlier and Delivery(self._whole.contents, earlier.rows + shard.rows, table.dropped)
+        hashed = replace(hashed, keys=hashed.keys[:_PROBES].copy())
+        shard = replace(shard, dropped=dropped, offset=earlier.rows if earlier else 0)
+        return Staged(shard, table.roles, classes, list(table.notes), keys, hashed, grown)
+
+
+def stage_rows(
+    repository: Repository, reading: Reading, source: Any, earlier: Delivery | None
+) -> Staged:
+    rows = NewRows(reading.open(source), earlier)
+    return rows.staged(repository, *write_shard(repository, rows.table.roles.features or (), rows))
+
+
+def keys_record(repository: Repository, hashed: Hashed) -> KeysRecord:
+    """Write the keys to a new folder, and return the record that owns it."""
+    return KeysRecord(
+        size=len(hashed.keys),
+        share=hashed.share,
+        pairs=hashed.pairs,
+        digest=hashed.digest,
+        folders={"keys": write_keys(repository, [hashed.keys])},
+    )
 
 
 def write_all(

@@ -17,8 +17,16 @@ from lifestream.core.kernel import Product
 from lifestream.core.options import with_keywords
 from lifestream.core.wording import counted, listed
 from lifestream.pipeline.context import Context
-from lifestream.pipeline.ingest.admission import Admission, IngestedFile, skipped
-from lifestream.pipeline.ingest.staging import Reading, Staged, block_size, stage_rows, write_all
+from lifestream.pipeline.ingest.admission import Admission, IngestedFile, holding, skipped
+from lifestream.pipeline.ingest.row_index import RowIndex, update_index
+from lifestream.pipeline.ingest.staging import (
+    NotGrownError,
+    Reading,
+    Staged,
+    block_size,
+    stage_rows,
+    write_all,
+)
 from lifestream.pipeline.ingest.summary_file import SUFFIX, is_summary_file, stage_summary_file
 from lifestream.pipeline.ingest.without_rows import stage_moments, summary_memory
 from lifestream.pipeline.moments.prefilter import WIDE
@@ -29,6 +37,7 @@ from lifestream.pipeline.records import schema
 from lifestream.pipeline.records.erasures import erase
 from lifestream_storage.errors import InputError
 from lifestream_storage.format.catalogue import Catalogue, Change
+from lifestream_storage.format.deliveries import DELIVERIES, Delivery
 from lifestream_storage.format.repository import Repository
 from lifestream_storage.format.shards import SHARDS
 from lifestream_storage.format.sweep import sweep_superseded
@@ -40,6 +49,9 @@ from lifestream_storage.roles import Roles
 _FILES_PER_SLOT = 8
 """Between two commits. A kill costs at most this much work."""
 _MESSAGES_SHOWN = 5
+
+_Job = tuple[Any, Delivery | None]
+"""An input, and the earlier version of it to which it may have added rows."""
 
 
 @dataclass(frozen=True)
@@ -156,67 +168,80 @@ class _CommitGroup:
         reading = replace(self.given, roles=roles)
         # The first good file settles the columns, to which all others are aligned.
         sources = waiting[: _FILES_PER_SLOT * self.context.compute.slots() if stored else 1]
-        known = {(s.source, s.fingerprint): s for s in catalogue[SHARDS].values()}
         done: dict[int, IngestedFile] = {}
         marks = {i: _mark(reading, s) for i, s in enumerate(sources) if isinstance(s, str)}
-        for i, mark in marks.items():
-            if mark and self.options.changed != "replace" and (sources[i], mark) in known:
-                done[i] = skipped(sources[i], known[sources[i], mark])
+        last = {i: catalogue[DELIVERIES].get(sources[i]) for i in marks}
+        jobs: dict[int, _Job] = {}
+        for i, source in enumerate(sources):
+            earlier = last.get(i)
+            holders = holding(catalogue, earlier)
+            unchanged = earlier and marks[i] and marks[i] == earlier.fingerprint
+            replacing = self.options.changed == "replace"
+            if holders and unchanged and not replacing:
+                done[i] = skipped(source, holders[0])
+                continue
+            may_grow = earlier and earlier.rows and holders and not unchanged
+            # Replacing moments by rows, or the reverse, takes the whole file.
+            alike = all(shard.has_rows == self.options.keep_rows for shard in holders)
+            jobs[i] = source, earlier if may_grow and (alike or not replacing) else None
+        if jobs:
+            update_index(self.context)
 
-        unread = [i for i in range(len(sources)) if i not in done]
         staged: dict[int, Staged] = {}
-        for i, result in zip(
-            unread, self._stage(reading, [sources[i] for i in unread]), strict=True
-        ):
+        for i, result in zip(jobs, self._stage(reading, list(jobs.values())), strict=True):
             path = sources[i] if i in marks else None
-            if isinstance(result, NoRowsError) and all(path != source for source, _ in known):
+            if isinstance(result, NoRowsError) and not holding(catalogue, last.get(i)):
                 done[i] = IngestedFile(path, "empty")
             elif isinstance(result, InputError):
                 outage = isinstance(result, UnavailableError)
                 done[i] = IngestedFile(path, "refused", message=str(result), unavailable=outage)
             else:
-                shard = replace(result.shard, source=path, fingerprint=marks.get(i, ""))
-                staged[i] = replace(result, shard=shard)
+                staged[i] = replace(result, shard=replace(result.shard, source=path))
+        index = RowIndex(repository)
 
         def decide(catalogue: Catalogue) -> Change:
-            admission = Admission(catalogue, self.options.changed, self.options.allow_duplicate)
-            done.update({i: admission.admit(one) for i, one in staged.items()})
+            admission = Admission(catalogue, self.options, index)
+            for i, one in staged.items():
+                done[i] = admission.admit(one, last.get(i), marks.get(i, ""))
             return admission.change
 
-        folders = [path for one in staged.values() for path in one.shard.folders.values()]
+        folders = [path for one in staged.values() for path in one.folders.values()]
         repository.commit_or_discard(folders, decide)
         return [done[i] for i in range(len(sources))]
 
-    def _stage(self, reading: Reading, sources: list[Any]) -> list[Staged | InputError]:
+    def _stage(self, reading: Reading, jobs: list[_Job]) -> list[Staged | InputError]:
         context, budget = self.context, self.context.compute.budget
         memory = block_size(context.compute)[1]
         product: Product | None = None
-        summaries = any(isinstance(one, str) and one.endswith(SUFFIX) for one in sources)
-        if summaries or (sources and not self.options.keep_rows):
+        summaries = any(isinstance(one, str) and one.endswith(SUFFIX) for one, _ in jobs)
+        if summaries or (jobs and not self.options.keep_rows):
             memory = summary_memory(budget, min(len(reading.roles.features or ()), WIDE))
         if not self.options.keep_rows:
             # Without rows, a sum cannot be redone more exactly later, so "auto" takes no risk.
             product = "float32" if context.precision == "float32" else "float64"
         task = partial(_stage, context.repository, reading, product, budget)
-        return write_all(context, task, sources, memory, self.advance)
+        return write_all(context, task, jobs, memory, self.advance)
 
 
 def _stage(
-    repository: Repository, reading: Reading, product: Product | None, budget: Budget, source: Any
+    repository: Repository, reading: Reading, product: Product | None, budget: Budget, job: _Job
 ) -> Staged | InputError:
     """A fault of the input is returned and not raised, so that the other inputs go on."""
+    source, earlier = job
     try:
         if is_summary_file(source):
             return stage_summary_file(repository, reading.roles, source)
         if product:
-            return stage_moments(repository, reading, product, budget, source)
-        return stage_rows(repository, reading, source)
+            return stage_moments(repository, reading, product, budget, source, earlier)
+        return stage_rows(repository, reading, source, earlier)
+    except NotGrownError:
+        return _stage(repository, reading, product, budget, (source, None))
     except InputError as error:
         return type(error)(str(error))  # without its frames, which hold blocks of rows
 
 
 def _mark(reading: Reading, source: str) -> str:
-    """Changes with the file, and with whatever decides its rows' states."""
+    """A fingerprint that changes with the file, and with the options that give its states."""
     roles = reading.roles
     how = roles.state_column, roles.state, roles.state_from, roles.target, reading.decimal
     with suppress(InputError):  # the reader will say what is wrong
@@ -226,7 +251,7 @@ def _mark(reading: Reading, source: str) -> str:
 
 
 def _refuse_lost_features(roles: Roles) -> None:
-    """Known files are not read again, so the reader would not see that an option has no effect."""
+    """Refuse another role for a stored feature. The reader cannot, if it skips every file."""
     single = roles.state_column, roles.time_column, roles.sequence_column
     named = {*roles.exclude, *roles.target, *single}
     if clash := [name for name in roles.features or () if name in named]:

@@ -15,6 +15,7 @@ from lifestream.core.moments import Moments
 from lifestream.core.precision import Precision
 from lifestream.core.wording import listed
 from lifestream.pipeline.context import Context
+from lifestream.pipeline.guard import require_free
 from lifestream.pipeline.ingest.step import ingest
 from lifestream.pipeline.ingest.summary_file import SUFFIX, write_summary_file
 from lifestream.pipeline.moments.cache import read_summary
@@ -58,7 +59,9 @@ def summarize(
         raise InputError("On a cluster, write the summary to a folder that the workers share.")
     if beside and not (beside.is_dir() and os.access(beside, os.W_OK)):
         raise InputError(f"Cannot write {output}: name a file in a folder that can be written.")
+    # A folder or a pattern may well hold the summary of an earlier run, which is left out.
     sources = [file for file in expand(files) if file != output]
+    require_free(None, [output], [*sources, *{output}.intersection(map(normalise, files))])
     with scratch_folder(beside) as scratch:
         repository = Repository(str(scratch / "store"))
         context = Context(repository, compute, precision)

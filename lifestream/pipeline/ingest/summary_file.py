@@ -37,6 +37,8 @@ from lifestream_storage.reading.messages import UnavailableError, reading
 from lifestream_storage.roles import Roles
 
 SUFFIX = ".moments.npz"
+_FORMAT = 1
+"""The oldest store format whose readers understand these files."""
 _HEADER = "lifestream"
 _SHARD_FIELDS = "dtype", "contents", "dropped"
 
@@ -46,7 +48,7 @@ def write_summary_file(
 ) -> int:
     """Gives the file's size. One state at a time is in memory."""
     header = {name: getattr(shard, name) for name in _SHARD_FIELDS}
-    header |= {"roles": asdict(roles), "states": []}
+    header |= {"format": _FORMAT, "roles": asdict(roles), "states": []}
     with tempfile.TemporaryFile() as file:
         with zipfile.ZipFile(file, "w") as archive:
 

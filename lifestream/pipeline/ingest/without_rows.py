@@ -11,14 +11,14 @@ from lifestream.core.errors import DataError
 from lifestream.core.gross import GrossValues
 from lifestream.core.kernel import BLOCK_ROWS, WAITING_ROWS, Coded, Product, Summariser
 from lifestream.core.states import Summary
-from lifestream.pipeline.ingest.staging import BLOCKS_HELD, Reading, Staged, ticked
+from lifestream.pipeline.ingest.staging import BLOCKS_HELD, NewRows, Reading, Staged
 from lifestream.pipeline.moments.prefilter import WIDE
 from lifestream.pipeline.moments.summarising import target_of
 from lifestream_storage.errors import InputError, StoreError
+from lifestream_storage.format.deliveries import Delivery
 from lifestream_storage.format.repository import Repository
 from lifestream_storage.format.shards import RowCounts
 from lifestream_storage.messages import Message, Option
-from lifestream_storage.reading import Table
 
 _BLOCK_BYTES = 4 << 20
 _USUAL_MEMORY = 10**9
@@ -34,7 +34,12 @@ def summary_memory(budget: Budget, width: int) -> int:
 
 
 def stage_moments(
-    repository: Repository, reading: Reading, product: Product, budget: Budget, source: object
+    repository: Repository,
+    reading: Reading,
+    product: Product,
+    budget: Budget,
+    source: object,
+    earlier: Delivery | None,
 ) -> Staged:
     """Read the input once for as many states as fit in memory, and again until all are done."""
     # A budget that is set goes to the states. Otherwise larger blocks read wide tables faster.
@@ -58,32 +63,37 @@ def stage_moments(
         )
     room = summary_memory(budget, width) - _working_memory(width, block_bytes)
     with summary_folders(repository) as folders:
-        first, gross = None, GrossValues()
+        first, gross, rows = None, GrossValues(), NewRows(table, earlier)
         while first is None or len(folders) < len(first.states):
             classes = len(first.classes) if first else 0
             counts = RowCounts(table.roles.features or ())
             try:
                 gross += save_summaries(
-                    repository, folders, _one_pass(table, counts, product, room, classes, folders)
+                    repository, folders, _one_pass(rows, counts, product, room, classes, folders)
                 )
             except DataError as error:
                 raise InputError(f"{name}: {error}") from None
             if first is None:
-                first, dropped, notes = counts, table.dropped, list(table.notes)
+                first = counts
             elif counts.shard({}) != first.shard({}):
                 raise InputError(f"{name} changed while it was read. Run this again.")
-    notes += gross.notes(table.roles.features or (), lambda _, row: f"row {row + 1:,} of {name}")
-    return Staged(
-        replace(first.shard(folders), dropped=dropped), table.roles, list(first.classes), notes
-    )
+    staged = rows.staged(repository, first.shard(folders), list(first.classes))
+    start = staged.shard.offset + 1
+    notes = gross.notes(table.roles.features or (), lambda _, row: f"row {start + row:,} of {name}")
+    return replace(staged, notes=[*staged.notes, *notes])
 
 
 def _one_pass(
-    table: Table, counts: RowCounts, product: Product, room: int, classes: int, done: dict[str, str]
+    rows: NewRows,
+    counts: RowCounts,
+    product: Product,
+    room: int,
+    classes: int,
+    done: dict[str, str],
 ) -> Iterator[tuple[str, Summary]]:
     chosen: set[str] = set()
     summariser, seen, row = Summariser(product, chosen, sampled=False), 0, 0
-    for batch in filter(len, ticked(table)):
+    for batch in rows:
         assert batch.state is not None
         counts.add(batch)
         width, itemsize = batch.features.shape[1], batch.features.itemsize

@@ -1,46 +1,40 @@
-"""The forget step: a state or a shard leaves the store, with all that was derived from it."""
+"""The forget step: a state or a shard leaves the store, with all that was learned from it."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from typing import Any
 
-import numpy as np
-
-from lifestream.compute.progress import tick
+from lifestream.core.errors import DataError
 from lifestream.core.wording import listed
 from lifestream.pipeline.context import Context
-from lifestream.pipeline.ingest.staging import write_all
+from lifestream.pipeline.maintenance.rewriting import holding, rewrite_mixed
+from lifestream.pipeline.models.fit import refit
+from lifestream.pipeline.models.versions import load_model, without_models
 from lifestream.pipeline.records import row_status
 from lifestream.pipeline.records.erasures import erase, erasure
-from lifestream.pipeline.records.schema import columns_of
-from lifestream.pipeline.records.tables import ERASURES, MODELS
-from lifestream_storage.batch import Batch
-from lifestream_storage.errors import ConflictError, InputError
-from lifestream_storage.format.catalogue import Catalogue, Change, Removal, combine
-from lifestream_storage.format.chunks import CHUNK_BYTES
-from lifestream_storage.format.repository import Repository
-from lifestream_storage.format.shards import (
-    SHARDS,
-    LabelWriter,
-    Shard,
-    ShardReader,
-    removal_of,
-    write_shard,
+from lifestream.pipeline.records.tables import (
+    BASIS,
+    CURRENT,
+    ERASURES,
+    HMM_MODELS,
+    MODELS,
+    ROW_KEYS,
+    CurrentModel,
 )
+from lifestream_storage.errors import ConflictError, DamagedStoreError, InputError
+from lifestream_storage.format.catalogue import Catalogue, Change, Removal, combine
+from lifestream_storage.format.repository import Repository
+from lifestream_storage.format.shards import SHARDS, Shard, removal_of
 from lifestream_storage.messages import Message, Option
-
-_Rewritten = dict[tuple[str, ...], Shard]
-"""Shards less a state, by the folders that they were made from."""
-_REWRITE_MEMORY = 12 * CHUNK_BYTES
 
 
 @dataclass(frozen=True)
 class Forgotten:
-    """What left the store. All is empty if the call only finished one that was interrupted."""
+    """What left the store. It counts no rows if the call only finished one that was interrupted."""
 
     rows: int = 0
     removed: tuple[int, ...] = ()
@@ -48,18 +42,31 @@ class Forgotten:
     rewritten: tuple[int, ...] = ()
     """The shards that remain, with their other states."""
     stale_models: tuple[int, ...] = ()
-    """The models that learned from the rows. They are marked, and still usable."""
+    """With `keep_models`, the models that learned from the rows. They are marked, and usable."""
     sources: tuple[str, ...] = ()
     """The files that the rows came from, which are left as they are."""
+    deleted_models: tuple[int, ...] = ()
+    deleted_hidden_models: tuple[str, ...] = ()
+    """By column."""
+    model: int | None = None
+    """The model that was fitted in place of the current one."""
+    notes: tuple[str, ...] = ()
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
 
 
-def forget(context: Context, *, state: str | None = None, shard: int | None = None) -> Forgotten:
-    """Delete a state's or a shard's rows, with their moments and samples. It cannot be undone.
+def forget(
+    context: Context,
+    *,
+    state: str | None = None,
+    shard: int | None = None,
+    keep_models: bool = False,
+) -> Forgotten:
+    """Delete a state's or a shard's rows, and the models that learned from them, for good.
 
-    The next fit equals one that never saw them. If the call is interrupted, repeat it.
+    If the current model is among them, it is fitted again with its own settings on the rest of its
+    rows. If the call is interrupted, repeat it.
 
     Parameters
     ----------
@@ -67,34 +74,47 @@ def forget(context: Context, *, state: str | None = None, shard: int | None = No
         A state's name. Shards that hold other states too are written again without it.
     shard
         A shard's number, as `status` lists it.
+    keep_models
+        Only mark those models as stale. Their means and covariances can give the rows away.
+
+    Returns
+    -------
+    Forgotten
     """
     repository = context.repository
     if shard is not None and state is None:
-        step = partial(_forget_shard, repository, shard)
+        step = partial(_forget_shard, repository, shard, keep_models)
     elif state is not None and shard is None:
-        step = partial(_forget_state, context, str(state))
+        step = partial(_forget_state, context, str(state), keep_models)
     else:
-        raise InputError(
-            Message(
-                "Name what to forget with either ", Option("state"), " or ", Option("shard"), "."
-            )
-        )
+        either = Option("state"), " or ", Option("shard")
+        raise InputError(Message("Name what to forget with either ", *either, "."))
     result = repository.retrying(step)
     erase(repository)
-    return result
+    if not (earlier := _current(repository.read()).to_refit):
+        return result
+    try:
+        model = refit(context, earlier)
+    except (DataError, InputError) as error:
+        repository.commit(lambda now: CURRENT.put(replace(_current(now), to_refit=None)))
+        failed = Message("No model is current, as the refit failed. ", str(error))
+        return replace(result, notes=(*result.notes, failed))
+    note = f"Model {model.number} has its own features: train your predictor again for it."
+    return replace(result, model=model.number, notes=(*result.notes, note))
 
 
-def _forget_shard(repository: Repository, number: int) -> Forgotten:
+def _forget_shard(repository: Repository, number: int, keep_models: bool) -> Forgotten:
     what, result = f"shard {number}", Forgotten()
 
     def decide(now: Catalogue) -> Change:
         nonlocal result
         if (shard := now[SHARDS].get(number)) is None:
-            if what in now[ERASURES]:
+            if _was_interrupted(now, what):
                 return {}
             raise InputError(f"There is no {what}. `lifestream status --shards` lists them.")
-        change = removal_of(now, [number], f"{shard.label}, since forgotten").change()
-        result = Forgotten(shard.rows, (number,), (), _marked(change), _sources([shard]))
+        removal = removal_of(now, [number], f"{shard.label}, since forgotten")
+        result = Forgotten(shard.rows, (number,), sources=_sources([shard]))
+        change, result = _forgetting(repository, removal, None, keep_models, result)
         return combine(change, erasure(what))
 
     repository.read()  # says so if there is no store
@@ -102,100 +122,107 @@ def _forget_shard(repository: Repository, number: int) -> Forgotten:
     return result
 
 
-def _forget_state(context: Context, state: str) -> Forgotten:
+def _forget_state(context: Context, state: str, keep_models: bool) -> Forgotten:
     repository, what, result = context.repository, f"state {state!r}", Forgotten()
     catalogue = repository.read()
     if state not in (known := row_status.everything(catalogue)):
-        if what in catalogue[ERASURES]:
+        if _was_interrupted(catalogue, what):
             return result
         others = f", only {listed(sorted(known))}" if known else ""
         raise InputError(f"There is no {what}{others}.")
-    fresh = _rewritten(context, state)
+    fresh = rewrite_mixed(context, state)
 
     def decide(now: Catalogue) -> Change:
         nonlocal result
-        if not (holding := _holding(now, state)):
-            raise ConflictError(f"Another process has forgotten {what} meanwhile.")
-        whole = [s.number for s in holding if len(s.states) == 1]
-        kept = {s.number: _without(s, state, fresh) for s in holding if len(s.states) > 1}
-        numbers = {s.number for s in holding}
-        change = Removal(now, {state: numbers}, numbers, whole, f"{what}, since forgotten").change()
-        rows = sum(s.states[state] for s in holding)
-        result = Forgotten(rows, tuple(whole), tuple(kept), _marked(change), _sources(holding))
-        return combine(change, SHARDS.put_all(kept), erasure(what))
+        shards = {shard.number: shard for shard in holding(now, state)}
+        kept = tuple(number for number, shard in shards.items() if len(shard.states) > 1)
+        if not shards or any(n not in fresh or fresh[n].before != shards[n] for n in kept):
+            raise ConflictError(f"Another process changed the shards of {what} meanwhile.")
+        whole = tuple(number for number, shard in shards.items() if len(shard.states) == 1)
+        removal = Removal(now, {state: shards}, shards, set(whole), f"{what}, since forgotten")
+        rows = sum(shard.states[state] for shard in shards.values())
+        result = Forgotten(rows, whole, kept, sources=_sources(list(shards.values())))
+        change, result = _forgetting(repository, removal, state, keep_models, result)
+        return combine(
+            change,
+            SHARDS.put_all({number: fresh[number].shard for number in kept}),
+            ROW_KEYS.put_all({number: fresh[number].keys for number in kept}),
+            erasure(what),
+        )
 
     repository.commit_or_discard(
-        [path for shard in fresh.values() for path in _paths(shard)], decide
+        [p for new in fresh.values() for p in new.folders.values()], decide
     )
     return result
 
 
-def _rewritten(context: Context, state: str) -> _Rewritten:
-    """Shards that arrive meanwhile are caught up with, or a busy store could never forget."""
-    repository, fresh = context.repository, _Rewritten()
-    while True:
-        catalogue = repository.read()
-        mixed = [s for s in _holding(catalogue, state) if s.has_rows and len(s.states) > 1]
-        if not (due := [shard for shard in mixed if _paths(shard) not in fresh]):
-            return fresh
-        with context.compute.progress("Rewriting shards", sum(s.rows for s in due)) as advance:
-            task = partial(_rewrite, repository, columns_of(catalogue), state)
-            written = write_all(context, task, due, _REWRITE_MEMORY, advance)
-        fresh.update(zip(map(_paths, due), written, strict=True))
+def _forgetting(
+    repository: Repository, removal: Removal, state: str | None, keep: bool, result: Forgotten
+) -> tuple[Change, Forgotten]:
+    """The removal's change, with the models that go too; and the result, which names them."""
+    catalogue, change = removal.catalogue, removal.change()
+    if keep:
+        stale = tuple(n for n, model in catalogue[MODELS].items() if model.learned_from(removal))
+        note = (
+            f"Models that learned from them: {', '.join(map(str, stale))}. These can give the rows "
+            "away. Run `lifestream fit` again, and then `lifestream models delete`."
+        )
+        return change, replace(result, stale_models=stale, notes=(note,) if stale else ())
 
-
-def _paths(shard: Shard) -> tuple[str, ...]:
-    return tuple(shard.folders.values())
-
-
-def _holding(catalogue: Catalogue, state: str) -> list[Shard]:
-    return [shard for shard in catalogue[SHARDS].values() if state in shard.states]
-
-
-def _without(shard: Shard, state: str, fresh: _Rewritten) -> Shard:
-    """It keeps its `contents`, so that ingesting its file again does not bring the state back."""
-    if not shard.has_rows:
-        folders = {role: path for role, path in shard.folders.items() if role != f"summary:{state}"}
-        shard = replace(shard, folders=folders)
-    elif new := fresh.get(_paths(shard)):
-        shard = replace(shard, folders=new.folders, time_range=new.time_range, remains=new.contents)
-    else:
-        raise ConflictError(f"{shard.label} arrived or changed meanwhile.")
-    return replace(
-        shard,
-        rows=shard.rows - shard.states[state],
-        states={name: rows for name, rows in shard.states.items() if name != state},
-        forgotten=[*shard.forgotten, state],
+    # A stale model's record no longer says which rows it had, if those were replaced or retagged.
+    revised = any(
+        s.place or s.is_tagged for s in map(catalogue[SHARDS].__getitem__, removal.shrunk)
+    )
+    numbers = tuple(
+        number
+        for number, model in catalogue[MODELS].items()
+        if model.learned_from(removal)
+        or _basis_learned_from(removal, number)
+        or (model.stale and (revised or _had_state(repository, catalogue, number, state)))
+    )
+    hidden = catalogue[HMM_MODELS].items()
+    columns = tuple(c for c, model in hidden if model.covers(removal) or (model.stale and revised))
+    change = combine(change, without_models(catalogue.after(change), numbers))
+    change = combine(change, catalogue.dropped(HMM_MODELS, columns))
+    if (current := _current(catalogue).model) in numbers:
+        earlier = replace(catalogue[MODELS][current], folders={}, notes=[])
+        change = combine(
+            change, CURRENT.put(replace(_current(catalogue.after(change)), to_refit=earlier))
+        )
+    note = (
+        f"Deleted the hidden-state model of {listed(columns)}, which learned from the rows. Run "
+        "`lifestream hmm fit` with the options that it first had, and `hmm tag` if it gave states."
+    )
+    notes = (note,) if columns else ()
+    return change, replace(
+        result, deleted_models=numbers, deleted_hidden_models=columns, notes=notes
     )
 
 
-def _rewrite(repository: Repository, columns: Sequence[str], state: str, shard: Shard) -> Shard:
-    """The shard's other rows in new folders, with any later tags beside them as before."""
-    current, original = ShardReader(repository, shard), ShardReader(repository, shard.as_ingested)
-    with ExitStack() as stack:
-        folder = stack.enter_context(repository.new_folder("tags")) if shard.is_tagged else None
-        tags = LabelWriter(folder, "state") if folder else None
-
-        def others() -> Iterator[Batch]:
-            start = 0
-            for batch in original.batches():
-                states = current.column("state", start, start + len(batch))
-                keep = np.flatnonzero(states.codes != states.names.index(state))
-                start += len(batch)
-                tick(len(batch))
-                if tags:
-                    tags.append(states[keep])
-                parts: Any = batch.state, batch.target, batch.time, batch.sequence
-                yield Batch(batch.features[keep], *(p if p is None else p[keep] for p in parts))
-
-        new, _ = write_shard(repository, columns, others())
-        if tags:
-            tags.finish()
-    return replace(new, folders=new.folders | ({"tags": folder.path} if folder else {}))
+def _basis_learned_from(removal: Removal, number: int) -> bool:
+    """A wide model's prefilter may have been found from rows that the model itself left out."""
+    catalogue = removal.catalogue
+    model, stored = catalogue[MODELS][number], catalogue[BASIS]
+    if model.basis is None:
+        return False
+    found_at = stored.version if stored and stored.name == model.basis.name else model.version
+    return any(catalogue[SHARDS][shard].arrival <= found_at for shard in removal.shrunk)
 
 
-def _marked(change: Change) -> tuple[int, ...]:
-    return tuple(map(int, change.get(MODELS.name, ())))
+def _had_state(
+    repository: Repository, catalogue: Catalogue, number: int, state: str | None
+) -> bool:
+    with suppress(DamagedStoreError):
+        return state is not None and state in load_model(repository, catalogue, number).states
+    return True
+
+
+def _was_interrupted(catalogue: Catalogue, what: str) -> bool:
+    return what in catalogue[ERASURES] or _current(catalogue).to_refit is not None
+
+
+def _current(catalogue: Catalogue) -> CurrentModel:
+    return catalogue[CURRENT] or CurrentModel()
 
 
 def _sources(shards: Sequence[Shard]) -> tuple[str, ...]:

@@ -19,6 +19,7 @@ from lifestream.pipeline.moments.step import gather
 from lifestream.pipeline.moments.stored import reducer_memory
 from lifestream.pipeline.options import FitOptions, FitRequest
 from lifestream.pipeline.records import row_status
+from lifestream.pipeline.records.row_status import Selection
 from lifestream.pipeline.records.schema import columns_of
 from lifestream.pipeline.records.tables import MODELS, Basis, ModelRecord
 from lifestream_storage.format import codec
@@ -40,11 +41,25 @@ def fit(context: Context, options: FitRequest) -> StoredModel:
     return context.repository.retrying(lambda: _fit(context, options))
 
 
-def prepare(catalogue: Catalogue, options: FitRequest) -> tuple[TrainingRows, int | None]:
+def refit(context: Context, earlier: ModelRecord) -> StoredModel:
+    """Fit a model as `earlier` was fitted, on those of its rows that are still in the store."""
+
+    def attempt() -> StoredModel:
+        states = None if earlier.window else earlier.states
+        among = row_status.offered(context.repository.read(), earlier, states)
+        named = None if states is None else list(among)
+        return _fit(context, FitRequest(**vars(earlier.options), states=named), among)
+
+    return context.repository.retrying(attempt)
+
+
+def prepare(
+    catalogue: Catalogue, options: FitRequest, among: Selection | None = None
+) -> tuple[TrainingRows, int | None]:
     """The rows to learn from, and the width of the prefilter if there is to be one."""
     columns = len(columns_of(catalogue))
     require_room(options, columns)
-    return choose_rows(catalogue, options), basis_width(columns, options.rank)
+    return choose_rows(catalogue, options, among), basis_width(columns, options.rank)
 
 
 def require_room(settings: Settings, columns: int) -> None:
@@ -54,10 +69,10 @@ def require_room(settings: Settings, columns: int) -> None:
         raise DataError(f"Cannot keep {settings.n_components} features: {limit}.")
 
 
-def _fit(context: Context, options: FitRequest) -> StoredModel:
+def _fit(context: Context, options: FitRequest, among: Selection | None = None) -> StoredModel:
     repository = context.repository
     catalogue = repository.read()
-    learning, width = prepare(catalogue, options)
+    learning, width = prepare(catalogue, options, among)
     columns = columns_of(catalogue)
     context.compute.slots(*reducer_memory(width or len(columns)))  # refuses before the long part
     basis = None
@@ -99,5 +114,5 @@ def _fit(context: Context, options: FitRequest) -> StoredModel:
         added = latest.appended(MODELS, record)
         return combine(added, made_current(latest.after(added), number) if options.promote else {})
 
-    stored = describe(repository.commit_or_discard([path], decide), number, model)
+    stored = describe(repository, repository.commit_or_discard([path], decide), number, model)
     return replace(stored, notes=tuple(notes))  # a record keeps only their wording for Python

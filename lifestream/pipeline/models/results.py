@@ -12,9 +12,11 @@ import numpy as np
 from lifestream.core.arrays import Array
 from lifestream.core.model import Model
 from lifestream.display.notebook import render
+from lifestream.pipeline.guard import require_free
 from lifestream_storage.backends.opening import write_file
 from lifestream_storage.errors import InputError
 from lifestream_storage.format import codec
+from lifestream_storage.format.repository import Repository
 
 _MOST_BARS = 160
 
@@ -47,6 +49,7 @@ class StoredModel(ModelVersion):
 
     columns: tuple[str, ...] = field(repr=False)
     _model: Model = field(repr=False)
+    _repository: Repository = field(repr=False)
 
     @property
     def states(self) -> tuple[str, ...]:
@@ -100,6 +103,7 @@ class StoredModel(ModelVersion):
         """
         if not os.fspath(path).endswith(".npz"):
             raise InputError(f"The exported model {path} must end in .npz.")
+        require_free(self._repository, [os.fspath(path)])
         arrays = {"mean": self.mean, "components": self.components, "eigenvalues": self.eigenvalues}
         np.savez(file := io.BytesIO(), allow_pickle=False, columns=np.array(self.columns), **arrays)
         write_file(os.fspath(path), file.getvalue())

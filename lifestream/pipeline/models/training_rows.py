@@ -38,8 +38,10 @@ class TrainingRows:
     """Notes on the rows that are learned."""
 
 
-def choose_rows(catalogue: Catalogue, options: FitRequest) -> TrainingRows:
-    """Refuses, before anything is computed, a fit that cannot succeed."""
+def choose_rows(
+    catalogue: Catalogue, options: FitRequest, among: Selection | None = None
+) -> TrainingRows:
+    """The rows to learn from, all `among` these if given. Refuses a fit that cannot succeed."""
     rows, settings, notes = row_status.everything(catalogue), Settings.of(options), list[str]()
     if untagged := sum(not shard.states for shard in catalogue[SHARDS].values()):
         advice = (
@@ -73,6 +75,8 @@ def choose_rows(catalogue: Catalogue, options: FitRequest) -> TrainingRows:
             )
         )
     kept = row_status.without(rows, held)
+    if among is not None:
+        kept = row_status.without(kept, row_status.without(kept, among))
     if options.checked_only and (model := row_status.current_model(catalogue)):
         kept = row_status.without(kept, row_status.unchecked(catalogue, model))
     if settings.conditional:

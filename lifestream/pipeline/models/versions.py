@@ -2,12 +2,23 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
+from dataclasses import replace
+
 from lifestream.core.model import Model
 from lifestream.pipeline.context import Context
 from lifestream.pipeline.models.results import ModelVersion, StoredModel
 from lifestream.pipeline.records import row_status
+from lifestream.pipeline.records.erasures import erase, erasure
 from lifestream.pipeline.records.schema import columns_of
-from lifestream.pipeline.records.tables import CURRENT, MODELS, CurrentModel
+from lifestream.pipeline.records.tables import (
+    BASIS,
+    CURRENT,
+    ERASURES,
+    MODELS,
+    MOMENTS,
+    CurrentModel,
+)
 from lifestream_storage.errors import InputError
 from lifestream_storage.format import codec
 from lifestream_storage.format.catalogue import Catalogue, Change, combine
@@ -23,7 +34,9 @@ def model(context: Context, number: int | None = None) -> StoredModel:
     """A model version: by default, the current one."""
     catalogue = context.repository.read()
     number = resolve_number(catalogue, number)
-    return describe(catalogue, number, load_model(context.repository, catalogue, number))
+    return describe(
+        context.repository, catalogue, number, load_model(context.repository, catalogue, number)
+    )
 
 
 def promote(context: Context, number: int) -> ModelVersion:
@@ -45,6 +58,48 @@ def rollback(context: Context) -> ModelVersion:
 
     catalogue = context.repository.commit(decide)
     return _version(catalogue, resolve_number(catalogue, None))
+
+
+def delete(context: Context, *numbers: int) -> None:
+    """Delete model versions from the disk, for good. Their checks stay in the history.
+
+    Parameters
+    ----------
+    numbers
+        The versions. The current one can be among them only if it is stale.
+    """
+
+    def decide(catalogue: Catalogue) -> Change:
+        chosen = {resolve_number(catalogue, number) for number in numbers}
+        current = row_status.current_model(catalogue)
+        if current in chosen and not catalogue[MODELS][current].stale:
+            raise InputError(f"Model {current} is current. Fit or promote another one first.")
+        return combine(without_models(catalogue, chosen), erasure("models"))
+
+    if not numbers:
+        raise InputError("Name at least one model to delete.")
+    catalogue = context.repository.read()
+    interrupted = "models" in catalogue[ERASURES] and catalogue[MODELS].keys().isdisjoint(numbers)
+    if not interrupted:
+        context.repository.commit(decide)
+    erase(context.repository)
+
+
+def without_models(catalogue: Catalogue, numbers: Collection[int]) -> Change:
+    """The change that deletes these models, and whatever only they had a use for."""
+    before = catalogue[CURRENT] or CurrentModel()
+    earlier = [number for number in before.earlier if number not in numbers]
+    after = replace(
+        before, model=None if before.model in numbers else before.model, earlier=earlier
+    )
+    bases = [catalogue[BASIS], *(m.basis for n, m in catalogue[MODELS].items() if n not in numbers)]
+    in_use = {None, *(basis.name for basis in bases if basis)}
+    unused = [key for key, cached in catalogue[MOMENTS].items() if cached.basis not in in_use]
+    return combine(
+        catalogue.dropped(MODELS, numbers),
+        catalogue.dropped(MOMENTS, unused),
+        CURRENT.put(after) if after != before else {},
+    )
 
 
 def resolve_number(catalogue: Catalogue, number: int | None) -> int:
@@ -79,9 +134,13 @@ def versions(catalogue: Catalogue) -> list[ModelVersion]:
     return [_version(catalogue, number) for number in catalogue[MODELS]]
 
 
-def describe(catalogue: Catalogue, number: int, model: Model) -> StoredModel:
+def describe(
+    repository: Repository, catalogue: Catalogue, number: int, model: Model
+) -> StoredModel:
     version = vars(_version(catalogue, number))
-    return StoredModel(**version, columns=columns_of(catalogue), _model=model)
+    return StoredModel(
+        **version, columns=columns_of(catalogue), _model=model, _repository=repository
+    )
 
 
 def _version(catalogue: Catalogue, number: int) -> ModelVersion:

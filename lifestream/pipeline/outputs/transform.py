@@ -14,6 +14,7 @@ from lifestream.core.model import Projection
 from lifestream.core.options import with_keywords
 from lifestream.core.wording import listed
 from lifestream.pipeline.context import Context
+from lifestream.pipeline.guard import require_free
 from lifestream.pipeline.ingest.staging import block_size, ticked
 from lifestream.pipeline.models.versions import load_model, resolve_number
 from lifestream.pipeline.options import (
@@ -23,6 +24,7 @@ from lifestream.pipeline.records.schema import roles_of
 from lifestream.pipeline.records.tables import MODELS
 from lifestream_storage.batch import Batch
 from lifestream_storage.errors import InputError
+from lifestream_storage.format.repository import Repository
 from lifestream_storage.reading import expand, open_tables
 from lifestream_storage.reading.locations import normalise, split_name
 from lifestream_storage.roles import Roles
@@ -80,7 +82,12 @@ def transform(
     projection = fitted.projection(output)
     names = [f"life{i}" for i in range(fitted.k)] if output == "features" else roles.features or ()
     keep = [keep] if isinstance(keep, str) else list(keep)
-    jobs = _jobs(expand([os.fspath(source) for source in sources]), os.fspath(to), bool(keep))
+    jobs = _jobs(
+        context.repository,
+        expand([os.fspath(source) for source in sources]),
+        os.fspath(to),
+        bool(keep),
+    )
 
     folders = [path.rpartition(os.sep)[0] for path, _ in jobs]
     context.compute.require_paths([*(file for _, files in jobs for file in files), *folders])
@@ -104,17 +111,17 @@ def transform(
     )
 
 
-def _jobs(files: list[str], to: str, carry: bool) -> list[tuple[str, list[str]]]:
+def _jobs(
+    repository: Repository, files: list[str], to: str, carry: bool
+) -> list[tuple[str, list[str]]]:
     """Each output with its inputs."""
     if not files:
         raise InputError("Name at least one file to transform.")
     jobs: dict[str, list[str]] = {}
     for file in files:
         jobs.setdefault(normalise(to.replace("{name}", split_name(file)[0])), []).append(file)
-    inputs = set(map(os.path.realpath, files))
+    require_free(repository, jobs, files)
     for path, own in jobs.items():
-        if os.path.realpath(path) in inputs:
-            raise InputError(f"The output {path} is also an input. Give it another name.")
         if "{name}" in to and len(own) > 1:
             raise InputError(f"{listed(own)} have one name, so their outputs would collide.")
         check_output(path, carry=carry)

@@ -133,6 +133,8 @@ def release(catalogue: Catalogue, rows: Mapping[str, Sequence[int]]) -> Change:
 
 def require_unchanged(before: Catalogue, now: Catalogue, shards: Iterable[int]) -> None:
     """For `Repository.commit`: refuse a result whose rows have since been removed or retagged."""
+    if not before[MODELS].keys() <= now[MODELS].keys():
+        raise ConflictError("Another process deleted a model meanwhile.")
     old, new = before[SHARDS], now[SHARDS]
     for number in shards if old is not new else ():
         if number not in new or new[number].folders != old[number].folders:

@@ -43,11 +43,36 @@ class Classes(Record):
     names: list[str] = field(default_factory=list)
 
 
-@dataclass(frozen=True)
-class CurrentModel(Record):
-    model: int | None = None
-    earlier: list[int] = field(default_factory=list)
-    """The models that `rollback` returns to, the most recent last."""
+@dataclass(frozen=True, kw_only=True)
+class KeysRecord(Folders):
+    """A shard's row keys. `Hashed` describes the figures."""
+
+    size: int
+    share: float
+    pairs: float
+    digest: str = ""
+
+    def invalidated(self, key: int, removal: Removal) -> Self | None:
+        return None if key in removal.shrunk else self
+
+    def remedy(self, at: Owner, catalogue: Catalogue) -> tuple[str, str]:
+        remedy = f"{REPAIR} drops them, and they are made again if the shard has rows."
+        return f"the row keys of {catalogue[SHARDS][at.key].label}", remedy
+
+    def repaired(self, at: Owner, repository: Repository, catalogue: Catalogue) -> Change:
+        merged = [path for path, run in catalogue[ROW_INDEX].items() if at.key in run.shards]
+        return ROW_KEYS.put(at.key, None) | catalogue.dropped(ROW_INDEX, merged)
+
+
+@dataclass(frozen=True, kw_only=True)
+class IndexRecord(Folders):
+    """The row keys of several shards, merged."""
+
+    shards: list[int]
+    size: int
+
+    def invalidated(self, key: str, removal: Removal) -> Self | None:
+        return self if set(removal.shrunk).isdisjoint(self.shards) else None
 
 
 @dataclass(frozen=True)
@@ -144,6 +169,15 @@ class ModelRecord(Folders):
     def remedy(self, at: Owner, catalogue: Catalogue) -> tuple[str, str]:
         remedy = f"`lifestream fit` learns a new model, and {REPAIR} writes this one off."
         return f"model {at.key}", remedy
+
+
+@dataclass(frozen=True)
+class CurrentModel(Record):
+    model: int | None = None
+    earlier: list[int] = field(default_factory=list)
+    """The models that `rollback` returns to, the most recent last."""
+    to_refit: ModelRecord | None = None
+    """The current model that `forget` deleted, until one has been fitted in its place."""
 
 
 @dataclass(frozen=True)
@@ -276,6 +310,8 @@ CLASSES = Slot("settings", "classes", Classes)
 CURRENT = Slot("settings", "current", CurrentModel)
 BASIS = Slot("settings", "basis", BasisRecord)
 RUNNING_SUMS = Slot("tallies", "current", Folders)
+ROW_KEYS = Table("row_keys", int, KeysRecord, belongs_to=SHARDS)
+ROW_INDEX = Table("row_index", str, IndexRecord)  # by folder
 MOMENTS = Table("moments", str, MomentsRecord)  # by folder ID
 MODELS = Table("models", int, ModelRecord)
 CALIBRATIONS = Table("calibrations", int, OfModel, belongs_to=MODELS)

@@ -84,10 +84,12 @@ class FolderWriter:
         self._threads = ThreadPoolExecutor(_WRITES_IN_FLIGHT)
         self._writes: deque[Future[None]] = deque()
 
-    def append(self, name: str, dims: Sequence[str], rows: NDArray[Any]) -> None:
+    def append(
+        self, name: str, dims: Sequence[str], rows: NDArray[Any], chunk_bytes: int | None = None
+    ) -> None:
         """Add rows to an array, making it if need be. They must not be changed afterwards."""
         if name not in self._arrays:
-            self._arrays[name] = _Growing(list(dims), rows)
+            self._arrays[name] = _Growing(list(dims), rows, chunk_bytes or CHUNK_BYTES)
         array = self._arrays[name]
         array.add(rows)
         if array.rows > _EVEN_CHUNKS * array.chunk_rows:
@@ -143,11 +145,11 @@ class FolderWriter:
 class _Growing:
     """An array that is being written, with the rows that do not yet fill a chunk."""
 
-    def __init__(self, dims: list[str], like: NDArray[Any]) -> None:
+    def __init__(self, dims: list[str], like: NDArray[Any], chunk_bytes: int) -> None:
         self._dims, self._dtype, self._tail = dims, like.dtype, like.shape[1:]
         row_bytes = max(int(np.prod(self._tail)) * like.itemsize, 1)
         # Text is never padded, so it stays in one chunk.
-        self.chunk_rows = 2**62 if like.dtype == object else max(CHUNK_BYTES // row_bytes, 1)
+        self.chunk_rows = 2**62 if like.dtype == object else max(chunk_bytes // row_bytes, 1)
         self.rows = self.waiting = self.written = 0
         self._blocks: deque[NDArray[Any]] = deque()
 

@@ -13,7 +13,7 @@ from lifestream_storage.batch import Batch, Labels
 
 
 class Identity:
-    """`content` hashes the features, times and sequences, and `tags` the states and targets.
+    """The content hashes the features, times and sequences; the tags, the states and targets.
 
     Features are hashed in the order of their names, so that two stores agree on a file's identity
     however each orders its columns.
@@ -30,16 +30,13 @@ class Identity:
                 continue
             if part == "features" and self._order is not None:
                 column = column.take(self._order, axis=1, mode="clip")
-            values = np.ascontiguousarray(_numbers(column)).reshape(-1).view(np.uint8)
+            values = np.ascontiguousarray(as_numbers(column)).reshape(-1).view(np.uint8)
             self._parts.setdefault(part, xxh3_128()).update(values.data)
 
     @property
-    def content(self) -> str:
-        return self._joined("features", "time", "sequence")
-
-    @property
-    def tags(self) -> str:
-        return self._joined("state", "target")
+    def contents(self) -> dict[str, str]:
+        """The content, with the tags as its value."""
+        return {self._joined("features", "time", "sequence"): self._joined("state", "target")}
 
     def _joined(self, *parts: str) -> str:
         return "/".join(self._parts[p].hexdigest() if p in self._parts else "" for p in parts)
@@ -62,7 +59,8 @@ def _natural(name: str) -> list[Any]:
     return [[(len(part), part) if i % 2 else part for i, part in enumerate(parts)], name]
 
 
-def _numbers(column: Any) -> Any:
+def as_numbers(column: Any) -> Any:
+    """The column, with any text replaced by its 64-bit hash."""
     if not isinstance(column, Labels):
         return column
     hashes = [xxh3_64_intdigest(name.encode(errors="surrogateescape")) for name in column.names]

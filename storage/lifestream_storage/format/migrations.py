@@ -16,7 +16,24 @@ from lifestream_storage.format.catalogue import Catalogue, Change, Json, combine
 
 Migration = Callable[[Mapping[str, Mapping[str, Json]]], Change]
 
-MIGRATIONS: list[tuple[int, Migration]] = []
+
+def _deliveries(tables: Mapping[str, Mapping[str, Json]]) -> Change:
+    """In format 1, a path's last delivery is its newest shard."""
+    found: dict[str, Json | None] = {
+        shard["source"]: {
+            "contents": shard["contents"],
+            "rows": 0 if shard["forgotten"] else shard["rows"],
+            "dropped": shard["dropped"],
+            "fingerprint": shard["fingerprint"],
+            "shards": [int(number)],
+        }
+        for number, shard in tables.get("shards", {}).items()
+        if shard["source"]
+    }
+    return {"deliveries": found}
+
+
+MIGRATIONS: list[tuple[int, Migration]] = [(2, _deliveries)]
 """In order, each with the format that it leads to. It is given the tables, and gives a change."""
 
 

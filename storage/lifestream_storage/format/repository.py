@@ -107,7 +107,7 @@ class Repository:
         """
         try:
             catalogue = self.commit(decide)
-        except (ConflictError, ValueError):
+        except (ConflictError, DamagedStoreError, ValueError):
             self.discard(folders)
             raise
         self.discard(set(folders) - catalogue.folders())

@@ -23,6 +23,7 @@ from lifestream_storage.format.catalogue import (
     combine,
 )
 from lifestream_storage.format.chunks import CHUNK_BYTES
+from lifestream_storage.format.deliveries import DELIVERIES
 from lifestream_storage.format.folder import Folder, FolderWriter
 from lifestream_storage.format.identity import Identity
 from lifestream_storage.format.repository import Repository
@@ -44,8 +45,6 @@ class Shard(Record):
     time_range: list[Any] | None = None
     """The least and the greatest time, as stored."""
     source: str | None = None
-    fingerprint: str = ""
-    """Changes with the source file and with how it is read. If equal, reading is skipped."""
     dropped: int = 0
     """Rows of the source that were left out as not finite."""
     forgotten: list[str] = field(default_factory=list)
@@ -57,6 +56,8 @@ class Shard(Record):
     """The commit in which the rows got their states."""
     place: int = 0
     """If it replaced a shard, that shard's position in the order of files."""
+    offset: int = 0
+    """If its rows were appended to a file, how many came before them."""
     number: int = field(default=0, metadata={"stored": KEY})
 
     @property
@@ -95,14 +96,15 @@ class Shard(Record):
             remedy = f"{REPAIR} drops these tags, and `lifestream hmm tag` assigns them again."
             return f"the tags of {self.label}", remedy
         forget = f"`lifestream forget STORE --shard {self.number}`"
-        # After --add, one path stands for several shards, and --replace would take them all.
-        if not self.source or sum(s.source == self.source for s in catalogue[SHARDS].values()) > 1:
+        last = catalogue[DELIVERIES].get(self.source or "")
+        if not (self.source and last and self.number in last.shards):
             remedy = f"Remove it with {forget}, and ingest its rows again."
         else:
-            remedy = (
-                f"Store it afresh with `lifestream ingest STORE {shlex.quote(self.source)} "
-                f"--replace` and the options that it first had, or remove it with {forget}."
-            )
+            again = f"`lifestream ingest STORE {shlex.quote(self.source)} --replace`"
+            again += " and the options that it first had"
+            remedy = f"Store it afresh with {again}, or remove it with {forget}."
+            if len(last.shards) > 1:
+                remedy = f"Remove it with {forget}, and then store its file afresh with {again}."
         if self.forgotten:
             remedy += f" Afterwards, forget {', '.join(map(repr, self.forgotten))} again."
         return self.label, remedy
@@ -199,7 +201,7 @@ class RowCounts:
             self._times = [min(ends), max(ends)]
 
     def shard(self, folders: dict[str, str]) -> Shard:
-        contents, times = {self._identity.content: self._identity.tags}, self._times or None
+        contents, times = self._identity.contents, self._times or None
         return Shard(self._rows, self.states, self._labelled, self._dtype, contents, folders, times)
 
 

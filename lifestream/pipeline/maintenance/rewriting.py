@@ -1,0 +1,111 @@
+"""Writing shards again without one of their states."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+
+from lifestream.compute.progress import tick
+from lifestream.pipeline.context import Context
+from lifestream.pipeline.ingest.staging import keys_record, write_all
+from lifestream.pipeline.records.schema import columns_of
+from lifestream.pipeline.records.tables import ROW_KEYS, KeysRecord
+from lifestream_storage.batch import Batch, Labels
+from lifestream_storage.format.catalogue import Catalogue
+from lifestream_storage.format.chunks import CHUNK_BYTES
+from lifestream_storage.format.repository import Repository
+from lifestream_storage.format.row_keys import LABEL, KeyReader, RowHasher, state_labels, write_keys
+from lifestream_storage.format.shards import SHARDS, LabelWriter, Shard, ShardReader, write_shard
+
+
+@dataclass(frozen=True)
+class Rewritten:
+    """A shard less a state. It keeps its `contents`, so its file does not bring the state back."""
+
+    before: Shard
+    shard: Shard
+    keys: KeysRecord | None
+
+    @property
+    def folders(self) -> dict[str, str]:
+        """Those that are new."""
+        own = self.shard.folders if self.shard.has_rows else {}
+        return own | (self.keys.folders if self.keys else {})
+
+
+def holding(catalogue: Catalogue, state: str) -> list[Shard]:
+    return [shard for shard in catalogue[SHARDS].values() if state in shard.states]
+
+
+def rewrite_mixed(context: Context, state: str) -> dict[int, Rewritten]:
+    """Rewrite, but do not commit, every shard that holds this state and others.
+
+    Shards that arrive meanwhile are rewritten too, or a busy store could never forget.
+    """
+    repository, done = context.repository, dict[int, Rewritten]()
+    while True:
+        catalogue = repository.read()
+        mixed = [shard for shard in holding(catalogue, state) if len(shard.states) > 1]
+        if not (due := [s for s in mixed if s.number not in done or done[s.number].before != s]):
+            return done
+        jobs = [(shard, catalogue[ROW_KEYS].get(shard.number)) for shard in due]
+        total = sum(shard.rows for shard in due if shard.has_rows)
+        with context.compute.progress("Rewriting shards", total) as advance:
+            task = partial(_rewrite, repository, columns_of(catalogue), state)
+            written = write_all(context, task, jobs, 12 * CHUNK_BYTES, advance)
+        done |= {one.shard.number: one for one in written}
+
+
+def _rewrite(
+    repository: Repository, columns: Sequence[str], state: str, job: tuple[Shard, KeysRecord | None]
+) -> Rewritten:
+    shard, keys = job
+    new = replace(
+        shard,
+        rows=shard.rows - shard.states[state],
+        states={name: rows for name, rows in shard.states.items() if name != state},
+        forgotten=[*shard.forgotten, state],
+    )
+    if shard.has_rows:
+        left = _other_rows(repository, columns, state, shard, hasher := RowHasher())
+        new = replace(new, folders=left.folders, time_range=left.time_range, remains=left.contents)
+        return Rewritten(shard, new, keys_record(repository, hasher.finish()))
+    if keys:
+        kept = KeyReader(repository, keys.folders["keys"]).array.read()
+        kept = kept[kept & LABEL != state_labels(Labels(np.zeros(1, np.int32), (state,)))]
+        folders = {"keys": write_keys(repository, [kept])}
+        keys = replace(keys, size=len(kept), digest="", folders=folders)
+    folders = {role: path for role, path in shard.folders.items() if role != f"summary:{state}"}
+    return Rewritten(shard, replace(new, folders=folders), keys)
+
+
+def _other_rows(
+    repository: Repository, columns: Sequence[str], state: str, shard: Shard, hasher: RowHasher
+) -> Shard:
+    """The shard's other rows in new folders, with any later tags beside them as before."""
+    current, original = ShardReader(repository, shard), ShardReader(repository, shard.as_ingested)
+    with ExitStack() as stack:
+        folder = stack.enter_context(repository.new_folder("tags")) if shard.is_tagged else None
+        tags = LabelWriter(folder, "state") if folder else None
+
+        def others() -> Iterator[Batch]:
+            start = 0
+            for batch in original.batches():
+                states = current.column("state", start, start + len(batch))
+                keep = np.flatnonzero(states.codes != states.names.index(state))
+                start += len(batch)
+                tick(len(batch))
+                if len(keep):
+                    if tags:
+                        tags.append(states[keep])
+                    hasher.add(left := batch.take(keep))
+                    yield left
+
+        new, _ = write_shard(repository, columns, others())
+        if tags:
+            tags.finish()
+    return replace(new, folders=new.folders | ({"tags": folder.path} if folder else {}))

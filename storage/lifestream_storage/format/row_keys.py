@@ -1,0 +1,184 @@
+"""Row keys: a hash of each row, by which an input is seen to repeat rows that the store holds.
+
+A key is 64 bits. The upper 48 hash the row's features (as float32, so that a rounded copy
+matches), time and sequence. The lower 16 are a label: in a shard's own keys, a hash of the state.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lifestream_storage.batch import Batch, Labels
+from lifestream_storage.format.identity import as_numbers
+from lifestream_storage.format.repository import Repository
+
+Keys: TypeAlias = NDArray[np.uint64]
+
+LABEL = np.uint64(0xFFFF)
+MOST_KEYS = 1 << 20
+"""Of one shard. A larger one keeps its smallest keys, which are a random sample of its rows."""
+_PAGE = 1 << 14
+_SAMPLED = 1024
+_FINE_BITS = 32
+
+
+@dataclass(frozen=True, eq=False)
+class Hashed:
+    """What is known of an input from its keys."""
+
+    keys: Keys
+    """Ascending, of the rows that occur only once in it."""
+    share: float
+    """The keys cover this share of all hashes, from zero up."""
+    pairs: float
+    """About how many rows occur exactly twice."""
+    digest: str
+    """A hash of the rows with their states and targets, whatever their order. It is empty if the
+    rows take so few values that two inputs could well agree in it by chance."""
+    fine: bool
+    """Whether the values are so finely spaced that no two rows should agree by chance."""
+    coincidence: float
+    """The chance that two of its rows have the same features."""
+    repeated: float
+    """The share of rows whose features another row has too."""
+
+
+class RowHasher:
+    """Gathers an input's keys, one batch at a time, in bounded memory."""
+
+    def __init__(self) -> None:
+        self._keys, self._features = [np.empty(0, np.uint64)], [np.empty(0, np.uint64)]
+        self._limit, self._rows, self._digest, self._fine = np.uint64(2**64 - 1), 0, 0, False
+
+    def add(self, batch: Batch) -> None:
+        if not self._rows:
+            self._fine = _resolution(batch.features[:_SAMPLED, :64]) >= _FINE_BITS
+        self._rows += len(batch)
+        features = _hashes(batch.features)
+        self._features.append(features[:: -(-len(batch) // _SAMPLED)].copy())
+        rows = _extended(features, batch.time, batch.sequence)
+        self._digest += int(_extended(rows, batch.state, batch.target).sum())
+        keys = rows & ~LABEL | (state_labels(batch.state) if batch.state else np.uint64(0))
+        self._keys.append(keys[keys <= self._limit])
+        if sum(map(len, self._keys)) > 2 * MOST_KEYS:
+            self._sorted()
+
+    def finish(self) -> Hashed:
+        keys, share = self._sorted(), (float(self._limit) + 1) / 2**64
+        _, first, counts = np.unique(keys & ~LABEL, return_index=True, return_counts=True)
+        # By Stirling's formula: minus twice the log of the chance of drawing these counts again.
+        surprise = np.log(2 * np.pi * counts).sum() - np.log(2 * np.pi * max(len(keys), 1))
+        alike = np.unique(np.concatenate(self._features), return_counts=True)[1]
+        sampled = max(int(alike.sum()), 2)
+        return Hashed(
+            keys=keys[first[counts == 1]],
+            share=share,
+            pairs=np.count_nonzero(counts == 2) / share,
+            digest=f"{self._digest % 2**64:016x}" if surprise > 2 * np.log(1e6) else "",
+            fine=self._fine,
+            coincidence=float(alike @ (alike - 1)) / (sampled * (sampled - 1)),
+            repeated=float(alike[alike > 1].sum()) / sampled,
+        )
+
+    def _sorted(self) -> Keys:
+        keys = np.concatenate(self._keys)
+        keys.sort()
+        if len(keys) > MOST_KEYS:
+            self._limit = max(keys[MOST_KEYS] & ~LABEL, np.uint64(1)) - np.uint64(1)
+            keys = keys[keys <= self._limit]
+        self._keys = [keys]
+        return keys
+
+
+def state_labels(states: Labels) -> Keys:
+    return as_numbers(states) & LABEL
+
+
+def write_keys(repository: Repository, blocks: Iterable[Keys]) -> str:
+    """Write ascending keys to a new folder, in small chunks. Returns its path."""
+    with repository.new_folder("keys") as folder:
+        firsts, count = [], 0
+        for keys in blocks:
+            folder.append("key", ["key"], keys, chunk_bytes=8 * _PAGE)
+            firsts += keys[-count % _PAGE :: _PAGE].tolist()
+            count += len(keys)
+        folder.values["firsts"] = firsts
+    return folder.path
+
+
+class KeyReader:
+    """Ascending keys in a folder. A look-up reads only the pages that could hold its keys."""
+
+    def __init__(self, repository: Repository, path: str) -> None:
+        folder = repository.folder(path)
+        self.array, self.firsts = folder.arrays["key"], np.array(folder.values["firsts"], np.uint64)
+        self._last: tuple[int, Keys] | None = None
+
+    def matching(self, probes: Keys) -> Keys:
+        """The keys that hash the same row as one of these, whatever their labels."""
+        found, low, high = [probes[:0]], probes & ~LABEL, probes | LABEL
+        for page in np.unique(self.firsts.searchsorted(np.r_[low, high], "right")) - 1:
+            if page >= 0:
+                if self._last is None or self._last[0] != page:
+                    self._last = page, self.array.read(page * _PAGE, (page + 1) * _PAGE)
+                keys = self._last[1]
+                starts, stops = keys.searchsorted(low), keys.searchsorted(high, "right")
+                found += [keys[starts[i] : stops[i]] for i in np.flatnonzero(stops > starts)]
+        return np.concatenate(found)
+
+    def between(self, low: np.uint64, high: np.uint64) -> Keys:
+        """Those from `low` to `high`, inclusive."""
+        first, last = self.firsts.searchsorted(low), self.firsts.searchsorted(high, "right")
+        keys = self.array.read(max(int(first) - 1, 0) * _PAGE, int(last) * _PAGE)
+        return keys[(low <= keys) & (keys <= high)]
+
+
+def merged(readers: Sequence[KeyReader], labels: Sequence[Keys]) -> Iterator[Keys]:
+    """All their keys, ascending, in blocks. Each reader's labels are looked up in its `labels`."""
+    firsts = np.sort(np.concatenate([reader.firsts for reader in readers]))
+    starts = np.unique(np.r_[np.uint64(0), firsts[64::64] & ~LABEL])
+    for low, high in zip(starts, np.roll(starts, -1) - np.uint64(1), strict=True):
+        parts = zip((reader.between(low, high) for reader in readers), labels, strict=True)
+        yield np.sort(np.concatenate([keys & ~LABEL | new[keys & LABEL] for keys, new in parts]))
+
+
+def _hashes(values: NDArray[Any]) -> Keys:
+    """One for each row: the sum of its float32 words, each times its column's odd multiplier."""
+    weights = _mixed(np.arange(1, values.shape[1] + 1, dtype=np.uint64)) | np.uint64(1)
+    sums, step = np.empty(len(values), np.uint64), max(2**16 // values.shape[1], 1)
+    with np.errstate(over="ignore"):
+        for start in range(0, len(values), step):
+            words = np.add(values[start : start + step], 0, dtype=np.float32)  # -0 becomes 0
+            sums[start : start + step] = np.einsum("ij,j->i", words.view(np.uint32), weights)
+    return _mixed(sums)
+
+
+def _extended(hashes: Keys, *columns: Any) -> Keys:
+    for column in columns:
+        if column is not None:
+            numbers = as_numbers(column)
+            words = _hashes(numbers) if numbers.ndim > 1 else numbers.view(np.uint64)
+            hashes = _mixed(hashes + _mixed(words))
+    return hashes
+
+
+def _mixed(words: Keys) -> Keys:
+    """The finaliser of SplitMix64."""
+    words = (words ^ (words >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    words = (words ^ (words >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return words ^ (words >> np.uint64(31))
+
+
+def _resolution(rows: NDArray[Any]) -> float:
+    """In bits, summed over the columns: how many of the smallest steps span the quartiles."""
+    with np.errstate(all="ignore"):
+        ordered = np.sort(rows.astype(np.float32), axis=0).astype(np.float64)
+        steps = np.diff(ordered, axis=0)
+        least = steps.min(axis=0, where=steps > 0, initial=np.inf)
+        spread = ordered[3 * len(rows) // 4] - ordered[len(rows) // 4]
+        return float(np.nansum(np.log2(np.maximum(spread / least, 1))))
