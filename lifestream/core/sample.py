@@ -14,6 +14,9 @@ from numpy.typing import NDArray
 
 from lifestream.core.arrays import Rows, axes
 
+_STRIDE = 0x9E3779B97F4A7C15
+_SPLITMIX = ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB))
+
 
 def capacity(n_features: int) -> int:
     """How many rows are kept of each state: about half a million values."""
@@ -26,8 +29,8 @@ def row_keys(first_column: Rows, start: int) -> NDArray[np.uint64]:
     The position is hashed with the value, so that repeated rows are drawn independently.
     """
     keys = first_column.astype(np.float64).view(np.uint64)
-    keys += np.arange(start + 1, start + 1 + len(keys), dtype=np.uint64) * 0x9E3779B97F4A7C15
-    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):  # SplitMix64
+    keys += np.arange(start + 1, start + 1 + len(keys), dtype=np.uint64) * _STRIDE
+    for shift, factor in _SPLITMIX:
         keys ^= keys >> shift
         keys *= factor
     return keys
@@ -52,6 +55,18 @@ class Sample:
 
     def __add__(self, other: Sample) -> Sample:
         return Sample.merge([self, other])
+
+    def positions(self) -> NDArray[np.uint64]:
+        """Each row's place among its state's rows in its shard, by undoing `row_keys`.
+
+        A row whose first value has changed since, as by a prefilter, gets a huge random number.
+        """
+        keys = self.keys.copy()
+        for shift, factor in reversed(_SPLITMIX):
+            keys *= pow(factor, -1, 2**64)
+            keys ^= (keys >> shift) ^ (keys >> 2 * shift)
+        keys -= self.features[:, 0].astype(np.float64).view(np.uint64)
+        return keys * np.uint64(pow(_STRIDE, -1, 2**64)) - np.uint64(1)
 
     @staticmethod
     def merge(samples: list[Sample]) -> Sample:

@@ -2,13 +2,14 @@
 
 from lifestream.monitor.calibration import Calibration, calibrate
 from lifestream.monitor.perturbation import Perturbation
-from lifestream.monitor.results import Check, Part, StateCheck, Verdict
+from lifestream.monitor.results import Check, ColumnChange, Part, StateCheck, Verdict
 from lifestream.monitor.sensitivity import Sensitivity, sensitivity
 from lifestream.monitor.verdicts import check_states
 
 __all__ = [
     "Calibration",
     "Check",
+    "ColumnChange",
     "Part",
     "Perturbation",
     "Sensitivity",

@@ -8,11 +8,15 @@ repairing it is projecting that vector out.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from lifestream.algebra import Embedding
 from lifestream.core.arrays import Array
 from lifestream.core.model import Model
+from lifestream.monitor.baseline import Baseline
+from lifestream.monitor.results import Part
 from lifestream.monitor.view import View
 
 MOST_COLUMNS = 10
@@ -60,6 +64,27 @@ def blame(model: Model, view: View, state: Embedding) -> dict[int, float]:
         shares[column], left = (left - remaining) / whole, remaining
     ranked = sorted(shares, key=lambda column: -shares[column])
     return {column: shares[column] for column in ranked if shares[column] >= _LEAST_SHARE}
+
+
+def blame_extrapolation(
+    pushes: Array, outside: Sequence[int], baseline: Baseline, mean: Part
+) -> dict[int, float]:
+    """The columns past their learned range, if moving those back would alone end the alarm.
+
+    A discarded column that goes far enough leaks into the kept features through the fit's own
+    error. `blame` would trust its direction too little to see that. `pushes` is (kept, columns):
+    how far each column's change of level moves each kept feature.
+    """
+    shift = pushes.sum(axis=1)
+    whole = left = float(baseline.weights @ shift**2)
+    shares = {}
+    for column in outside[:MOST_COLUMNS]:
+        moved_back = shift - pushes[:, column]
+        if (remaining := float(baseline.weights @ moved_back**2)) < (1 - _LEAST_SHARE) * left:
+            shift, shares[column], left = moved_back, (left - remaining) / whole, remaining
+            if mean.divergence - (whole - left) <= mean.limit:
+                return dict(sorted(shares.items(), key=lambda item: -item[1]))
+    return {}
 
 
 def _without(unit: Array, vectors: Array) -> Array:

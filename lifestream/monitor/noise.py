@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
-from scipy.special import chdtri
+from scipy.special import chdtri, digamma
 
 from lifestream.core.arrays import Array, axes, inverse_root
 from lifestream.monitor.view import jeffreys_parts, rows_needed
@@ -37,28 +37,37 @@ class Noise:
         """Heavy tails that inflate the covariance's noise alike at all sizes."""
         return cls(source, np.ones(1), np.array([[1.0], [factor]]))
 
-    def upper(self, rows: float, weights: Array, cells: int = 1) -> Array:
+    def upper(self, rows: float, weights: Array, cells: int = 1, joint: bool = True) -> Array:
         """Each part's `LEVEL` quantile, with these weights on the directions."""
+        if not joint:
+            # Tails add all their noise to the variances, and none of it to the correlations.
+            tails = self.factors.max(axis=1) * [1, 1.5] - [0, 0.5]
+            return tails * gaussian_upper(rows, weights, cells, joint)
         at, sizes = np.log(rows), np.log(self.sizes)
         factor = np.exp([np.interp(at, sizes, part) for part in np.log(self.factors)])
         return factor * gaussian_upper(rows, weights, cells)
 
 
-def gaussian_mean(rows: float, weights: Array, cells: int) -> Array:
+def gaussian_mean(rows: float, weights: Array, cells: int, joint: bool = True) -> Array:
     """Each part's expectation for Gaussian rows, from the Wishart matrix and its inverse."""
     freedom, scale = rows - cells, (rows - 1) / rows
+    if not joint:
+        of_log = digamma(freedom / 2) + np.log(2 * scale / freedom)
+        return weights.sum() * np.array([cells / rows, scale - 1 - of_log])
     inverse = freedom / (scale * (freedom - len(weights) - 1))
     return weights.sum() * np.array([cells * (1 + inverse) / rows, scale + inverse - 2]) / 2
 
 
-def gaussian_upper(rows: float, weights: Array, cells: int) -> Array:
+def gaussian_upper(rows: float, weights: Array, cells: int, joint: bool = True) -> Array:
     """Each part's `LEVEL` quantile, from a χ² with the same mean."""
     k = len(weights)
     even = weights.mean() ** 2 / np.mean(weights**2)
-    # With few rows the smallest eigenvalue dominates, as if there were fewer degrees of freedom.
-    crowding = (1 - (k + 4) / (rows - cells + 1)) ** np.array([1, 3])
-    freedom = k * np.array([cells, (k + 1) / 2]) * even * crowding
-    return gaussian_mean(rows, weights, cells) * chdtri(freedom, 1 - LEVEL) / freedom
+    freedom = k * even * np.array([cells, 1.0])
+    if joint:
+        # With few rows the smallest eigenvalue dominates, as if there were fewer terms.
+        crowding = (1 - (k + 4) / (rows - cells + 1)) ** np.array([1, 3])
+        freedom *= np.array([1, (k + 1) / 2]) * crowding
+    return gaussian_mean(rows, weights, cells, joint) * chdtri(freedom, 1 - LEVEL) / freedom
 
 
 def noise_of_tails(residuals: Array, rows: float) -> float:

@@ -9,9 +9,55 @@ from lifestream.core.wording import listed
 from lifestream.display.notebook import render
 from lifestream.monitor.perturbation import Perturbation
 
-Verdict = Literal["ok", "absorbed", "too_few_rows", "drift"]
+Verdict = Literal["ok", "absorbed", "undecided", "too_few_rows", "drift"]
 
-SEVERITY: tuple[Verdict, ...] = ("ok", "absorbed", "too_few_rows", "drift")
+SEVERITY: tuple[Verdict, ...] = ("ok", "absorbed", "undecided", "too_few_rows", "drift")
+
+Change = Literal["stuck", "missing", "varying", "impossible", "level", "spread", "range", "moved"]
+
+
+@dataclass(frozen=True)
+class ColumnChange:
+    """What happened to one input column. `str` says it in words.
+
+    Attributes
+    ----------
+    kind : str
+        A fault, which is a drift: "stuck", "missing", "varying" (it was constant) or "impossible".
+        Novel: its "level", its "spread" or the "range" of its values. Otherwise "moved".
+    shift : float
+        How far its mean moved, in its standard deviations over the learning rows.
+    scale : float
+        Its standard deviation, over the usual one within a state.
+    share : float or None
+        The share of the rows that were stuck, missing, impossible or out of range, if known.
+    """
+
+    kind: Change
+    shift: float = 0.0
+    scale: float = 1.0
+    share: float | None = None
+
+    def __str__(self) -> str:
+        rows = "" if self.share is None else f" in {self.share:.0%} of the rows"
+        moved = f"{'rose' if self.shift > 0 else 'fell'} by {_figure(abs(self.shift))}σ"
+        spread = f"has {_figure(self.scale)} times its usual spread"
+        wider = not 0.8 < self.scale < 1.25
+        plain = f"{moved} and {spread}" if wider else moved
+        return {
+            "stuck": f"is stuck at one value{'' if self.share == 1 else rows}",
+            "missing": f"is missing{rows}",
+            "varying": "was constant while learning, and now varies",
+            "impossible": f"has values far outside its learned range{rows}",
+            "level": f"{moved}, beyond any harmless state",
+            "spread": f"{spread}, beyond any harmless state",
+            "range": f"is outside its learned range{rows}",
+            "moved": spread if wider and abs(self.shift) < 0.1 else plain,
+        }[self.kind]
+
+
+def _figure(value: float) -> str:
+    return f"{value:,.0f}" if 10 <= value < 1e9 else f"{value:.2g}"
 
 
 @dataclass(frozen=True)
@@ -47,9 +93,10 @@ class StateCheck:
 
     Attributes
     ----------
-    verdict : {"ok", "absorbed", "drift", "too_few_rows"}
+    verdict : {"ok", "absorbed", "drift", "undecided", "too_few_rows"}
         `ok`: like the learning pool in every direction. `absorbed`: different, but the kept
-        features moved no more than between harmless states. `drift`: they moved more.
+        features moved no more than between harmless states. `drift`: they moved more, or a column
+        is broken. `undecided`: no alarm, from a check too blunt to call the rows harmless.
     rows : int
     explanation : str
         The finding in a sentence or two.
@@ -58,7 +105,7 @@ class StateCheck:
     mean, covariance : Part or None
         The two tests. Either can give `drift`.
     overall_divergence : float or None
-        The divergence over all directions, or as many as the rows allow.
+        The divergence over all directions.
     columns : dict
         For a drift, input columns with the share of the change that each accounts for.
     detectable_shift : float or None
@@ -66,6 +113,12 @@ class StateCheck:
     perturbation : Perturbation or None
         What this state alone would do to the model. See `notes` if it is None.
     notes : tuple of str
+    novel : tuple of str
+        Without a drift, the columns that are beyond anything that harmless states showed.
+    changes : dict of ColumnChange
+        What happened to each column that is blamed or novel, or else to those that moved most.
+    joint : bool
+        False if the rows were too few to test the features' correlations too.
     """
 
     verdict: Verdict
@@ -79,6 +132,14 @@ class StateCheck:
     detectable_shift: float | None = None
     perturbation: Perturbation | None = None
     notes: tuple[str, ...] = ()
+    novel: tuple[str, ...] = ()
+    changes: dict[str, ColumnChange] = field(default_factory=dict)
+    joint: bool = True
+
+    @property
+    def harmless(self) -> bool:
+        """Whether an automatic refit may learn the rows: `ok` or `absorbed`, with nothing novel."""
+        return self.verdict in ("ok", "absorbed") and not self.novel
 
     @property
     def score(self) -> float | None:
@@ -103,7 +164,7 @@ class StateCheck:
     def to_dict(self) -> dict[str, Any]:
         """Plain values for JSON, none of them NaN or infinite."""
         derived = {"score": self.score, "divergence": self.divergence, "moved": list(self.moved)}
-        return asdict(self) | derived | {"notes": list(self.notes)}
+        return asdict(self) | derived | {"notes": list(self.notes), "novel": list(self.novel)}
 
 
 @dataclass(frozen=True)
@@ -116,7 +177,7 @@ class Check:
     together : Perturbation or None
         What all the states would do to the model.
     harmless : Perturbation or None
-        The same for those that are `ok` or `absorbed`. Advice rests on this, since a refit
+        The same for those that are harmless. Advice rests on this, since a refit
         should not learn from a drift.
     calibrated : bool
         Whether the floor comes from held-out states or from the user.
@@ -132,13 +193,18 @@ class Check:
 
     @property
     def verdict(self) -> Verdict:
-        """The gravest verdict: `drift`, then `too_few_rows`, `absorbed` and `ok`."""
+        """The gravest verdict: `drift`, then `too_few_rows`, `undecided`, `absorbed` and `ok`."""
         verdicts = [state.verdict for state in self.states.values()]
         return max(verdicts, key=SEVERITY.index) if verdicts else "too_few_rows"
 
     @property
     def drifted(self) -> tuple[str, ...]:
         return tuple(name for name, state in self.states.items() if state.verdict == "drift")
+
+    @property
+    def novel(self) -> tuple[str, ...]:
+        """The states that have a novel column."""
+        return tuple(name for name, state in self.states.items() if state.novel)
 
     @property
     def refit_advised(self) -> bool:
@@ -148,9 +214,9 @@ class Check:
     def advice(self) -> str:
         """Whether to refit, and why."""
         sentences, effect = [], self.harmless
-        if self.drifted:
-            sentences.append(f"Find the cause in {listed(self.drifted)} before learning from it.")
-        subject = "the other states" if self.drifted else "these states"
+        if flagged := self.drifted + self.novel:
+            sentences.append(f"Find the cause in {listed(flagged)} before learning from it.")
+        subject = "the other states" if flagged else "these states"
         if effect is None:
             return " ".join(sentences) or "There is nothing to base advice about a refit on."
         if effect.gap is None:
@@ -161,9 +227,9 @@ class Check:
             advised = effect.refit_advised
             sentences.append(
                 f"{'A refit is advised' if advised else 'No refit is needed'}: learning from "
-                f"{subject} would remove {'' if advised else 'only '}{effect.gain:.3g} of the "
-                f"features' {effect.kept_dependence:.3g} nats of dependence, and turn them by "
-                f"about {effect.angle:.0f}°."
+                f"{subject} would remove {effect.gain / max(effect.kept_dependence, 1e-12):.0%} of "
+                "the features' dependence on the state"
+                f"{'' if advised else ', which is too little to matter'}."
             )
         return " ".join(sentences)
 
@@ -175,6 +241,7 @@ class Check:
             "together": self.together and asdict(self.together),
             "harmless": self.harmless and asdict(self.harmless),
             "refit_advised": self.refit_advised,
+            "novel": list(self.novel),
             "advice": self.advice,
             "calibrated": self.calibrated,
             "notes": list(self.notes),

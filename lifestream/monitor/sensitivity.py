@@ -9,9 +9,9 @@ import numpy as np
 from lifestream.core.arrays import Array
 from lifestream.core.errors import DataError
 from lifestream.core.model import Model
-from lifestream.monitor.calibration import Baseline, Calibration
-from lifestream.monitor.noise import gaussian_mean
-from lifestream.monitor.view import rows_needed
+from lifestream.monitor.baseline import Baseline
+from lifestream.monitor.calibration import Calibration, require_floor
+from lifestream.monitor.view import View, rows_needed
 
 _SURE = 1.645  # the normal distribution's 95th percentile
 
@@ -49,28 +49,63 @@ class Sensitivity:
         )
 
 
+@dataclass(frozen=True, eq=False)
+class Features:
+    """The model's output features, each of unit variance, in the coordinates that checks use."""
+
+    paths: Array
+    """(coordinate, feature): where the rows go when one feature moves and the others stay."""
+    readings: Array
+    """(coordinate, feature): the weights that give each feature."""
+
+    @classmethod
+    def of(cls, model: Model, view: View) -> Features:
+        """`view` holds the kept directions."""
+        unit = np.sqrt(model.pool.covariance.diagonal().clip(0))  # for a well-conditioned solve
+        components = model.components
+        if model.prefilter is not None:
+            components = components @ model.prefilter
+        readings = np.linalg.lstsq((view.weights * unit).T, (components * unit).T)[0]
+        readings /= np.linalg.norm(readings, axis=0)
+        return cls(np.linalg.pinv(readings).T, readings)
+
+
 def sensitivity(
-    model: Model, calibration: Calibration, rows: int | None = None, floor: float | None = None
+    model: Model,
+    calibration: Calibration,
+    rows: int | None = None,
+    floor: float | None = None,
+    conditional: bool = True,
 ) -> Sensitivity:
-    """What checks of this many rows can detect. By default, as many as a learning state has."""
+    """What checks of this many rows can detect. By default, as many as a learning state has.
+
+    The rows are taken to have their targets, if the model is conditional, unless that is unset.
+    """
+    require_floor(floor)
     embedder = model.pool.embedder
-    cells = embedder.reference.shape[1]
-    needed = rows_needed(model.k, cells)
-    rows = max(calibration.typical_rows, needed) if rows is None else rows
-    if rows < needed:
-        raise DataError(f"A check of {model.k} features needs {needed} rows or more, not {rows}.")
-    return detectable(calibration.baseline(embedder.conditional, floor), rows, cells)
+    conditional = conditional and embedder.conditional
+    cells = embedder.reference.shape[1] if conditional else 1
+    rows = max(calibration.typical_rows, rows_needed(0)) if rows is None else rows
+    if rows < rows_needed(0):
+        raise DataError(f"A check needs {rows_needed(0)} rows or more, not {rows}.")
+    if rows < rows_needed(0, cells):
+        conditional, cells = False, 1
+    features = Features.of(model, View.of(model, conditional, model.k))
+    return detectable(calibration.baseline(conditional, rows, cells, floor), features, rows, cells)
 
 
-def detectable(baseline: Baseline, rows: float, cells: int) -> Sensitivity:
+def detectable(baseline: Baseline, features: Features, rows: float, cells: int) -> Sensitivity:
     """The change that lifts the calmest of states over the threshold, against its own noise."""
-    weights = baseline.weights
-    usual = gaussian_mean(rows, weights, cells) + np.minimum(baseline.calmest, baseline.floor)
-    of_mean, needed = (
-        np.maximum(np.sum(baseline.limits(rows, cells), axis=0) - usual, 0)[:, None] / weights
-    )
-    # A shift δ adds δ² to the mean's part, and a scale s adds (s − 1/s)² / 2 to the covariance's.
-    shift = np.sqrt(of_mean) + _SURE * np.sqrt(1 / rows + baseline.wander**2)
-    blur = np.sqrt(baseline.kept_noise.factors[1, -1] / rows + baseline.wander**2)
-    half = (np.sqrt(needed) + _SURE * blur) / np.sqrt(2)
+    weights, a, b = baseline.weights, features.paths, features.readings
+    usual = baseline.expected(rows, cells) + np.minimum(baseline.calmest, baseline.floor)
+    of_mean, of_scale = np.maximum(np.sum(baseline.limits(rows, cells), axis=0) - usual, 0)
+    # A shift δ adds δ² to the mean's part, and a scale s adds (s − 1/s)² / 2 to the covariance's,
+    # each times a gain that follows from the weights.
+    gain = weights @ a**2
+    wander = (weights**2 * baseline.wander**2) @ a**2 / gain**2
+    noise = weights**2 @ a**2 / gain**2 / rows
+    shift = np.sqrt(of_mean / gain) + _SURE * np.sqrt(noise + wander)
+    gain = (gain + weights @ b**2) / 2 if baseline.joint else weights @ (a * b) ** 2
+    blur = np.sqrt(baseline.kept_noise.factors[1, -1] * noise + wander)
+    half = (np.sqrt(of_scale / gain) + _SURE * blur) / np.sqrt(2)
     return Sensitivity(round(rows), shift, half + np.sqrt(half**2 + 1))

@@ -21,10 +21,13 @@ PARTS = ("mean", "covariance")
 MOST_UNSEEN = 0.05
 """The largest share of rows in unknown classes that a conditional comparison may leave out."""
 
+FEWEST_ROWS = 10
+"""With fewer rows, only impossible values are looked for."""
+
 
 def rows_needed(directions: int, cells: int = 1) -> int:
     """The fewest rows from which a covariance of this many directions is worth judging."""
-    return 2 * directions + 9 + cells
+    return 2 * directions + FEWEST_ROWS - 1 + cells
 
 
 def count_cells(moments: Moments) -> int:
@@ -50,7 +53,7 @@ def can_condition(model: Model, moments: Moments) -> bool:
             counted(n, "numeric target") if n else "classes" for n in (learned, moments.n_targets)
         )
         raise DataError(f"The model learned from {had}, but these rows have {has}.")
-    enough = moments.count >= rows_needed(model.k, count_cells(moments))
+    enough = moments.count >= rows_needed(0, count_cells(moments))
     return enough and sum(unseen_classes(model, moments).values()) <= MOST_UNSEEN
 
 
@@ -87,9 +90,26 @@ class View:
 
     def __call__(self, moments: Moments) -> Seen:
         own, W, n = self.embedder(moments), self.weights, moments.count
-        cells = count_cells(moments) if self.embedder.conditional else 1
-        H = symmetric(W @ own.H @ W.T) * (n - 1) / (n - cells) + self.ridge @ self.ridge.T
+        cells = self.cells(moments)
+        H = symmetric(W @ own.H @ W.T) * (n - 1) / max(n - cells, 1) + self.ridge @ self.ridge.T
         return Seen(Embedding(H, self._reweigh(W @ (own.G - self.centre), moments)), n, cells)
+
+    def cells(self, moments: Moments) -> int:
+        return count_cells(moments) if self.embedder.conditional else 1
+
+    def columns(self, moments: Moments) -> tuple[Array, Array]:
+        """Each input column's mean less what the pool expects of these rows, and its variance."""
+        own, n = self.embedder(moments), moments.count
+        G = self._reweigh(own.G - self.centre, moments)
+        level = G[:, -1]
+        if self.embedder.shares is not None:
+            shares = self._shares(moments)
+            level = G @ np.sqrt(shares[shares > 0]) / shares.sum()
+        return level, own.H.diagonal().clip(0) * n / max(n - self.cells(moments), 1)
+
+    def _shares(self, moments: Moments) -> Array:
+        own = dict(zip(moments.classes, moments.counts / moments.count, strict=True))
+        return np.array([own.get(name, 0.0) for name in self.embedder.classes])
 
     def _reweigh(self, G: Array, moments: Moments) -> Array:
         """`G` weighted by these rows' own targets instead of the pool's.
@@ -99,8 +119,7 @@ class View:
         """
         embedder = self.embedder
         if embedder.shares is not None:
-            own = dict(zip(moments.classes, moments.counts / moments.count, strict=True))
-            shares = np.array([own.get(name, 0.0) for name in embedder.classes])
+            shares = self._shares(moments)
             return (G * np.sqrt(shares / embedder.shares))[:, shares > 0]
         if embedder.target_whitener is None or embedder.target_mean is None:
             return G
@@ -111,22 +130,26 @@ class View:
         return np.column_stack([slope @ vectors * np.sqrt(values.clip(0)), level + slope @ offset])
 
     def residuals(self, sample: Sample | None, most: int | None = None) -> Array:
-        """A state's sampled rows in these coordinates, less what the pool expects of each."""
-        embedder, W = self.embedder, self.weights
+        """A learning state's sampled rows in these coordinates, less what the pool expects."""
+        return self.column_residuals(sample, most) @ self.weights.T
+
+    def column_residuals(self, sample: Sample | None, most: int | None = None) -> Array:
+        """The same in the input columns. Empty if the sample lacks a target that is needed."""
+        embedder = self.embedder
         if sample is None or (
             embedder.conditional and sample.labels is None and sample.targets is None
         ):
-            return np.empty((0, len(W)))
+            return np.empty((0, self.weights.shape[1]))
         sample = sample[:most]
-        z, expected = sample.features @ W.T, W @ (embedder.reference + self.centre)
+        x, expected = sample.features, embedder.reference + self.centre
         if embedder.shares is not None and sample.labels is not None:
-            column = {name: c for c, name in enumerate(embedder.classes)}
-            cells = np.array([column.get(name, -1) for name in sample.labels])
-            return (z - (expected / np.sqrt(embedder.shares)).T[cells])[cells >= 0]
+            cells = np.searchsorted(np.array(embedder.classes, object), sample.labels)
+            means = (expected / np.sqrt(embedder.shares)).T
+            return x - means.take(cells, axis=0, mode="clip")
         centre, T = embedder.target_mean, embedder.target_whitener
         if centre is not None and T is not None and sample.targets is not None:
-            z = z - (sample.targets - centre) @ T.T @ expected[:, :-1].T
-        return z - expected[:, -1]
+            x = x - (sample.targets - centre) @ T.T @ expected[:, :-1].T
+        return x - expected[:, -1]
 
 
 @dataclass(frozen=True, eq=False)
@@ -137,9 +160,22 @@ class Seen:
     rows: float
     cells: int
 
-    def divergence(self) -> Array:
-        """The Jeffreys divergence from the pool, as (part, coordinate)."""
-        return jeffreys_parts(self.state.H, self.state.G, self.rows)
+    def divergence(self, joint: bool = True) -> Array:
+        """The divergence from the pool, as (part, coordinate): jointly, or of each on its own."""
+        H, G = self.state.H, self.state.G
+        if joint:
+            return jeffreys_parts(H, G, self.rows)
+        return separate_parts(H.diagonal(), np.sum(G**2, axis=1), self.rows)
+
+
+def separate_parts(variances: Array, squared_means: Array, rows: float | Array) -> Array:
+    """Twice each coordinate's own Kullback–Leibler divergence, split into `PARTS`.
+
+    For small changes it equals the Jeffreys divergence less the correlations' share. It inverts no
+    covariance, so it can judge fewer rows than there are coordinates.
+    """
+    variances = np.maximum(variances, 1 / rows)
+    return np.stack([squared_means, variances - 1 - np.log(variances)], axis=-2)
 
 
 def jeffreys_parts(H: Array, G: Array, rows: float) -> Array:

@@ -1,0 +1,170 @@
+"""The monitor on real streams, at its defaults: python -m benchmarks.monitor.streams --data DIR
+
+A window is flagged if its verdict is `drift` or it has a novel column.
+"""
+
+from __future__ import annotations
+
+import argparse
+import warnings
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+from threadpoolctl import threadpool_limits
+
+from benchmarks.monitor.activity import faults, table
+from lifestream import LIFE, LifestreamWarning
+
+ONSET = 160
+UNDETECTABLE = ("d03_te", "d09_te", "d15_te")
+
+
+def cut(rows, size):
+    return [rows.iloc[start : start + size] for start in range(0, len(rows) - size + 1, size)]
+
+
+def stack(windows):
+    return pd.concat(windows), np.repeat(np.arange(len(windows)), list(map(len, windows)))
+
+
+def learn(windows):
+    X, states = stack(windows)
+    return LIFE().fit(X, states=states)
+
+
+def judge(life, windows, targets=None):
+    X, states = stack(windows)
+    found = life.check(X, None if targets is None else pd.concat(targets), states).states
+    return [found[str(i)] for i in range(len(windows))]
+
+
+def flagged(found):
+    return sum(state.verdict == "drift" or bool(state.novel) for state in found)
+
+
+def share(found):
+    return f"{flagged(found)}/{len(found)}"
+
+
+def undecided(found):
+    return sum(state.verdict == "undecided" for state in found)
+
+
+def runs_of(path):
+    """Each run's channels, and its target."""
+    data = pd.read_parquet(path)
+    channels = data.drop(columns=["state", "target", "time"], errors="ignore")
+    return {name: (channels.loc[run.index], run.target) for name, run in data.groupby("state")}
+
+
+def tennessee_eastman(folder, quick):
+    """The normal runs are cut into learning states. A faulty run's first 160 rows are harmless."""
+    runs = {name: X for name, (X, _) in runs_of(folder / "series/tennessee_eastman.parquet").items()}
+    normal = [runs.pop("d00_train"), runs.pop("d00_te")]
+
+    def windows(size):
+        harmless = [w for run in runs.values() for w in cut(run[:ONSET], size)]
+        faulty = [run[ONSET:] for name, run in runs.items() if name not in UNDETECTABLE]
+        learning = [w for run in normal for w in cut(run, size)]
+        return learning, harmless, [w for run in faulty for w in cut(run, size)]
+
+    rows = []
+    sizes = [(160, 160), (80, 80), (40, 40), (160, 40), (480, 160), (480, 40), (480, 20)]
+    for learned, size in sizes[: 1 if quick else None]:
+        life, (_, harmless, faulty) = learn(windows(learned)[0]), windows(size)
+        calm, bad = judge(life, harmless), judge(life, faulty)
+        drifts = sum(state.verdict == "drift" for state in bad)
+        rows.append([learned, size, share(calm), share(bad), drifts, undecided(calm)])
+    header = ["Rows a learning state", "Rows checked", "False alarms", "Caught", "as drift"]
+    table([*header, "Harmless but undecided"], rows)
+
+    learning, harmless, _ = windows(ONSET)
+    after = [
+        flagged(judge(learn([*learning, extra]), harmless[:i] + harmless[i + 1 :]))
+        for i, extra in enumerate(harmless[: 1 if quick else None])
+    ]
+    print(f"After learning any one more normal run: at most {max(after)} of 20 false alarms.\n")
+
+
+def skab(folder, quick):
+    """Learn from the rows before the fault in eight valve runs, and check the 12 later ones."""
+    runs = runs_of(folder / "series/skab.parquet")
+    names = [f"valve1/{i}" for i in range(16)] + [f"valve2/{i}" for i in range(4)]
+    fault = {name: runs[name][1].astype(int).to_numpy() == 1 for name in names}
+    before = [runs[name][0][: fault[name].argmax()] for name in names]
+    life, later = learn(before[:8]), before[8:]
+    during = [runs[name][0][fault[name]] for name in names[8:]]
+    rows = []
+    for size in (None, 200, 60, 20)[: 1 if quick else None]:
+        calm, bad = (
+            [w for run in group for w in cut(run, size or len(run))] for group in (later, during)
+        )
+        named = [
+            state.verdict == "drift" and list(state.columns) == [column]
+            for column in later[0].columns
+            for state in judge(life, [w.assign(**{column: w[column].iloc[0]}) for w in calm])
+        ]
+        calm, bad = judge(life, calm), judge(life, bad)
+        frozen = f"{sum(named)}/{len(named)}"
+        rows.append([size or "whole", share(calm), share(bad), frozen, undecided(calm)])
+    header = ["SKAB, rows checked", "False alarms", "Valve faults", "Frozen sensor named"]
+    table([*header, "Harmless but undecided"], rows)
+
+
+def activity(folder, quick):
+    """Three folds each learn from 20 subjects and check the other 10."""
+    files = sorted((folder / "activity").glob("*.parquet"))
+    data = pd.concat(map(pd.read_parquet, files), ignore_index=True)
+    X, y = data.drop(columns=["subject", "activity"]), data.activity
+    found = {labelled: {"harmless": [], "gain": [], "stuck": []} for labelled in (True, False)}
+    for fold in np.array_split(np.unique(data.subject), 3)[: 1 if quick else None]:
+        learning = ~data.subject.isin(fold)
+        life = LIFE().fit(X[learning], y[learning], states=data.subject[learning])
+        own = [X[data.subject == subject] for subject in fold]
+        gain = [next(new for kind, _, new in faults(w) if kind == "ax gain 1.1") for w in own]
+        cases = {
+            "harmless": own,
+            "gain": [w.assign(**new) for w, new in zip(own, gain, strict=True)],
+            # Each fold sticks every column once, at a subject's own median.
+            "stuck": [
+                (w := own[i % len(own)]).assign(**{column: w[column].median()})
+                for i, column in enumerate(X.columns[: 2 if quick else None])
+            ],
+        }
+        for labelled, results in found.items():
+            for kind, windows in cases.items():
+                targets = [y[w.index] for w in windows] if labelled else None
+                results[kind] += judge(life, windows, targets)
+    rows = [
+        [
+            "with labels" if labelled else "without",
+            sum(state.verdict == "drift" for state in own["harmless"]),
+            share(own["harmless"]),
+            undecided(own["harmless"]),
+            share(own["stuck"]),
+            share(own["gain"]),
+        ]
+        for labelled, own in found.items()
+    ]
+    header = ["Activity", "Harmless: drift", "flagged", "undecided", "One stuck column"]
+    table([*header, "Gain of 1.1 on x"], rows)
+
+
+STREAMS = {stream.__name__: stream for stream in (tennessee_eastman, skab, activity)}
+
+
+def main(arguments=None):
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--data", type=Path, required=True, help="holds series/ and activity/")
+    parser.add_argument("--only", choices=STREAMS, nargs="+", default=list(STREAMS))
+    parser.add_argument("--quick", action="store_true", help="a small run, to see that it works")
+    options = parser.parse_args(arguments)
+    with threadpool_limits(1), warnings.catch_warnings():
+        warnings.simplefilter("ignore", LifestreamWarning)
+        for name in options.only:
+            STREAMS[name](options.data, options.quick)
+
+
+if __name__ == "__main__":
+    main()

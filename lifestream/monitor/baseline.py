@@ -1,0 +1,125 @@
+"""The limits on the kept features' divergence, from the divergences of held-out states."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from lifestream.core.arrays import Array, axes
+from lifestream.monitor.floor import LEAST_FLOOR, fence, predict_floor, weigh_directions
+from lifestream.monitor.noise import Noise, gaussian_mean, gaussian_upper
+from lifestream.monitor.view import PARTS
+
+GROSS_SHIFT = 5.0
+"""In standard deviations. A check that cannot see this much does not call a state harmless."""
+_GROSS = np.array([GROSS_SHIFT**2, (GROSS_SHIFT - 1 / GROSS_SHIFT) ** 2 / 2])
+"""Each part's divergence for such a shift, and for a scale of as many times."""
+_MOST_ASSUMED_TAILS = 4.0
+_UNSEEN = 9.0
+"""A new state lies up to three times as far from the mean of two as they do themselves."""
+
+
+@dataclass(frozen=True, eq=False)
+class Trial:
+    """One learning state before one model."""
+
+    rows: float
+    cells: int
+    parts: Array
+    """(part, kept feature): the divergence."""
+    of_tails: float
+    """What the state's own far rows are expected to add to the covariance's part."""
+
+
+@dataclass(frozen=True, eq=False)
+class Baseline:
+    """Harmless states under one test: with or without targets, and jointly or not."""
+
+    calibrated: bool
+    """False if too few states could be held out, so that the limits catch only gross faults."""
+    held_out: int
+    """How many learning states the floor rests on."""
+    odd: tuple[str, ...]
+    """Those that stood so far from the rest that they count for less in the floor."""
+    kept_noise: Noise
+    all_noise: Noise
+    floor: Array = axes("part")
+    """The divergence that a harmless state may have beyond its expected noise, in nats."""
+    overlap: Array = axes("part")
+    """How much of that is the held-out states' own sampling noise."""
+    calmest: Array = axes("part")
+    """The least that a held-out state had."""
+    weights: Array = axes("kept")
+    """The weight of each feature in the divergence."""
+    wander: Array = axes("kept")
+    """How far each feature's mean moves between states, in standard deviations."""
+    joint: bool = True
+    """Whether the features' correlations are tested too, which takes `rows_needed` rows."""
+
+    def expected(self, rows: float, cells: int) -> Array:
+        """Each part's mean under Gaussian sampling noise."""
+        return gaussian_mean(rows, self.weights, cells, self.joint)
+
+    def limits(self, rows: float, cells: int) -> tuple[Array, Array]:
+        """For each part, what sampling noise and what harmless variation may add to it."""
+        noise = self.kept_noise.upper(rows, self.weights, cells, self.joint)
+        return noise, self.floor - np.minimum(noise - self.expected(rows, cells), self.overlap)
+
+    def with_floor(self, floor: float) -> Baseline:
+        """A user's floor applies to the plain, unweighted divergence."""
+        even, none = np.ones_like(self.weights), np.zeros_like(self.floor)
+        return replace(self, calibrated=True, floor=none + floor, overlap=none, weights=even)
+
+
+def learn_baseline(
+    trials: Mapping[str, Trial], calibrated: bool, joint: bool, k: int, noises: tuple[Noise, Noise]
+) -> Baseline:
+    """`noises` are those of the kept directions and of all."""
+    even, none, (noise, all_noise) = np.ones(k), np.zeros(len(PARTS)), noises
+    blank = Baseline(False, 0, (), noise, all_noise, _GROSS, none, none, even, 0 * even, joint)
+    if not trials:
+        return blank
+    names = sorted(trials)
+    tried = [trials[name] for name in names]
+    parts = np.array([trial.parts for trial in tried])
+
+    def beyond_noise(weights: Array) -> tuple[Array, Array]:
+        expected = np.array([gaussian_mean(t.rows, weights, t.cells, joint) for t in tried])
+        margin = np.array([gaussian_upper(t.rows, weights, t.cells, joint) for t in tried])
+        margin -= expected
+        expected[:, 1] += weights.mean() * np.array([t.of_tails for t in tried])
+        # A state much smaller than the rest must not set the floor by its noise alone.
+        doubt = np.maximum(margin - 2 * np.median(margin, axis=0), 0)
+        return parts @ weights - expected - doubt, np.median(expected, axis=0)
+
+    excess, typical = beyond_noise(even)
+    if not calibrated:
+        return replace(blank, floor=_GROSS + _UNSEEN * excess.max(axis=0).clip(0))
+    if noise.source == "moments":
+        # With no rows to show their tails, allow that the excess may be theirs.
+        factor = 1 + excess[:, 1].mean() / typical[1]
+        noise = Noise.constant("moments", np.clip(factor, 1, _MOST_ASSUMED_TAILS))
+    fences = np.array([fence(*part) for part in zip(excess.T, typical, strict=True)])
+    trust = np.min(fences / np.maximum(excess, fences), axis=1)[:, None]
+    per_feature = parts.sum(axis=1) - (parts.sum(axis=2) - excess).sum(axis=1)[:, None] / k
+    weights = weigh_directions(trust * per_feature)
+    excess, typical = beyond_noise(weights)
+    floor = np.array([predict_floor(excess[:, i], typical[i], p) for i, p in enumerate(PARTS)])
+    drift_of_means = trust * np.array([t.parts[0] - t.cells / t.rows for t in tried])
+    largest = max(tried, key=lambda trial: trial.rows)
+    margin = noise.upper(largest.rows, weights, largest.cells, joint) - typical
+    return Baseline(
+        calibrated=True,
+        held_out=len(names),
+        odd=tuple(n for n, own in zip(names, excess, strict=True) if np.any(own > floor + margin)),
+        kept_noise=noise,
+        all_noise=all_noise,
+        floor=floor,
+        overlap=np.clip(margin, 0, floor - LEAST_FLOOR),
+        calmest=excess.min(axis=0).clip(0),
+        weights=weights,
+        wander=np.sqrt(drift_of_means.mean(axis=0).clip(0)),
+        joint=joint,
+    )

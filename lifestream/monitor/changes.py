@@ -1,0 +1,86 @@
+"""What happened to the input columns in one set of rows, as values and in words."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+import numpy as np
+
+from lifestream.core.arrays import Array
+from lifestream.core.states import Summary
+from lifestream.monitor.calibration import Calibration
+from lifestream.monitor.columns import student_reach
+from lifestream.monitor.results import Change, ColumnChange
+from lifestream.monitor.values import is_constant
+from lifestream.monitor.view import FEWEST_ROWS, View
+
+_LARGEST = 1e100
+
+
+@dataclass(frozen=True, eq=False)
+class Changes:
+    """Every column of one set of rows against the learning states. Columns go by position."""
+
+    level: Array
+    """The mean less what the pool expects, in the column's own units."""
+    shift: Array
+    scale: Array
+    faults: dict[int, tuple[Change, float | None]]
+    """What is wrong with a column, and in what share of the rows."""
+    novel: dict[int, tuple[Change, float | None]]
+    """The most unusual first."""
+    outside: list[int]
+    """Columns whose level lies clearly past that of every learning state, the farthest first."""
+
+    def describe(self, columns: Iterable[int], name: Callable[[int], str]) -> dict[str, ColumnChange]:
+        found = {}
+        for column in columns:
+            kind, share = self.faults.get(column) or self.novel.get(column) or ("moved", None)
+            shift, scale = float(self.shift[column]), float(self.scale[column])
+            found[name(column)] = ColumnChange(kind, shift, scale, share)
+        return found
+
+
+def find_changes(calibration: Calibration, view: View, summary: Summary) -> Changes | None:
+    """None if the calibration does not know the columns, as behind a prefilter."""
+    watch, ranges = calibration.watch(view.embedder.conditional), calibration.ranges
+    if ranges is None or (limits := watch.columns) is None:
+        return None
+    moments, rows = summary.moments, summary.moments.count
+    level, variance = view.columns(moments)
+    faults: dict[int, tuple[Change, float | None]] = {}
+    novel: dict[int, tuple[Change, float | None]] = {}
+    outside: list[int] = []
+
+    def note(found: dict[int, tuple[Change, float | None]], kind: Change, shares: Array) -> None:
+        for column in np.argsort(-shares, kind="stable").tolist():
+            if (share := float(shares[column])) != 0:
+                found.setdefault(column, (kind, None if np.isnan(share) else share))
+
+    note(faults, "impossible", ranges.impossible(summary))
+    if rows >= FEWEST_ROWS:
+        note(faults, "stuck", ranges.stuck(summary))
+        note(faults, "varying", np.where(ranges.woken(moments), np.nan, 0))
+        _, added = watch.added(rows)
+        deviations = limits.deviations(level, variance, rows)
+        scores = np.abs(deviations) / limits.limits(rows, added) * (ranges.spread > 0)
+        scores[1, is_constant(moments)] = 0  # not stuck, so a run as long was seen while learning
+        for column in np.argsort(-scores.max(axis=0), kind="stable").tolist():
+            if scores[:, column].max() > 1:
+                novel[column] = "level" if scores[0, column] > 1 else "spread", None
+        note(novel, "level", np.where(ranges.reset(moments), np.nan, 0))
+        note(novel, "range", ranges.out_of_range(summary, calibration.watch(False).added(rows)[1][0]))
+        past = np.maximum(level - limits.highest[0], limits.lowest[0] - level)
+        past -= student_reach(10**6, len(level)) * np.sqrt(limits.noise(rows, added)[0])
+        past *= (ranges.spread > 0) / limits.unit
+        outside = np.argsort(-past)[: np.count_nonzero(past > 0)].tolist()
+    within = np.where(limits.within > 0, limits.within, limits.unit**2)
+    return Changes(
+        level=level,
+        shift=np.clip(level / limits.unit, -_LARGEST, _LARGEST),
+        scale=np.fmin(np.sqrt(variance / within), _LARGEST),
+        faults=faults,
+        novel={column: what for column, what in novel.items() if column not in faults},
+        outside=outside,
+    )

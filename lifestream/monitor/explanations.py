@@ -1,0 +1,95 @@
+"""The sentences of a check: what happened first, in columns and standard deviations."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+from lifestream.core.model import Model
+from lifestream.core.moments import Moments
+from lifestream.core.wording import counted, listed
+from lifestream.monitor.baseline import GROSS_SHIFT, Baseline
+from lifestream.monitor.results import ColumnChange, Part
+from lifestream.monitor.view import count_cells, rows_needed, unseen_classes
+
+_NAMED = 4
+_FEW_STATES = 5
+
+
+def tell(changes: Mapping[str, ColumnChange], names: Sequence[str]) -> str:
+    """A sentence on the first few of these columns."""
+    told = [f"{name!r} {changes[name]}" for name in names[:_NAMED]]
+    if more := len(names) - len(told):
+        told.append(f"and {counted(more, 'more column')} changed")
+    return "; ".join(told) + "."
+
+
+def kept_moved(parts: Mapping[str, Part]) -> str:
+    moved = {name: part.score for name, part in parts.items() if part.score > 1}
+    score = max(moved.values())
+    times = f"{score:,.0f}" if 10 <= score < 1e9 else f"{score:.2g}"
+    return f"The kept features' {' and '.join(moved)} moved, to {times} times the limit."
+
+
+def kept_held(parts: Mapping[str, Part]) -> str:
+    share = max(part.score for part in parts.values())
+    return f"The kept features held, at {share:.0%} of their limit."
+
+
+def undecided(baseline: Baseline, rows: int, shift: float) -> str:
+    if not baseline.calibrated:
+        return (
+            "There is no gross fault, but it takes three learning states to tell a drift from an "
+            "ordinary difference. Learn from more states, or set a floor."
+        )
+    return (
+        f"The kept features stayed within their limit, but with {rows:,} rows and these learning "
+        f"states one could move by {shift:,.1f}σ unseen, which is over {GROSS_SHIFT:.0f}σ."
+    )
+
+
+def target_notes(model: Model, moments: Moments, conditional: bool) -> list[str]:
+    """Why rows were not compared given their target, or not all of them."""
+    notes: list[str] = []
+    if not model.pool.embedder.conditional:
+        return notes
+    if unseen := unseen_classes(model, moments):
+        left_out = " Their means were not compared." if conditional else ""
+        share = sum(unseen.values())
+        notes.append(f"{share:.1%} of the rows are of new classes, {listed(unseen)}.{left_out}")
+    if not conditional:
+        if not moments.labelled:
+            cause = "The rows have no target"
+        elif moments.count < rows_needed(0, count_cells(moments)):
+            cause = "The rows are too few to condition on the target"
+        else:
+            cause = "That is too many to leave out"
+        notes.append(
+            f"{cause}, so the features were compared regardless of it: a change in the "
+            "target's own distribution can read as drift."
+        )
+    return notes
+
+
+def caveats(model: Model, baseline: Baseline, own_floor: bool) -> list[str]:
+    """What limits every verdict that rests on this baseline."""
+    notes = []
+    if baseline.kept_noise.source == "moments":
+        notes.append(
+            "There is no sample of learning rows to resample, so sampling noise is a Gaussian χ², "
+            "scaled to the learning states. Heavy tails, or rows that are correlated in time, can "
+            "raise false alarms in small states."
+        )
+    if model.prefilter is not None:
+        notes.append("The rows are too wide to watch each column. Their leading axes are watched.")
+    if own_floor:
+        return notes
+    if not baseline.calibrated:
+        notes.append(
+            "The verdicts are uncalibrated: fewer than three learning states could be held out, "
+            "so only gross faults are caught. Learn from more states, or set a floor."
+        )
+    elif baseline.held_out < _FEW_STATES:
+        notes.append(f"The floor rests on only {baseline.held_out} held-out states.")
+    if baseline.odd:
+        notes.append(f"The alarm's floor discounts unusual learning states: {listed(baseline.odd)}.")
+    return notes

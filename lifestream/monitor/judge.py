@@ -1,0 +1,162 @@
+"""The verdict on one set of rows."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from lifestream.core.errors import DataError
+from lifestream.core.model import Model
+from lifestream.core.moments import Moments
+from lifestream.core.states import Summary
+from lifestream.monitor import explanations
+from lifestream.monitor.baseline import GROSS_SHIFT, Baseline
+from lifestream.monitor.blame import blame, blame_extrapolation
+from lifestream.monitor.calibration import Calibration, require_floor
+from lifestream.monitor.changes import Changes, find_changes
+from lifestream.monitor.floor import LEAST_FLOOR
+from lifestream.monitor.results import Part, StateCheck, Verdict
+from lifestream.monitor.sensitivity import Features, detectable
+from lifestream.monitor.view import FEWEST_ROWS, PARTS, View, can_condition, rows_needed
+
+_LARGEST = 1e200
+_MOST_DESCRIBED = 3
+"""Of the columns that moved harmlessly."""
+
+
+@dataclass(frozen=True, eq=False)
+class Judge:
+    """A model and its calibration, with what every verdict needs of them worked out once."""
+
+    model: Model
+    calibration: Calibration
+    columns: Sequence[str] | None
+    floor: float | None
+    views: Mapping[bool, View]
+    """Of all directions, by whether the target is used."""
+    features: Mapping[bool, Features]
+
+    @classmethod
+    def of(
+        cls,
+        model: Model,
+        calibration: Calibration,
+        columns: Sequence[str] | None = None,
+        floor: float | None = None,
+    ) -> Judge:
+        require_floor(floor)
+        views = {mode: View.of(model, mode) for mode in {False, model.pool.embedder.conditional}}
+        features = {mode: Features.of(model, view[: model.k]) for mode, view in views.items()}
+        return cls(model, calibration, columns, floor, views, features)
+
+    def baseline(self, moments: Moments) -> Baseline:
+        """The test that these rows get."""
+        conditional = can_condition(self.model, moments)
+        cells = self.views[conditional].cells(moments)
+        return self.calibration.baseline(conditional, moments.count, cells, self.floor)
+
+    def __call__(self, summary: Summary) -> StateCheck:
+        moments = summary.moments
+        self._validate(moments)
+        view = self.views[can_condition(self.model, moments)]
+        changes = find_changes(self.calibration, view, summary)
+        if moments.count >= FEWEST_ROWS:
+            found, blamed = self._test_features(view, moments, changes)
+        else:
+            why = f"A verdict takes at least {FEWEST_ROWS} rows."
+            found, blamed = StateCheck("too_few_rows", round(moments.count), why), {}
+        if changes is not None:
+            return self._with_columns(found, blamed, changes)
+        return replace(found, columns={self._name(j): share for j, share in blamed.items()})
+
+    def _test_features(
+        self, view: View, moments: Moments, changes: Changes | None
+    ) -> tuple[StateCheck, dict[int, float]]:
+        """The verdict on the kept features alone, and the columns behind a drift."""
+        model, rows, conditional = self.model, round(moments.count), view.embedder.conditional
+        baseline, seen = self.baseline(moments), view[: model.k](moments)
+        divergences = seen.divergence(baseline.joint) @ baseline.weights
+        limits = baseline.limits(rows, seen.cells)
+        figures = np.column_stack([np.fmin(divergences, _LARGEST), *limits])  # NaN too
+        parts = dict(zip(PARTS, (Part(*row) for row in figures.tolist()), strict=True))
+        overall, differs = self._compare_all(view, baseline, moments, seen.cells)
+        least = detectable(baseline, self.features[conditional], rows, seen.cells).shift.max()
+
+        verdict: Verdict
+        blamed: dict[int, float] = {}
+        if any(part.score > 1 for part in parts.values()):
+            verdict, why = "drift", explanations.kept_moved(parts)
+            if changes and parts["covariance"].score <= 1:
+                pushes = view.weights[: model.k] * changes.level
+                blamed = blame_extrapolation(pushes, changes.outside, baseline, parts["mean"])
+            blamed = blamed or blame(model, view, view(moments).state)
+        elif least > GROSS_SHIFT and self.floor is None or not baseline.calibrated:
+            verdict, why = "undecided", explanations.undecided(baseline, rows, least)
+        elif differs:
+            verdict, why = "absorbed", explanations.kept_held(parts)
+        else:
+            verdict, why = "ok", "No direction differs from the learning rows beyond noise."
+        found = StateCheck(
+            verdict=verdict,
+            rows=rows,
+            explanation=why,
+            conditional=conditional,
+            mean=parts["mean"],
+            covariance=parts["covariance"],
+            overall_divergence=overall,
+            detectable_shift=float(least),
+            notes=tuple(explanations.target_notes(model, moments, conditional)),
+            joint=baseline.joint,
+        )
+        return found, blamed
+
+    def _with_columns(
+        self, found: StateCheck, blamed: dict[int, float], changes: Changes
+    ) -> StateCheck:
+        """Add the column tests to the verdict, and lead its explanation with the columns."""
+        verdict, novel = found.verdict, list(changes.novel)
+        if changes.faults:
+            # A broken column is to blame whether or not it reached the features.
+            verdict, blamed = "drift", dict.fromkeys(changes.faults, 1 / len(changes.faults))
+        elif novel and verdict == "ok":
+            verdict = "absorbed"
+        told = list(dict.fromkeys([*blamed, *novel])) or changes.outside[:_MOST_DESCRIBED]
+        described = changes.describe(told, self._name)
+        sentences = [explanations.tell(described, list(described))] if described else []
+        if verdict == "drift" and not blamed:
+            sentences.append("No single column stands out.")
+        if verdict == found.verdict:
+            sentences.append(found.explanation)
+        elif found.verdict == "ok":
+            sentences.append("The kept features held.")
+        return replace(
+            found,
+            verdict=verdict,
+            explanation=" ".join(sentences),
+            columns={self._name(column): share for column, share in blamed.items()},
+            novel=() if verdict == "drift" else tuple(map(self._name, novel)),
+            changes=described,
+        )
+
+    def _validate(self, moments: Moments) -> None:
+        if moments.n_features != (learned := len(self.model.pool.mean)):
+            raise DataError(f"The model has {learned} features, but the rows {moments.n_features}.")
+        if not (np.isfinite(moments.scatter).all() and np.isfinite(moments.means).all()):
+            raise DataError("The moments hold NaN or infinity, so they cannot be checked.")
+
+    def _compare_all(
+        self, view: View, baseline: Baseline, moments: Moments, cells: int
+    ) -> tuple[float, bool]:
+        """The divergence over all directions, and whether it is beyond sampling noise."""
+        count = len(view.weights)
+        joint = moments.count >= rows_needed(count, cells)
+        divergence = float(np.fmin(view(moments).divergence(joint).sum(), _LARGEST))
+        pool_rows = max(self.calibration.pool_rows, rows_needed(count, cells))
+        sizes, even = (moments.count, pool_rows), np.ones(count)
+        limit = sum(baseline.all_noise.upper(n, even, cells, joint).sum() for n in sizes)
+        return divergence, bool(divergence > limit + LEAST_FLOOR)
+
+    def _name(self, column: int) -> str:
+        return f"x{column}" if self.columns is None else str(self.columns[column])
