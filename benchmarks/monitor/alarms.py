@@ -22,6 +22,7 @@ from lifestream.core.states import StatesInMemory, Summary
 from lifestream.monitor import calibrate, check_states, sensitivity
 
 KEPT, WIDTH, ROWS, BLOCK = 5, 16, 2000, 10_000
+SIZES = (15, 200, ROWS, 50_000, 1_000_000)
 
 
 @dataclass(frozen=True)
@@ -105,7 +106,7 @@ def make_bank(rng, heavy, blocks):
 
 
 def measure(rng, scenario, bank, models, checks):
-    """For each kind of new state, whether each check said `drift`; and the stated shifts."""
+    """For each kind of new state, whether each check flagged it; and the stated shifts."""
     alarms, noise_only, stated = defaultdict(list), defaultdict(list), []
     for _ in range(models):
         world = World(rng, scenario, bank)
@@ -114,7 +115,7 @@ def measure(rng, scenario, bank, models, checks):
         calibration = calibrate(model, learning)
         least = sensitivity(model, calibration)
         stated.append(least.shift[:KEPT].max())
-        cells = {f"harmless, {n:,}": {"rows": n} for n in (200, ROWS, 50_000, 1_000_000)} | {
+        cells = {f"harmless, {n:,}": {"rows": n} for n in SIZES} | {
             "0.5σ shift": {"rows": ROWS, "shift": 0.5},
             "1.5× scale": {"rows": ROWS, "scale": 1.5},
             "stated shift": {"rows": ROWS, "shift": stated[-1]},
@@ -123,7 +124,7 @@ def measure(rng, scenario, bank, models, checks):
         for cell, options in cells.items():
             new = StatesInMemory({str(i): world.state(**options) for i in range(checks)})
             for found in check_states(model, calibration, new).states.values():
-                alarms[cell].append(found.verdict == "drift")
+                alarms[cell].append(found.verdict == "drift" or bool(found.novel))
                 noise_only[cell].append(
                     any(p.divergence > p.noise for p in (found.mean, found.covariance))
                 )
@@ -135,6 +136,7 @@ def main(arguments=None):
     parser.add_argument("--models", type=int, default=50)
     parser.add_argument("--checks", type=int, default=10, help="per model and cell")
     parser.add_argument("--blocks", type=int, default=1000, help="in the bank; at least 100")
+    parser.add_argument("--only", type=int, nargs="+", help="the scenarios' positions, from 0")
     parser.add_argument("--seed", type=int, default=2026)
     parser.add_argument("--quick", action="store_true", help="a small run, to see that it works")
     options = parser.parse_args(arguments)
@@ -143,11 +145,13 @@ def main(arguments=None):
     rng = np.random.default_rng(options.seed)
     banks = {heavy: make_bank(rng, heavy, options.blocks) for heavy in (False, True)}
 
-    print(f"Share of {options.models * options.checks} checks a cell that said drift.\n")
-    for i, scenario in enumerate(SCENARIOS[: 2 if options.quick else None]):
+    print(f"Share of {options.models * options.checks} checks a cell that said drift or found a novel column.\n")
+    chosen = options.only or range(2 if options.quick else len(SCENARIOS))
+    for i in chosen:
+        scenario, rng = SCENARIOS[i], np.random.default_rng([options.seed, i])
         bank = banks[scenario.heavy]
         alarms, noise_only, stated = measure(rng, scenario, bank, options.models, options.checks)
-        if i == 0:
+        if i == chosen[0]:
             print("| Scenario |", " | ".join(alarms), "| median stated shift |")
             print("|---" * (len(alarms) + 2) + "|")
         rates = " | ".join(f"{np.mean(cell):.1%}" for cell in alarms.values())

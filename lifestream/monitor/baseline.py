@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from lifestream.core.arrays import Array, axes
-from lifestream.monitor.floor import LEAST_FLOOR, fence, predict_floor, weigh_directions
+from lifestream.monitor.floor import fence, predict_floor, weigh_directions
 from lifestream.monitor.noise import Noise, gaussian_mean, gaussian_upper
 from lifestream.monitor.view import PARTS
 
@@ -47,8 +47,6 @@ class Baseline:
     all_noise: Noise
     floor: Array = axes("part")
     """The divergence that a harmless state may have beyond its expected noise, in nats."""
-    overlap: Array = axes("part")
-    """How much of that is the held-out states' own sampling noise."""
     calmest: Array = axes("part")
     """The least that a held-out state had."""
     weights: Array = axes("kept")
@@ -64,13 +62,12 @@ class Baseline:
 
     def limits(self, rows: float, cells: int) -> tuple[Array, Array]:
         """For each part, what sampling noise and what harmless variation may add to it."""
-        noise = self.kept_noise.upper(rows, self.weights, cells, self.joint)
-        return noise, self.floor - np.minimum(noise - self.expected(rows, cells), self.overlap)
+        return self.kept_noise.upper(rows, self.weights, cells, self.joint), self.floor
 
     def with_floor(self, floor: float) -> Baseline:
         """A user's floor applies to the plain, unweighted divergence."""
         even, none = np.ones_like(self.weights), np.zeros_like(self.floor)
-        return replace(self, calibrated=True, floor=none + floor, overlap=none, weights=even)
+        return replace(self, calibrated=True, floor=none + floor, weights=even)
 
 
 def learn_baseline(
@@ -78,7 +75,7 @@ def learn_baseline(
 ) -> Baseline:
     """`noises` are those of the kept directions and of all."""
     even, none, (noise, all_noise) = np.ones(k), np.zeros(len(PARTS)), noises
-    blank = Baseline(False, 0, (), noise, all_noise, _GROSS, none, none, even, 0 * even, joint)
+    blank = Baseline(False, 0, (), noise, all_noise, _GROSS, none, even, 0 * even, joint)
     if not trials:
         return blank
     names = sorted(trials)
@@ -104,10 +101,16 @@ def learn_baseline(
     fences = np.array([fence(*part) for part in zip(excess.T, typical, strict=True)])
     trust = np.min(fences / np.maximum(excess, fences), axis=1)[:, None]
     per_feature = parts.sum(axis=1) - (parts.sum(axis=2) - excess).sum(axis=1)[:, None] / k
-    weights = weigh_directions(trust * per_feature)
-    excess, typical = beyond_noise(weights)
-    floor = np.array([predict_floor(excess[:, i], typical[i], p) for i, p in enumerate(PARTS)])
     drift_of_means = trust * np.array([t.parts[0] - t.cells / t.rows for t in tried])
+    wander = np.sqrt(drift_of_means.mean(axis=0).clip(0))
+    # Weights sharpen the test for calm features and blunt it for restless ones. They are softened
+    # where that keeps a gross shift in sight in all of them.
+    for power in 1, 0.5, 0, 1:
+        weights = weigh_directions(trust * per_feature) ** power
+        excess, typical = beyond_noise(weights)
+        floor = np.array([predict_floor(excess[:, i], typical[i], p) for i, p in enumerate(PARTS)])
+        if np.max(np.sqrt((floor[0] + typical[0]) / weights) + 2 * wander) < GROSS_SHIFT:
+            break
     largest = max(tried, key=lambda trial: trial.rows)
     margin = noise.upper(largest.rows, weights, largest.cells, joint) - typical
     return Baseline(
@@ -117,9 +120,8 @@ def learn_baseline(
         kept_noise=noise,
         all_noise=all_noise,
         floor=floor,
-        overlap=np.clip(margin, 0, floor - LEAST_FLOOR),
         calmest=excess.min(axis=0).clip(0),
         weights=weights,
-        wander=np.sqrt(drift_of_means.mean(axis=0).clip(0)),
+        wander=wander,
         joint=joint,
     )

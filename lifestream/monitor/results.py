@@ -43,7 +43,7 @@ class ColumnChange:
         moved = f"{'rose' if self.shift > 0 else 'fell'} by {_figure(abs(self.shift))}σ"
         spread = f"has {_figure(self.scale)} times its usual spread"
         wider = not 0.8 < self.scale < 1.25
-        plain = f"{moved} and {spread}" if wider else moved
+        plain = " and ".join([moved] * (abs(self.shift) >= 0.25) + [spread] * wider)
         return {
             "stuck": f"is stuck at one value{'' if self.share == 1 else rows}",
             "missing": f"is missing{rows}",
@@ -52,7 +52,7 @@ class ColumnChange:
             "level": f"{moved}, beyond any harmless state",
             "spread": f"{spread}, beyond any harmless state",
             "range": f"is outside its learned range{rows}",
-            "moved": spread if wider and abs(self.shift) < 0.1 else plain,
+            "moved": plain or "changed in relation to the other columns",
         }[self.kind]
 
 

@@ -26,8 +26,8 @@ _ASSUMED_RANGE = 4.0
 _IMPOSSIBLE = 3.0
 """In widths of the learned range, beyond its ends."""
 _FEWEST_IMPOSSIBLE = 3
-_LEAST_STUCK = 0.25
-"""The share of a window for which a column must hold one value."""
+_MUCH = 0.25
+"""The share of a window for which a column must be stuck, or out of its range."""
 
 Mask = NDArray[np.bool_]
 
@@ -67,7 +67,7 @@ class Ranges:
         order, _ = in_order(summary)
         if summary.sample is not None and len(order) >= FEWEST_ROWS:
             runs = _longest_runs(summary.sample.features[order], np.arange(len(order)))
-            partly = (runs > 2 * longest) & (runs >= _LEAST_STUCK * len(order))
+            partly = (runs > 2 * longest) & (runs >= _MUCH * len(order))
             shares = np.maximum(shares, partly * runs / len(order))
         return shares
 
@@ -96,8 +96,9 @@ class Ranges:
     def out_of_range(self, summary: Summary, added: Array | float) -> Array:
         """The share of each column's values beyond the learned range, if it is novel; else 0.
 
-        It is if an end of the values has left that range, and lies too far from where the learning
-        states had it. That shows a small gain or offset in a column with a natural bound.
+        It is if that share is large, and that end of the values lies too far from where the
+        learning states had it.
+        That shows a small gain or offset in a column with a natural bound.
         """
         if self.states < 3 or summary.sample is None or len(summary.sample) < _FEWEST_FOR_ENDS:
             return np.zeros(len(self.mean))
@@ -107,8 +108,9 @@ class Ranges:
         noise = 3 * (max(1 / outwards.shape[1] - 1 / self.rows, 0) + added)
         limit = student_reach(self.states, len(self.mean)) * np.sqrt(self.end_variance + noise)
         limit = np.maximum(limit, np.sqrt(LEAST_FLOOR))
-        novel = (ends > self.reach) & (ends > self.end_centre + limit)
-        return np.sum(novel * np.mean(outwards > self.reach[:, None], axis=1), axis=0)
+        novel = ends > self.end_centre + limit
+        shares = np.mean(outwards > self.reach[:, None], axis=1)
+        return np.sum(shares * novel * (shares >= _MUCH), axis=0)
 
     def _outwards(self, X: Array) -> Array:
         return _outwards(X, self.mean, self.spread)
