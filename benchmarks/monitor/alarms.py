@@ -145,7 +145,7 @@ def main(arguments=None):
     rng = np.random.default_rng(options.seed)
     banks = {heavy: make_bank(rng, heavy, options.blocks) for heavy in (False, True)}
 
-    print(f"Share of {options.models * options.checks} checks a cell that said drift or found a novel column.\n")
+    print(f"Share of {options.models * options.checks} checks a cell that were drift or novel.\n")
     chosen = options.only or range(2 if options.quick else len(SCENARIOS))
     for i in chosen:
         scenario, rng = SCENARIOS[i], np.random.default_rng([options.seed, i])

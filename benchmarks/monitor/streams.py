@@ -60,7 +60,9 @@ def runs_of(path):
 
 def tennessee_eastman(folder, quick):
     """The normal runs are cut into learning states. A faulty run's first 160 rows are harmless."""
-    runs = {name: X for name, (X, _) in runs_of(folder / "series/tennessee_eastman.parquet").items()}
+    runs = {
+        name: X for name, (X, _) in runs_of(folder / "series/tennessee_eastman.parquet").items()
+    }
     normal = [runs.pop("d00_train"), runs.pop("d00_te")]
 
     def windows(size):

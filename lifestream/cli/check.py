@@ -14,7 +14,13 @@ from lifestream.core.wording import counted
 if TYPE_CHECKING:
     from lifestream.pipeline.checks.results import StoreCheck
 
-_STYLES = {"drift": "bold red", "too_few_rows": "yellow", "absorbed": "cyan", "ok": "green"}
+_STYLES = {
+    "drift": "bold red",
+    "too_few_rows": "yellow",
+    "undecided": "yellow",
+    "absorbed": "cyan",
+    "ok": "green",
+}
 """From the gravest."""
 
 
@@ -74,7 +80,7 @@ def show_check(found: StoreCheck) -> None:
             "A score above 1 is a drift. The angle estimates how far a refit would turn.", "dim"
         )
         for name, state in states[: show.MOST_ROWS]:
-            if state.verdict in ("drift", "too_few_rows"):
+            if not state.harmless or state.changes:
                 show.line(f"{name}: {state.explanation}")
             show.notes(f"{name}: {note}" for note in state.notes)
         show.line(found.advice)

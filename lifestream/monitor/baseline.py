@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from lifestream.core.arrays import Array, axes
+from lifestream.core.model import Model
 from lifestream.monitor.floor import fence, predict_floor, weigh_directions
 from lifestream.monitor.noise import Noise, gaussian_mean, gaussian_upper
 from lifestream.monitor.view import PARTS
@@ -70,10 +71,24 @@ class Baseline:
         return replace(self, calibrated=True, floor=none + floor, weights=even)
 
 
+def count_calm(model: Model) -> int:
+    """How many kept directions a check must see a gross shift in, to call a state harmless.
+
+    A model may keep directions that it knows to depend on the state. They are watched too, but no
+    check can be sharp there.
+    """
+    return min(max(model.independent, 1), model.k)
+
+
 def learn_baseline(
-    trials: Mapping[str, Trial], calibrated: bool, joint: bool, k: int, noises: tuple[Noise, Noise]
+    trials: Mapping[str, Trial],
+    calibrated: bool,
+    joint: bool,
+    model: Model,
+    noises: tuple[Noise, Noise],
 ) -> Baseline:
     """`noises` are those of the kept directions and of all."""
+    k, calm = model.k, count_calm(model)
     even, none, (noise, all_noise) = np.ones(k), np.zeros(len(PARTS)), noises
     blank = Baseline(False, 0, (), noise, all_noise, _GROSS, none, even, 0 * even, joint)
     if not trials:
@@ -104,13 +119,15 @@ def learn_baseline(
     drift_of_means = trust * np.array([t.parts[0] - t.cells / t.rows for t in tried])
     wander = np.sqrt(drift_of_means.mean(axis=0).clip(0))
     # Weights sharpen the test for calm features and blunt it for restless ones. They are softened
-    # where that keeps a gross shift in sight in all of them.
-    for power in 1, 0.5, 0, 1:
-        weights = weigh_directions(trust * per_feature) ** power
+    # until a gross shift is well in sight in all that should not depend on the state.
+    sharpest, options = weigh_directions(trust * per_feature), []
+    for power in np.linspace(1, 0, 5):
+        weights = sharpest**power
         excess, typical = beyond_noise(weights)
         floor = np.array([predict_floor(excess[:, i], typical[i], p) for i, p in enumerate(PARTS)])
-        if np.max(np.sqrt((floor[0] + typical[0]) / weights) + 2 * wander) < GROSS_SHIFT:
-            break
+        unseen = (np.sqrt((floor[0] + typical[0]) / weights) + 2 * wander)[:calm].max()
+        options.append((max(unseen, GROSS_SHIFT / 2), weights, excess, typical, floor))
+    _, weights, excess, typical, floor = min(options, key=lambda option: option[0])
     largest = max(tried, key=lambda trial: trial.rows)
     margin = noise.upper(largest.rows, weights, largest.cells, joint) - typical
     return Baseline(

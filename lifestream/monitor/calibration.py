@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from math import ceil
 
@@ -53,7 +53,7 @@ class Calibration:
     """The size of the median learning state."""
     marginal: Baseline
     conditional: Baseline | None = None
-    watches: tuple[Watch, ...] = field(default=())
+    watches: tuple[Watch, ...] = ()
     """Without targets, then with. A calibration stored by version 0.1 has none."""
     ranges: Ranges | None = None
 
@@ -116,6 +116,7 @@ def calibrate(model: Model, states: States, seed: int = 0) -> Calibration:
     names = rng.permutation(np.array(list(states.rows), object)).tolist()
     held_out, some = _hold_out(model, states, names), states.only(names[:MOST_HELD_OUT])
     compared = states.only(names[:_MOST_COMPARED])
+    learned = _try(model, some)
     by_column = model.prefilter is None
 
     joint, watches = {}, []
@@ -127,10 +128,11 @@ def calibrate(model: Model, states: States, seed: int = 0) -> Calibration:
         baselines = []
         for jointly in False, True:
             trials = held_out.get((mode, jointly), {})
-            if not (calibrated := len(trials) >= FEWEST_HELD_OUT):
-                trials = _try(model, some).get((mode, jointly), {})
+            own = learned.get((mode, jointly), {})
+            calibrated = len(trials) >= FEWEST_HELD_OUT
+            trials = {s: _graver(t, own[s]) for s, t in trials.items()} if calibrated else own
             noises = kept_noise, all_noise
-            baselines.append(learn_baseline(trials, calibrated, jointly, model.k, noises))
+            baselines.append(learn_baseline(trials, calibrated, jointly, model, noises))
         separate, joint[mode] = baselines
         columns = learn_column_limits(compared, view) if by_column else None
         cut = states.only(names[:MOST_STATES])
@@ -147,6 +149,13 @@ def calibrate(model: Model, states: States, seed: int = 0) -> Calibration:
         watches=tuple(watches),
         ranges=learn_ranges(compared, model.pool.mean, spread) if by_column else None,
     )
+
+
+def _graver(held_out: Trial, learned: Trial) -> Trial:
+    """A refit from few states can find calmer directions than the model has. Limits must still
+    pass the model's own states."""
+    graver = learned.parts.sum(axis=1) > held_out.parts.sum(axis=1)
+    return replace(held_out, parts=np.where(graver[:, None], learned.parts, held_out.parts))
 
 
 def _modes(model: Model) -> tuple[bool, ...]:
@@ -185,7 +194,7 @@ def _trial(model: Model, views: Mapping[bool, View], name: str, summary: Summary
 def _pooled_rows(model: Model, states: States, view: View) -> Array:
     """A sample of the pool in the view's coordinates, each state in proportion to its prior."""
     priors = dict(zip(model.states, model.priors, strict=True))
-    per_mass = min(2**15, max(2**22 // model.pool.rank, 512)) / sum(map(priors.get, states.rows))
+    per_mass = min(2**15, max(2**22 // model.pool.rank, 512)) / sum(priors[s] for s in states.rows)
     quota = {name: ceil(priors[name] * per_mass) for name in states.rows}
     parts = states.total(partial(_residuals, view, quota), samples=True)
     return np.concatenate([parts[name] for name in sorted(parts)])

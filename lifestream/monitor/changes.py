@@ -33,7 +33,9 @@ class Changes:
     outside: list[int]
     """Columns whose level lies clearly past that of every learning state, the farthest first."""
 
-    def describe(self, columns: Iterable[int], name: Callable[[int], str]) -> dict[str, ColumnChange]:
+    def describe(
+        self, columns: Iterable[int], name: Callable[[int], str]
+    ) -> dict[str, ColumnChange]:
         found = {}
         for column in columns:
             kind, share = self.faults.get(column) or self.novel.get(column) or ("moved", None)
@@ -70,7 +72,9 @@ def find_changes(calibration: Calibration, view: View, summary: Summary) -> Chan
             if scores[:, column].max() > 1:
                 novel[column] = "level" if scores[0, column] > 1 else "spread", None
         note(novel, "level", np.where(ranges.reset(moments), np.nan, 0))
-        note(novel, "range", ranges.out_of_range(summary, calibration.watch(False).added(rows)[1][0]))
+        note(
+            novel, "range", ranges.out_of_range(summary, calibration.watch(False).added(rows)[1][0])
+        )
         past = np.maximum(level - limits.highest[0], limits.lowest[0] - level)
         past -= student_reach(10**6, len(level)) * np.sqrt(limits.noise(rows, added)[0])
         past *= (ranges.spread > 0) / limits.unit

@@ -13,19 +13,18 @@ from lifestream.core.states import States, Summary
 from lifestream.monitor.floor import LEAST_FLOOR
 from lifestream.monitor.view import View
 
-LEVEL = 0.005
-"""The chance that a harmless state has a novel column, over all its columns and tests."""
-_TESTS = 6
-"""One-sided, for each column: its level and spread both ways, and the two ends of its values."""
+LEVEL = 0.0025
+"""The chance that a harmless state has a novel level or spread in any column. A novel range has
+as much again."""
 _LEAST_CHANGE = np.sqrt(LEAST_FLOOR)
 """In standard deviations of a level, and in the logarithm of a spread."""
 _GROSS = 5.0
 """In the pool's standard deviations. So far past every learning state is novel, however few."""
 
 
-def student_reach(states: int, columns: int) -> float:
+def student_reach(states: int, tests: int) -> float:
     """How many of the states' standard deviations from their mean the next one may lie."""
-    return float(-stdtrit(states - 1, LEVEL / (_TESTS * columns)) * np.sqrt(1 + 1 / states))
+    return float(-stdtrit(states - 1, LEVEL / (2 * tests)) * np.sqrt(1 + 1 / states))
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,8 +62,8 @@ class ColumnLimits:
         """How large each of the `deviations` may be."""
         learned = self.noise(max(self.rows, 2), 0)
         smaller = np.maximum(self.noise(rows, added) - learned, 0)
-        reach = student_reach(self.states, len(self.within))
-        certain = student_reach(10**6, len(self.within))
+        reach = student_reach(self.states, self.centre.size)
+        certain = student_reach(10**6, self.centre.size)
         # Only the variance between states is estimated from few values, and needs Student's reach.
         limits = np.sqrt(reach**2 * np.maximum(self.variance, learned) + certain**2 * smaller)
         scale = np.array([self.unit, np.ones_like(self.unit)])

@@ -91,5 +91,7 @@ def caveats(model: Model, baseline: Baseline, own_floor: bool) -> list[str]:
     elif baseline.held_out < _FEW_STATES:
         notes.append(f"The floor rests on only {baseline.held_out} held-out states.")
     if baseline.odd:
-        notes.append(f"The alarm's floor discounts unusual learning states: {listed(baseline.odd)}.")
+        notes.append(
+            f"The alarm's floor discounts unusual learning states: {listed(baseline.odd)}."
+        )
     return notes

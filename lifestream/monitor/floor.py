@@ -9,11 +9,13 @@ from lifestream.core.arrays import Array
 
 LEAST_FLOOR = 0.02
 """In nats: a feature's mean moved by 0.14σ. Less than this is never a drift."""
-_LEVEL = 0.99
+_LEVEL = 0.995
 _LEAST_HEADROOM = {"mean": 2.0, "covariance": 1.5}
 """As multiples of the largest excess. The mean's part sums far fewer terms, so it has the longer
 tail among real states."""
-_MOST_HEADROOM = 3.0
+_RESTLESS = 6.63
+"""The 99th percentile of one squared shift, over its mean."""
+_MOST_HEADROOM = 4.0
 _USUAL = 0.8
 _FENCE = 3.0
 
@@ -32,21 +34,22 @@ def predict_floor(excess: Array, noise: float, part: str) -> float:
     part
         "mean" or "covariance".
     """
-    excess = np.minimum(excess, fence(excess, noise))
+    most = fence(excess, noise)
+    excess = np.minimum(excess, most)
     largest = float(excess.max(initial=0.0))
     limit = prediction_limit(excess + noise, _LEVEL) - noise
-    limit = np.clip(limit, _LEAST_HEADROOM[part] * largest, _MOST_HEADROOM * largest)
+    limit = np.clip(limit, _LEAST_HEADROOM[part] * largest, min(_MOST_HEADROOM * largest, 2 * most))
     return max(LEAST_FLOOR, float(limit))
 
 
 def prediction_limit(divergences: Array, level: float) -> float:
-    """Student's, on cube roots: those of a sum of squares are about normal (Wilson, Hilferty)."""
+    """Student's, on logarithms: real states have a longer tail than a χ² with their variance."""
     count = len(divergences)
     if count < 3:
         return np.inf
-    roots = np.cbrt(np.maximum(divergences, 0))
+    logs = np.log(np.maximum(divergences, 1e-3 * np.abs(divergences).mean() + 1e-12))
     reach = stdtrit(count - 1, level) * np.sqrt(1 + 1 / count)
-    return float((roots.mean() + reach * roots.std(ddof=1)) ** 3)
+    return float(np.exp(min(logs.mean() + reach * logs.std(ddof=1), 700)))
 
 
 def fence(excess: Array, noise: float) -> float:
@@ -63,10 +66,11 @@ def weigh_directions(excess: Array) -> Array:
     """Weights of at most 1 that stop restless features from hiding a shift in the calm ones.
 
     `excess` is (states, features). A refit has features of its own, which match the model's only
-    by their place in the order of dependence, so their spread is fitted as rising along it.
+    by their place in the order of dependence, so their spread is fitted as rising along it. One
+    feature's shifts have a far longer tail than a sum has, so it is their large ones that count.
     """
     from scipy.optimize import isotonic_regression
 
     spread = isotonic_regression(excess.mean(axis=0)).x
     calm = max(LEAST_FLOOR, 2 * spread[0])
-    return calm / np.maximum(spread, calm)
+    return calm / (calm + _RESTLESS * np.maximum(spread - calm, 0))

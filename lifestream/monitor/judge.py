@@ -12,7 +12,7 @@ from lifestream.core.model import Model
 from lifestream.core.moments import Moments
 from lifestream.core.states import Summary
 from lifestream.monitor import explanations
-from lifestream.monitor.baseline import GROSS_SHIFT, Baseline
+from lifestream.monitor.baseline import GROSS_SHIFT, Baseline, count_calm
 from lifestream.monitor.blame import blame, blame_extrapolation
 from lifestream.monitor.calibration import Calibration, require_floor
 from lifestream.monitor.changes import Changes, find_changes
@@ -84,6 +84,11 @@ class Judge:
         overall, differs = self._compare_all(view, baseline, moments, seen.cells)
         least = detectable(baseline, self.features[conditional], rows, seen.cells).shift.max()
 
+        blunt = least
+        if (calm := count_calm(model)) < model.k:
+            axes = np.eye(model.k, calm)
+            blunt = detectable(baseline, Features(axes, axes), rows, seen.cells).shift.max()
+
         verdict: Verdict
         blamed: dict[int, float] = {}
         if any(part.score > 1 for part in parts.values()):
@@ -92,8 +97,8 @@ class Judge:
                 pushes = view.weights[: model.k] * changes.level
                 blamed = blame_extrapolation(pushes, changes.outside, baseline, parts["mean"])
             blamed = blamed or blame(model, view, view(moments).state)
-        elif least > GROSS_SHIFT and self.floor is None or not baseline.calibrated:
-            verdict, why = "undecided", explanations.undecided(baseline, rows, least)
+        elif (blunt > GROSS_SHIFT and self.floor is None) or not baseline.calibrated:
+            verdict, why = "undecided", explanations.undecided(baseline, rows, float(blunt))
         elif differs:
             verdict, why = "absorbed", explanations.kept_held(parts)
         else:

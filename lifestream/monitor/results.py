@@ -220,9 +220,7 @@ class Check:
         if effect is None:
             return " ".join(sentences) or "There is nothing to base advice about a refit on."
         if effect.gap is None:
-            sentences.append(
-                "The model keeps every direction, so a refit has no gap to move across."
-            )
+            sentences.append("No refit is needed: the model keeps every direction.")
         else:
             advised = effect.refit_advised
             sentences.append(

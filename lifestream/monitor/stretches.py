@@ -62,7 +62,7 @@ class _Cuts:
 def in_order(summary: Summary) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
     """The sampled rows whose places are known, as indices in order of place; and those places."""
     places = np.empty(0, np.uint64) if summary.sample is None else summary.sample.positions()
-    known = np.flatnonzero(places < summary.moments.count)
+    known = np.flatnonzero(places < summary.rows)
     known = known[np.argsort(places[known], kind="stable")]
     return known, places[known].astype(np.intp)
 

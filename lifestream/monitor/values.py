@@ -74,7 +74,9 @@ class Ranges:
     @property
     def _whole(self) -> Array:
         """No learning state of about this size was constant, unless the run is infinite."""
-        return np.where(np.isfinite(self.longest_run), np.maximum(self.rows, self.longest_run), np.inf)
+        return np.where(
+            np.isfinite(self.longest_run), np.maximum(self.rows, self.longest_run), np.inf
+        )
 
     def impossible(self, summary: Summary) -> Array:
         """The share of each column's values that are impossible, if they are many; else 0.
@@ -157,7 +159,7 @@ def _measure(
     if sample is None:
         own = moments.marginal()
         width = _ASSUMED_RANGE * np.sqrt(own.covariance.diagonal().clip(0))
-        reach = _outwards(own.mean + [-width, width], mean, spread).max(axis=1)
+        reach = _outwards(own.mean + np.array([-width, width]), mean, spread).max(axis=1)
     else:
         outwards = _outwards(sample.features, mean, spread)
         reach, end = np.quantile(outwards, [1 - _RARE, 1 - _END], axis=1)

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from lifestream.algebra import Embedding, jeffreys
-from lifestream.monitor.floor import LEAST_FLOOR, find_odd, predict_floor, weigh_directions
+from lifestream.monitor.floor import LEAST_FLOOR, predict_floor, weigh_directions
 from lifestream.monitor.noise import gaussian_mean, gaussian_upper, measure_noise
-from lifestream.monitor.view import jeffreys_parts
+from lifestream.monitor.view import jeffreys_parts, separate_parts
 
 
 def simulate(z):
@@ -36,6 +36,14 @@ def test_the_gaussian_noise_has_the_stated_mean_and_quantile(rows, k):
     assert np.all((beyond > 0) & (beyond < 0.011))
 
 
+@pytest.mark.parametrize(("rows", "k"), [(10, 3), (40, 52)])
+def test_features_tested_one_by_one_have_the_stated_noise_too(rows, k):
+    z, even = np.random.default_rng(1).standard_normal((4000, rows, k)), np.ones(k)
+    parts = separate_parts(z.var(axis=1), z.mean(axis=1) ** 2, rows).sum(axis=-1)
+    assert parts.mean(axis=0) == pytest.approx(gaussian_mean(rows, even, 1, False), rel=0.05)
+    assert np.all(np.mean(parts > gaussian_upper(rows, even, 1, False), axis=0) < 0.011)
+
+
 def test_resampling_allows_for_heavy_tails_where_the_gaussian_limit_fails():
     rng, even = np.random.default_rng(2), np.ones(3)
     noise, parts = (
@@ -57,19 +65,25 @@ def test_many_directions_take_their_noise_from_the_kurtosis():
     assert np.mean(parts[:, 1] > noise.upper(600, even)[1]) < 0.05
 
 
-@pytest.mark.parametrize(("part", "most"), [("mean", 0.02), ("covariance", 0.035)])
+@pytest.mark.parametrize(("part", "most"), [("mean", 0.015), ("covariance", 0.015)])
 @pytest.mark.parametrize("count", [5, 8, 30])
 def test_the_next_harmless_state_stays_under_the_floor(count, part, most):
     excess = np.random.default_rng(4).chisquare(5, (1000, count + 1))
-    floors = [predict_floor(row[~find_odd(row, 0)], 0, part) for row in excess[:, 1:]]
+    floors = [predict_floor(row, 0, part) for row in excess[:, 1:]]
     assert np.mean(excess[:, 0] > floors) < most
-    assert np.median(floors) < 6 * excess.mean()
+    assert np.median(floors) < 8 * excess.mean()
 
 
 @pytest.mark.parametrize("count", [6, 20])
 def test_one_wild_state_does_not_set_the_floor(count):
     excess = np.r_[np.random.default_rng(5).chisquare(5, count), 500]
-    assert np.flatnonzero(find_odd(excess, 0)).tolist() == [count]
+    assert predict_floor(excess, 0, "mean") < 500 / 3
+
+
+def test_one_more_harmless_state_does_not_halve_the_floor():
+    for excess in np.random.default_rng(6).chisquare(3, (300, 14)):
+        floors = np.array([predict_floor(excess[:n], 0.5, "mean") for n in range(6, 15)])
+        assert np.all(floors[1:] > floors[:-1] / 2)
 
 
 def test_states_that_do_not_differ_leave_the_least_floor():
@@ -78,4 +92,4 @@ def test_states_that_do_not_differ_leave_the_least_floor():
 
 def test_restless_features_are_weighted_down():
     weights = weigh_directions(np.tile([0.001, 0.002, 0.2, 2.0], (5, 1)))
-    assert weights == pytest.approx([1, 1, 0.1, 0.01])
+    assert weights == pytest.approx([1, 1, 0.0165, 0.0015], rel=0.02)

@@ -120,13 +120,13 @@ def test_a_refit_is_advised_when_harmless_states_favour_other_features():
         new, names = states(30, spread)
         found = life.check(new, states=names, floor=10)
         assert found.refit_advised is advised
-        assert found.advice.startswith("A refit is advised") is advised
+        assert ("A refit is advised" in found.advice) is advised
 
 
 def test_keeping_every_direction_leaves_no_gap():
     found = fitted(n_components=WIDTH).check(draw(np.random.default_rng(6)))
     assert (found.together.gap, found.together.sin_bound, found.together.angle) == (None, None, 0)
-    assert "no gap" in found.advice
+    assert "keeps every direction" in found.advice
 
 
 @pytest.mark.parametrize(

@@ -295,7 +295,8 @@ def test_the_commands(store, rng, cli):
     arrive(store, "[red]moved", draw(rng) + 8 * np.eye(WIDTH)[1])
     ran = cli("check", store.location)
     assert ran.code == 3
-    assert "[red]moved: The kept features moved in their mean" in ran.out
+    assert "[red]moved: 'x" in ran.out
+    assert "The kept features' mean moved, to" in ran.out
     assert "as in check 1" in ran.out
     assert cli("check", store.location, "--json").code == 3
     assert cli("check", store.location, "--new-only").code == 0

@@ -35,11 +35,11 @@ def verdicts(life, states):
 def test_the_four_verdicts(life, rng):
     pool, _ = learning(np.random.default_rng(0))
     like_the_pool = pool[rng.integers(len(pool), size=1000)]
-    states = [like_the_pool, draw(rng), draw(rng, shift=1), draw(rng, 2 * KEPT + 9, shift=9)]
+    states = [like_the_pool, draw(rng), draw(rng, shift=1), draw(rng, 9, shift=9)]
     assert verdicts(life, states) == ["ok", "absorbed", "drift", "too_few_rows"]
 
 
-@pytest.mark.parametrize("rows", [2 * KEPT + 10, 200, 20_000])
+@pytest.mark.parametrize("rows", [10, 2 * KEPT + 10, 200, 20_000])
 def test_harmless_states_of_any_size_are_absorbed(life, rng, rows):
     assert verdicts(life, [draw(rng, rows) for _ in range(40)]).count("drift") <= 1
 
@@ -56,7 +56,7 @@ def test_harmless_states_of_any_size_are_absorbed(life, rng, rows):
 def test_a_drift_says_what_moved(life, rng, fault, moved):
     found = life.check(draw(rng, **fault)).states["new"]
     assert (found.verdict, found.moved) == ("drift", moved)
-    assert all(f"{part} (" in found.explanation for part in moved)
+    assert all(part in found.explanation for part in moved)
 
 
 def test_the_divergence_is_that_of_the_transformed_rows(life, rng):
@@ -90,7 +90,7 @@ def test_columns_and_states_keep_their_names(rng):
     new["<b>é"] += 8
     found = life.check(new, states=["Zürich"] * len(new))
     assert str(found).startswith("Zürich: drift (1,000 rows).")
-    assert "Columns behind it: '<b>é'" in str(found)
+    assert "rows). '<b>é' rose by 2σ." in str(found)
 
 
 def test_the_stated_sensitivity_is_met_and_is_not_idle(life, rng):
@@ -101,8 +101,8 @@ def test_the_stated_sensitivity_is_met_and_is_not_idle(life, rng):
     assert verdicts(life, [draw(rng, 500, shift / 3) for _ in range(40)]).count("drift") <= 8
     assert life.check(draw(rng, 500)).states["new"].detectable_shift == shift
     assert life.sensitivity(50).shift.max() > shift > life.sensitivity(50_000).shift.max()
-    with pytest.raises(DataError, match="needs 16 rows"):
-        life.sensitivity(15)
+    with pytest.raises(DataError, match="needs 10 rows"):
+        life.sensitivity(9)
 
 
 def test_a_check_is_repeatable_and_leaves_the_model_alone(life, rng):
@@ -189,8 +189,10 @@ def test_a_constant_column_that_wakes_is_not_ok(rng):
         life = LIFE().fit(X, states=np.arange(4000) % 4)
     assert life.check(X[:500]).verdict == "ok"
     found = life.check(X[:500] + np.eye(3)[2]).states["new"]
-    assert found.verdict == "absorbed"
-    assert "'x2'" in found.notes[0]
+    assert (found.verdict, found.novel) == ("absorbed", ("x2",))
+    found = life.check(X[:500] + np.outer(rng.normal(0, 1e-3, 500), np.eye(3)[2])).states["new"]
+    assert (found.verdict, list(found.columns)) == ("drift", ["x2"])
+    assert "'x2' was constant while learning, and now varies." in found.explanation
 
 
 def test_bad_input_is_refused(life, rng):
