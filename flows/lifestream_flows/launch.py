@@ -4,16 +4,14 @@ from __future__ import annotations
 
 import json
 import logging
+import os
 import signal
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
-
-from prefect.logging.handlers import PrefectConsoleHandler
-from prefect.settings import temporary_settings
+from typing import TYPE_CHECKING
 
 from lifestream.compute.progress import Progress, no_progress
 from lifestream.pipeline.options import (
@@ -21,8 +19,10 @@ from lifestream.pipeline.options import (
     IngestOptions,
 )
 from lifestream.service.options import ComputeOptions
-from lifestream_flows import batch
-from lifestream_flows.server import require_server
+from lifestream_flows.temporary import temporary_server
+
+if TYPE_CHECKING:
+    from lifestream_flows.batch import Run
 
 _MOST_LISTED_BYTES = 64 << 10
 """Well under Prefect's 512 KiB, and as much as its pages show usefully."""
@@ -35,35 +35,47 @@ def launch(
     fit: FitOptions,
     compute: ComputeOptions,
     progress: Progress,
-) -> batch.Run:
+) -> Run:
     """Run the flow on the configured Prefect server, or else on a temporary one."""
-    token = batch.progress.set(progress)
-    try:
-        with any_server(progress), TemporaryDirectory(prefix="lifestream-") as folder:
+    with any_server(progress), TemporaryDirectory(prefix="lifestream-") as folder:
+        from lifestream_flows import batch
+
+        token = batch.progress.set(progress)
+        try:
             if len(listed := json.dumps(list(files))) <= _MOST_LISTED_BYTES:
                 return batch.run(store, list(files), ingest, fit, compute)
             (listing := Path(folder, "files.json")).write_text(listed)
             return batch.run(store, [], ingest, fit, compute, str(listing))
-    finally:
-        batch.progress.reset(token)
+        finally:
+            batch.progress.reset(token)
 
 
 @contextmanager
 def any_server(progress: Progress = no_progress) -> Iterator[None]:
     """For flows that are called in this process, which need no scheduler."""
-    replace_console(logging.NullHandler())
-    settings: dict[Any, Any] = {
-        "server.ephemeral.enabled": True,
-        "server.logging_level": "CRITICAL",
-    }
-    with exiting_on_sigterm(), temporary_settings(settings):
+    with exiting_on_sigterm(), ExitStack() as stack:
         with progress("Starting Prefect", None):
-            require_server()
+            ours = (
+                None
+                if os.environ.get("PREFECT_API_URL")
+                else stack.enter_context(temporary_server())
+            )
+            from prefect.settings import get_current_settings
+
+            from lifestream_flows import batch, server  # noqa: F401 (loads while the server does)
+
+            replace_console(logging.NullHandler())
+            if ours and not get_current_settings().api.url:
+                stack.enter_context(server.reporting_to(ours))
+            else:
+                server.require_server()
         yield
 
 
 def replace_console(handler: logging.Handler) -> None:
     """For good, as Prefect logs until the process exits. The server still gets each run's log."""
+    from prefect.logging.handlers import PrefectConsoleHandler
+
     root = logging.getLogger()
     root.handlers = [h for h in root.handlers if not isinstance(h, PrefectConsoleHandler)]
     root.addHandler(handler)

@@ -4,23 +4,22 @@ from __future__ import annotations
 
 import os
 import socket
-import subprocess
-import sys
-import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import IO, Any
+from typing import Any
 
 import httpx
 from prefect import get_client
+from prefect.events.worker import EventsWorker
+from prefect.logging.handlers import APILogWorker
 from prefect.settings import get_current_settings, temporary_settings
 
+from lifestream_flows.server_process import HOST, Server, started
 from lifestream_storage.errors import InputError, StoreError
 from lifestream_storage.messages import decodable
 
-_HOST = "127.0.0.1"
-_START_SECONDS, _STOP_SECONDS = 300, 20
+_START_SECONDS = 300
 
 
 def require_server() -> None:
@@ -39,11 +38,6 @@ def require_server() -> None:
         )
         raise StoreError(f"Status {code} from {where or 'Prefect'}. {remedy}") from None
     except (httpx.HTTPError, RuntimeError) as error:
-        if not url:
-            raise StoreError(
-                f"Prefect's temporary server did not start: {error} If its database is from "
-                "another version, set PREFECT_HOME to a new folder."
-            ) from None
         raise StoreError(
             f"Cannot reach {where}: {error}. Start it, or unset PREFECT_API_URL."
         ) from None
@@ -61,7 +55,7 @@ def real_server(port: int) -> Iterator[str]:
         yield str(httpx.URL(settings.ui_url or settings.api.url).copy_with(userinfo=b""))
         return
     port = _free(port)
-    url = f"http://{_HOST}:{port}"
+    url = f"http://{HOST}:{port}"
     ours = {"PREFECT_API_URL": f"{url}/api"}
     client: dict[Any, Any] = {"api.url": f"{url}/api"}
     if secret := settings.api.auth_string or settings.server.api.auth_string:
@@ -70,27 +64,32 @@ def real_server(port: int) -> Iterator[str]:
         client["api.auth_string"] = secret
     # By default it would obey any page that is open in a browser on this machine.
     origins = {"PREFECT_SERVER_API_CORS_ALLOWED_ORIGINS": f"{url},http://localhost:{port}"}
-    command = [sys.executable, "-P", "-m", "lifestream_flows.server_process", "server", "start"]
-    with (
-        tempfile.TemporaryFile() as output,
-        subprocess.Popen(
-            [*command, "--host", _HOST, "--port", str(port)],
-            env=origins | os.environ | ours,
-            stdin=subprocess.PIPE,
-            stdout=output,
-            stderr=output,
-            start_new_session=True,  # Ctrl-C must not end it before the schedule is paused
-        ) as process,
-    ):
+    command = [
+        "lifestream_flows.server_process",
+        "server",
+        "start",
+        "--host",
+        HOST,
+        "--port",
+        str(port),
+    ]
+    with started(command, port, origins | os.environ | ours) as server:
+        _await(server)
+        with environment(ours), temporary_settings(client):
+            yield url
+
+
+@contextmanager
+def reporting_to(server: Server) -> Iterator[None]:
+    """Use a temporary server once it is ready, and leave nothing unsent to it."""
+    _await(server)
+    url = f"{server.url}/api"
+    with environment({"PREFECT_API_URL": url}), temporary_settings({"api.url": url}):
         try:
-            _await(process, url, output)
-            with environment(ours), temporary_settings(client):
-                yield url
+            yield
         finally:
-            process.terminate()
-            with suppress(subprocess.TimeoutExpired):
-                process.wait(_STOP_SECONDS)
-            process.kill()
+            APILogWorker.drain_all()
+            EventsWorker.drain_all()
 
 
 @contextmanager
@@ -108,24 +107,28 @@ def environment(variables: dict[str, str]) -> Iterator[None]:
 
 def _free(port: int) -> int:
     try:
-        with socket.create_server((_HOST, port)) as probe:
+        with socket.create_server((HOST, port)) as probe:
             return int(probe.getsockname()[1])
     except OSError as error:
         raise InputError(
             f"Cannot start a Prefect server on port {port}: {os.strerror(error.errno or 0)}. If "
-            f"one runs there, set PREFECT_API_URL=http://{_HOST}:{port}/api. Otherwise change the "
+            f"one runs there, set PREFECT_API_URL=http://{HOST}:{port}/api. Otherwise change the "
             "port in [prefect]."
         ) from None
 
 
-def _await(process: subprocess.Popen[bytes], url: str, output: IO[bytes]) -> None:
+def _await(server: Server) -> None:
+    url, process, output = server
     deadline = time.monotonic() + _START_SECONDS
     with httpx.Client(trust_env=False) as client:
         while process.poll() is None and time.monotonic() < deadline:
             with suppress(httpx.HTTPError):
                 if client.get(f"{url}/api/health").is_success:
                     return
-            time.sleep(0.2)
+            time.sleep(0.05)
     output.seek(0)
     said = " ".join(decodable(output.read()).strip().splitlines()[-3:])
-    raise StoreError(f"The Prefect server did not start. Its last words: {said or 'none'}")
+    raise StoreError(
+        "The Prefect server did not start. If its database is from another version, set "
+        f"PREFECT_HOME to a new folder. Its last words: {said or 'none'}"
+    )

@@ -3,16 +3,58 @@
 import os
 import runpy
 import signal
+import subprocess
 import sys
+import tempfile
 import threading
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from typing import IO, NamedTuple
+
+HOST = "127.0.0.1"
+_STOP_SECONDS = 20
 
 
-def _end_with_parent() -> None:
-    while os.read(sys.stdin.fileno(), 1):  # the parent holds the pipe open, and writes nothing
-        pass
-    os.kill(os.getpid(), signal.SIGTERM)
+def end_with_parent() -> None:
+    """In the child. The parent holds its standard input open, and writes nothing."""
+
+    def watch() -> None:
+        while os.read(sys.stdin.fileno(), 1):
+            pass
+        os.kill(os.getpid(), signal.SIGTERM)
+
+    threading.Thread(target=watch, daemon=True).start()
+
+
+class Server(NamedTuple):
+    url: str
+    process: subprocess.Popen[bytes]
+    output: IO[bytes]
+
+
+@contextmanager
+def started(command: list[str], port: int, environment: Mapping[str, str]) -> Iterator[Server]:
+    """In the parent: run a module with its arguments, and end it afterwards."""
+    with (
+        tempfile.TemporaryFile() as output,
+        subprocess.Popen(
+            [sys.executable, "-P", "-m", *command],
+            env=environment,
+            stdin=subprocess.PIPE,
+            stdout=output,
+            stderr=output,
+            start_new_session=True,  # Ctrl-C must not end it before the last request
+        ) as process,
+    ):
+        try:
+            yield Server(f"http://{HOST}:{port}", process, output)
+        finally:
+            process.terminate()
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(_STOP_SECONDS)
+            process.kill()
 
 
 if __name__ == "__main__":
-    threading.Thread(target=_end_with_parent, daemon=True).start()
+    end_with_parent()
     runpy.run_module("prefect", run_name="__main__")
