@@ -141,7 +141,7 @@ def test_hidden_states_are_watched(plant, once):
         ("", 0, "is valid"),
         ('schedule.cron = "at dawn"', 2, "schedule.cron: 'at dawn'"),
         ("fit.conditional = true", 2, "ingest.target"),
-        ('ingest.state = "a"', 2, "only one of state_column, state and state_from"),
+        ('ingest.state = "a"', 2, "only one of state_column, state, state_from"),
         ('metrics.textfile = "no/m"', 2, "metrics.textfile"),
     ],
 )
