@@ -2,15 +2,16 @@
 
 Each classifier is tested three times on the same images: with the shortcut reversed (the published
 protocol), at chance, and aligned as in learning. The reversed test alone rewards a classifier for
-betting against the shortcut, and the other two show whether it does. The denoiser's lean is such a
-bet, so LIFE is also fitted without it.
+betting against the shortcut, so the worst of the three is what counts.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 from unittest.mock import patch
 
 import numpy as np
@@ -22,12 +23,12 @@ from benchmarks.accuracy.reporting import Table, parser_for, require_files, runn
 from lifestream import LIFE
 from lifestream.core import denoising
 from lifestream.core.arrays import Rows
+from lifestream.core.solver import solve
 from lifestream.datasets import Problem, make_coloured_images, make_joined_images
 
 Maker = Callable[..., Problem]
 TESTS = {"reversed": 0.1, "chance": 0.5, "aligned": 0.9}
 """How often the shortcut agrees with the label."""
-NO_LEAN = "LIFE, no lean"
 
 
 def read_tasks(folder: Path) -> tuple[dict[str, Maker], dict[str, Maker]]:
@@ -76,44 +77,54 @@ def read_tasks(folder: Path) -> tuple[dict[str, Maker], dict[str, Maker]]:
 def score(make: Maker, seed: int, rank: int, baselines: bool) -> tuple[dict[str, list[float]], int]:
     """Each method's accuracy in each test, in percent; and the k that LIFE chose."""
     p = make(seed=seed)
-    life = LIFE(conditional=True, rank=rank).fit(p.X, p.y, states=p.states)
+
+    def after(*arguments: Any, **settings: Any) -> tuple[Map, LIFE]:
+        life = LIFE(*arguments, **settings).fit(p.X, p.y, states=p.states)
+        return logistic(p.X, p.y, life.transform), life
+
+    (by_default, default), (by_rank, cut) = after(), after(rank=rank)
     stable = PCA(rank, random_state=seed).fit(p.oracle(p.X))
     on_pixels = {
         "Oracle": logistic(p.oracle(p.X), p.y, stable.transform),
-        "LIFE": logistic(p.X, p.y, life.transform),
+        "LIFE": by_default,
+        f"LIFE, rank {rank}": by_rank,
     }
-    # Every other method gets the principal components that LIFE starts from.
-    axes = np.linalg.qr(life._model.directions)[0].astype(np.float32)
-    on_axes = _on_axes(make, seed, p, axes, baselines)
+
+    def resolved(**settings: Any) -> Map:
+        """Another fit within that rank, from the same moments."""
+        model = solve(cut._states, replace(cut._model.settings, **settings))
+        return logistic(p.X, p.y, model.projection())
+
+    if baselines:
+        with patch.object(denoising, "_corrections", lambda raw, *_: 0 * raw):
+            on_pixels["The same, not corrected"] = resolved(n_components=rank - 1)
+        on_pixels["The same, not denoised"] = resolved(n_components=rank - 1, shrinkage=0)
+    else:
+        on_pixels['The same, "independent"'] = resolved(n_components="independent")
+    # Every other method gets the principal components that a rank cut starts from.
+    axes = np.linalg.qr(cut._model.directions)[0].astype(np.float32)
+    on_axes = _on_axes(make, seed, p, axes) if baselines else {}
 
     found: dict[str, list[float]] = {name: [] for name in on_pixels | on_axes}
     for agreement in TESTS.values():
         test = make(seed=seed, test_agreement=agreement)
         X, Z = test.X_test, test.X_test @ axes
-        guesses = {"Oracle": on_pixels["Oracle"](p.oracle(X)), "LIFE": on_pixels["LIFE"](X)}
+        guesses = {
+            n: predict(p.oracle(X) if n == "Oracle" else X) for n, predict in on_pixels.items()
+        }
         guesses |= {name: predict(Z) for name, predict in on_axes.items()}
         for name, guess in guesses.items():
             found[name].append(100 * np.mean(guess == test.y_test))
-    found["What the lean adds"] = list(np.subtract(found["LIFE"], found[NO_LEAN]))
-    return found, life.n_components_
+    return found, default.n_components_
 
 
-def _on_axes(make: Maker, seed: int, p: Problem, axes: Rows, baselines: bool) -> dict[str, Map]:
-    Z, rank = p.X @ axes, axes.shape[1]
-
-    def after(**settings: object) -> Map:
-        life = LIFE(conditional=True, **settings).fit(Z, p.y, states=p.states)
-        return logistic(Z, p.y, life.transform)
-
-    with patch.object(denoising, "LEAN", 0.0):
-        found = {NO_LEAN: after(rank=rank)}
-    found["LIFE, not denoised"] = after()
-    if not baselines:
-        return found
-    fair = make(seed=seed, agreement=(0.5, 0.5))
-    found["Oracle within LIFE's axes"] = logistic(fair.X @ axes, fair.y)
-    found["Literal algorithm"] = after(n_components=rank - 1, method="paper")
-    return found | fit_baselines(Z, p.y, p.states, rank - 1)
+def _on_axes(make: Maker, seed: int, p: Problem, axes: Rows) -> dict[str, Map]:
+    Z, k, fair = p.X @ axes, axes.shape[1] - 1, make(seed=seed, agreement=(0.5, 0.5))
+    literal = LIFE(k, method="paper").fit(Z, p.y, states=p.states)
+    return {
+        "Oracle within those axes": logistic(fair.X @ axes, fair.y),
+        "Literal algorithm": logistic(Z, p.y, literal.transform),
+    } | fit_baselines(Z, p.y, p.states, k)
 
 
 def main(arguments: list[str] | None = None) -> None:
@@ -139,6 +150,8 @@ def main(arguments: list[str] | None = None) -> None:
                     for test, accuracy in zip(TESTS, accuracies, strict=True):
                         table.add(name, test, accuracy)
                 table.add("LIFE", "k", k)
+            for name, row in table.rows.items():
+                table.add(name, "worst", min(np.mean(row[test]) for test in TESTS))
             print(table, flush=True)
 
 

@@ -1,4 +1,4 @@
-"""Real data: hiding the donor of blood cells, and predicting for new subjects and later batches."""
+"""Blood cells: hiding the donor without a target. For prediction, see `tables`."""
 
 from __future__ import annotations
 
@@ -7,28 +7,15 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 from scipy.spatial.distance import pdist
-from sklearn.decomposition import PCA
-from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import StratifiedKFold, cross_val_score
 from sklearn.neighbors import KNeighborsClassifier, kneighbors_graph
-from sklearn.preprocessing import StandardScaler
 
-from benchmarks.accuracy.methods import Map, installed, leace, logistic, stationary_subspace
+from benchmarks.accuracy.methods import installed, leace, stationary_subspace
 from benchmarks.accuracy.reporting import Table, parser_for, require_files, running, seeds_of
-from lifestream import LIFE, evaluate
+from lifestream import LIFE
 from lifestream.core.arrays import Rows
 
 NEIGHBOURS = 30
-RANK = 64
-RAW, AUTOMATIC, ADVISED = "ERM, all columns", "LIFE, automatic k", "As `evaluate` advises"
-
-
-def read(paths: list[Path], state: str, target: str | None = None) -> tuple[Rows, Rows, Rows]:
-    """Features, states and targets."""
-    frame = pd.concat(map(pd.read_parquet, sorted(paths)))
-    states = frame.pop(state).to_numpy()
-    y = frame.pop(target).to_numpy() if target else np.empty(0)
-    return frame.to_numpy(float), states, y
 
 
 def pbmc(X: Rows, donors: Rows, seeds: range) -> Table:
@@ -79,76 +66,15 @@ def _kept(before: Rows, after: Rows) -> tuple[float, float]:
     return shared.sum() / NEIGHBOURS / len(before), np.corrcoef(pdist(before), pdist(after))[0, 1]
 
 
-def classifiers(X: Rows, states: Rows, y: Rows, rank: int) -> tuple[dict[str, Map], dict[str, int]]:
-    """Each method's classifier, for standardised columns; and each k that was chosen."""
-    Z = (axes := PCA(rank, svd_solver="covariance_eigh").fit(X)).transform(X)
-
-    def on_axes(features: Map) -> Map:
-        return logistic(X, y, lambda rows: features(axes.transform(rows)))
-
-    def after(life: LIFE) -> Map:
-        return logistic(X, y, life.fit(X, y, states=states).transform)
-
-    automatic = LIFE(conditional=True, rank=rank)
-    found = {
-        RAW: LogisticRegression(max_iter=2000).fit(X, y).predict,
-        f"ERM, {rank} whitened axes": on_axes(np.asarray),
-        AUTOMATIC: after(automatic),
-    }
-    advised = evaluate(LIFE(conditional=True, rank=rank), X, y, states=states).recommended_k
-    found[ADVISED] = found[RAW] if advised is None else after(LIFE(advised, True, rank))
-    for k in (rank - 2, rank - 8, rank // 2):
-        found[f"LIFE, k = {k}"] = after(LIFE(k, conditional=True, rank=rank))
-    k = rank - 2
-    found[f"Literal algorithm, k = {k}"] = after(LIFE(k, True, rank, method="paper"))
-    found[f"Stationary subspace analysis, k = {k}"] = on_axes(stationary_subspace(Z, states, k))
-    if installed("concept_erasure"):
-        found["LEACE"] = on_axes(leace(Z, states))
-    return found, {AUTOMATIC: automatic.n_components_, ADVISED: advised or X.shape[1]}
-
-
-def held_out(
-    title: str, X: Rows, states: Rows, y: Rows, splits: list[tuple[Rows, Rows]], rank: int
-) -> Table:
-    """`splits` are the learning states and the test states. The spread is over test states."""
-    table = Table(f"{title}, accuracy, %")
-    for learning, test in splits:
-        seen = np.isin(states, learning)
-        Z = StandardScaler().fit(X[seen]).transform(X)
-        found, chosen = classifiers(Z[seen], states[seen], y[seen], rank)
-        for name, predict in found.items():
-            for state in test:
-                rows = states == state
-                table.add(name, "mean", 100 * np.mean(predict(Z[rows]) == y[rows]))
-        for name, k in chosen.items():
-            table.add(name, "k", k)
-    for name, row in table.rows.items():
-        table.add(name, "worst state", min(row["mean"]))
-    return table
-
-
 def main(arguments: list[str] | None = None) -> None:
     parser = parser_for(__doc__)
-    parser.add_argument(
-        "--data", type=Path, required=True, help="holds pbmc.parquet, activity/ and gas/"
-    )
+    parser.add_argument("--data", type=Path, required=True, help="holds pbmc.parquet")
     options = parser.parse_args(arguments)
-    data, quick = options.data, options.quick
-    require_files(data, "pbmc.parquet", "activity/*.parquet", "gas/*.parquet")
-    some, rank = (slice(None, None, 5), 12) if quick else (slice(None), RANK)
+    require_files(options.data, "pbmc.parquet")
+    frame = pd.read_parquet(options.data / "pbmc.parquet")[:: 5 if options.quick else 1]
+    donors = frame.pop("donor").to_numpy()
     with running("concept_erasure", "harmonypy"):
-        X, donors, _ = read([data / "pbmc.parquet"], "donor")
-        print(pbmc(X[some], donors[some], seeds_of(options)), flush=True)
-
-        X, states, y = read(list(data.glob("activity/*.parquet")), "subject", "activity")
-        names = np.unique(states)
-        folds = [(np.setdiff1d(names, names[i::5]), names[i::5]) for i in range(1 if quick else 5)]
-        print(held_out("Activity", X[some], states[some], y[some], folds, rank), flush=True)
-
-        X, states, y = read(list(data.glob("gas/*.parquet")), "batch", "gas")
-        names = np.unique(states)
-        later = [(names[:i], names[i : i + 1]) for i in range(2, 3 if quick else len(names))]
-        print(held_out("Gas", X[some], states[some], y[some], later, rank))
+        print(pbmc(frame.to_numpy(float), donors, seeds_of(options)))
 
 
 if __name__ == "__main__":

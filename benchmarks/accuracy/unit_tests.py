@@ -23,9 +23,9 @@ def main(arguments: list[str] | None = None) -> None:
                 p = make_unit_test(example, n_states, 500 if options.quick else 10_000, seed=seed)
                 classifiers = {"Oracle": logistic(p.X, p.y, p.oracle)}
                 for name, life in {
-                    "LIFE": LIFE(K, conditional=True),
-                    "LIFE, automatic k": LIFE(conditional=True),
-                    "Literal algorithm": LIFE(K, conditional=True, method="paper"),
+                    "LIFE": LIFE(K),
+                    "LIFE, automatic k": LIFE(),
+                    "Literal algorithm": LIFE(K, method="paper"),
                 }.items():
                     life.fit(p.X, p.y, states=p.states)
                     classifiers[name] = logistic(p.X, p.y, life.transform)

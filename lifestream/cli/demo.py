@@ -47,7 +47,7 @@ def demo(
             str(workspace.store.absolute()),
             [str(workspace.files[name]) for name in names],
             IngestOptions(state_column=scanners.STATE, target=scanners.TARGET, target_type="class"),
-            FitOptions(conditional=True),
+            FitOptions(),
             ComputeOptions(),
             show.progress,
         )

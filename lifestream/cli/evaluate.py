@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import shlex
 from dataclasses import replace
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Literal
 
 from lifestream.cli import show
 from lifestream.cli.declared import Given, as_arguments
@@ -31,7 +31,14 @@ def evaluate(
     computing: Computing,
     folds: Annotated[
         int | None,
-        option("N", "Groups of states to hold out in turn: 10, or 5 past 100 states.", None),
+        option("N", "Groups of states to hold out in turn. By default 5, as in a fit.", None),
+    ] = None,
+    forward: Annotated[
+        bool, option(None, "Learn only from earlier states in each fold.", None, "--forward")
+    ] = False,
+    scoring: Annotated[
+        str | None,
+        option("NAME", "accuracy, balanced_accuracy, roc_auc or r2. By default, what suits.", None),
     ] = None,
     json: JsonOption = False,
 ) -> None:
@@ -47,7 +54,7 @@ def evaluate(
     with opened(store, computing) as context:
         given = with_states_split(context, options)
         scored = evaluated_options(context.repository.read(), given)
-        found = step(context, **given, folds=folds)
+        found = step(context, **given, folds=folds, forward=forward, scoring=scoring)
     if json:
         show.as_json(found.to_dict())
     else:
@@ -56,18 +63,20 @@ def evaluate(
             show.line(f"\nTo use it: {_fit_command(store, found, scored)}")
         elif found.verdict == "keep_everything":
             show.line(f"\nTo keep all directions: {_fit_command(store, found, scored)}")
-            show.line("To monitor only those in which states usually agree, leave out -k.")
     show.notes(found.notes)
 
 
 def show_evaluation(found: Evaluation) -> None:
     from rich.console import Console
 
-    from lifestream.evaluation.results import METHODS, METRICS, format_score
+    from lifestream.core.wording import METRICS, format_score
+    from lifestream.evaluation.results import METHODS
 
-    headline, _, grounds = found.conclusion.partition(". ")
-    show.line(f"{headline}.", "bold")
-    Console().print(show.plain(grounds), end="\n\n")
+    show.line(found.headline, "bold")
+    Console().print(show.plain(found.grounds), end="\n\n")
+    if found.scores:
+        show.table(*found.score_table())
+        show.line("")
 
     ks, methods = found.life.k, found.to_dict()["methods"]
     marked = found.recommended_k or found.fitted_k
@@ -88,14 +97,11 @@ def show_evaluation(found: Evaluation) -> None:
             rows.append([METHODS[method], row["k"], *(task if metric else ()), *rest])
     scores = [f"Mean {METRICS[metric]}", "Worst", "in state"] if metric else []
     show.table(["Method", "k", *scores, "State guessed", "Variance", ""], rows)
-    show.line(
-        f"{len(found.states):,} states, held out in {found.folds} folds. Chance guesses 50%. "
-        "--json gives every k.",
-        "dim",
-    )
+    show.line(f"{found.method} Chance guesses 50%. --json gives every k.", "dim")
 
 
 def _fit_command(store: str, found: Evaluation, scored: TrainingOptions) -> str:
     """The fit that was scored."""
-    options = replace(scored, n_components=int(found.recommended_k or found.life.k[-1])).keywords()
+    k: int | Literal["all"] = found.recommended_k or "all"
+    options = replace(scored, n_components=k, rank=found.settings.rank).keywords()
     return shlex.join(["lifestream", "fit", store, *as_arguments(options)])

@@ -62,8 +62,10 @@ def show_model(model: StoredModel) -> None:
         f"{model.rows:,} rows in {model.n_states:,} states.",
         "bold",
     )
+    for sentence in model.summary:
+        show.line(sentence)
     show.line(
-        f"Dependence on the state: {model.dependence:.6g} nats in all, {kept:.3g} in those kept."
+        f"\nDependence on the state: {model.dependence:.6g} nats in all, {kept:.3g} in those kept."
     )
     near = [0, *range(k - _AROUND, k + _AROUND), len(values) - 1]
     picked = sorted({i for i in near if 0 <= i < len(values)})

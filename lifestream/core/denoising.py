@@ -13,22 +13,21 @@ from functools import partial
 
 import numpy as np
 
-from lifestream.core.arrays import Array, symmetric
+from lifestream.core.arrays import EPS, Array, symmetric
 from lifestream.core.pool import Pool
 from lifestream.core.selection import SamplingNoise, count_independent
 from lifestream.core.states import States, Summary
+from lifestream.core.subspace import Subspace
 
-SKEW_ALLOWANCE = 1.5
+NOISE_ALLOWANCE = 1.5
 """Noise over its Gaussian value. Skew correlates the errors of means and covariances, up to 2."""
-LEAN = 1.75
-"""How far a shortcut is turned towards the target's effect, per radian of its expected error."""
-MOST_LEAN = 0.35
 MOST_DIRECTIONS = 64
 """Only this many of the most dependent directions are denoised, which bounds the cost."""
 FAINT_MARGIN = 3.0
 """Twice the spectrum's margin, as a false alarm here removes part of the target's effect."""
 WEAK = 4.0
 """Below this many noise floors, an eigenvector is too noisy to locate a shortcut well."""
+_MOST_EXCESS = 2
 _STEPS = 50
 _CHANCE = 9.0
 """Three standard errors, squared."""
@@ -44,8 +43,8 @@ class Dependent:
     """(rank, count), orthonormal, most dependent first."""
     variances: Array
     """(count,). The sampling variance of one coordinate of each."""
-    leans: Array
-    """(count,). How far each is to be turned towards the target's effect."""
+    faint: bool = False
+    """Whether the first was found by starting from the target's effect."""
 
 
 def target_effects(pool: Pool) -> Array:
@@ -84,7 +83,7 @@ def find_dependent(
     both = Dependent(
         np.hstack([faint.directions, rest.directions]),
         np.append(faint.variances, rest.variances),
-        np.append(faint.leans, rest.leans),
+        faint=True,
     )
     return both, count_independent(values, floor)
 
@@ -95,10 +94,14 @@ def _above_noise(eigenvalues: Array, eigenvectors: Array, noise: SamplingNoise) 
     # The Gaussian floor: kurtosis comes from a sample, which changes with the order of the rows.
     count = len(eigenvalues) - count_independent(eigenvalues, noise.floor(rank))
     count = min(count, MOST_DIRECTIONS)
-    strength = eigenvalues[::-1][:count] - 1 - noise.bias(rank)
-    variances = SKEW_ALLOWANCE * noise.unit / strength * (1 + noise.bias(rank) / strength)
-    leans = np.minimum(LEAN * np.sqrt(variances * rank), MOST_LEAN)
-    return Dependent(eigenvectors[:, ::-1][:, :count], variances, leans)
+    # The less dependent directions show how much noise there is, unless they are far from noise.
+    below = np.append(0, np.cumsum(eigenvalues - 1)[:-1] / np.arange(1, len(eigenvalues)))
+    bias = below[::-1][:count].clip(noise.bias(rank), _MOST_EXCESS * noise.bias(rank))
+    strength = np.maximum(eigenvalues[::-1][:count] - 1 - bias, bias)
+    # The eigenvector errs as a filter, and the pool's covariance, which makes it a shift, errs too.
+    errors = (1 + bias / strength) / strength + 1
+    variances = NOISE_ALLOWANCE * noise.unit * bias / noise.bias(rank) * errors
+    return Dependent(eigenvectors[:, ::-1][:, :count], variances / (1 + rank * variances))
 
 
 def _faint_shortcut(
@@ -121,9 +124,8 @@ def _faint_shortcut(
         return None
     direction = response @ vectors[:, -1:]
     length = np.linalg.norm(direction)
-    variance = SKEW_ALLOWANCE * noise.unit * values[-1:] / length**2
-    # Found by starting from the target's effect, it errs towards that effect already.
-    return Dependent(direction / length, variance, leans=np.zeros(1))
+    variance = NOISE_ALLOWANCE * noise.unit * values[-1:] / length**2
+    return Dependent(direction / length, variance, faint=True)
 
 
 def _response(
@@ -135,7 +137,9 @@ def _response(
     return priors[name] * (spread @ (basis.T @ spread) + state.G @ (state.G.T @ basis))
 
 
-def denoise(pool: Pool, D: Array, effects: Array, dependent: Dependent) -> Array:
+def denoise(
+    pool: Pool, subspace: Subspace, D: Array, effects: Array, dependent: Dependent
+) -> Array:
     """All directions, orthonormal and least dependent first, the last being the denoised ones.
 
     No direction looks at less dependent ones, so the result is the same for every k.
@@ -146,32 +150,41 @@ def denoise(pool: Pool, D: Array, effects: Array, dependent: Dependent) -> Array
     targets[:, np.linalg.norm(targets, axis=0) < 1e-100] = effects[:, :1]
     targets /= np.linalg.norm(targets, axis=0)
 
-    to_axes, sizes = _principal_axes(pool)
-    clean = np.linalg.solve(to_axes, _shrink(to_axes @ raw, variances, to_axes @ targets, sizes))
-    clean /= np.linalg.norm(clean, axis=0)
-
-    # Err towards removing too much. The cube spares directions that carry little of the target.
-    removed = np.linalg.qr(clean)[0]
-    remaining = targets - removed @ np.triu(removed.T @ targets)
-    clean += dependent.leans * np.sum(clean * targets, axis=0) ** 3 * remaining
+    to_axes, sizes = subspace.basis.T @ pool.colouring, subspace.variances / subspace.variances[0]
+    shrunk, freedom = _shrink(to_axes @ raw, variances, to_axes @ targets, sizes)
+    clean, triangle = np.linalg.qr(np.linalg.solve(to_axes, shrunk))
+    clean *= np.sign(triangle.diagonal())
+    turns = _corrections(raw, clean, targets, variances * freedom / np.abs(triangle.diagonal()))
+    # A direction that was sought along the target's effect shares that effect's errors already.
+    turns[:, : dependent.faint] = 0
+    clean += turns
 
     removed, kept = np.hsplit(np.linalg.qr(clean, mode="complete")[0], [len(variances)])
     return np.hstack([kept @ np.linalg.eigh(symmetric(kept.T @ D @ kept))[1], removed[:, ::-1]])
 
 
-def _principal_axes(pool: Pool) -> tuple[Array, Array]:
-    """The map to standardised principal components, and each one's variance over the largest."""
-    root = np.linalg.cholesky(symmetric(pool.whitener @ pool.covariance @ pool.whitener.T))
-    inverse = np.linalg.inv(root)
-    axes, lengths, _ = np.linalg.svd(inverse @ pool.whitener, full_matrices=False)
-    return axes.T @ inverse, (lengths[-1] / lengths) ** 2
+def _corrections(raw: Array, clean: Array, targets: Array, noise: Array) -> Array:
+    """What to add to each `clean` direction so that the expected leak of its shortcut is zero.
+
+    A predictor's weights `w` are what the kept directions hold of the target's effect, and its
+    leak is `w · shortcut`. The `raw` estimate of the shortcut is unbiased, but `w` was built from
+    it, so `w · raw` understates the leak. Stein's lemma gives the amount: `noise`, the variance
+    times the degrees of freedom of `clean`, for each unit of `clean` that was taken off the effect.
+    """
+    kept = targets - clean @ np.triu(clean.T @ targets)
+    share, agreement = np.sum(clean * targets, axis=0), np.sum(clean * raw, axis=0)
+    leak = np.sum(kept * raw, axis=0) + share * noise
+    signal = np.maximum(agreement - noise, _LEAST_KEPT) * np.sum(kept**2, axis=0)
+    # The bound spares a direction that carries little of the target's effect.
+    return kept * np.clip(leak / np.maximum(signal, EPS), -np.abs(share), np.abs(share))
 
 
-def _shrink(observed: Array, noise: Array, targets: Array, sizes: Array) -> Array:
+def _shrink(observed: Array, noise: Array, targets: Array, sizes: Array) -> tuple[Array, Array]:
     """Each column's posterior mean under `N(β·target, Σⱼ wⱼ diag(shapeⱼ))`, by empirical Bayes.
 
     The shapes let a shift be spread evenly, lie where the target's effect does, or favour the
     axes of most variance. `β` and `w` are fitted to each column by minorise-maximise steps.
+    The second result is each estimate's degrees of freedom, apart from its length.
     """
     shapes = np.stack(np.broadcast_arrays(1.0, targets**2, sizes[:, None], sizes[:, None] ** 2))
     shapes = shapes / shapes.sum(axis=1, keepdims=True)
@@ -185,4 +198,5 @@ def _shrink(observed: Array, noise: Array, targets: Array, sizes: Array) -> Arra
         score = precision * (observed - beta * targets)
         gain = np.sum(shapes * score**2, axis=1) / np.sum(shapes * precision, axis=1)
         weights *= np.sqrt(gain)[:, None]
-    return observed - (1 - _LEAST_KEPT) * noise * score
+    freedom = np.sum(1 - noise * precision, axis=0)
+    return observed - (1 - _LEAST_KEPT) * noise * score, freedom

@@ -8,14 +8,44 @@ from typing import Any, Literal
 
 import numpy as np
 
-from lifestream.core.arrays import Array, Rows, axes
+from lifestream.core.arrays import EPS, Array, Rows, axes
 from lifestream.core.errors import DataError
 from lifestream.core.kernel import BLOCK_ROWS
 from lifestream.core.pool import Pool
 from lifestream.core.settings import Settings
-from lifestream.core.subspace import Null
+from lifestream.core.subspace import Null, nearest_to_columns, reciprocal
 
 Output = Literal["features", "columns"]
+
+
+@dataclass(frozen=True)
+class HeldOutScore:
+    """A linear predictor's mean score on states that it did not learn from.
+
+    Attributes
+    ----------
+    metric : str
+    features, raw, trivial : float
+        From the kept features, from all the columns, and from the target's distribution alone.
+    optimistic : bool
+        Whether the scored states helped to find the dropped directions, which flatters `features`.
+    """
+
+    metric: str
+    features: float
+    raw: float
+    trivial: float
+    optimistic: bool
+
+
+@dataclass(frozen=True)
+class Decision:
+    """Why "auto" keeps what it keeps, in a fit with a target."""
+
+    reason: Literal["shortcut", "helps", "nothing"]
+    """The dropped directions are a shortcut, or hurt on held-out states, or there are none."""
+    cut: bool = False
+    """Whether it also chose a rank, to locate the shortcut better."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,6 +57,7 @@ class Model:
     """
 
     settings: Settings
+    """With `conditional` settled, and any rank that "auto" chose."""
     pool: Pool
     k: int
     independent: int
@@ -51,16 +82,75 @@ class Model:
     """
     prefilter: Array | None = axes("column", "feature", default=None)
     """Orthonormal columns."""
+    scale: Array | None = axes("feature", default=None)
+    """Each feature's standard deviation, or 0 if it is constant. None for whitened output."""
+    decision: Decision | None = None
+    score: HeldOutScore | None = None
 
     @cached_property
     def directions(self) -> Array:
         """(features, directions), least dependent first."""
         return self.pool.whitener.T @ self.eigenvectors
 
+    @property
+    def cut(self) -> bool:
+        """Whether a rank left out directions that vary."""
+        spanned = self.pool.rank + self.null.directions + len(self.null.constant)
+        return self.prefilter is not None or spanned < len(self.pool.mean)
+
+    @property
+    def keeps_columns(self) -> bool:
+        """Whether the output is simply the standardised columns, less any constant ones."""
+        if self.scale is None or self.cut or self.k < self.pool.rank:
+            return False
+        return not (self.null.directions and isinstance(self.settings.n_components, int))
+
+    @property
+    def width(self) -> int:
+        """The number of output features. It exceeds `k` where collinear columns pass through."""
+        return self.k + self.null.directions * self.keeps_columns
+
     @cached_property
     def components(self) -> Array:
-        """(k, columns). The kept features are `(x − mean) @ components.T`."""
-        return np.ascontiguousarray(self.to_columns(self.directions[:, : self.k]).T)
+        """(width, columns). The kept features are `(x − mean) @ components.T`."""
+        kept = self.to_columns(self.directions[:, : self.k])
+        if self.scale is not None:
+            if self.keeps_columns:
+                return np.diag(reciprocal(self.scale))[self.scale > 0]
+            kept = nearest_to_columns(kept, self._deviations)
+        return np.ascontiguousarray(kept.T)
+
+    @cached_property
+    def variance_kept(self) -> float:
+        """The share of the standardised columns' variance that the kept features can restore."""
+        if self.k == self.pool.rank and not self.cut:
+            return 1.0
+        kept = self.directions[:, : self.k]
+        cross = self.pool.covariance @ kept
+        spreads = np.sqrt(np.sum(kept * cross, axis=0))
+        standardised = self.to_columns(cross / spreads) * reciprocal(self._deviations)[:, None]
+        correlation = kept.T @ cross / spreads / spreads[:, None]
+        held = np.trace(np.linalg.lstsq(correlation, standardised.T @ standardised)[0])
+        return min(float(held) / np.count_nonzero(self._deviations), 1.0)
+
+    def movements(self, chosen: Rows) -> Array:
+        """(columns, chosen): the square of how far each column moves with each of these directions.
+
+        The unit is the column's own deviation. A direction's weights would mislead, as they also
+        hold the columns that cancel its noise (Haufe et al., 2014).
+        """
+        pattern = self.to_columns(self.pool.colouring @ self.eigenvectors[:, chosen])
+        return (pattern * reciprocal(self._deviations)[:, None]) ** 2
+
+    @cached_property
+    def _deviations(self) -> Array:
+        """Of the user's columns. With a prefilter, of the part of each that it can see."""
+        if self.prefilter is not None:
+            variance = np.sum(self.prefilter @ self.pool.covariance * self.prefilter, axis=1)
+            return np.sqrt(variance * (variance > EPS**2 * variance.max()))
+        variance = self.pool.covariance.diagonal().copy()
+        variance[list(self.null.constant)] = 0
+        return np.sqrt(variance)
 
     @cached_property
     def mean(self) -> Array:

@@ -17,25 +17,26 @@ MODEL = "The model"
 class Parameters:
     """The settings as they were given. scikit-learn wants an estimator to hold them unchecked."""
 
-    n_components: int | Literal["auto"] = option(
+    n_components: int | Literal["auto", "independent", "all"] = option(
         "auto",
-        'How many features to keep. "auto" keeps those within sampling noise of independence.',
+        'How many features to keep. "independent" keeps those within sampling noise of '
+        'independence. With a target, "auto" drops only clear shortcuts and what hurts on held-out '
+        'states. Without one it means "independent".',
         "N",
         MODEL,
         flags=("-k",),
         least=1,
     )
-    conditional: bool = option(
-        False,
-        "Judge dependence given the target. Use it when the features feed a predictor.",
+    conditional: bool | Literal["auto"] = option(
+        "auto",
+        'Judge dependence given the target. "auto" does so whenever there is one.',
         None,
         MODEL,
         flags=("--conditional/--unconditional",),
     )
     rank: int | None = option(
         None,
-        "First keep only this many principal axes of the pooled covariance. In a conditional fit "
-        "this also turns on the denoising of shortcuts, unless the shrinkage is 0.",
+        "First keep only this many principal axes of the pooled covariance.",
         "R",
         MODEL,
         least=1,
@@ -63,6 +64,15 @@ class Parameters:
         None,
         MODEL,
     )
+    whiten: bool = option(
+        False,
+        "Give whitened features, least dependent first. Otherwise they keep the geometry of the "
+        "standardised columns, which suits regularised predictors and trees.",
+        None,
+        MODEL,
+        flags=("--whiten/--no-whiten",),
+        older=True,
+    )
 
 
 @dataclass
@@ -70,10 +80,11 @@ class Settings(Parameters, Options):
     """The settings, checked."""
 
 
-def denoises(settings: Settings, n_features: int) -> bool:
-    """Denoising leans on the principal axes, so it is done only where they were asked for."""
-    cut = settings.rank is not None and settings.rank <= n_features
-    return cut and settings.conditional and settings.shrinkage != 0 and settings.method != "paper"
+def keeps_independent(settings: Settings) -> bool:
+    """Whether the noise floor chooses k. `conditional` must have been settled."""
+    if settings.n_components == "auto":
+        return not settings.conditional or settings.method == "paper"
+    return settings.n_components == "independent"
 
 
 def state_priors(settings: Settings, rows: Mapping[str, int]) -> dict[str, float]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -15,25 +16,44 @@ from lifestream.core.model import Model
 from lifestream.core.pool import Pool, pool_states
 from lifestream.core.ratio import ratio_block
 from lifestream.core.selection import SamplingNoise, count_independent, kurtosis, widest_gap
-from lifestream.core.settings import Settings, denoises, state_priors
+from lifestream.core.settings import Settings, keeps_independent, state_priors
 from lifestream.core.states import States, Summary, Unscreened
-from lifestream.core.subspace import find_subspace
-from lifestream.core.survey import survey
+from lifestream.core.subspace import Subspace, deviations, find_subspace
+from lifestream.core.survey import Survey, survey
 from lifestream.core.wording import listed
 
 
 def solve(states: States, settings: Settings) -> Model:
-    """Fit LIFE. Memory holds a few features² matrices, however many states there are."""
-    states = Unscreened(states) if settings.shrinkage == 0 else states
+    """Rank the directions. Memory holds a few features² matrices, however many states there are.
+
+    No state is held out here, so with a target "auto" keeps every direction.
+    `lifestream.evaluation.fit_model` goes on to decide which to drop.
+    """
+    states = as_learned(states, settings)
+    overview = survey_states(states, settings)
+    return solve_within(states, settings, overview, find_subspace(overview.total, settings.rank))
+
+
+def as_learned(states: States, settings: Settings) -> States:
+    """The states as the passes below are to see them."""
+    return Unscreened(states) if settings.shrinkage == 0 else states
+
+
+def survey_states(states: States, settings: Settings) -> Survey:
+    """The first pass, which also settles whether the fit is conditional."""
     rows = states.rows
     if len(rows) < 2:
         found = f"there is only one state, {listed(rows)}" if rows else "there are no rows"
         raise DataError(f"LIFE compares states and needs at least two, but {found}.")
+    return survey(states, state_priors(settings, rows), settings.conditional)
+
+
+def solve_within(states: States, settings: Settings, overview: Survey, subspace: Subspace) -> Model:
+    """The other passes and the eigenproblem, for the directions in `subspace`."""
+    settings = replace(settings, conditional=overview.embedder.conditional)
+    rows, rank, paper = states.rows, subspace.basis.shape[1], settings.method == "paper"
     priors = state_priors(settings, rows)
-    overview = survey(states, priors, settings.conditional)
-    subspace = find_subspace(overview.total, settings.rank)
-    rank = subspace.basis.shape[1]
-    if settings.n_components != "auto" and settings.n_components > rank:
+    if isinstance(settings.n_components, int) and settings.n_components > rank:
         raise DataError(
             f"Cannot keep {settings.n_components} features: the data has only {rank} "
             f"directions{' within the rank asked for' if settings.rank == rank else ' that vary'}."
@@ -48,7 +68,7 @@ def solve(states: States, settings: Settings) -> Model:
             "Use shrinkage 'auto' or above 0, or a lower rank."
         )
     D = symmetric(np.asarray(terms, dtype=float))
-    if settings.method == "paper":
+    if paper:
         eigenvalues, eigenvectors = _literal_spectrum(states, pool, priors)
     else:
         eigenvalues, eigenvectors = np.linalg.eigh(D)
@@ -56,16 +76,19 @@ def solve(states: States, settings: Settings) -> Model:
     noise = SamplingNoise.of(pool, priors, rows, overview.support)
     floor = noise.floor(rank, kappa)
     independent = min(count_independent(eigenvalues, floor), rank)
-    if denoises(settings, len(pool.mean)) and (effects := target_effects(pool)).size:
+    regularised = settings.shrinkage != 0 and not paper
+    if regularised and settings.conditional and (effects := target_effects(pool)).size:
         dependent, independent = find_dependent(
             states, pool, priors, effects, noise, kappa, eigenvalues, eigenvectors
         )
         if dependent.directions.size:
-            eigenvectors = denoise(pool, D, effects, dependent)
-    if settings.n_components == "auto":
+            eigenvectors = denoise(pool, subspace, D, effects, dependent)
+    if isinstance(settings.n_components, int):
+        k = settings.n_components
+    elif keeps_independent(settings):
         k = independent or min(widest_gap(eigenvalues), rank)
     else:
-        k = int(settings.n_components)
+        k = rank
     return Model(
         settings=settings,
         pool=pool,
@@ -81,6 +104,7 @@ def solve(states: States, settings: Settings) -> Model:
         rows=np.array(list(rows.values()), dtype=float),
         eigenvalues=eigenvalues,
         eigenvectors=eigenvectors * _signs(pool.whitener.T @ eigenvectors),
+        scale=None if settings.whiten or paper else deviations(overview.total),
     )
 
 

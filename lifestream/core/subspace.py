@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -26,10 +26,15 @@ class Null:
 @dataclass(frozen=True, eq=False)
 class Subspace:
     basis: Array
-    """(features, rank). It whitens the total covariance."""
+    """(features, rank). Principal axes, largest first, which whiten the total covariance."""
+    variances: Array
+    """Of each axis: in the features' own units after a rank cut, and otherwise standardised."""
     null: Null
     rounding: Array
     """Per feature: the variance that rounding alone may add to or take from it."""
+
+    def leading(self, rank: int) -> Subspace:
+        return replace(self, basis=self.basis[:, :rank], variances=self.variances[:rank])
 
 
 def product_tolerance(eps: float, largest: float, width: int) -> float:
@@ -41,12 +46,37 @@ def product_tolerance(eps: float, largest: float, width: int) -> float:
     return 2 * eps * max(largest, width**0.5) + width * EPS * largest
 
 
+def deviations(total: Moments) -> Array:
+    """Each feature's standard deviation, or 0 where it is constant but for rounding."""
+    variance = np.maximum(total.covariance.diagonal(), 0)
+    return np.sqrt(variance) * (variance > total.input_eps**2 * (variance + total.mean**2))
+
+
+def reciprocal(scale: Array) -> Array:
+    """The factors that standardise features with these deviations, and silence constant ones."""
+    return 1 / np.where(scale > 0, scale, np.inf)
+
+
+def nearest_to_columns(filters: Array, scale: Array) -> Array:
+    """Filters with the same span that are orthonormal in standardised columns.
+
+    Of all such bases it gives the one nearest to the columns that the span holds best, so a
+    column that has no part in what was dropped passes through unmixed.
+    """
+    from scipy.linalg import qr
+
+    basis = np.linalg.qr(filters * scale[:, None])[0]
+    columns = np.sort(qr(basis.T, mode="r", pivoting=True)[1][: basis.shape[1]])
+    left, _, right = np.linalg.svd(basis[columns])
+    return basis @ (left @ right).T * reciprocal(scale)[:, None]
+
+
 def find_subspace(total: Moments, rank: int | None) -> Subspace:
     """Decide on the correlation matrix, so that the features' units do not matter."""
     covariance, mean = total.covariance, total.mean
     variance = np.maximum(covariance.diagonal(), 0)
     quantisation = total.input_eps**2 * (variance + mean**2)
-    varying = variance > quantisation
+    varying = deviations(total) > 0
     if not varying.any():
         raise DataError("Every feature is constant, so there is nothing to learn from.")
     live, constant = np.flatnonzero(varying), tuple(np.flatnonzero(~varying).tolist())
@@ -54,10 +84,10 @@ def find_subspace(total: Moments, rank: int | None) -> Subspace:
         covariance = covariance[np.ix_(live, live)]
     width, scale = len(live), np.sqrt(variance[live])
 
-    def spread_out(basis: Array, null: Null, tolerance: float) -> Subspace:
+    def spread_out(basis: Array, sizes: Array, null: Null, tolerance: float) -> Subspace:
         full = np.zeros((len(variance), basis.shape[1]))
         full[live] = basis
-        return Subspace(full, null, tolerance * variance + quantisation)
+        return Subspace(full, sizes, null, tolerance * variance + quantisation)
 
     correlation = covariance / scale / scale[:, None]
     if rank is not None and rank < width:
@@ -69,7 +99,8 @@ def find_subspace(total: Moments, rank: int | None) -> Subspace:
         doubt = (tolerance * variance[live] + quantisation[live]) @ vectors**2
         # With every leading axis clear of rounding, the cut removes all null directions anyway.
         if values[0] > 1e-9 * values[-1] and np.all(values > 10 * doubt):
-            return spread_out((vectors / np.sqrt(values))[:, ::-1], Null(constant), tolerance)
+            basis = (vectors / np.sqrt(values))[:, ::-1]
+            return spread_out(basis, values[::-1], Null(constant), tolerance)
 
     values, vectors = np.linalg.eigh(correlation)
     tolerance = product_tolerance(total.product_eps, values[-1], width)
@@ -79,7 +110,7 @@ def find_subspace(total: Moments, rank: int | None) -> Subspace:
     null = Null(constant, int(np.sum(~real)), tuple(collinear.tolist()))
     values, vectors = values[real][::-1], vectors[:, real][:, ::-1]
     if rank is None or rank >= len(values):
-        return spread_out(vectors / np.sqrt(values) / scale[:, None], null, tolerance)
+        return spread_out(vectors / np.sqrt(values) / scale[:, None], values, null, tolerance)
     # The SVD of a factor resolves principal axes far smaller than the covariance's own can.
     axes, lengths, _ = np.linalg.svd(scale[:, None] * vectors * np.sqrt(values), False)
-    return spread_out(axes[:, :rank] / lengths[:rank], null, tolerance)
+    return spread_out(axes[:, :rank] / lengths[:rank], lengths[:rank] ** 2, null, tolerance)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -28,14 +28,17 @@ class Survey:
     """The share of the target's variation that the state alone explains. 0 if unconditional."""
 
 
-def survey(states: States, priors: Mapping[str, float], conditional: bool) -> Survey:
-    term = partial(_term, priors, conditional)
-    joint, class_means, targets = states.total(term)
+def survey(
+    states: States, priors: Mapping[str, float], conditional: bool | Literal["auto"]
+) -> Survey:
+    """With "auto" the fit is conditional if every state has a target."""
+    joint, class_means, targets = states.total(partial(_term, priors, bool(conditional)))
     total = joint.marginal()
-    if not conditional:
+    unlabelled = [name for name, target in targets.items() if target is None]
+    if not conditional or (conditional == "auto" and unlabelled):
         support = {name: np.array([float(n)]) for name, n in states.rows.items()}
         return Survey(total, Embedder(total.means.T), support, 0.0)
-    if unlabelled := [name for name, target in targets.items() if target is None]:
+    if unlabelled:
         raise DataError(
             f"A conditional fit needs a target, and rows of {listed(unlabelled)} have none."
         )

@@ -5,6 +5,13 @@ from itertools import islice
 from numbers import Integral, Real
 
 _NAMED = 3
+METRICS = {
+    "accuracy": "accuracy",
+    "balanced_accuracy": "balanced accuracy",
+    "roc_auc": "AUC",
+    "r2": "R²",
+}
+"""The scores that need no estimator, by their names in scikit-learn."""
 
 
 def listed(names: Iterable[str], most: int = 8) -> str:
@@ -16,6 +23,15 @@ def listed(names: Iterable[str], most: int = 8) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def format_score(value: float, metric: str | None) -> str:
+    """An accuracy, or a share that has no metric, as a percentage, and any other as a number."""
+    if metric in (None, "accuracy", "balanced_accuracy"):
+        return f"{value:.1%}"
+    if metric not in METRICS:
+        return f"{value:.4g}"
+    return f"{value:.3f}" if value > -10 else f"{value:,.0f}" if value > -1e6 else f"{value:.1e}"
 
 
 def leaders(shares: dict[str, float], shown: Callable[[str], str] = str) -> str:

@@ -3,18 +3,31 @@
 from __future__ import annotations
 
 import warnings
-from typing import Any
 
-from sklearn.base import clone
+import numpy as np
+import pandas as pd
+from numpy.typing import ArrayLike
+from sklearn.base import BaseEstimator, clone
 
 from lifestream.core.errors import DataError, LifestreamWarning
 from lifestream.core.states import StatesInMemory
+from lifestream.core.tags import encode
+from lifestream.core.wording import METRICS, as_text
 from lifestream.estimators.life import LIFE, sound_states
+from lifestream.estimators.scoring import EstimatorScorer, Scoring
 from lifestream.evaluation import Evaluation, evaluate_states
 
 
 def evaluate(
-    life: LIFE, X: Any, y: Any = None, *, states: Any, folds: int | None = None
+    life: LIFE,
+    X: ArrayLike,
+    y: ArrayLike | None = None,
+    *,
+    states: ArrayLike,
+    folds: int | None = None,
+    forward: bool = False,
+    scoring: Scoring | None = None,
+    estimator: BaseEstimator | None = None,
 ) -> Evaluation:
     """Does LIFE help here? Hold states out, refit without them, and score them across k.
 
@@ -27,7 +40,17 @@ def evaluate(
         Classes or numbers to predict. Without it, only the state is guessed.
     states : (rows,) array
     folds : int, optional
-        How many groups of states to hold out in turn. By default 10, or 5 past 100 states.
+        How many groups of states to hold out in turn. By default 5, as in a fit.
+    forward : bool
+        Let each fold learn only from the states before it, in the sorted order of their values.
+    scoring : str or callable, optional
+        A scikit-learn scorer, or its name. Higher must be better. By default it is accuracy, the
+        AUC or balanced accuracy where classes are skewed, or "r2" for numbers. That name stands
+        for `1 − MSE / variance`, with the variance of the learning states.
+    estimator : scikit-learn classifier or regressor, optional
+        A copy is fitted to each method's features in each fold, about 20 times a fold, with all
+        rows in memory. By default a regularised linear predictor is fitted from moments, or
+        logistic or ridge regression if `scoring` needs an estimator.
 
     Returns
     -------
@@ -46,10 +69,21 @@ def evaluate(
     settings = life._settings()
     # A conditional estimator keeps the target in its summaries, which the scores need.
     reader = clone(life).set_params(conditional=life.conditional or y is not None)
-    summaries, _ = reader._summarise(X, y, states, None, reset=True)
-    found = evaluate_states(
-        StatesInMemory(sound_states(summaries, settings).summaries), settings, folds
-    )
+    summaries, kind = reader._summarise(X, y, states, None, reset=True)
+    sound = StatesInMemory(sound_states(summaries, settings).summaries)
+    named = scoring if isinstance(scoring, str) and scoring in METRICS else None
+    scorer, order = None, None
+    if y is None and (scoring is not None or estimator is not None):
+        raise DataError("scoring and estimator need a target: pass y.")
+    if estimator is not None or scoring != named:
+        rows, tags = np.asarray(X), encode(states, "states")
+        scorer = EstimatorScorer(estimator, scoring, rows, np.asarray(y), tags, kind == "class")
+    if forward:
+        column = states if isinstance(states, pd.Series | pd.Categorical) else np.ravel(states)
+        # Named as `encode` names them, which is by their values in a NumPy array.
+        names = map(as_text, np.asarray(pd.factorize(column, sort=True)[1]))
+        order = [name for name in dict.fromkeys(names) if name in sound.summaries]
+    found = evaluate_states(sound, settings, folds, scoring=named, order=order, scorer=scorer)
     for note in found.notes:
         warnings.warn(note, LifestreamWarning, stacklevel=2)
     return found

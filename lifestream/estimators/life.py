@@ -10,25 +10,26 @@ from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
+from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator, TransformerMixin
 from sklearn.utils import Tags
 from sklearn.utils.validation import _check_feature_names_in, check_is_fitted, validate_data
 
+from lifestream.core.arrays import Array, Rows
 from lifestream.core.errors import DataError, LifestreamWarning
 from lifestream.core.gross_states import gross_state_notes, gross_states
 from lifestream.core.kernel import Coded, Target
-from lifestream.core.model import Model, Output
+from lifestream.core.model import HeldOutScore, Model, Output
 from lifestream.core.options import documented
 from lifestream.core.precision import Precision
-from lifestream.core.remarks import remarks
+from lifestream.core.remarks import remarks, summary
 from lifestream.core.settings import Parameters, Settings
-from lifestream.core.solver import solve
 from lifestream.core.states import StatesInMemory, Summary, add, gross_values
 from lifestream.core.tags import TargetType, encode, encode_target, infer_target_type
 from lifestream.core.withholding import without_rows
 from lifestream.core.wording import counted
 from lifestream.estimators import blocks
-from lifestream.evaluation import Explanation, explain_model
+from lifestream.evaluation import Explanation, explain_model, fit_model, scored
 from lifestream.monitor import Calibration, Check, Sensitivity, calibrate, check_states, sensitivity
 
 
@@ -50,7 +51,8 @@ class LIFE(Parameters, TransformerMixin, BaseEstimator):
     Attributes
     ----------
     components_ : (n_components_, n_features_in_) array
-        The kept features are `(X - mean_) @ components_.T`, least dependent first.
+        The kept features are `(X - mean_) @ components_.T`. Unless `whiten` is set, they are
+        orthonormal in the standardised columns, and are those columns if nothing is dropped.
     mean_ : (n_features_in_,) array
     eigenvalues_ : (rank,) array
         Ascending. 1 means state-independent, and `(λ − 1) / 2` is a direction's share of
@@ -60,6 +62,14 @@ class LIFE(Parameters, TransformerMixin, BaseEstimator):
     noise_floor_ : float
         About the largest `λ − 1` that sampling noise alone would give.
     n_components_ : int
+        The number of features that `transform` gives.
+    summary_ : str
+        What was dropped and why, the share of variance kept, and the held-out score.
+    variance_kept_ : float
+        The share of the standardised columns' variance that the features hold.
+    held_out_ : HeldOutScore or None
+        A linear predictor's score on held-out states, from the `features`, from the `raw` columns
+        and from a `trivial` guess. None unless the fit is conditional.
     states_ : (n_states,) array of str
     notes_ : list of str
         What needs a look, such as dropped columns. `fit` also gives each as a warning.
@@ -82,7 +92,9 @@ class LIFE(Parameters, TransformerMixin, BaseEstimator):
     target_type: Literal["auto", "class", "numeric"] = "auto"
     precision: Precision = "auto"
 
-    def fit(self, X: Any, y: Any = None, states: Any = None) -> Self:
+    def fit(
+        self, X: ArrayLike, y: ArrayLike | None = None, states: ArrayLike | None = None
+    ) -> Self:
         """Learn the features.
 
         Parameters
@@ -90,31 +102,49 @@ class LIFE(Parameters, TransformerMixin, BaseEstimator):
         X : (rows, features) array, data frame, Dask array or xarray DataArray
             Lazy arrays are read block by block.
         y : (rows,) or (rows, targets) array, optional
-            Needed if `conditional`, and otherwise ignored.
+            The classes or numbers that the features are to predict. Ignored if `conditional` is
+            False.
         states : (rows,) array
             The state of each row. Required.
+
+        Returns
+        -------
+        self
         """
         settings = self._settings()
         for name in [name for name in vars(self) if name.endswith("_") or name in _LEARNED]:
             delattr(self, name)
         summaries, target_type = self._summarise(X, y, states, None, reset=True)
-        if sum(summary.moments.count for summary in summaries.values()) == 1:
+        if sum(own.moments.count for own in summaries.values()) == 1:
             raise DataError("LIFE compares states and needs at least two, but X has only 1 sample.")
-        self._solved: Model | None = solve(sound_states(summaries, settings), settings)
+        self._solved: Model | None = fit_model(sound_states(summaries, settings), settings)
         self._summaries: dict[str, Summary] = summaries
         self._target_type = target_type
         for note in self.notes_:
             warnings.warn(note, LifestreamWarning, stacklevel=2)
         return self
 
-    def partial_fit(self, X: Any, y: Any = None, states: Any = None) -> Self:
+    def partial_fit(
+        self, X: ArrayLike, y: ArrayLike | None = None, states: ArrayLike | None = None
+    ) -> Self:
         """Add rows to those seen so far. A batch may hold a single state.
 
         The eigenproblem is solved when a result is next needed, so many small batches are cheap.
+
+        Parameters
+        ----------
+        X, y, states
+            As for `fit`. With `conditional="auto"`, the first batch settles whether `y` is used.
+
+        Returns
+        -------
+        self
         """
         self._settings()
         first = not hasattr(self, "_summaries")
         known = None if first else self._target_type
+        if self.conditional == "auto" and not first and known is None:
+            y = None
         summaries, self._target_type = self._summarise(X, y, states, known, reset=first)
         self._summaries = add({} if first else self._summaries, summaries)
         self._solved = None
@@ -128,9 +158,16 @@ class LIFE(Parameters, TransformerMixin, BaseEstimator):
         return self
 
     def transform(self, X: Any) -> Any:
-        """The kept features, of shape (rows, n_components_), or the cleaned columns.
+        """The kept features, or the cleaned columns.
 
-        A Dask array gives a lazy Dask array, and a DataArray gives a DataArray.
+        Parameters
+        ----------
+        X : (rows, features) array, data frame, Dask array or xarray DataArray
+
+        Returns
+        -------
+        (rows, n_components_) array
+            A Dask array gives a lazy Dask array, and a DataArray gives a DataArray.
         """
         projection = self._model.projection(self.output)
         out = blocks.project_any(self._validate(X, reset=False), projection)
@@ -192,28 +229,38 @@ class LIFE(Parameters, TransformerMixin, BaseEstimator):
         return sensitivity(self._model, self._calibration, rows, floor)
 
     def explain(self, directions: int = 10) -> Explanation:
-        """Which states and input columns are behind each of the most dependent `directions`."""
+        """Which states and input columns are behind each of the most dependent directions.
+
+        Parameters
+        ----------
+        directions : int
+            How many to explain.
+
+        Returns
+        -------
+        Explanation
+        """
         model, columns = self._model, _check_feature_names_in(self, None)
         return explain_model(model, self._states, columns, directions)
 
-    def get_feature_names_out(self, input_features: Any = None) -> Any:
+    def get_feature_names_out(self, input_features: ArrayLike | None = None) -> Rows:
         """`life0`, `life1`…, or the input's names if `output="columns"`."""
-        k = self._model.k
+        k = self._model.width
         columns = _check_feature_names_in(self, input_features)
         if self.output == "columns":
             return columns
         return np.array([f"life{i}" for i in range(k)], dtype=object)
 
     @property
-    def components_(self) -> Any:
+    def components_(self) -> Array:
         return self._model.components
 
     @property
-    def mean_(self) -> Any:
+    def mean_(self) -> Array:
         return self._model.mean
 
     @property
-    def eigenvalues_(self) -> Any:
+    def eigenvalues_(self) -> Array:
         return self._model.eigenvalues
 
     @property
@@ -226,10 +273,23 @@ class LIFE(Parameters, TransformerMixin, BaseEstimator):
 
     @property
     def n_components_(self) -> int:
-        return self._model.k
+        return self._model.width
 
     @property
-    def states_(self) -> Any:
+    def summary_(self) -> str:
+        model = replace(self._model, score=self.held_out_)
+        return " ".join(summary(model, _check_feature_names_in(self, None)))
+
+    @property
+    def variance_kept_(self) -> float:
+        return self._model.variance_kept
+
+    @property
+    def held_out_(self) -> HeldOutScore | None:
+        return scored(self._model, self._states).score
+
+    @property
+    def states_(self) -> Rows:
         return np.array(self._model.states, dtype=object)
 
     @property
@@ -264,7 +324,7 @@ class LIFE(Parameters, TransformerMixin, BaseEstimator):
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
-        tags.target_tags.required = self.conditional
+        tags.target_tags.required = self.conditional not in (False, "auto")
         tags.transformer_tags.preserves_dtype = ["float64", "float32"]
         return tags
 
@@ -279,7 +339,7 @@ class LIFE(Parameters, TransformerMixin, BaseEstimator):
         check_is_fitted(self)
         if self._solved is None:
             settings = self._settings()
-            self._solved = solve(sound_states(self._summaries, settings), settings)
+            self._solved = fit_model(sound_states(self._summaries, settings), settings)
         return self._solved
 
     @property
@@ -322,13 +382,13 @@ class LIFE(Parameters, TransformerMixin, BaseEstimator):
                 "LIFE needs the state of each row: call fit(X, y, states=...). In a Pipeline, "
                 "call sklearn.set_config(enable_metadata_routing=True) and pass states= to its fit."
             )
-        if self.conditional and y is None:
+        if y is None and (target_type or self.conditional not in (False, "auto")):
             raise DataError("A conditional LIFE requires y to be passed, but the target y is None.")
         X = self._validate(X, reset=reset)
         tags = encode(states, "states")
         _require_length("states", tags, len(X))
         target: Target = None
-        if self.conditional:
+        if self.conditional and y is not None:
             y = np.asarray(y) if blocks.is_lazy(y) or blocks.is_xarray(y) else y
             if target_type is None:
                 given = self.target_type

@@ -23,10 +23,10 @@ from lifestream.core.arrays import Array, Rows
 from lifestream.core.errors import LifestreamWarning
 from lifestream.core.kernel import Coded
 from lifestream.core.settings import Settings
-from lifestream.core.solver import solve as fit_model
 from lifestream.core.states import gross_values
 from lifestream.estimators import tagged
 from lifestream.estimators.life import sound_states
+from lifestream.evaluation import fit_model
 
 _SHARED = """
 
@@ -88,7 +88,7 @@ class _Predictor(BaseEstimator):
         -------
         self
         """
-        settings = Settings(self.n_components, conditional=True)  # type: ignore[arg-type]
+        settings = Settings(self.n_components, conditional=True)
         rows, target = self._checked(X, y)
         if states is None:
             tagged.warn_of_no_states("the model can neither adapt nor say what score to expect")

@@ -1,7 +1,20 @@
-"""Does LIFE help on these states, and what lies behind the directions that it discards?"""
+"""What to drop, whether that helps on held-out states, and what lies behind it."""
 
+from lifestream.evaluation.decision import fit_model, scored
 from lifestream.evaluation.explanation import Direction, Explanation, explain_model
 from lifestream.evaluation.holdout import evaluate_states
-from lifestream.evaluation.results import Curve, Evaluation
+from lifestream.evaluation.metrics import Interval
+from lifestream.evaluation.results import Curve, Evaluation, Score
 
-__all__ = ["Curve", "Direction", "Evaluation", "Explanation", "evaluate_states", "explain_model"]
+__all__ = [
+    "Curve",
+    "Direction",
+    "Evaluation",
+    "Explanation",
+    "Interval",
+    "Score",
+    "evaluate_states",
+    "explain_model",
+    "fit_model",
+    "scored",
+]

@@ -98,7 +98,7 @@ def explain_model(
     # Against the other states and not the pool, which shifted means alone make wider than each.
     of_covariances = (stretched - np.sum(usual**2, axis=0)).clip(0) / 2
     of_means = shifted / np.maximum(shifted + of_covariances, np.finfo(float).tiny)
-    moves = _moves(model, dependent)
+    moves = model.movements(dependent)
     return Explanation(
         tuple(
             Direction(
@@ -135,22 +135,6 @@ def _parts(
         p * np.sum(spread**2, axis=0),
         p * spread,
     )
-
-
-def _moves(model: Model, chosen: np.ndarray) -> Array:
-    """(columns, directions): the square of how far each column moves, in its own deviations.
-
-    A direction's weights would mislead: they also hold the columns that cancel its noise. How the
-    columns move with it does not (Haufe et al., 2014).
-    """
-    pool = model.pool
-    pattern = model.to_columns(pool.colouring @ model.eigenvectors[:, chosen])
-    variance = pool.covariance.diagonal().copy()
-    if model.prefilter is None:
-        variance[list(model.null.constant)] = 0
-    else:
-        variance = np.sum(model.prefilter @ pool.covariance * model.prefilter, axis=1)
-    return pattern**2 / np.where(variance > 0, variance, np.inf)[:, None]
 
 
 def _shares(names: Sequence[str], sizes: Array, most: int | None = None) -> dict[str, float]:

@@ -14,9 +14,9 @@ from lifestream.core.moments import Moments
 from lifestream.core.sample import Sample
 from lifestream.core.settings import state_priors
 from lifestream.core.states import States, Summary
-from lifestream.core.subspace import find_subspace
+from lifestream.core.subspace import deviations, find_subspace, reciprocal
 from lifestream.evaluation.guessing import FEWEST_ROWS, guess
-from lifestream.evaluation.predictors import Predictor, fit_predictor
+from lifestream.evaluation.predictors import Predictors, Regression
 from lifestream.evaluation.rows import Expectation, generator, rows_of, whiten
 
 GUESS_ROWS = 1024
@@ -24,7 +24,8 @@ GUESS_WIDTH = 256
 """Beyond the model's own rank, the state is guessed from at most this many leading axes."""
 
 Scores = dict[str, dict[str, tuple[Array, Array]]]
-"""By state and then by method: the task score and the guess, for each k."""
+"""By state and then by method: the (metrics, ks) task scores, and the guess for each k."""
+TRIVIAL = "trivial"
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,11 +33,11 @@ class Features:
     """One method's features, with all that was fitted on them."""
 
     ks: tuple[int, ...]
+    basis: Array
+    """The first k columns span the features for that k."""
     variance: Array
-    """For each k, the share of the learning rows' variance that the features hold."""
-    predictor: Predictor | None
-    origin: Array
-    """What the predictor subtracts from the rows."""
+    """For each k, the share of the standardised columns' variance that the features hold."""
+    predictors: Predictors | None
     guess_weights: Array
     centred: bool
     """Whether each state's own mean is subtracted first."""
@@ -61,6 +62,10 @@ class Fold:
     methods: dict[str, Features]
     expectation: Expectation
     reference: Reference
+    scale: Array
+    """Each feature's deviation among the learning rows."""
+    metrics: tuple[str, ...]
+    trivial: Predictors | None
 
     def __call__(self, name: str, summary: Summary) -> Scores:
         """Score one held-out state."""
@@ -72,12 +77,16 @@ class Fold:
         residuals = [self.expectation.residuals(sample) for sample in samples]
         designs = [np.column_stack([np.ones(n), self.expectation.design(s)]) for s in samples]
 
-        found = {}
+        def task(predictors: Predictors | None, count: int) -> Array:
+            if predictors and moments.labelled:
+                return predictors.score(moments, rows, self.metrics)
+            return np.full((len(self.metrics) or 1, count), np.nan)
+
+        found = {TRIVIAL: (task(self.trivial, 1), np.full(1, np.nan))}
         for method, features in self.methods.items():
-            scores, guesses = np.full((2, len(features.ks)), np.nan)
-            if features.predictor and moments.labelled:
-                origin = features.origin + mean if features.centred else features.origin
-                scores = features.predictor.score(moments, rows, origin, features.ks)
+            own = features.predictors
+            scores = task(own.shifted(mean) if own and features.centred else own, len(features.ks))
+            guesses = np.full(len(features.ks), np.nan)
             if n >= FEWEST_ROWS:
                 weights, sides = features.guess_weights, []
                 for z, offset, design in zip(residuals, offsets, designs, strict=True):
@@ -88,27 +97,42 @@ class Fold:
         return {name: found}
 
 
-def learn_fold(model: Model, states: States, ks: Sequence[int], reference: Reference) -> Fold:
-    """Fit every method, and a predictor on each, from these states alone."""
+def learn_fold(
+    model: Model,
+    states: States,
+    ks: Sequence[int],
+    reference: Reference,
+    metrics: tuple[str, ...],
+    penalty: float | None,
+) -> Fold:
+    """Fit every method from these states alone, and with a `penalty`, a predictor on each."""
     priors = state_priors(model.settings, states.rows)
     pools, means = states.total(partial(_pools, priors))
     total = pools["all"]
     covariance, conditional = total.covariance, model.settings.conditional
     expectation = Expectation.of(pools["labelled"] if conditional else total)
 
+    scale = deviations(total)
+    plain, of_centred = (
+        Regression.of(pools[name]) if penalty and name in pools else None
+        for name in ("labelled", "centred labelled")
+    )
+
+    def predictors(own: Regression | None, basis: Array, ks: Sequence[int]) -> Predictors | None:
+        return own.by_k(basis, ks, penalty) if own and penalty else None
+
     def features(basis: Array, wanted: Sequence[int], centred: bool = False) -> Features:
         """`basis` whitens the total covariance."""
-        own = tuple(min(k, basis.shape[1]) for k in wanted)
-        pooled = pools.get("centred labelled" if centred else "labelled")
+        own, factors = tuple(min(k, basis.shape[1]) for k in wanted), reciprocal(scale) ** 2
         if centred:
-            held = np.array([pools["centred"].covariance.trace()])
+            held = np.array([factors @ pools["centred"].covariance.diagonal()])
         else:
-            held = np.cumsum(np.sum((covariance @ basis) ** 2, axis=0))[np.array(own) - 1]
+            held = np.cumsum(factors @ (covariance @ basis) ** 2)[np.array(own) - 1]
         return Features(
             ks=own,
-            variance=np.minimum(held / covariance.trace(), 1),
-            predictor=fit_predictor(pooled, basis) if pooled else None,
-            origin=(pooled or total).mean[: total.n_features],
+            basis=basis,
+            variance=np.minimum(held / np.count_nonzero(scale), 1),
+            predictors=predictors(of_centred if centred else plain, basis, own),
             guess_weights=whiten(basis[:, : max(ks[-1], GUESS_WIDTH)], expectation.covariance),
             centred=centred,
         )
@@ -125,7 +149,8 @@ def learn_fold(model: Model, states: States, ks: Sequence[int], reference: Refer
     if len(means) <= axes.shape[1]:
         shifts = (np.array(list(means.values())) - total.mean) @ axes
         methods["erased"] = features(axes @ _complement(shifts), everything)
-    return Fold(methods, expectation, reference.among(list(states.rows)))
+    among = reference.among(list(states.rows))
+    return Fold(methods, expectation, among, scale, metrics, predictors(plain, axes, [0]))
 
 
 def _pools(

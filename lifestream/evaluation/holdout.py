@@ -6,34 +6,45 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from math import ceil
+from typing import Protocol
 
 import numpy as np
 
 from lifestream.core.arrays import Array
-from lifestream.core.errors import DataError
+from lifestream.core.model import Model
 from lifestream.core.remarks import CONFOUNDED
 from lifestream.core.sample import Sample
 from lifestream.core.selection import widest_gap
 from lifestream.core.settings import Settings, state_priors
-from lifestream.core.solver import solve
 from lifestream.core.states import States, Summary
+from lifestream.core.subspace import nearest_to_columns, reciprocal
 from lifestream.core.survey import survey
-from lifestream.core.wording import listed
-from lifestream.evaluation.folds import Reference, Scores, learn_fold
+from lifestream.core.wording import METRICS, listed
+from lifestream.evaluation.decision import MOST_KS, best_k, decide, fit_model, grid, refit
+from lifestream.evaluation.folds import TRIVIAL, Fold, Reference, Scores, learn_fold
+from lifestream.evaluation.metrics import Interval
 from lifestream.evaluation.recommendation import recommend
-from lifestream.evaluation.results import Curve, Evaluation
+from lifestream.evaluation.results import Curve, Evaluation, Score
 from lifestream.evaluation.rows import has_rows, rows_of
+from lifestream.evaluation.validation import Split, Validation, split_states
 
-MOST_KS = 32
 _REFERENCE_ROWS = 3072
+_FEWER_KS = 8
+"""For a user's estimator, which is fitted anew for each."""
 
 
-def count_folds(states: int, folds: int | None = None) -> int:
-    """By default ten, or five where there are so many states that each fold is like the next."""
-    if folds is not None and not (isinstance(folds, int | np.integer) and folds >= 2):
-        raise DataError(f"The number of folds must be a whole number from 2, not {folds!r}.")
-    count = min(states, folds or (10 if states <= 100 else 5))
-    return states if states - ceil(states / count) < 2 else count  # a refit needs two states
+class Scorer(Protocol):
+    """A predictor that needs the rows themselves, in place of the linear one."""
+
+    name: str
+
+    def metrics(self, usual: tuple[str, ...]) -> tuple[str, ...]:
+        """What it scores, given the metrics that suit the target."""
+
+    def __call__(
+        self, split: Split, weights: Array, centred: bool, metrics: tuple[str, ...]
+    ) -> dict[str, Array]:
+        """Each held-out state's scores from `X @ weights`. No weights mean a constant guess."""
 
 
 def evaluate_states(
@@ -41,51 +52,63 @@ def evaluate_states(
     settings: Settings,
     folds: int | None = None,
     on_fold: Callable[[int], object] = int,
+    *,
+    scoring: str | None = None,
+    order: Sequence[str] | None = None,
+    scorer: Scorer | None = None,
 ) -> Evaluation:
     """Score LIFE and its rivals on states that they did not learn from.
 
-    It costs one fit per fold and one more. Memory holds a few features² matrices, a few thousand
-    rows and each state's scores. `on_fold(1)` is called as each fold ends.
+    With the states' `order` in time, each fold learns only from earlier ones. It costs one fit per
+    fold and one more. Memory holds a few features² matrices, a few thousand rows and each state's
+    scores. `on_fold(1)` is called as each fold ends.
     """
-    model = solve(states, settings)
-    names, rank = list(states.rows), model.pool.rank
-    count = count_folds(len(names), folds)
+    model = fit_model(states, settings)
+    settings, names, rank = model.settings, list(states.rows), model.pool.rank
+    splits = split_states(order or names, folds, forward=order is not None)
+    decides = settings.conditional and settings.method != "paper"
+    advised = decide(model, states) if decides and not model.decision else model
     automatic = model.independent or min(widest_gap(model.eigenvalues), rank)
-    ks = _grid(rank, {model.k, automatic})
-    priors = state_priors(settings, states.rows)
-    glimpses = states.total(partial(_glimpse, priors), samples=True)
-    reference = _reference(glimpses, settings.conditional)
+    ks = grid(rank, {model.k, advised.k, automatic}, _FEWER_KS if scorer else MOST_KS)
+    glimpses = states.total(partial(_glimpse, state_priors(settings, states.rows)), samples=True)
+    reference = _reference(glimpses, bool(settings.conditional))
+    labelled = [name for name in names if glimpses[name].labelled]
+    validation = Validation(states.only(labelled), settings, scoring) if len(labelled) > 1 else None
+    metrics = validation.metrics if validation else ()
+    metrics = scorer.metrics(metrics) if scorer else metrics
 
-    # Dealt at random, as names in order often follow a cycle, such as the days of the week.
-    dealt = np.random.default_rng(0).permutation(len(names)) % count
     scores: Scores = {}
     variances: dict[str, list[Array]] = {}
-    for number in range(count):
-        held = [name for name, fold in zip(names, dealt, strict=True) if fold == number]
-        rest = states.only(set(names) - set(held))
-        try:
-            refit = (
-                model if len(names) == 2 else solve(rest, replace(settings, n_components="auto"))
-            )
-        except DataError as error:
-            raise DataError(f"With {listed(held)} held out, the fit fails. {error}") from None
-        fold = learn_fold(refit, rest, ks, reference)
-        scores |= states.only(held).total(fold, samples=True)
+    for split in splits:
+        rest, penalty = states.only(split.learning), None
+        own = model if len(names) == 2 else refit(model, states, split)
+        if validation and not scorer:
+            # Looking forward, not even the penalty may owe anything to later states.
+            known = [name for name in labelled if name in rest.rows]
+            inner = order and len(known) > 1 and Validation(rest.only(known), settings)
+            penalty = (inner or validation).penalty(known)
+        fold = learn_fold(own, rest, ks, reference, metrics, penalty)
+        scores |= states.only(split.held).total(fold, samples=True)
+        if scorer:
+            _rescore(scores, scorer, split, fold, own)
         for method, features in fold.methods.items():
             variances.setdefault(method, []).append(features.variance)
         erased = fold.methods.get("erased")
         everything, remaining = fold.methods["centred"].ks[0], erased.ks[0] if erased else 0
         on_fold(1)
 
+    def table(method: str, which: int) -> Array:
+        """By state, with NaN for those that were never held out."""
+        blank = np.nan * next(iter(scores.values()))[method][which]
+        return np.array([scores[s][method][which] if s in scores else blank for s in names])
+
     def curve(method: str, own: Sequence[int], part: slice = slice(None)) -> Curve:
-        task, guess = np.stack([np.array(scores[name][method]) for name in names], 1)[..., part]
-        return Curve(tuple(own), task, guess, np.mean(variances[method], axis=0)[part])
+        variance = np.mean(variances[method], axis=0)[part]
+        return Curve(tuple(own), table(method, 0)[:, 0, part], table(method, 1)[:, part], variance)
 
     everything = max(everything, rank)
     life, raw = curve("life", ks), curve("pca", [everything], slice(-1, None))
-    labelled = [name for name in names if glimpses[name].labelled]
     scored = bool(np.isfinite(raw.scores).any())
-    classes = any(glimpse.rows.labels is not None for glimpse in glimpses.values())
     confounding = model.confounding
     if scored and not settings.conditional:
         some = states.only(labelled)
@@ -93,22 +116,63 @@ def evaluate_states(
     draft = Evaluation(
         verdict="undecided",
         recommended_k=None,
-        conclusion="",
-        metric=("accuracy" if classes else "r2") if scored else None,
+        metric=metrics[0] if scored else None,
         settings=settings,
         fitted_k=model.k,
         states=tuple(names),
         rows=sum(states.rows.values()),
-        folds=count,
+        folds=len(splits),
         confounding=confounding if scored else None,
         simulated=tuple(name for name in names if not glimpses[name].real),
         life=life,
         pca=curve("pca", ks, slice(-1)),
         raw=raw,
         centred=curve("centred", [everything]),
-        erased=curve("erased", [remaining]) if len(variances.get("erased", ())) == count else None,
+        erased=curve("erased", [remaining])
+        if len(variances.get("erased", ())) == len(splits)
+        else None,
+        forward=order is not None,
+        predictor=scorer.name if scorer else None,
     )
-    return replace(recommend(draft, automatic), notes=_notes(draft, labelled))
+
+    # A shortcut is no matter of scores. Otherwise a fit's own rule is applied to these.
+    shortcut = advised.decision is not None and advised.decision.reason == "shortcut"
+    if shortcut or (decides and not (folds or order or scoring or scorer)):
+        k = advised.k if advised.k < rank else None
+    else:
+        # Another metric has no natural unit, so that of the whole gain over guessing stands in.
+        gain = Interval.of(raw.scores[:, 0] - table(TRIVIAL, 0)[:, 0, 0]).mean
+        unit = 1.0 if draft.metric in METRICS else abs(gain) or 1.0
+        k = best_k(model, ks, raw.scores[:, 0] / unit, len(splits), life.scores / unit)
+    shown = ks.index(k or model.k)
+    figures = (
+        table(TRIVIAL, 0)[..., 0].T,
+        table("pca", 0)[..., -1].T,
+        table("life", 0)[..., shown].T,
+    )
+    summary = tuple(map(Score.of, metrics, *figures)) if scored else ()
+    found = recommend(replace(draft, scores=summary), automatic, k, shortcut)
+    return replace(found, notes=_notes(draft, labelled))
+
+
+def _rescore(scores: Scores, scorer: Scorer, split: Split, fold: Fold, model: Model) -> None:
+    """Put the scorer's scores in place of the linear predictor's."""
+    columns = np.diag(reciprocal(fold.scale))[:, fold.scale > 0]
+
+    def weights(method: str, k: int) -> Array:
+        basis = fold.methods[method].basis
+        if method == "life":
+            return replace(model, k=k).components.T
+        whole = k == fold.methods["centred"].ks[0]
+        return columns if whole else nearest_to_columns(basis[:, :k], fold.scale)
+
+    for name, own in scorer(split, columns[:, :0], False, fold.metrics).items():
+        scores[name][TRIVIAL][0][:, 0] = own
+    for method, features in fold.methods.items():
+        for k in set(features.ks):
+            found = scorer(split, weights(method, k), features.centred, fold.metrics)
+            for name, own in found.items():
+                scores[name][method][0][:, np.equal(features.ks, k)] = own[:, None]
 
 
 @dataclass(frozen=True, eq=False)
@@ -148,16 +212,6 @@ def _reference(glimpses: Mapping[str, _Glimpse], conditional: bool) -> Reference
     )
 
 
-def _grid(rank: int, wanted: set[int]) -> list[int]:
-    """Every k, or a choice that is dense at both ends, where one direction matters most."""
-    if rank <= MOST_KS:
-        return list(range(1, rank + 1))
-    steps = np.round(np.geomspace(1, rank / 8, 7)).astype(int)
-    even = np.round(np.linspace(1, rank, MOST_KS // 2 + 1)).astype(int)
-    chosen = {*steps.tolist(), *(rank - steps).tolist(), *even.tolist(), *wanted}
-    return sorted(k for k in chosen if 1 <= k <= rank)
-
-
 def _notes(found: Evaluation, labelled: Sequence[str]) -> tuple[str, ...]:
     notes = []
     if found.confounding is not None and found.confounding > CONFOUNDED:
@@ -167,7 +221,10 @@ def _notes(found: Evaluation, labelled: Sequence[str]) -> tuple[str, ...]:
             "targets that the others never show, so read the task scores with care."
         )
     if found.simulated:
-        what = "guess of the state" + (" and the accuracy" if found.metric == "accuracy" else "")
+        metric = METRICS.get(found.metric or "")
+        what = "guess of the state" + (
+            f" and the {metric}" if found.metric not in (None, "r2") else ""
+        )
         notes.append(
             f"Measuring the {what} needs rows, but {listed(found.simulated)} came as summaries. "
             "For those the figures are estimates from Gaussian rows with the same moments, and the "

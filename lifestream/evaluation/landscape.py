@@ -33,7 +33,7 @@ def locate(
     """For a conditional model, rows are taken less what the pool expects of their targets."""
     priors = dict(zip(model.states, model.priors, strict=True))
     expectation = Expectation.of(
-        states.total(partial(_weighted, priors, model.settings.conditional))
+        states.total(partial(_weighted, priors, model.pool.embedder.conditional))
     )
     weights = model.directions[:, list(directions)]
     variances = np.sum(weights * (expectation.covariance @ weights), axis=0)

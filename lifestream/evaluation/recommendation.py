@@ -1,98 +1,67 @@
-"""From held-out scores to advice.
-
-The best of thirty noisy scores is nearly always above the raw features', so being best is no
-ground. A k is recommended only if its gain survives a test across states that allows for the
-search, or if it does hide the state and costs nothing.
-"""
+"""An evaluation's verdict, and its grounds in plain words."""
 
 from __future__ import annotations
 
 from dataclasses import replace
-from math import ceil
+from typing import Literal
 
 import numpy as np
 
 from lifestream.core.arrays import Array
-from lifestream.evaluation.results import METHODS, METRICS, Curve, Evaluation, format_score
+from lifestream.core.wording import METRICS, counted, format_score
+from lifestream.evaluation.decision import NEGLIGIBLE, is_clear
+from lifestream.evaluation.metrics import standard_error
+from lifestream.evaluation.results import METHODS, Curve, Evaluation
 
-LEVEL = 0.05
-NEGLIGIBLE = 0.005
-"""A difference in score that is worth no advice."""
 GUESSABLE = 0.6
 """Below this guess from the raw features, there is too little to hide to tell if it is hidden."""
 HIDDEN_SHARE = 0.25
 """Hidden features leave at most this share of the raw features' advantage over chance."""
+_TWO_STATES = (
+    "LIFE needs both states to learn, so none is left to test it on, and its figures are "
+    "optimistic. A third state would test it."
+)
 
 
-def recommend(found: Evaluation, automatic: int) -> Evaluation:
-    """`found` with its verdict. `automatic` is the k that the spectrum suggests; it wins ties."""
-    if len(found.states) == 2:
-        return replace(found, conclusion=_two_states(found))
+def recommend(found: Evaluation, automatic: int, k: int | None, shortcut: bool) -> Evaluation:
+    """`found` with its verdict.
+
+    `k` is what the scores or a `shortcut` call for, if anything. Without a target the guesses
+    decide, and `automatic`, the k that the spectrum suggests, wins ties.
+    """
     raw_guess, guess = found.raw.guess[0], found.life.guess
     hidden = guess <= 0.5 + HIDDEN_SHARE * (raw_guess - 0.5)
     hidden &= _is_guessable(found.raw.guesses[:, 0])
     # Any one or two features hide the state fairly well, by holding little of anything.
     hidden &= np.array(found.life.k) >= automatic / 2
     hidden[-1] = False
+    if len(found.states) == 2 and k is None:
+        return _two_states(found)
     if found.metric is None:
         return _without_target(found, hidden, automatic)
 
     scored = np.isfinite(found.life.scores).all(axis=1)
     life, raw = found.life.scores[scored], found.raw.scores[scored]
-    # What a rank cut gains by itself is no credit to LIFE.
-    whole = max(raw, life[:, -1:], key=np.mean)
-    gains, merit = life - whole, _merit(life) - _merit(whole)
-    clear = _is_clear(gains, found) & (merit > 0)
-    clear[-1] = False
-    eligible = clear | (hidden & (merit > -NEGLIGIBLE))
-    if not eligible.any():
-        text = _keep(found, gains, _choose(found, hidden, automatic) if hidden.any() else None)
-        return replace(found, verdict="keep_everything", conclusion=text)
-
-    best = int(np.argmax(np.where(eligible, merit, -np.inf)))
-    tied = eligible & (
-        merit >= merit[best] - np.maximum(_error(life - life[:, [best]]), NEGLIGIBLE)
-    )
-    i = _choose(found, tied & hidden if np.any(tied & hidden) else tied, automatic)
-    return replace(
-        found,
-        verdict="helps" if clear[i] else "stable",
-        recommended_k=found.life.k[i],
-        conclusion=_use(found, i, bool(clear[i]), gains[:, i]),
-    )
+    gains = life - max(raw, life[:, -1:], key=np.mean)
+    if k is None:
+        return _keep(found, gains, _choose(found, hidden, automatic) if hidden.any() else None)
+    return _use(found, k, shortcut, gains[:, found.life.k.index(k)])
 
 
-def _merit(scores: Array) -> Array:
-    """Half the mean, half the worst tenth: among many small states the very worst is luck."""
-    worst = np.sort(scores, axis=0)[: ceil(len(scores) / 10)]
-    return (scores.mean(axis=0) + worst.mean(axis=0)) / 2
-
-
-def _error(values: Array) -> Array:
-    """The standard error of the mean over states."""
-    return values.std(axis=0, ddof=1) / np.sqrt(len(values)) if len(values) > 1 else values[0] * 0
-
-
-def _is_clear(gains: Array, found: Evaluation) -> np.ndarray:
-    """For each column, whether its mean over states is above 0 beyond chance.
-
-    A t-test with Bonferroni's correction. The folds share most of their learning states, and so
-    their luck, for which the variance is widened as by Nadeau and Bengio (2003).
-    """
-    from scipy.special import stdtrit
-
-    states, tries = gains.shape
-    # A few small states can agree by luck, but no gain is surer than the rows behind it allow.
-    least = np.sqrt(np.abs(gains.mean(axis=0)) / found.rows)
-    error = np.maximum(_error(gains), least) * np.sqrt(1 + found.folds / (found.folds - 1))
-    return gains.mean(axis=0) > np.maximum(
-        stdtrit(states - 1, 1 - LEVEL / tries) * error, NEGLIGIBLE
-    )
+def _worded(
+    found: Evaluation,
+    verdict: Literal["helps", "stable", "keep_everything", "undecided"],
+    headline: str,
+    *grounds: str,
+    k: int | None = None,
+) -> Evaluation:
+    text = " ".join(filter(None, grounds))
+    return replace(found, verdict=verdict, recommended_k=k, headline=headline, grounds=text)
 
 
 def _is_guessable(guesses: Array) -> bool:
     known = guesses[np.isfinite(guesses)]
-    return len(known) > 1 and known.mean() > max(GUESSABLE, 0.5 + 2 * float(_error(known)))
+    return len(known) > 1 and known.mean() > max(GUESSABLE, 0.5 + 2 * float(standard_error(known)))
 
 
 def _choose(found: Evaluation, among: np.ndarray, automatic: int) -> int:
@@ -103,62 +72,77 @@ def _choose(found: Evaluation, among: np.ndarray, automatic: int) -> int:
 def _without_target(found: Evaluation, hidden: np.ndarray, automatic: int) -> Evaluation:
     life, raw = found.life, found.raw.guess[0]
     if np.isnan(raw):
-        text = "Nothing can be scored: there is no target, and no state has enough rows to guess."
-        return replace(found, conclusion=text)
+        text = "There is no target, and no state has enough rows to guess."
+        return _worded(found, "undecided", "Nothing can be scored.", text)
     if raw <= GUESSABLE:
         text = (
-            "Keep everything. Even from all the features, a held-out state can hardly be told from "
-            f"the others ({raw:.0%} right, where chance is 50%)."
+            "Even from all the features, a held-out state can hardly be told from the others "
+            f"({raw:.0%} right, where chance is 50%)."
         )
-        return replace(found, verdict="keep_everything", conclusion=text)
+        return _worded(found, "keep_everything", "Keep everything.", text)
     i = _choose(found, hidden, automatic) if hidden.any() else life.k.index(found.fitted_k)
     figures = (
         f"{_guessed(found, i)} Those directions hold {life.variance[i]:.0%} of the variance. "
         "Without a target, nothing shows whether what is dropped matters to you."
     )
     if not hidden.any():
-        return replace(found, conclusion=f"No k reliably hides a new state. {figures}")
-    text = f"Keep {life.k[i]:,} of the {life.k[-1]:,} directions to hide the state. {figures}"
-    return replace(found, verdict="stable", recommended_k=life.k[i], conclusion=text)
+        return _worded(found, "undecided", "No k reliably hides a new state.", figures)
+    headline = f"Keep {life.k[i]:,} of the {life.k[-1]:,} directions to hide the state."
+    return _worded(found, "stable", headline, figures, k=life.k[i])
 
 
-def _two_states(found: Evaluation) -> str:
+def _two_states(found: Evaluation) -> Evaluation:
     i = found.life.k.index(found.fitted_k)
-    sentences = [
-        "Two states cannot show whether LIFE helps: it needs both to learn, so none is left to "
-        "test it on, and these figures flatter it. Add a third state."
-    ]
-    if found.metric:
-        sentences.append(f"With the predictor trained on the other state, {_scores(found, i)}.")
-    return " ".join([*sentences, _guessed(found, i)]).strip()
+    return _worded(
+        found,
+        "undecided",
+        "Two states cannot show whether LIFE helps.",
+        _TWO_STATES,
+        f"With the predictor trained on the other state, {_scores(found, i)}."
+        if found.metric
+        else "",
+        _guessed(found, i),
+    )
 
 
-def _use(found: Evaluation, i: int, clear: bool, gains: Array) -> str:
-    life = found.life
-    sentences = [
-        f"Keep {life.k[i]:,} of the {life.k[-1]:,} directions.",
-        f"On held-out states, {_scores(found, i)}.",
-    ]
-    if clear:
+def _use(found: Evaluation, k: int, shortcut: bool, gains: Array) -> Evaluation:
+    life, i, two = found.life, found.life.k.index(k), len(found.states) == 2
+    clear = not shortcut or (
+        len(gains) > 2 and is_clear(gains[:, None], found.rows, found.folds)[0]
+    )
+    sentences = [f"On held-out states, {_scores(found, i)}."]
+    if shortcut:
+        sentences.insert(
+            0,
+            f"What that drops is a shortcut: {counted(life.k[-1] - k, 'isolated direction')} whose "
+            "effect on the target changes with the state.",
+        )
+    if two:
+        sentences.append(_TWO_STATES)
+    elif clear:
         sentences.append(f"It scores higher in {np.sum(gains > 0):,} of {len(gains):,} states.")
     elif gains.mean() > NEGLIGIBLE:
+        sentences.append(f"With {counted(len(gains), 'state')} that gain could be chance.")
+    if not clear and gains.mean() < -NEGLIGIBLE:
         sentences.append(
-            f"With {len(gains):,} states that gain could be chance, but the features are stable."
+            "The shortcut helps in the states seen so far. If you trust it to go on holding, keep "
+            "all directions."
         )
-    elif gains.mean() < -NEGLIGIBLE:
-        sentences.append("That trades some of the mean for the worst state.")
-    else:
-        sentences.append("So the dependence can be removed at no cost in the mean.")
-    return " ".join([*sentences, _guessed(found, i), _rival(found, life.scores[:, i])]).strip()
+    return _worded(
+        found,
+        "helps" if clear else "stable",
+        f"Keep {k:,} of the {life.k[-1]:,} directions.",
+        *sentences,
+        _guessed(found, i),
+        _rival(found, life.scores[:, i]),
+        k=k,
+    )
 
 
-def _keep(found: Evaluation, gains: Array, hiding: int | None) -> str:
+def _keep(found: Evaluation, gains: Array, hiding: int | None) -> Evaluation:
     life, raw, metric = found.life, found.raw, found.metric
     cut = f" within the rank of {life.k[-1]:,}" if life.k[-1] < raw.k[0] else ""
-    sentences = [
-        "Keep everything.",
-        f"On held-out states, no k does reliably better than all the features{cut}.",
-    ]
+    sentences = [f"On held-out states, no k does reliably better than all the features{cut}."]
     if cut:
         sentences.append(f"Those have a mean of {format_score(life.mean[-1], metric)}.")
     if len(life.k) > 1:
@@ -167,13 +151,12 @@ def _keep(found: Evaluation, gains: Array, hiding: int | None) -> str:
         sentences.append(f"At best, {_scores(found, i)}{luck}.")
     if hiding is not None:
         sentences.append(
-            "The features that depend on the state help in the states seen so far. If you expect "
-            f"them to fail in others, k = {life.k[hiding]:,} hides the state, and has a mean of "
+            "If you expect the features that depend on the state to fail in other states, "
+            f"k = {life.k[hiding]:,} hides the state, and has a mean of "
             f"{format_score(life.mean[hiding], metric)}."
         )
-    return " ".join(
-        [*sentences, _rival(found, max(raw, life, key=_last_mean).scores[:, -1])]
-    ).strip()
+    rival = _rival(found, max(raw, life, key=_last_mean).scores[:, -1])
+    return _worded(found, "keep_everything", "Keep everything.", *sentences, rival)
 
 
 def _last_mean(curve: Curve) -> float:
@@ -186,8 +169,9 @@ def _scores(found: Evaluation, i: int) -> str:
         format_score(value, found.metric)
         for value in (life.mean[i], raw.mean[0], life.worst[i], raw.worst[0])
     )
+    name = METRICS.get(found.metric or "", found.metric)
     return (
-        f"the mean {METRICS[found.metric or '']} is {mean} at k = {life.k[i]:,} against "
+        f"the mean {name} is {mean} at k = {life.k[i]:,} against "
         f"{raw_mean} with the raw features (worst state: {worst} against {raw_worst})"
     )
 
@@ -211,8 +195,7 @@ def _rival(found: Evaluation, advised: Array) -> str:
     ]
     gains = np.column_stack([curve.scores[:, i] - advised for _, curve, i in rivals])
     gains = gains[np.isfinite(gains).all(axis=1)]
-    clear = _is_clear(gains, found)
-    if not clear.any():
+    if len(gains) < 3 or not (clear := is_clear(gains, found.rows, found.folds)).any():
         return ""
     method, curve, i = rivals[np.argmax(np.where(clear, gains.mean(axis=0), -np.inf))]
     name = f"PCA at k = {curve.k[i]:,}" if method == "pca" else METHODS[method].lower()

@@ -9,7 +9,9 @@ import numpy as np
 
 from lifestream.core.arrays import Array, axes
 from lifestream.core.settings import Settings
+from lifestream.core.wording import METRICS, counted, format_score
 from lifestream.display.notebook import render
+from lifestream.evaluation.metrics import Interval
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -21,7 +23,6 @@ METHODS = {
     "erased": "State means erased",
     "centred": "Each state centred",
 }
-METRICS = {"accuracy": "accuracy", "r2": "R²"}
 
 
 def over_states(values: Array, reduce: Any = np.mean) -> Array:
@@ -42,7 +43,7 @@ class Curve:
     guesses : (states, k) array
         How often a row is rightly assigned to the state or to the others. Chance is 0.5.
     variance : (k,) array
-        The share of the input's variance that the features hold.
+        The share of the standardised columns' variance that the features hold.
     """
 
     k: tuple[int, ...]
@@ -66,6 +67,34 @@ class Curve:
         return over_states(self.guesses)
 
 
+@dataclass(frozen=True)
+class Score:
+    """One metric's mean over held-out states, with its 95% interval.
+
+    Attributes
+    ----------
+    metric : str
+    trivial : Interval
+        Of always predicting the commonest class, or the mean, of the learning states.
+    raw, life : Interval
+        From all the columns, and from LIFE's features at the recommended k or else the fitted one.
+    gain : Interval
+        `life` less `raw`, state by state.
+    """
+
+    metric: str
+    trivial: Interval
+    raw: Interval
+    life: Interval
+    gain: Interval
+
+    @classmethod
+    def of(cls, metric: str, trivial: Array, raw: Array, life: Array) -> Score:
+        """From each state's scores."""
+        own = (Interval.of(values, metric) for values in (trivial, raw, life))
+        return cls(metric, next(own), next(own), next(own), Interval.of(life - raw))
+
+
 @dataclass(frozen=True, eq=False)
 class Evaluation:
     """How LIFE and simpler methods fare on states that they did not learn from.
@@ -74,19 +103,28 @@ class Evaluation:
     ----------
     verdict : {"helps", "stable", "keep_everything", "undecided"}
         `helps`: `recommended_k` scores higher than all the features, beyond chance. `stable`: it
-        hides the state, and does not score lower. `keep_everything`: no k does either.
-        `undecided`: these states cannot tell.
+        drops a clear shortcut or, without a target, hides the state. `keep_everything`: no k does
+        either. `undecided`: these states cannot tell.
     recommended_k : int or None
+        With a target and the default folds and scoring, it is what a fit's "auto" keeps.
+    headline, grounds : str
+        The verdict in one sentence, and the reasons for it.
     conclusion : str
-        The verdict and its grounds, in plain words.
-    metric : {"accuracy", "r2"} or None
-        The task score. None without a target.
+        Both together.
+    metric : str or None
+        The task score of the curves, such as "accuracy", "roc_auc" or "r2". None without a target.
+    scores : tuple of Score
+        That metric and the others that suit the target, with intervals and the trivial baseline.
     settings : Settings
     fitted_k : int
         What a fit with these settings keeps.
     states : tuple of str
         The order of the curves' rows.
     rows, folds : int
+    forward : bool
+        Whether each fold learned from earlier states only. The first states then have no scores.
+    predictor : str or None
+        The user's estimator, if one took the place of the linear predictor.
     confounding : float or None
         The share of the target's variation that the state alone explains.
     simulated : tuple of str
@@ -101,8 +139,7 @@ class Evaluation:
 
     verdict: Literal["helps", "stable", "keep_everything", "undecided"]
     recommended_k: int | None
-    conclusion: str
-    metric: Literal["accuracy", "r2"] | None
+    metric: str | None
     settings: Settings = field(repr=False)
     fitted_k: int = field(repr=False)
     states: tuple[str, ...] = field(repr=False)
@@ -115,10 +152,47 @@ class Evaluation:
     raw: Curve = field(repr=False)
     centred: Curve = field(repr=False)
     erased: Curve | None = field(repr=False)
+    headline: str = ""
+    grounds: str = field(default="", metadata={"stored": "conclusion"})
+    scores: tuple[Score, ...] = field(default=(), repr=False)
+    forward: bool = field(default=False, repr=False)
+    predictor: str | None = field(default=None, repr=False)
     notes: tuple[str, ...] = ()
 
+    @property
+    def conclusion(self) -> str:
+        return f"{self.headline} {self.grounds}".strip()
+
+    @property
+    def method(self) -> str:
+        """How the states were held out and scored, in a sentence or two."""
+        how = " that each learn from earlier states only" * self.forward
+        text = f"{len(self.states):,} states, held out in {counted(self.folds, 'fold')}{how}."
+        if not self.metric:
+            return text
+        linear = "ridge regression" if self.metric == "r2" else "a regularised linear discriminant"
+        return f"{text} The predictor is {self.predictor or linear}."
+
+    def score_table(self) -> tuple[list[str], list[list[str]]]:
+        """`scores` as text: the headers, and a row for each metric."""
+        k = self.recommended_k or self.fitted_k
+        headers = [
+            "Mean (95% interval)",
+            "Constant guess",
+            "Raw features",
+            f"LIFE, k = {k:,}",
+            "Gain",
+        ]
+        return headers, [
+            [
+                METRICS.get(own.metric, own.metric),
+                *(part.worded(own.metric) for part in (own.trivial, own.raw, own.life, own.gain)),
+            ]
+            for own in self.scores
+        ]
+
     def to_frame(self) -> pd.DataFrame:
-        """One row for each method and k."""
+        """One row for each method and k. `low` and `high` are the mean's 95% interval."""
         import pandas as pd
 
         rows = [{"method": m} | row for m, own in self.to_dict()["methods"].items() for row in own]
@@ -131,7 +205,19 @@ class Evaluation:
             "verdict": self.verdict,
             "recommended_k": self.recommended_k,
             "conclusion": self.conclusion,
+            "headline": self.headline,
+            "grounds": self.grounds,
             "metric": self.metric,
+            "scores": {
+                own.metric: {
+                    name: {end: _plain(value) for end, value in vars(part).items()}
+                    for name, part in vars(own).items()
+                    if name != "metric"
+                }
+                for own in self.scores
+            },
+            "forward": self.forward,
+            "predictor": self.predictor,
             "settings": asdict(self.settings),
             "fitted_k": self.fitted_k,
             "rows": self.rows,
@@ -153,10 +239,13 @@ class Evaluation:
 
     def _rows(self, curve: Curve) -> list[dict[str, Any]]:
         mean, worst, guess = curve.mean, curve.worst, curve.guess
+        intervals = [Interval.of(own, self.metric) for own in curve.scores.T]
         return [
             {
                 "k": k,
                 "mean": _plain(mean[i]),
+                "low": _plain(intervals[i].low),
+                "high": _plain(intervals[i].high),
                 "worst": _plain(worst[i]),
                 "worst_state": self.metric and self.states[np.nanargmin(curve.scores[:, i])],
                 "guess": _plain(guess[i]),
@@ -175,20 +264,13 @@ class Evaluation:
                 for name, unit in (units | {"guess": None, "variance": None}).items()
             ]
             rows.append([METHODS[method], row["k"], *cells])
-        scores = [f"Mean {METRICS[metric]}", "Worst state"] if metric else []
+        scores = [f"Mean {METRICS.get(metric, metric)}", "Worst state"] if metric else []
         return render(
             "evaluation", self, ["Method", "k", *scores, "State guessed", "Variance"], rows
         )
 
     def __str__(self) -> str:
         return "\n".join([self.conclusion, *self.notes])
-
-
-def format_score(value: float, metric: str | None) -> str:
-    """An R² as a number, and any other figure as a percentage."""
-    if metric != "r2":
-        return f"{value:.1%}"
-    return f"{value:.3f}" if value > -10 else f"{value:,.0f}" if value > -1e6 else f"{value:.1e}"
 
 
 def _plain(value: float) -> float | None:

@@ -8,10 +8,9 @@ from typing import TYPE_CHECKING, Literal
 import numpy as np
 
 from lifestream.core.remarks import CONFOUNDED
-from lifestream.core.wording import counted, listed
+from lifestream.core.wording import counted, format_score, listed
 from lifestream.display.text import shortened
 from lifestream.evaluation import Evaluation
-from lifestream.evaluation.results import format_score
 from lifestream.pipeline.models.results import StoredModel
 
 if TYPE_CHECKING:
@@ -97,7 +96,7 @@ def _model(found: Contents) -> Point | None:
         return Point(
             "caution", "Model", "spectrum", f"Model {model.number} is out of date.", detail
         )
-    sentences = []
+    sentences = list(model.summary)
     if model.k < rank and model.settings["method"] != "paper" and model.dependence:
         removed = min(1 - kept / model.dependence, 0.999)
         quiet = model.eigenvalues[model.k - 1] - 1 <= model.noise_floor
@@ -127,7 +126,7 @@ def _where(shares: dict[str, float], preposition: str, kind: str) -> str:
 
 
 def _evaluation(found: Evaluation, model: StoredModel | None) -> Point:
-    headline, _, detail = found.conclusion.partition(". ")
+    headline, detail = found.headline, found.grounds
     tone: Literal["caution", "good", "plain"] = "good" if found.recommended_k else "plain"
     advised = found.recommended_k or found.life.k[-1]
     if model and found.metric and found.verdict != "undecided" and model.k != advised:
@@ -136,14 +135,15 @@ def _evaluation(found: Evaluation, model: StoredModel | None) -> Point:
             tone = "caution"
             detail += (
                 f" The current model's k = {model.k:,} has a mean of about "
-                f"{format_score(own, found.metric)}: for prediction, fit with `-k {advised}`."
+                f"{format_score(own, found.metric)}: for prediction, fit with "
+                f"`-k {found.recommended_k or 'all'}`."
             )
     if (found.confounding or 0) > CONFOUNDED:
         tone = "caution"
         detail += " Read this with care: the target is confounded with the state."
     if found.verdict == "keep_everything" and found.metric:
-        headline = "For prediction, keep everything"
-    return Point(tone, "Evaluation", "scores", f"{headline}.", detail)
+        headline = "For prediction, keep everything."
+    return Point(tone, "Evaluation", "scores", headline, detail)
 
 
 def _hidden(own: Hidden, place: int) -> Point:

@@ -10,11 +10,12 @@ from typing import TYPE_CHECKING, Any
 from lifestream.core.errors import DataError
 from lifestream.evaluation import Evaluation, Explanation, explain_model
 from lifestream.pipeline.context import Context
-from lifestream.pipeline.models.evaluate import in_memory_if_small, recent_evaluation
+from lifestream.pipeline.models.evaluate import recent_evaluation
 from lifestream.pipeline.models.explain import learning_states
 from lifestream.pipeline.models.results import StoredModel
 from lifestream.pipeline.models.versions import describe, load_model
 from lifestream.pipeline.moments.prefilter import WIDE
+from lifestream.pipeline.moments.stored import in_memory_if_small
 from lifestream.pipeline.records import row_status
 from lifestream.pipeline.records.tables import HMM_MODELS
 from lifestream.pipeline.status import Status, status_at

@@ -109,5 +109,6 @@ def describe_model(model: StoredModel) -> list[str]:
     return [
         f"Model {model.number} keeps {model.k:,} of {len(model.eigenvalues):,} directions, "
         f"learned from {model.rows:,} rows in {model.n_states:,} states.",
+        *model.summary,
         *model.notes,
     ]

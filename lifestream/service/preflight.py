@@ -34,7 +34,7 @@ def preflight(
     roles = resolved_roles(repository, ingest)
     if row_status.current_model(repository.read(may_be_new=True)):
         return
-    if fit.conditional and not roles.target:
+    if fit.conditional is True and not roles.target:
         raise DataError(
             Message(
                 "A conditional fit needs a target. Add ",
@@ -74,7 +74,7 @@ def preflight_config(config: Config) -> None:
         roles = resolved_roles(repository, config.ingest)
     except InputError as error:
         raise InputError(f"[ingest]: {as_keys(str(error))}") from None
-    if config.fit.conditional and not roles.target:
+    if config.fit.conditional is True and not roles.target:
         raise InputError("fit.conditional needs a target. Name its column in ingest.target.")
     if roles.features:
         require_room(config.fit, len(roles.features))

@@ -78,7 +78,8 @@ def test_affine_maps_row_order_and_state_names_change_nothing(seed, conditional,
     before = life.fit(X, y, states=states).eigenvalues_, life.transform(X)
     life.fit(mapped[order], y[order], states=np.array(list("zyxw"))[states[order]])
     assert_allclose(life.eigenvalues_, before[0], rtol=1e-6)
-    assert degrees(life.transform(mapped), before[1]) < 1e-2
+    if not (conditional and shrinkage):  # denoising uses the principal axes
+        assert degrees(life.transform(mapped), before[1]) < 1e-2
 
 
 @few

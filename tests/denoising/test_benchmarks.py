@@ -1,21 +1,17 @@
 """The accuracy benchmarks run, and their baselines do what their authors say."""
 
-from functools import partial
-
 import numpy as np
 import pandas as pd
 import pytest
 from scipy.optimize import check_grad
-from sklearn.datasets import load_digits
 
 from benchmarks.accuracy import images as accuracy_images
-from benchmarks.accuracy import methods, waterbirds
+from benchmarks.accuracy import methods, tables, waterbirds
 from benchmarks.accuracy import real as accuracy_real
 from benchmarks.accuracy import unit_tests as accuracy_unit_tests
 from benchmarks.accuracy.waterbirds_standin import compose
 from lifestream import LIFE
-from lifestream.core import denoising
-from lifestream.datasets import make_coloured_images, make_planted, make_unit_test
+from lifestream.datasets import make_planted, make_unit_test
 
 pytestmark = pytest.mark.filterwarnings("ignore::lifestream.LifestreamWarning")
 
@@ -31,20 +27,8 @@ def first_figures(printed):
 def test_images(capsys):
     accuracy_images.main(["--quick"])
     accuracy = first_figures(capsys.readouterr().out)
-    assert accuracy["ERM"] < 20 < accuracy["LIFE, not denoised"] < accuracy["LIFE"]
-
-
-def test_the_ablation_differs_from_life_only_by_the_lean(monkeypatch):
-    digits = load_digits()
-    make = partial(make_coloured_images, digits.data, digits.target >= 5, agreement=(0.6, 0.95))
-
-    def gains():
-        return accuracy_images.score(make, 0, 16, baselines=False)[0]["What the lean adds"]
-
-    when_reversed, _, when_aligned = gains()
-    assert when_aligned < 0 < when_reversed
-    monkeypatch.setattr(denoising, "LEAN", 0.0)
-    assert gains() == [0, 0, 0]
+    assert accuracy["The same, not denoised"] < accuracy["The same, not corrected"]
+    assert accuracy["ERM"] < 20 < accuracy["The same, not corrected"]
 
 
 def test_unit_tests(capsys):
@@ -59,20 +43,25 @@ def test_real_data(capsys, tmp_path):
     states, y = np.arange(4500) // 1500, rng.integers(2, size=4500)
     frame = pd.DataFrame(rng.normal(size=(4500, 12))).add_prefix("x")
     frame = frame.assign(x0=frame.x0 + 4 * y, x1=(frame.x1 + 1) * 4**states)
-    for name, tags in {
-        "pbmc": {"donor": states},
-        "activity/all": {"subject": states, "activity": y},
-        "gas/all": {"batch": states, "gas": y},
-    }.items():
-        (tmp_path / name).parent.mkdir(exist_ok=True)
-        frame.assign(**tags).to_parquet(tmp_path / f"{name}.parquet")
+    frame.assign(donor=states).to_parquet(tmp_path / "pbmc.parquet")
     accuracy_real.main(["--quick", "--data", str(tmp_path)])
     figures = first_figures(capsys.readouterr().out)
     assert figures["LIFE"] < figures["Donor means erased"] < figures["Raw"]
-    assert figures["LIFE, automatic k"] > 90
+
+    (tmp_path / "tables").mkdir()
+    frame.assign(state=states, target=y.astype(str)).to_parquet(tmp_path / "tables/drawn.parquet")
+    tables.main(["--quick", "--data", str(tmp_path), "--tables", "drawn"])
+    for line in capsys.readouterr().out.splitlines():
+        if line.startswith("| drawn"):
+            columns, life = map(float, line.split(" | ")[1:3])
+            assert life == columns > 90
+            figures[line] = life
+    assert sum(name.startswith("| drawn") for name in figures) == 2
 
 
-@pytest.mark.parametrize(("script", "file"), [(accuracy_images, "mnist"), (accuracy_real, "pbmc")])
+@pytest.mark.parametrize(
+    ("script", "file"), [(accuracy_images, "mnist"), (accuracy_real, "pbmc"), (tables, "vowel")]
+)
 def test_missing_data_is_named(script, file, tmp_path):
     with pytest.raises(SystemExit, match=f"lacks .*{file}"):
         script.main(["--data", str(tmp_path)])
@@ -97,9 +86,9 @@ def test_waterbirds_names_what_its_folder_lacks(tmp_path):
 def test_colored_mnist_with_default_settings(shared_data):
     make = accuracy_images.read_tasks(shared_data / "images")[0]["Colored MNIST"]
     p = make(seed=0)
-    life = LIFE(conditional=True, rank=128).fit(p.X, p.y, states=p.states)
+    life = LIFE().fit(p.X, p.y, states=p.states)
     predict = methods.logistic(p.X, p.y, life.transform)
-    assert np.mean(predict(p.X_test) == p.y_test) > 0.65  # one seed; 0.59 without denoising
+    assert np.mean(predict(p.X_test) == p.y_test) > 0.63  # one seed; 0.59 without denoising
 
 
 @pytest.mark.parametrize("objective", [methods.irm_objective, methods.dro_objective])

@@ -6,7 +6,7 @@ from scipy.linalg import subspace_angles
 from sklearn.decomposition import PCA
 
 from lifestream import LIFE
-from lifestream.core import denoising
+from lifestream.core import denoising, solver
 from lifestream.core.settings import Settings
 from lifestream.core.solver import solve
 from lifestream.core.states import StatesInMemory
@@ -37,8 +37,8 @@ def leak(life, X, y):
 
 def mean_leak(target_type="class", classes=2, **settings):
     found = []
-    for seed in range(8):
-        X, y, states = shortcut_rows(seed, 8000, (0.8, 1.2), classes)
+    for seed in range(16):
+        X, y, states = shortcut_rows(seed, 8000, (0.7, 1.3), classes)
         life = LIFE(RANK - 1, True, RANK, target_type=target_type, **settings)
         found.append(leak(life.fit(X, y, states=states), X, y))
     return np.mean(found)
@@ -49,16 +49,29 @@ def radians(first, second):
 
 
 @pytest.mark.parametrize(("target_type", "classes"), [("class", 2), ("class", 3), ("numeric", 5)])
-def test_shrinking_alone_stops_most_of_the_leak(monkeypatch, target_type, classes):
-    monkeypatch.setattr(denoising, "LEAN", 0.0)
+def test_denoising_stops_most_of_the_leak(monkeypatch, target_type, classes):
     monkeypatch.setattr(denoising, "WEAK", 0.0)
     raw = mean_leak(target_type, classes, shrinkage=0)
-    assert raw > 0.2
-    assert abs(mean_leak(target_type, classes)) < raw / 2
+    assert raw > 0.1
+    assert abs(mean_leak(target_type, classes)) < raw / 3
 
 
-def test_the_lean_errs_against_the_shortcut_within_its_bound():
-    assert -1.5 * denoising.MOST_LEAN < mean_leak() < 0
+def test_the_correction_leaves_no_leak_on_average():
+    """Straight from the model: a known shortcut, seen through known noise, and shrunk by half."""
+    rng, rank, variance = np.random.default_rng(0), 100, 4e-4
+    shortcut = np.eye(rank)[:, :1]
+    target = 0.8 * shortcut + 0.6 * np.eye(rank)[:, 1:2]
+    leaks = []
+    for _ in range(400):
+        raw = shortcut + np.sqrt(variance) * rng.normal(size=(rank, 1))
+        shrunk = (raw + target) / 2
+        clean = shrunk / (length := np.linalg.norm(shrunk))
+        turn = denoising._corrections(raw, clean, target, variance * (rank - 1) / 2 / length)
+        ends = [u / np.linalg.norm(u) for u in (raw, clean, clean + turn)]
+        leaks.append([(shortcut.T @ (target - u @ (u.T @ target))).item() for u in ends])
+    uncorrected, overshrunk, corrected = np.mean(leaks, axis=0)
+    assert overshrunk < -0.02 < 0.02 < uncorrected
+    assert abs(corrected) < 0.003  # five standard errors
 
 
 def test_denoising_fades_as_rows_grow():
@@ -76,18 +89,21 @@ def test_denoising_fades_as_rows_grow():
 
 def test_a_faint_shortcut_is_found_below_the_noise_floor():
     X, y, states = shortcut_rows(3, strengths=(0.85, 1.15))
-    life = LIFE(conditional=True, rank=RANK).fit(X, y, states=states)
+    life = LIFE("independent", rank=RANK).fit(X, y, states=states)
     assert life.eigenvalues_[-1] - 1 < 1.5 * life.noise_floor_
     assert life.n_components_ == RANK - 1
     assert any("faint shortcut" in note for note in life.notes_)
     everything = LIFE(RANK, True, RANK).fit(X, y, states=states)
     assert abs(leak(life, X, y)) < leak(everything, X, y) / 3
+    default = LIFE(rank=RANK).fit(X, y, states=states)
+    assert default.n_components_ == RANK
+    assert any("n_components='independent'" in note for note in default.notes_)
 
 
 def test_a_faint_shortcut_and_a_weak_unrelated_shift_are_both_dropped():
     X, y, states = shortcut_rows(3)
     X[:, 5] += 0.5 * SCALES[5] * states
-    life = LIFE(conditional=True, rank=RANK).fit(X, y, states=states)
+    life = LIFE("independent", rank=RANK, whiten=True).fit(X, y, states=states)
     assert life.eigenvalues_[-1] - 1 < denoising.WEAK * life.noise_floor_
     assert life.n_components_ == RANK - 2
     Z = life.transform(X)
@@ -99,13 +115,13 @@ def test_a_faint_shortcut_and_a_weak_unrelated_shift_are_both_dropped():
 def test_identical_states_lose_nothing(n_states):
     for seed in range(15):
         X, y, states = shortcut_rows(seed, strengths=(1,) * n_states)
-        assert LIFE(conditional=True, rank=RANK).fit(X, y, states=states).n_components_ == RANK
+        assert LIFE("independent", rank=RANK).fit(X, y, states=states).n_components_ == RANK
 
 
 def test_a_shift_unrelated_to_the_target_costs_no_signal():
     X, y, states = shortcut_rows(0, strengths=(1, 1))
     X[:, 5] += SCALES[5] * states
-    life = LIFE(conditional=True, rank=RANK).fit(X, y, states=states)
+    life = LIFE("independent", rank=RANK, whiten=True).fit(X, y, states=states)
     Z = life.transform(X)
     assert life.n_components_ == RANK - 1
     assert np.linalg.norm(Z[states == 1].mean(0) - Z[states == 0].mean(0)) < 0.3
@@ -119,13 +135,15 @@ def planted():
 
 def fit(p, X=None, order=slice(None), **settings):
     X = p.X if X is None else X
-    life = LIFE(**{"n_components": 26, "conditional": True, "rank": 32} | settings)
+    life = LIFE(**{"n_components": 26, "rank": 32, "whiten": True} | settings)
     return life.fit(X[order], p.y[order], states=p.states[order])
 
 
-def test_the_spectrum_is_untouched_and_features_stay_white(planted):
+def test_the_spectrum_is_untouched_and_features_stay_white(planted, monkeypatch):
     Z = PCA(32).fit_transform(planted.X)
-    denoised, plain = fit(planted, Z), fit(planted, Z, rank=None)
+    denoised = fit(planted, Z, n_components=30)
+    monkeypatch.setattr(solver, "denoise", lambda pool, subspace, D, *_: np.linalg.eigh(D)[1])
+    plain = fit(planted, Z, n_components=30)
     np.testing.assert_allclose(denoised.eigenvalues_, plain.eigenvalues_, rtol=1e-9)
     assert radians(denoised.components_, plain.components_) > 1e-3
     V = denoised._model.eigenvectors
@@ -139,7 +157,7 @@ def test_features_are_the_same_for_every_k(planted):
 
 def test_row_order_and_batches_do_not_matter(planted):
     p, order = planted, np.random.default_rng(0).permutation(len(planted.X))
-    batched = LIFE(26, True, 32)
+    batched = LIFE(26, True, 32, whiten=True)
     for part in np.array_split(order, 7):
         batched.partial_fit(p.X[part], p.y[part], states=p.states[part])
     for other in (batched, fit(p, order=order)):
@@ -152,10 +170,14 @@ def test_rotating_and_rescaling_all_columns_does_not_matter(planted):
     assert radians(turned.components_ @ turn.T, fit(planted).components_) < 1e-7
 
 
-@pytest.mark.parametrize(
-    "settings", [{"rank": None}, {"rank": 100}, {"rank": 36, "shrinkage": 0}], ids=str
-)
-def test_any_affine_map_leaves_the_features_alone_without_denoising(planted, settings):
+def test_without_a_rank_the_columns_units_do_not_matter(planted):
+    units = np.geomspace(1e-3, 1e3, 36)
+    scaled, plain = (fit(planted, X, rank=None) for X in (planted.X * units, planted.X))
+    assert radians(scaled.components_ * units, plain.components_) < 1e-7
+
+
+def test_any_affine_map_leaves_the_features_alone_without_denoising(planted):
+    settings = {"rank": None, "shrinkage": 0}
     mixing = np.random.default_rng(0).normal(size=(36, 36))
     mixed = fit(planted, planted.X @ mixing + 3, **settings)
     assert radians(mixed.components_ @ mixing.T, fit(planted, **settings).components_) < 1e-7
@@ -170,16 +192,16 @@ def test_awkward_problems_give_finite_features(case):
         X[:, 1] = X[:, 2]
     y = {"one class": 0 * y, "many classes": y * 15 + np.arange(600) // 40}.get(case, y)
     rank = {"rank 1": 1, "many classes": 6}.get(case, WIDTH)
-    life = LIFE(conditional=True, rank=rank).fit(X, y, states=states)
-    Z = life.transform(X)
-    assert np.linalg.matrix_rank(Z) == life.n_components_ >= 1
+    for k in ("auto", "independent"):
+        life = LIFE(k, rank=rank, whiten=True).fit(X, y, states=states)
+        assert np.linalg.matrix_rank(life.transform(X)) == life.n_components_ >= 1
 
 
 def test_dropping_most_directions_is_remarked_on(planted):
     p = make_planted(4, 20, supervised=True, seed=0)
-    notes = LIFE(conditional=True).fit(p.X, p.y, states=p.states).notes_
+    notes = LIFE("independent").fit(p.X, p.y, states=p.states).notes_
     assert any("drops 20 of 24" in note for note in notes)
-    assert not fit(planted, n_components="auto").notes_
+    assert not fit(planted, n_components="independent").notes_
 
 
 @dataclass(frozen=True)

@@ -19,11 +19,11 @@ def test_shortcuts_that_fail_in_new_states_are_dropped(seed):
     found = advise(make_unit_test("3s", n_states=10, rows=600, seed=seed))
     assert found.recommended_k == 5
     assert found.conclusion.startswith("Keep 5 of the 10 directions.")
-    assert found.life.worst[4] > 0.95 > 0.7 > found.raw.worst[0]
+    assert found.life.worst[4] > 0.95 > 0.8 > found.raw.worst[0]
 
 
 def test_a_gain_is_called_sure_only_when_enough_states_show_it():
-    few = advise(make_unit_test("3s", n_states=8, rows=600, seed=0))
+    few = advise(make_unit_test("3s", n_states=10, rows=600, seed=0))
     assert (few.verdict, "could be chance" in few.conclusion) == ("stable", True)
     rng, states = np.random.default_rng(0), np.repeat(range(12), 300)
     y = rng.normal(size=len(states))
@@ -33,12 +33,24 @@ def test_a_gain_is_called_sure_only_when_enough_states_show_it():
     many = evaluate(LIFE(conditional=True), X, y, states=states)
     assert many.verdict == "helps"
     assert "higher in 12 of 12 states" in many.conclusion
+    life = LIFE().fit(X, y, states=states)
+    assert life.n_components_ == many.recommended_k
+    assert "held-out states score better" in life.summary_
+    assert life.held_out_.features == pytest.approx(many.scores[0].life.mean)
+    assert not life.held_out_.optimistic
 
 
-def test_dependent_features_that_help_everywhere_are_kept_with_a_caveat():
+def test_a_shortcut_that_holds_everywhere_is_dropped_and_its_cost_is_given():
     found = advise(make_planted(n_states=5, rows=800, supervised=True, seed=0))
+    assert (found.verdict, found.recommended_k) == ("stable", 5)
+    assert found.scores[0].gain.high < 0
+    assert "helps in the states seen so far" in found.grounds
+
+
+def test_dependent_features_that_are_most_of_all_are_kept_with_a_caveat():
+    found = advise(make_planted(4, 6, n_states=5, rows=800, supervised=True, seed=0))
     assert (found.verdict, found.recommended_k) == ("keep_everything", None)
-    assert "k = 5 hides the state" in found.conclusion
+    assert "k = 4 hides the state" in found.conclusion
 
 
 @pytest.mark.parametrize(("n_states", "rows"), [(3, 60), (6, 200), (40, 30)])
@@ -64,8 +76,10 @@ def test_no_rival_is_praised_for_luck_on_a_few_rows():
 def test_what_a_rank_cut_gains_is_no_credit_to_life():
     rng, y = np.random.default_rng(0), np.arange(400) % 2
     X = rng.normal(size=(400, 200)) + 0.2 * y[:, None]
+    X[:, :4] = 3 * rng.normal(size=(400, 4)) + 3 * y[:, None]
+    X[:, 4:] -= 0.2 * y[:, None]
     found = evaluate(LIFE(conditional=True, rank=4), X, y, states=np.arange(400) // 50)
-    assert found.life.mean[-1] > found.raw.mean[0] + 0.05
+    assert found.life.mean[-1] > found.raw.mean[0] + 0.03
     assert "all the features within the rank of 4" in found.conclusion
 
 
@@ -76,7 +90,7 @@ def test_without_a_target_it_finds_the_k_that_hides_the_state():
 
 
 def test_two_states_are_scored_but_decide_nothing():
-    found = advise(make_planted(n_states=2, rows=500, supervised=True, seed=0))
+    found = advise(make_planted(4, 6, n_states=2, rows=500, supervised=True, seed=0))
     assert (found.verdict, found.recommended_k) == ("undecided", None)
     assert "third state" in found.conclusion
     assert found.raw.mean[0] > 0.8

@@ -2,12 +2,18 @@
 
 import numpy as np
 import pytest
+from scipy import stats
+from sklearn import metrics
 from sklearn.decomposition import PCA
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis, QuadraticDiscriminantAnalysis
-from sklearn.linear_model import LinearRegression
-from sklearn.model_selection import cross_val_score
+from sklearn.linear_model import LinearRegression, LogisticRegression, Ridge
+from sklearn.model_selection import LeaveOneGroupOut, cross_val_score
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+from sklearn.tree import DecisionTreeClassifier
 
 from lifestream import LIFE, DataError, LifestreamWarning, evaluate
+from lifestream.evaluation import validation
 
 pytestmark = pytest.mark.filterwarnings("ignore::lifestream.LifestreamWarning")
 
@@ -28,13 +34,36 @@ def problem(numeric):
     return X @ rng.normal(size=(7, 7)) + 100, y, states
 
 
-def oracle(Z, y, learn):
+PENALTY = 0.1
+
+
+@pytest.fixture
+def one_penalty(monkeypatch):
+    monkeypatch.setattr(validation, "PENALTIES", (PENALTY,))
+
+
+class Penalised:
+    """A covariance estimator for scikit-learn's discriminant."""
+
+    def fit(self, X):
+        self.covariance_ = np.atleast_2d(np.cov(X.T, bias=True)) + PENALTY * np.eye(X.shape[1])
+
+
+def discriminant(**settings):
+    return LinearDiscriminantAnalysis("lsqr", covariance_estimator=Penalised(), **settings)
+
+
+def oracle(X, filters, y, learn):
+    """The score from an orthonormal basis of the filters, in standardised columns."""
+    scale = X[learn].std(axis=0)
+    Z = X / scale @ np.linalg.qr(filters * scale[:, None])[0]
     if y.ndim == 1:
-        return LinearDiscriminantAnalysis().fit(Z[learn], y[learn]).score(Z[~learn], y[~learn])
-    errors = LinearRegression().fit(Z[learn], y[learn]).predict(Z[~learn]) - y[~learn]
+        return discriminant().fit(Z[learn], y[learn]).score(Z[~learn], y[~learn])
+    errors = Ridge(PENALTY * learn.sum()).fit(Z[learn], y[learn]).predict(Z[~learn]) - y[~learn]
     return 1 - np.mean(np.mean(errors**2, axis=0) / y[learn].var(axis=0))
 
 
+@pytest.mark.usefixtures("one_penalty")
 @pytest.mark.parametrize("conditional", [True, False])
 @pytest.mark.parametrize("numeric", [True, False])
 def test_every_method_scores_as_scikit_learn_does(numeric, conditional):
@@ -45,22 +74,20 @@ def test_every_method_scores_as_scikit_learn_does(numeric, conditional):
 
     for held in range(len(SIZES)):
         learn = states != held
-        life = LIFE(7, conditional).fit(X[learn], y[learn], states=states[learn]).transform(X)
-        pca = PCA(whiten=True).fit(X[learn]).transform(X)
-        shifts = np.array([pca[states == s].mean(axis=0) for s in set(states[learn])])
-        erased = pca @ np.linalg.svd(shifts)[2][len(shifts) - 1 :].T
+        life = LIFE(7, conditional, whiten=True).fit(X[learn], y[learn], states=states[learn])
+        pca = PCA().fit(X[learn])
+        axes = pca.components_.T / np.sqrt(pca.explained_variance_)
+        shifts = (np.delete(means, held, axis=0) - pca.mean_) @ axes
         features = {
-            "life": [life[:, :k] for k in range(1, 8)],
-            "pca": [pca[:, :k] for k in range(1, 8)],
-            "raw": [X],
-            "centred": [X - means[states]],
-            "erased": [erased],
+            "life": [(X, life.components_[:k].T) for k in range(1, 8)],
+            "pca": [(X, axes[:, :k]) for k in range(1, 8)],
+            "raw": [(X, np.eye(7))],
+            "centred": [(X - means[states], np.eye(7))],
+            "erased": [(X, axes @ np.linalg.svd(shifts)[2][len(shifts) - 1 :].T)],
         }
-        # scikit-learn divides the covariance by rows − classes, which may flip a borderline row.
-        tolerance = 1e-4 if numeric else 1.01 / SIZES[held]
         for method, each in features.items():
-            expected = [oracle(Z, y, learn) for Z in each]
-            assert getattr(found, method).scores[held] == pytest.approx(expected, abs=tolerance)
+            expected = [oracle(*own, y, learn) for own in each]
+            assert getattr(found, method).scores[held] == pytest.approx(expected, abs=1e-6)
     assert found.erased.k == (5,)
     assert found.life.worst == pytest.approx(found.life.scores.min(axis=0))
 
@@ -70,7 +97,7 @@ def test_the_guess_is_that_of_a_quadratic_discriminant():
     found = evaluate(LIFE(), X, states=states)
     for held in range(len(SIZES)):
         learn = states != held
-        Z = LIFE(7).fit(X[learn], states=states[learn]).transform(X)
+        Z = LIFE(7, whiten=True).fit(X[learn], states=states[learn]).transform(X)
         qda = QuadraticDiscriminantAnalysis(priors=[0.5, 0.5])
         expected = [
             cross_val_score(qda, Z[:, :k], learn, scoring="balanced_accuracy", cv=3).mean()
@@ -81,12 +108,96 @@ def test_the_guess_is_that_of_a_quadratic_discriminant():
     assert found.life.guess[1] < 0.55 < 0.65 < found.raw.guess[0]
 
 
-def test_the_variance_held_by_pca_is_its_explained_variance():
+def test_the_variance_held_is_what_the_features_explain_of_the_standardised_columns():
     X, _, states = problem(numeric=False)
-    ratios = [PCA().fit(X[states != s]).explained_variance_ratio_ for s in range(len(SIZES))]
-    found = evaluate(LIFE(), X, states=states)
-    assert found.pca.variance == pytest.approx(np.cumsum(np.mean(ratios, axis=0)), abs=1e-5)
-    assert np.all(found.life.variance <= found.pca.variance + 1e-6)
+
+    def explained(rows, Z):
+        return LinearRegression().fit(Z, rows).score(Z, rows)
+
+    parts = [X[states != s] for s in range(len(SIZES))]
+    expected = np.mean([explained(rows, PCA(3).fit_transform(rows)) for rows in parts])
+    assert evaluate(LIFE(), X, states=states).pca.variance[2] == pytest.approx(expected)
+    life = LIFE(3).fit(X, states=states)
+    assert life.variance_kept_ == pytest.approx(explained(X, life.transform(X)))
+
+
+def skewed(seed=0):
+    rng, states = np.random.default_rng(seed), np.repeat(range(5), 400)
+    y = np.where(rng.random(len(states)) < 0.08, "mine", "clear")
+    X = rng.normal(size=(len(y), 3)) + 0.5 * (y == "mine")[:, None]
+    return X + 0.3 * rng.normal(size=(5, 3))[states], y, states
+
+
+def held_out(estimator, X, y, states, scoring):
+    steps = make_pipeline(StandardScaler(), estimator)
+    return cross_val_score(steps, X, y, groups=states, cv=LeaveOneGroupOut(), scoring=scoring)
+
+
+@pytest.mark.usefixtures("one_penalty")
+def test_skewed_classes_lead_with_the_auc_beside_the_trivial_baseline():
+    X, y, states = skewed()
+    found = evaluate(LIFE(), X, y, states=states)
+    auc, balanced, accuracy = found.scores
+    assert (found.metric, auc.trivial.mean, balanced.trivial.mean) == ("roc_auc", 0.5, 0.5)
+    assert accuracy.trivial.mean == pytest.approx(np.mean(y == "clear"))
+    assert accuracy.raw.mean == pytest.approx(accuracy.trivial.mean, abs=0.005)
+    expected = held_out(discriminant(), X, y, states, "roc_auc")
+    assert found.raw.scores[:, 0] == pytest.approx(expected)
+    ends = stats.ttest_1samp(expected, 0).confidence_interval(0.95)
+    assert (auc.raw.low, auc.raw.high) == pytest.approx(tuple(ends))
+    even = held_out(discriminant(priors=[0.5, 0.5]), X, y, states, "balanced_accuracy")
+    assert balanced.raw.mean == pytest.approx(even.mean(), abs=0.01)  # it pools covariances evenly
+    assert found.to_dict()["scores"]["roc_auc"]["raw"]["low"] == auc.raw.low
+
+
+def test_a_penalty_is_chosen_that_suits_many_columns_and_few_rows():
+    rng, y = np.random.default_rng(0), np.arange(200) % 2
+    X, states = rng.normal(size=(200, 150)) + 0.25 * y[:, None], np.arange(200) // 40
+    plain = held_out(LinearDiscriminantAnalysis(), X, y, states, "accuracy").mean()
+    assert evaluate(LIFE(), X, y, states=states).raw.mean[0] > plain + 0.15
+
+
+def f1(estimator, X, y):
+    return metrics.f1_score(y, estimator.predict(X), average="macro")
+
+
+@pytest.mark.parametrize(
+    ("estimator", "scoring", "name"),
+    [
+        (DecisionTreeClassifier(max_depth=3, random_state=0), None, "roc_auc"),
+        (DecisionTreeClassifier(max_depth=3, random_state=0), f1, "f1"),
+        (None, "neg_log_loss", "neg_log_loss"),
+    ],
+)
+def test_the_users_estimator_and_scorer_give_what_cross_validation_gives(estimator, scoring, name):
+    X, y, states = skewed()
+    found = evaluate(LIFE(), X, y, states=states, estimator=estimator, scoring=scoring)
+    expected = held_out(estimator or LogisticRegression(), X, y, states, scoring or name)
+    assert (found.metric, found.verdict) == (name, "keep_everything")
+    assert found.raw.scores[:, 0] == pytest.approx(expected, abs=1e-6)
+    assert found.life.scores[:, -1] == pytest.approx(expected, abs=1e-6)
+    assert found.predictor in found.method
+    assert found.headline in found._repr_html_()
+
+
+def test_the_users_regressor_is_scored_against_the_learning_variance():
+    X, y, states = problem(numeric=True)
+    own = evaluate(LIFE(), X, y, states=states, estimator=LinearRegression())
+    errors = LinearRegression().fit(X[states > 0], y[states > 0]).predict(X) - y
+    expected = 1 - np.mean(np.mean(errors[states == 0] ** 2, axis=0) / y[states > 0].var(axis=0))
+    assert own.raw.scores[0, 0] == pytest.approx(expected)
+
+
+def test_forward_folds_learn_nothing_from_later_states():
+    X, y, states = skewed()
+    days = np.array([7, 8, 9, 10, 11])[states]
+    found = evaluate(LIFE(), X, y, states=days, forward=True)
+    before = dict(zip(found.states, found.life.scores, strict=True))
+    assert {name for name, own in before.items() if np.isnan(own).all()} == {"7", "8"}
+    X[days == 11] = -3 * X[days == 11]
+    found = evaluate(LIFE(), X, y, states=days, forward=True)
+    after = dict(zip(found.states, found.life.scores, strict=True))
+    assert [np.allclose(before[day], after[day]) for day in ("9", "10", "11")] == [1, 1, 0]
 
 
 def test_many_features_and_few_rows_do_not_give_away_identical_states():
@@ -103,7 +214,7 @@ def test_a_change_in_class_balance_gives_the_state_away_only_without_the_target(
     with pytest.warns(LifestreamWarning, match="confounded"):
         given = evaluate(LIFE(conditional=True), X, y, states=states)
     with pytest.warns(LifestreamWarning, match="confounded"):
-        ignored = evaluate(LIFE(), X, y, states=states)
+        ignored = evaluate(LIFE(conditional=False), X, y, states=states)
     assert given.raw.guess[0] < 0.56 < 0.7 < ignored.raw.guess[0]
     explained = LinearRegression().fit(np.eye(4)[states], y).score(np.eye(4)[states], y)
     assert [given.confounding, ignored.confounding] == pytest.approx([explained] * 2)
@@ -118,9 +229,9 @@ def test_a_class_that_only_the_held_out_state_has_is_missed():
 
 
 @pytest.mark.parametrize("numeric", [True, False])
-def test_null_columns_and_units_change_nothing(numeric):
+def test_constant_columns_and_units_change_nothing(numeric):
     X, y, states = problem(numeric)
-    messy = np.column_stack([X * np.geomspace(1e-5, 1e5, 7), X[:, 0], np.ones(len(X))])
+    messy = np.column_stack([X * np.geomspace(1e-5, 1e5, 7), np.ones(len(X))])
     plain, found = (evaluate(LIFE(conditional=True), A, y, states=states) for A in (X, messy))
     assert found.life.scores == pytest.approx(plain.life.scores, abs=0.004)
     assert found.raw.scores == pytest.approx(plain.raw.scores, abs=0.004)
@@ -140,6 +251,17 @@ def test_the_estimator_is_left_alone_and_bad_arguments_are_named():
     assert vars(life) == vars(LIFE())
     with pytest.raises(DataError, match="folds"):
         evaluate(life, X, states=states, folds=1)
+    for wrong, message in (
+        ({"scoring": "best"}, "get_scorer_names"),
+        ({"scoring": "roc_auc"}, "for this target"),
+        ({"estimator": PCA()}, "classifier or a regressor"),
+    ):
+        with pytest.raises(DataError, match=message):
+            evaluate(life, X, y, states=states, **wrong)
+    with pytest.raises(DataError, match="need a target"):
+        evaluate(life, X, states=states, scoring="accuracy")
+    with pytest.raises(DataError, match="three states"):
+        evaluate(life, X, y, states=states % 2, forward=True)
     with pytest.raises(DataError, match="first argument"):
         evaluate(X, y, states=states)
     with pytest.raises(DataError, match="at least two"):

@@ -12,7 +12,7 @@ from lifestream.core.settings import Settings
 from lifestream.core.states import StatesInMemory
 from lifestream.datasets import make_unit_test
 from lifestream.evaluation import evaluate_states
-from lifestream.pipeline.models import evaluate as step
+from lifestream.pipeline.moments import stored
 
 pytestmark = pytest.mark.filterwarnings("ignore::lifestream.LifestreamWarning")
 
@@ -47,8 +47,46 @@ def test_without_a_model_it_is_conditional_and_its_advice_can_be_run(store, tabl
     text = cli("evaluate", store.location, "--shrinkage", 0.1).out
     assert "recommended" in text
     assert cli(*shlex.split(text.partition("To use it: lifestream ")[2])).code == 0
-    settings = store.model().settings
-    assert (store.model().k, settings["conditional"], settings["shrinkage"]) == (5, True, 0.1)
+    model = store.model()
+    assert (model.k, model.conditional, model.settings["shrinkage"]) == (5, True, 0.1)
+
+
+def test_a_fit_says_first_what_it_dropped_and_agrees_with_evaluate(store, table, cli):
+    found = store.evaluate()
+    lines = cli("fit", store.location).out.splitlines()
+    assert "keeps 5 of 10" in lines[0]
+    assert "Dropped 5 directions" in lines[1]
+    assert "variance" in lines[2]
+    assert f"against {found.raw.mean[0]:.1%} for the raw columns" in lines[3]
+    life = LIFE().fit(table.filter(like="x"), table["y"], states=table["site"])
+    model = store.model()
+    assert " ".join(model.summary) == life.summary_
+    assert model.components == pytest.approx(life.components_)
+    given = cli("fit", store.location, "-k", "all", "--json").json
+    assert given["held_out"]["features"] == given["held_out"]["raw"] == model.held_out.raw
+    assert given["variance_kept"] == 1
+
+
+def test_collinear_columns_pass_through_a_store(tmp_path, table, cli):
+    table.assign(copy=table.x0).to_parquet(rows := tmp_path / "rows.parquet")
+    store = Store(tmp_path / "s")
+    store.ingest(rows, state_column="site", target="y")
+    assert store.fit("all").k == 10
+    assert cli("transform", store.location, rows, "-o", tmp_path / "out.parquet").code == 0
+    out = pd.read_parquet(tmp_path / "out.parquet")
+    assert out.life10.to_numpy() == pytest.approx(out.life0.to_numpy())
+
+
+def test_forward_folds_follow_arrival_and_then_numbers(tmp_path, table, cli):
+    store, table = Store(tmp_path / "s"), table.assign(site=table.site + 6)
+    for part in (table[table.site > 6], table[table.site == 6]):
+        store.ingest(part, state_column="site", target="y")
+    found = cli("evaluate", store.location, "--forward", "--scoring", "roc_auc", "--json").json
+    assert (found["metric"], found["forward"]) == ("roc_auc", True)
+    assert {name for name, own in found["states"].items() if own["raw"] is None} == {"7", "8"}
+    text = cli("evaluate", store.location, "--forward").out
+    assert "earlier states only" in text
+    assert "Constant guess" in text
 
 
 def test_it_inherits_the_models_settings_and_leaves_the_model_alone(store, cli):
@@ -68,7 +106,7 @@ def test_it_inherits_the_models_settings_and_leaves_the_model_alone(store, cli):
 
 def test_streaming_on_a_cluster_gives_the_same_figures(store, dask_client, monkeypatch):
     here = store.evaluate(folds=2)
-    monkeypatch.setattr(step, "_SMALL", 0)
+    monkeypatch.setattr(stored, "_SMALL", 0)
     there = Store(store.location, dask_client).evaluate(folds=2)
     assert there.life.scores == pytest.approx(here.life.scores)
     assert there.life.guesses == pytest.approx(here.life.guesses)
@@ -128,7 +166,13 @@ def test_explain_agrees_with_the_estimator(store, table, cli):
 
 @pytest.mark.parametrize(
     ("options", "message"),
-    [(["--folds", 1], "folds"), (["--rank", "few"], "rank"), (["--states", "0,z"], "no state 'z'")],
+    [
+        (["--folds", 1], "folds"),
+        (["--scoring", "f1"], "--scoring"),
+        (["--scoring", "r2"], "--scoring"),
+        (["--rank", "few"], "rank"),
+        (["--states", "0,z"], "no state 'z'"),
+    ],
 )
 def test_bad_options_are_named(store, cli, options, message):
     ran = cli("evaluate", store.location, *options)

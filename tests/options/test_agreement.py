@@ -86,7 +86,7 @@ def test_numpy_numbers_are_stored_as_plain_ones(store):
 
 
 def test_a_refusal_names_the_option_as_its_caller_would(table, store, cli, tmp_path):
-    with pytest.raises(DataError, match=r"^n_components= must be a whole number from 1 or "):
+    with pytest.raises(DataError, match=r"^n_components= must be a whole number from 1, 'auto'"):
         LIFE(0).fit(table["x"], states=table["site"])
     with pytest.raises(InputError, match=r"^half_life= must be a number above 0, not 0\.$"):
         store.fit(half_life=0)

@@ -137,13 +137,13 @@ def test_help_and_status_stay_light_and_open_no_data(store, tmp_path):
         (
             "activity/subjects01-20.parquet",
             "--state-column subject --target activity",
-            "",
+            "--unconditional",
             (157.72164, 1.5142459, 50.476560),
         ),
         (
             "activity/subjects01-20.parquet",
             "--state-column subject --target activity",
-            "--conditional",
+            "",
             (248.65484, 1.6321813, 99.755298),
         ),
     ],

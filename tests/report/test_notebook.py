@@ -22,7 +22,7 @@ def test_the_spectrum_shows_each_directions_nats_and_the_floor(full):
 def test_a_ring_is_its_states_rows_at_two_deviations(target_type):
     table = sites(list("abc"))
     X, y, site = table.filter(like="c"), table["y"], table["site"]
-    life = LIFE(5, conditional=bool(target_type), target_type=target_type or "auto")
+    life = LIFE(5, conditional=bool(target_type), target_type=target_type or "auto", whiten=True)
     z = life.fit(X, y, states=site).transform(X)[:, [4, 3]]
     if target_type:
         z -= np.array([z[y == 0].mean(axis=0), z[y == 1].mean(axis=0)])[y]

@@ -64,7 +64,7 @@ def test_a_store_from_its_first_state_to_a_stale_model(store, page):
     store.report(page)
     assert "The checks are blunt" in words(page)
 
-    store.forget(state="a")
+    store.forget(state="a", keep_models=True)
     assert not evaluations(store)
     assert "Model 1 is out of date." in store.report(page).conclusion
     assert set(figures(page)) == {"spectrum", "scores", "checks"}
@@ -85,7 +85,7 @@ def test_an_evaluation_is_reused_until_rows_or_settings_change(store, page):
     store.ingest(table[table.site > "g"])
     store.report(page)
     assert "10 states, held out" in words(page)
-    store.fit()
+    store.fit(conditional=False)
     store.report(page)
     assert "These features ignore the target" in words(page)
 

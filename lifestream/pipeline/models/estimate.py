@@ -15,7 +15,7 @@ from lifestream.pipeline.models.fit import prepare
 from lifestream.pipeline.moments.cache import SummaryCache
 from lifestream.pipeline.moments.prefilter import Prefilter, frozen_basis
 from lifestream.pipeline.moments.principal_axes import PASSES, basis_memory
-from lifestream.pipeline.moments.stored import reducer_memory
+from lifestream.pipeline.moments.stored import reducer_memory, summaries_held
 from lifestream.pipeline.moments.workplan import plan_work
 from lifestream.pipeline.options import (
     FitRequest,
@@ -75,7 +75,10 @@ def estimate(context: Context, options: FitRequest) -> Estimate:
         return beside + each * min(budget.share(each, beside).tasks, tasks)
 
     n_states, read, tasks = len(learning.rows), 0, 0
-    peaks = [peak(*reducer_memory(width), n_states)]
+    conditional = bool(learning.settings.conditional)
+    sizes = (row_status.count_rows(catalogue, *state) for state in learning.rows.items())
+    held = summaries_held(context, width, sizes) if conditional else 0
+    peaks = [held + peak(*reducer_memory(width, conditional), n_states)]
     if requests:
         plan = plan_work(context.compute, requests, shards, columns, width)
         partitions = [partition for group in plan.state_groups for partition in group.partitions]

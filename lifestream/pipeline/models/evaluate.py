@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
@@ -10,19 +11,18 @@ from hashlib import sha256
 from importlib.metadata import version as release
 from typing import Any
 
-from lifestream.compute.budget import BASELINE, MB
 from lifestream.core.options import with_keywords
-from lifestream.core.sample import capacity
-from lifestream.core.states import States, StatesInMemory, Summary
-from lifestream.evaluation.holdout import count_folds, evaluate_states
+from lifestream.core.wording import METRICS, listed
+from lifestream.evaluation.holdout import evaluate_states
 from lifestream.evaluation.results import Evaluation
+from lifestream.evaluation.validation import split_states
 from lifestream.pipeline.context import Context
 from lifestream.pipeline.models.fit import prepare
 from lifestream.pipeline.models.training_rows import TrainingRows, without_gross
 from lifestream.pipeline.moments.prefilter import frozen_basis, model_basis
 from lifestream.pipeline.moments.principal_axes import learn_basis
 from lifestream.pipeline.moments.step import gather
-from lifestream.pipeline.moments.stored import StoredStates, reducer_memory
+from lifestream.pipeline.moments.stored import in_memory_if_small, reducer_memory
 from lifestream.pipeline.options import (
     FitRequest,
     TrainingOptions,
@@ -30,17 +30,25 @@ from lifestream.pipeline.options import (
 from lifestream.pipeline.records import row_status
 from lifestream.pipeline.records.schema import columns_of
 from lifestream.pipeline.records.tables import EVALUATIONS, MODELS, EvaluationRecord
+from lifestream_storage.errors import InputError
 from lifestream_storage.format import codec
 from lifestream_storage.format.catalogue import Catalogue, Change, combine, now
 from lifestream_storage.format.shards import SHARDS
+from lifestream_storage.messages import Message, Option
 
 _KEPT = 8
 _OUTDATED = 0.2
-_SMALL = 200 * MB
 
 
 @partial(with_keywords, kind=TrainingOptions, given=True)
-def evaluate(context: Context, *, options: dict[str, Any], folds: int | None = None) -> Evaluation:
+def evaluate(
+    context: Context,
+    *,
+    options: dict[str, Any],
+    folds: int | None = None,
+    forward: bool = False,
+    scoring: str | None = None,
+) -> Evaluation:
     """Does LIFE help here? Hold states out, refit without them, and score them across k.
 
     It covers the rows that a fit would learn from, and makes or changes no model.
@@ -49,27 +57,35 @@ def evaluate(context: Context, *, options: dict[str, Any], folds: int | None = N
     ----------
     n_components, conditional, rank, …
         As for `fit`. None stands for the current model's setting. Without a model it stands for
-        `fit`'s default, except that a store with a target is evaluated conditionally.
+        `fit`'s default.
         `n_components` adds a k to those scored, and `rank="all"` lifts the model's rank cut.
-    folds
-        How many groups of states to hold out in turn. By default 10, or 5 past 100 states.
+    folds : int, optional
+        How many groups of states to hold out in turn. By default 5, as in a fit.
+    forward : bool
+        Let each fold learn only from the states before it, in the order of their arrival. States
+        that arrived together are in the order of their names, or of their numbers.
+    scoring : {"accuracy", "balanced_accuracy", "roc_auc", "r2"}, optional
+        By default it is accuracy, the AUC or balanced accuracy where classes are skewed, or "r2".
 
     Returns
     -------
     Evaluation
     """
-    count_folds(3, folds)  # refuses before the long part
+    split_states("abc", folds)  # refuses before the long part
+    if scoring is not None and scoring not in METRICS:
+        wanted = f" must be one of {listed(METRICS)}, not {scoring!r}."
+        raise InputError(Message(Option("scoring"), wanted))
 
     def attempt() -> Evaluation:
         catalogue = context.repository.read()
-        return _run(context, catalogue, _ask(catalogue, options, folds))
+        return _run(context, catalogue, _ask(catalogue, options, folds, forward, scoring))
 
     return context.repository.retrying(attempt)
 
 
 def recent_evaluation(context: Context, catalogue: Catalogue) -> Evaluation:
     """What `evaluate` gives by default, reusing its last result until many rows have changed."""
-    question = _ask(catalogue, {}, None)
+    question = _ask(catalogue, {})
     if record := catalogue[EVALUATIONS].get(question.key):
         rows = question.learning.rows
         shards, version = catalogue[SHARDS], record.version
@@ -86,19 +102,6 @@ def recent_evaluation(context: Context, catalogue: Catalogue) -> Evaluation:
     return _run(context, catalogue, question)
 
 
-def in_memory_if_small(states: StoredStates) -> States:
-    """For work of many passes: opening a small summary takes longer than using it."""
-    m = states.features
-    size = sum(8 * m * (m + min(rows, capacity(m))) for rows in states.rows.values())
-    if size > min(_SMALL, (states.context.compute.budget.memory - BASELINE) / 4):
-        return states
-    return StatesInMemory(states.total(_itself, samples=True))
-
-
-def _itself(name: str, summary: Summary) -> dict[str, Summary]:
-    return {name: summary}
-
-
 @dataclass(frozen=True)
 class _Question:
     key: str
@@ -106,6 +109,8 @@ class _Question:
     learning: TrainingRows
     width: int | None
     folds: int | None
+    forward: bool
+    scoring: str | None
 
 
 def evaluated_options(catalogue: Catalogue, given: Mapping[str, Any]) -> TrainingOptions:
@@ -116,20 +121,26 @@ def evaluated_options(catalogue: Catalogue, given: Mapping[str, Any]) -> Trainin
     return TrainingOptions(**options)
 
 
-def _ask(catalogue: Catalogue, given: Mapping[str, Any], folds: int | None) -> _Question:
+def _ask(
+    catalogue: Catalogue,
+    given: Mapping[str, Any],
+    folds: int | None = None,
+    forward: bool = False,
+    scoring: str | None = None,
+) -> _Question:
     options = vars(evaluated_options(catalogue, given))
-    asked = json.dumps(codec.to_json([options, folds, release("lifestream")]), sort_keys=True)
+    how = folds, forward, scoring
+    asked = json.dumps(codec.to_json([options, how, release("lifestream")]), sort_keys=True)
     key = sha256(asked.encode()).hexdigest()[:16]
-    return _Question(key, *prepare(catalogue, FitRequest(**options)), folds)
+    learning, width = prepare(catalogue, FitRequest(**options))
+    return _Question(key, learning, width, *how)
 
 
 def _inherited(
     catalogue: Catalogue, number: int | None, given: Mapping[str, Any]
 ) -> dict[str, Any]:
     if number is None:
-        shards = catalogue[SHARDS].values()
-        labelled = {state for shard in shards if shard.labelled for state in shard.states}
-        return {"conditional": len(labelled) > 1}
+        return {}
     record = catalogue[MODELS][number]
     options = vars(record.options) | {"window": None}
     if "rank" in given:
@@ -140,6 +151,17 @@ def _inherited(
             # States that came later have no prior.
             options["states"] = sorted(row_status.learned(catalogue, number))
     return options
+
+
+def _in_time_order(catalogue: Catalogue, learning: TrainingRows) -> list[str]:
+    """By the commit that brought each state's first rows, and then by name, with 9 before 10."""
+
+    def key(state: str) -> tuple[int, list[str]]:
+        arrival = min(catalogue[SHARDS][n].arrival for n in learning.rows[state])
+        parts = re.split(r"([0-9]+)", state)
+        return arrival, [part.zfill(20) if i % 2 else part for i, part in enumerate(parts)]
+
+    return sorted(learning.rows, key=key)
 
 
 def _run(context: Context, catalogue: Catalogue, question: _Question) -> Evaluation:
@@ -160,9 +182,17 @@ def _run(context: Context, catalogue: Catalogue, question: _Question) -> Evaluat
     stored = gather(context, catalogue, learning.rows, basis)
     learning, stored = without_gross(catalogue, learning, stored)
     states = in_memory_if_small(stored)
-    count = count_folds(len(learning.rows), question.folds)
+    order = _in_time_order(catalogue, learning) if question.forward else None
+    count = len(split_states(list(learning.rows), question.folds, question.forward))
     with context.compute.progress("Holding states out", count) as advance:
-        found = evaluate_states(states, learning.settings, question.folds, advance)
+        found = evaluate_states(
+            states,
+            learning.settings,
+            question.folds,
+            advance,
+            scoring=question.scoring,
+            order=order,
+        )
     found = replace(found, notes=(*found.notes, *learning.omissions, *notes))
 
     def decide(latest: Catalogue) -> Change:

@@ -8,7 +8,7 @@ from lifestream.core.errors import DataError
 from lifestream.core.options import taking
 from lifestream.core.remarks import remarks
 from lifestream.core.settings import Settings
-from lifestream.core.solver import solve
+from lifestream.evaluation import fit_model, scored
 from lifestream.pipeline.context import Context
 from lifestream.pipeline.models.results import StoredModel
 from lifestream.pipeline.models.training_rows import TrainingRows, choose_rows, without_gross
@@ -16,7 +16,7 @@ from lifestream.pipeline.models.versions import describe, made_current
 from lifestream.pipeline.moments.prefilter import basis_width, frozen_basis
 from lifestream.pipeline.moments.principal_axes import learn_basis
 from lifestream.pipeline.moments.step import gather
-from lifestream.pipeline.moments.stored import reducer_memory
+from lifestream.pipeline.moments.stored import in_memory_if_small, reducer_memory
 from lifestream.pipeline.options import FitOptions, FitRequest
 from lifestream.pipeline.records import row_status
 from lifestream.pipeline.records.row_status import Selection
@@ -64,7 +64,7 @@ def prepare(
 
 def require_room(settings: Settings, columns: int) -> None:
     most = min(columns, settings.rank or columns)
-    if settings.n_components != "auto" and settings.n_components > most:
+    if isinstance(settings.n_components, int) and settings.n_components > most:
         limit = f"the store has only {most}" if most == columns else f"the rank is {most}"
         raise DataError(f"Cannot keep {settings.n_components} features: {limit}.")
 
@@ -74,7 +74,9 @@ def _fit(context: Context, options: FitRequest, among: Selection | None = None) 
     catalogue = repository.read()
     learning, width = prepare(catalogue, options, among)
     columns = columns_of(catalogue)
-    context.compute.slots(*reducer_memory(width or len(columns)))  # refuses before the long part
+    conditional = bool(learning.settings.conditional)
+    # This refuses before the long part.
+    context.compute.slots(*reducer_memory(width or len(columns), conditional))
     basis = None
     if width:
         basis = None if options.new_basis else frozen_basis(catalogue, width)
@@ -82,7 +84,8 @@ def _fit(context: Context, options: FitRequest, among: Selection | None = None) 
 
     states = gather(context, catalogue, learning.rows, basis, merge=options.promote)
     learning, states = without_gross(catalogue, learning, states, options.accept)
-    model = solve(states, learning.settings)
+    visited = in_memory_if_small(states) if conditional else states
+    model = scored(fit_model(visited, learning.settings), visited)
     if basis:
         model = replace(model, prefilter=basis.read(repository))
     path = repository.save("models", model)

@@ -10,7 +10,8 @@ from typing import Any, Literal
 import numpy as np
 
 from lifestream.core.arrays import Array
-from lifestream.core.model import Model
+from lifestream.core.model import HeldOutScore, Model
+from lifestream.core.remarks import summary
 from lifestream.display.notebook import render
 from lifestream.pipeline.guard import require_free
 from lifestream_storage.backends.opening import write_file
@@ -66,8 +67,28 @@ class StoredModel(ModelVersion):
         return self._model.noise_floor
 
     @property
+    def conditional(self) -> bool:
+        """Whether dependence was judged given the target, which `settings` may leave open."""
+        return self._model.pool.embedder.conditional
+
+    @property
+    def summary(self) -> tuple[str, ...]:
+        """Sentences on what was dropped and why, the variance kept, and the held-out score."""
+        return tuple(summary(self._model, self.columns))
+
+    @property
+    def variance_kept(self) -> float:
+        """The share of the standardised columns' variance that the features hold."""
+        return self._model.variance_kept
+
+    @property
+    def held_out(self) -> HeldOutScore | None:
+        """A linear predictor's score on held-out states. None unless the fit is conditional."""
+        return self._model.score
+
+    @property
     def components(self) -> Array:
-        """(k, columns). The kept features are `(X - mean) @ components.T`."""
+        """(features, columns). The kept features are `(X - mean) @ components.T`."""
         return self._model.components
 
     @property
@@ -110,4 +131,6 @@ class StoredModel(ModelVersion):
 
     def to_dict(self) -> dict[str, Any]:
         figures = {"eigenvalues": self.eigenvalues.tolist(), "noise_floor": self.noise_floor}
+        figures |= {"summary": list(self.summary), "variance_kept": self.variance_kept}
+        figures |= {"held_out": codec.to_json(self.held_out)}
         return super().to_dict() | figures | {"states": list(self.states)}

@@ -31,7 +31,7 @@ class TrainingRows:
     """By state, from the least to the most recent."""
     left_out: Selection
     settings: Settings
-    """With any decay worked into the priors."""
+    """With `conditional` settled, and any decay worked into the priors."""
     omissions: list[str]
     """Notes on the rows that are left out."""
     cautions: list[str]
@@ -79,6 +79,10 @@ def choose_rows(
         kept = row_status.without(kept, row_status.without(kept, among))
     if options.checked_only and (model := row_status.current_model(catalogue)):
         kept = row_status.without(kept, row_status.unchecked(catalogue, model))
+    if settings.conditional == "auto":
+        shards = catalogue[SHARDS]
+        labelled = sum(any(shards[n].labelled for n in numbers) for numbers in kept.values())
+        settings = replace(settings, conditional=labelled > 1)
     if settings.conditional:
         kept = _labelled(catalogue, kept, notes)
     left_out = row_status.without(rows, kept)

@@ -8,9 +8,11 @@ from functools import partial, reduce
 from itertools import pairwise
 from typing import TypeVar
 
+from lifestream.compute.budget import BASELINE, MB
 from lifestream.compute.progress import tick
 from lifestream.core.gross import GrossValues
-from lifestream.core.states import Summary, add
+from lifestream.core.sample import capacity
+from lifestream.core.states import States, StatesInMemory, Summary, add
 from lifestream.core.threads import MATRICES_PER_PARTITION
 from lifestream.pipeline.context import Context
 from lifestream.pipeline.moments.cache import read_summary
@@ -18,13 +20,17 @@ from lifestream_storage.format.repository import Repository
 
 T = TypeVar("T")
 
+_SMALL = 200 * MB
 _Partition = Sequence[tuple[str, Sequence[str]]]
 
 
-def reducer_memory(features: int) -> tuple[int, int]:
-    """The bytes that one task of the reducer holds, and that the solver holds meanwhile."""
+def reducer_memory(features: int, validating: bool = False) -> tuple[int, int]:
+    """The bytes that one task of the reducer holds, and that the solver holds meanwhile.
+
+    `validating` adds what holding states out takes: each fold's moments, and its predictor.
+    """
     matrix = 8 * features**2
-    return MATRICES_PER_PARTITION * matrix + 20_000_000, 9 * matrix
+    return MATRICES_PER_PARTITION * matrix + 20_000_000, (20 if validating else 9) * matrix
 
 
 @dataclass(frozen=True)
@@ -54,6 +60,23 @@ class StoredStates:
 
     def only(self, names: Iterable[str]) -> StoredStates:
         return replace(self, rows={name: self.rows[name] for name in sorted(names)})
+
+
+def in_memory_if_small(states: StoredStates) -> States:
+    """For work of many passes: opening a small summary takes longer than using it."""
+    if not summaries_held(states.context, states.features, states.rows.values()):
+        return states
+    return StatesInMemory(states.total(_itself, samples=True))
+
+
+def summaries_held(context: Context, features: int, rows: Iterable[int]) -> int:
+    """The bytes that `in_memory_if_small` holds for states of these sizes. 0 if it streams them."""
+    size = sum(8 * features * (features + min(n, capacity(features))) for n in rows)
+    return size if size <= min(_SMALL, (context.compute.budget.memory - BASELINE) / 4) else 0
+
+
+def _itself(name: str, summary: Summary) -> dict[str, Summary]:
+    return {name: summary}
 
 
 def _reduce_states(

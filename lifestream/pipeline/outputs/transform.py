@@ -80,7 +80,9 @@ def transform(
     number, roles = resolve_number(catalogue, model), roles_of(catalogue)
     fitted = load_model(context.repository, catalogue, number)
     projection = fitted.projection(output)
-    names = [f"life{i}" for i in range(fitted.k)] if output == "features" else roles.features or ()
+    names = (
+        [f"life{i}" for i in range(fitted.width)] if output == "features" else roles.features or ()
+    )
     keep = [keep] if isinstance(keep, str) else list(keep)
     jobs = _jobs(
         context.repository,

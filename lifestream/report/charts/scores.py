@@ -5,8 +5,9 @@ from __future__ import annotations
 import numpy as np
 import plotly.graph_objects as go
 
+from lifestream.core.wording import METRICS, format_score
 from lifestream.evaluation import Evaluation
-from lifestream.evaluation.results import METHODS, METRICS, format_score
+from lifestream.evaluation.results import METHODS
 from lifestream.report.charts import style
 from lifestream.report.charts.style import canvas, hover
 
@@ -53,7 +54,7 @@ def scores(found: Evaluation, current_k: int | None = None) -> go.Figure:
                 **hover([f"{name}, k = {k}: {format_score(v, unit)}" for k, v in each]),
                 **at,
             )
-        figure.update_yaxes(tickformat="~g" if unit == "r2" else ".1~%", **at)
+        figure.update_yaxes(tickformat="~g" if unit in ("r2", "roc_auc") else ".1~%", **at)
         if unit == "r2" and lowest < -1 < getattr(found.life, figures).max():
             figure.update_yaxes(range=[-1, 1.02], **at)  # an R² has no lower bound
         if figures == "guess":
