@@ -28,7 +28,7 @@ def transform(
         str,
         option(
             "OUT",
-            "A .parquet, .csv, .npy or .zarr. With {name} in it, one for each file.",
+            "A .parquet, .csv, .npy, .zarr or .h5ad. With {name} in it, one for each file.",
             None,
             "-o",
             "--output",

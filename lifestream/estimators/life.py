@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator, TransformerMixin
 from sklearn.utils import Tags
-from sklearn.utils.validation import _check_feature_names_in, check_is_fitted, validate_data
+from sklearn.utils.validation import _check_feature_names_in, check_is_fitted
 
 from lifestream.core.arrays import Array, Rows
 from lifestream.core.errors import DataError, LifestreamWarning
@@ -29,6 +29,7 @@ from lifestream.core.tags import TargetType, encode, encode_target, infer_target
 from lifestream.core.withholding import without_rows
 from lifestream.core.wording import counted
 from lifestream.estimators import blocks
+from lifestream.estimators.frames import validate_data
 from lifestream.evaluation import Explanation, explain_model, fit_model, scored
 from lifestream.monitor import Calibration, Check, Sensitivity, calibrate, check_states, sensitivity
 

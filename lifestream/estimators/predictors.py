@@ -13,7 +13,7 @@ from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
 from sklearn.metrics import accuracy_score, r2_score
 from sklearn.utils import Tags
 from sklearn.utils.multiclass import check_classification_targets
-from sklearn.utils.validation import _check_feature_names_in, check_is_fitted, validate_data
+from sklearn.utils.validation import _check_feature_names_in, check_is_fitted
 
 from lifestream.adaptation.export import Portable
 from lifestream.adaptation.linear import softmax
@@ -25,6 +25,7 @@ from lifestream.core.kernel import Coded
 from lifestream.core.settings import Settings
 from lifestream.core.states import gross_values
 from lifestream.estimators import tagged
+from lifestream.estimators.frames import validate_data
 from lifestream.estimators.life import sound_states
 from lifestream.evaluation import fit_model
 

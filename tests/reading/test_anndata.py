@@ -7,6 +7,7 @@ import pytest
 import zarr
 from scipy import sparse
 
+from lifestream import Store
 from lifestream_storage.batch import Batch
 from lifestream_storage.writing import write_table
 from tests.reading.helpers import mentions, read, refusal
@@ -73,3 +74,15 @@ def test_an_output_opens_in_anndata(tmp_path):
     np.testing.assert_array_equal(found.X, PCA[:3])
     assert (list(found.obs_names), list(found.var_names)) == (list("uvw"), ["life0", "life1"])
     assert (found.obs.donor.cat.codes.tolist(), found.obs.n.tolist()) == ([0, -1, 0], [1, 2, 3])
+
+
+def test_a_transformed_anndata_keeps_its_cells_and_their_annotations(tmp_path):
+    (data := cells()).write_h5ad(path := tmp_path / "t.h5ad")
+    with Store(tmp_path / "store") as store, pd.option_context("future.infer_string", True):
+        store.ingest(path, state_column="donor")
+        model = store.fit(n_components=2)
+        store.transform(path, to=tmp_path / "o.h5ad")
+    found = anndata.read_h5ad(tmp_path / "o.h5ad")
+    np.testing.assert_allclose(found.X, (X - model.mean) @ model.components.T, atol=1e-5)
+    assert (list(found.obs_names), list(found.obs.donor)) == (list(data.obs_names), DONORS)
+    np.testing.assert_array_equal(found.obs["counts"], X.sum(axis=1))

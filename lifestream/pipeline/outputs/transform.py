@@ -26,7 +26,7 @@ from lifestream_storage.batch import Batch
 from lifestream_storage.errors import InputError
 from lifestream_storage.format.repository import Repository
 from lifestream_storage.reading import expand, open_tables
-from lifestream_storage.reading.locations import normalise, split_name
+from lifestream_storage.reading.locations import annotations_of, normalise, split_name
 from lifestream_storage.roles import Roles
 from lifestream_storage.writing import check_output, write_table
 
@@ -62,8 +62,8 @@ def transform(
     sources
         Files, folders, globs and URLs. They need the store's feature columns, and no others.
     to
-        A .parquet, .csv, .npy or .zarr. If it holds `{name}`, each file is written to its own
-        output, with its name in that place, in parallel.
+        A .parquet, .csv, .npy, .zarr, or .h5ad, which keeps an AnnData input's `obs`. If it holds
+        `{name}`, each file is written to its own output, with its name in that place, in parallel.
     output
         "columns" gives the input's own columns, with the dependence removed.
     keep
@@ -138,6 +138,8 @@ def _transform(
     job: tuple[str, list[str]],
 ) -> tuple[int, int, list[str]]:
     path, files = job
+    if path.lower().endswith(".h5ad"):
+        options = options | {"carry": [*annotations_of(files), *options["carry"]]}
     dropped, notes = 0, []
 
     def batches() -> Iterator[Batch]:

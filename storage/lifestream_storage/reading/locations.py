@@ -25,7 +25,7 @@ from lifestream_storage.backends.urls import (
 from lifestream_storage.errors import InputError, StoreError
 from lifestream_storage.messages import decodable
 from lifestream_storage.reading.formats import FORMATS, SUFFIXES
-from lifestream_storage.reading.messages import reading
+from lifestream_storage.reading.messages import NoRowsError, reading
 from lifestream_storage.reading.source import Source
 
 _KNOWN = ", ".join(SUFFIXES)
@@ -52,6 +52,16 @@ def open_location(location: str) -> Source:
         f"{location} is not of a known format. Export it as one of {_KNOWN}, or give it the "
         "suffix of the format that it has."
     )
+
+
+def annotations_of(locations: Sequence[str]) -> list[str]:
+    """The columns that label the rows of all these sources, as AnnData's `obs` and an index do."""
+    found = []
+    for location in locations:
+        with suppress(NoRowsError), reading(location):
+            fields = open_location(location).fields
+            found.append([field.name for field in fields if field.is_index and not field.width])
+    return [name for name in (found or [[]])[0] if all(name in own for own in found)]
 
 
 def folder_values(location: str) -> dict[str, str]:
