@@ -108,6 +108,23 @@ def test_a_regime_is_forgotten_from_a_tagged_shard(tagged):
     assert store.verify().ok
 
 
+def test_a_state_is_forgotten_even_where_regimes_have_taken_its_place(tmp_path):
+    store, rows = Store(tmp_path / "store"), table(1, "ab", 1200)
+    rows["p"] += 8 * (np.arange(1200) // 30 % 2)
+    store.ingest(rows, table(2, "a"), state_column="site")
+    store.hmm.fit("p", 2)
+    store.hmm.tag(overwrite=True)
+    store.fit(1)
+    store.ingest(table(3, "ac"))
+
+    result = store.forget(state="a")
+
+    assert (result.rows, result.removed, result.rewritten) == (690, (2,), (1, 3))
+    assert (result.deleted_models, store.model().rows) == ((1,), 600)
+    assert not traces(store.location, rows["p"][rows["site"] == "a"])
+    assert store.verify().ok
+
+
 def test_ingesting_the_same_files_brings_back_only_whole_shards(store, files):
     store.forget(state="c")
     assert [f.outcome for f in store.ingest(*files.values()).files] == [

@@ -90,6 +90,25 @@ def test_hidden_state_models_go_too(tagged):
     ]
 
 
+@pytest.mark.parametrize("what", [{"state": "odd"}, {"shard": 4}])
+def test_findings_on_the_rows_lose_their_figures_on_columns(store, what):
+    def shown(shift):
+        return any(repr(shift).encode() in f.read_bytes() for f in helpers.files_of(store.location))
+
+    store.fit(1)
+    store.ingest(table(8, ["odd"]).assign(p=lambda t: t["p"] + 50), table(9, "a").assign(q=7.0))
+    found = store.check().states
+    assert shown(found["odd"].changes["p"].shift)
+    before = store.history()
+
+    store.forget(**what)
+
+    assert not shown(found["odd"].changes["p"].shift)
+    assert store.check().states["a"].changes == found["a"].changes != {}
+    assert store.history()["score"].equals(before["score"])
+    assert store.verify().ok
+
+
 def test_a_killed_forget_is_finished_with_its_refit(store, tmp_path):
     mean = store.fit(1).mean
     for operations in range(1, 200, 7):

@@ -11,7 +11,8 @@ from typing import Any
 from lifestream.core.errors import DataError
 from lifestream.core.wording import listed
 from lifestream.pipeline.context import Context
-from lifestream.pipeline.maintenance.rewriting import holding, rewrite_mixed
+from lifestream.pipeline.maintenance.redaction import redacted
+from lifestream.pipeline.maintenance.rewriting import Holders, rewrite_mixed
 from lifestream.pipeline.models.fit import refit
 from lifestream.pipeline.models.versions import load_model, without_models
 from lifestream.pipeline.records import row_status
@@ -28,7 +29,7 @@ from lifestream.pipeline.records.tables import (
 from lifestream_storage.errors import ConflictError, DamagedStoreError, InputError
 from lifestream_storage.format.catalogue import Catalogue, Change, Removal, combine
 from lifestream_storage.format.repository import Repository
-from lifestream_storage.format.shards import SHARDS, Shard, removal_of
+from lifestream_storage.format.shards import SHARDS, Shard, removal_of, rows_by_state
 from lifestream_storage.messages import Message, Option
 
 
@@ -124,23 +125,35 @@ def _forget_shard(repository: Repository, number: int, keep_models: bool) -> For
 
 def _forget_state(context: Context, state: str, keep_models: bool) -> Forgotten:
     repository, what, result = context.repository, f"state {state!r}", Forgotten()
-    catalogue = repository.read()
-    if state not in (known := row_status.everything(catalogue)):
+    catalogue, holders = repository.read(), Holders(repository, state)
+    if not holders.shards(catalogue):
         if _was_interrupted(catalogue, what):
             return result
+        known = row_status.everything(catalogue)
         others = f", only {listed(sorted(known))}" if known else ""
         raise InputError(f"There is no {what}{others}.")
-    fresh = rewrite_mixed(context, state)
+    fresh = rewrite_mixed(context, holders)
 
     def decide(now: Catalogue) -> Change:
         nonlocal result
-        shards = {shard.number: shard for shard in holding(now, state)}
-        kept = tuple(number for number, shard in shards.items() if len(shard.states) > 1)
+        shards = {shard.number: shard for shard in holders.shards(now)}
+        kept = tuple(number for number, shard in shards.items() if holders.rows(shard) < shard.rows)
         if not shards or any(n not in fresh or fresh[n].before != shards[n] for n in kept):
             raise ConflictError(f"Another process changed the shards of {what} meanwhile.")
-        whole = tuple(number for number, shard in shards.items() if len(shard.states) == 1)
-        removal = Removal(now, {state: shards}, shards, set(whole), f"{what}, since forgotten")
-        rows = sum(shard.states[state] for shard in shards.values())
+        whole = tuple(
+            number for number, shard in shards.items() if holders.rows(shard) == shard.rows
+        )
+        # Retagged rows are scattered over their shard's present states.
+        lost = rows_by_state(shard for shard in shards.values() if state not in shard.states)
+        lost[state] = [number for number, shard in shards.items() if state in shard.states]
+        removal = Removal(
+            now,
+            {s: set(own) for s, own in lost.items()},
+            shards,
+            set(whole),
+            f"{what}, since forgotten",
+        )
+        rows = sum(map(holders.rows, shards.values()))
         result = Forgotten(rows, whole, kept, sources=_sources(list(shards.values())))
         change, result = _forgetting(repository, removal, state, keep_models, result)
         return combine(
@@ -183,7 +196,9 @@ def _forgetting(
     hidden = catalogue[HMM_MODELS].items()
     columns = tuple(c for c, model in hidden if model.covers(removal) or (model.stale and revised))
     change = combine(change, without_models(catalogue.after(change), numbers))
-    change = combine(change, catalogue.dropped(HMM_MODELS, columns))
+    change = combine(
+        change, catalogue.dropped(HMM_MODELS, columns), redacted(repository, removal, state)
+    )
     if (current := _current(catalogue).model) in numbers:
         earlier = replace(catalogue[MODELS][current], folders={}, notes=[])
         change = combine(

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
+from typing import Any
 
 import numpy as np
 
@@ -19,7 +20,14 @@ from lifestream_storage.format.catalogue import Catalogue
 from lifestream_storage.format.chunks import CHUNK_BYTES
 from lifestream_storage.format.repository import Repository
 from lifestream_storage.format.row_keys import LABEL, KeyReader, RowHasher, state_labels, write_keys
-from lifestream_storage.format.shards import SHARDS, LabelWriter, Shard, ShardReader, write_shard
+from lifestream_storage.format.shards import (
+    SHARDS,
+    LabelWriter,
+    Shard,
+    ShardReader,
+    count_states,
+    write_shard,
+)
 
 
 @dataclass(frozen=True)
@@ -37,25 +45,37 @@ class Rewritten:
         return own | (self.keys.folders if self.keys else {})
 
 
-def holding(catalogue: Catalogue, state: str) -> list[Shard]:
-    return [shard for shard in catalogue[SHARDS].values() if state in shard.states]
+class Holders:
+    """Finds the shards with rows of a state, including rows that came with it and were retagged."""
+
+    def __init__(self, repository: Repository, state: str) -> None:
+        self.state = state
+        self._as_ingested = cache(lambda path: count_states(repository.folder(path)).get(state, 0))
+
+    def rows(self, shard: Shard) -> int:
+        if self.state in shard.states or not shard.is_tagged:
+            return shard.states.get(self.state, 0)
+        return self._as_ingested(shard.folders["rows"])
+
+    def shards(self, catalogue: Catalogue) -> list[Shard]:
+        return list(filter(self.rows, catalogue[SHARDS].values()))
 
 
-def rewrite_mixed(context: Context, state: str) -> dict[int, Rewritten]:
-    """Rewrite, but do not commit, every shard that holds this state and others.
+def rewrite_mixed(context: Context, holders: Holders) -> dict[int, Rewritten]:
+    """Rewrite, but do not commit, every shard that holds the state and others.
 
     Shards that arrive meanwhile are rewritten too, or a busy store could never forget.
     """
     repository, done = context.repository, dict[int, Rewritten]()
     while True:
         catalogue = repository.read()
-        mixed = [shard for shard in holding(catalogue, state) if len(shard.states) > 1]
+        mixed = [shard for shard in holders.shards(catalogue) if holders.rows(shard) < shard.rows]
         if not (due := [s for s in mixed if s.number not in done or done[s.number].before != s]):
             return done
         jobs = [(shard, catalogue[ROW_KEYS].get(shard.number)) for shard in due]
         total = sum(shard.rows for shard in due if shard.has_rows)
         with context.compute.progress("Rewriting shards", total) as advance:
-            task = partial(_rewrite, repository, columns_of(catalogue), state)
+            task = partial(_rewrite, repository, columns_of(catalogue), holders.state)
             written = write_all(context, task, jobs, 12 * CHUNK_BYTES, advance)
         done |= {one.shard.number: one for one in written}
 
@@ -64,15 +84,17 @@ def _rewrite(
     repository: Repository, columns: Sequence[str], state: str, job: tuple[Shard, KeysRecord | None]
 ) -> Rewritten:
     shard, keys = job
-    new = replace(
-        shard,
-        rows=shard.rows - shard.states[state],
-        states={name: rows for name, rows in shard.states.items() if name != state},
-        forgotten=[*shard.forgotten, state],
-    )
+    new = replace(shard, forgotten=[*shard.forgotten, state])
     if shard.has_rows:
         left = _other_rows(repository, columns, state, shard, hasher := RowHasher())
-        new = replace(new, folders=left.folders, time_range=left.time_range, remains=left.contents)
+        new = replace(
+            new,
+            rows=left.rows,
+            states=left.states,
+            folders=left.folders,
+            time_range=left.time_range,
+            remains=left.contents,
+        )
         return Rewritten(shard, new, keys_record(repository, hasher.finish()))
     if keys:
         kept = KeyReader(repository, keys.folders["keys"]).array.read()
@@ -80,7 +102,10 @@ def _rewrite(
         folders = {"keys": write_keys(repository, [kept])}
         keys = replace(keys, size=len(kept), digest="", folders=folders)
     folders = {role: path for role, path in shard.folders.items() if role != f"summary:{state}"}
-    return Rewritten(shard, replace(new, folders=folders), keys)
+    states = {name: rows for name, rows in shard.states.items() if name != state}
+    return Rewritten(
+        shard, replace(new, rows=sum(states.values()), states=states, folders=folders), keys
+    )
 
 
 def _other_rows(
@@ -96,7 +121,8 @@ def _other_rows(
             start = 0
             for batch in original.batches():
                 states = current.column("state", start, start + len(batch))
-                keep = np.flatnonzero(states.codes != states.names.index(state))
+                named: Any = states if state in shard.states else batch.state
+                keep = np.flatnonzero(named.codes != named.names.index(state))
                 start += len(batch)
                 tick(len(batch))
                 if len(keep):
@@ -108,4 +134,6 @@ def _other_rows(
         new, _ = write_shard(repository, columns, others())
         if tags:
             tags.finish()
-    return replace(new, folders=new.folders | ({"tags": folder.path} if folder else {}))
+    if tags and folder:
+        return replace(new, states=tags.counts, folders=new.folders | {"tags": folder.path})
+    return new
