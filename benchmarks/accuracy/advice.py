@@ -52,7 +52,7 @@ def main(arguments=None):
         counts = Counter()
         for seed in seeds:
             X, y, states = make(seed)
-            found = evaluate(LIFE(conditional=True), X, y, states=states)
+            found = evaluate(LIFE(), X, y, states=states)
             counts["beats"] += int(found.life.mean.max() > found.raw.mean[0] + 0.005)
             counts[found.recommended_k if found.recommended_k in (None, STABLE) else "other"] += 1
         print(f"| {name} |", *(f"{counts[key]} |" for key in ("beats", None, STABLE, "other")))

@@ -8,7 +8,6 @@ betting against the shortcut, so the worst of the three is what counts.
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -23,7 +22,6 @@ from benchmarks.accuracy.reporting import Table, parser_for, require_files, runn
 from lifestream import LIFE
 from lifestream.core import denoising
 from lifestream.core.arrays import Rows
-from lifestream.core.solver import solve
 from lifestream.datasets import Problem, make_coloured_images, make_joined_images
 
 Maker = Callable[..., Problem]
@@ -78,32 +76,15 @@ def score(make: Maker, seed: int, rank: int, baselines: bool) -> tuple[dict[str,
     """Each method's accuracy in each test, in percent; and the k that LIFE chose."""
     p = make(seed=seed)
 
-    def after(*arguments: Any, **settings: Any) -> tuple[Map, LIFE]:
-        life = LIFE(*arguments, **settings).fit(p.X, p.y, states=p.states)
-        return logistic(p.X, p.y, life.transform), life
-
-    (by_default, default), (by_rank, cut) = after(), after(rank=rank)
+    default = LIFE().fit(p.X, p.y, states=p.states)
     stable = PCA(rank, random_state=seed).fit(p.oracle(p.X))
     on_pixels = {
         "Oracle": logistic(p.oracle(p.X), p.y, stable.transform),
-        "LIFE": by_default,
-        f"LIFE, rank {rank}": by_rank,
+        "LIFE": logistic(p.X, p.y, default.transform),
     }
-
-    def resolved(**settings: Any) -> Map:
-        """Another fit within that rank, from the same moments."""
-        model = solve(cut._states, replace(cut._model.settings, **settings))
-        return logistic(p.X, p.y, model.projection())
-
-    if baselines:
-        with patch.object(denoising, "_corrections", lambda raw, *_: 0 * raw):
-            on_pixels["The same, not corrected"] = resolved(n_components=rank - 1)
-        on_pixels["The same, not denoised"] = resolved(n_components=rank - 1, shrinkage=0)
-    else:
-        on_pixels['The same, "independent"'] = resolved(n_components="independent")
-    # Every other method gets the principal components that a rank cut starts from.
-    axes = np.linalg.qr(cut._model.directions)[0].astype(np.float32)
-    on_axes = _on_axes(make, seed, p, axes) if baselines else {}
+    # Every other method gets the same leading principal components.
+    axes = PCA(rank, random_state=seed).fit(p.X).components_.T.astype(np.float32)
+    on_axes = _on_axes(make, seed, p, axes, baselines)
 
     found: dict[str, list[float]] = {name: [] for name in on_pixels | on_axes}
     for agreement in TESTS.values():
@@ -118,13 +99,23 @@ def score(make: Maker, seed: int, rank: int, baselines: bool) -> tuple[dict[str,
     return found, default.n_components_
 
 
-def _on_axes(make: Maker, seed: int, p: Problem, axes: Rows) -> dict[str, Map]:
-    Z, k, fair = p.X @ axes, axes.shape[1] - 1, make(seed=seed, agreement=(0.5, 0.5))
-    literal = LIFE(k, method="paper").fit(Z, p.y, states=p.states)
-    return {
-        "Oracle within those axes": logistic(fair.X @ axes, fair.y),
-        "Literal algorithm": logistic(Z, p.y, literal.transform),
-    } | fit_baselines(Z, p.y, p.states, k)
+def _on_axes(make: Maker, seed: int, p: Problem, axes: Rows, baselines: bool) -> dict[str, Map]:
+    Z, rank = p.X @ axes, axes.shape[1]
+
+    def after(*arguments: Any, **settings: Any) -> Map:
+        life = LIFE(*arguments, rank=rank, **settings).fit(Z, p.y, states=p.states)
+        return logistic(Z, p.y, life.transform)
+
+    if not baselines:
+        return {f'"independent", rank {rank}': after("independent")}
+    found = {f"LIFE, rank {rank}": after()}
+    with patch.object(denoising, "_corrections", lambda raw, *_: 0 * raw):
+        found["The same, not corrected"] = after(rank - 1)
+    found["The same, not denoised"] = after(rank - 1, shrinkage=0)
+    fair = make(seed=seed, agreement=(0.5, 0.5))
+    found["Oracle within those axes"] = logistic(fair.X @ axes, fair.y)
+    found["Literal algorithm"] = after(rank - 1, method="paper")
+    return found | fit_baselines(Z, p.y, p.states, rank - 1)
 
 
 def main(arguments: list[str] | None = None) -> None:

@@ -67,8 +67,8 @@ def life_features(X: Rows, metadata: pd.DataFrame, rank: int, work: Path) -> tup
     frame.to_parquet(work / "all.parquet", index=False)
     with Store(work / "store") as store:
         store.ingest(work / "learn.parquet", state_column="place", target="y", target_type="class")
-        k = store.fit(conditional=True, rank=rank).k
-        store.fit(rank, conditional=True, rank=rank)
+        k = store.fit("independent", rank=rank).k
+        store.fit(rank, rank=rank, whiten=True)
         store.transform(work / "all.parquet", to=work / "features.npy")
     return np.load(work / "features.npy"), k
 
@@ -91,7 +91,7 @@ def compare(X: Rows, metadata: pd.DataFrame, rank: int, work: Path) -> Table:
         key=lambda k: group_accuracies(keeping(k)(features[validate.index]), validate).min(),
     )
     guesses = {
-        f"LIFE, automatic k = {automatic}": keeping(automatic)(features[test.index]),
+        f"LIFE, independent k = {automatic}": keeping(automatic)(features[test.index]),
         f"LIFE, k = {chosen} by validation": keeping(chosen)(features[test.index]),
     }
     Z = PCA(rank, svd_solver="covariance_eigh").fit(X[learn.index]).transform(X)

@@ -7,7 +7,7 @@ finds it. Vectors are in the pool's whitened coordinates. See docs/denoising.md.
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 
@@ -28,6 +28,8 @@ FAINT_MARGIN = 3.0
 WEAK = 4.0
 """Below this many noise floors, an eigenvector is too noisy to locate a shortcut well."""
 _MOST_EXCESS = 2
+_LEAST_CHANGE = 100
+"""A change of effect, squared and times the rows, that sizes the balance to within 7%."""
 _STEPS = 50
 _CHANCE = 9.0
 """Three standard errors, squared."""
@@ -49,15 +51,16 @@ class Dependent:
 
 def target_effects(pool: Pool) -> Array:
     """How the pool's mean moves with the target: orthogonal columns, the longest first."""
+    vectors, lengths, _ = np.linalg.svd(_effect_columns(pool), full_matrices=False)
+    return (vectors * lengths)[:, lengths > 1e-6 * max(lengths[0], 1)]
+
+
+def _effect_columns(pool: Pool) -> Array:
+    """The pool's `G`, without the part that all targets share."""
     embedder = pool.embedder
     G = pool.whitener @ (embedder.reference + pool.centre)
-    if embedder.shares is None:
-        G = G[:, :-1]
-    else:
-        level = np.sqrt(embedder.shares)
-        G = G - np.outer(G @ level, level)
-    vectors, lengths, _ = np.linalg.svd(G, full_matrices=False)
-    return (vectors * lengths)[:, lengths > 1e-6 * max(lengths[0], 1)]
+    level = np.eye(G.shape[1])[-1] if embedder.shares is None else np.sqrt(embedder.shares)
+    return G - np.outer(G @ level, level)
 
 
 def find_dependent(
@@ -138,7 +141,13 @@ def _response(
 
 
 def denoise(
-    pool: Pool, subspace: Subspace, D: Array, effects: Array, dependent: Dependent
+    states: States,
+    priors: Mapping[str, float],
+    pool: Pool,
+    subspace: Subspace,
+    D: Array,
+    effects: Array,
+    dependent: Dependent,
 ) -> Array:
     """All directions, orthonormal and least dependent first, the last being the denoised ones.
 
@@ -154,7 +163,8 @@ def denoise(
     shrunk, freedom = _shrink(to_axes @ raw, variances, to_axes @ targets, sizes)
     clean, triangle = np.linalg.qr(np.linalg.solve(to_axes, shrunk))
     clean *= np.sign(triangle.diagonal())
-    turns = _corrections(raw, clean, targets, variances * freedom / np.abs(triangle.diagonal()))
+    noise = variances * freedom / np.abs(triangle.diagonal())
+    turns = _corrections(raw, clean, targets, noise, partial(_balance, states, priors, pool))
     # A direction that was sought along the target's effect shares that effect's errors already.
     turns[:, : dependent.faint] = 0
     clean += turns
@@ -163,8 +173,14 @@ def denoise(
     return np.hstack([kept @ np.linalg.eigh(symmetric(kept.T @ D @ kept))[1], removed[:, ::-1]])
 
 
-def _corrections(raw: Array, clean: Array, targets: Array, noise: Array) -> Array:
-    """What to add to each `clean` direction so that the expected leak of its shortcut is zero.
+def _corrections(
+    raw: Array,
+    clean: Array,
+    targets: Array,
+    noise: Array,
+    wanted: Callable[[Array, Array, Array], Array],
+) -> Array:
+    """What to add to each `clean` direction so that its shortcut's expected leak is as `wanted`.
 
     A predictor's weights `w` are what the kept directions hold of the target's effect, and its
     leak is `w · shortcut`. The `raw` estimate of the shortcut is unbiased, but `w` was built from
@@ -173,10 +189,53 @@ def _corrections(raw: Array, clean: Array, targets: Array, noise: Array) -> Arra
     """
     kept = targets - clean @ np.triu(clean.T @ targets)
     share, agreement = np.sum(clean * targets, axis=0), np.sum(clean * raw, axis=0)
-    leak = np.sum(kept * raw, axis=0) + share * noise
+    leak = np.sum(kept * raw, axis=0) + share * noise - wanted(clean, targets, kept)
     signal = np.maximum(agreement - noise, _LEAST_KEPT) * np.sum(kept**2, axis=0)
     # The bound spares a direction that carries little of the target's effect.
     return kept * np.clip(leak / np.maximum(signal, EPS), -np.abs(share), np.abs(share))
+
+
+def _balance(
+    states: States,
+    priors: Mapping[str, float],
+    pool: Pool,
+    clean: Array,
+    targets: Array,
+    kept: Array,
+) -> Array:
+    """The leak at which a predictor's signal over its spread does not change with the shortcut.
+
+    It is 0 unless the predictor's variance changes with the shortcut's strength. Its signal must
+    then change by half as much. That costs a pass, so it is done only for directions that carry
+    most of their effect.
+    """
+    wanted, strong = np.zeros(kept.shape[1]), np.sum(kept**2, axis=0) < 0.5
+    if strong.any():
+        contrasts = _effect_columns(pool).T @ targets[:, strong]
+        lengths = np.linalg.norm(contrasts, axis=0)
+        term = partial(
+            _spread, pool, priors, clean[:, strong], contrasts / lengths, kept[:, strong]
+        )
+        together, change = states.total(term)
+        measured = change * sum(states.rows.values()) > _LEAST_CHANGE
+        wanted[strong] = lengths * together / 2 / np.where(measured, change, np.inf)
+    return wanted
+
+
+def _spread(
+    pool: Pool,
+    priors: Mapping[str, float],
+    clean: Array,
+    contrasts: Array,
+    kept: Array,
+    name: str,
+    summary: Summary,
+) -> tuple[Array, Array]:
+    """A state's terms in the regression of the predictor's variance on the shortcut's strength."""
+    state = pool.standardise(summary.moments)
+    strength = np.sum(clean * (state.G @ contrasts), axis=0)
+    variance = np.sum(kept * (state.H @ kept - kept), axis=0)
+    return priors[name] * strength * variance, priors[name] * strength**2
 
 
 def _shrink(observed: Array, noise: Array, targets: Array, sizes: Array) -> tuple[Array, Array]:

@@ -82,7 +82,7 @@ def solve_within(states: States, settings: Settings, overview: Survey, subspace:
             states, pool, priors, effects, noise, kappa, eigenvalues, eigenvectors
         )
         if dependent.directions.size:
-            eigenvectors = denoise(pool, subspace, D, effects, dependent)
+            eigenvectors = denoise(states, priors, pool, subspace, D, effects, dependent)
     if isinstance(settings.n_components, int):
         k = settings.n_components
     elif keeps_independent(settings):

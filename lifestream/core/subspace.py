@@ -28,7 +28,7 @@ class Subspace:
     basis: Array
     """(features, rank). Principal axes, largest first, which whiten the total covariance."""
     variances: Array
-    """Of each axis: in the features' own units after a rank cut, and otherwise standardised."""
+    """Of each axis: in the features' own units if a rank was given, and otherwise standardised."""
     null: Null
     rounding: Array
     """Per feature: the variance that rounding alone may add to or take from it."""
@@ -109,7 +109,7 @@ def find_subspace(total: Moments, rank: int | None) -> Subspace:
     collinear = live[involved > 0.01 * involved.max()]
     null = Null(constant, int(np.sum(~real)), tuple(collinear.tolist()))
     values, vectors = values[real][::-1], vectors[:, real][:, ::-1]
-    if rank is None or rank >= len(values):
+    if rank is None or rank > len(variance):
         return spread_out(vectors / np.sqrt(values) / scale[:, None], values, null, tolerance)
     # The SVD of a factor resolves principal axes far smaller than the covariance's own can.
     axes, lengths, _ = np.linalg.svd(scale[:, None] * vectors * np.sqrt(values), False)

@@ -66,12 +66,28 @@ def test_the_correction_leaves_no_leak_on_average():
         raw = shortcut + np.sqrt(variance) * rng.normal(size=(rank, 1))
         shrunk = (raw + target) / 2
         clean = shrunk / (length := np.linalg.norm(shrunk))
-        turn = denoising._corrections(raw, clean, target, variance * (rank - 1) / 2 / length)
+        turn = denoising._corrections(
+            raw, clean, target, variance * (rank - 1) / 2 / length, lambda *_: 0
+        )
         ends = [u / np.linalg.norm(u) for u in (raw, clean, clean + turn)]
         leaks.append([(shortcut.T @ (target - u @ (u.T @ target))).item() for u in ends])
     uncorrected, overshrunk, corrected = np.mean(leaks, axis=0)
     assert overshrunk < -0.02 < 0.02 < uncorrected
     assert abs(corrected) < 0.003  # five standard errors
+
+
+def test_a_spread_that_changes_with_the_shortcut_is_balanced():
+    X, y, states = shortcut_rows(0, 40_000, (0.6, 1.4))
+    means = np.outer(2 * y - 1, STABLE)
+    X[:, 1:] = (means + (X - means) * np.where(states, 0.97, 1.03)[:, None])[:, 1:]
+
+    def imbalance(**settings):
+        Z = LIFE(RANK - 1, rank=RANK, **settings).fit_transform(X, y, states=states)
+        margin = Z @ np.linalg.lstsq(Z, y - y.mean())[0] * (2 * y - 1)
+        first, second = (own.mean() / own.std() for own in (margin[states == s] for s in (0, 1)))
+        return abs(second / first - 1)
+
+    assert imbalance() < 0.02 < 0.05 < imbalance(shrinkage=0)
 
 
 def test_denoising_fades_as_rows_grow():
@@ -142,7 +158,7 @@ def fit(p, X=None, order=slice(None), **settings):
 def test_the_spectrum_is_untouched_and_features_stay_white(planted, monkeypatch):
     Z = PCA(32).fit_transform(planted.X)
     denoised = fit(planted, Z, n_components=30)
-    monkeypatch.setattr(solver, "denoise", lambda pool, subspace, D, *_: np.linalg.eigh(D)[1])
+    monkeypatch.setattr(solver, "denoise", lambda *given: np.linalg.eigh(given[4])[1])
     plain = fit(planted, Z, n_components=30)
     np.testing.assert_allclose(denoised.eigenvalues_, plain.eigenvalues_, rtol=1e-9)
     assert radians(denoised.components_, plain.components_) > 1e-3
@@ -213,8 +229,8 @@ class Counted(StatesInMemory):
         return super().total(term, samples=samples)
 
 
-@pytest.mark.parametrize(("strengths", "passes"), [((0, 2), 3), ((1, 1), 4)])
-def test_only_the_search_for_a_faint_shortcut_costs_a_pass(strengths, passes):
+@pytest.mark.parametrize(("strengths", "passes"), [((-1, 1), 3), ((0, 2), 4), ((1, 1), 4)])
+def test_only_a_strong_shortcut_or_the_search_for_a_faint_one_costs_a_pass(strengths, passes):
     X, y, states = shortcut_rows(0, strengths=strengths)
     counted = Counted(LIFE(conditional=True).fit(X, y, states=states)._summaries)
     solve(counted, Settings(conditional=True, rank=RANK))
