@@ -9,7 +9,7 @@ from rich.text import Text
 
 from lifestream.cli import show
 from lifestream.cli.options import Computing, JsonOption, StoreArgument, opened, option
-from lifestream.core.wording import counted
+from lifestream.core.wording import counted, listed
 
 if TYPE_CHECKING:
     from lifestream.pipeline.checks.results import StoreCheck
@@ -21,7 +21,6 @@ _STYLES = {
     "absorbed": "cyan",
     "ok": "green",
 }
-"""From the gravest."""
 
 
 def check(
@@ -59,29 +58,30 @@ def show_check(found: StoreCheck) -> None:
         show.line(f"There are no new rows to check against model {found.model}.", "bold")
     else:
         share = f"{len(found.drifted):,} of {counted(len(found.states), 'state')}"
-        show.line(f"Against model {found.model}, {share} drifted.", "bold")
-        order, new = list(_STYLES), set(found.new)
-        states = sorted(found.states.items(), key=lambda s: order.index(s[1].verdict))
+        novel = f" Novel: {listed(found.novel, 3)}." if found.novel else ""
+        show.line(f"Against model {found.model}, {share} drifted.{novel}", "bold")
+        new = set(found.new)
+        states = sorted(found.states.items(), key=lambda s: s[1].gravity, reverse=True)
         rows = [
             (
                 name,
                 styled(state.verdict),
                 state.rows,
                 state.score and round(state.score, 2),
-                state.perturbation and round(state.perturbation.angle, 1),
+                show.plain(listed(state.columns or state.novel, 2)),
                 ""
                 if name in new or not found.checks[name]
                 else f"as in check {found.checks[name]}",
             )
             for name, state in states
         ]
-        show.table(["State", "Verdict", "Rows", "Score", "Angle °", ""], rows)
-        show.line(
-            "A score above 1 is a drift. The angle estimates how far a refit would turn.", "dim"
-        )
+        show.table(["State", "Verdict", "Rows", "Score", "Columns", ""], rows)
+        show.line("The score is how far the kept features moved. Above 1 is a drift.", "dim")
         for name, state in states[: show.MOST_ROWS]:
             if not state.harmless or state.changes:
                 show.line(f"{name}: {state.explanation}")
+            if state.performance and not state.performance.too_low:
+                show.line(f"{name}: {state.performance}", "dim")
             show.notes(f"{name}: {note}" for note in state.notes)
         show.line(found.advice)
     show.line(found.sensitivity, "dim")

@@ -2,7 +2,7 @@
 
 from lifestream.monitor.calibration import Calibration, calibrate
 from lifestream.monitor.perturbation import Perturbation
-from lifestream.monitor.results import Check, ColumnChange, Part, StateCheck, Verdict
+from lifestream.monitor.results import Check, ColumnChange, Part, Performance, StateCheck, Verdict
 from lifestream.monitor.sensitivity import Sensitivity, sensitivity
 from lifestream.monitor.verdicts import check_states
 
@@ -11,6 +11,7 @@ __all__ = [
     "Check",
     "ColumnChange",
     "Part",
+    "Performance",
     "Perturbation",
     "Sensitivity",
     "StateCheck",

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from math import ceil
 
@@ -54,12 +54,14 @@ class Calibration:
     marginal: Baseline
     conditional: Baseline | None = None
     watches: tuple[Watch, ...] = ()
-    """Without targets, then with. A calibration stored by version 0.1 has none."""
+    """Without targets, then with. One stored by version 0.1 has none, and is made anew."""
     ranges: Ranges | None = None
+    held_out: dict[str, float] = field(default_factory=dict)
+    """Each held-out state's plain divergence in the kept features, one by one."""
 
     def watch(self, conditional: bool) -> Watch:
         mode = bool(conditional and self.conditional)
-        return self.watches[mode] if self.watches else Watch(self._joint(mode))
+        return self.watches[mode]
 
     def baseline(
         self, conditional: bool, rows: float, cells: int, floor: float | None = None
@@ -148,6 +150,10 @@ def calibrate(model: Model, states: States, seed: int = 0) -> Calibration:
         conditional=joint.get(True),
         watches=tuple(watches),
         ranges=learn_ranges(compared, model.pool.mean, spread) if by_column else None,
+        held_out={
+            name: float(trial.parts.sum())
+            for name, trial in held_out.get((model.pool.embedder.conditional, False), {}).items()
+        },
     )
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal
 
 from lifestream.core.wording import listed
@@ -88,6 +88,40 @@ class Part:
 
 
 @dataclass(frozen=True)
+class Performance:
+    """How well the model's predictor does on one state. `str` says it in words.
+
+    Attributes
+    ----------
+    metric : {"accuracy", "auc", "r2"}
+    score : float
+    estimated : bool
+        Whether the rows had no target, so that the score is only an estimate. It never alarms.
+    expected : float
+        The mean score of the held-out learning states.
+    limit : float or None
+        A score below it is a drift. None for an estimate, or with too few held-out states.
+    """
+
+    metric: str
+    score: float
+    estimated: bool
+    expected: float
+    limit: float | None = None
+
+    @property
+    def too_low(self) -> bool:
+        return self.limit is not None and self.score < self.limit
+
+    def __str__(self) -> str:
+        name = {"auc": "AUC", "r2": "R²"}.get(self.metric, self.metric)
+        verb = "is estimated at" if self.estimated else "fell to" if self.too_low else "is"
+        usual = f"Held-out states had {self.expected:.3f}"
+        limit = f", and the limit is {self.limit:.3f}" if self.too_low else ""
+        return f"The predictor's {name} {verb} {self.score:.3g}. {usual}{limit}."
+
+
+@dataclass(frozen=True)
 class StateCheck:
     """The finding for one state. With too few rows, the figures are None.
 
@@ -95,8 +129,9 @@ class StateCheck:
     ----------
     verdict : {"ok", "absorbed", "drift", "undecided", "too_few_rows"}
         `ok`: like the learning pool in every direction. `absorbed`: different, but the kept
-        features moved no more than between harmless states. `drift`: they moved more, or a column
-        is broken. `undecided`: no alarm, from a check too blunt to call the rows harmless.
+        features moved no more than between harmless states. `drift`: they moved more, a column is
+        broken, or the predictor fails.
+        `undecided`: no alarm, from a check too blunt to call the rows harmless.
     rows : int
     explanation : str
         The finding in a sentence or two.
@@ -119,6 +154,12 @@ class StateCheck:
         What happened to each column that is blamed or novel, or else to those that moved most.
     joint : bool
         False if the rows were too few to test the features' correlations too.
+    performance : Performance or None
+        The predictor's score, if the model has one.
+    dropped : int
+        In a store, how many more rows were dropped for missing values.
+    reference : int or None
+        In a store, the fixed reference model, if it gave this verdict and not the current one.
     """
 
     verdict: Verdict
@@ -135,6 +176,24 @@ class StateCheck:
     novel: tuple[str, ...] = ()
     changes: dict[str, ColumnChange] = field(default_factory=dict)
     joint: bool = True
+    performance: Performance | None = None
+    dropped: int = 0
+    reference: int | None = None
+
+    def as_drift(self, why: str) -> StateCheck:
+        """This finding as a drift, for a further reason that then leads its explanation."""
+        more = f" {self.explanation}" if self.flagged else ""
+        return replace(self, verdict="drift", explanation=why + more, novel=())
+
+    @property
+    def gravity(self) -> tuple[bool, bool, int]:
+        """A key that sorts findings from the mildest to a drift."""
+        return self.verdict == "drift", self.flagged, SEVERITY.index(self.verdict)
+
+    @property
+    def flagged(self) -> bool:
+        """Whether it is a drift, or has a novel column."""
+        return self.verdict == "drift" or bool(self.novel)
 
     @property
     def harmless(self) -> bool:
@@ -246,7 +305,7 @@ class Check:
         }
 
     def _repr_html_(self) -> str:
-        states = sorted(self.states.items(), key=lambda s: -SEVERITY.index(s[1].verdict))
+        states = sorted(self.states.items(), key=lambda s: s[1].gravity, reverse=True)
         return render("check", self, states)
 
     def __str__(self) -> str:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -14,6 +14,8 @@ from lifestream.monitor.judge import Judge
 from lifestream.monitor.perturbation import TermSum, prior_masses, state_term
 from lifestream.monitor.results import Check, StateCheck
 
+Further = Callable[[Summary, StateCheck], StateCheck]
+
 
 def check_states(
     model: Model,
@@ -21,6 +23,7 @@ def check_states(
     states: States,
     columns: Sequence[str] | None = None,
     floor: float | None = None,
+    further: Further | None = None,
 ) -> Check:
     """Judge each state, and measure what they would do to the model.
 
@@ -36,12 +39,14 @@ def check_states(
         The names of the input columns. By default `x0`, `x1`…
     floor
         The divergence beyond sampling noise to tolerate, in nats, in place of the calibrated one.
+    further
+        A further test, which may revise each state's finding. It must pickle.
     """
     judge = Judge.of(model, calibration, columns, floor)
     rows = states.rows
     if not rows:
         return Check({})
-    term = partial(_term, judge, prior_masses(model, rows))
+    term = partial(_term, judge, further, prior_masses(model, rows))
     found, sums, notes, uncalibrated = states.total(term, samples=True)
     if len(found) == 1:
         effects = dict.fromkeys(sums, next(iter(found.values())).perturbation)
@@ -57,11 +62,11 @@ def check_states(
 
 
 def _term(
-    judge: Judge, masses: Mapping[str, float], name: str, summary: Summary
+    judge: Judge, further: Further | None, masses: Mapping[str, float], name: str, summary: Summary
 ) -> tuple[dict[str, StateCheck], dict[str, TermSum], dict[str, int], int]:
     """One state's finding, its part in the perturbations, its caveats, and 1 if uncalibrated."""
     model, mass, moments = judge.model, masses[name], summary.moments
-    found = judge(summary)
+    found = further(summary, judge(summary)) if further else judge(summary)
     if found.score is None:
         return {name: found}, {}, {}, 0
     baseline, sums = judge.baseline(moments), {}

@@ -5,17 +5,21 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from lifestream.adaptation.predictor import Predictor
+from lifestream.adaptation.watch import PredictorWatch
 from lifestream.core.errors import DataError
 from lifestream.core.model import Model
-from lifestream.monitor import Calibration, calibrate
+from lifestream.core.states import States
+from lifestream.monitor import Calibration, Check, calibrate, check_states
 from lifestream.pipeline.context import Context
+from lifestream.pipeline.models.predictor import load_predictor
 from lifestream.pipeline.models.versions import load_model, resolve_number
 from lifestream.pipeline.moments.prefilter import model_basis
 from lifestream.pipeline.moments.step import gather
 from lifestream.pipeline.moments.stored import StoredStates
 from lifestream.pipeline.records import row_status
 from lifestream.pipeline.records.schema import columns_of
-from lifestream.pipeline.records.tables import CALIBRATIONS, OfModel
+from lifestream.pipeline.records.tables import CALIBRATIONS, MODELS, OfModel
 from lifestream_storage.format.catalogue import Catalogue, Change
 
 
@@ -26,6 +30,12 @@ class CalibratedModel:
     number: int
     model: Model
     calibration: Calibration
+    predictor: Predictor | None = None
+
+    def check(self, states: States, floor: float | None = None) -> Check:
+        """The verdicts on these states, with the predictor's score if there is a predictor."""
+        watch = self.predictor and PredictorWatch(self.predictor, self.calibration.typical_rows)
+        return check_states(self.model, self.calibration, states, self.columns, floor, watch)
 
     @property
     def columns(self) -> tuple[str, ...]:
@@ -38,14 +48,27 @@ class CalibratedModel:
         return gather(context, latest, rows, model_basis(latest, self.number))
 
 
-def load_calibrated(context: Context, catalogue: Catalogue) -> CalibratedModel:
-    repository, number = context.repository, resolve_number(catalogue, None)
-    model = load_model(repository, catalogue, number)
+def load_calibrated(
+    context: Context, catalogue: Catalogue, number: int | None = None
+) -> CalibratedModel:
+    """A model version: by default, the current one."""
+    repository, number = context.repository, resolve_number(catalogue, number)
+    model, calibration = load_model(repository, catalogue, number), None
     if record := catalogue[CALIBRATIONS].get(number):
         calibration = repository.load(record.folders["calibration"], Calibration)
-    else:
+    if calibration is None or not calibration.watches:  # version 0.1 did not watch columns
         calibration = _calibrate(context, catalogue, number, model)
-    return CalibratedModel(catalogue, number, model, calibration)
+    predictor = load_predictor(repository, catalogue, number)
+    return CalibratedModel(catalogue, number, model, calibration, predictor)
+
+
+def load_reference(context: Context, current: CalibratedModel) -> CalibratedModel | None:
+    """The fixed reference of an automatic refit, unless it or all of its rows are gone."""
+    catalogue = current.catalogue
+    number = catalogue[MODELS][current.number].reference
+    if number is None or number not in catalogue[MODELS] or catalogue[MODELS][number].lost:
+        return None
+    return load_calibrated(context, catalogue, number) if row_status.learned(catalogue, number) else None
 
 
 def _calibrate(context: Context, catalogue: Catalogue, number: int, model: Model) -> Calibration:
@@ -60,7 +83,7 @@ def _calibrate(context: Context, catalogue: Catalogue, number: int, model: Model
 
     def decide(latest: Catalogue) -> Change:
         row_status.require_unchanged(catalogue, latest, row_status.shards_in(rows))
-        if number in latest[CALIBRATIONS]:  # from the same rows and seed
+        if latest[CALIBRATIONS].get(number) != catalogue[CALIBRATIONS].get(number):  # from the same rows and seed
             return {}
         return CALIBRATIONS.put(number, OfModel({"calibration": path}))
 

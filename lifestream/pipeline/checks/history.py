@@ -29,6 +29,7 @@ _FIGURES = {
     "covariance_limit": "covariance.limit",
     "overall_divergence": "overall_divergence",
     "detectable_shift": "detectable_shift",
+    "predictor_score": "performance.score",
     "distance": "perturbation.distance",
     "frobenius": "perturbation.frobenius",
     "spectral": "perturbation.spectral",
@@ -97,6 +98,7 @@ def history(context: Context, state: str | None = None) -> xarray.Dataset:
 
     kinds = {"verdict": str, "rows": int, "first_shard": int, "last_shard": int}
     kinds |= dict.fromkeys(_FIGURES, float) | {"moved": str, "column": str, "explanation": str}
+    kinds |= {"novel": str, "dropped": int}
     kinds |= {"conditional": bool, "calibrated": bool, "refit_advised": bool}
     times = np.array([row["time"].removesuffix("+00:00") for row in rows], "datetime64[s]")
     coords = {"check": int, "model": int, "state": str}
@@ -133,6 +135,8 @@ def _row(finding: Finding, check: Findings) -> dict[str, Any]:
         },
         "moved": " and ".join(result.moved),
         "column": next(iter(result.columns), ""),
+        "novel": next(iter(result.novel), ""),
+        "dropped": result.dropped,
         "explanation": result.explanation,
         "conditional": result.conditional,
         "calibrated": check.calibrated,

@@ -59,8 +59,8 @@ def earlier_findings(
     wanted: dict[int, dict[str, set[int]]] = {}
     for number, state in sorted(in_force):
         window = catalogue[WINDOWS][state]
-        if window.drifted or (number, state) in recent:
-            wanted.setdefault(number, {})[state] = set(window.checked)
+        if window.flagged or (number, state) in recent:
+            wanted.setdefault(number, {})[state] = set(window.checked) - set(window.dismissed)
     earlier = {}
     for number, rows in wanted.items():
         check = load_findings(context.repository, catalogue, number, rows)
@@ -94,6 +94,7 @@ def commit_check(
             floor=floor,
             verdicts=dict(Counter(finding.result.verdict for finding in news.findings)),
             drifted=sorted({f.state for f in news.findings if f.result.verdict == "drift"}),
+            novel=sum(bool(finding.result.novel) for finding in news.findings),
             folders={"findings": folders[-1]},
         )
         change = combine(change, catalogue.appended(CHECKS, record))

@@ -27,7 +27,8 @@ class StoreCheck(Check):
     shards : dict of tuple of int
         For each state, the window that its verdict is about.
     sensitivity : Sensitivity
-        The smallest change that the model detects in a state the size of its learning states.
+        The smallest change that the model detects in the fewest rows that a verdict here is about,
+        or without one, in a state the size of its learning states.
     """
 
     model: int

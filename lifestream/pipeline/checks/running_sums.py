@@ -60,13 +60,13 @@ def sums_after(
 def _checked(
     current: CalibratedModel, windows: Mapping[str, Window]
 ) -> tuple[Selection, Selection]:
-    """The harmless rows and the drifted ones, of those that have a term."""
+    """The harmless rows and the others, of those that have a term."""
     harmless: Selection = {}
     drifted: Selection = {}
     shards, conditional = current.catalogue[SHARDS], current.model.pool.embedder.conditional
     for state, window in windows.items():
         if window.model == current.number:
-            bad = set(window.drifted)
+            bad = window.doubted
             for number in window.checked:
                 if not conditional or shards[number].labelled:
                     (drifted if number in bad else harmless).setdefault(state, []).append(number)

@@ -6,7 +6,6 @@ from lifestream.core.wording import listed
 from lifestream.monitor import Sensitivity
 from lifestream.monitor import sensitivity as state_sensitivity
 from lifestream.monitor.calibration import require_floor
-from lifestream.monitor.results import SEVERITY
 from lifestream.pipeline.checks.calibrated import load_calibrated
 from lifestream.pipeline.checks.history import Finding, Findings
 from lifestream.pipeline.checks.judging import judge_windows
@@ -74,7 +73,7 @@ def _check(context: Context, floor: float | None, new_only: bool) -> tuple[Store
     )
 
     number = catalogue.next_number(CHECKS)
-    given = [(f.state, f.shards, f.result.verdict) for f in judged.findings]
+    given = [(f.state, f.shards, "novel" if f.result.novel else f.result.verdict) for f in judged.findings]
     verdicts = row_status.windows_after(catalogue, model, number, floor, given)
     sums, summed = sums_after(context, current, verdicts)
     unrecorded = unrecorded_findings(catalogue, model, judged.findings)
@@ -90,7 +89,7 @@ def _check(context: Context, floor: float | None, new_only: bool) -> tuple[Store
     candidates += [
         (number if (f.state, f.shards) in recorded else None, f) for f in judged.findings
     ]
-    for origin, finding in sorted(candidates, key=lambda c: SEVERITY.index(c[1].result.verdict)):
+    for origin, finding in sorted(candidates, key=lambda c: c[1].result.gravity):
         if origin is not None or not new_only:
             reported[finding.state] = origin, finding
     reported = dict(sorted(reported.items()))
@@ -103,9 +102,13 @@ def _check(context: Context, floor: float | None, new_only: bool) -> tuple[Store
     calm = [state for state, (_, f) in reported.items() if f.result.verdict != "drift"]
     if held := [state for state in calm if windows.get(state, Window()).drifted]:
         notes.append(
-            f"Some rows of {listed(held)} drifted earlier. Fits leave them out until you accept, "
-            "replace or forget them."
+            f"Some rows of {listed(held)} drifted earlier. Fits leave them out until you dismiss, "
+            "accept, replace or forget them."
         )
+    # The sensitivity is that of the smallest window reported, if there is one.
+    tested = [f.result for _, f in reported.values() if f.result.score is not None]
+    least = min(tested, key=lambda result: result.rows, default=None)
+    rows, conditional = (least.rows, least.conditional) if least else (None, True)
     found = StoreCheck(
         states={state: finding.result for state, (_, finding) in reported.items()},
         together=news.together,
@@ -117,6 +120,6 @@ def _check(context: Context, floor: float | None, new_only: bool) -> tuple[Store
         new=tuple(state for state, (origin, _) in reported.items() if origin == number),
         checks={state: origin for state, (origin, _) in reported.items()},
         shards={state: finding.shards for state, (_, finding) in reported.items()},
-        sensitivity=state_sensitivity(current.model, current.calibration, floor=floor),
+        sensitivity=state_sensitivity(current.model, current.calibration, rows, floor, conditional),
     )
     return found, any(len(unlearned[state]) > 2 for state in found.new)

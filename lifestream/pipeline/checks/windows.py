@@ -28,7 +28,7 @@ class WindowPlan:
     begun: frozenset[int]
     """The shards among them that have a verdict already."""
     newest: int | None
-    """The shard to look at alone first, if it shares its window and has the rows for it."""
+    """The shard to look at alone first, if it shares its window."""
 
     def windows(self, without_newest: bool) -> list[tuple[int, ...]]:
         *earlier, last = self.groups
@@ -42,21 +42,20 @@ def plan_windows(
     """For each state with rows to judge."""
     k = current.model.k
     quiet = k * (k + 3) / 2 / LEAST_FLOOR  # where the expected noise falls to the least floor
-    least = rows_needed(k)
-    full = max(min(quiet, current.calibration.typical_rows), least)
+    full = max(min(quiet, current.calibration.typical_rows), rows_needed(k))
     plan = {}
-    for state, shards in unlearned.items():
+    for state, shards in row_status.without(unlearned, row_status.dismissed(catalogue)).items():
         record, begun = catalogue[WINDOWS].get(state), list[int]()
         if record and (record.model, record.floor) == (current.number, floor):
             checked, latest = set(record.checked), record.latest
             if not (shards := [number for number in shards if number not in checked]):
                 continue
-            calm = set(record.drifted).isdisjoint(latest)
+            calm = record.flagged.union(record.dismissed).isdisjoint(latest)
             if calm and row_status.count_rows(catalogue, state, latest) < full:
                 begun = latest
         groups = tuple(_groups(catalogue, state, begun + shards, full))
         *before, newest = groups[-1]
-        alone = before and row_status.count_rows(catalogue, state, [newest]) >= least
+        alone = bool(before)
         plan[state] = WindowPlan(groups, frozenset(begun), newest if alone else None)
     return plan
 

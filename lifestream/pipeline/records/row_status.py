@@ -79,7 +79,21 @@ def offered(catalogue: Catalogue, model: ModelRecord, states: list[str] | None) 
 def unchecked(catalogue: Catalogue, model: int) -> Selection:
     """The rows that the model has neither learned from nor given a verdict on."""
     checked = {s: w.checked for s, w in catalogue[WINDOWS].items() if w.model == model}
-    return without(unlearned(catalogue, model), checked)
+    return without(without(unlearned(catalogue, model), checked), dismissed(catalogue))
+
+
+def dismissed(catalogue: Catalogue) -> Selection:
+    return {state: w.dismissed for state, w in catalogue[WINDOWS].items() if w.dismissed}
+
+
+def unproven(catalogue: Catalogue, model: int) -> Selection:
+    """The rows new to the model that were not judged harmless: unchecked, undecided or flagged."""
+    new, waiting, found = unlearned(catalogue, model), unchecked(catalogue, model), {}
+    for state, shards in new.items():
+        doubted = catalogue[WINDOWS].get(state, Window()).doubted.union(waiting.get(state, ()))
+        if own := [number for number in shards if number in doubted]:
+            found[state] = own
+    return found
 
 
 def held(catalogue: Catalogue) -> Selection:
@@ -87,7 +101,7 @@ def held(catalogue: Catalogue) -> Selection:
     drifted = {state: window for state, window in catalogue[WINDOWS].items() if window.drifted}
     rows, found = everything(catalogue) if drifted else {}, {}
     for state, window in drifted.items():
-        bad, last = set(window.drifted), max(window.checked + window.drifted)
+        bad, last = set(window.drifted), max(window.checked + window.drifted + window.dismissed)
         ongoing = last in bad
         if shards := [n for n in rows.get(state, ()) if n in bad or (ongoing and n > last)]:
             found[state] = shards
@@ -103,7 +117,8 @@ def windows_after(
 ) -> dict[str, Window]:
     """The states' new records after these verdicts, each on some shards of one state.
 
-    Rows that were too few stay unchecked, and so join the state's next window.
+    "novel" stands for a verdict with a novel column. Rows that were too few stay unchecked, and
+    so join the state's next window.
     """
     windows: dict[str, Window] = {}
     for state, shards, verdict in verdicts:
@@ -112,15 +127,18 @@ def windows_after(
         stored = catalogue[WINDOWS].get(state, Window(model))
         before = windows.get(state, stored)
         checked = {*shards, *(before.checked if before.model == model else ())}
-        drifted = set(before.drifted)
-        # A later model may have learned a fault like theirs, so it cannot release drifted rows.
+        # A later model may have learned a fault like theirs, so it cannot release flagged rows.
         may_release = floor is not None or (stored.model or 0) >= model
-        if verdict == "drift":
-            drifted.update(shards)
-        elif may_release:
-            drifted.difference_update(shards)
+        gone = set(shards if may_release else ())
+        lists = {
+            "drift": set(before.drifted) - gone,
+            "novel": set(before.novel) - gone,
+            "undecided": set(before.undecided).difference(shards),
+        }
+        lists.get(verdict, set()).update(shards)
+        drifted, novel, undecided = map(sorted, lists.values())
         windows[state] = Window(
-            model, sorted(checked), sorted(shards), sorted(drifted), check, floor
+            model, sorted(checked), sorted(shards), drifted, check, floor, novel, undecided, before.dismissed
         )
     return windows
 

@@ -138,6 +138,8 @@ class ModelRecord(Folders):
     n_states: int
     rows: int
     notes: list[str] = field(default_factory=list)
+    reference: int | None = None
+    """For an automatic refit, the last model before it that was not one."""
     stale: list[str] = field(default_factory=list)
     """What it learned from that has since been removed or retagged."""
     lost: bool = False
@@ -199,6 +201,8 @@ class CheckRecord(Folders):
     verdicts: dict[str, int] = field(default_factory=dict)
     """How many there were of each."""
     drifted: list[str] = field(default_factory=list)
+    novel: int = 0
+    """How many findings had a novel column."""
 
     def invalidated(self, key: int, removal: Removal) -> Self:
         return self
@@ -223,16 +227,40 @@ class Window(Record):
     """Those that drifted, under any model."""
     check: int = 0
     floor: float | None = None
+    novel: list[int] = field(default_factory=list)
+    """Those with a novel column, under any model."""
+    undecided: list[int] = field(default_factory=list)
+    dismissed: list[int] = field(default_factory=list)
+    """Those that the user called harmless. They are not judged again."""
+
+    @property
+    def flagged(self) -> set[int]:
+        return {*self.drifted, *self.novel}
+
+    @property
+    def doubted(self) -> set[int]:
+        """The shards whose verdict was not harmless."""
+        return self.flagged.union(self.undecided)
 
     def without(self, shards: Collection[int]) -> Self | None:
         """The record less the verdicts on these shards, or None if that leaves none."""
-        lists = self.checked, self.latest, self.drifted
-        checked, latest, drifted = ([n for n in own if n not in shards] for own in lists)
-        left = replace(self, checked=checked, latest=latest, drifted=drifted)
-        return left if checked or latest or drifted else None
+        lists = {name: own for name, own in vars(self).items() if isinstance(own, list)}
+        left: Json = {name: [n for n in own if n not in shards] for name, own in lists.items()}
+        return replace(self, **left) if any(left.values()) else None
 
     def invalidated(self, key: str, removal: Removal) -> Self | None:
         return self.without(removal.rows[key]) if key in removal.rows else self
+
+
+@dataclass(frozen=True)
+class RefitRecord(Record):
+    """What the gate decided about one automatic refit."""
+
+    time: str
+    previous: int
+    promoted: int | None = None
+    """The new model. None if it was refused."""
+    reasons: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -317,6 +345,7 @@ MODELS = Table("models", int, ModelRecord)
 CALIBRATIONS = Table("calibrations", int, OfModel, belongs_to=MODELS)
 CHECKS = Table("checks", int, CheckRecord)
 WINDOWS = Table("windows", str, Window)  # by state
+REFITS = Table("refits", int, RefitRecord)
 EVALUATIONS = Table("evaluations", str, EvaluationRecord)  # by a hash of the options
 HMM_STATISTICS = Table("hmm_statistics", str, HMMStatisticRecord)  # by column
 HMM_MODELS = Table("hmm_models", str, HMMRecord)  # by column

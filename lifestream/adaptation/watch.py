@@ -1,0 +1,73 @@
+"""A predictor's score in a new state: measured where there are targets, and else estimated."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from lifestream.adaptation.predictor import Predictor
+from lifestream.core.arrays import Array
+from lifestream.core.states import Summary
+from lifestream.evaluation.rows import rows_of
+from lifestream.monitor import Performance, StateCheck
+from lifestream.monitor.folds import FEWEST_HELD_OUT
+
+_SURE = 2.576  # the normal distribution's 99.5th percentile
+
+
+@dataclass(frozen=True, eq=False)
+class PredictorWatch:
+    """A further test for `check_states`. `typical_rows` is the size of a learning state."""
+
+    predictor: Predictor
+    typical_rows: int
+
+    def __call__(self, summary: Summary, found: StateCheck) -> StateCheck:
+        """The finding with the predictor's score, and as a drift if that is too low."""
+        expected, labelled = self.predictor.expected, summary.moments.labelled
+        if found.score is None or not expected.scores:
+            return found
+        score = self.predictor.score(summary) if labelled else self.estimate(summary)
+        if not np.isfinite(score):
+            return found
+        limit = self._limit(summary) if labelled else None
+        performance = Performance(expected.metric, score, not labelled, expected.mean, limit)
+        found = replace(found, performance=performance)
+        return found.as_drift(str(performance)) if performance.too_low else found
+
+    def estimate(self, summary: Summary) -> float:
+        """The score that these rows would get if the predictor's probabilities were right.
+
+        A numeric predictor has no probabilities, so its estimate is its held-out score.
+        """
+        task = self.predictor.task
+        if not task.classes:
+            return self.predictor.expected.mean
+        chances = self.predictor.outputs(rows_of("", summary).features, summary)
+        return _auc(chances[:, 1]) if task.metric == "auc" else float(chances.max(axis=1).mean())
+
+    def _limit(self, summary: Summary) -> float | None:
+        """Below the worst held-out state by their standard deviation and by sampling error.
+
+        The worst alone would be passed by one harmless state in as many as were held out.
+        """
+        scores = np.array(list(self.predictor.expected.scores.values()))
+        if len(scores) < FEWEST_HELD_OUT:
+            return None
+        moments, worst, metric = summary.moments, scores.min(), self.predictor.task.metric
+        rows = moments.counts.min() if metric == "auc" else moments.count
+        # One more error is allowed for, so that a perfect record does not forbid any.
+        error = max(1 - worst, 1 / rows)
+        variance = 2 * error**2 if metric == "r2" else error * (1 - error)
+        # A short window of correlated rows can stray further than a whole state.
+        spread = scores.std(ddof=1) * np.sqrt(max(self.typical_rows / moments.count, 1))
+        return float(worst - spread - _SURE * np.sqrt(variance / rows))
+
+
+def _auc(chances: Array) -> float:
+    """The expected share of the pairs of a positive and a negative row that are ranked rightly."""
+    positive = np.sort(chances)
+    negative = 1 - positive
+    pairs = positive.sum() * negative.sum()
+    return float(positive @ (np.cumsum(negative) - negative / 2) / pairs) if pairs else np.nan

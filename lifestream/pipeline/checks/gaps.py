@@ -1,0 +1,59 @@
+"""Rows that were dropped for missing values, and so never reach the moments."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from lifestream.monitor import ColumnChange, StateCheck
+from lifestream.monitor.explanations import tell
+from lifestream.pipeline.records import row_status
+from lifestream_storage.format.catalogue import Catalogue
+from lifestream_storage.format.shards import SHARDS, Shard
+
+_LEAST_SHARE = 0.05
+_HEADROOM = 2.0
+_SURE = 3.0
+"""In standard errors."""
+
+
+def usual_loss(catalogue: Catalogue, model: int) -> float:
+    """The share of its rows that a file lost, in nine of ten of those that the model learned."""
+    shards = row_status.shards_in(row_status.learned(catalogue, model))
+    return float(np.quantile([_loss([catalogue[SHARDS][n]]) for n in shards] or [0], 0.9))
+
+
+def is_outage(shards: Sequence[Shard], usual: float) -> bool:
+    """Whether these files lost clearly more of their rows than is usual."""
+    limit = max(_LEAST_SHARE, min(_HEADROOM * usual, (1 + usual) / 2))
+    read = sum(shard.rows + shard.dropped for shard in shards)
+    return _loss(shards) > limit + _SURE * float(np.sqrt(limit * (1 - limit) / read))
+
+
+def with_gaps(found: StateCheck, shards: Sequence[Shard], usual: float) -> StateCheck:
+    """The finding on one state's rows in these shards, as a drift if too many were dropped."""
+    own = [shard for shard in shards if len(shard.states) == 1]
+    if shared := sum(shard.dropped for shard in shards if len(shard.states) > 1):
+        note = f"Files that hold other states too lost {shared:,} rows to missing values."
+        found = replace(found, notes=(*found.notes, note))
+    if not (dropped := sum(shard.dropped for shard in own)):
+        return found
+    found = replace(found, dropped=dropped)
+    if not is_outage(own, usual):
+        return found
+    read = dropped + sum(shard.rows for shard in own)
+    counts = sum((Counter(shard.gaps) for shard in own), Counter[str]())
+    counts = Counter({name: n for name, n in counts.items() if n >= dropped / 10})
+    changes = {name: ColumnChange("missing", share=n / read) for name, n in counts.most_common()}
+    told = f"{tell(changes, list(changes))} " if changes else ""
+    found = found.as_drift(f"{told}Of {read:,} rows, {dropped:,} were dropped for missing values.")
+    columns = {name: counts[name] / counts.total() for name in changes}
+    return replace(found, columns=columns or found.columns, changes=found.changes | changes)
+
+
+def _loss(shards: Sequence[Shard]) -> float:
+    dropped = sum(shard.dropped for shard in shards)
+    return dropped / (dropped + sum(shard.rows for shard in shards))
