@@ -20,10 +20,9 @@ deployments:
     schedules:
       - slug: every-five-minutes
         interval: 300
-    # A pass takes whatever is waiting, so one that is skipped loses nothing.
-    concurrency_limit:
-      limit: 1
-      collision_strategy: CANCEL_NEW
+    # Passes may overlap, and the worker's `--limit` bounds how many do. A limit here would be a
+    # lease in the server's memory: a restart during a pass would leave its slot taken for ever.
+    concurrency_limit: null
 
   - name: by-hand
     description: Ingest the given files, then fit if there is no model, or else check.

@@ -13,7 +13,6 @@ from prefect.events import Event, RelatedResource, Resource
 from prefect.runtime import flow_run
 from xxhash import xxh3_64_hexdigest
 
-from lifestream.monitor.results import SEVERITY
 from lifestream.pipeline.checks.results import StoreCheck
 from lifestream.pipeline.ingest.admission import IngestedFile
 from lifestream.pipeline.models.results import StoredModel
@@ -70,13 +69,14 @@ def emit(finding: Json) -> None:
         with get_client(sync_client=True) as client:
             client.request("POST", "/events", json=[event.model_dump(mode="json")])
     except httpx.HTTPStatusError as error:
-        raise DeliveryError(f"status {error.response.status_code}", answered=True) from None
+        status = error.response.status_code
+        raise DeliveryError(f"status {status}", status=status) from None
     except httpx.HTTPError as error:
-        raise DeliveryError(type(error).__name__, answered=False) from None
+        raise DeliveryError(type(error).__name__) from None
 
 
 def _verdicts(check: StoreCheck) -> list[str]:
-    states = sorted(check.states.items(), key=lambda item: -SEVERITY.index(item[1].verdict))
+    states = sorted(check.states.items(), key=lambda item: item[1].gravity, reverse=True)
     lines = [f"{name}: {s.verdict} ({s.rows:,} rows). {s.explanation}" for name, s in states]
     return [f"Against model {check.model}. {check.advice}", *check.notes, *lines]
 

@@ -13,6 +13,7 @@ from lifestream.cli import (
     check,
     clean,
     demo,
+    dismiss,
     evaluate,
     explain,
     fit,
@@ -63,6 +64,7 @@ _adapt(adapt.predict)
 _adapt(adapt.align)
 
 _monitor(check.check)
+_monitor(dismiss.dismiss)
 _monitor(serve.serve)
 _monitor(history.history)
 _monitor(report.report)

@@ -24,13 +24,26 @@ class Undelivered(Record):
     claimed_until: float = 0
     """Until this Unix time, another pass is delivering it."""
     tried: bool = False
+    refusals: int = 0
+    """How often the webhook has answered that it will not take it."""
+    retry_at: float = 0
+    """The Unix time before which the webhook is not offered it again."""
+
+
+@dataclass(frozen=True)
+class Pause(Record):
+    """The webhook asked, by `Retry-After`, for nothing more until this Unix time."""
+
+    until: float
 
 
 @dataclass(frozen=True)
 class Reported(Record):
-    """The shards of one state whose drift has been reported."""
+    """The shards of one state whose drift, or novel column, has been reported."""
 
     shards: list[int] = field(default_factory=list)
+    open: bool = True
+    """Whether the end of the alarm is yet to be reported."""
 
 
 @dataclass(frozen=True)
@@ -42,11 +55,17 @@ class Raised(Record):
     hidden_anomaly: int = 0
     rejected: int = 0
     silence: int = 0
+    novel: int = 0
+    undecided: int = 0
+    gaps: int = 0
+    resolved: int = 0
+    refit_promoted: int = 0
+    refit_refused: int = 0
 
 
 @dataclass(frozen=True)
 class Seen(Record):
-    """The last check whose findings were raised."""
+    """The last record of a table whose findings were raised."""
 
     seen: int = 0
 
@@ -74,6 +93,10 @@ REPORTED = Table("reported", str, Reported)  # by state
 RAISED = Slot("service", "raised", Raised)
 SEEN_CHECKS = Slot("service", "checks", Seen)
 SEEN_HMM_CHECKS = Slot("service", "hmm_checks", Seen)
+SEEN_SHARDS = Slot("service", "shards", Seen)
+SEEN_REFITS = Slot("service", "refits", Seen)
+SEEN_UNDECIDED = Slot("service", "undecided", Seen)  # a model's number
+PAUSE = Slot("service", "pause", Pause)
 SILENCE = Slot("service", "silence", Silence)
 DONE = Slot("service", "done", Done)
 CLEANED = Slot("service", "cleaned", Cleaning)

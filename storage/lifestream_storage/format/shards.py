@@ -47,6 +47,8 @@ class Shard(Record):
     source: str | None = None
     dropped: int = 0
     """Rows of the source that were left out as not finite."""
+    gaps: dict[str, int] = field(default_factory=dict)
+    """The columns that most of those rows lacked, each with how many did."""
     forgotten: list[str] = field(default_factory=list)
     """States of the source that have been removed."""
     remains: dict[str, str] | None = None
