@@ -35,6 +35,7 @@ from lifestream_storage.errors import InputError, StoreError
 
 _POLL_SECONDS = 5.0
 _TICK_SECONDS, _MOST_STALLED_TICKS = 20, 4
+_RETENTION = timedelta(days=14)
 
 
 class _RunnerError(Exception):
@@ -136,6 +137,7 @@ def _supervise(thread: threading.Thread, runner: Runner, deployment: UUID) -> No
         if not stalled:
             with suppress(httpx.HTTPError, PrefectException):
                 _drop_backlog(deployment)
+                _drop_old_runs(deployment)
 
 
 def _drop_backlog(deployment: UUID) -> None:
@@ -155,3 +157,12 @@ def _drop_backlog(deployment: UUID) -> None:
         ):
             for run in runs:
                 client.delete_flow_run(run.id)
+
+
+def _drop_old_runs(deployment: UUID, retention: timedelta = _RETENTION) -> None:
+    """Prefect keeps every run for ever, and a pass every five minutes is 100,000 a year."""
+    old = FlowRunFilter.model_validate({"end_time": {"before_": datetime.now(UTC) - retention}})
+    ours = DeploymentFilter.model_validate({"id": {"any_": [deployment]}})
+    with get_client(sync_client=True) as client:
+        for run in client.read_flow_runs(deployment_filter=ours, flow_run_filter=old, limit=50):
+            client.delete_flow_run(run.id)
