@@ -43,7 +43,11 @@ def outputs(life, X, y, states):
 
 
 def measure(data, folder, name):
-    X, y, states = np.asarray(data.X, float), np.asarray(data.y), np.asarray(data.states).astype(str)
+    X, y, states = (
+        np.asarray(data.X, float),
+        np.asarray(data.y),
+        np.asarray(data.states).astype(str),
+    )
     group = np.unique(states, return_inverse=True)[1] % 4
     for turn in 0, 2:
         new, reference = group == turn, group == turn + 1
@@ -54,7 +58,9 @@ def measure(data, folder, name):
             if (real := found.performance) and (guess := blind[state].performance):
                 case = f"{name}-{turn}-{real.metric}"
                 yield name, case, state, real.score, guess.score, real.expected, real.too_low
-        if metric := next((own.performance.metric for own in known.values() if own.performance), ""):
+        if metric := next(
+            (own.performance.metric for own in known.values() if own.performance), ""
+        ):
             for role, rows in ("reference", reference), ("analysis", new):
                 path = folder / f"{name}-{turn}-{metric}.{role}.csv"
                 outputs(life, X[rows], y[rows], states[rows]).to_csv(path, index=False)

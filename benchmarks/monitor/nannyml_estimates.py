@@ -10,7 +10,7 @@ import pandas as pd
 
 def estimates(metric, reference, analysis):
     """CBPE for classes and DLE for numbers, at their defaults, with each state as one chunk."""
-    os.environ["NML_DISABLE_USAGE_LOGGING"] = "1"
+    os.environ.update(NML_DISABLE_USAGE_LOGGING="1", NML_DISABLE_USER_ANALYTICS="1")
     import nannyml
 
     shared = {"y_pred": "prediction", "y_true": "truth"}
@@ -18,7 +18,10 @@ def estimates(metric, reference, analysis):
         name, features = "mse", list(reference.filter(regex=r"^x\d"))
         estimator = nannyml.DLE(features, metrics=[name], chunk_number=1, **shared)
     else:
-        name, chances = {"auc": "roc_auc"}.get(metric, metric), list(reference.filter(regex=r"^p\d"))
+        name, chances = (
+            {"auc": "roc_auc"}.get(metric, metric),
+            list(reference.filter(regex=r"^p\d")),
+        )
         binary = len(chances) == 2
         estimator = nannyml.CBPE(
             metrics=[name],
@@ -47,7 +50,9 @@ def main(folder):
             rows += [(case, *own) for own in estimates(case.split("-")[-1], reference, analysis)]
         except Exception as error:  # such as a class that the reference lacks
             print(f"NannyML gave no estimate for {case}: {error}")
-    pd.DataFrame(rows, columns=["case", "state", "NannyML"]).to_csv(folder / "nannyml.csv", index=False)
+    pd.DataFrame(rows, columns=["case", "state", "NannyML"]).to_csv(
+        folder / "nannyml.csv", index=False
+    )
 
 
 if __name__ == "__main__":

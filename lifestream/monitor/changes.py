@@ -44,8 +44,13 @@ class Changes:
         return found
 
 
-def find_changes(calibration: Calibration, view: View, summary: Summary) -> Changes | None:
-    """None if the calibration does not know the columns, as behind a prefilter."""
+def find_changes(
+    calibration: Calibration, view: View, summary: Summary, floor: float | None
+) -> Changes | None:
+    """None if the calibration does not know the columns, as behind a prefilter.
+
+    A change that a user's `floor` would tolerate in a kept feature is not novel in a column.
+    """
     watch, ranges = calibration.watch(view.embedder.conditional), calibration.ranges
     if ranges is None or (limits := watch.columns) is None:
         return None
@@ -66,15 +71,18 @@ def find_changes(calibration: Calibration, view: View, summary: Summary) -> Chan
         note(faults, "varying", np.where(ranges.woken(moments), np.nan, 0))
         _, added = watch.added(rows)
         deviations = limits.deviations(level, variance, rows)
-        scores = np.abs(deviations) / limits.limits(rows, added) * (ranges.spread > 0)
+        tolerated = np.sqrt(floor or 0)
+        least = [tolerated * limits.unit, np.full(len(level), np.arcsinh(tolerated / 2**0.5))]
+        scores = np.abs(deviations) / np.maximum(limits.limits(rows, added), least)
+        scores *= ranges.spread > 0
         scores[1, is_constant(moments)] = 0  # not stuck, so a run as long was seen while learning
         for column in np.argsort(-scores.max(axis=0), kind="stable").tolist():
             if scores[:, column].max() > 1:
                 novel[column] = "level" if scores[0, column] > 1 else "spread", None
         note(novel, "level", np.where(ranges.reset(moments), np.nan, 0))
-        note(
-            novel, "range", ranges.out_of_range(summary, calibration.watch(False).added(rows)[1][0])
-        )
+        if floor is None:
+            _, marginal = calibration.watch(False).added(rows)
+            note(novel, "range", ranges.out_of_range(summary, marginal[0]))
         past = np.maximum(level - limits.highest[0], limits.lowest[0] - level)
         past -= student_reach(10**6, len(level)) * np.sqrt(limits.noise(rows, added)[0])
         past *= (ranges.spread > 0) / limits.unit

@@ -61,7 +61,7 @@ class Judge:
         moments = summary.moments
         self._validate(moments)
         view = self.views[can_condition(self.model, moments)]
-        changes = find_changes(self.calibration, view, summary)
+        changes = find_changes(self.calibration, view, summary, self.floor)
         if moments.count >= FEWEST_ROWS:
             found, blamed = self._test_features(view, moments, changes)
         else:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from lifestream.monitor import Check, StateCheck
-from lifestream.pipeline.checks.history import load_findings
+from lifestream.pipeline.checks.history import Finding, load_findings
 from lifestream.pipeline.records import row_status
 from lifestream.pipeline.records.tables import CHECKS
 from lifestream_storage.format.catalogue import Catalogue
@@ -24,6 +24,7 @@ class Entry:
     model: int
     state: str
     result: StateCheck
+    dismissed: bool = False
 
 
 @dataclass(frozen=True)
@@ -39,20 +40,24 @@ class Recent:
 def recent_checks(repository: Repository, catalogue: Catalogue) -> Recent:
     records, current = catalogue[CHECKS], row_status.current_model(catalogue)
     entries: list[Entry] = []
-    last = None
+    last, dismissed = None, row_status.dismissed(catalogue)
+
+    def is_dismissed(finding: Finding) -> bool:
+        return set(finding.shards).issubset(dismissed.get(finding.state, ()))
+
     for number in sorted(records, reverse=True)[:MOST_CHECKS]:
         record, found = records[number], load_findings(repository, catalogue, number)
         if last is None and record.model == current:
             last = found
         entries[:0] = [
-            Entry(number, record.time, record.model, finding.state, finding.result)
-            for finding in found.findings
+            Entry(number, record.time, record.model, one.state, one.result, is_dismissed(one))
+            for one in found.findings
         ]
         if len(entries) >= MOST_ENTRIES:
             break
     latest = None
     if last:
-        states = {entry.state: entry.result for entry in entries if entry.model == current}
+        states = {e.state: e.result for e in entries if e.model == current and not e.dismissed}
         latest = Check(states, last.together, last.harmless, last.calibrated, last.notes)
     total = sum(sum(record.verdicts.values()) for record in records.values())
     return Recent(entries[-MOST_ENTRIES:], total, latest)

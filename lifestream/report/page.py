@@ -78,8 +78,8 @@ def _render(found: Contents, points: list[Point]) -> str:
     from plotly.offline import get_plotlyjs
 
     entries = found.checks.entries[::-1]
-    drifts = [entry for entry in entries if entry.result.verdict == "drift"][: MOST_LISTED - 4]
-    others = [entry for entry in entries if entry.result.verdict != "drift"]
+    drifts = [entry for entry in entries if entry.result.flagged][: MOST_LISTED - 4]
+    others = [entry for entry in entries if not entry.result.flagged]
     return (
         templates("lifestream.report")
         .get_template("report.html")

@@ -26,7 +26,15 @@ from lifestream_storage.format.shards import SHARDS
 def collect(repository: Repository, config: Config) -> None:
     """Raise the findings of all that has happened since the last call, whoever did it."""
     checks = partial(alarms.checks, repository)
-    for decide in (checks, alarms.resolved, alarms.gaps, alarms.refits, _hidden, _resumed, _silence):
+    for decide in (
+        checks,
+        alarms.resolved,
+        alarms.gaps,
+        alarms.refits,
+        _hidden,
+        _resumed,
+        _silence,
+    ):
         repository.retrying(partial(repository.commit, partial(decide, config)))
 
 

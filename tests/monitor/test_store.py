@@ -185,7 +185,7 @@ def test_removed_rows_leave_the_verdicts_and_the_advice(store, rng):
     after = store.check()
     assert verdicts(after) == {"calm": "absorbed"}
     assert asdict(after.together) == pytest.approx(asdict(before.harmless))
-    store.forget(shard=1)
+    store.forget(shard=1, keep_models=True)
     with pytest.raises(DataError, match="None of the rows"):
         store.check()
 
@@ -193,7 +193,7 @@ def test_removed_rows_leave_the_verdicts_and_the_advice(store, rng):
 def test_a_model_is_calibrated_on_what_remains_of_its_rows(store, rng):
     arrive(store, "soon gone", draw(rng))
     store.fit(KEPT)
-    store.forget(state="soon gone")
+    store.forget(state="soon gone", keep_models=True)
     arrive(store, "a", draw(rng, shift=1))
     found = store.check()
     assert (found.verdict, found.calibrated) == ("drift", True)

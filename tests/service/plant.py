@@ -83,6 +83,8 @@ def hook(monkeypatch):
             server.calls.append(body | {"path": self.path, "key": self.headers["Idempotency-Key"]})
             server.during()
             self.send_response(server.statuses.pop(0) if server.statuses else 200)
+            for header in server.headers.items():
+                self.send_header(*header)
             self.end_headers()
 
         def log_message(self, *_):
@@ -90,6 +92,7 @@ def hook(monkeypatch):
 
     with HTTPServer(("127.0.0.1", 0), Handler) as server:
         server.calls, server.statuses, server.during = [], [], lambda: None
+        server.headers = {}
         monkeypatch.setenv("HOOK", f"http://127.0.0.1:{server.server_port}/{SECRET}")
         threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
         try:

@@ -1,5 +1,6 @@
 import logging
 import time
+from email.utils import formatdate
 
 import pytest
 
@@ -40,7 +41,37 @@ def test_a_drift_is_news_once_and_again_only_in_new_rows(plant):
 def test_a_drift_is_reported_though_the_state_recovered_before_anyone_looked(plant):
     checked(plant.fitted(), site("bad", x=3))
     checked(plant, site("bad", seed=1))
-    assert [list(event["states"]) for event in notify(plant)[0]] == [["bad"]]
+    drift, end = notify(plant)[0]
+    assert (drift["kind"], list(drift["states"])) == ("drift", ["bad"])
+    assert (end["kind"], end["states"]) == ("resolved", {"bad": "recovered"})
+    assert notify(plant) == ([], [])
+
+
+def test_a_dismissed_alarm_is_resolved_and_never_raised_again(plant):
+    checked(plant.fitted(), site("bad", x=3))
+    notify(plant)
+    plant.store.dismiss("bad")
+    assert [event["states"] for event in notify(plant)[0]] == [{"bad": "dismissed"}]
+    assert not plant.store.check().drifted
+    plant.store.fit(2, states=list("abcd"))
+    assert not plant.store.check().drifted
+    assert notify(plant) == ([], [])
+    assert "bad" in plant.store.fit(2, checked_only=True).states
+
+
+def test_a_novel_column_is_a_finding_whose_text_is_safe_in_a_chat(plant):
+    checked(plant.fitted(), site("<!channel>").assign(z=lambda table: 0.3 * table.z))
+    (event,), _ = notify(plant)
+    assert (event["kind"], event["states"]["<!channel>"]["novel"]) == ("novel", ["z"])
+    assert "&lt;!channel&gt;: 'z' has" in event["text"]
+
+
+def test_a_model_that_cannot_tell_says_so_once(plant):
+    plant.add(site("a", -1), site("b", 1))
+    plant.store.fit(2)
+    for name, kinds in ("c", ["undecided"]), ("d", []):
+        checked(plant, site(name))
+        assert [event["kind"] for event in notify(plant)[0]] == kinds
 
 
 def test_a_drift_that_was_accepted_is_no_news(plant):
@@ -59,7 +90,7 @@ def test_a_silence_is_reported_once_and_ends_with_new_rows(plant, monkeypatch):
 
     assert [after(-5), after(-4.5), after(-3.9), after(-1)] == [[], [], ["silence"], []]
     plant.add(site("a"))
-    assert [after(0.5), after(1.5), after(9)] == [[], ["silence"], []]
+    assert [after(0.5), after(1.5), after(9)] == [["resolved"], ["silence"], []]
 
 
 @pytest.mark.parametrize("status", [500, 404, 302])
@@ -74,6 +105,30 @@ def test_a_refused_webhook_is_retried_without_repeating_the_event(plant, hook, s
     assert [call["key"] for call in hook.calls] == [event["id"]] * 2
     assert SECRET not in failure + caplog.text
     assert SECRET.encode() not in plant.stored_bytes()
+
+
+@pytest.mark.parametrize(("status", "calls"), [(400, 1), (403, 2)])
+def test_a_permanent_refusal_fails_one_pass_only(plant, hook, status, calls):
+    plant.configure(HOOKED)
+    checked(plant.fitted(), site("bad", x=3))
+    hook.statuses = [status] * 9
+    assert [len(notify(plant)[1]) for _ in range(4)] == [1, 0, 0, 0]
+    assert len(hook.calls) == calls
+
+
+@pytest.mark.parametrize("as_date", [False, True])
+def test_nothing_is_posted_until_retry_after_has_passed(plant, hook, monkeypatch, as_date):
+    plant.fitted().configure(HOOKED)
+    for name in ("first", "second"):
+        checked(plant, site(name, x=3))
+    later = time.time() + 600
+    hook.statuses = [429]
+    hook.headers = {"Retry-After": formatdate(later, usegmt=True) if as_date else "600"}
+    assert [len(part) for part in notify(plant)] == [2, 1]
+    assert (notify(plant), len(hook.calls)) == (([], []), 1)
+    monkeypatch.setattr(time, "time", lambda: later + 60)
+    assert notify(plant) == ([], [])
+    assert [list(call["states"]) for call in hook.calls] == [["first"], ["first"], ["second"]]
 
 
 def test_findings_outlast_a_receiver_that_is_down_and_keep_their_order(plant, hook):

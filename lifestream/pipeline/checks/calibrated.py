@@ -34,7 +34,8 @@ class CalibratedModel:
 
     def check(self, states: States, floor: float | None = None) -> Check:
         """The verdicts on these states, with the predictor's score if there is a predictor."""
-        watch = self.predictor and PredictorWatch(self.predictor, self.calibration.typical_rows)
+        rows = self.calibration.typical_rows
+        watch = PredictorWatch(self.predictor, rows) if self.predictor else None
         return check_states(self.model, self.calibration, states, self.columns, floor, watch)
 
     @property
@@ -68,7 +69,11 @@ def load_reference(context: Context, current: CalibratedModel) -> CalibratedMode
     number = catalogue[MODELS][current.number].reference
     if number is None or number not in catalogue[MODELS] or catalogue[MODELS][number].lost:
         return None
-    return load_calibrated(context, catalogue, number) if row_status.learned(catalogue, number) else None
+    return (
+        load_calibrated(context, catalogue, number)
+        if row_status.learned(catalogue, number)
+        else None
+    )
 
 
 def _calibrate(context: Context, catalogue: Catalogue, number: int, model: Model) -> Calibration:
@@ -83,7 +88,9 @@ def _calibrate(context: Context, catalogue: Catalogue, number: int, model: Model
 
     def decide(latest: Catalogue) -> Change:
         row_status.require_unchanged(catalogue, latest, row_status.shards_in(rows))
-        if latest[CALIBRATIONS].get(number) != catalogue[CALIBRATIONS].get(number):  # from the same rows and seed
+        if latest[CALIBRATIONS].get(number) != catalogue[CALIBRATIONS].get(
+            number
+        ):  # from the same rows and seed
             return {}
         return CALIBRATIONS.put(number, OfModel({"calibration": path}))
 

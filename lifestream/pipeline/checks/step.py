@@ -73,7 +73,10 @@ def _check(context: Context, floor: float | None, new_only: bool) -> tuple[Store
     )
 
     number = catalogue.next_number(CHECKS)
-    given = [(f.state, f.shards, "novel" if f.result.novel else f.result.verdict) for f in judged.findings]
+    given = [
+        (f.state, f.shards, "novel" if f.result.novel else f.result.verdict)
+        for f in judged.findings
+    ]
     verdicts = row_status.windows_after(catalogue, model, number, floor, given)
     sums, summed = sums_after(context, current, verdicts)
     unrecorded = unrecorded_findings(catalogue, model, judged.findings)

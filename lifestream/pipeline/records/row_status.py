@@ -138,7 +138,15 @@ def windows_after(
         lists.get(verdict, set()).update(shards)
         drifted, novel, undecided = map(sorted, lists.values())
         windows[state] = Window(
-            model, sorted(checked), sorted(shards), drifted, check, floor, novel, undecided, before.dismissed
+            model,
+            sorted(checked),
+            sorted(shards),
+            drifted,
+            check,
+            floor,
+            novel,
+            undecided,
+            before.dismissed,
         )
     return windows
 

@@ -15,6 +15,8 @@ from lifestream.report.checks import Entry
 _VERDICTS = {
     "ok": ("OK", style.KEPT, "circle"),
     "absorbed": ("Absorbed", style.COLOURS[0], "square"),
+    "undecided": ("Undecided", style.FAINT, "circle-open"),
+    "novel": ("Novel", style.COLOURS[1], "triangle-up"),
     "drift": ("Drift", style.ALARM, "diamond"),
 }
 _NAMED = 30
@@ -34,7 +36,7 @@ def checks(entries: Sequence[Entry]) -> go.Figure:
         titles if any(effects) else titles[:1], 480 if any(effects) else 300, stacked=True
     )
     edges, x = [-0.5, count - 0.5], np.arange(count)
-    verdicts = np.array([result.verdict for result in results])
+    verdicts = np.array(["novel" if result.novel else result.verdict for result in results])
     texts = np.array([_describe(entry) for entry in entries], object)
 
     def panel(row: int, values: list[float | None], title: str, limits: list[float | None]) -> None:
