@@ -63,7 +63,9 @@ def real_server(port: int) -> Iterator[str]:
         ours |= dict.fromkeys(names, secret.get_secret_value())
         client["api.auth_string"] = secret
     # By default it would obey any page that is open in a browser on this machine.
-    origins = {"PREFECT_SERVER_API_CORS_ALLOWED_ORIGINS": f"{url},http://localhost:{port}"}
+    defaults = {"PREFECT_SERVER_API_CORS_ALLOWED_ORIGINS": f"{url},http://localhost:{port}"}
+    # Also delete what deleted runs leave behind. The database may hold others' runs, which stay.
+    defaults["PREFECT_SERVER_SERVICES_DB_VACUUM_ENABLED"] = "events,orphans"
     command = [
         "lifestream_flows.server_process",
         "server",
@@ -73,7 +75,7 @@ def real_server(port: int) -> Iterator[str]:
         "--port",
         str(port),
     ]
-    with started(command, port, origins | os.environ | ours) as server:
+    with started(command, port, defaults | os.environ | ours) as server:
         _await(server)
         with environment(ours), temporary_settings(client):
             yield url
