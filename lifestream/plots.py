@@ -37,8 +37,8 @@ def states(model: LIFE | Store) -> Figure:
     """The learning states in the two most dependent directions, beside two that are kept."""
 
     def draw(fitted: Model, learned: States) -> Figure:
-        ranking = explain_model(fitted, learned, [""] * len(fitted.mean), 2)
-        return model_charts.landscape(fitted, learned, ranking)
+        ranking = explain_model(fitted, learned, [""] * len(fitted.encoder.most_missing), 2)
+        return model_charts.landscape(fitted, fitted.intake.over(learned), ranking)
 
     if isinstance(model, StoredModel):
         raise DataError("A stored model does not hold its states. Pass the store.")

@@ -13,6 +13,7 @@ import numpy as np
 from lifestream.adaptation.heads import Foreign
 from lifestream.adaptation.state_map import StateMap
 from lifestream.core.arrays import Rows
+from lifestream.core.coding.encoding import Encoding
 from lifestream.core.errors import DataError
 
 _OPSET, _IR_VERSION = 17, 8
@@ -28,6 +29,8 @@ class Portable:
     classes: Rows | None = None
     about: Mapping[str, Any] = field(default_factory=dict)
     """Single numbers or texts to record, such as the model's version."""
+    encoding: Encoding | None = None
+    """With it, the map takes a feature for each level of a category, and NaN for a gap."""
 
     def encoded(self, name: str) -> bytes:
         """The content of a file with this name, which must end in .npz or .onnx."""
@@ -37,15 +40,21 @@ class Portable:
             return self._onnx()
         if not name.lower().endswith(".npz"):
             raise DataError(f"The exported model {name} must end in .npz or .onnx.")
-        arrays = self._arrays() | {"columns": np.array(self.columns, str), **self.about}
+        arrays = self._arrays() | {"columns": np.array(self._names, str), **self.about}
         np.savez(file := io.BytesIO(), allow_pickle=False, **arrays)
         return file.getvalue()
+
+    @property
+    def _names(self) -> Sequence[str]:
+        return self.encoding.names(self.columns) if self.encoding else self.columns
 
     def _arrays(self) -> dict[str, Rows]:
         linear, gate, offsets = self.map.linear, self.map.gate, self.map.offsets
         arrays: dict[str, Rows] = {"weights": linear.matrix, "bias": linear.bias}
         if gate and offsets is not None:
             arrays |= {"gate_weights": gate.matrix, "gate_bias": gate.bias, "offsets": offsets}
+        if self.encoding:
+            arrays["fill"] = self.encoding.fill
         if self.classes is not None:
             arrays["classes"] = np.array(self.classes.tolist())
         return arrays
@@ -65,6 +74,8 @@ class Portable:
             return name
 
         X = node("Cast", "X", to=TensorProto.DOUBLE)
+        if "fill" in arrays:
+            X = node("Where", node("IsNaN", "X"), "fill", X)
         Y = node("Add", node("MatMul", X, "weights"), "bias")
         if "offsets" in arrays:
             logits = node("Add", node("MatMul", X, "gate_weights"), "gate_bias")
@@ -90,6 +101,6 @@ class Portable:
         model = helper.make_model(
             graph, opset_imports=[helper.make_opsetid("", _OPSET)], ir_version=_IR_VERSION
         )
-        about = {"columns": list(self.columns), **self.about}
+        about = {"columns": list(self._names), **self.about}
         helper.set_model_props(model, {key: json.dumps(value) for key, value in about.items()})
         return model.SerializeToString()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Annotated
 
 from lifestream.cli import show
@@ -29,9 +30,9 @@ def ingest(
 ) -> None:
     """Add state-tagged files to a store, making it if need be.
 
-    Every numeric column without another role is a feature. The store remembers the roles, and
-    counts a file once however often it is given. If some files are bad, the good ones are still
-    added.
+    Every column of numbers or of a few categories is a feature, unless it has another role. Gaps
+    are kept. The store remembers the roles, and counts a file once however often it is given. If
+    some files are bad, the good ones are still added.
     """
     from lifestream.pipeline.ingest.step import ingest as step
 
@@ -48,10 +49,19 @@ def ingest(
     result.raise_refusals()
 
 
+def _some(columns: Sequence[str], most: int = 30) -> str:
+    if len(columns) <= most:
+        return ", ".join(columns)
+    return f"{', '.join(columns[: most - 1])} … {columns[-1]} ({len(columns):,} in all)"
+
+
 def show_ingested(result: Ingested) -> None:
     taken = [file for file in result.files if file.outcome != "refused"]
     if not taken:
         return
+    if result.roles:
+        roles = [(role.capitalize(), _some(columns)) for role, columns in result.roles.items()]
+        show.table(["Role", "Columns"], roles)
     rows = [
         (
             f.source,

@@ -27,6 +27,9 @@ def gross_states(states: States) -> dict[str, tuple[int, float]]:
     found = states.total(_mean_and_spread)
     names, few = sorted(found), max(len(found) // 10, 1)
     means, spreads = np.array([found[name] for name in names]).transpose(1, 0, 2)
+    for values in means, spreads:  # where a column is empty, the state is like the others
+        usual = np.ma.median(np.ma.masked_invalid(values), axis=0).filled(0)
+        np.copyto(values, usual, where=np.isnan(values))
     sizes = np.maximum(spreads, np.abs(means - np.median(means, axis=0)) / GROSS_RATIO)
     # A column that is constant in most states, up to rounding, has no scale to compare with.
     varies = np.median(spreads, axis=0) > 1e-7 * np.median(np.abs(means), axis=0)
@@ -46,7 +49,8 @@ def gross_state_notes(gross: Mapping[str, tuple[int, float]], columns: Sequence[
 
 
 def _mean_and_spread(name: str, summary: Summary) -> dict[str, tuple[Array, Array]]:
-    moments, m = summary.moments, summary.moments.n_features
+    moments, m = summary.moments, summary.moments.n_columns
     between = moments.counts @ (moments.means - moments.mean) ** 2
     variance = np.maximum(moments.scatter.diagonal() + between, 0) / moments.count
-    return {name: (moments.mean[:m], np.sqrt(variance[:m]))}
+    held = np.where(moments.missing() < moments.count, 1, np.nan)
+    return {name: (held * moments.mean[:m], held * np.sqrt(variance[:m]))}

@@ -3,20 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
 from lifestream.core.arrays import EPS, Array, Rows
+from lifestream.core.coding.indicators import with_indicators
+from lifestream.core.coding.intake import Intake
 from lifestream.core.errors import DataError
 from lifestream.core.gross import GrossRows, GrossValues
 from lifestream.core.moments import Moments, pooled_eps
 from lifestream.core.sample import Sample, capacity, row_keys
-from lifestream.core.screening import MOST_SQUARABLE, gross_cells
+from lifestream.core.screening import MOST_SQUARABLE, extremes, gross_cells
 from lifestream.core.states import Summary
 from lifestream.core.threads import stop_if_abandoned
+from lifestream_storage.levels import Levels, level_codes
 
 Product = Literal["float32", "float64"]
 
@@ -44,7 +47,7 @@ Target = Coded | Array | None
 
 
 class UnsquarableError(DataError):
-    """Rows hold NaN, infinity, or more than a few values that are too large to square."""
+    """Rows hold infinity, or more than a few values that are too large to square."""
 
     def __init__(self, shard: int, row: int, column: int, dtype: str) -> None:
         super().__init__(shard, row, column, dtype)
@@ -52,7 +55,7 @@ class UnsquarableError(DataError):
 
     def __str__(self) -> str:
         return (
-            f"The rows hold NaN, infinity, or values too large to square in {self.dtype}, as in "
+            f"The rows hold infinity or values too large to square in {self.dtype}, as in "
             f"row {self.row}, column {self.column}."
         )
 
@@ -79,8 +82,8 @@ class Summariser:
         The type in which each block's product is formed.
     only
         The states to summarise. Rows of other states are skipped.
-    prefilter
-        A (columns, features) basis onto which rows are projected first.
+    intake
+        If it has a prefilter, rows are encoded and projected first.
     sampled
         Whether to keep a sample of each state's rows.
     """
@@ -89,14 +92,15 @@ class Summariser:
         self,
         product: Product,
         only: Collection[str] | None = None,
-        prefilter: Array | None = None,
+        intake: Intake | None = None,
         *,
         sampled: bool = True,
     ) -> None:
-        self._sampled = sampled
+        self._sampled, self._intake = sampled, intake or Intake()
+        self._levels: dict[int, dict[float, str]] = {}
         self._scratch = _Scratch(np.dtype(product))
         self._only = only
-        self._prefilter = prefilter
+        self._prefilter = self._intake.prefilter
         self._running: dict[str, _Running] = {}
         self._seen: dict[str, int] = {}
         self._shard = 0
@@ -115,12 +119,13 @@ class Summariser:
         partitions: int = 1,
         *,
         first_row: int = 0,
+        levels: Levels | None = None,
     ) -> None:
-        """Add rows. The caller may overwrite `X` afterwards.
+        """Add rows, in which a gap is NaN. The caller may overwrite `X` afterwards.
 
         The rows, in order of state, are cut into equal `partitions`, and only one is added. So
         summarisers that work side by side have few states in common. `first_row` is the place
-        of `X` in its shard, for naming gross values.
+        of `X` in its shard, for naming gross values. `levels` are those of its categories.
         """
         targets: Any = np.empty((len(X), 0)) if target is None else target
         if isinstance(target, Coded):
@@ -128,7 +133,11 @@ class Summariser:
             targets = np.array(known)[target.codes]
         gross_column = None
         if self._prefilter is not None:  # a projection would hide which column is at fault
-            gross_column = _gross_columns(X)
+            gross_column = _gross_columns(X, levels or ())
+        else:
+            for column, names in (levels or {}).items():
+                codes = level_codes(names).tolist()
+                self._levels.setdefault(column, {}).update(zip(codes, names, strict=True))
         begin, end = (len(X) * edge // partitions for edge in (partition, partition + 1))
         for name, own in _rows_by_state(states):
             skipped, rows = max(begin, 0), own[max(begin, 0) : max(end, 0)]
@@ -137,7 +146,9 @@ class Summariser:
                 continue
             self._seen[name] = self._seen.get(name, 0) + skipped
             if name not in self._running:
-                self._running[name] = _Running(self._scratch, self._classes, self._sampled)
+                self._running[name] = _Running(
+                    self._scratch, self._classes, self._levels, self._sampled
+                )
             running = self._running[name]
             eps = input_eps(X.dtype)
             running.input_eps = pooled_eps(running.input_eps, running.rows, eps, len(rows))
@@ -153,6 +164,7 @@ class Summariser:
                 places = np.full((len(block), 3), (self._shard, first_row, _UNSCREENED))
                 places[:, 1] += np.arange(first, last + 1) if isinstance(picked, range) else picked
                 if gross_column is not None:
+                    block = self._intake.encoded(block)
                     with np.errstate(over="ignore", invalid="ignore"):
                         block, places[:, 2] = block @ self._prefilter, gross_column[where]
                 running.add(block, keys, targets[where], places)
@@ -178,9 +190,11 @@ def _rows_by_state(states: Coded) -> Iterator[tuple[str, Any]]:
         yield states.names[code], order[ends[code] - counts[code] : ends[code]]
 
 
-def _gross_columns(X: Rows) -> NDArray[np.intp]:
+def _gross_columns(
+    X: Rows, skip: Collection[int], ends: tuple[Rows, Rows] | None = None
+) -> NDArray[np.intp]:
     """For each row, a column in which it holds a gross value, or `_SOUND`."""
-    found, (rows, columns) = np.full(len(X), _SOUND), gross_cells(X)
+    found, (rows, columns) = np.full(len(X), _SOUND), gross_cells(X, skip, ends)
     found[rows] = columns
     return found
 
@@ -200,9 +214,20 @@ class _Scratch:
 
 
 class _Running:
-    """One state's sums about a fixed shift, which is the mean of some of its first rows."""
+    """One state's sums about a fixed shift, which is the mean of some of its first rows.
 
-    def __init__(self, scratch: _Scratch, classes: Mapping[str, int], sampled: bool) -> None:
+    Blocks with gaps or categories differ in their indicators, so their moments are merged instead.
+    """
+
+    def __init__(
+        self,
+        scratch: _Scratch,
+        classes: Mapping[str, int],
+        levels: Mapping[int, Mapping[float, str]],
+        sampled: bool,
+    ) -> None:
+        self._levels = levels
+        self._merged: Moments | None = None
         self.input_eps, self.rows, self._sampled = EPS, 0, sampled
         self._scratch, self._classes = scratch, classes
         self._counts: dict[int, int] = {}
@@ -233,37 +258,53 @@ class _Running:
             self._waiting, self._n_waiting = [], 0
 
     def _screen(self, X: Rows, keys: NDArray[np.uint64], target: Rows, places: Rows) -> None:
+        ends, begun = extremes(X), self._earlier is not None
         if places[0, 2] == _UNSCREENED:
-            # A last few rows are judged beside earlier ones.
-            few = self._earlier is not None and len(X) < _CONTEXT_ROWS
-            places[:, 2] = _gross_columns(np.concatenate([self._earlier, X]) if few else X)[
-                -len(X) :
-            ]
-        if (gross := places[:, 2] != _SOUND).any() and (self._counts or not gross.all()):
+            if begun and len(X) < _CONTEXT_ROWS:  # a last few rows are judged beside earlier ones
+                beside = np.concatenate([self._earlier, X])
+                places[:, 2] = _gross_columns(beside, self._levels)[-len(X) :]
+            else:
+                places[:, 2] = _gross_columns(X, self._levels, ends)
+        if (gross := places[:, 2] != _SOUND).any() and (begun or not gross.all()):
             self._set_aside(X[gross], target[gross], places[gross])
             X, keys, target = X[~gross], keys[~gross], target[~gross]
             places = places[~gross]
         if not len(X):
             return
-        self._absorb(X, keys, target)
+        if self._levels or np.isnan(ends[0]).any():
+            own = self._apart(X, target, self._scratch)
+            with np.errstate(invalid="ignore", over="ignore"):
+                self._merged = self._merged + own if self._merged else own
+            products = self._merged.scatter
+        else:
+            self._absorb(X, target)
+            products = self._products
+        if self._sampled:
+            self._offer(X, keys, target)
         self._earlier = X[-_CONTEXT_ROWS:].copy()
-        if not np.isfinite(self._products.diagonal()).all():
-            size = np.nan_to_num(np.abs(X, dtype=np.float64), nan=np.inf, posinf=np.inf)
+        if not np.isfinite(products.diagonal()).all():
+            size = np.nan_to_num(np.abs(X, dtype=np.float64), posinf=np.inf)
             row, column = np.unravel_index(np.argmax(size), size.shape)
             shard, number, _ = places[row].tolist()
             raise UnsquarableError(shard, number, int(column), self._scratch.dtype.name)
 
     def _set_aside(self, X: Rows, target: Rows, places: Rows) -> None:
         values = GrossValues() + GrossValues(len(X), tuple(map(tuple, places.tolist())))
-        moments, usable = None, np.abs(X, dtype=np.float64).max(axis=1) < MOST_SQUARABLE
+        moments, usable = None, ~np.any(np.abs(X, dtype=np.float64) >= MOST_SQUARABLE, axis=1)
         if usable.any():
-            apart = _Running(_Scratch(np.dtype(np.float64)), self._classes, sampled=False)
-            apart._absorb(X[usable], np.empty(0, np.uint64), target[usable])
-            moments = apart.finish().moments
+            moments = self._apart(X[usable], target[usable], _Scratch(np.dtype(np.float64)))
         found = GrossRows(values, moments)
         self._gross = self._gross + found if self._gross else found
 
-    def _absorb(self, X: Rows, keys: NDArray[np.uint64], target: Rows) -> None:
+    def _apart(self, X: Rows, target: Rows, scratch: _Scratch) -> Moments:
+        """The moments of these rows alone, with any indicators that they need."""
+        wide, indicators = with_indicators(X, self._levels)
+        apart = _Running(scratch, self._classes, {}, sampled=False)
+        apart._absorb(wide, target)
+        with np.errstate(invalid="ignore", over="ignore"):  # `_screen` reports these
+            return replace(apart._moments(), indicators=indicators)
+
+    def _absorb(self, X: Rows, target: Rows) -> None:
         n, m = X.shape
         numbers = target if target.ndim == 2 else np.empty((n, 0))
         centred, product = self._scratch.buffers(n, m + numbers.shape[1])
@@ -280,8 +321,6 @@ class _Running:
             for cell, count, sums in _cell_sums(centred, target):
                 self._counts[cell] = self._counts.get(cell, 0) + count
                 self._sums[cell] = self._sums.get(cell, 0.0) + sums.astype(np.float64)
-        if self._sampled:
-            self._offer(X, keys, target)
 
     def _offer(self, X: Rows, keys: NDArray[np.uint64], target: Rows) -> None:
         limit = capacity(X.shape[1])
@@ -302,23 +341,25 @@ class _Running:
 
     def finish(self) -> Summary:
         self._flush()
+        first, *others = filter(None, [self._moments() if self._counts else None, self._merged])
+        moments = replace(sum(others, first), input_eps=self.input_eps)
+        sample = Sample.merge(self._candidates) if self._sampled else None
+        return Summary(moments, sample, self._gross)
+
+    def _moments(self) -> Moments:
         names = list(self._classes)
         cells = sorted(self._counts, key=lambda cell: "" if cell == _NO_CLASS else names[cell])
         counts = np.array([self._counts[cell] for cell in cells], dtype=float)
         offsets = np.array([self._sums[cell] for cell in cells]) / counts[:, None]
         between = offsets * np.sqrt(counts)[:, None]
         self._products -= np.dot(between.T, between)
-        moments = Moments(
+        return Moments(
             counts,
             np.concatenate([self._shift, self._target_shift]) + offsets,
             self._products,
             tuple(names[cell] for cell in cells if cell != _NO_CLASS),
             len(self._target_shift),
             input_eps(self._scratch.dtype),
-            self.input_eps,
-        )
-        return Summary(
-            moments, Sample.merge(self._candidates) if self._sampled else None, self._gross
         )
 
 

@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Literal
 
 import numpy as np
 
 from lifestream.core.arrays import EPS, Array, Rows, axes
+from lifestream.core.coding.encoding import Encoding
+from lifestream.core.coding.intake import Intake
 from lifestream.core.errors import DataError
 from lifestream.core.kernel import BLOCK_ROWS
 from lifestream.core.pool import Pool
 from lifestream.core.settings import Settings
+from lifestream.core.states import Completed, States
 from lifestream.core.subspace import Null, nearest_to_columns, reciprocal
 
 Output = Literal["features", "columns"]
@@ -52,8 +56,8 @@ class Decision:
 class Model:
     """The solution of one fit.
 
-    "Features" are the coordinates of the moments. They are the user's columns, unless wide rows
-    were first projected onto a `prefilter`.
+    "Features" are the coordinates of the moments. They are the user's columns after any
+    `encoding`, unless wide rows were then projected onto a `prefilter`.
     """
 
     settings: Settings
@@ -86,6 +90,26 @@ class Model:
     """Each feature's standard deviation, or 0 if it is constant. None for whitened output."""
     decision: Decision | None = None
     score: HeldOutScore | None = None
+    encoding: Encoding | None = None
+    """None if it learned from numbers without gaps."""
+
+    @cached_property
+    def encoder(self) -> Encoding:
+        """The `encoding` or, failing that, one for the gaps that later rows may have."""
+        covariance = self.pool.covariance if self.prefilter is None else None
+        return self.encoding or Encoding.plain(self.mean, covariance)
+
+    @property
+    def intake(self) -> Intake:
+        return Intake(self.encoder, self.prefilter)
+
+    def compared(self, states: States) -> States:
+        """States as this model compares them with its pool."""
+        return Completed(self.intake.over(states))
+
+    def columns(self, names: Sequence[str]) -> list[str]:
+        """For each encoded column, the name of the user's column that it comes from."""
+        return self.encoder.columns(names)
 
     @cached_property
     def directions(self) -> Array:
@@ -162,21 +186,24 @@ class Model:
         return vectors if self.prefilter is None else self.prefilter @ vectors
 
     def projection(self, output: Output = "features") -> Projection:
+        encoding = replace(self.encoder, reference=None)
         if output == "features":
-            return Projection(self.mean, self.components.T)
+            return Projection(encoding, self.mean, self.components.T)
         if output != "columns":
             raise DataError(f"The output must be 'features' or 'columns', not {output!r}.")
         if self.settings.method == "paper":
             raise DataError("The paper's method has no directions in the data to remove.")
         dependent = self.to_columns(self.directions[:, self.k :])
         loadings = self.to_columns(self.pool.colouring @ self.eigenvectors[:, self.k :])
-        return Projection(self.mean, dependent, loadings)
+        return Projection(encoding, self.mean, dependent, loadings)
 
 
 @dataclass(frozen=True, eq=False)
 class Projection:
     """`(x − mean) @ weights`, or with loadings, `x − (x − mean) @ weights @ loadings.T`."""
 
+    encoding: Encoding
+    """It gives `x` from a row."""
     mean: Array
     weights: Array
     loadings: Array | None = None
@@ -194,7 +221,7 @@ class Projection:
         out = np.empty((len(X), self.width), self.dtype(X.dtype))
         step = min(BLOCK_ROWS, max(2**23 // X.shape[1], 1))
         for start in range(0, len(X), step):
-            block = X[start : start + step]
+            block = self.encoding(X[start : start + step])
             z = (block - self.mean) @ self.weights
             out[start : start + step] = z if self.loadings is None else block - z @ self.loadings.T
         return out

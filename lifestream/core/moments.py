@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
-from lifestream.core.arrays import EPS, Array, axes
+from lifestream.core.arrays import EPS, Array, axes, symmetric
+from lifestream.core.coding.indicators import Entries, Indicator, apply, widening
 from lifestream.core.errors import DataError
 
 
@@ -30,6 +32,8 @@ class Moments:
     """The machine epsilon of the coarsest products behind `scatter`."""
     input_eps: float = EPS
     """The machine epsilon of the rows' types, as a root mean square over the rows."""
+    indicators: tuple[Indicator, ...] = ()
+    """The last of the features, if the rows had gaps or categories. An `Encoding` removes them."""
 
     @classmethod
     def empty(cls, n_features: int) -> Moments:
@@ -43,6 +47,11 @@ class Moments:
     @property
     def n_features(self) -> int:
         return self.means.shape[1] - self.n_targets
+
+    @property
+    def n_columns(self) -> int:
+        """The features that are not indicators."""
+        return self.n_features - len(self.indicators)
 
     @property
     def labelled(self) -> bool:
@@ -78,11 +87,37 @@ class Moments:
         factor = total / self.count
         return replace(self, counts=self.counts * factor, scatter=self.scatter * factor)
 
+    def indicator_counts(self) -> dict[Indicator, float]:
+        """In how many rows each is 1."""
+        counts = self.counts @ self.means[:, self.n_columns : self.n_features]
+        return dict(zip(self.indicators, counts.round(4).tolist(), strict=True))
+
+    def missing(self) -> Array:
+        """The number of gaps in each column."""
+        missing = np.zeros(self.n_columns)
+        for indicator, count in self.indicator_counts().items():
+            if indicator.level is None:
+                missing[indicator.column] = count
+        return missing
+
+    def mapped(self, entries: Entries, width: int) -> Moments:
+        """The moments of `width` linear combinations of the features, with the same targets."""
+        entries = [*entries, *((width + t, self.n_features + t, 1) for t in range(self.n_targets))]
+        through = partial(apply, entries, width + self.n_targets)
+        means, scatter = through(self.means.T).T.copy(), through(through(self.scatter).T)
+        return replace(self, means=means, scatter=symmetric(scatter), indicators=())
+
+    def widened(self, indicators: tuple[Indicator, ...]) -> Moments:
+        """The same rows with these indicators and their fills, which must include its own."""
+        entries = widening(self.n_columns, self.indicators, indicators)
+        wide = self.mapped(entries, self.n_columns + len(indicators))
+        return replace(wide, indicators=indicators)
+
     def __add__(self, other: Moments) -> Moments:
         """The moments of both sets of rows. If only one has targets, the result has none."""
-        if self.n_features != other.n_features:
+        if self.n_columns != other.n_columns:
             raise DataError(
-                f"Moments of {self.n_features} and of {other.n_features} features cannot be merged."
+                f"Moments of {self.n_columns} and of {other.n_columns} features cannot be merged."
             )
         if not self.count or not other.count:
             return self if self.count else other
@@ -90,6 +125,10 @@ class Moments:
             return self.marginal() + other.marginal()
         if self.n_targets != other.n_targets:
             raise DataError("Moments with different kinds of target cannot be merged.")
+        if self.indicators or other.indicators:
+            shared = self._shared_indicators(other)
+            first, second = (replace(one.widened(shared), indicators=()) for one in (self, other))
+            return replace(first + second, indicators=shared)
 
         classes = tuple(sorted({*self.classes, *other.classes}))
         (counts_a, means_a), (counts_b, means_b) = self._cells(classes), other._cells(classes)
@@ -109,6 +148,13 @@ class Moments:
             max(self.product_eps, other.product_eps),
             pooled_eps(self.input_eps, self.count, other.input_eps, other.count),
         )
+
+    def _shared_indicators(self, other: Moments) -> tuple[Indicator, ...]:
+        """Those of both. A gap takes the mean of its column where that has more values."""
+        mine = self.count - self.missing() >= other.count - other.missing()
+        fills = np.where(mine, self.mean[: len(mine)], other.mean[: len(mine)]).tolist()
+        both = sorted({*self.indicators, *other.indicators}, key=Indicator.order)
+        return tuple(replace(one, fill=fills[one.column]) for one in both)
 
     def _cells(self, classes: tuple[str, ...]) -> tuple[Array, Array]:
         if classes == self.classes:

@@ -9,7 +9,7 @@ import numpy as np
 from lifestream.core.model import Model
 from lifestream.core.selection import count_independent
 from lifestream.core.settings import keeps_independent
-from lifestream.core.wording import METRICS, counted, format_score, listed
+from lifestream.core.wording import METRICS, counted, format_score, listed, totals
 from lifestream_storage.messages import Message, Option
 
 CONFOUNDED = 0.3
@@ -70,10 +70,9 @@ def _what_was_dropped(model: Model, columns: Sequence[str]) -> str:
 def _where(model: Model, columns: Sequence[str]) -> str:
     """The few columns that hold most of what was dropped, if there are such."""
     moves = model.movements(np.arange(model.k, model.pool.rank))
-    shares = (moves / moves.sum(axis=0)).mean(axis=1)
-    order = np.argsort(-shares, kind="stable")
-    needed = int(np.searchsorted(np.cumsum(shares[order]), 0.8)) + 1
-    return f", mostly in {listed(columns[i] for i in order[:needed])}" if needed <= _NAMED else ""
+    shares = totals(model.columns(columns), (moves / moves.sum(axis=0)).mean(axis=1))
+    needed = int(np.searchsorted(np.cumsum(list(shares.values())), 0.8)) + 1
+    return f", mostly in {listed(list(shares)[:needed])}" if needed <= _NAMED else ""
 
 
 def remarks(model: Model, columns: Sequence[str]) -> list[str]:
@@ -142,15 +141,17 @@ def _about_k(model: Model) -> list[str]:
 
 
 def _null_directions(model: Model, columns: Sequence[str]) -> list[str]:
-    null = model.null
+    null, columns = model.null, model.columns(columns)
     if model.prefilter is not None:
         return []
     found = []
     if null.constant:
-        found.append(f"Dropped as constant: {listed(columns[i] for i in null.constant)}.")
+        found.append(
+            f"Dropped as constant: {listed(dict.fromkeys(columns[i] for i in null.constant))}."
+        )
     if null.directions and not model.keeps_columns:
         found.append(
             f"Dropped {counted(null.directions, 'null direction')}, from duplicate or collinear "
-            f"columns among {listed(columns[i] for i in null.collinear)}."
+            f"columns among {listed(dict.fromkeys(columns[i] for i in null.collinear))}."
         )
     return found

@@ -78,7 +78,7 @@ class Sample:
         joined = Sample(*parts)
         order = np.argsort(joined.keys)
         if np.any(np.diff(joined.keys[order]) == 0):
-            order = np.lexsort((joined.features.sum(axis=1, dtype=np.float64), joined.keys))
+            order = np.lexsort((np.nansum(joined.features, axis=1, dtype=np.float64), joined.keys))
         return joined[order[: capacity(joined.features.shape[1])]]
 
     @property

@@ -7,6 +7,7 @@ are never gross: they are a fault for the monitor to raise, or part of the data.
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -30,33 +31,55 @@ def most_gross(rows: int) -> int:
     return max(rows // 200, min(3, rows // 50), 1)
 
 
-def gross_cells(X: Rows) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
-    """The rows and the columns of the gross values in a block of finite numbers."""
+def gross_cells(
+    X: Rows, skip: Collection[int] = (), ends: tuple[Rows, Rows] | None = None
+) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
+    """The rows and the columns of the gross values in a block, whose gaps are NaN.
+
+    `skip` lists the columns that hold categories. `ends` are the `extremes`, if they are known.
+    """
+    low, high = ends or extremes(X)
+    found = [_beyond_fences(X, low, high)]
+    for column in np.flatnonzero(np.isnan(low)).tolist():  # each is judged on its own values
+        present = np.flatnonzero(~np.isnan(X[:, column]))
+        if len(present) and column not in skip:
+            values = X[present, column, None]
+            rows, columns, ratios = _beyond_fences(values, *extremes(values))
+            found.append((present[rows], columns + column, ratios))
+    rows, columns, ratios = map(np.concatenate, zip(*found, strict=True))
+    if skip:
+        ratios[np.isin(columns, list(skip))] = 0
+    # If many rows each hold one, such values belong to the data, except for the very farthest.
+    for least in 1, _SPARSE_GAP:
+        gross = ratios > least
+        few = len(np.unique(rows[gross])) <= max(len(X) // 50, most_gross(len(X)))
+        if few or len(X) < _LEAST_ROWS:
+            return rows[gross], columns[gross]
+    return rows[:0], columns[:0]
+
+
+def _beyond_fences(X: Rows, low: Rows, high: Rows) -> tuple[Rows, Rows, Rows]:
+    """The rows and columns of far values, and how many times too far each is, in whole columns."""
     none = np.empty(0, np.intp)
     if len(X) < _LEAST_ROWS:
         rows, columns = np.nonzero(np.isfinite(X) & (np.abs(X, dtype=np.float64) > MOST_SQUARABLE))
-        return rows, columns
+        return rows, columns, np.full(len(rows), np.inf)
     with np.errstate(all="ignore"):
         glance = np.sort(X[:: -(-len(X) // _GLANCE_ROWS)].T.astype(np.float64, order="C"))
         median, trim = glance[:, glance.shape[1] // 2], min(3, len(X) // 20)
         inner = np.maximum(glance[:, -1 - trim] - median, median - glance[:, trim])
-        low, high = _extremes(X)
         farthest = np.maximum(high - median, median - low)
         suspects = np.flatnonzero((farthest > _LEAST_GAP * inner) & np.isfinite(farthest))
         if not len(suspects):
-            return none, none
+            return none, none, np.empty(0)
         distances = np.abs(X[:, suspects].T - median[suspects, None], order="C")
         beyond = distances / _fences(distances)[:, None]
-    # If many rows each hold one, such values belong to the data, except for the very farthest.
-    for least in 1, _SPARSE_GAP:
-        columns, rows = np.nonzero(beyond > least)
-        if len(np.unique(rows)) <= max(len(X) // 50, most_gross(len(X))):
-            return rows, suspects[columns]
-    return none, none
+    columns, rows = np.nonzero(beyond > 1)
+    return rows, suspects[columns], beyond[columns, rows]
 
 
-def _extremes(X: Rows) -> tuple[Rows, Rows]:
-    """Each column's least and greatest value. NumPy finds them faster in longer rows."""
+def extremes(X: Rows) -> tuple[Rows, Rows]:
+    """Each column's least and greatest value, or NaN. NumPy finds them faster in longer rows."""
     n, m = X.shape
     fold = np.gcd(n, 32) if X.flags.c_contiguous and m < 1024 else 1
     folded = X.reshape(n // fold, fold * m) if fold > 1 else X

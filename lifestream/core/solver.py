@@ -17,7 +17,7 @@ from lifestream.core.pool import Pool, pool_states
 from lifestream.core.ratio import ratio_block
 from lifestream.core.selection import SamplingNoise, count_independent, kurtosis, widest_gap
 from lifestream.core.settings import Settings, keeps_independent, state_priors
-from lifestream.core.states import States, Summary, Unscreened
+from lifestream.core.states import Completed, States, Summary, Unscreened
 from lifestream.core.subspace import Subspace, deviations, find_subspace
 from lifestream.core.survey import Survey, survey
 from lifestream.core.wording import listed
@@ -36,7 +36,7 @@ def solve(states: States, settings: Settings) -> Model:
 
 def as_learned(states: States, settings: Settings) -> States:
     """The states as the passes below are to see them."""
-    return Unscreened(states) if settings.shrinkage == 0 else states
+    return Completed(Unscreened(states) if settings.shrinkage == 0 else states)
 
 
 def survey_states(states: States, settings: Settings) -> Survey:

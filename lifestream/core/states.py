@@ -49,6 +49,10 @@ class Summary:
             return self
         return Summary(self.moments + self.gross.moments, self.sample)
 
+    def completed(self) -> Summary:
+        """With the moments that its rows would have had without gaps, for comparing states."""
+        return self
+
 
 class States(Protocol):
     """States whose summaries may be too many for memory, and may lie on other machines."""
@@ -128,6 +132,27 @@ class Unscreened:
 
     def only(self, names: Iterable[str]) -> Unscreened:
         return Unscreened(self.states.only(names))
+
+
+@dataclass(frozen=True)
+class Completed:
+    """States as they are compared: a column that is empty in one does not set it apart."""
+
+    states: States
+
+    @property
+    def rows(self) -> Mapping[str, int]:
+        return self.states.rows
+
+    def total(self, term: Callable[[str, Summary], T], *, samples: bool = False) -> T:
+        return self.states.total(partial(_completed, term), samples=samples)
+
+    def only(self, names: Iterable[str]) -> Completed:
+        return Completed(self.states.only(names))
+
+
+def _completed(term: Callable[[str, Summary], T], name: str, summary: Summary) -> T:
+    return term(name, summary.completed())
 
 
 def _unscreened(term: Callable[[str, Summary], T], name: str, summary: Summary) -> T:

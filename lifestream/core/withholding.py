@@ -5,11 +5,17 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import replace
 
+import numpy as np
+
+from lifestream.core.coding.encoding import Encoding
 from lifestream.core.gross import GrossRows
+from lifestream.core.moments import Moments
 from lifestream.core.states import Summary
 
 
-def without_rows(summaries: Mapping[str, Summary]) -> dict[str, Summary]:
+def without_rows(
+    summaries: Mapping[str, Summary], encoding: Encoding | None = None
+) -> dict[str, Summary]:
     """The moments alone, less what is a row by another name.
 
     The mean of a class with one row in a state is that row. Two rows can be had from their mean
@@ -17,7 +23,7 @@ def without_rows(summaries: Mapping[str, Summary]) -> dict[str, Summary]:
     """
     kept = {}
     for name, summary in summaries.items():
-        moments = summary.moments
+        moments = unmarked(summary.moments, encoding)
         shared = moments.counts > 1
         if moments.counts[shared].sum() > 2:
             classes = tuple(c for c, keep in zip(moments.classes, shared, strict=False) if keep)
@@ -27,3 +33,31 @@ def without_rows(summaries: Mapping[str, Summary]) -> dict[str, Summary]:
                 replace(moments, counts=counts, means=means, classes=classes), None, gross
             )
     return kept
+
+
+def unmarked(moments: Moments, encoding: Encoding | None = None) -> Moments:
+    """Less what indicators give away: an indicator's covariances sum the rows that it marks.
+
+    A level, or a category's gap, that only one row holds is counted with the column's commonest.
+    Gaps in numbers can single a row out in many ways, so they are made to seem unrelated to all
+    else. That changes nothing for an `encoding` that is given, and little for another.
+    """
+    if not moments.indicators:
+        return moments
+    counts, columns = moments.indicator_counts(), moments.n_columns
+    categories = {one.column for one in counts if one.level is not None}
+    commonest = {one.column: one for one in sorted(counts, key=counts.__getitem__)}
+    if encoding:
+        fills = encoding.fill[np.searchsorted(encoding.sources, range(columns))]
+        fills[[category.column for category in encoding.categories]] = 0
+        moments = moments.widened(tuple(replace(i, fill=float(fills[i.column])) for i in counts))
+    alone = {one for one, count in counts.items() if one.column in categories and count <= 1}
+    kept = tuple(i for i in moments.indicators if i not in alone or i == commonest[i.column])
+    place = {one: i for i, one in enumerate(kept, columns)}
+    entries = [(j, j, 1.0) for j in range(columns)]
+    for old, one in enumerate(counts, columns):
+        entries.append((place[commonest[one.column] if one in alone else one], old, 1.0))
+    moments = moments.mapped(entries, columns + len(kept))
+    gaps = np.zeros(len(moments.scatter), bool)
+    gaps[[i for one, i in place.items() if one.column not in categories]] = True
+    return replace(moments, scatter=moments.scatter * (gaps == gaps[:, None]), indicators=kept)

@@ -6,14 +6,14 @@ import os
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator, OneToOneFeatureMixin, TransformerMixin
 from sklearn.utils import Tags
-from sklearn.utils.validation import check_array, check_is_fitted, validate_data
+from sklearn.utils.validation import check_array, check_is_fitted
 
 from lifestream.adaptation.alignment import refusal_notes
 from lifestream.adaptation.export import Portable
@@ -22,13 +22,15 @@ from lifestream.adaptation.search import learn_predictor
 from lifestream.adaptation.settings import AlignParameters, AlignSettings
 from lifestream.adaptation.state_map import StateMap
 from lifestream.core.arrays import Array, Rows
+from lifestream.core.coding.learning import any_encoding
 from lifestream.core.errors import DataError, LifestreamWarning
 from lifestream.core.kernel import Coded, Target
 from lifestream.core.options import documented
 from lifestream.core.states import StatesInMemory, Summary
 from lifestream.core.tags import encode, encode_target, infer_target_type
 from lifestream.core.wording import as_text, listed
-from lifestream.estimators import tagged
+from lifestream.estimators import blocks, inputs, tagged
+from lifestream_storage.levels import Levels
 
 _FLOATS = [np.float64, np.float32]
 _ROUTED = {"states": True, "covariates": True, "controls": True}
@@ -97,7 +99,8 @@ class Align(AlignParameters, OneToOneFeatureMixin, TransformerMixin, BaseEstimat
         self
         """
         settings = AlignSettings.of(self)
-        rows = validate_data(self, X, dtype=_FLOATS)
+        given = self._given(X, reset=True)
+        rows = given.rows
         if states is None:
             tagged.warn_of_no_states("there is nothing to align")
         self._levels = None if covariates is None else _levels(_frame(covariates))
@@ -110,11 +113,13 @@ class Align(AlignParameters, OneToOneFeatureMixin, TransformerMixin, BaseEstimat
             if (length := len(target.codes if isinstance(target, Coded) else target)) != len(rows):
                 raise DataError(f"X has {len(rows)} rows, but y has {length}.")
         joined, tags = self._joined(rows, covariates), tagged.state_tags(states, len(rows))
-        summaries = self._summaries(joined, tags, controls, target, sample_weight)
-        learning = StatesInMemory(summaries)
-        predictor = None if target is None else learn_predictor(learning)
-        preserved = range(rows.shape[1], joined.shape[1])
-        self._alignment = learn_alignment(learning, settings, preserved, predictor)
+        raw = self._summaries(joined, given.levels, tags, controls, target, sample_weight)
+        self._encoding = any_encoding(StatesInMemory(raw))
+        filled = {name: self._encoding.summary(own) for name, own in raw.items()}
+        summaries = {name: own.completed() for name, own in filled.items()}
+        predictor = None if target is None else learn_predictor(StatesInMemory(filled))
+        preserved = np.flatnonzero(self._encoding.sources >= rows.shape[1]).tolist()
+        self._alignment = learn_alignment(StatesInMemory(summaries), settings, preserved, predictor)
         self._maps = {name: self._alignment.map(own, name) for name, own in summaries.items()}
         self.match_, self.summary_ = self._alignment.match, self._alignment.summary()
         _warn(self._maps)
@@ -141,10 +146,10 @@ class Align(AlignParameters, OneToOneFeatureMixin, TransformerMixin, BaseEstimat
         (rows, features) array
         """
         check_is_fitted(self)
-        rows = validate_data(self, X, reset=False, dtype=_FLOATS)
-        joined, tags = self._joined(rows, covariates), self._tags(states, len(rows))
-        maps = self._maps | self._new_maps(joined, tags, controls)
-        return _applied(maps.__getitem__, joined, tags, rows)
+        given = self._given(X, reset=False)
+        joined, tags = self._joined(given.rows, covariates), self._tags(states, len(given.rows))
+        maps = self._maps | self._new_maps(joined, given.levels, tags, controls)
+        return self._applied(maps.__getitem__, joined, tags, given)
 
     def fit_transform(
         self,
@@ -180,9 +185,9 @@ class Align(AlignParameters, OneToOneFeatureMixin, TransformerMixin, BaseEstimat
         self
         """
         check_is_fitted(self)
-        rows = validate_data(self, X, reset=False, dtype=_FLOATS)
-        joined, tags = self._joined(rows, covariates), self._tags(states, len(rows))
-        self._maps = self._maps | self._new_maps(joined, tags, controls)
+        given = self._given(X, reset=False)
+        joined, tags = self._joined(given.rows, covariates), self._tags(states, len(given.rows))
+        self._maps = self._maps | self._new_maps(joined, given.levels, tags, controls)
         return self
 
     def inverse_transform(
@@ -200,11 +205,14 @@ class Align(AlignParameters, OneToOneFeatureMixin, TransformerMixin, BaseEstimat
         (rows, features) array
         """
         check_is_fitted(self)
-        rows = check_array(X, dtype=_FLOATS)
-        if rows.shape[1] != self.n_features_in_:
-            raise DataError(f"X has {rows.shape[1]} features, not {self.n_features_in_}.")
-        joined, tags = self._joined(rows, covariates), self._tags(states, len(rows))
-        return _applied(lambda name: self._known(name).inverse, joined, tags, rows)
+        if hasattr(self, "_roles"):
+            given = self._given(X, reset=False)
+        else:  # `transform` gave an array, whatever `fit` had
+            given = inputs.Given(check_array(X, dtype=_FLOATS, ensure_all_finite="allow-nan"))
+            if (width := given.rows.shape[1]) != self.n_features_in_:
+                raise DataError(f"X has {width} features, not {self.n_features_in_}.")
+        joined, tags = self._joined(given.rows, covariates), self._tags(states, len(given.rows))
+        return self._applied(lambda name: self._known(name).inverse, joined, tags, given)
 
     def export(self, path: str | os.PathLike[str], state: object) -> None:
         """Write one state's map as a file that needs no lifestream.
@@ -218,10 +226,10 @@ class Align(AlignParameters, OneToOneFeatureMixin, TransformerMixin, BaseEstimat
         state : str or number
             One of `states_`.
         """
-        columns = list(self.get_feature_names_out())
+        columns = list(inputs.column_names(self))
         for name, levels in (self._levels or {}).items():
             columns += [name] if levels is None else [f"{name}={level}" for level in levels[1:]]
-        tagged.write(Portable(columns, self._known(as_text(state))), path)
+        tagged.write(Portable(columns, self._known(as_text(state)), encoding=self._encoding), path)
 
     @property
     def states_(self) -> list[str]:
@@ -230,7 +238,25 @@ class Align(AlignParameters, OneToOneFeatureMixin, TransformerMixin, BaseEstimat
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.transformer_tags.preserves_dtype = ["float64", "float32"]
-        return tags
+        return inputs.accept_all(tags)
+
+    def _given(self, X: ArrayLike, *, reset: bool) -> inputs.Given:
+        given = inputs.validated(self, X, reset=reset, dtype=_FLOATS)
+        blocks.refuse_infinity(rows := blocks.dense(given.rows))
+        return replace(given, rows=rows)
+
+    def _applied(
+        self,
+        maps: Callable[[str], Callable[[Rows], Array]],
+        joined: Rows,
+        tags: Coded,
+        given: inputs.Given,
+    ) -> Any:
+        out, encoding = np.empty_like(given.rows), self._encoding
+        for name, own in tagged.by_state(tags):
+            rows = joined[own]
+            out[own] = encoding.decoded(maps(name)(encoding(rows)), rows)[:, : out.shape[1]]
+        return inputs.with_values(self, given.frame, out) if hasattr(self, "_roles") else out
 
     def _tags(self, states: ArrayLike | None, rows: int) -> Coded:
         if states is None and self._tagged:
@@ -258,43 +284,40 @@ class Align(AlignParameters, OneToOneFeatureMixin, TransformerMixin, BaseEstimat
     def _summaries(
         self,
         rows: Rows,
+        levels: Levels,
         tags: Coded,
         controls: ArrayLike | None,
         target: Target = None,
         weights: ArrayLike | None = None,
     ) -> dict[str, Summary]:
         if not self._controlled:
-            return tagged.summaries_of(rows, tags, target, weights)
+            return tagged.summaries_of(rows, tags, target, weights, levels=levels)
         mask = np.asarray(controls)
         if mask.dtype != bool or mask.shape != (len(rows),):
             raise DataError("controls must hold True or False for each row, as it did in `fit`.")
         if lacking := [name for name, own in tagged.by_state(tags) if not mask[own].any()]:
             raise DataError(f"There are no control rows in {listed(lacking)}.")
         weights = None if weights is None else np.asarray(weights)[mask]
-        return tagged.summaries_of(rows[mask], Coded(tags.codes[mask], tags.names), None, weights)
+        return tagged.summaries_of(
+            rows[mask], Coded(tags.codes[mask], tags.names), None, weights, levels=levels
+        )
 
-    def _new_maps(self, rows: Rows, tags: Coded, controls: ArrayLike | None) -> dict[str, StateMap]:
+    def _new_maps(
+        self, rows: Rows, levels: Levels, tags: Coded, controls: ArrayLike | None
+    ) -> dict[str, StateMap]:
         maps = {}
         for name, own in tagged.by_state(tags):
             if name not in self._maps:
                 alone = Coded(np.zeros(len(own), int), [name])
                 whole = controls is not None and np.shape(controls) == (len(rows),)
                 mask = np.asarray(controls)[own] if whole else None
-                maps[name] = self._alignment.map(self._summaries(rows[own], alone, mask)[name])
+                raw = self._summaries(rows[own], levels, alone, mask)[name]
+                maps[name] = self._alignment.map(self._encoding.summary(raw).completed())
         _warn(maps)
         return maps
 
 
 Align.__doc__ = documented(Align.__doc__, AlignParameters)
-
-
-def _applied(
-    maps: Callable[[str], Callable[[Rows], Array]], joined: Rows, tags: Coded, like: Rows
-) -> Rows:
-    out = np.empty_like(like)
-    for name, own in tagged.by_state(tags):
-        out[own] = maps(name)(joined[own])[:, : like.shape[1]]
-    return out
 
 
 def _warn(maps: Mapping[str, StateMap]) -> None:

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Callable, Iterator
 from functools import partial, reduce
 from typing import Any
 
 import numpy as np
+from scipy.sparse import issparse
 
 from lifestream.core.arrays import Rows
 from lifestream.core.errors import DataError
@@ -15,9 +17,11 @@ from lifestream.core.model import Projection
 from lifestream.core.precision import Precision, choose_product
 from lifestream.core.states import Summary, add
 from lifestream.core.threads import in_partitions
+from lifestream_storage.levels import Levels
 
 _LEAST_PARTITION = 2**21
 """The number of values that is worth a thread."""
+_DENSE_VALUES = 2**23
 
 
 def is_lazy(X: Any) -> bool:
@@ -44,13 +48,14 @@ def row_blocks(X: Any) -> Any:
 
 
 def summarise_any(
-    X: Any, states: Coded, target: Target, precision: Precision
+    X: Any, states: Coded, target: Target, precision: Precision, levels: Levels | None = None
 ) -> dict[str, Summary]:
-    """Each state's summary, from a NumPy array or a Dask array of whole rows."""
+    """Each state's summary, from a NumPy array, a CSR matrix or a Dask array of whole rows."""
     product = choose_product(precision, X.dtype, X.shape, partial(_pilot, X))
     if not is_lazy(X):
-        whole = partial(_summarise_block, X, states, target, product, 0, {})
-        return reduce(add, in_partitions(whole, X.size // _LEAST_PARTITION, X.shape[1]))
+        whole = partial(_summarise_block, X, states, target, product, 0, {}, levels)
+        most = 1 if issparse(X) else X.size // _LEAST_PARTITION
+        return reduce(add, in_partitions(whole, most, X.shape[1]))
 
     from dask.base import compute
     from dask.delayed import delayed
@@ -66,6 +71,7 @@ def summarise_any(
             product=product,
             start=start,
             seen=before,
+            levels=None,
         )
         parts.append(delayed(task, traverse=False)(block))
         start, seen = start + size, seen + np.bincount(states.codes[rows], minlength=len(seen))
@@ -77,7 +83,7 @@ def summarise_any(
 
 def project_any(X: Any, projection: Projection) -> Any:
     if not is_lazy(X):
-        return _project_block(X, np.zeros((1, 1), int), projection)
+        return applied(projection, X)
     from dask.array import from_array
 
     starts = np.cumsum([0, *X.chunks[0][:-1]])[:, None]
@@ -89,21 +95,41 @@ def project_any(X: Any, projection: Projection) -> Any:
     )
 
 
-def require_finite(X: Rows, start: int = 0) -> None:
-    for offset in range(0, len(X), 4096):
-        finite = np.isfinite(X[offset : offset + 4096])
-        if not finite.all():
-            row, column = np.argwhere(~finite)[0]
+def dense(X: Any) -> Rows:
+    return X.toarray() if issparse(X) else np.asarray(X)
+
+
+def dense_blocks(X: Any) -> Iterator[tuple[slice, Rows]]:
+    """A dense array whole, or a sparse one a few rows at a time, with their place in it."""
+    if not issparse(X):
+        yield slice(0, len(X)), X
+        return
+    step = max(_DENSE_VALUES // X.shape[1], 1)
+    for start in range(0, X.shape[0], step):
+        yield (rows := slice(start, start + step)), X[rows].toarray()
+
+
+def refuse_infinity(X: Any, start: int = 0) -> None:
+    for offset in range(0, X.shape[0], 4096):
+        if (infinite := np.isinf(dense(X[offset : offset + 4096]))).any():
+            row, column = np.argwhere(infinite)[0]
             raise DataError(
-                f"X holds NaN or infinity in row {start + offset + row}, column {column}. "
-                "Impute it or drop the row."
+                f"X holds infinity in row {start + offset + row}, column {column}. "
+                "Make it NaN, which is a gap, or drop the row."
             )
+
+
+def applied(function: Callable[[Rows], Rows], X: Any) -> Rows:
+    """A function of dense rows without infinities, applied to a dense or a sparse array."""
+    refuse_infinity(X)
+    first, *others = (function(block) for _, block in dense_blocks(X))
+    return np.concatenate([first, *others]) if others else first
 
 
 def _pilot(X: Any, rows: int) -> Rows:
     if is_lazy(X):
         X = X.blocks[:: max(X.numblocks[0] // 4, 1)]
-    return np.asarray(X[:: max(len(X) // rows, 1)])
+    return dense(X[:: max(X.shape[0] // rows, 1)])
 
 
 def _cut(column: Any, rows: slice) -> Any:
@@ -119,19 +145,22 @@ def _summarise_block(
     product: Product,
     start: int,
     seen: dict[str, int],
+    levels: Levels | None,
     partition: int = 0,
     partitions: int = 1,
 ) -> dict[str, Summary]:
     summariser = Summariser(product)
     summariser.start_shard(seen)
     try:
-        summariser.add(X, states, target, partition, partitions, first_row=start)
+        for rows, block in dense_blocks(X):
+            parts = block, _cut(states, rows), _cut(target, rows), partition, partitions
+            summariser.add(*parts, first_row=start + rows.start, levels=levels)
         return dict(summariser.finish())
     except DataError:
-        require_finite(X, start)  # only now worth a pass: it says where
+        refuse_infinity(X, start)  # only now worth a pass: it says where
         raise
 
 
 def _project_block(X: Rows, start: Rows, projection: Projection) -> Rows:
-    require_finite(X, start.item())
+    refuse_infinity(X, start.item())
     return projection(X)

@@ -9,10 +9,12 @@ import pandas as pd
 from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator, clone
 
+from lifestream.core.coding.learning import learn_encoding
 from lifestream.core.errors import DataError, LifestreamWarning
 from lifestream.core.states import StatesInMemory
 from lifestream.core.tags import encode
 from lifestream.core.wording import METRICS, as_text
+from lifestream.estimators import blocks
 from lifestream.estimators.life import LIFE, sound_states
 from lifestream.estimators.scoring import EstimatorScorer, Scoring
 from lifestream.evaluation import Evaluation, evaluate_states
@@ -76,7 +78,8 @@ def evaluate(
     if y is None and (scoring is not None or estimator is not None):
         raise DataError("scoring and estimator need a target: pass y.")
     if estimator is not None or scoring != named:
-        rows, tags = np.asarray(X), encode(states, "states")
+        rows, tags = blocks.dense(reader._validate(X, reset=False).rows), encode(states, "states")
+        rows = encoding(rows) if (encoding := learn_encoding(sound)) else rows
         scorer = EstimatorScorer(estimator, scoring, rows, np.asarray(y), tags, kind == "class")
     if forward:
         column = states if isinstance(states, pd.Series | pd.Categorical) else np.ravel(states)

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator, TransformerMixin
 from sklearn.utils import Tags
-from sklearn.utils.validation import _check_feature_names_in, check_is_fitted
+from sklearn.utils.validation import check_is_fitted, validate_data
 
 from lifestream.core.arrays import Array, Rows
 from lifestream.core.errors import DataError, LifestreamWarning
@@ -28,8 +28,7 @@ from lifestream.core.states import StatesInMemory, Summary, add, gross_values
 from lifestream.core.tags import TargetType, encode, encode_target, infer_target_type
 from lifestream.core.withholding import without_rows
 from lifestream.core.wording import counted
-from lifestream.estimators import blocks
-from lifestream.estimators.frames import validate_data
+from lifestream.estimators import blocks, inputs
 from lifestream.evaluation import Explanation, explain_model, fit_model, scored
 from lifestream.monitor import Calibration, Check, Sensitivity, calibrate, check_states, sensitivity
 
@@ -171,7 +170,7 @@ class LIFE(Parameters, TransformerMixin, BaseEstimator):
             A Dask array gives a lazy Dask array, and a DataArray gives a DataArray.
         """
         projection = self._model.projection(self.output)
-        out = blocks.project_any(self._validate(X, reset=False), projection)
+        out = blocks.project_any(self._validate(X, reset=False).rows, projection)
         if not blocks.is_xarray(X):
             return out
         if self.output == "columns":
@@ -206,18 +205,19 @@ class LIFE(Parameters, TransformerMixin, BaseEstimator):
             Its `verdict` is "ok", "absorbed", "drift" or "too_few_rows".
         """
         model = self._model
-        X = self._validate(X, reset=False)
-        tags = (
-            Coded(np.zeros(len(X), int), ("new",)) if states is None else encode(states, "states")
-        )
-        _require_length("states", tags, len(X))
+        given = self._validate(X, reset=False)
+        rows = given.rows.shape[0]
+        tags = Coded(np.zeros(rows, int), ("new",)) if states is None else encode(states, "states")
+        _require_length("states", tags, rows)
         target: Target = None
         if y is not None and self._target_type is not None:
             y = np.asarray(y) if blocks.is_lazy(y) or blocks.is_xarray(y) else y
             target = encode_target(y, self._target_type)
-            _require_length("y", target, len(X))
-        new = StatesInMemory(blocks.summarise_any(X, tags, target, self.precision))
-        columns = _check_feature_names_in(self, None)
+            _require_length("y", target, rows)
+        new = StatesInMemory(
+            blocks.summarise_any(given.rows, tags, target, self.precision, given.levels)
+        )
+        columns = inputs.column_names(self)
         found = check_states(model, self._calibration, new, columns, floor)
         gross = gross_values(new.summaries.values()).notes(columns)
         return replace(found, notes=(*found.notes, *gross))
@@ -241,15 +241,15 @@ class LIFE(Parameters, TransformerMixin, BaseEstimator):
         -------
         Explanation
         """
-        model, columns = self._model, _check_feature_names_in(self, None)
+        model, columns = self._model, inputs.column_names(self)
         return explain_model(model, self._states, columns, directions)
 
     def get_feature_names_out(self, input_features: ArrayLike | None = None) -> Rows:
         """`life0`, `life1`…, or the input's names if `output="columns"`."""
         k = self._model.width
-        columns = _check_feature_names_in(self, input_features)
+        columns = self._model.encoder.names(inputs.column_names(self, input_features))
         if self.output == "columns":
-            return columns
+            return np.array(columns, dtype=object)
         return np.array([f"life{i}" for i in range(k)], dtype=object)
 
     @property
@@ -279,7 +279,7 @@ class LIFE(Parameters, TransformerMixin, BaseEstimator):
     @property
     def summary_(self) -> str:
         model = replace(self._model, score=self.held_out_)
-        return " ".join(summary(model, _check_feature_names_in(self, None)))
+        return " ".join(summary(model, inputs.column_names(self)))
 
     @property
     def variance_kept_(self) -> float:
@@ -295,7 +295,7 @@ class LIFE(Parameters, TransformerMixin, BaseEstimator):
 
     @property
     def notes_(self) -> list[str]:
-        model, columns = self._model, _check_feature_names_in(self, None)
+        model, columns = self._model, inputs.column_names(self)
         gross = gross_values(self._summaries.values())
         notes = remarks(model, columns) + gross.notes(columns, learned=self.shrinkage == 0)
         if self._summaries.keys() - model.states:
@@ -308,7 +308,8 @@ class LIFE(Parameters, TransformerMixin, BaseEstimator):
             return super().__getstate__()
         with suppress(DataError):  # as when only one state has come so far
             _ = self._calibration
-        state, kept = dict(super().__getstate__()), without_rows(self._summaries)
+        encoding = self._solved.encoding if self._solved else None
+        state, kept = dict(super().__getstate__()), without_rows(self._summaries, encoding)
         rows = [sum(summary.rows for summary in own.values()) for own in (self._summaries, kept)]
         if withheld := state.get("_withheld", 0) + rows[0] - rows[1]:
             state["_withheld"] = withheld
@@ -327,7 +328,7 @@ class LIFE(Parameters, TransformerMixin, BaseEstimator):
         tags = super().__sklearn_tags__()
         tags.target_tags.required = self.conditional not in (False, "auto")
         tags.transformer_tags.preserves_dtype = ["float64", "float32"]
-        return tags
+        return inputs.accept_all(tags)
 
     @property
     def _states(self) -> StatesInMemory:
@@ -360,20 +361,19 @@ class LIFE(Parameters, TransformerMixin, BaseEstimator):
             )
         return Settings.of(self)
 
-    def _validate(self, X: Any, *, reset: bool) -> Any:
+    def _validate(self, X: Any, *, reset: bool, learning: bool = False) -> inputs.Given:
         if blocks.is_xarray(X):
             if X.ndim == 2 and X.dims[1] in X.indexes:
                 header = X[:0].to_pandas()  # so that named features are checked like a frame's
                 validate_data(self, header, reset=reset, skip_check_array=True)
                 rows = blocks.from_xarray(X)
-                return blocks.row_blocks(rows) if blocks.is_lazy(rows) else rows
+                return inputs.Given(blocks.row_blocks(rows) if blocks.is_lazy(rows) else rows)
             X = blocks.from_xarray(X)
         if blocks.is_lazy(X):
             X = blocks.row_blocks(X)
             validate_data(self, np.empty((0, X.shape[1])), reset=reset, skip_check_array=True)
-            return X
-        # Types are left as they are, and NaN is found by the kernel: no copy, no extra pass.
-        return validate_data(self, X, reset=reset, dtype="numeric", ensure_all_finite=False)
+            return inputs.Given(X)
+        return inputs.validated(self, X, reset=reset, learning=learning)
 
     def _summarise(
         self, X: Any, y: Any, states: Any, target_type: TargetType | None, *, reset: bool
@@ -385,22 +385,22 @@ class LIFE(Parameters, TransformerMixin, BaseEstimator):
             )
         if y is None and (target_type or self.conditional not in (False, "auto")):
             raise DataError("A conditional LIFE requires y to be passed, but the target y is None.")
-        X = self._validate(X, reset=reset)
-        tags = encode(states, "states")
-        _require_length("states", tags, len(X))
+        given = self._validate(X, reset=reset, learning=True)
+        X, tags = given.rows, encode(states, "states")
+        _require_length("states", tags, X.shape[0])
         target: Target = None
         if self.conditional and y is not None:
             y = np.asarray(y) if blocks.is_lazy(y) or blocks.is_xarray(y) else y
             if target_type is None:
-                given = self.target_type
-                target_type = infer_target_type(y) if given == "auto" else given
+                asked = self.target_type
+                target_type = infer_target_type(y) if asked == "auto" else asked
             target = encode_target(y, target_type)
-            _require_length("y", target, len(X))
-        return blocks.summarise_any(X, tags, target, self.precision), target_type
+            _require_length("y", target, X.shape[0])
+        return blocks.summarise_any(X, tags, target, self.precision, given.levels), target_type
 
 
 LIFE.__doc__ = documented(LIFE.__doc__, Parameters)
-_LEARNED = ("_summaries", "_target_type", "_solved", "_calibrated", "_withheld")
+_LEARNED = ("_summaries", "_target_type", "_solved", "_calibrated", "_withheld", "_roles")
 
 
 def sound_states(summaries: Mapping[str, Summary], settings: Settings) -> StatesInMemory:

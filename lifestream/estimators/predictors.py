@@ -13,19 +13,23 @@ from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
 from sklearn.metrics import accuracy_score, r2_score
 from sklearn.utils import Tags
 from sklearn.utils.multiclass import check_classification_targets
-from sklearn.utils.validation import _check_feature_names_in, check_is_fitted
+from sklearn.utils.validation import (
+    check_consistent_length,
+    check_is_fitted,
+    validate_data,
+)
 
 from lifestream.adaptation.export import Portable
-from lifestream.adaptation.linear import softmax
+from lifestream.adaptation.linear import Linear, softmax
 from lifestream.adaptation.search import learn_predictor
 from lifestream.adaptation.state_map import StateMap
 from lifestream.core.arrays import Array, Rows
+from lifestream.core.coding.learning import any_encoding
 from lifestream.core.errors import LifestreamWarning
 from lifestream.core.kernel import Coded
 from lifestream.core.settings import Settings
-from lifestream.core.states import gross_values
-from lifestream.estimators import tagged
-from lifestream.estimators.frames import validate_data
+from lifestream.core.states import Summary, gross_values
+from lifestream.estimators import blocks, inputs, tagged
 from lifestream.estimators.life import sound_states
 from lifestream.evaluation import fit_model
 
@@ -90,20 +94,26 @@ class _Predictor(BaseEstimator):
         self
         """
         settings = Settings(self.n_components, conditional=True)
-        rows, target = self._checked(X, y)
+        target, given = self._checked(y), inputs.validated(self, X, reset=True)
+        check_consistent_length(
+            rows := given.rows, target.codes if isinstance(target, Coded) else target
+        )
         if states is None:
             tagged.warn_of_no_states("the model can neither adapt nor say what score to expect")
-        tags, own = tagged.state_tags(states, len(rows)), self.estimator is not None
-        summaries = tagged.summaries_of(rows, tags, target, sample_weight, all_rows=own)
+        tags, own = tagged.state_tags(states, rows.shape[0]), self.estimator is not None
+        summaries = tagged.summaries_of(
+            rows, tags, target, sample_weight, levels=given.levels, all_rows=own
+        )
         learning = sound_states(summaries, settings)
         varies = len(target.names) > 1 if isinstance(target, Coded) else np.ptp(target, 0).all()
         model = None
         if len(learning.rows) > 1 and varies and self.n_components != "all":
             model = fit_model(learning, settings)
-        self._predictor = learn_predictor(learning, model, self.estimator)
+        self._encoding = model.encoder if model else any_encoding(learning)
+        self._predictor = learn_predictor(self._encoding.over(learning), model, self.estimator)
         self.expected_, self.unadapted_ = self._predictor.expected, self._predictor.unadapted
         self.plain_, self.summary_ = self._predictor.plain, self._predictor.summary()
-        for note in gross_values(summaries.values()).notes(_check_feature_names_in(self, None)):
+        for note in gross_values(summaries.values()).notes(inputs.column_names(self)):
             warnings.warn(note, LifestreamWarning, stacklevel=2)
         return self
 
@@ -119,14 +129,22 @@ class _Predictor(BaseEstimator):
             that needs no adapting.
         """
         check_is_fitted(self)
-        summary = None
-        if X is not None:
-            rows = validate_data(self, X, reset=False)
-            (summary,) = tagged.summaries_of(rows, tagged.state_tags(None, len(rows))).values()
-        rule, columns = self._predictor.rule(summary), _check_feature_names_in(self, None)
-        tagged.write(Portable(columns, StateMap(rule), self._learned_classes()), path)
+        summary = None if X is None else self._summary(inputs.validated(self, X, reset=False))
+        found, classes = StateMap(self._predictor.rule(summary)), self._learned_classes()
+        tagged.write(Portable(inputs.column_names(self), found, classes, {}, self._encoding), path)
 
-    def _checked(self, X: ArrayLike, y: ArrayLike) -> tuple[Rows, Coded | Array]:
+    def __sklearn_tags__(self) -> Tags:
+        return inputs.accept_all(super().__sklearn_tags__())
+
+    def _summary(self, state: inputs.Given) -> Summary:
+        tags = tagged.state_tags(None, state.rows.shape[0])
+        (raw,) = tagged.summaries_of(state.rows, tags, levels=state.levels).values()
+        return self._encoding.summary(raw)
+
+    def _applied(self, rule: Linear, rows: Rows) -> Array:
+        return blocks.applied(lambda block: rule(self._encoding(block)), rows)
+
+    def _checked(self, y: ArrayLike) -> Coded | Array:
         raise NotImplementedError
 
     def _learned_classes(self) -> Rows | None:
@@ -134,14 +152,16 @@ class _Predictor(BaseEstimator):
 
     def _outputs(self, X: ArrayLike, states: ArrayLike | None) -> Array:
         check_is_fitted(self)
-        rows, predictor = validate_data(self, X, reset=False), self._predictor
-        tags = tagged.state_tags(states, len(rows))
+        given, predictor = inputs.validated(self, X, reset=False), self._predictor
+        tags = tagged.state_tags(states, given.rows.shape[0])
         if states is None or not predictor.adapts:
-            return predictor.rule()(rows)
-        outputs = np.empty((len(rows), len(predictor.task.classes or predictor.task.variances)))
+            return self._applied(predictor.rule(), given.rows)
+        outputs = np.empty(
+            (len(tags.codes), len(predictor.task.classes or predictor.task.variances))
+        )
         for _, own in tagged.by_state(tags):
-            (summary,) = tagged.summaries_of(rows[own], tagged.state_tags(None, len(own))).values()
-            outputs[own] = predictor.rule(summary)(rows[own])
+            state = inputs.Given(given.rows[own], given.levels)
+            outputs[own] = self._applied(predictor.rule(self._summary(state)), state.rows)
         return outputs
 
 
@@ -195,11 +215,11 @@ class LIFEClassifier(ClassifierMixin, _Predictor):
         """The accuracy of `predict(X, states)`."""
         return accuracy_score(y, self.predict(X, states), sample_weight=sample_weight)
 
-    def _checked(self, X: ArrayLike, y: ArrayLike) -> tuple[Rows, Coded | Array]:
-        rows, labels = validate_data(self, X, y)
+    def _checked(self, y: ArrayLike) -> Coded | Array:
+        labels = validate_data(self, y=y)
         check_classification_targets(labels)
         self.classes_, codes = np.unique(labels, return_inverse=True)
-        return rows, Coded(codes, [f"{i:09}" for i in range(len(self.classes_))])
+        return Coded(codes, [f"{i:09}" for i in range(len(self.classes_))])
 
     def _learned_classes(self) -> Rows:
         return self.classes_[list(map(int, self._predictor.task.classes))]
@@ -240,7 +260,7 @@ class LIFERegressor(RegressorMixin, _Predictor):
         tags.target_tags.multi_output = True
         return tags
 
-    def _checked(self, X: ArrayLike, y: ArrayLike) -> tuple[Rows, Coded | Array]:
-        rows, numbers = validate_data(self, X, y, multi_output=True, y_numeric=True)
+    def _checked(self, y: ArrayLike) -> Coded | Array:
+        numbers = validate_data(self, y=y, multi_output=True, y_numeric=True)
         self._one_target = numbers.ndim == 1
-        return rows, np.asarray(numbers, float).reshape(len(rows), -1)
+        return np.asarray(numbers, float).reshape(len(numbers), -1)

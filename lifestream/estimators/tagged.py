@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +13,7 @@ from sklearn.utils.validation import _check_sample_weight
 
 from lifestream.adaptation.export import Portable
 from lifestream.core.arrays import Array, Rows
+from lifestream.core.coding.indicators import with_indicators
 from lifestream.core.errors import DataError, LifestreamWarning
 from lifestream.core.kernel import Coded, Target, input_eps
 from lifestream.core.moments import Moments
@@ -21,6 +22,7 @@ from lifestream.core.screening import gross_cells
 from lifestream.core.states import Summary
 from lifestream.core.tags import encode
 from lifestream.estimators import blocks
+from lifestream_storage.levels import Levels, level_codes
 
 ONE_STATE = "all"
 
@@ -59,6 +61,7 @@ def summaries_of(
     target: Target = None,
     sample_weight: ArrayLike | None = None,
     *,
+    levels: Levels | None = None,
     all_rows: bool = False,
 ) -> dict[str, Summary]:
     """Each state's summary. With `all_rows`, its sample has as many rows as the state.
@@ -67,8 +70,12 @@ def summaries_of(
     in proportion to the weights.
     """
     if sample_weight is None and not all_rows:
-        return blocks.summarise_any(X, tags, target, "float64")
-    blocks.require_finite(X)
+        return blocks.summarise_any(X, tags, target, "float64", levels)
+    blocks.refuse_infinity(X := blocks.dense(X))
+    names = {
+        j: dict(zip(level_codes(own).tolist(), own, strict=True))
+        for j, own in (levels or {}).items()
+    }
     weights = _check_sample_weight(sample_weight, X, dtype=np.float64, ensure_non_negative=True)
     if not weights.any():
         raise DataError("Every sample weight is zero, so there is nothing to learn from.")
@@ -76,17 +83,20 @@ def summaries_of(
     found = {}
     for name, rows in by_state(tags):
         if len(rows := rows[weights[rows] > 0]):
-            rows = np.delete(rows, gross_cells(X[rows])[0])
+            rows = np.delete(rows, gross_cells(X[rows], names)[0])
             most = max(capacity(X.shape[1]), len(rows) * all_rows)
             own = Coded(target.codes[rows], target.names) if isinstance(target, Coded) else target
             own = own[rows] if isinstance(own, np.ndarray) else own
-            found[name] = _weighted(X[rows], own, weights[rows], most)
+            found[name] = _weighted(X[rows], names, own, weights[rows], most)
     return found
 
 
-def _weighted(X: Rows, target: Target, weights: Array, most: int) -> Summary:
+def _weighted(
+    X: Rows, levels: Mapping[int, Mapping[float, str]], target: Target, weights: Array, most: int
+) -> Summary:
     numbers = target if isinstance(target, np.ndarray) else np.empty((len(X), 0))
-    values, cells = np.hstack([X, numbers], dtype=float), np.zeros(len(X), int)
+    wide, indicators = with_indicators(X, levels)
+    values, cells = np.hstack([wide, numbers], dtype=float), np.zeros(len(X), int)
     classes = np.empty(0, object)
     if isinstance(target, Coded):
         classes, cells = np.unique(
@@ -103,6 +113,7 @@ def _weighted(X: Rows, target: Target, weights: Array, most: int) -> Summary:
         tuple(classes),
         numbers.shape[1],
         input_eps=input_eps(X.dtype),
+        indicators=indicators,
     )
     size = min(max(round(weights.sum()), 1), most)
     drawn = np.searchsorted(np.cumsum(weights), (np.arange(size) + 0.5) * weights.sum() / size)

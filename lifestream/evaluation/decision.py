@@ -14,11 +14,12 @@ from math import ceil
 import numpy as np
 
 from lifestream.core.arrays import Array
+from lifestream.core.coding.learning import learn_encoding
 from lifestream.core.errors import DataError
 from lifestream.core.model import Decision, HeldOutScore, Model
 from lifestream.core.settings import Settings, keeps_independent
 from lifestream.core.solver import as_learned, solve, solve_within, survey_states
-from lifestream.core.states import States
+from lifestream.core.states import Completed, States
 from lifestream.core.subspace import find_subspace
 from lifestream.core.wording import listed
 from lifestream.evaluation.metrics import standard_error
@@ -33,6 +34,12 @@ MOST_KS = 32
 
 def fit_model(states: States, settings: Settings) -> Model:
     """Fit LIFE. With a target, "auto" also decides what to drop, and scores what it keeps."""
+    encoding = learn_encoding(states)
+    model = _fit(encoding.over(states) if encoding else states, settings)
+    return replace(model, encoding=encoding)
+
+
+def _fit(states: States, settings: Settings) -> Model:
     learned = as_learned(states, settings)
     overview = survey_states(learned, settings)
     settings = replace(settings, conditional=overview.embedder.conditional)
@@ -47,7 +54,7 @@ def fit_model(states: States, settings: Settings) -> Model:
 def decide(model: Model, states: States) -> Model:
     """The conditional `model` with the k that is worth keeping, the reason, and its score."""
     rank = model.pool.rank
-    if count := count_shortcuts(model, states):
+    if count := count_shortcuts(model, Completed(states)):
         return scored(replace(model, k=rank - count, decision=Decision("shortcut")), states)
     validation = Validation(states, model.settings)
     model = replace(model, k=rank, decision=Decision("nothing"))
@@ -71,7 +78,7 @@ def scored(model: Model, states: States, validation: Validation | None = None) -
     """`model` with the held-out score of a predictor on its own features, if it has a target."""
     if model.score or not model.settings.conditional:
         return model
-    validation = validation or Validation(states, model.settings)
+    validation = validation or Validation(model.intake.over(states), model.settings)
     dropped, scores = model.k < model.pool.rank, validation.raw
     if dropped or model.cut:
         scores = validation.by_k(lambda _: model.directions, [model.k])[:, 0]

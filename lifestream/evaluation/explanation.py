@@ -13,7 +13,7 @@ from lifestream.core.arrays import Array
 from lifestream.core.errors import DataError
 from lifestream.core.model import Model
 from lifestream.core.states import States, Summary
-from lifestream.core.wording import leaders
+from lifestream.core.wording import leaders, totals
 from lifestream.monitor.perturbation import state_term
 
 MOST_COLUMNS = 20
@@ -91,6 +91,7 @@ def explain_model(
     if not len(dependent):
         return Explanation((), {}, {})
     priors = dict(zip(model.states, model.priors, strict=True))
+    states, columns = model.compared(states), model.columns(columns)
     parts, shifted, stretched, usual = states.total(partial(_parts, model, priors, dependent))
     names = sorted(parts)
     whole = np.stack([parts[name] for name in names])
@@ -138,6 +139,4 @@ def _parts(
 
 
 def _shares(names: Sequence[str], sizes: Array, most: int | None = None) -> dict[str, float]:
-    total = sizes.sum() or 1.0
-    order = np.argsort(-sizes, kind="stable")[:most]
-    return {str(names[i]): float(sizes[i] / total) for i in order}
+    return dict(list(totals(names, sizes / (sizes.sum() or 1.0)).items())[:most])

@@ -114,7 +114,7 @@ def calibrate(model: Model, states: States, seed: int = 0) -> Calibration:
         raise DataError("Checks need directions in the data, which the paper's method lacks.")
     if foreign := sorted(set(states.rows) - set(model.states)):
         raise DataError(f"These are not the model's learning states: see {listed(foreign)}.")
-    rng = np.random.default_rng(seed)
+    states, rng = model.compared(states), np.random.default_rng(seed)
     names = rng.permutation(np.array(list(states.rows), object)).tolist()
     held_out, some = _hold_out(model, states, names), states.only(names[:MOST_HELD_OUT])
     compared = states.only(names[:_MOST_COMPARED])

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -11,11 +11,13 @@ from lifestream.core.arrays import Array
 from lifestream.core.states import Summary
 from lifestream.monitor.calibration import Calibration
 from lifestream.monitor.columns import student_reach
+from lifestream.monitor.presence import Presence
 from lifestream.monitor.results import Change, ColumnChange
 from lifestream.monitor.values import is_constant
 from lifestream.monitor.view import FEWEST_ROWS, View
 
 _LARGEST = 1e100
+_Findings = dict[int, tuple[Change, float | None]]
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,15 +34,18 @@ class Changes:
     """The most unusual first."""
     outside: list[int]
     """Columns whose level lies clearly past that of every learning state, the farthest first."""
+    levels: dict[int, tuple[str, ...]] = field(default_factory=dict)
+    """Of categories, those that are unseen."""
 
     def describe(
         self, columns: Iterable[int], name: Callable[[int], str]
     ) -> dict[str, ColumnChange]:
-        found = {}
+        found: dict[str, ColumnChange] = {}
         for column in columns:
             kind, share = self.faults.get(column) or self.novel.get(column) or ("moved", None)
             shift, scale = float(self.shift[column]), float(self.scale[column])
-            found[name(column)] = ColumnChange(kind, shift, scale, share)
+            levels = self.levels.get(column, ())
+            found.setdefault(name(column), ColumnChange(kind, shift, scale, share, levels))
         return found
 
 
@@ -51,6 +56,26 @@ def find_changes(
 
     A change that a user's `floor` would tolerate in a kept feature is not novel in a column.
     """
+    presence = Presence.of(summary)
+    found = _in_values(calibration, view, summary, floor, presence.filled)
+    if not (presence.missing or presence.unseen):
+        return found
+    none = np.zeros_like(presence.filled)
+    found = found or Changes(none, none, none + 1, {}, {}, [])
+    faults: _Findings = {column: ("missing", share) for column, share in presence.missing.items()}
+    novel: _Findings = {c: ("unseen", sum(own.values())) for c, own in presence.unseen.items()}
+    # What is first is told first, and these explain the other changes in their columns.
+    return replace(
+        found,
+        faults=faults | found.faults | faults,
+        novel=novel | found.novel | novel,
+        levels={column: tuple(own) for column, own in presence.unseen.items()},
+    )
+
+
+def _in_values(
+    calibration: Calibration, view: View, summary: Summary, floor: float | None, filled: Array
+) -> Changes | None:
     watch, ranges = calibration.watch(view.embedder.conditional), calibration.ranges
     if ranges is None or (limits := watch.columns) is None:
         return None
@@ -67,7 +92,8 @@ def find_changes(
 
     note(faults, "impossible", ranges.impossible(summary))
     if rows >= FEWEST_ROWS:
-        note(faults, "stuck", ranges.stuck(summary))
+        stuck = ranges.stuck(summary)
+        note(faults, "stuck", stuck * (stuck > 2 * filled))  # filled gaps are equal too
         note(faults, "varying", np.where(ranges.woken(moments), np.nan, 0))
         _, added = watch.added(rows)
         deviations = limits.deviations(level, variance, rows)

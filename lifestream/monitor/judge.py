@@ -11,6 +11,7 @@ from lifestream.core.errors import DataError
 from lifestream.core.model import Model
 from lifestream.core.moments import Moments
 from lifestream.core.states import Summary
+from lifestream.core.wording import totals
 from lifestream.monitor import explanations
 from lifestream.monitor.baseline import GROSS_SHIFT, Baseline, count_calm
 from lifestream.monitor.blame import blame, blame_extrapolation
@@ -32,7 +33,8 @@ class Judge:
 
     model: Model
     calibration: Calibration
-    columns: Sequence[str] | None
+    columns: Sequence[str]
+    """For each feature. A category has several."""
     floor: float | None
     views: Mapping[bool, View]
     """Of all directions, by whether the target is used."""
@@ -49,7 +51,9 @@ class Judge:
         require_floor(floor)
         views = {mode: View.of(model, mode) for mode in {False, model.pool.embedder.conditional}}
         features = {mode: Features.of(model, view[: model.k]) for mode, view in views.items()}
-        return cls(model, calibration, columns, floor, views, features)
+        if columns is None:
+            columns = [f"x{j}" for j in range(len(model.encoder.most_missing))]
+        return cls(model, calibration, model.columns(columns), floor, views, features)
 
     def baseline(self, moments: Moments) -> Baseline:
         """The test that these rows get."""
@@ -69,7 +73,7 @@ class Judge:
             found, blamed = StateCheck("too_few_rows", round(moments.count), why), {}
         if changes is not None:
             return self._with_columns(found, blamed, changes)
-        return replace(found, columns={self._name(j): share for j, share in blamed.items()})
+        return replace(found, columns=self._by_name(blamed))
 
     def _test_features(
         self, view: View, moments: Moments, changes: Changes | None
@@ -140,8 +144,8 @@ class Judge:
             found,
             verdict=verdict,
             explanation=" ".join(sentences),
-            columns={self._name(column): share for column, share in blamed.items()},
-            novel=() if verdict == "drift" else tuple(map(self._name, novel)),
+            columns=self._by_name(blamed),
+            novel=() if verdict == "drift" else tuple(dict.fromkeys(map(self._name, novel))),
             changes=described,
         )
 
@@ -164,4 +168,7 @@ class Judge:
         return divergence, bool(divergence > limit + LEAST_FLOOR)
 
     def _name(self, column: int) -> str:
-        return f"x{column}" if self.columns is None else str(self.columns[column])
+        return self.columns[column]
+
+    def _by_name(self, shares: Mapping[int, float]) -> dict[str, float]:
+        return totals(map(self._name, shares), shares.values())

@@ -13,7 +13,9 @@ Verdict = Literal["ok", "absorbed", "undecided", "too_few_rows", "drift"]
 
 SEVERITY: tuple[Verdict, ...] = ("ok", "absorbed", "undecided", "too_few_rows", "drift")
 
-Change = Literal["stuck", "missing", "varying", "impossible", "level", "spread", "range", "moved"]
+Change = Literal[
+    "stuck", "missing", "varying", "impossible", "level", "spread", "range", "unseen", "moved"
+]
 
 
 @dataclass(frozen=True)
@@ -24,19 +26,23 @@ class ColumnChange:
     ----------
     kind : str
         A fault, which is a drift: "stuck", "missing", "varying" (it was constant) or "impossible".
-        Novel: its "level", its "spread" or the "range" of its values. Otherwise "moved".
+        Novel: its "level", its "spread", the "range" of its values, or "unseen" levels of a
+        category. Otherwise "moved".
     shift : float
         How far its mean moved, in its standard deviations over the learning rows.
     scale : float
         Its standard deviation, over the usual one within a state.
     share : float or None
         The share of the rows that were stuck, missing, impossible or out of range, if known.
+    levels : tuple of str
+        Those that are unseen.
     """
 
     kind: Change
     shift: float = 0.0
     scale: float = 1.0
     share: float | None = None
+    levels: tuple[str, ...] = ()
 
     def __str__(self) -> str:
         rows = "" if self.share is None else f" in {self.share:.0%} of the rows"
@@ -52,6 +58,7 @@ class ColumnChange:
             "level": f"{moved}, beyond any harmless state",
             "spread": f"{spread}, beyond any harmless state",
             "range": f"is outside its learned range{rows}",
+            "unseen": f"has {listed(self.levels)}{rows}, which the model has not seen",
             "moved": plain or "changed in relation to the other columns",
         }[self.kind]
 

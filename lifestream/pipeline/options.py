@@ -6,7 +6,7 @@ The commands build their help from this module, so it imports nothing that is sl
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any, ClassVar, Literal
 
 from lifestream.core.options import Options, option
@@ -31,7 +31,7 @@ class ParseOptions(StepOptions):
 
     drop_nonfinite: bool = option(
         False,
-        "Drop and count rows with a missing or infinite value, rather than refuse the input.",
+        "Drop and count rows with a gap or an infinite value. By default gaps are kept.",
         None,
         _READING,
     )
@@ -39,13 +39,25 @@ class ParseOptions(StepOptions):
         None, "The decimal mark of text files, if their numbers do not show it.", "MARK", _READING
     )
 
+    def roles(self) -> Roles:
+        """Those of these options that say what the columns are for."""
+        names = {role.name for role in fields(Roles)}
+        roles = Roles(**{name: value for name, value in vars(self).items() if name in names})
+        columns = roles.state_columns
+        return replace(
+            roles, state_column=columns if len(columns) > 1 else next(iter(columns), None)
+        )
+
 
 @dataclass(kw_only=True)
 class ReadOptions(ParseOptions):
     """The columns' roles too."""
 
-    state_column: str | None = option(
-        None, "The column, or key=value folder, that holds the state.", "COLUMN", _STATE
+    state_column: str | Sequence[str] | None = option(
+        None,
+        "The column, or key=value folder, that holds the state. Several are crossed.",
+        "COLUMN",
+        _STATE,
     )
     state: str | None = option(None, "One state for every row.", "NAME", _STATE)
     state_from: Literal["filename", "hour", "day", "month"] | None = option(
@@ -58,16 +70,42 @@ class ReadOptions(ParseOptions):
         None, "What the target holds. By default, judged by its values.", None, _COLUMNS
     )
     time_column: str | None = option(None, "When each row was taken.", "COLUMN", _COLUMNS)
-    exclude: str | Sequence[str] = option((), "Columns to leave out.", "COLUMN", _COLUMNS)
+    date_format: str | None = option(
+        None, "How times are written, such as %d/%m/%Y, if they do not show it.", "FORMAT", _COLUMNS
+    )
+    include: str | Sequence[str] = option(
+        (),
+        "Only these columns can be features: names, or patterns with * and ?.",
+        "PATTERN",
+        _COLUMNS,
+    )
+    exclude: str | Sequence[str] = option(
+        (), "Columns to leave out: names or patterns.", "PATTERN", _COLUMNS
+    )
+    categorical: str | Sequence[str] = option(
+        (),
+        "Columns whose values are codes, and not quantities: names or patterns.",
+        "PATTERN",
+        _COLUMNS,
+    )
+    roles_from: str | None = option(
+        None,
+        "A second file with the same rows, which holds the state or other roles' columns. {name} "
+        "stands for each input's name.",
+        "FILE",
+        _COLUMNS,
+    )
+    drop_unlabelled: bool = option(
+        False,
+        "Drop and count rows that lack the target, rather than refuse the input.",
+        None,
+        _READING,
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if not all(name.strip() for name in self.target):
             raise InputError(Message(Option("target"), " is empty. Name a column, or omit it."))
-
-    def roles(self) -> Roles:
-        names = {role.name for role in fields(Roles)}
-        return Roles(**{name: value for name, value in vars(self).items() if name in names})
 
 
 @dataclass(kw_only=True)

@@ -80,7 +80,7 @@ def status_at(location: str, catalogue: Catalogue) -> Status:
         for state, numbers in sorted(row_status.everything(catalogue).items())
     }
     roles = dict(vars(schema.roles_of(catalogue)))
-    del roles["state"]
+    del roles["state"], roles["roles_from"]
     return Status(
         location=location,
         commit=catalogue.version,

@@ -93,7 +93,9 @@ def _add_model(found: Contents, context: Context, catalogue: Catalogue, number: 
         found.explanation = explain_model(model, states, found.model.columns, 5)
         if found.explanation.directions:
             found.charts["blame"] = model_charts.blame(found.explanation)
-        found.charts["states"] = model_charts.landscape(model, states, found.explanation)
+        found.charts["states"] = model_charts.landscape(
+            model, model.intake.over(states), found.explanation
+        )
 
 
 def _add_hidden(found: Contents, context: Context, catalogue: Catalogue) -> None:

@@ -11,6 +11,8 @@ from numpy.typing import NDArray
 if TYPE_CHECKING:
     import pyarrow as pa
 
+    from lifestream_storage.levels import Levels
+
 
 @dataclass(frozen=True)
 class Labels:
@@ -28,7 +30,7 @@ class Batch:
     """Consecutive rows of one table. All its batches have the same parts and types."""
 
     features: NDArray[np.floating[Any]]
-    """(rows, features), finite, in float16, float32 or float64."""
+    """(rows, features), in float16, float32 or float64. A gap is NaN, and nothing is infinite."""
     state: Labels | None = None
     target: Labels | NDArray[np.float64] | None = None
     """Classes, or numbers of shape (rows, targets)."""
@@ -37,6 +39,8 @@ class Batch:
     sequence: Labels | None = None
     carried: pa.Table | None = None
     """Columns that the caller asked to pass through untouched. They are never stored."""
+    levels: Levels = field(default_factory=dict, kw_only=True)
+    """Those of the features that are categories, whose cells hold their `level_codes`."""
     first_row: int = field(default=0, kw_only=True)
     """Its place in a shard that it was read from."""
 

@@ -12,6 +12,8 @@ MAX_DENSE_FEATURES = 8_192
 """Past this, features × features matrices are too large, and a fit needs a `rank`."""
 MAX_STATES = 100_000
 MAX_CLASSES = 10_000
+MAX_LEVELS = 1_000
+"""Of one category in one input."""
 
 
 def _too_many(where: str, limit: int, need: str, numbers: int, *remedy: str | Option) -> InputError:

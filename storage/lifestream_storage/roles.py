@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
@@ -15,7 +17,8 @@ _CHOICES = {"state_from": ("filename", "hour", "day", "month"), "target_type": (
 class Roles:
     """How to read a table. At most one of the three `state` fields is set."""
 
-    state_column: str | None = None
+    state_column: str | tuple[str, ...] | None = None
+    """With several, each combination of their values is a state."""
     state: str | None = None
     """One state for every row."""
     state_from: Literal["filename", "hour", "day", "month"] | None = None
@@ -25,8 +28,29 @@ class Roles:
     time_column: str | None = None
     sequence_column: str | None = None
     exclude: tuple[str, ...] = ()
+    """Names or patterns, as are `include` and `categorical`."""
     features: tuple[str, ...] | None = None
     """The feature columns in order. None takes every column that has no other role."""
+    include: tuple[str, ...] = ()
+    """If given, only these columns can become features."""
+    categorical: tuple[str, ...] = ()
+    """Once there are `features`, the names of all that are categories."""
+    blank: tuple[str, ...] = ()
+    """Features that have held no value so far, and so may still prove to be of either kind."""
+    date_format: str | None = None
+    """Of times that are not in ISO 8601, as `strptime` takes it."""
+    roles_from: str | None = None
+    """A second table with the same rows. `{name}` stands for the first one's name."""
+
+    @property
+    def state_columns(self) -> tuple[str, ...]:
+        columns = self.state_column
+        return (columns,) if isinstance(columns, str) else tuple(columns or ())
+
+    def of_features(self) -> Roles:
+        """Without the state, target, time and sequence."""
+        kept = "exclude", "features", "include", "categorical", "blank"
+        return Roles(**{name: getattr(self, name) for name in kept})
 
     def check(self) -> None:
         """Refuse roles that contradict one another, whatever the table."""
@@ -40,3 +64,16 @@ class Roles:
         if self.state_from not in (None, "filename") and self.time_column is None:
             given = Option("state_from", self.state_from)
             raise InputError(Message(given, " needs ", Option("time_column"), "."))
+
+
+def loose(name: str) -> str:
+    """A name without its capitals and extra spaces."""
+    return " ".join(name.split()).casefold()
+
+
+def matching(pattern: str, names: Iterable[str]) -> list[str]:
+    """The names that fit a pattern, in which `*` is any text and `?` is any one character."""
+    if "*" not in pattern and "?" not in pattern:
+        return [name for name in names if name == pattern]
+    regex = re.compile(re.escape(pattern).replace(r"\*", ".*").replace(r"\?", "."), re.DOTALL)
+    return list(filter(regex.fullmatch, names))

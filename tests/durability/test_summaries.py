@@ -125,8 +125,10 @@ def test_a_harmed_summary_is_refused_or_read_rightly(summarize, tmp_path):
 
 
 def test_summaries_that_do_not_fit_are_refused_with_the_cause(summarize, store, monkeypatch):
-    other = summarize("other", table(5).rename(columns={"q": "z"}))
-    with pytest.raises(InputError, match=r"lacks the store's features 'q', and has .* 'z'"):
+    other = summarize(
+        "other", table(5).rename(columns=lambda name: name if name == "site" else name + "2")
+    )
+    with pytest.raises(InputError, match=r"has other features than the store: see .*'q'"):
         store.ingest(other)
     with pytest.raises(InputError, match="keeps the states that it was summarised with"):
         store.ingest(summarize("named", table(5)), state="north")
@@ -145,7 +147,7 @@ def test_summaries_that_do_not_fit_are_refused_with_the_cause(summarize, store, 
 
 def test_summarize_writes_nothing_unless_every_file_is_good(cli, tmp_path):
     good, output = saved(tmp_path, "good", table(1, labelled=True)), tmp_path / "site.moments.npz"
-    bad = saved(tmp_path, "bad", table(2, labelled=True).assign(q=np.nan))
+    bad = saved(tmp_path, "bad", table(2, labelled=True).assign(q=np.inf))
     bare = saved(tmp_path, "bare", table(3))
     for arguments, message in [
         ([good, bad, "-o", output], "bad.parquet"),

@@ -122,9 +122,9 @@ def test_bad_calls_say_what_is_wrong(options, change, message):
         LIFE(**options).fit(X, **({"states": states} | change))
 
 
-def test_a_nan_is_located():
+def test_an_infinity_is_located():
     X, states, _ = mixed_rows(0)
-    X[77, 4] = np.nan
+    X[77, 4] = np.inf
     with pytest.raises(DataError, match="row 77, column 4"):
         LIFE().fit(X, states=states)
 

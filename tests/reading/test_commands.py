@@ -37,16 +37,14 @@ def test_reordered_columns_and_other_formats_give_the_same_model(cli):
     np.testing.assert_allclose(mixed["eigenvalues"], clean["eigenvalues"], rtol=1e-10)
 
 
-def test_a_missing_or_added_column_is_refused_and_the_remedy_works(cli):
+def test_a_missing_or_added_column_is_taken_and_said(cli):
     sites("p").to_parquet("p.parquet")
     sites("q", seed=1).drop(columns="b").to_parquet("fewer.parquet")
     sites("r", seed=2).assign(d=1.0).to_parquet("more.parquet")
     cli("ingest", "store", "p.parquet", *BY_SITE)
     ran = cli("ingest", "store", "fewer.parquet", "more.parquet")
-    mentions(ran.err, "fewer.parquet lacks the store's features 'b'", "--exclude d")
-    assert (ran.code, counts(cli)) == (2, {"p": 60})
-    assert cli("ingest", "store", "more.parquet", "--exclude", "d").code == 0
-    assert counts(cli) == {"p": 60, "r": 60}
+    mentions(ran.err, "fewer.parquet: lacks 'b'", "more.parquet: passed over 'd'")
+    assert (ran.code, counts(cli)) == (0, {"p": 60, "q": 60, "r": 60})
 
 
 def test_excluding_a_feature_later_is_refused_even_for_a_known_file(cli):
@@ -247,23 +245,14 @@ def pasted(message):
 def test_heart_as_a_new_user(cli, shared_data):
     ingest = "ingest", "store", shared_data / "heart", "--target", "num"
     mentions(cli(*ingest).err, "--state-from filename")
-    ran = cli(*ingest, "--state-from", "filename")
-    assert ran.code == 2
-    remedy = pasted(ran.err.splitlines()[-1])
-    assert cli(*ingest, "--state-from", "filename", *remedy).code == 0
-    assert counts(cli) == {
-        path.stem: len(pd.read_csv(path).drop(columns=["ca", "thal", "slope"]).dropna())
-        for path in (shared_data / "heart").iterdir()
-    }
+    assert cli(*ingest, "--state-from", "filename").code == 0
+    assert sum(counts(cli).values()) == 920
     assert np.isfinite(cli("fit", "store", "--conditional", "--json").json["eigenvalues"]).all()
 
 
 def test_bike_as_a_new_user(cli, shared_data):
     given = shared_data / "bike_hourly.csv", "--state-column", "mnth", "--target", "cnt"
-    dates = pasted(cli("ingest", "store", *given).err)
-    counter = pasted(cli("ingest", "trial", *given, *dates).err)
-    assert [*dates, *counter] == ["--exclude", "dteday", "--exclude", "instant"]
-    cli("ingest", "store", *given, *dates, *counter)
+    mentions(cli("ingest", "store", *given).err, "'dteday', as dates", "'instant', as row numbers")
     assert sum(counts(cli).values()) == 17_379
     mentions(cli("fit", "store", "--conditional").err, "leaked")
     cli("transform", "store", given[0], "-o", "out.parquet", "--keep", "cnt")

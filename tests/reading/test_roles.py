@@ -33,8 +33,7 @@ def test_later_columns_are_aligned_by_name(saved):
 
 
 def test_missing_and_added_columns_are_named(saved):
-    message = refusal(saved(a=[1], c=[3]), features=("a", "b"))
-    mentions(message, "lacks the store's features 'b'", "--exclude c")
+    mentions(read(saved(a=[1], c=[3]), features=("a", "b")).notes, "lacks 'b'", "passed over 'c'")
     source = saved(a=[1], c=[3])
     assert read(source, features=("a",), exclude=("c", "gone")).features.tolist() == [[1]]
     mentions(refusal(source, features=("a", "c"), exclude=("c",)), "'c'", "new store")
@@ -42,7 +41,7 @@ def test_missing_and_added_columns_are_named(saved):
 
 def test_names_that_differ_only_in_case_stay_apart(saved):
     assert read(saved(A=[2], a=[1]), features=("a", "A")).features.tolist() == [[1, 2]]
-    mentions(refusal(saved(A=[2]), features=("a", "A")), "lacks the store's features 'a'")
+    np.testing.assert_array_equal(read(saved(A=[2]), features=("a", "A")).features, [[np.nan, 2]])
 
 
 def test_a_bare_array_is_aligned_by_position():
@@ -135,7 +134,7 @@ def test_the_usual_ways_to_write_a_date(clock):
 @pytest.mark.parametrize(
     ("times", "parts"),
     [
-        (["01/02/2024", "02/02/2024"], ["ambiguous", "'01/02/2024'", "ISO 8601"]),
+        (["01/02/2024", "02/02/2024"], ["ambiguous", "'01/02/2024'", "--date-format"]),
         (["2024-01-01", "soon"], ["row 2", "'soon'"]),
         (["2024-01-01", "9999-12-31"], ["row 2", "2261"]),
         (["2024-01-01", None], ["row 2", "'t'", "--drop-nonfinite"]),
@@ -153,23 +152,23 @@ def test_times_in_nanoseconds_are_not_rounded(saved):
 
 def test_all_text_and_date_columns_without_a_role_are_named(saved):
     source = saved(a=[1], who=["x"], when=pd.to_datetime(["2024-01-01"]))
-    mentions(refusal(source), "--exclude who --exclude when")
+    mentions(read(source).notes, "'when', as dates", "'who', as identifiers")
     assert read(source, exclude=("who", "when")).names == ("a",)
 
 
 def test_a_remedy_is_a_keyword_in_python_and_can_be_pasted_into_a_shell():
-    source = {"a": [1], "who's it": ["x"], "b": ["y"]}
-    with pytest.raises(InputError, match=r"""exclude=\("who's it", 'b'\)$""") as caught:
+    source = {"a": [1], "who's it": ["5 mg"]}
+    with pytest.raises(InputError, match=r"""exclude=\("who's it",\)$""") as caught:
         read(source)
     assert "--" not in str(caught.value)
     pasted = shlex.split(refusal(source).rpartition(" with ")[2])
-    assert pasted == ["--exclude", "who's it", "--exclude", "b"]
+    assert pasted == ["--exclude", "who's it"]
 
 
 @pytest.mark.parametrize("convert", [pl.DataFrame, pl.LazyFrame, pa.table, pa.record_batch])
 def test_any_frame_is_aligned_by_name(convert):
     assert read(convert({"b": [2], "a": [1]}), features=("a", "b")).features.tolist() == [[1, 2]]
-    mentions(refusal(convert({"c": [2], "a": [1]}), features=("a", "b")), "lacks", "'b'")
+    mentions(read(convert({"c": [2], "a": [1]}), features=("a", "b")).notes, "lacks", "'b'")
 
 
 @pytest.mark.parametrize("frequency", ["M", "Q", "W"])
@@ -186,7 +185,7 @@ def test_a_period_is_its_name_or_its_start_and_never_its_ordinal(tmp_path, frequ
         table = read(source, state_column="p", time_column="p")
         assert table.state == list(map(str, periods))
         np.testing.assert_array_equal(table.time, periods.start_time)
-    mentions(refusal(frame), "features must be numbers", "'p'")
+    mentions(read(frame).notes, "left out 'p', as dates")
 
 
 def test_a_pandas_index_is_not_a_feature(saved):
@@ -201,7 +200,7 @@ def test_a_large_offset_costs_no_precision(saved):
     assert read(saved(a=[10**9 + 1, 10**9 + 2, 10**9 + 3])).features.var(ddof=1) == 1
 
 
-def test_missing_values_are_all_named_or_dropped_and_counted(saved):
+def test_infinite_values_are_named_or_dropped_with_the_gaps_and_counted(saved):
     source = saved(
         s=list("xyzx"),
         a=[1, 2, np.inf, 4],
@@ -211,7 +210,7 @@ def test_missing_values_are_all_named_or_dropped_and_counted(saved):
     )
     roles = {"state_column": "s", "target": ("y",)}
     message = refusal(source, block_bytes=1, **roles)
-    mentions(message, "row 2", "'b' (2), 'a' (1)", "--exclude b --drop-nonfinite")
+    mentions(message, "row 3", "'a' (1)", "--drop-nonfinite")
     assert read(source, exclude=("b",), drop_nonfinite=True, **roles).dropped == 1
     table = read(source, drop_nonfinite=True, carry=("s",), **roles)
     assert (table.features.tolist(), table.dropped) == ([[1, 1, 5], [4, 4, 8]], 2)
@@ -221,18 +220,20 @@ def test_missing_values_are_all_named_or_dropped_and_counted(saved):
 
 
 def test_dropping_every_row_is_refused(saved):
-    mentions(refusal(saved(a=[1], b=[np.nan]), drop_nonfinite=True), "leaves none", "--exclude b")
+    mentions(refusal(saved(a=[1], b=[np.nan]), drop_nonfinite=True), "leaves none", "'b' (1)")
 
 
 def test_dropping_most_rows_is_noted(saved):
     source = saved(a=[1, 2, 3], b=[np.nan, np.nan, 1])
-    mentions(read(source, drop_nonfinite=True).notes, "most of its rows", "--exclude b")
+    mentions(read(source, drop_nonfinite=True).notes, "most of its rows", "gaps are kept")
 
 
-def test_a_row_number_is_noted(saved):
+def test_a_row_number_is_left_out(saved):
     rows = np.arange(100)
     source = saved(id=rows + 7, hour=rows % 24, vast=1e20)
-    assert read(source).notes.endswith("store with --exclude id")
+    assert read(source).names == ("hour", "vast")
+    assert read(source).notes.endswith("store with --include '*' --include id")
+    assert read(source, include=("*", "id")).names == ("id", "hour", "vast")
     assert not read(source, exclude=("id",)).notes
 
 
@@ -308,7 +309,7 @@ def test_a_wider_embedding_is_not_cut_to_fit(features_only):
 
 
 def test_control_characters_in_a_name_do_not_reach_the_terminal():
-    assert "\x1b" not in refusal({"a": [1], "\x1b[2J": ["x"]})
+    assert "\x1b" not in read({"a": [1], "\x1b[2J": ["x"]}).notes
 
 
 def test_too_many_features(csv_file):
@@ -326,20 +327,15 @@ def test_too_many_states_or_classes():
     assert len(set(read({"a": ids[1:], "id": ids[1:]}, state_column="id").state)) == 100_000
 
 
-def test_heart_is_refused_with_remedies_that_work(shared_data):
+def test_heart_keeps_every_patient(shared_data):
     path = shared_data / "heart" / "va.csv"
-    remedy = "--exclude ca --exclude thal --exclude slope --drop-nonfinite"
-    mentions(refusal(path, target=("num",)), "'ca' (198)", remedy)
-    sparse = ("ca", "thal", "slope")
-    table = read(path, target=("num",), exclude=sparse, drop_nonfinite=True)
-    expected = pd.read_csv(path).drop(columns=[*sparse, "num"]).dropna()
-    np.testing.assert_array_equal(table.features, expected)
-    assert table.dropped == 200 - len(expected)
+    expected = pd.read_csv(path).drop(columns="num")
+    np.testing.assert_array_equal(read(path, target=("num",)).features, expected)
 
 
-def test_bike_is_refused_with_remedies_that_work(shared_data):
+def test_bike_loses_its_dates_and_row_numbers(shared_data):
     path = shared_data / "bike_hourly.csv"
-    mentions(refusal(path, state_column="mnth"), "--exclude dteday", "--time-column")
+    assert read(path, state_column="mnth").roles.exclude == ("instant", "dteday")
     table = read(path, time_column="dteday", state_from="month")
     frame = pd.read_csv(path)
     assert table.state == [f"{2011 + y}-{m:02}" for y, m in zip(frame.yr, frame.mnth, strict=True)]

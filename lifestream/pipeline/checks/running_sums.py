@@ -93,7 +93,7 @@ def _updated(
     parts = [total] if total else []
     for sign, selection in (1, added), (-1, gone):
         if selection:
-            states = current.gather(context, selection)
+            states = current.model.compared(current.gather(context, selection))
             masses = {s: sign * m for s, m in prior_masses(current.model, states.rows).items()}
             parts += states.total(partial(_term, current.model, masses)).values()
     return reduce(add, parts) if parts else None

@@ -73,5 +73,5 @@ def _roles(stored: Roles, with_state: bool) -> Roles:
     roles = replace(stored, target=(), target_type=None, exclude=stored.exclude + stored.target)
     if with_state:
         return roles
-    unused = (stored.state_column,) if stored.state_column else ()
+    unused = stored.state_columns
     return replace(roles, state_column=None, state_from=None, exclude=roles.exclude + unused)

@@ -46,12 +46,14 @@ class Reading:
     drop_nonfinite: bool = False
     decimal: str | None = None
     block_bytes: int = 32 << 20
+    drop_unlabelled: bool = False
 
     def open(self, source: Any) -> Table:
         return Table(
             source,
             self.roles,
             drop_nonfinite=self.drop_nonfinite,
+            drop_unlabelled=self.drop_unlabelled,
             decimal=self.decimal,
             block_bytes=self.block_bytes,
         )

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from typing import Any, Literal
 
@@ -41,9 +41,10 @@ from lifestream_storage.format.deliveries import DELIVERIES, Delivery
 from lifestream_storage.format.repository import Repository
 from lifestream_storage.format.shards import SHARDS
 from lifestream_storage.format.sweep import sweep_superseded
-from lifestream_storage.messages import joined
+from lifestream_storage.messages import Message, Option, joined
 from lifestream_storage.reading import expand, fingerprint
 from lifestream_storage.reading.messages import NoRowsError, UnavailableError
+from lifestream_storage.reading.table import second_table
 from lifestream_storage.roles import Roles
 
 _FILES_PER_SLOT = 8
@@ -59,6 +60,8 @@ class Ingested:
     """What became of each input, in the order given."""
 
     files: tuple[IngestedFile, ...]
+    roles: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    """The columns of each role, if this call began the store."""
 
     @property
     def rows(self) -> int:
@@ -74,14 +77,30 @@ class Ingested:
         messages = list(dict.fromkeys(file.message for file in self.refused))
         if not messages:
             return
+        remedies = [_excluded(message) for message in messages]
         if more := messages[_MESSAGES_SHOWN:]:
             messages[_MESSAGES_SHOWN:] = [f"… and {len(more):,} more."]
         if taken := len(self.files) - len(self.refused):
             messages.append(f"The store holds the other {counted(taken, 'file')}.")
+        if len(set(filter(None, remedies))) > 1:
+            every = tuple(dict.fromkeys(name for names in remedies for name in names))
+            store = "a new store" if taken else "the store"
+            messages.append(
+                Message(f"For all these files, begin {store} with ", Option("exclude", every))
+            )
         raise InputError(joined("\n", messages))
 
     def to_dict(self) -> dict[str, Any]:
-        return {"rows": self.rows, "files": [asdict(file) for file in self.files]}
+        files = [asdict(file) for file in self.files]
+        return {"rows": self.rows, "files": files, "roles": self.roles}
+
+
+def _excluded(message: str) -> tuple[str, ...]:
+    """The columns that a refusal offers to leave out."""
+    options = [part for part in getattr(message, "parts", ()) if isinstance(part, Option)]
+    return next(
+        (o.value for o in options if o.name == "exclude" and isinstance(o.value, tuple)), ()
+    )
 
 
 @partial(with_keywords, kind=IngestOptions)
@@ -115,7 +134,14 @@ def ingest(
     repository, compute, inputs = context.repository, context.compute, _inputs(sources)
     if not schema.names_state(given) and all(map(is_summary_file, inputs)):
         no_state = True
-    how = Reading(given, options.drop_nonfinite, options.decimal, block_size(compute)[0])
+    how = Reading(
+        given,
+        options.drop_nonfinite,
+        options.decimal,
+        block_size(compute)[0],
+        options.drop_unlabelled,
+    )
+    is_new = schema.stored_roles(repository.read(may_be_new=True)) is None
     files: dict[int, IngestedFile] = {}
     try:
         compute.require_paths(inputs)
@@ -133,7 +159,8 @@ def ingest(
             repository.backend.prune()
     if not erase(repository) and changed == "replace" and repository.read(may_be_new=True).version:
         sweep_superseded(repository, grace=0)
-    result = Ingested(tuple(files.values()))
+    roles = schema.stored_roles(repository.read(may_be_new=True)) if is_new else None
+    result = Ingested(tuple(files.values()), schema.by_role(roles) if roles else {})
     if errors == "raise":
         result.raise_refusals()
     return result
@@ -245,14 +272,16 @@ def _mark(reading: Reading, source: str) -> str:
     roles = reading.roles
     how = roles.state_column, roles.state, roles.state_from, roles.target, reading.decimal
     with suppress(InputError):  # the reader will say what is wrong
-        if token := fingerprint(source):  # a server without ETags gives none
+        tokens = [fingerprint(one) for one in (source, second_table(roles, source)) if one]
+        if all(tokens):  # a server without ETags gives none
+            token = "/".join(tokens)
             return f"{token}/{xxh3_64_hexdigest(ascii(how).encode())}"
     return ""
 
 
 def _refuse_lost_features(roles: Roles) -> None:
     """Refuse another role for a stored feature. The reader cannot, if it skips every file."""
-    single = roles.state_column, roles.time_column, roles.sequence_column
+    single = *roles.state_columns, roles.time_column, roles.sequence_column
     named = {*roles.exclude, *roles.target, *single}
     if clash := [name for name in roles.features or () if name in named]:
         raise InputError(

@@ -13,6 +13,7 @@ import numpy as np
 from lifestream.compute.runner import Compute
 from lifestream.core.moments import Moments
 from lifestream.core.precision import Precision
+from lifestream.core.withholding import unmarked
 from lifestream.core.wording import listed
 from lifestream.pipeline.context import Context
 from lifestream.pipeline.guard import require_free
@@ -74,9 +75,10 @@ def summarize(
         def states() -> Iterator[tuple[str, Moments]]:
             for state, numbers in sorted(row_status.everything(catalogue).items()):
                 parts = [shards[number].folders[f"summary:{state}"] for number in numbers]
-                moments = read_summary(repository, parts).moments
+                moments = unmarked(read_summary(repository, parts).moments)
                 whole.states[state] = round(moments.count)
-                if moments.counts.min() < _FEW_ROWS:
+                levels = [n for one, n in moments.indicator_counts().items() if one.level]
+                if min([*moments.counts, *levels]) < _FEW_ROWS:
                     small.append(state)
                 yield state, moments
 

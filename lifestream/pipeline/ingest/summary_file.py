@@ -8,16 +8,18 @@ from __future__ import annotations
 
 import io
 import mmap
+import re
 import tempfile
 import zipfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 import numpy as np
 from google_crc32c import value as crc32c
 
+from lifestream.core.coding.indicators import Indicator
 from lifestream.core.moments import Moments
 from lifestream.core.states import Summary
 from lifestream.core.wording import listed
@@ -30,16 +32,17 @@ from lifestream_storage.format.documents import encode, verified, with_checksum
 from lifestream_storage.format.repository import Repository
 from lifestream_storage.format.shards import Shard
 from lifestream_storage.messages import Message, Option
-from lifestream_storage.reading.columns import loose
 from lifestream_storage.reading.files import File
 from lifestream_storage.reading.locations import split_name
 from lifestream_storage.reading.messages import UnavailableError, reading
-from lifestream_storage.roles import Roles
+from lifestream_storage.roles import Roles, loose, matching
 
 SUFFIX = ".moments.npz"
 _FORMAT = 1
 """The oldest store format whose readers understand these files."""
+_FORMAT_WITH_INDICATORS = 2
 _HEADER = "lifestream"
+_NUMBERED = re.compile(r"(x|.*_)[0-9]+")
 _SHARD_FIELDS = "dtype", "contents", "dropped"
 
 
@@ -62,6 +65,8 @@ def write_summary_file(
                 arrays = {"counts": moments.counts, "means": moments.means, "scatter": upper}
                 sums = {part: put(f"{i}.{part}", array) for part, array in arrays.items()}
                 about = {"name": state, "rows": round(moments.count), "checksums": sums}
+                if moments.indicators:
+                    header["format"] = _FORMAT_WITH_INDICATORS
                 header["states"].append(about | {"moments": codec.to_json(moments)})
             put(_HEADER, np.frombuffer(encode(with_checksum(header)), np.uint8))
         file.flush()
@@ -89,7 +94,10 @@ def stage_summary_file(repository: Repository, wanted: Roles, source: str) -> St
             own, states = codec.from_json(Roles, header["roles"]), header["states"]
             counts = {state["name"]: state["rows"] for state in states}
             kept = {name: header[name] for name in _SHARD_FIELDS}
-        order = _order(source, own.features or (), wanted)
+        theirs = own.features or ()
+        left_out = {name for pattern in wanted.exclude for name in matching(pattern, theirs)}
+        ours = wanted.features or tuple(name for name in theirs if name not in left_out)
+        order = _order(source, theirs, ours)
         if wanted.state is not None and list(counts) != [wanted.state]:
             raise InputError(
                 Message(
@@ -101,13 +109,26 @@ def stage_summary_file(repository: Repository, wanted: Roles, source: str) -> St
             )
         for i, state in enumerate(states):
             with _readable(source):
-                moments = _moments(archive, i, state, order)
+                moments = _reordered(_moments(archive, i, state), order)
             save_summaries(repository, folders, [(state["name"], Summary(moments))])
     shard = Shard(sum(counts.values()), counts, bool(own.target), folders=folders, **kept)
     classes = sorted({name for state in states for name in state["moments"]["classes"]})
     if wanted.features is not None:  # the site's other columns are nothing to this store
-        own = Roles(target=own.target, target_type=own.target_type, features=wanted.features)
-    return Staged(shard, own, classes)
+        own = replace(own, exclude=(), include=(), state_column=None, state_from=None)
+        own = replace(own, time_column=None, sequence_column=None, date_format=None)
+    named = {name: None if i is None else theirs[i] for name, i in zip(ours, order, strict=True)}
+    own = replace(
+        own,
+        features=ours,
+        categorical=tuple(name for name in ours if named[name] in own.categorical),
+        blank=tuple(name for name in ours if named[name] in (None, *own.blank)),
+    )
+    notes = []
+    if missing := [name for name in ours if named[name] is None]:
+        notes.append(f"{source}: lacks {listed(missing)}, taken as missing in every row.")
+    if added := sorted({*theirs} - left_out - {*named.values()}):
+        notes.append(f"{source}: passed over {listed(added)}, not among the store's features.")
+    return Staged(shard, own, classes, notes)
 
 
 def _header(source: str, data: bytes) -> dict[str, Any]:
@@ -119,34 +140,39 @@ def _header(source: str, data: bytes) -> dict[str, Any]:
         raise InputError(str(error)) from None
 
 
-def _order(source: str, theirs: Sequence[str], wanted: Roles) -> list[int]:
-    """Where each of the store's features lies among the summary's."""
-    ours = wanted.features or [name for name in theirs if name not in wanted.exclude]
+def _order(source: str, theirs: Sequence[str], ours: Sequence[str]) -> list[int | None]:
+    """Where each of the store's features lies among the summary's, if it does."""
     exact = {name: i for i, name in enumerate(theirs)}
-    alike = {loose(name): i for i, name in enumerate(theirs)}
-    found = {name: exact.get(name, alike.get(loose(name))) for name in ours}
-    order = [i for i in found.values() if i is not None]
-    if sorted(order) == list(range(len(theirs))) and len(order) == len(ours):
-        return order
-    missing = [name for name, i in found.items() if i is None]
-    added = [name for i, name in enumerate(theirs) if i not in set(order)]
-    problems = [f"lacks the store's features {listed(missing)}"] * bool(missing)
-    problems += [f"has features that the store does not: {listed(added)}"] * bool(added)
-    raise InputError(
-        Message(
-            f"{source} "
-            f"{', and '.join(problems) or 'has other features than the store'}. "
-            "Summarise the files again with the store's columns, leaving others out "
-            "with ",
-            Option("exclude"),
-            ".",
+    alike = {loose(name): i for i, name in enumerate(theirs) if name not in ours}
+    order = [exact[name] if name in exact else alike.pop(loose(name), None) for name in ours]
+    missing = [name for name, i in zip(ours, order, strict=True) if i is None]
+    unmatched = [*missing, *(theirs[i] for i in {*range(len(theirs))} - {*order})]
+    numbered = list(filter(_NUMBERED.fullmatch, unmatched))
+    if 2 * len(missing) > len(ours) or numbered:  # such as an embedding of another width
+        raise InputError(
+            f"{source} has other features than the store: see {listed(unmatched)}. "
+            "Summarise the files again with the store's columns."
         )
-    )
+    return order
 
 
-def _moments(
-    archive: zipfile.ZipFile, index: int, state: Mapping[str, Any], order: list[int]
-) -> Moments:
+def _reordered(moments: Moments, order: Sequence[int | None]) -> Moments:
+    """With the store's columns. One that the summary lacks is a gap in every row."""
+    place = {old: new for new, old in enumerate(order) if old is not None}
+    moved = {
+        replace(one, column=place[one.column]): old
+        for old, one in enumerate(moments.indicators, moments.n_columns)
+        if one.column in place
+    }
+    indicators = (*moved, *(Indicator(new) for new, old in enumerate(order) if old is None))
+    entries = [(new, old, 1.0) for old, new in place.items()]
+    entries += [(new, old, 1.0) for new, old in enumerate(moved.values(), len(order))]
+    moments = moments.mapped(entries, len(order) + len(indicators))
+    moments.means[:, len(order) + len(moved) : moments.n_features] = 1
+    return replace(moments, indicators=indicators)
+
+
+def _moments(archive: zipfile.ZipFile, index: int, state: Mapping[str, Any]) -> Moments:
     arrays = {}
     for part in ("counts", "means", "scatter"):
         data = archive.read(f"{index}.{part}.npy")
@@ -156,11 +182,7 @@ def _moments(
     size = arrays["means"].shape[1]
     scatter, upper = np.empty((size, size)), _upper(size)
     scatter[upper] = scatter.T[upper] = arrays["scatter"]
-    order = [*order, *range(len(order), size)]  # numeric targets stay last
-    arrays |= {
-        "means": arrays["means"].take(order, axis=1),
-        "scatter": scatter[np.ix_(order, order)],
-    }
+    arrays["scatter"] = scatter
     return codec.from_json(Moments, state["moments"], arrays.get)
 
 

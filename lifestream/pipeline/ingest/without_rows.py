@@ -108,6 +108,7 @@ def _one_pass(
             Coded(batch.state.codes, batch.state.names),
             target_of(batch),
             first_row=row,
+            levels=batch.levels,
         )
         row += len(batch)
     return summariser.finish()

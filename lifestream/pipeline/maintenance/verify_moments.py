@@ -115,8 +115,12 @@ def _differing(
 
 def _agree(stored: Moments, fresh: Moments) -> bool:
     """Whether they differ by no more than another order of summation would explain."""
-    if stored.classes != fresh.classes or stored.means.shape != fresh.means.shape:
+    if (stored.classes, stored.indicators) != (fresh.classes, fresh.indicators):
         return False
+    if stored.means.shape != fresh.means.shape:
+        return False
+    if stored.indicators:
+        fresh = fresh.widened(stored.indicators)  # with the same fills
     spread = np.sqrt(np.maximum(fresh.covariance.diagonal(), 0))
     slack = max(4096 * stored.product_eps, 1e-9) * spread + 1e-13 * np.abs(fresh.mean)
     limit = fresh.count * (np.outer(spread + slack, slack) + np.outer(slack, spread))

@@ -87,7 +87,8 @@ def _fit(context: Context, options: FitRequest, among: Selection | None = None) 
     visited = in_memory_if_small(states) if conditional else states
     model = scored(fit_model(visited, learning.settings), visited)
     if basis:
-        model = replace(model, prefilter=basis.read(repository))
+        intake = basis.read(repository)
+        model = replace(model, prefilter=intake.prefilter, encoding=intake.encoding)
     path = repository.save("models", model)
     whole = options.states is None and options.window is None
     notes = [*remarks(model, columns), *learning.omissions, *learning.cautions]

@@ -24,7 +24,11 @@ def predictor_for(catalogue: Catalogue, states: States, model: Model) -> Predict
     from lifestream.adaptation.search import NoTargetError, learn_predictor
 
     try:
-        return learn_predictor(states, model) if roles_of(catalogue).target else None
+        return (
+            learn_predictor(model.intake.over(states), model)
+            if roles_of(catalogue).target
+            else None
+        )
     except NoTargetError:
         return None
 

@@ -87,6 +87,11 @@ class StoredModel(ModelVersion):
         return self._model.score
 
     @property
+    def encoded(self) -> tuple[str, ...]:
+        """The columns of `components`. A category has several, such as `smoker=daily`."""
+        return tuple(self._model.encoder.names(self.columns))
+
+    @property
     def components(self) -> Array:
         """(features, columns). The kept features are `(X - mean) @ components.T`."""
         return self._model.components
@@ -101,7 +106,8 @@ class StoredModel(ModelVersion):
         from lifestream_storage.roles import Roles
 
         projection = self._model.projection(output)
-        table = Table(X, Roles(features=self.columns), features_only=True)
+        categorical = tuple(self.columns[c.column] for c in self._model.encoder.categories)
+        table = Table(X, Roles(features=self.columns, categorical=categorical), features_only=True)
         return np.concatenate([projection(batch.features) for batch in table.batches()])
 
     def _repr_html_(self) -> str:
@@ -120,13 +126,14 @@ class StoredModel(ModelVersion):
     def export(self, path: str | os.PathLike[str]) -> None:
         """Write a small .npz file that NumPy alone can apply.
 
-        It holds `columns`, `mean`, `components` and `eigenvalues`.
+        It holds `columns`, `mean`, `components`, `eigenvalues`, and each column's `fill` for gaps.
         """
         if not os.fspath(path).endswith(".npz"):
             raise InputError(f"The exported model {path} must end in .npz.")
         require_free(self._repository, [os.fspath(path)])
         arrays = {"mean": self.mean, "components": self.components, "eigenvalues": self.eigenvalues}
-        np.savez(file := io.BytesIO(), allow_pickle=False, columns=np.array(self.columns), **arrays)
+        arrays["fill"] = self._model.encoder.fill
+        np.savez(file := io.BytesIO(), allow_pickle=False, columns=np.array(self.encoded), **arrays)
         write_file(os.fspath(path), file.getvalue())
 
     def to_dict(self) -> dict[str, Any]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from lifestream.core.arrays import Array
+from lifestream.core.coding.intake import Intake
 from lifestream.pipeline.records.tables import BASIS, MODELS
 from lifestream_storage.errors import InputError
 from lifestream_storage.format.catalogue import Catalogue
@@ -18,14 +18,14 @@ WIDE = 4096
 
 @dataclass(frozen=True)
 class Prefilter:
-    """A frozen prefilter for wide rows: the array "prefilter" in `folder`."""
+    """A frozen prefilter for wide rows: it and its encoding are in `folder`."""
 
     name: str
     folder: str
     width: int
 
-    def read(self, repository: Repository) -> Array:
-        return repository.folder(self.folder)["prefilter"]
+    def read(self, repository: Repository) -> Intake:
+        return repository.load(self.folder, Intake)
 
 
 def basis_width(columns: int, rank: int | None) -> int | None:

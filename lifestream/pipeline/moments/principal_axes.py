@@ -6,25 +6,32 @@ rows multiplies a thin matrix by their covariance, which is never formed.
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
+from typing import TypeVar
 
 import numpy as np
 
 from lifestream.compute.progress import tick
-from lifestream.core.arrays import Array
+from lifestream.core.arrays import Array, Rows
+from lifestream.core.coding.encoding import Encoding
+from lifestream.core.coding.intake import Intake
+from lifestream.core.coding.learning import Census
 from lifestream.core.kernel import input_eps
 from lifestream.core.screening import gross_cells
 from lifestream.pipeline.context import Context
 from lifestream.pipeline.moments.prefilter import Prefilter, model_basis
 from lifestream.pipeline.moments.spans import Span, divide, length
 from lifestream.pipeline.records import row_status
-from lifestream.pipeline.records.schema import columns_of
+from lifestream.pipeline.records.schema import columns_of, roles_of
 from lifestream.pipeline.records.tables import BASIS, MOMENTS, BasisRecord
 from lifestream_storage.format.catalogue import Catalogue, Change
 from lifestream_storage.format.chunks import CHUNK_BYTES
 from lifestream_storage.format.repository import Repository
 from lifestream_storage.format.shards import SHARDS, ShardReader
+from lifestream_storage.levels import Levels
+
+T = TypeVar("T")
 
 PASSES = 3
 
@@ -51,22 +58,36 @@ def learn_basis(
     partitions = divide([shards[n] for n in sorted(states)], compute.slots(memory, beside))
     (shift,) = compute.map(partial(_rough_mean, repository), [partitions[0][0]])
 
-    axes = np.random.default_rng(0).standard_normal((columns, width))
-    with compute.progress(
-        "Finding principal axes", PASSES * sum(map(length, partitions))
-    ) as advance:
+    def over_rows(task: Callable[..., T]) -> T:
+        with compute.progress("Finding principal axes", sum(map(length, partitions))) as advance:
+            totals: list[T] = compute.reduce(
+                partial(task, repository, states),
+                [partitions],
+                need=memory,
+                advance=advance,
+                size=length,
+            )
+        return totals[0]
+
+    def iterate(shift: Array, encoding: Encoding | None) -> Intake | None:
+        """None if the rows prove to have gaps, and there is no encoding to fill them."""
+        axes = np.random.default_rng(0).standard_normal((len(shift), width))
         for _ in range(PASSES):
-            task = partial(_multiply, repository, states, shift, axes)
-            count, sums, product = compute.reduce(  # type: ignore[var-annotated]
-                task, [partitions], need=memory, advance=advance, size=length
-            )[0]
+            count, sums, product = over_rows(partial(_multiply, shift, axes, encoding))
+            if encoding is None and np.isnan(sums).any():
+                return None
             product -= np.outer(sums, sums @ axes / count)
-            del task, axes
+            del axes
             axes = _orthonormal(product)
             del product
-    with repository.new_folder("bases") as folder:
-        folder.append("prefilter", ["column", "feature"], axes)
-    basis = Prefilter(folder.path.rpartition("/")[2].removesuffix(".zarr"), folder.path, width)
+        return Intake(encoding or Encoding.plain(shift + sums / count), axes)
+
+    intake = None if roles_of(catalogue).categorical else iterate(shift, None)
+    if intake is None:
+        encoding = over_rows(_census).encoding()
+        intake = iterate(encoding.fill, encoding)
+    path = repository.save("bases", intake)
+    basis = Prefilter(path.rpartition("/")[2].removesuffix(".zarr"), path, width)
 
     def decide(now: Catalogue) -> Change:
         row_status.require_unchanged(catalogue, now, states)
@@ -95,20 +116,11 @@ def _rough_mean(repository: Repository, span: Span) -> Array:
     return np.median(first.astype(np.float64), axis=0)
 
 
-def _multiply(
-    repository: Repository,
-    states: Mapping[int, set[str]],
-    shift: Array,
-    axes: Array,
-    partition: Sequence[Span],
-) -> tuple[int, Array, Array]:
-    """The count, `Σ d` and `Σ d dᵀ · axes` over the partition's rows, where `d = x − shift`."""
-    count, sums, product = 0, np.zeros(len(axes)), np.zeros(axes.shape)
+def _sound_rows(
+    repository: Repository, states: Mapping[int, set[str]], partition: Sequence[Span]
+) -> Iterator[tuple[Rows, Levels]]:
+    """Blocks of the rows of these states in each shard, less those with a gross value."""
     buffer = np.empty(_BLOCK_BYTES, np.uint8)
-    # Any nearby basis will do, so the rows' own precision is enough.
-    exact = any(input_eps(np.dtype(span.shard.dtype)) < 1e-10 for span in partition)
-    dtype = np.float64 if exact else np.float32
-    axes = axes.astype(dtype, copy=False)
     for shard, start, stop in partition:
         wanted, reader = states[shard.number], ShardReader(repository, shard)
         for batch in reader.batches(
@@ -116,13 +128,37 @@ def _multiply(
         ):
             assert batch.state is not None
             keep = np.array([name in wanted for name in batch.state.names])[batch.state.codes]
-            keep[gross_cells(batch.features)[0]] = False
-            block = (batch.features if keep.all() else batch.features[keep]).astype(
-                dtype, copy=False
-            )
-            block -= shift.astype(dtype)
-            count += len(block)
-            sums += block.sum(axis=0, dtype=np.float64)
-            product += block.T @ (block @ axes)
+            keep[gross_cells(batch.features, batch.levels)[0]] = False
+            yield batch.features if keep.all() else batch.features[keep], batch.levels
             tick(len(batch))
+
+
+def _census(
+    repository: Repository, states: Mapping[int, set[str]], partition: Sequence[Span]
+) -> Census:
+    none = np.zeros(ShardReader(repository, partition[0].shard).features.layout.shape[1])
+    blocks = _sound_rows(repository, states, partition)
+    return sum((Census.of_rows(*block) for block in blocks), Census(none, none, none, {}))
+
+
+def _multiply(
+    shift: Array,
+    axes: Array,
+    encoding: Encoding | None,
+    repository: Repository,
+    states: Mapping[int, set[str]],
+    partition: Sequence[Span],
+) -> tuple[int, Array, Array]:
+    """The count, `Σ d` and `Σ d dᵀ · axes` over the partition's rows, where `d = x − shift`."""
+    count, sums, product = 0, np.zeros(len(axes)), np.zeros(axes.shape)
+    # Any nearby basis will do, so the rows' own precision is enough.
+    exact = any(input_eps(np.dtype(span.shard.dtype)) < 1e-10 for span in partition)
+    dtype = np.float64 if exact else np.float32
+    axes = axes.astype(dtype, copy=False)
+    for rows, _ in _sound_rows(repository, states, partition):
+        block: Rows = (encoding(rows) if encoding else rows).astype(dtype, copy=False)
+        block -= shift.astype(dtype)
+        count += len(block)
+        sums += block.sum(axis=0, dtype=np.float64)
+        product += block.T @ (block @ axes)
     return count, sums, product

@@ -40,8 +40,8 @@ def summarise_partition(
     owner = {
         (request.state, n): str(i) for i, request in enumerate(requests) for n in request.unread
     }
-    prefilter = basis.read(repository) if basis else None
-    summariser = Summariser(product, set(owner.values()), prefilter)
+    intake = basis.read(repository) if basis else None
+    summariser = Summariser(product, set(owner.values()), intake)
     buffer = np.empty(MIXED_BLOCK_BYTES, np.uint8)
     for shard, start, stop in partition:
         reader = ShardReader(repository, shard)
@@ -57,7 +57,13 @@ def summarise_partition(
             assert batch.state is not None
             names = names or [wanted.get(name, "") for name in batch.state.names]
             states = Coded(batch.state.codes, names)
-            summariser.add(batch.features, states, target_of(batch), first_row=batch.first_row)
+            summariser.add(
+                batch.features,
+                states,
+                target_of(batch),
+                first_row=batch.first_row,
+                levels=batch.levels,
+            )
             tick(len(batch))
     return dict(summariser.finish())
 

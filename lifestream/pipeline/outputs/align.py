@@ -14,6 +14,7 @@ import pyarrow as pa
 from lifestream.adaptation.alignment import refusal_notes
 from lifestream.adaptation.state_map import StateMap
 from lifestream.core.arrays import Array, Rows
+from lifestream.core.coding.intake import Intake
 from lifestream.core.options import with_keywords
 from lifestream.core.wording import listed
 from lifestream.pipeline.context import Context
@@ -21,7 +22,7 @@ from lifestream.pipeline.models.versions import resolve_number
 from lifestream.pipeline.outputs import by_state
 from lifestream.pipeline.outputs.jobs import plan_jobs
 from lifestream.pipeline.outputs.options import AlignOptions
-from lifestream.pipeline.outputs.pool import ModelAlignment
+from lifestream.pipeline.outputs.pool import ModelAlignment, later_map
 from lifestream.pipeline.records.schema import columns_of
 from lifestream_storage.batch import Batch
 from lifestream_storage.errors import InputError
@@ -81,19 +82,25 @@ def align(
     pool = context.repository.retrying(lambda: ModelAlignment.of(context, number, options))
     files, learned = [file for _, own in jobs for file in own], pool.states.rows
     found = by_state.per_state(
-        context, inputs, files, pool.prefilter, pool.alignment.map, learned, options.control
+        context,
+        inputs,
+        files,
+        pool.intake,
+        partial(later_map, pool.alignment),
+        learned,
+        options.control,
     )
     if lacking := sorted(name for name, own in found.items() if not own and name not in learned):
         raise InputError(
             f"There are no rows of the class {options.control!r} in {listed(lacking)}."
         )
     maps = {name: own for name, own in found.items() if own} | pool.maps(found.keys() & learned)
-    applied = {name: partial(_in_columns, own, pool.prefilter) for name, own in maps.items()}
-    writer = partial(_aligned, applied, columns_of(catalogue))
+    applied = {name: partial(_in_columns, own, pool.intake) for name, own in maps.items()}
+    writer = partial(_aligned, applied, columns_of(catalogue), inputs.roles.categorical)
     rows, dropped, notes = by_state.write_all(context, inputs, jobs, number, writer)
     refused = sorted(name for name, own in maps.items() if own.refused)
-    if pool.prefilter is not None:
-        notes.append(f"Wide rows are aligned along {pool.prefilter.shape[1]} principal axes only.")
+    if (prefilter := pool.intake.prefilter) is not None:
+        notes.append(f"Wide rows are aligned along {prefilter.shape[1]} principal axes only.")
     return Aligned(
         number,
         tuple(path for path, _ in jobs),
@@ -106,25 +113,32 @@ def align(
     )
 
 
-def _in_columns(state_map: StateMap, prefilter: Array | None, X: Rows) -> Array:
+def _in_columns(state_map: StateMap, intake: Intake, rows: Rows) -> Array:
+    X, prefilter = intake.encoded(rows), intake.prefilter
     if prefilter is None:
-        return state_map(X)
-    return X + (state_map(Z := X @ prefilter) - Z) @ prefilter.T
+        aligned = state_map(X)
+    else:
+        aligned = X + (state_map(Z := X @ prefilter) - Z) @ prefilter.T
+    return aligned if X is rows or not intake.encoding else intake.encoding.decoded(aligned, rows)
 
 
 def _aligned(
     maps: Mapping[str, Callable[[Rows], Array]],
     columns: Sequence[str],
+    categories: Sequence[str],
     table: Table,
     batch: Batch,
     suffix: str,
 ) -> tuple[Sequence[str], Rows, dict[str, Any]]:
     rows = by_state.mapped(maps, batch, len(columns))
-    if suffix != ".parquet" or not (lists := table.lists):
+    lists = table.lists if suffix == ".parquet" else {}
+    if not lists and not categories:
         return columns, rows, {}
     packed = {
         name: pa.ListArray.from_arrays(np.arange(len(rows) + 1) * len(own), rows[:, own].ravel())
         for name, own in lists.items()
     }
-    single = np.setdiff1d(np.arange(len(columns)), np.concatenate(list(lists.values())))
+    # Categories are not aligned. They pass through with the columns that are no features.
+    apart = {place for own in lists.values() for place in own} | {*map(columns.index, categories)}
+    single = [i for i in range(len(columns)) if i not in apart]
     return [columns[i] for i in single], rows[:, single], packed

@@ -15,6 +15,7 @@ import numpy as np
 import pyarrow as pa
 
 from lifestream.core.arrays import Array, Rows
+from lifestream.core.coding.intake import Intake
 from lifestream.core.errors import DataError
 from lifestream.core.kernel import Coded, Summariser
 from lifestream.core.model import Projection
@@ -57,7 +58,7 @@ class Inputs:
         cls, context: Context, catalogue: Catalogue, options: ApplyOptions, *, stateless: bool
     ) -> Inputs:
         stored = roles_of(catalogue)
-        given = Roles(options.state_column, options.state, options.state_from)
+        given = options.roles()
         roles = replace(stored, state_column=None, state_from=None, state=ONE_STATE)
         if not stateless:
             roles = resolve(stored, given, stateless=False)
@@ -84,14 +85,14 @@ class Inputs:
         for file, plain in open_tables(files, self.roles, features_only=True, **how):
             roles = replace(self.roles, target=self.roles.target if target else ())
             keep = self.options.keep or plain.others
-            yield Table(file, roles, carry=keep if carry else (), strict=False, **how)
+            yield Table(file, roles, carry=keep if carry else (), **how)
 
 
 def per_state(
     context: Context,
     inputs: Inputs,
     files: Sequence[str],
-    prefilter: Array | None,
+    intake: Intake,
     finish: Callable[[Summary], T],
     known: Collection[str] = (),
     control: str | None = None,
@@ -100,16 +101,17 @@ def per_state(
 
     It is None for the `known` states, and for those with no rows of the class `control`.
     """
-    width = len(inputs.roles.features or ()) if prefilter is None else prefilter.shape[1]
+    columns, prefilter = len(inputs.roles.features or ()), intake.prefilter
+    width = columns if prefilter is None else prefilter.shape[1]
     most = max(_SUMMARY_BYTES // (8 * width * (2 * width + 3 * capacity(width))), 1)
-    task = partial(_summarise, inputs, prefilter, control, frozenset(known), most)
+    task = partial(_summarise, inputs, intake, control, frozenset(known), most)
 
     def read(wanted: frozenset[str] | None, some: Sequence[str]) -> _Found:
         with context.compute.progress("Summarising states", None) as advance:
             return context.compute.reduce(
                 partial(task, wanted),
                 [some],
-                [partial(_finished, finish)],
+                [partial(_finished, intake, finish)],
                 merge=partial(_merge, most),
                 need=inputs.memory + _SUMMARY_BYTES,
                 advance=advance,
@@ -131,7 +133,7 @@ _Found = tuple[dict[str, list[str]], dict[str, Any] | None]
 
 def _summarise(
     inputs: Inputs,
-    prefilter: Array | None,
+    intake: Intake,
     control: str | None,
     known: frozenset[str],
     most: int,
@@ -140,7 +142,7 @@ def _summarise(
 ) -> _Found:
     seen: set[str] = set()
     chosen = set(wanted or ())
-    summariser = Summariser("float64", chosen, prefilter)
+    summariser = Summariser("float64", chosen, intake)
     try:
         for table in inputs.tables([file], target=control is not None):
             for batch in ticked(table):
@@ -152,7 +154,9 @@ def _summarise(
                         chosen.clear()
                 rows = slice(None) if control is None else _of_class(batch, control)
                 summariser.add(
-                    batch.features[rows], Coded(batch.state.codes[rows], batch.state.names)
+                    batch.features[rows],
+                    Coded(batch.state.codes[rows], batch.state.names),
+                    levels=batch.levels,
                 )
         whole = wanted is not None or len(seen - known) <= most
         return {name: [file] for name in seen}, dict(summariser.finish()) if whole else None
@@ -175,9 +179,11 @@ def _merge(most: int, first: _Found, second: _Found) -> _Found:
     return places, add(first[1], second[1])
 
 
-def _finished(finish: Callable[[Summary], Any], found: _Found) -> _Found:
+def _finished(intake: Intake, finish: Callable[[Summary], Any], found: _Found) -> _Found:
     places, summaries = found
-    return places, summaries and {name: finish(summary) for name, summary in summaries.items()}
+    return places, summaries and {
+        name: finish(intake.summary(own)) for name, own in summaries.items()
+    }
 
 
 def mapped(maps: Mapping[str, Callable[[Rows], Array]], batch: Batch, width: int) -> Rows:

@@ -71,7 +71,8 @@ def export(
         versions.model(context, number).export(path)
         return Exported(number, path, tuple(stale_notes(catalogue, number)))
 
-    prefilter = versions.load_model(context.repository, catalogue, number).prefilter
+    fitted = versions.load_model(context.repository, catalogue, number)
+    prefilter = fitted.prefilter
     classes = None
     if options.what == "predictor":
         predictor = require_predictor(context.repository, catalogue, number)
@@ -87,7 +88,7 @@ def export(
         )
     else:
         found = _of_columns(stored_map(context, number, options.state, options), prefilter)
-    portable = Portable(columns_of(catalogue), found, classes, {"model": number})
+    portable = Portable(columns_of(catalogue), found, classes, {"model": number}, fitted.encoder)
     write_file(path, portable.encoded(path))
     notes = refusal_notes([options.state] if found.refused and options.state else [])
     return Exported(number, path, (*stale_notes(catalogue, number), *notes))

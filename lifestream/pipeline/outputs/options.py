@@ -20,12 +20,15 @@ class ApplyOptions(ParseOptions):
     keep: Sequence[str] = option(
         (), "Pass only these columns through, and not all that are no features.", "COLUMN"
     )
-    state_column: str | None = option(
-        None, "The column, or key=value folder, that holds the state.", "COLUMN", _STATE
+    state_column: str | Sequence[str] | None = option(
+        None, "The column, or key=value folder, that holds the state; or several.", "COLUMN", _STATE
     )
     state: str | None = option(None, "One state for every row.", "NAME", _STATE)
     state_from: Literal["filename", "hour", "day", "month"] | None = option(
         None, "The state is the file's name, or a period of the time column.", None, _STATE
+    )
+    roles_from: str | None = option(
+        None, "A second file with the same rows, which holds the state.", "FILE", _STATE
     )
 
 

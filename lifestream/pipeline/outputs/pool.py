@@ -13,9 +13,9 @@ from lifestream.adaptation.alignment import Alignment
 from lifestream.adaptation.pooling import learn_alignment
 from lifestream.adaptation.settings import AlignSettings
 from lifestream.adaptation.state_map import StateMap
-from lifestream.core.arrays import Array
+from lifestream.core.coding.intake import Intake
 from lifestream.core.moments import Moments
-from lifestream.core.states import States, Summary
+from lifestream.core.states import Completed, States, Summary
 from lifestream.core.wording import listed
 from lifestream.pipeline.context import Context
 from lifestream.pipeline.models.explain import learning_states
@@ -38,24 +38,25 @@ class ModelAlignment:
     alignment: Alignment
     states: States
     """The learning states, or their control rows."""
-    prefilter: Array | None
+    intake: Intake
 
     @classmethod
     def of(cls, context: Context, number: int, options: PoolOptions) -> ModelAlignment:
         catalogue, settings = context.repository.read(), AlignSettings.of(options)
         columns = columns_of(catalogue)
-        prefilter = load_model(context.repository, catalogue, number).prefilter
+        model = load_model(context.repository, catalogue, number)
         if unknown := [name for name in options.covariates if name not in columns]:
             problem = f" must be among the store's features, and {listed(unknown)} is not."
             raise InputError(Message(Option("covariates"), problem))
-        if options.covariates and prefilter is not None:
+        if options.covariates and model.prefilter is not None:
             raise InputError(Message(Option("covariates"), " cannot be kept in rows this wide."))
-        states = _controls(learning_states(context, catalogue, number), options.control)
+        learned = Completed(model.intake.over(learning_states(context, catalogue, number)))
+        states = _controls(learned, options.control)
         if options.control is not None:
             settings = replace(settings, mix="same")
-        preserved = sorted(set(map(columns.index, options.covariates)))
+        preserved = [i for i, c in enumerate(model.columns(columns)) if c in options.covariates]
         predictor = load_predictor(context.repository, catalogue, number)
-        return cls(learn_alignment(states, settings, preserved, predictor), states, prefilter)
+        return cls(learn_alignment(states, settings, preserved, predictor), states, model.intake)
 
     def maps(self, names: Iterable[str]) -> dict[str, StateMap]:
         """Those of some learning states."""
@@ -68,7 +69,7 @@ def stored_map(context: Context, number: int, state: str, options: PoolOptions) 
     pool, catalogue = ModelAlignment.of(context, number, options), context.repository.read()
     if state in pool.states.rows:
         return pool.maps([state])[state]
-    later = _controls(one_state(context, catalogue, number, state), options.control)
+    later = _controls(Completed(one_state(context, catalogue, number, state)), options.control)
     return later.total(partial(_later_map, pool.alignment), samples=True)[state]
 
 
@@ -76,7 +77,13 @@ def one_state(context: Context, catalogue: Catalogue, number: int, state: str) -
     """All the rows that the store has of a state, as a model's features."""
     if state not in (rows := row_status.everything(catalogue)):
         raise InputError(f"There is no state {state!r}, only {listed(sorted(rows))}.")
-    return gather(context, catalogue, {state: rows[state]}, model_basis(catalogue, number))
+    raw = gather(context, catalogue, {state: rows[state]}, model_basis(catalogue, number))
+    return load_model(context.repository, catalogue, number).intake.over(raw)
+
+
+def later_map(alignment: Alignment, summary: Summary) -> StateMap:
+    """The map of a state that the model did not learn from."""
+    return alignment.map(summary.completed())
 
 
 def _learned_map(alignment: Alignment, name: str, summary: Summary) -> dict[str, StateMap]:

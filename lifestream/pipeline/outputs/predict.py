@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -14,6 +14,7 @@ from lifestream.adaptation.linear import Linear, softmax
 from lifestream.adaptation.predictor import FEWEST_ROWS, Predictor
 from lifestream.adaptation.scores import Expected
 from lifestream.core.arrays import Array, Rows
+from lifestream.core.coding.intake import Intake
 from lifestream.core.options import with_keywords
 from lifestream.core.states import Summary
 from lifestream.core.wording import listed
@@ -75,7 +76,7 @@ def predict(
     catalogue = context.repository.read()
     number = resolve_number(catalogue, model)
     predictor = require_predictor(context.repository, catalogue, number)
-    prefilter = load_model(context.repository, catalogue, number).prefilter
+    intake = load_model(context.repository, catalogue, number).intake
     jobs = plan_jobs(context, catalogue, sources, to, bool(options.keep))
     adapts = predictor.adapts and not options.no_state
     inputs = by_state.Inputs.of(context, catalogue, options, stateless=not adapts)
@@ -83,8 +84,11 @@ def predict(
     rules: dict[str, Linear | None] = {by_state.ONE_STATE: None}
     if adapts:
         files = [file for _, own in jobs for file in own]
-        rules = by_state.per_state(context, inputs, files, prefilter, partial(_rule, predictor))
-    maps = {name: on_columns(rule or fixed, prefilter) for name, rule in rules.items()}
+        rules = by_state.per_state(context, inputs, files, intake, partial(_rule, predictor))
+    maps = {
+        name: partial(_applied, intake, on_columns(rule or fixed, intake.prefilter))
+        for name, rule in rules.items()
+    }
     writer = partial(_predictions, maps, roles_of(catalogue).target, class_labels(predictor))
     rows, dropped, notes = by_state.write_all(context, inputs, jobs, number, writer)
     if adapts and (small := sorted(name for name, rule in rules.items() if rule is None)):
@@ -104,8 +108,12 @@ def _rule(predictor: Predictor, summary: Summary) -> Linear | None:
     return predictor.rule(summary) if summary.moments.count >= FEWEST_ROWS else None
 
 
+def _applied(intake: Intake, rule: Linear, X: Rows) -> Array:
+    return rule(intake.encoded(X))
+
+
 def _predictions(
-    rules: Mapping[str, Linear],
+    rules: Mapping[str, Callable[[Rows], Array]],
     targets: Sequence[str],
     classes: Rows,
     table: Table,
@@ -125,5 +133,5 @@ def _predictions(
     )
 
 
-def _probabilities(rule: Linear, X: Rows) -> Array:
+def _probabilities(rule: Callable[[Rows], Array], X: Rows) -> Array:
     return softmax(rule(X))

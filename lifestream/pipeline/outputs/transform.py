@@ -81,7 +81,9 @@ def transform(
     fitted = load_model(context.repository, catalogue, number)
     projection = fitted.projection(output)
     names = (
-        [f"life{i}" for i in range(fitted.width)] if output == "features" else roles.features or ()
+        [f"life{i}" for i in range(fitted.width)]
+        if output == "features"
+        else fitted.encoder.names(roles.features or ())
     )
     keep = [keep] if isinstance(keep, str) else list(keep)
     jobs = _jobs(

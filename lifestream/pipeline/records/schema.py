@@ -9,7 +9,7 @@ from lifestream.pipeline.records.tables import ROLES, RolesRecord
 from lifestream_storage.errors import ConflictError, InputError
 from lifestream_storage.format.catalogue import Catalogue, Change
 from lifestream_storage.messages import Message, Option
-from lifestream_storage.roles import Roles
+from lifestream_storage.roles import Roles, matching
 
 
 def stored_roles(catalogue: Catalogue) -> Roles | None:
@@ -27,6 +27,23 @@ def roles_of(catalogue: Catalogue) -> Roles:
 def columns_of(catalogue: Catalogue) -> tuple[str, ...]:
     """The feature columns, in order."""
     return roles_of(catalogue).features or ()
+
+
+def by_role(roles: Roles) -> dict[str, tuple[str, ...]]:
+    """The columns of each role that has any."""
+    other = {*roles.categorical, *roles.blank}
+    found = {
+        "state": roles.state_columns,
+        "target": roles.target,
+        "time": (roles.time_column,),
+        "sequence": (roles.sequence_column,),
+        "numbers": tuple(name for name in roles.features or () if name not in other),
+        "categories": roles.categorical,
+        "empty so far": tuple(name for name in roles.blank if name not in roles.categorical),
+        "left out": roles.exclude,
+    }
+    named = {role: tuple(filter(None, columns)) for role, columns in found.items()}
+    return {role: columns for role, columns in named.items() if columns}
 
 
 def resolve(stored: Roles | None, given: Roles, *, stateless: bool) -> Roles:
@@ -65,14 +82,20 @@ def resolve(stored: Roles | None, given: Roles, *, stateless: bool) -> Roles:
 
 def remember(catalogue: Catalogue, read: Roles) -> Change:
     """The change that records how a file was read. Refuses a file that does not fit the store."""
-    stored, roles = stored_roles(catalogue), replace(read, state=None)
+    stored, roles = stored_roles(catalogue), replace(read, state=None, roles_from=None)
     if stored is not None:
         if read.features != stored.features:  # two writers raced to begin the store
             raise ConflictError("The store was just begun with other columns.")
-        roles = _overlay(stored, roles, stateless=False)
+        decided = set(stored.features or ()).difference(stored.blank, read.blank)
+        if differing := sorted(decided & (set(stored.categorical) ^ set(read.categorical))):
+            raise InputError(
+                f"{listed(differing)} must hold numbers in every file, or a category in every file."
+            )
+        blank = tuple(name for name in stored.blank if name in read.blank)
+        roles = replace(_overlay(stored, roles, stateless=False), blank=blank)
         if names_state(stored):
             # One odd file does not change how the usual ones are read.
-            exclude = tuple(name for name in roles.exclude if name != stored.state_column)
+            exclude = tuple(name for name in roles.exclude if name not in stored.state_columns)
             ways = {"state_column": stored.state_column, "state_from": stored.state_from}
             roles = replace(roles, exclude=exclude, **ways)  # type: ignore[arg-type]
     return {} if roles == stored else ROLES.put(RolesRecord(**vars(roles)))
@@ -102,7 +125,21 @@ def _overlay(stored: Roles, given: Roles, stateless: bool) -> Roles:
             )
         )
     state = given if stateless or names_state(given) else stored
-    unused = [stored.state_column] if stored.state_column not in (None, state.state_column) else []
+    unused = [name for name in stored.state_columns if name not in state.state_columns]
+    features = stored.features or ()
+    marked = [name for pattern in given.categorical for name in matching(pattern, features)]
+    if numbers := [name for name in marked if name not in (*stored.categorical, *stored.blank)]:
+        raise InputError(
+            f"The store holds {listed(numbers)} as numbers. Start a new store to make a category."
+        )
+    patterns = set(given.exclude).difference(stored.exclude, features)
+    if lost := [name for pattern in sorted(patterns) for name in matching(pattern, features)]:
+        raise InputError(
+            f"The store has {listed(lost)} among its features. Start a new store to exclude them."
+        )
+    if given.include and set(given.include) != set(stored.include):
+        problem = "The store's first file settled its features, so "
+        raise InputError(Message(problem, Option("include"), " needs a new store."))
     return Roles(
         state_column=state.state_column,
         state=state.state,
@@ -111,8 +148,13 @@ def _overlay(stored: Roles, given: Roles, stateless: bool) -> Roles:
         target_type=stored.target_type or given.target_type,
         time_column=given.time_column or stored.time_column,
         sequence_column=given.sequence_column or stored.sequence_column,
-        exclude=tuple(dict.fromkeys([*stored.exclude, *given.exclude, *filter(None, unused)])),
+        exclude=tuple(dict.fromkeys([*stored.exclude, *given.exclude, *unused])),
         features=stored.features,
+        include=stored.include,
+        categorical=tuple(dict.fromkeys([*stored.categorical, *marked])),
+        blank=stored.blank,
+        date_format=given.date_format or stored.date_format,
+        roles_from=given.roles_from,
     )
 
 

@@ -57,7 +57,8 @@ class RowHasher:
 
     def add(self, batch: Batch) -> None:
         if not self._rows:
-            self._fine = _resolution(batch.features[:_SAMPLED, :64]) >= _FINE_BITS
+            numbers = [j for j in range(min(batch.features.shape[1], 64)) if j not in batch.levels]
+            self._fine = _resolution(batch.features[:_SAMPLED, numbers]) >= _FINE_BITS
         self._rows += len(batch)
         features = _hashes(batch.features)
         self._features.append(features[:: -(-len(batch) // _SAMPLED)].copy())

@@ -5,6 +5,8 @@ from __future__ import annotations
 import shlex
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
+from itertools import compress
 from typing import Any, Self
 
 import numpy as np
@@ -27,6 +29,7 @@ from lifestream_storage.format.deliveries import DELIVERIES
 from lifestream_storage.format.folder import Folder, FolderWriter
 from lifestream_storage.format.identity import Identity
 from lifestream_storage.format.repository import Repository
+from lifestream_storage.levels import Levels, level_codes
 
 
 @dataclass(frozen=True)
@@ -214,8 +217,12 @@ def write_shard(
     counts = RowCounts(features)
     with repository.new_folder("shards") as folder:
         labels = {part: LabelWriter(folder, part) for part in ("state", "target", "sequence")}
+        levels: dict[tuple[int, str], None] = {}
         for batch in filter(len, batches):
             counts.add(batch)
+            for j, names in batch.levels.items():
+                held = np.isin(level_codes(names), batch.features[:, j])
+                levels |= {(j, name): None for name in compress(names, held)}
             folder.append("features", ["row", "feature"], batch.features)
             for part, writer in labels.items():
                 if isinstance(column := getattr(batch, part), Labels):
@@ -226,6 +233,11 @@ def write_shard(
                 folder.append("time", ["row"], batch.time)
         for writer in labels.values():
             writer.finish()
+        if levels:
+            columns, names = zip(*levels, strict=True)
+            folder.append("level_feature", ["level"], np.array(columns, np.int32))
+            folder.append("level_name", ["level"], np.array(names, dtype=object))
+            folder.append("level_code", ["level"], level_codes(names))
         folder.append("feature", ["feature"], np.array(features, dtype=object))
     return counts.shard({"rows": folder.path}), list(counts.classes)
 
@@ -240,6 +252,14 @@ class ShardReader:
         self._tags = repository.folder(tags) if tags else self._rows
         self._names: dict[str, tuple[str, ...]] = {}
         self.features = self._rows.arrays["features"]
+
+    @cached_property
+    def levels(self) -> Levels:
+        found: dict[int, list[str]] = {}
+        if "level_name" in self._rows.arrays:
+            for j, name in zip(self._rows["level_feature"], self._rows["level_name"], strict=True):
+                found.setdefault(int(j), []).append(name)
+        return found
 
     def column(self, part: str, start: int, stop: int) -> Any:
         """Rows `start:stop` of "state", "target", "time" or "sequence"; None if there is none."""
@@ -282,7 +302,13 @@ class ShardReader:
                 if not any(state.names[code] in states for code in present):
                     continue
             others = (self.column(part, *span) for part in ("target", "time", "sequence"))
-            yield Batch(self.features.read(*span, out), state, *others, first_row=span[0])
+            yield Batch(
+                self.features.read(*span, out),
+                state,
+                *others,
+                levels=self.levels,
+                first_row=span[0],
+            )
 
     def counts_before(self, row: int) -> dict[str, int]:
         """How many rows of each state precede `row`."""

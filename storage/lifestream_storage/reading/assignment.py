@@ -3,82 +3,147 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from lifestream_storage.errors import InputError
 from lifestream_storage.limits import check_features
-from lifestream_storage.messages import Message, Option, joined
+from lifestream_storage.messages import Option
+from lifestream_storage.reading import kinds
 from lifestream_storage.reading.columns import Column, ColumnIndex
-from lifestream_storage.reading.messages import EXCLUDE, excluding, listing, names, quote, refusal
+from lifestream_storage.reading.kinds import Use
+from lifestream_storage.reading.messages import EXCLUDE, names, refusal
 from lifestream_storage.reading.source import Field, Source
 from lifestream_storage.roles import Roles
 
 _UNNAMED = re.compile(r"Unnamed: \d+(\.\d+)?|__index_level_\d+__|__null_dask_index__|")
-_ROLES = joined(", ", map(Option, ["state_column", "time_column", "sequence_column", "target"]))
 
 
 @dataclass(frozen=True)
 class Assignment:
     """The columns that fill each role."""
 
-    features: list[Column]
+    features: dict[Column, Use]
+    """In order. Each holds "numbers" or a "category", or is "empty"."""
     feature_names: tuple[str, ...]
-    state: Column | None
+    unusable: list[str]
+    """Columns that were left out for what they hold."""
+    state: list[Column]
     target: list[Column]
     time: Column | None
     sequence: Column | None
 
 
-def assign(index: ColumnIndex, roles: Roles, also_used: Sequence[str], strict: bool) -> Assignment:
-    """Resolve `roles`. Columns in `also_used` are expected, but are features only if listed.
-
-    Unless `strict`, columns that have no role are left out rather than refused.
-    """
-    label = index.source.label
-    first = roles.features is None
-    state = index.require_one(roles.state_column, "state_column")
+def assign(index: ColumnIndex, roles: Roles, also_used: Sequence[str]) -> Assignment:
+    """Resolve `roles`. Columns in `also_used` are expected, but are features only if listed."""
+    source, first = index.source, roles.features is None
+    state = [c for name in roles.state_columns if (c := index.require_one(name, "state_column"))]
     time = index.require_one(roles.time_column, "time_column")
     sequence = index.require_one(roles.sequence_column, "sequence_column")
     target = []
     if first or any(map(index.find, roles.target)):
         target = [c for name in roles.target for c in index.require(name, "target")]
-    taken = {c for c in (state, time, sequence, *target) if c is not None}
-    for name in roles.exclude:
-        taken.update(index.require(name, "exclude") if first else index.find(name))
-    expected = taken.union(*map(index.find, also_used))
-
+    taken = {c for c in (*state, time, sequence, *target) if c is not None}
+    excluded = index.select(roles.exclude, "exclude" if first else None)
+    expected = taken.union(excluded, *map(index.find, also_used))
     free = [c for c in index.columns if c not in expected]
+    if roles.include:
+        included = index.select(roles.include, "include" if first else None)
+        free = [c for c in free if c in included]
+
+    unusable: list[str] = []
     if roles.features is None:
-        features = _without_indexes(index.source, free)
+        uses = _choose(index, roles, free)
+        features = {c: use for c, use in uses.items() if use not in kinds.LEFT_OUT}
         feature_names = tuple(column.name for column in features)
+        unusable = [column.name for column in uses if column not in features]
     else:
-        features = _align(index, roles.features, free, strict)
         feature_names = roles.features
-        if clash := [c.name for c in features if c in taken]:
+        columns = _align(index, feature_names, free)
+        taken.update(*map(index.find, roles.exclude))
+        if clash := [c.name for c in columns if c in taken]:
             raise InputError(
-                f"{label}: the store has {names(clash)} among its features, which cannot be "
+                f"{source.label}: the store has {names(clash)} among its features, which cannot be "
                 "excluded or take another role. Start a new store to change the features."
             )
-    count = sum((c.field.width or 1) if c.element is None else 1 for c in features)
-    check_features(label, count)
-    _require_numbers(label, features, first)
+        features = _as_before(source, roles, dict(zip(columns, feature_names, strict=True)))
     if not features:
-        raise refusal(f"{label} has no column left to be a feature. Check it, and ", EXCLUDE, ".")
-    return Assignment(features, feature_names, state, target, time, sequence)
+        said = f"; {names(unusable)} hold no numbers or categories" if unusable else ""
+        problem = f"{source.label} has no column left to be a feature{said}. Check it, and "
+        raise refusal(problem, EXCLUDE, ".")
+    return Assignment(features, feature_names, unusable, state, target, time, sequence)
 
 
-def _without_indexes(source: Source, columns: Sequence[Column]) -> list[Column]:
-    indexes = {c: None for c in columns if c.field.is_index or _UNNAMED.fullmatch(c.name)}
+def _choose(index: ColumnIndex, roles: Roles, free: Sequence[Column]) -> dict[Column, Use]:
+    """The use of each column of a store's first table. One that is named outright is kept."""
+    source = index.source
+    named = {column for name in (*roles.include, *roles.categorical) for column in index.find(name)}
+    columns = _without_indexes(source, free, named)
+    count = sum((c.field.width or 1) if c.element is None else 1 for c in columns)
+    check_features(source.label, count)
+    marked = index.select(roles.categorical, "categorical")
+    judged = kinds.judge(source, [column for column in columns if column not in marked])
+    uses: dict[Column, Use] = {c: judged.get(c, "category") for c in columns}
+    numeric = [c for c, use in uses.items() if use == "numbers" and c not in named]
+    if len(counters := kinds.counters(source, numeric)) < len(uses):
+        uses.update(dict.fromkeys(counters, "counter"))
+    for use, what in kinds.LEFT_OUT.items():
+        if found := tuple(column.name for column in uses if uses[column] == use):
+            remedy: tuple[str | Option, ...] = ()
+            if use == "text":
+                remedy = (
+                    " If one is a category, start a new store with ",
+                    Option("categorical"),
+                    ".",
+                )
+            elif use == "counter":
+                remedy = " To keep one, start a new store with ", Option("include", ("*", found[0]))
+            source.note(f"left out {names(found)}, as {what}.", *remedy)
+    return uses
+
+
+def _as_before(source: Source, roles: Roles, columns: dict[Column, str]) -> dict[Column, Use]:
+    """Each feature keeps its kind. One that has been empty so far takes that of these values."""
+    categorical, blank = set(roles.categorical), set(roles.blank)
+    open_ = [
+        column
+        for column, name in columns.items()
+        if name not in categorical and column.field.constant is None
+        if name in blank or not column.field.is_numeric
+    ]
+    judged = kinds.judge(source, [c for c in open_ if columns[c] in blank])
+    uses: dict[Column, Use] = {}
+    for column, name in columns.items():
+        if column.field.constant is not None:
+            uses[column] = "empty"
+        elif name in categorical:
+            uses[column] = "category"
+        elif (use := judged.get(column, "numbers")) in kinds.LEFT_OUT:
+            source.note(f"took {names([name])} as empty, as it holds {kinds.LEFT_OUT[use]}.")
+            uses[column] = "empty"
+        else:
+            uses[column] = use
+    for column in open_:
+        if column not in judged:
+            kinds.require_empty(source, column)
+            uses[column] = "empty"
+    return uses
+
+
+def _without_indexes(
+    source: Source, columns: Sequence[Column], named: Collection[Column] = ()
+) -> list[Column]:
+    indexes = {
+        c: None for c in columns if c.field.is_index or _UNNAMED.fullmatch(c.name) if c not in named
+    }
     if indexes:
         left = names(list({column.field.name: None for column in indexes}))
         source.note(f"left out {left}: an index, annotation or unnamed column is not a feature.")
     return [column for column in columns if column not in indexes]
 
 
-def _align(
-    index: ColumnIndex, wanted: Sequence[str], free: Sequence[Column], strict: bool
-) -> list[Column]:
+def _align(index: ColumnIndex, wanted: Sequence[str], free: Sequence[Column]) -> list[Column]:
+    """A column for each of the store's features. One that the table lacks holds only gaps."""
     source = index.source
     found: dict[Column, str] = {}
     for name in wanted:
@@ -87,8 +152,8 @@ def _align(
         if len(match) == 1 and (match[0] not in found or match[0].name == name):
             found[match[0]] = name
     extra = _without_indexes(source, [column for column in free if column not in found])
-    present = set(found.values())
-    missing = [name for name in wanted if name not in present]
+    by_name = {name: column for column, name in found.items()}
+    missing = [name for name in wanted if name not in by_name]
     if missing and source.is_bare:
         unnamed = [c for c in free if not c.field.is_index]
         if len(unnamed) == len(wanted):
@@ -98,42 +163,27 @@ def _align(
             f"features ({names(wanted)}). Columns without names are matched by position, so "
             "give exactly those, in that order."
         )
+    # Unlike named columns, more or fewer values in a vector suggest another embedding.
     fields = {column.field for column in found}
-    if not missing and (surplus := [c for c in extra if source.is_bare or c.field in fields]):
-        # Unlike a named column, these suggest another embedding, which must not be cut to fit.
+    fields = {field for field in fields if not field.elements}
+    surplus = [c.name for c in extra if source.is_bare or c.field in fields]
+    ends = {f"{field.name}_{field.width}" for field in fields if field.width}
+    if surplus or ends.intersection(missing):
+        which = "added" if surplus else "missing"
         raise InputError(
             f"{source.label} has {len(found) + len(surplus):,} values in each row, and the store "
             f"has {len(wanted):,} features. Check that it comes from the same source or model; "
-            f"the added ones are {names([column.name for column in surplus])}."
+            f"the {which} ones are {names(surplus or missing)}."
         )
     added = [column.name for column in extra]
-    if missing or (added and strict):
-        problems, remedies = [], []
-        if missing:
-            problems.append(f"lacks the store's features {names(missing)}")
-            remedies.append("Add or rename the missing columns, or start a new store.")
-        if added:
-            problems.append(f"has columns that the store does not: {names(added)}")
-            remedies.append(Message("Leave added columns out with ", excluding(added)))
-        raise refusal(f"{source.label} {', and '.join(problems)}. ", joined(" ", remedies))
+    if 2 * len(missing) > len(wanted):
+        instead = f", and has {names(added)} instead" if added else ""
+        raise InputError(
+            f"{source.label} lacks most of the store's features, {names(missing)}{instead}. Add or "
+            "rename the missing columns, or start a new store."
+        )
+    if missing:
+        source.note(f"lacks {names(missing)}, taken as missing in every row.")
     if added:
-        source.note(f"ignored {names(added)}, not among the features.")
-    return list(found)
-
-
-def _content(field: Field) -> str:
-    if field.example:
-        return f"text such as {quote(field.example)}"
-    return {"text": "text", "time": "dates"}.get(field.kind, "another type")
-
-
-def _require_numbers(label: str, columns: Sequence[Column], first: bool) -> None:
-    fields = list({c.field: None for c in columns if not c.field.is_numeric})
-    if not fields:
-        return
-    described = listing([f"{quote(field.name)} ({_content(field)})" for field in fields])
-    problem = f"{label}: features must be numbers, unlike {described}. "
-    if not first:
-        raise refusal(problem, "Write them as plain numbers, with no units.")
-    remedy = "Give such a column a role (", _ROLES, "), or leave it out with "
-    raise refusal(problem, *remedy, excluding([field.name for field in fields]))
+        source.note(f"passed over {names(added)}, not among the store's features.")
+    return [by_name.get(n) or Column(n, Field(n, -1, "number", constant="")) for n in wanted]

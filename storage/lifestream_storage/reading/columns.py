@@ -18,6 +18,7 @@ from lifestream_storage.messages import Message, Option
 from lifestream_storage.reading.formats.arrow import plain
 from lifestream_storage.reading.messages import names, quote, refusal
 from lifestream_storage.reading.source import Block, Field, Source
+from lifestream_storage.roles import loose, matching
 
 
 class Column(NamedTuple):
@@ -53,11 +54,6 @@ class Matrix:
     def read(self, block: Block) -> NDArray[Any]:
         numbers = block.numbers(self._fields, self.dtype)
         return numbers if self._order is None else numbers.take(self._order, axis=1)
-
-
-def loose(name: str) -> str:
-    """A name without its capitals and extra spaces."""
-    return " ".join(name.split()).casefold()
 
 
 class ColumnIndex:
@@ -104,6 +100,16 @@ class ColumnIndex:
             return self._exact[name]
         alike = self._loose.get(loose(name), [])
         return self._exact[alike[0]] if len(alike) == 1 else []
+
+    def select(self, patterns: Sequence[str], option: str | None = None) -> set[Column]:
+        """The columns that these names or patterns mean. With `option`, each must mean some."""
+        found: set[Column] = set()
+        for pattern in patterns:
+            own = self.find(pattern) or [
+                column for name in matching(pattern, self._exact) for column in self._exact[name]
+            ]
+            found.update(own or (self.require(pattern, option) if option else ()))
+        return found
 
     def require(self, name: str, option: str) -> list[Column]:
         """Like `find`, but an absent name is an error that blames this option."""

@@ -17,6 +17,7 @@ from lifestream_storage.messages import Option, decodable
 from lifestream_storage.reading import labels
 from lifestream_storage.reading.assignment import assign
 from lifestream_storage.reading.columns import Column, ColumnIndex, Matrix
+from lifestream_storage.reading.features import Features
 from lifestream_storage.reading.locations import folder_values, split_name
 from lifestream_storage.reading.messages import names, no_rows, quote, refusal
 from lifestream_storage.reading.missing import Gap
@@ -46,38 +47,46 @@ class Converter:
         roles: Roles,
         carry: Sequence[str],
         features_only: bool,
-        strict: bool,
+        keep_gaps: bool,
     ) -> None:
-        self._source = source
+        self._source, self._keep_gaps = source, keep_gaps
         index = ColumnIndex(source, folder_values(location))
         quantities = roles.target if roles.target_type == "numeric" else ()
         ignored: list[str] = []
         if features_only:
-            named = roles.state_column, roles.time_column, roles.sequence_column
+            named = *roles.state_columns, roles.time_column, roles.sequence_column
             ignored = [*filter(None, named), *roles.target]
-            roles = Roles(exclude=roles.exclude, features=roles.features)
+            roles = roles.of_features()
         roles.check()
         self._state = _constant_state(source.label, location, roles)
-        self._columns = columns = assign(
-            index, roles, [*ignored, *carry], strict and not features_only
-        )
-        self.features = Matrix(columns.features)
+        self._columns = columns = assign(index, roles, [*ignored, *carry])
+        self.features, self.target = Features(columns.features), columns.target
         self._carried = {name: _find_carried(name, index) for name in carry}
         # Cells of a text file pass through as text, so that 007 stays 007, unless they are known
         # to be quantities.
-        numeric = {*columns.features}.union(*map(index.find, quantities))
+        numeric = {c for c, use in columns.features.items() if use == "numbers"}
+        numeric.update(*map(index.find, quantities))
         self._parsed = numeric & {*self._carried.values()} if source.is_text else set()
-        others = columns.state, columns.time, columns.sequence, *self._carried.values()
-        self.fields = _stored([*columns.features, *columns.target, *others])
+        others = *columns.state, columns.time, columns.sequence, *self._carried.values()
+        self.fields = (
+            _stored([*self.features.stored, *columns.target, *others]) or source.fields[:1]
+        )
         source.check(self.fields)
 
         first = self._first_block(_stored([columns.time]))
-        self._time = TimeReader(source, columns.time, first) if columns.time else None
+        self._time = (
+            TimeReader(source, columns.time, first, roles.date_format) if columns.time else None
+        )
         if self._time and self._time.is_number and roles.state_from not in (None, "filename"):
             problem = " needs dates, but the time column holds plain numbers. Convert it to dates."
             raise refusal(f"{source.label}: ", Option("state_from", roles.state_from), problem)
+        known = set(roles.categorical if roles.features else ())
+        uses = zip(columns.feature_names, columns.features.values(), strict=True)
         self.roles = replace(
             roles,
+            exclude=(*roles.exclude, *columns.unusable),
+            categorical=tuple(name for name, use in uses if use == "category" or name in known),
+            date_format=roles.date_format or (self._time.format if self._time else None),
             features=columns.feature_names,
             target=roles.target if columns.target else (),
             target_type=self._target_type(roles) if columns.target else None,
@@ -114,7 +123,7 @@ class Converter:
         return "class" if few else "numeric"
 
     def __call__(self, block: Block) -> tuple[Batch, list[Gap]]:
-        """The block as a batch, and where its values are missing."""
+        """The block as a batch, and where it has values that make a row unusable."""
         columns = self._columns
         gaps: list[Gap] = []
 
@@ -128,7 +137,12 @@ class Converter:
             if missing.any():
                 gaps.append(([column], missing[:, None]))
 
-        features = finite(self.features)
+        features = self.features.read(block)
+        if not (good := np.isfinite(features)).all():
+            empty = np.isnan(features)
+            features[empty] = np.nan  # one pattern of bits, so that equal rows hash alike
+            if (bad := ~good & ~empty if self._keep_gaps else ~good).any():
+                gaps.append((self.features.columns, bad))
         target: Labels | NDArray[np.float64] | None = None
         state = time = sequence = carried = None
         if self.roles.target_type == "numeric":
@@ -143,14 +157,15 @@ class Converter:
         if self._state is not None:
             state = labels.constant(self._state, block.rows)
         elif columns.state:
-            state = _required_labels(block, columns.state, "state")
+            state = labels.crossed([_required_labels(block, c, "state") for c in columns.state])
         elif self.roles.state_from and time is not None:
             state = periods(time, self.roles.state_from)
         if columns.sequence:
             sequence = _required_labels(block, columns.sequence, "sequence")
         if self._carried:
             carried = pa.table({name: self._carry(block, c) for name, c in self._carried.items()})
-        return Batch(features, state, target, time, sequence, carried), gaps
+        levels = self.features.levels
+        return Batch(features, state, target, time, sequence, carried, levels=levels), gaps
 
     def _carry(self, block: Block, column: Column) -> pa.Array:
         if column in self._parsed and column.field.constant is None:
@@ -201,4 +216,4 @@ def select_rows(batch: Batch, keep: NDArray[np.bool_]) -> Batch:
     carried = None if batch.carried is None else batch.carried.filter(keep)
     parts = batch.features, batch.state, batch.target, batch.time, batch.sequence
     features, state, target, time, sequence = map(rows, parts)
-    return Batch(features, state, target, time, sequence, carried)
+    return Batch(features, state, target, time, sequence, carried, levels=batch.levels)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import unicodedata
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -17,6 +17,8 @@ from lifestream_storage.reading.formats.text_numbers import MISSING
 from lifestream_storage.reading.source import Kind
 
 _WHOLE = re.compile(r"([+-]?[0-9]+)(?:[.,]0*)?")
+_ZEROS = re.compile(r"^([+-]?[0-9]+)\.0*$")
+_NO_LEVEL = MISSING - {"none", "-"}
 _MOST_GUESSED_CLASSES = 32
 
 
@@ -79,6 +81,29 @@ def to_classes(values: pa.Array, kind: Kind) -> Labels:
     if kind == "number":
         return to_labels(values, _numeric_class)
     return to_labels(values, _boolean_class if kind == "bool" else str)
+
+
+def _level(text: str) -> str:
+    """One name for a level however tools write it. "None" and "-" are levels, and "NA" is a gap."""
+    text = text.strip()
+    if text.lower() in _NO_LEVEL:
+        return ""
+    return text.capitalize() if text.lower() in ("true", "false") else _ZEROS.sub(r"\1", text)
+
+
+def to_levels(values: pa.Array) -> Labels:
+    """The levels of a category. A gap has the code -1."""
+    return to_labels(values, _level)
+
+
+def crossed(parts: Sequence[Labels]) -> Labels:
+    """A name for each combination, such as `north/2024`. A slash within a part is escaped."""
+    if len(parts) == 1:
+        return parts[0]
+    rows, codes = np.unique([part.codes for part in parts], axis=1, return_inverse=True)
+    names = [[n.replace("\\", "\\\\").replace("/", "\\/") for n in part.names] for part in parts]
+    joined = ("/".join(own[code] for own, code in zip(names, row, strict=True)) for row in rows.T)
+    return Labels(codes.ravel().astype(np.int32), tuple(joined))
 
 
 def guess_target_type(blocks: Iterable[pa.Array]) -> tuple[bool, bool]:

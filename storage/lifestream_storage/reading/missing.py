@@ -1,24 +1,23 @@
-"""The refusal of missing values, which names every column that has them."""
+"""Rows that cannot be used: those with an infinite value, or without their target or time."""
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
 from lifestream_storage.errors import InputError
-from lifestream_storage.messages import Message
+from lifestream_storage.messages import Message, Option
 from lifestream_storage.reading.columns import Column
-from lifestream_storage.reading.messages import DROP_NONFINITE, excluding, listing, quote, refusal
+from lifestream_storage.reading.messages import DROP_NONFINITE, listing, quote, refusal
 from lifestream_storage.reading.source import Block
 
 Gap = tuple[Sequence[Column], NDArray[np.bool_]]
 """Some columns, and a (rows, columns) mask of their missing or infinite values."""
 
-_SPARSE = 1 / 3
-"""A column that is missing in a larger share of the rows costs more rows than it is worth."""
+DROP_UNLABELLED = Option("drop_unlabelled", True)
 
 
 def incomplete_rows(gaps: Sequence[Gap]) -> NDArray[np.bool_]:
@@ -26,15 +25,11 @@ def incomplete_rows(gaps: Sequence[Gap]) -> NDArray[np.bool_]:
 
 
 class MissingCounts:
-    """Counts the missing values of a table, block by block.
+    """Counts such values, block by block."""
 
-    `can_exclude` says whether the features may still change, as they may only for a new store.
-    """
-
-    def __init__(self, features: Sequence[Column], *, can_exclude: bool) -> None:
+    def __init__(self, target: Collection[Column]) -> None:
         self.rows = self.incomplete = 0
-        self._features = features
-        self._can_exclude = can_exclude
+        self._target = set(target)
         self._first = ""
         self._counts: Counter[Column] = Counter()
 
@@ -52,41 +47,35 @@ class MissingCounts:
             counts = mask.sum(axis=0)
             self._counts.update({c: n for c, n in zip(columns, counts.tolist(), strict=True) if n})
 
+    @property
+    def only_targets(self) -> bool:
+        return self._target.issuperset(self._counts)
+
     def _by_column(self) -> str:
         return listing([f"{quote(c.name)} ({n:,})" for c, n in self._counts.most_common()])
-
-    def _excludable(self, share: float) -> list[str]:
-        """The features that over this share of the rows lack, unless that is all of them."""
-        features = set(self._features)
-        worst = self._counts.most_common()
-        found = [c.name for c, n in worst if c in features and n > share * self.rows]
-        return found if len(found) < len(features) else []
 
     def losses(self) -> str:
         """Why rows were dropped, and what would keep them."""
         text = f"Of {self.rows:,} rows, values are missing in {self._by_column()}."
-        if sparse := self._excludable(_SPARSE):
-            return Message(text, " To keep more rows, start a new store with ", excluding(sparse))
-        return f"{text} To keep more rows, fill the values in."
+        if self.only_targets:
+            return text
+        return Message(text, " Without ", DROP_NONFINITE, ", rows with gaps are kept.")
 
     def error(self, *, whole_file: bool) -> InputError:
+        if not self.only_targets:
+            remedy = Message(
+                "A feature may be empty, but not infinite, and every row needs its time. Mend ",
+                "those cells, or pass ",
+                DROP_NONFINITE,
+                " to drop every row that has such a value or a gap.",
+            )
+        elif self.incomplete == self.rows:
+            remedy = Message("Fill the targets in or, if they are unknown, delete that column.")
+        else:
+            remedy = Message("Pass ", DROP_UNLABELLED, " to drop those rows, or fill them in.")
         return refusal(
             f"{self._first} Of {'its' if whole_file else 'the first'} {self.rows:,} rows, "
             f"{self.incomplete:,} {'has' if self.incomplete == 1 else 'have'} such values, in "
             f"{self._by_column()}. ",
-            self._remedy(),
+            remedy,
         )
-
-    def _remedy(self) -> str:
-        sparse, affected = self._excludable(_SPARSE), self._excludable(0)
-        if sparse:
-            where = "" if self._can_exclude else ", in a new store,"
-            rest = (" ", DROP_NONFINITE) if len(sparse) < len(self._counts) else ()
-            advice = f"Dropping them would lose much. Leave the emptiest columns out{where} with "
-            return Message(advice, excluding(sparse), *rest)
-        if self.incomplete == self.rows:
-            return "Fill the values in or, if they are unknown targets, delete that column."
-        drop = Message("Pass ", DROP_NONFINITE, " to drop those rows, or ")
-        if affected and self._can_exclude and len(affected) == len(self._counts):
-            return Message(drop, "leave the columns out with ", excluding(affected))
-        return Message(drop, "fill the values in.")

@@ -3,37 +3,35 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from lifestream_storage import limits
 from lifestream_storage.batch import Batch, Labels
 from lifestream_storage.errors import InputError
 from lifestream_storage.messages import Option
 from lifestream_storage.reading import labels
+from lifestream_storage.reading.beside import Beside
 from lifestream_storage.reading.conversion import Converter, select_rows
 from lifestream_storage.reading.formats.objects import open_object
-from lifestream_storage.reading.locations import fingerprint, normalise, open_location
+from lifestream_storage.reading.locations import fingerprint, normalise, open_location, split_name
 from lifestream_storage.reading.messages import (
     DROP_NONFINITE,
     NoRowsError,
-    excluding,
-    names,
     quote,
     reading,
     refusal,
 )
-from lifestream_storage.reading.missing import MissingCounts, incomplete_rows
+from lifestream_storage.reading.missing import DROP_UNLABELLED, MissingCounts, incomplete_rows
 from lifestream_storage.reading.source import Block
 from lifestream_storage.roles import Roles
 
 _MOST_ROWS = 262_144
 _BLOCKS_TO_COUNT = 8
-_ROWS_TO_COUNT = 64
 
 
 class Table:
@@ -46,13 +44,14 @@ class Table:
     roles
         What the columns are for. With `features` given, columns are aligned to them by name.
     drop_nonfinite
-        Drop and count the rows that lack a finite feature, target or time, rather than refuse.
+        Drop and count the rows that lack a finite feature, target or time. Otherwise a gap in a
+        feature is kept as NaN, and the others are refused.
+    drop_unlabelled
+        Drop and count the rows that lack their target.
     carry
         Columns to pass through in `Batch.carried`.
     features_only
         Ignore the state, target, time and sequence, and any column that is not a feature.
-    strict
-        Refuse a column that has no role.
     decimal
         The decimal mark of a text file, "." or ",". By default the file's numbers show it.
     block_bytes
@@ -61,7 +60,8 @@ class Table:
     Attributes
     ----------
     roles : Roles
-        With `features` and `target_type` filled in, and no target if this source has none.
+        With the features, their kinds and `target_type` filled in, and no target if this source
+        has none. `blank` is up to date once `batches` has finished.
     dropped : int
         The rows that `batches` has dropped so far.
     notes : list of str
@@ -80,16 +80,16 @@ class Table:
         roles: Roles,
         *,
         drop_nonfinite: bool = False,
+        drop_unlabelled: bool = False,
         carry: Sequence[str] = (),
         features_only: bool = False,
-        strict: bool = True,
         decimal: str | None = None,
         block_bytes: int = 32 << 20,
     ) -> None:
         if decimal not in (None, ".", ","):
             raise refusal(Option("decimal"), f" must be . or , and not {decimal!r}.")
         self.dropped = 0
-        self._drop = drop_nonfinite
+        self._drop, self._drop_unlabelled = drop_nonfinite, drop_unlabelled
         self._is_first = roles.features is None
         self._location = self._fingerprint = ""
         self._label = "The input"
@@ -99,9 +99,14 @@ class Table:
         with self._reading():
             self._source = open_location(self._location) if self._location else open_object(source)
             self._source.decimal = decimal
+            if second := second_table(roles, self._location):
+                with reading(second):
+                    other = open_location(second)
+                other.decimal = decimal
+                self._source = Beside(self._source, other)
             self._label, self.notes = self._source.label, self._source.notes
             self._convert = Converter(
-                self._source, self._location, roles, carry, features_only, strict
+                self._source, self._location, roles, carry, features_only, not drop_nonfinite
             )
         self.roles = self._convert.roles
         width = sum(field.width or 1 for field in self._convert.fields)
@@ -110,8 +115,9 @@ class Table:
 
     @property
     def others(self) -> list[str]:
-        """The names of the source's columns that are not features."""
-        used = {column.field for column in self._convert.features.columns}
+        """The names of the source's columns that are not numeric features."""
+        features = self._convert.features
+        used = {c.field for j, c in enumerate(features.columns) if j not in features.levels}
         return [field.name for field in self._source.fields if field not in used and field.name]
 
     @property
@@ -129,15 +135,19 @@ class Table:
         states: set[str] = set()
         classes: set[str] = set()
         features, fields = self._convert.features.columns, self._convert.fields
-        missing = MissingCounts(features, can_exclude=self._is_first)
+        missing = MissingCounts(self._convert.target)
+        named, levels = self.roles.features or (), self._convert.features.levels
+        unseen = set(named if self._is_first else self._convert.roles.blank)
+        blank = np.flatnonzero([name in unseen for name in named])
+        dropping = DROP_NONFINITE if self._drop else DROP_UNLABELLED
         with self._reading(), closing(self._source.blocks(fields, self._rows)) as blocks:
             for block in blocks:
                 batch, gaps = self._convert(block)
                 missing.add(block, gaps)
-                if self._is_first and not block.start:
-                    self._note_row_numbers(batch.features)
+                blank, levels = blank[np.isnan(batch.features[0, blank])], batch.levels
+                blank = blank[np.isnan(batch.features[:, blank]).all(axis=0)]
                 if gaps:
-                    if not self._drop:
+                    if not (self._drop or (self._drop_unlabelled and missing.only_targets)):
                         raise self._refuse_missing(missing, blocks)
                     batch = select_rows(batch, ~incomplete_rows(gaps))
                     self.dropped = missing.incomplete
@@ -150,12 +160,14 @@ class Table:
                 if len(batch):
                     yield batch
             if self.dropped == missing.rows:
-                problem = f"{self._label}: ", DROP_NONFINITE, " leaves none of its rows. "
+                problem = f"{self._label}: ", dropping, " leaves none of its rows. "
                 raise refusal(*problem, missing.losses())
         self._check_unchanged()
         if 2 * self.dropped > missing.rows:
-            self._source.note(DROP_NONFINITE, " dropped most of its rows. ", missing.losses())
-        self._note_labels(states, classes)
+            self._source.note(dropping, " dropped most of its rows. ", missing.losses())
+        self.roles = replace(self.roles, blank=tuple(named[j] for j in blank))
+        spelt = {f"levels of {quote(named[j])}": own for j, own in levels.items()}
+        self._note_labels({"states": states, "classes": classes, **spelt})
 
     def first_row(self) -> Batch:
         """One row, whose values are not checked, to show the types of the batches."""
@@ -188,8 +200,8 @@ class Table:
                 missing.add(later, self._convert(later)[1])
         return missing.error(whole_file=False)
 
-    def _note_labels(self, states: set[str], classes: set[str]) -> None:
-        for role, found in (("states", states), ("classes", classes)):
+    def _note_labels(self, names: Mapping[str, Iterable[str]]) -> None:
+        for role, found in names.items():
             if "NA" in found:
                 self._source.note(
                     f"took 'NA' as one of the {role}. If it stands for a missing value, as in R, "
@@ -201,17 +213,11 @@ class Table:
                     "kept apart. If they are one, spell them the same."
                 )
 
-    def _note_row_numbers(self, features: NDArray[Any]) -> None:
-        """Warn of features that count rows: they would drift in every later file."""
-        head = features[:_ROWS_TO_COUNT]
-        if len(head) == _ROWS_TO_COUNT:
-            counters = np.flatnonzero((head[1:] == head[:-1] + 1).all(axis=0) & (head[0] < head[1]))
-            if found := [self._convert.features.columns[j].name for j in counters.tolist()]:
-                self._source.note(
-                    f"took {names(found)} as a feature, but it counts up by one like a row "
-                    "number. If it is one, start a new store with ",
-                    excluding(found),
-                )
+
+def second_table(roles: Roles, location: str) -> str | None:
+    """Where the roles' columns of the table at `location` are, if not in it."""
+    name = split_name(location)[0] if location else ""
+    return roles.roles_from and normalise(roles.roles_from.replace("{name}", name))
 
 
 def open_tables(

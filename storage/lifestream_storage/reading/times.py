@@ -13,11 +13,11 @@ from numpy.typing import NDArray
 
 from lifestream_storage.batch import Labels
 from lifestream_storage.errors import InputError
-from lifestream_storage.messages import Option
+from lifestream_storage.messages import Option, joined
 from lifestream_storage.reading.columns import Column, Matrix
 from lifestream_storage.reading.formats.arrow import plain
 from lifestream_storage.reading.formats.text_numbers import MISSING
-from lifestream_storage.reading.messages import quote, refusal
+from lifestream_storage.reading.messages import cause, quote, refusal
 from lifestream_storage.reading.source import Block, Source
 
 _ISO = "ISO8601"
@@ -26,38 +26,51 @@ _ADVICE = "Write times in ISO 8601, such as 2024-03-01 or 2024-03-01T14:30:00Z."
 
 
 class TimeReader:
-    """Reads a time column, in the format that fits its first block."""
+    """Reads a time column, in the format that fits its first block. `known` is tried first."""
 
-    def __init__(self, source: Source, column: Column, first: Block) -> None:
+    def __init__(self, source: Source, column: Column, first: Block, known: str | None) -> None:
         self._column = column
         self._format = _ISO
         self._whole = False
         values = plain(column.values(first))
         self.is_number = column.field.kind == "number"
-        if self.is_number and source.is_text:
+        if known and column.field.kind in ("number", "text") and _fits(source, values, known):
+            self._format, self.is_number = known, False
+        elif self.is_number and pa.types.is_string(values.type):
             # Fractions may follow whole numbers, so floats are safer unless they would round.
             self._whole = pc.all(pc.match_substring_regex(values, r"^(-?\d{16,19})?$")).as_py()
         elif self.is_number:
             self._whole = pa.types.is_integer(values.type)
         elif column.field.kind == "text" and not column.field.period:
-            self._format = self._find_format(source, values)
+            self._format = self._find_format(source, values, known)
         elif column.field.kind not in ("time", "text"):
             problem = f"{source.label}: column {quote(column.name)} holds no times or numbers. "
             raise refusal(problem, "Name another with ", Option("time_column"), ".")
 
-    def _find_format(self, source: Source, values: pa.Array) -> str:
-        texts = [text for text in values.unique().to_pylist() if not _is_missing(text)]
+    @property
+    def format(self) -> str | None:
+        """None for ISO 8601, and for a column that holds no text."""
+        return None if self._format == _ISO else self._format
+
+    def _find_format(self, source: Source, values: pa.Array, known: str | None) -> str:
+        texts = _texts(values)
         if not texts or not np.isnat(_parse(texts[:1], _ISO)[0]):
             return _ISO
         readings = {format_: _parse(texts, format_) for format_ in _formats_like(texts[0])}
         if not readings:
-            return _ISO  # Reading then names the cell.
+            return known or _ISO  # Reading then names the cell.
         fewest = min(np.isnat(times).sum() for times in readings.values())
         best, *rivals = (f for f, times in readings.items() if np.isnat(times).sum() == fewest)
+        if known:  # written another way, but surely with the day and month in the same order
+            best, *rivals = [f for f in (best, *rivals) if _order(f) == _order(known)] or [
+                best,
+                *rivals,
+            ]
         if any("%m" in rival for rival in rivals):
-            raise InputError(
+            raise refusal(
                 f"{source.label}: the dates in column {quote(self._column.name)}, such as "
-                f"{quote(texts[0])}, are ambiguous: the day or the month may come first. {_ADVICE}"
+                f"{quote(texts[0])}, are ambiguous: the day or the month may come first. Pass ",
+                joined(" or ", [Option("date_format", f) for f in (best, *rivals)]),
             )
         source.note(f"read {quote(self._column.name)} as {best}.")
         return best
@@ -81,7 +94,7 @@ class TimeReader:
             starts = pd.PeriodIndex(values.to_pylist(), freq=frequency).start_time
             times = _nanoseconds(starts.to_numpy())
         else:
-            times = _parse(values.to_numpy(zero_copy_only=False), self._format)
+            times = _parse(values.cast(pa.string()).to_numpy(zero_copy_only=False), self._format)
         missing = np.isnat(times)
         for row in np.flatnonzero(missing).tolist():
             if values[row].is_valid and not _is_missing(text := str(values[row])):
@@ -90,6 +103,23 @@ class TimeReader:
                     f"which is not a time from 1678 to 2261 in the column's format. {_ADVICE}"
                 )
         return times, missing
+
+
+def _texts(values: pa.Array) -> list[str]:
+    return [t for t in values.unique().cast(pa.string()).to_pylist() if not _is_missing(t)]
+
+
+def _fits(source: Source, values: pa.Array, format_: str) -> bool:
+    texts = _texts(values)
+    try:
+        return bool(texts) and not np.isnat(_parse(texts, format_)).any()
+    except (ValueError, re.error) as error:
+        problem = f" is not a format such as %d/%m/%Y ({cause(error)})."
+        raise refusal(f"{source.label}: ", Option("date_format", format_), problem) from None
+
+
+def _order(format_: str) -> list[str]:
+    return re.findall("%[dm]", format_)
 
 
 def _formats_like(text: str) -> list[str]:

@@ -69,7 +69,8 @@ def describe(column: pa.Field, position: int, width: int | None, is_index: bool)
     kind, itemsize = kind_of(plain_type(column.type).value_type if width else column.type)
     if width and kind not in ("number", "bool"):
         kind, width = "other", None
-    return Field(column.name, position, kind, itemsize, width, is_index)
+    coded = pa.types.is_dictionary(column.type)
+    return Field(column.name, position, kind, itemsize, width, is_index, is_dictionary=coded)
 
 
 def _period(column: pa.Field) -> str | None:

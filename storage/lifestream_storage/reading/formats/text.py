@@ -207,9 +207,11 @@ def _kind(cells: Sequence[str]) -> tuple[Kind, str | None, int | None]:
     Also gives an example of text, and the length of a list such as `[1, 2]`.
     """
     present = [cell for cell in cells if cell.lower() not in MISSING]
-    if present and all(cell.lower() in ("true", "false") for cell in present):
+    if not present:
+        return "number", "", None
+    if all(cell.lower() in ("true", "false") for cell in present):
         return "bool", None, None
-    if present and present[0].startswith("[") and present[0].endswith("]"):
+    if present[0].startswith("[") and present[0].endswith("]"):
         values = present[0][1:-1].replace(",", " ").split()
         if len(values) > 1 and any(map(is_number, values)):
             return "number", None, len(values)

@@ -11,7 +11,6 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from lifestream_storage.messages import Message, Option
-from lifestream_storage.reading.messages import DROP_NONFINITE, EXCLUDE
 
 MISSING = frozenset(
     {"", "na", "n/a", "<na>", "nan", "nat", "null", "none", "?", "-", ".", "\\n"}
@@ -121,6 +120,6 @@ class NumberParser:
                 problem = f"is not a number when the decimal mark is {mark!r}. "
                 raise CellError(index, problem, "Use one mark throughout, and pass ", _NAME_MARK)
             problem = "is not a number. Write it like -1.5, with no brackets or units, "
-            others = "empty it and pass ", DROP_NONFINITE, ", or leave the column out with "
-            raise CellError(index, problem, *others, EXCLUDE, ".")
+            others = "empty it, or pass ", Option("categorical"), " or ", Option("exclude")
+            raise CellError(index, problem, *others, " for the column.")
         return tidy.cast(pa.float64()).to_numpy()

@@ -1,0 +1,192 @@
+"""The frozen encoding of a model: how its gaps are filled, and its categories become features."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lifestream.core.arrays import EPS, Array, Rows, axes
+from lifestream.core.coding.completion import Reference
+from lifestream.core.coding.indicators import Indicator
+from lifestream.core.errors import DataError
+from lifestream.core.gross import GrossRows
+from lifestream.core.moments import Moments
+from lifestream.core.states import States, Summary
+from lifestream_storage.levels import level_codes
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Category:
+    column: int
+    levels: tuple[str, ...]
+    """Each has a feature, which is 1 in its rows."""
+    baseline: str | None = None
+    """The commonest level. It has no feature, since the others imply it."""
+    rare: tuple[str, ...] = ()
+    """Those that too few rows held. Like a level that was never seen, each counts as a gap."""
+
+    @property
+    def known(self) -> tuple[str, ...]:
+        return self.levels if self.baseline is None else (*self.levels, self.baseline)
+
+
+@dataclass(frozen=True, eq=False)
+class Encoding:
+    """From columns to features: one for a column of numbers, and one for each level of a category.
+
+    A gap takes the feature's mean over the learning rows. That a value is missing is no feature.
+    """
+
+    fill: Array = axes("encoded")
+    most_missing: Array = axes("source")
+    """For each column, the largest share of gaps that a learning state had."""
+    categories: tuple[Category, ...] = ()
+    reference: Reference | None = None
+
+    @classmethod
+    def plain(cls, mean: Array, covariance: Array | None = None) -> Encoding:
+        """For a model that learned from numbers without gaps, with these moments."""
+        reference = None if covariance is None else Reference(mean, covariance)
+        return cls(mean, np.zeros(len(mean)), (), reference)
+
+    @cached_property
+    def sources(self) -> NDArray[np.intp]:
+        """The column of each feature."""
+        widths = np.ones(len(self.most_missing), int)
+        for category in self.categories:
+            widths[category.column] = len(category.levels)
+        return np.repeat(np.arange(len(widths)), widths)
+
+    @cached_property
+    def levels(self) -> list[str | None]:
+        """The level of each feature, or None where it is a number."""
+        levels: list[str | None] = [None] * len(self.sources)
+        for category in self.categories:
+            levels[self._span(category.column)] = category.levels
+        return levels
+
+    def columns(self, names: Sequence[str]) -> list[str]:
+        """For each feature, the name of its column."""
+        return [str(names[column]) for column in self.sources]
+
+    def names(self, names: Sequence[str]) -> list[str]:
+        """A name for each feature: its column's, or `column=level`."""
+        pairs = zip(self.columns(names), self.levels, strict=True)
+        return [name if level is None else f"{name}={level}" for name, level in pairs]
+
+    def __call__(self, X: Rows) -> Rows:
+        """The features of rows in which a gap is NaN and a level is its code."""
+        if self.categories:
+            X, given = X.take(self.sources, axis=1), X
+            for category in self.categories:
+                matches = given[:, [category.column]] == level_codes(category.known)
+                flags, known = matches[:, : len(category.levels)], matches.any(axis=1)
+                X[:, self._span(category.column)] = np.where(known[:, None], flags, np.nan)
+        if X.dtype.kind != "f" or not np.isnan(X.min(initial=0)):
+            return X
+        return np.where(np.isnan(X), self.fill, X)
+
+    def decoded(self, features: Rows, like: Rows) -> Rows:
+        """Rows `like` these, with the numbers of `features`. Gaps and categories are kept."""
+        numeric = np.flatnonzero([level is None for level in self.levels])
+        out, columns = like.astype(features.dtype), self.sources[numeric]
+        out[:, columns] = np.where(np.isnan(out[:, columns]), np.nan, features[:, numeric])
+        return out
+
+    def over(self, states: States) -> States:
+        """The states as the mathematics takes them: filled and encoded."""
+        return _Encoded(states, self)
+
+    def summary(self, raw: Summary) -> Summary:
+        """One state's summary, filled and encoded."""
+        gross = raw.gross and raw.gross.moments
+        coded = self.categories or raw.moments.indicators or (gross and gross.indicators)
+        if isinstance(raw, Filled) or not coded:
+            return raw
+        sample = raw.sample and replace(raw.sample, features=self(raw.sample.features))
+        left_out = raw.gross and GrossRows(raw.gross.values)
+        return Filled(self.moments(raw.moments), sample, left_out, raw=raw, encoding=self)
+
+    def moments(self, raw: Moments) -> Moments:
+        """The moments that the encoded rows would have, exactly."""
+        if raw.n_columns != len(self.most_missing):
+            raise DataError(
+                f"The model has {len(self.most_missing)} columns, but the rows {raw.n_columns}."
+            )
+        pairs = zip(self.sources.tolist(), self.levels, strict=True)
+        place = {key: i for i, key in enumerate(pairs)}
+        entries = [(i, column, 1.0) for (column, level), i in place.items() if level is None]
+        for old, one in enumerate(raw.indicators, raw.n_columns):
+            if self._is_gap(one):
+                span = self._span(one.column)
+                entries += [(i, old, self.fill[i] - one.fill) for i in range(span.start, span.stop)]
+            elif (one.column, one.level) in place:
+                entries.append((place[one.column, one.level], old, 1.0))
+        filled = raw.mapped(entries, len(self.fill))
+        return replace(filled, input_eps=max(raw.input_eps, 16 * EPS))  # a fill is rounded too
+
+    def gaps(self, raw: Moments) -> Array:
+        """For each pair of features, the share of these rows in which both were filled."""
+        found = [
+            (one.column, old, 1.0)
+            for old, one in enumerate(raw.indicators, raw.n_columns)
+            if self._is_gap(one)
+        ]
+        flags = raw.mapped(found, raw.n_columns).marginal()
+        shares = flags.covariance + np.outer(flags.mean, flags.mean)
+        return (np.round(shares * raw.count, 4) / raw.count)[np.ix_(self.sources, self.sources)]
+
+    def _is_gap(self, indicator: Indicator) -> bool:
+        return indicator not in self._known
+
+    @cached_property
+    def _known(self) -> set[Indicator]:
+        return {Indicator(c.column, level) for c in self.categories for level in c.known}
+
+    def _span(self, column: int) -> slice:
+        return slice(*np.searchsorted(self.sources, [column, column + 1]).tolist())
+
+
+@dataclass(frozen=True, eq=False)
+class Filled(Summary):
+    """The summary of rows that had gaps or categories, and what it came from."""
+
+    raw: Summary = field(kw_only=True)
+    encoding: Encoding = field(kw_only=True)
+    is_completed: bool = False
+
+    def unscreened(self) -> Summary:
+        return self.encoding.summary(self.raw.unscreened())
+
+    def completed(self) -> Summary:
+        if self.is_completed or (reference := self.encoding.reference) is None:
+            return self
+        moments = reference.completed(self.moments, self.encoding.gaps(self.raw.moments))
+        return replace(self, moments=moments, is_completed=True)
+
+
+@dataclass(frozen=True)
+class _Encoded:
+    states: States
+    encoding: Encoding
+
+    @property
+    def rows(self) -> Mapping[str, int]:
+        return self.states.rows
+
+    def total(self, term: Callable[[str, Summary], T], *, samples: bool = False) -> T:
+        return self.states.total(partial(_encoded, self.encoding, term), samples=samples)
+
+    def only(self, names: Iterable[str]) -> _Encoded:
+        return _Encoded(self.states.only(names), self.encoding)
+
+
+def _encoded(encoding: Encoding, term: Any, name: str, summary: Summary) -> Any:
+    return term(name, encoding.summary(summary))

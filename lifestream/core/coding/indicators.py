@@ -1,0 +1,76 @@
+"""Indicators: the variables, 0 or 1, by which moments record gaps and the levels of categories."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from lifestream.core.arrays import Array, Rows
+
+Entries = Sequence[tuple[int, int, float]]
+"""A sparse linear map. Each entry is a new variable, an old one, and the old one's weight in it."""
+
+
+@dataclass(frozen=True)
+class Indicator:
+    """1 in the rows where a column holds this level or, if there is none, a gap."""
+
+    column: int
+    level: str | None = None
+    fill: float = field(default=0.0, compare=False)
+    """What the column's own variable holds in those rows.
+
+    Any value would be exact, as another is `x + (new − fill) · indicator`. One near the column's
+    values loses no digits. A category's own variable is 0 throughout.
+    """
+
+    def order(self) -> tuple[int, bool, str]:
+        return self.column, self.level is not None, self.level or ""
+
+
+def with_indicators(
+    X: Rows, names: Mapping[int, Mapping[float, str]]
+) -> tuple[Rows, tuple[Indicator, ...]]:
+    """Finite rows: the columns of `X`, and then the indicators that these rows need.
+
+    `names` gives each categorical column's levels by their codes.
+    """
+    dtype, gaps = np.result_type(X.dtype, np.float32), np.isnan(X)
+    filled = np.where(gaps, dtype.type(0), X)
+    found: dict[Indicator, Any] = {}
+    for column, levels in names.items():
+        for code in np.unique(X[~gaps[:, column], column]).tolist():
+            found[Indicator(column, levels[code])] = X[:, column] == code
+        filled[:, column] = 0
+    lacking = gaps.sum(axis=0)
+    with np.errstate(invalid="ignore", over="ignore"):  # the kernel reports infinities
+        fills = filled.sum(axis=0, dtype=np.float64) / np.maximum(len(X) - lacking, 1)
+    np.copyto(filled, fills := fills.astype(dtype), where=gaps)
+    for column in np.flatnonzero(lacking).tolist():
+        found[Indicator(column, None, float(fills[column]))] = gaps[:, column]
+    indicators = tuple(sorted(found, key=Indicator.order))
+    flags = np.array([found[one] for one in indicators], bool).reshape(-1, len(X))
+    return np.concatenate([filled, flags.T], axis=1, dtype=dtype), indicators
+
+
+def widening(columns: int, own: Sequence[Indicator], wanted: Sequence[Indicator]) -> Entries:
+    """The map to variables with the `wanted` indicators and their fills. They include `own`."""
+    place = {indicator: i for i, indicator in enumerate(wanted)}
+    entries = [(j, j, 1.0) for j in range(columns)]
+    for old, indicator in enumerate(own, columns):
+        new = place[indicator]
+        entries.append((columns + new, old, 1.0))
+        entries.append((indicator.column, old, wanted[new].fill - indicator.fill))
+    return entries
+
+
+def apply(entries: Entries, width: int, variables: Array) -> Array:
+    """The `width` new variables from the old ones, each being a row."""
+    from scipy.sparse import csr_array
+
+    new, old, weights = np.array(entries).reshape(-1, 3).T
+    places = new.astype(int), old.astype(int)
+    return csr_array((weights, places), shape=(width, len(variables))) @ variables

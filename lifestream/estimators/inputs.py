@@ -1,0 +1,144 @@
+"""What the estimators take for `X`, as rows in which a gap is NaN and a level is its code."""
+
+from __future__ import annotations
+
+import warnings
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+from sklearn.utils import Tags
+from sklearn.utils.validation import _check_feature_names_in, validate_data
+
+from lifestream.core.arrays import Rows
+from lifestream.core.errors import DataError, LifestreamWarning
+from lifestream.core.wording import listed
+from lifestream_storage.errors import InputError
+from lifestream_storage.levels import Levels
+from lifestream_storage.messages import as_keyword, worded
+from lifestream_storage.roles import Roles
+
+_IN_A_FRAME = {"categorical": "it with the dtype 'category'", "exclude": "DataFrame.drop"}
+
+
+@dataclass(frozen=True)
+class Given:
+    rows: Any
+    """A NumPy array, or a sparse one in CSR form."""
+    levels: Levels = field(default_factory=dict)
+    frame: pd.DataFrame | None = None
+    """The data frame, if it has columns that are not plain numbers."""
+
+
+def validated(
+    estimator: Any, X: Any, *, reset: bool, learning: bool = False, dtype: Any = "numeric"
+) -> Given:
+    """scikit-learn's `validate_data`, which also takes categories, lists and bfloat16.
+
+    The first call, with `reset`, settles what each column of a frame is, by the rules for files.
+    While `learning`, a column that has been empty so far may still prove to be a category.
+    """
+    if reset:
+        vars(estimator).pop("_roles", None)
+    X = _from_tensor(_named(X))
+    known: Roles | None = getattr(estimator, "_roles", None)
+    if (frame := _mixed_frame(X, always=known is not None)) is None:
+        if known is not None:
+            raise DataError("X must be a data frame with the same columns as in `fit`.")
+        # Types are left as they are, and gaps are found by the kernel: no copy, no extra pass.
+        checks = {"dtype": dtype, "accept_sparse": "csr", "ensure_all_finite": False}
+        return Given(validate_data(estimator, X, reset=reset, **checks))
+
+    from lifestream_storage.reading import Table
+
+    validate_data(estimator, X, reset=reset, skip_check_array=True)
+    if reset:  # Numbers are named outright, so that none is left out as a row number.
+        roles = Roles(include=("*", *_numeric(frame)))
+    elif known is None:
+        frame = frame.set_axis(names := tuple(column_names(estimator)), axis=1)
+        roles = Roles(features=names)
+    else:
+        roles = known
+    try:
+        table = Table(frame, roles, features_only=True)
+        batches = list(table.batches())
+    except InputError as error:
+        said = worded(str(error), lambda o: _IN_A_FRAME.get(o.name) or as_keyword(o))
+        raise DataError(said) from None
+    if (reset and len(_numeric(frame)) < frame.shape[1]) or (learning and known):
+        estimator._roles = table.roles
+    if reset and (left := table.roles.exclude):
+        note = f"Left out {listed(left)}: neither numbers nor a category with few levels."
+        warnings.warn(note, LifestreamWarning, stacklevel=4)
+    return Given(np.concatenate([batch.features for batch in batches]), batches[-1].levels, frame)
+
+
+def column_names(estimator: Any, input_features: Any = None) -> Any:
+    """Those of the rows. A list column `e` gives `e_0`, `e_1` and so on."""
+    names, roles = _check_feature_names_in(estimator, input_features), vars(estimator).get("_roles")
+    return names if roles is None else np.array(roles.features, object)
+
+
+def with_values(estimator: Any, frame: pd.DataFrame, rows: Rows) -> pd.DataFrame:
+    """The frame with its numbers and lists taken from `rows`, and its other columns as they are."""
+    roles, out = vars(estimator).get("_roles") or Roles(), frame.copy()
+    place = {name: j for j, name in enumerate(column_names(estimator))}
+    for name in frame.columns.difference([*roles.categorical, *roles.exclude]):
+        if name in place:
+            out[name] = rows[:, place[name]]
+        else:
+            first = last = place[f"{name}_0"]
+            while place.get(f"{name}_{last - first + 1}") == last + 1:
+                last += 1
+            out[name] = list(rows[:, first : last + 1])
+    return out
+
+
+def accept_all(tags: Tags) -> Tags:
+    tags.input_tags.allow_nan = tags.input_tags.sparse = True
+    return tags
+
+
+def _numeric(frame: pd.DataFrame) -> list[str]:
+    return [name for name, column in frame.items() if column.dtype.kind in "biuf"]
+
+
+def _named(X: Any) -> Any:
+    """A table in a form in which scikit-learn sees its names, and so does not go by position."""
+    offers = dir(type(X))
+    if "map_partitions" in offers:  # a Dask frame
+        return X.compute()
+    if "collect_schema" in offers and "collect" in offers:  # a lazy Polars frame
+        return X.collect()
+    return X.to_pandas() if isinstance(X, pa.Table | pa.RecordBatch) else X
+
+
+def _from_tensor(X: Any) -> Any:
+    """NumPy has no bfloat16, and float32 holds every such value exactly."""
+    narrow = "bfloat16" in str(getattr(X, "dtype", "")) and not hasattr(X, "iloc")
+    if hasattr(type(X), "detach"):  # PyTorch
+        return (X.float() if narrow else X).detach().cpu().numpy()
+    return np.asarray(X).astype(np.float32) if narrow else X
+
+
+def _mixed_frame(X: Any, *, always: bool) -> pd.DataFrame | None:
+    """A pandas, Polars or Arrow table as a pandas frame, unless all its columns hold numbers."""
+    if not isinstance(X, pd.DataFrame):
+        if not hasattr(type(X), "columns") or not hasattr(type(X), "__arrow_c_stream__"):
+            return None
+        X, plain = pa.table(X), (pa.types.is_floating, pa.types.is_integer, pa.types.is_boolean)
+        if not always and all(any(test(own) for test in plain) for own in X.schema.types):
+            return None
+        X = X.to_pandas()
+    if not (odd := [j for j, own in enumerate(X.dtypes) if own.kind not in "biuf"]) and not always:
+        return None
+    frame = X.rename(columns=str).rename_axis(index=[None] * X.index.nlevels)
+    for j in odd:
+        column = frame.iloc[:, j]
+        if column.dtype.kind == "O" and not isinstance(column.dtype, pd.CategoricalDtype):
+            with suppress(ValueError, TypeError):  # numbers as objects or as text
+                frame.isetitem(j, pd.to_numeric(column))
+    return frame

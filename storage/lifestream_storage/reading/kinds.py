@@ -1,0 +1,140 @@
+"""What a column is, by its values: numbers, a category, or nothing that a model can use."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import closing, suppress
+from typing import Literal
+
+import numpy as np
+
+from lifestream_storage.errors import InputError
+from lifestream_storage.messages import Option
+from lifestream_storage.reading.columns import Column, Matrix
+from lifestream_storage.reading.formats.text_numbers import is_number
+from lifestream_storage.reading.labels import to_levels
+from lifestream_storage.reading.messages import excluding, quote, refusal
+from lifestream_storage.reading.source import Field, Source
+
+Use = Literal["numbers", "category", "empty", "dates", "text", "other", "counter"]
+LEFT_OUT: dict[Use, str] = {
+    "dates": "dates",
+    "text": "identifiers or free text",
+    "other": "neither numbers nor text",
+    "counter": "row numbers",
+}
+
+MOST_LEVELS = 50
+_ROWS_TO_JUDGE, _BLOCK_ROWS = 200_000, 16_384
+_ROWS_TO_COUNT = 64
+_DATE = re.compile(r"\d{4}-\d\d\b.*|\d{1,4}([/. -])(\d\d?|[A-Za-z]{3,9})\1\d{1,4}\b.*|\d+:\d\d.*")
+_WITH_UNIT = re.compile(r"[$€£¥<>≤≥~(\[]?\s*[-+−]?\d[\d.,' ]*(e[-+]?\d+)?\s*[^\d\s]{0,6}")
+
+
+def _is_plain(field: Field) -> bool:
+    """Whether its type alone shows that it holds quantities."""
+    return field.is_numeric and not field.is_dictionary and field.example is None
+
+
+def judge(source: Source, columns: Sequence[Column]) -> dict[Column, Use]:
+    """The use of each of these columns. Only those whose type leaves it open are read."""
+    uses: dict[Column, Use] = {}
+    counts: dict[Column, Counter[str]] = {}
+    for column in columns:
+        field = column.field
+        if _is_plain(field) or (field.width and field.is_numeric):
+            uses[column] = "numbers"
+        elif field.kind == "time" or field.period:
+            uses[column] = "dates"
+        elif field.kind == "other":
+            uses[column] = "other"
+        else:
+            counts[column] = Counter()
+    if counts:
+        _count(source, counts)
+    return {c: uses.get(c) or _use(source, c, counts[c]) for c in columns}
+
+
+def _count(source: Source, counts: dict[Column, Counter[str]]) -> None:
+    """Count each column's values, until it has shown enough of them."""
+    open_ = list(counts)
+    with closing(source.blocks([column.field for column in counts], _BLOCK_ROWS)) as blocks:
+        for block in blocks:
+            for column in open_:
+                found = to_levels(column.values(block))
+                times = np.bincount(found.codes + 1, minlength=len(found.names) + 1)[1:]
+                counts[column].update(dict(zip(found.names, times.tolist(), strict=True)))
+            enough = block.start + block.rows >= _ROWS_TO_JUDGE
+            open_ = [c for c in open_ if len(counts[c]) <= (0 if enough else MOST_LEVELS)]
+            if not open_:
+                return
+
+
+def _use(source: Source, column: Column, counts: Counter[str]) -> Use:
+    if not counts:
+        return "empty"
+    total, field = counts.total(), column.field
+
+    def mostly(matches: list[str]) -> bool:
+        return 2 * sum(counts[value] for value in matches) > total
+
+    repeats = 2 * len(counts) <= total or len(counts) < total < 20 or field.is_dictionary
+    few = len(counts) <= MOST_LEVELS and repeats
+    numerals = [value for value in counts if is_number(value)]
+    if field.is_dictionary and (few or field.is_numeric):
+        return "category" if few else "numbers"
+    if source.is_text and (mostly(numerals) or counts.keys() <= {"True", "False"}):
+        return "numbers"  # The parser names any cell that is not one.
+    if mostly([value for value in counts if _DATE.fullmatch(value) and not is_number(value)]):
+        return "dates"
+    if len(numerals) == len(counts) and (few or all(map(str.isdigit, numerals))):
+        return "category" if few else "text"
+    if mostly(numerals) or (not few and mostly(list(filter(_WITH_UNIT.fullmatch, counts)))):
+        odd = next((value for value in counts if not is_number(value)), None)
+        raise _not_numbers(source, column, odd, is_first=True)
+    return "category" if few else "text"
+
+
+def require_empty(source: Source, column: Column) -> None:
+    """For a feature that holds numbers in the store, and is of another type in this table."""
+    counts: Counter[str] = Counter()
+    if column.field.kind == "text":
+        _count(source, {column: counts})
+    if counts or column.field.kind != "text":
+        odd = next((value for value in counts if not is_number(value)), None)
+        raise _not_numbers(source, column, odd, is_first=False)
+
+
+def _not_numbers(source: Source, column: Column, cell: str | None, *, is_first: bool) -> InputError:
+    """The refusal of a column that should hold numbers, with a cell that is none if it has one."""
+    name, where = column.name, source.label
+    problem = "holds dates" if column.field.kind == "time" else "is not stored as numbers"
+    if cell is not None:
+        problem = f"holds {quote(cell)}, which is not a number"
+        with closing(source.blocks([column.field], _BLOCK_ROWS)) as blocks:
+            for block in blocks:
+                if cell in (found := to_levels(column.values(block))).names:
+                    where = block.where(int(np.argmax(found.codes == found.names.index(cell))))
+                    break
+    said = f"{where}: column {quote(name)} {problem}. Store it as plain numbers, with no units"
+    if not is_first:
+        return refusal(said, ".")
+    codes = "; if it holds codes, pass ", Option("categorical", name)
+    return refusal(said, *codes, "; or leave it out with ", excluding([name]))
+
+
+def counters(source: Source, columns: Sequence[Column]) -> list[Column]:
+    """The named columns that count up by one, like row numbers. They would always drift."""
+    named = [c for c in columns if c.element is None and c.field.width is None]
+    if source.is_bare or not named:
+        return []
+    rows = int(np.clip(2**21 // len(named), _ROWS_TO_COUNT, _BLOCK_ROWS))
+    blocks = source.blocks([column.field for column in named], rows)
+    with suppress(InputError), closing(blocks):  # Reading the rows reports any fault.
+        if (block := next(blocks, None)) and block.rows >= _ROWS_TO_COUNT:
+            head = Matrix(named, np.float64).read(block)
+            rising = (head[1:] == head[:-1] + 1).all(axis=0) & (head[0] < head[1])
+            return [named[j] for j in np.flatnonzero(rising & (head[0] == head[0].round()))]
+    return []

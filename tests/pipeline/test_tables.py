@@ -1,0 +1,134 @@
+"""Stores of tables with gaps and categories."""
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from lifestream import LIFE, InputError, Store
+from tests.clinics import FEATURES, by_hand, clinic, clinics
+
+ROLES = {"state_column": "site", "target": "ill"}
+TABLE = clinics()
+
+
+@pytest.fixture
+def files(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for site, own in TABLE.groupby("site"):
+        own[:150].to_csv(f"{site}.csv", index=False)
+        own[150:].to_parquet(f"{site}.parquet", index=False)
+    return [f"{site}.{suffix}" for site in "abcd" for suffix in ("csv", "parquet")]
+
+
+@pytest.fixture
+def store(files):
+    store = Store("store", workers=1)
+    store.ingest(*files, **ROLES)
+    return store
+
+
+def test_incremental_and_one_shot_fits_agree_in_any_order(store, files):
+    whole, other = store.fit(3), Store("other", workers=1)
+    assert whole.rows == len(TABLE)
+    for file in np.random.default_rng(1).permutation(files).tolist():
+        other.ingest(file, **ROLES, keep_rows=file.endswith("csv"))
+        other.update()
+    life = LIFE(3).fit(TABLE[FEATURES], TABLE.ill, states=TABLE.site)
+    for model in other.fit(3), whole:
+        assert np.allclose(model.eigenvalues, life.eigenvalues_, rtol=1e-9, atol=0)
+        assert np.allclose(model.transform(TABLE), life.transform(TABLE[FEATURES]), atol=1e-9)
+    assert not other.verify().damage
+
+
+def test_every_output_has_every_row(store, files):
+    model = store.fit(3)
+    new = clinic(9, "e").drop(columns=["ill", "age"]).assign(extra=1.0)
+    new.to_parquet("new.parquet")
+    encoded = by_hand(new.assign(age=np.nan), TABLE)
+    store.transform("new.parquet", to="t.npy")
+    assert np.allclose(np.load("t.npy"), (encoded - model.mean) @ model.components.T)
+    model.export("m.npz")
+    assert np.load("m.npz")["columns"].tolist() == list(encoded)
+
+
+def test_a_summary_file_carries_gaps_and_levels_and_may_lack_a_column(store, files, cli):
+    clinic(4, "e").drop(columns="age").iloc[:, ::-1].to_csv("e.csv", index=False)
+    cli("summarize", "e.csv", "--state-column", "site", "--target", "ill", "-o", "e.moments.npz")
+    assert "lacks 'age'" in store.ingest("e.moments.npz").files[0].notes[0]
+    table = pd.concat([TABLE, pd.read_csv("e.csv")])
+    life = LIFE(3).fit(table[FEATURES], table.ill, states=table.site)
+    assert np.allclose(store.fit(3).eigenvalues, life.eigenvalues_, rtol=1e-4)
+
+
+def test_a_check_raises_a_lost_column_and_a_new_level_and_judges_the_rest(store):
+    store.fit()
+    store.ingest(
+        clinic(5, "usual").assign(extra=1.0),
+        clinic(6, "no assay").drop(columns="assay"),
+        clinic(7, "no marker").drop(columns="marker"),
+        clinic(8, "vapes").pipe(
+            lambda own: own.assign(smoker=own.smoker.mask(own.index < 4, "vape"))
+        ),
+    )
+    found = store.check().states
+    assert not found["usual"].changes.keys() & {"assay", "extra"}
+    assert "drift" not in (found[name].verdict for name in ("usual", "no assay", "vapes"))
+    assert (found["no marker"].verdict, list(found["no marker"].columns)) == ("drift", ["marker"])
+    assert "'marker' is missing in 100%" in found["no marker"].explanation
+    assert found["vapes"].novel == ("smoker",)
+    assert "'vape'" in found["vapes"].explanation
+
+
+def test_forgetting_a_state_forgets_its_levels(tmp_path):
+    store = Store(tmp_path, workers=1)
+    store.ingest(TABLE, **ROLES)
+    store.forget(state="d")
+    rest = clinics("abc")
+    life = LIFE(3).fit(rest[FEATURES], rest.ill, states=rest.site)
+    assert np.allclose(store.fit(3).eigenvalues, life.eigenvalues_)
+    assert not any(b"pipe" in path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())
+
+
+def test_wide_rows_are_filled_before_their_prefilter(store, monkeypatch):
+    monkeypatch.setattr("lifestream.pipeline.models.fit.basis_width", lambda columns, rank: 6)
+    model = store.fit(3, conditional=False)
+    filled = LIFE(3).fit(by_hand(TABLE, TABLE), states=TABLE.site)
+    assert np.allclose(model.eigenvalues, filled.eigenvalues_, rtol=1e-6)
+    assert np.allclose(
+        model.transform(TABLE), (by_hand(TABLE, TABLE) - model.mean) @ model.components.T
+    )
+
+
+def test_the_first_ingest_shows_the_roles_and_later_ones_keep_them(files, cli):
+    crossed = "--state-column", "site", "--state-column", "ill"
+    ran = cli("ingest", "store", "a.csv", *crossed, "--exclude", "mark*")
+    shown = [" ".join(line.split()) for line in ran.out.splitlines()]
+    for line in (
+        "State site, ill",
+        "Numbers age, assay",
+        "Categories smoker",
+        "Left out mark*, patient",
+    ):
+        assert line in shown
+    assert "Numbers" not in cli("ingest", "store", "b.csv").out
+    assert sorted(Store("store").status().states) == ["a/0", "a/1", "b/0", "b/1"]
+    for option in {"exclude": "a*"}, {"categorical": "age"}, {"include": "age"}:
+        with pytest.raises(InputError, match="new store"):
+            Store("store").ingest("a.csv", **option)
+
+
+def test_one_remedy_suits_all_the_refused_files(files, cli):
+    doses = [f"{i} mg" for i in range(400)]
+    clinic(0, "a").assign(dose=doses, weight=1.0).to_parquet("1.parquet")
+    clinic(1, "b").assign(dose=1.0, weight=doses).to_parquet("2.parquet")
+    ingest = "ingest", "store", "1.parquet", "2.parquet", "--state-column", "site"
+    remedy = cli(*ingest).err.strip().rpartition(" with ")[2].split()
+    assert remedy == ["--exclude", "dose", "--exclude", "weight"]
+    assert cli(*ingest, *remedy).code == 0
+
+
+def test_the_store_remembers_its_date_format(tmp_path):
+    store = Store(tmp_path)
+    store.ingest({"t": np.array(["13/02/2018"]), "x": [1.0]}, time_column="t", state_from="day")
+    store.ingest({"t": np.array(["01/03/2018"]), "x": [2.0]})
+    assert sorted(store.status().states) == ["2018-02-13", "2018-03-01"]
