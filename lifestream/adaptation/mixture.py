@@ -65,7 +65,7 @@ class Mixture:
     def place(self, U: Array, start: Array) -> Placing:
         """Fit one state's shares and offsets to its rows on the axes, from the offset `start`."""
         offset, centres, counts = start, self.means + start, self.counts
-        reach, squares = self.radii + (_NEAR * self.gaps) ** 2, np.sum(U**2, axis=1, keepdims=True)
+        reach, squares = self.radii + (self.gaps / 2) ** 2, np.sum(U**2, axis=1, keepdims=True)
         for _ in range(_ROUNDS):
             expected = self.means + offset
             near = squares - 2 * U @ expected.T + np.sum(expected**2, axis=1) < reach
