@@ -59,7 +59,7 @@ class Listing:
 
 
 def scan(inbox: Inbox, catalogue: Catalogue) -> Listing:
-    arrivals, unknown = _list(inbox.path)
+    arrivals, unknown = list_inbox(inbox.path)
     found, latest = Listing([], [], [], unknown), time.time() - inbox.settle
     for arrival in sorted(arrivals, key=lambda one: (one.changed, one.name)):
         record = catalogue[INBOX].get(arrival.location)
@@ -79,7 +79,7 @@ def take(context: Context, config: Config, arrivals: Sequence[Arrival]) -> list[
     """
     sources = [arrival.location for arrival in arrivals]
     files = ingest(context, sources, **vars(config.ingest), errors="report").files
-    tokens = {arrival.location: arrival.token for arrival in _list(config.inbox.path)[0]}
+    tokens = {arrival.location: arrival.token for arrival in list_inbox(config.inbox.path)[0]}
     seen = {arrival.location: arrival for arrival in arrivals}
     files = tuple(
         replace(file, message=as_keys(file.message))
@@ -133,7 +133,7 @@ def _of(arrivals: dict[str, Arrival], file: IngestedFile) -> Arrival:
     return arrivals[file.source or ""]
 
 
-def _list(root: str) -> tuple[list[Arrival], list[str]]:
+def list_inbox(root: str) -> tuple[list[Arrival], list[str]]:
     local = not is_url(root)
     if local and not (Path(root).is_dir() and os.access(root, os.R_OK | os.X_OK)):
         raise StoreError(f"The inbox {root} is not a folder that can be read.")

@@ -88,6 +88,7 @@ class Cleaning(Record):
 
 
 INBOX = Table("inbox", str, Taken)  # by the file's location
+PREDICTED = Table("predicted", str, Taken)  # likewise
 OUTBOX = Table("outbox", int, Undelivered)
 REPORTED = Table("reported", str, Reported)  # by state
 RAISED = Slot("service", "raised", Raised)
