@@ -96,7 +96,7 @@ def _gated(
         for pair in combinations_with_replacement(_THRESHOLDS, 2):
             low, high = sorted(pair)
             gains = below[low] * usual + (1 - below[high]) * unusual
-            if min(gains[few].sum() / max(few.sum(), 1), gains[real].mean()) < -_SLIGHT:
+            if min(sure(gains[few]), sure(gains[real])) < -_SLIGHT:
                 continue
             if (worth := sure(gains[real]) + _UPSET_WEIGHT * sure(gains[~real])) > most:
                 first = plan.usual if low > min(_THRESHOLDS) else plan.fixed

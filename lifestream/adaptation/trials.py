@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import product
 from typing import Literal
 
 import numpy as np
@@ -17,6 +18,8 @@ from lifestream.core.arrays import Array, Rows
 from lifestream.core.states import StatesInMemory, Summary
 
 FOLDS = 5
+_LEAST_UPSET = 20
+"""Few states are each upset several times, with other classes, to give about this many."""
 Kind = Literal["whole", "few classes", "thinned"]
 Blend = tuple[tuple[Choice, float], ...]
 """Choices, each with the weight of its outputs in a sum."""
@@ -71,9 +74,11 @@ class Trials:
     def upset(self) -> list[Episode]:
         """Each state with a third of its classes, and with half of them thinned to a fifth."""
         found = []
-        for i, whole in enumerate(self.whole):
+        draws = min(-(-_LEAST_UPSET // len(self.whole)), 3, len(self.task.classes))
+        for (i, whole), draw in product(enumerate(self.whole), range(draws)):
             rng = np.random.default_rng(i)
             present = rng.permutation(np.unique(whole.truth))
+            present = np.roll(present, draw * max(len(present) // 3, 1))
             few = np.isin(whole.truth, present[: max(round(len(present) / 3), 1)])
             thinned = np.isin(whole.truth, present[len(present) // 2 :])
             thinned |= rng.random(len(few)) < 0.2
