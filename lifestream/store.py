@@ -22,7 +22,7 @@ from lifestream.pipeline.moments import step as moments
 from lifestream.pipeline.options import (
     Computing,
 )
-from lifestream.pipeline.outputs import transform
+from lifestream.pipeline.outputs import align, export, predict, transform
 from lifestream.report import page
 from lifestream_storage.errors import InputError, StoreError
 from lifestream_storage.format.repository import Repository
@@ -91,6 +91,9 @@ class Store:
     evaluate = _step(evaluate.evaluate)
     explain = _step(explain.explain)
     transform = _step(transform.transform)
+    predict = _step(predict.predict)
+    align = _step(align.align)
+    export = _step(export.export)
     status = _step(status.status)
 
     sensitivity = _step(check.sensitivity)

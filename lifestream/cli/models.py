@@ -7,8 +7,10 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from lifestream.cli import show
+from lifestream.cli.declared import Given
 from lifestream.cli.options import App, JsonOption, ModelOption, StoreArgument, opened, option
 from lifestream.core.wording import counted
+from lifestream.pipeline.outputs.options import ExportOptions
 
 if TYPE_CHECKING:
     from lifestream.pipeline.models.results import ModelVersion
@@ -85,21 +87,21 @@ def rollback(store: StoreArgument, json: JsonOption = False) -> None:
 @app.command()
 def export(
     store: StoreArgument,
-    output: Annotated[str, option("OUT.npz", "The file to write.", None, "-o", "--output")],
+    output: Annotated[str, option("OUT", "A .npz or .onnx to write.", None, "-o", "--output")],
+    options: Annotated[Given, ExportOptions],
     model: ModelOption = None,
     json: JsonOption = False,
 ) -> None:
-    """Write a model as one small file for NumPy: `(X - mean) @ components.T`."""
-    from lifestream.pipeline.models import versions as models
+    """Write the features, the predictor or one state's alignment as a file for NumPy or ONNX."""
+    from lifestream.pipeline.outputs.export import export as step
 
     with opened(store) as context:
-        found = models.model(context, model)
-    found.export(output)
+        done = step(context, output, model=model, **options)
     if json:
-        show.as_json({"model": found.number, "output": output})
+        show.as_json(done.to_dict())
     else:
-        show.line(f"Wrote model {found.number} to {output}.")
-    show.notes(f"It learned from {what}." for what in found.stale)
+        show.line(f"Wrote model {done.model} to {output}.")
+    show.notes(done.notes)
 
 
 @app.command()

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from lifestream.core.wording import listed
 from lifestream.pipeline.context import Context
+from lifestream.pipeline.guard import require_free
 from lifestream.pipeline.records.tables import MODELS
 from lifestream_storage.errors import InputError
 from lifestream_storage.format.catalogue import Catalogue
@@ -32,10 +33,8 @@ def plan_jobs(
     jobs: dict[str, list[str]] = {}
     for file in files:
         jobs.setdefault(normalise(pattern.replace("{name}", split_name(file)[0])), []).append(file)
-    inputs = set(map(os.path.realpath, files))
+    require_free(context.repository, jobs, files)
     for path, own in jobs.items():
-        if os.path.realpath(path) in inputs:
-            raise InputError(f"The output {path} is also an input. Give it another name.")
         if "{name}" in pattern and len(own) > 1:
             raise InputError(f"{listed(own)} have one name, so their outputs would collide.")
         check_output(path, carry=carry)
