@@ -44,6 +44,8 @@ def _for_numbers(trials: Trials, aligned: list[Alignment]) -> tuple[list[Choice]
         return np.mean([np.var(f - e.truth, axis=0) / trials.task.variances for f, e in pairs], 1)
 
     unaligned: list[Alignment] = ["none", "offsets"] if aligned else ["none"]
+    if trials.problem.dropping:
+        unaligned.append("dropped")
     fixed = [Choice(*pair) for pair in product(unaligned, _RIDGES)]
     if trials.own:
         levels = [level for level in _LEVELS if level[1] != 0.01]
@@ -63,6 +65,8 @@ def _for_classes(trials: Trials, aligned: list[Alignment]) -> tuple[list[Choice]
     if not aligned or np.mean(right) >= _GOOD_ENOUGH:
         return [base], []
     fixed = [base, _tuned(trials, "offsets", base, few)]
+    if trials.problem.dropping:
+        fixed.append(_tuned(trials, "dropped", base, few))
     adapted = [_tuned(trials, alignment, base, few) for alignment in aligned]
     if few:
         best = max(fixed, key=lambda choice: trials.utilities(((choice, 1),), trials.whole).mean())

@@ -66,6 +66,20 @@ class OwnModel:
 
 
 @dataclass(frozen=True, eq=False)
+class Problem:
+    """What every fold of one search shares."""
+
+    task: Task
+    count: float
+    """The rows of all learning states."""
+    weights: Mapping[str, float]
+    """What a row of each state counts for, if not 1."""
+    own: OwnModel | None = None
+    dropping: Linear | None = None
+    """Projects out the directions that hurt LIFE's predictor on held-out states."""
+
+
+@dataclass(frozen=True, eq=False)
 class _Aligned:
     path: RidgePath
     X: Array
@@ -87,24 +101,15 @@ class Learner:
         Their pool, after `front`.
     most_rows
         How many sampled rows, in all, the heads that need rows may learn from.
-    weights
-        What a row of each state counts for, if not 1.
     """
 
     def __init__(
-        self,
-        states: States,
-        front: Linear,
-        pooled: Pooled,
-        task: Task,
-        most_rows: int,
-        own: OwnModel | None,
-        weights: Mapping[str, float],
+        self, states: States, front: Linear, pooled: Pooled, problem: Problem, most_rows: int
     ) -> None:
         self.goal = pooled.goal
-        self._states, self._task, self._own = states, task, own
+        self._states, self._task, self._own = states, problem.task, problem.own
         each = allowance(states.rows, most_rows)
-        self._term = partial(_align, front, pooled.moments, self.goal, task, each, weights)
+        self._term = partial(_align, front, pooled.moments, self.goal, problem, each)
         self._aligned: dict[Alignment, _Aligned] = {}
         self._heads: dict[tuple[Alignment, float], Linear] = {}
 
@@ -164,28 +169,29 @@ def _align(
     front: Linear,
     pooled: Moments,
     goal: Shape,
-    task: Task,
+    problem: Problem,
     most_rows: int,
-    weights: Mapping[str, float],
     alignment: Alignment,
     name: str,
     summary: Summary,
 ) -> tuple[Moments, dict[str, tuple[Rows, ...]]]:
     moments, rows = front.moments(summary.moments), sample_of(name, summary)[:most_rows]
     X, means = front(rows.features), moments.mean[None]
-    if alignment != "none":
-        if alignment == "offsets":
-            onto = Linear.shift(-_offset(moments, pooled))
-        else:
-            onto = matched(Shape.of(moments), goal, alignment)
+    if alignment == "dropped":
+        onto = problem.dropping
+    elif alignment == "offsets":
+        onto = Linear.shift(-_offset(moments, pooled))
+    else:
+        onto = None if alignment == "none" else matched(Shape.of(moments), goal, alignment)
+    if onto:
         moments, X = onto.moments(moments), onto(X)
-    truth = task.truth(rows)
-    if alignment != "none" and not task.classes:  # the level of the target is learned apart
+    truth = problem.task.truth(rows)
+    if alignment not in ("none", "dropped") and not moments.classes:  # its level is learned apart
         level = means[0] - pooled.mean
         level[: moments.n_features] = 0
         moments = replace(moments, means=moments.means - level)
         truth = truth - level[moments.n_features :]
-    moments = moments.weighted(moments.count * weights.get(name, 1))
+    moments = moments.weighted(moments.count * problem.weights.get(name, 1))
     return moments, {name: (X, truth, np.full(len(X), moments.count / len(X)), means)}
 
 

@@ -5,11 +5,11 @@ from __future__ import annotations
 from dataclasses import dataclass
 from functools import reduce
 from operator import add
-from typing import Literal
+from typing import Literal, cast, get_args
 
 from lifestream.adaptation.classes import ClassModel, share_shift
 from lifestream.adaptation.linear import Linear, softmax
-from lifestream.adaptation.matching import Shape, matched
+from lifestream.adaptation.matching import Match, Shape, matched
 from lifestream.adaptation.scores import Expected, Task
 from lifestream.core.arrays import Array, Rows, axes
 from lifestream.core.states import Summary
@@ -18,8 +18,9 @@ from lifestream.evaluation.rows import rows_of
 FEWEST_ROWS = 16
 """A state with fewer rows is not adapted to."""
 
-Alignment = Literal["none", "offsets", "means", "scales", "covariance"]
-"""What is done to each state. "offsets" aligns the learning states only, by their targets."""
+Alignment = Literal["none", "dropped", "offsets", "means", "scales", "covariance"]
+"""What is done to each state. Two touch the learning states only: "dropped" takes away the
+directions that LIFE would drop, and "offsets" aligns them by their targets."""
 Refinement = Literal["none", "shares", "classes", "classes and shares"]
 Mix = Literal["usual", "unsure", "unusual"]
 
@@ -41,7 +42,7 @@ class Choice:
 
     @property
     def aligns(self) -> bool:
-        return self.alignment not in ("none", "offsets")
+        return self.alignment in get_args(Match)
 
     @property
     def adapts(self) -> bool:
@@ -76,8 +77,8 @@ class Recipe:
 
     def rule(self, state: Unlabelled, goal: Shape) -> Linear:
         rule, choice = self.head, self.choice
-        if choice.alignment != "none" and choice.alignment != "offsets":
-            rule = rule.after(matched(state.shape, goal, choice.alignment))
+        if choice.aligns:
+            rule = rule.after(matched(state.shape, goal, cast(Match, choice.alignment)))
         if self.level:
             rule = rule.plus(self.level(state.shape.mean))
         if self.classes and choice.refinement == "shares":

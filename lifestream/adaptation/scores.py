@@ -12,6 +12,7 @@ from lifestream.adaptation.linear import softmax
 from lifestream.core.arrays import Array, Rows
 from lifestream.core.moments import Moments
 from lifestream.core.sample import Sample
+from lifestream.evaluation.metrics import area_under_curve
 from lifestream.evaluation.rows import positions
 
 Metric = Literal["accuracy", "auc", "r2"]
@@ -129,9 +130,4 @@ def _accuracy(logits: Array, truth: Rows) -> float:
 
 
 def _auc(logits: Array, truth: Rows) -> float:
-    margins = logits[:, 1] - logits[:, 0]
-    others, positive = np.sort(margins[truth != 1]), margins[truth == 1]
-    if not len(others) or not len(positive):
-        return np.nan
-    beaten = np.searchsorted(others, positive, "left") + np.searchsorted(others, positive, "right")
-    return float(beaten.mean() / 2 / len(others))
+    return float(area_under_curve((logits[:, 1] - logits[:, 0])[None], truth == 1)[0])

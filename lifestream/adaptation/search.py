@@ -20,10 +20,11 @@ from lifestream.adaptation.learner import (
     Learner,
     OwnModel,
     Pooled,
+    Problem,
     allowance,
     in_random_order,
 )
-from lifestream.adaptation.linear import Linear, deviations
+from lifestream.adaptation.linear import Linear
 from lifestream.adaptation.plan import Plan, choose
 from lifestream.adaptation.predictor import Choice, Predictor, Recipe
 from lifestream.adaptation.scores import Expected, Task
@@ -35,6 +36,7 @@ from lifestream.core.model import Model
 from lifestream.core.moments import Moments
 from lifestream.core.sample import Sample
 from lifestream.core.states import States, Summary
+from lifestream.core.subspace import deviations
 from lifestream.evaluation.rows import has_rows, rows_of
 
 MOST_AXES = 512
@@ -53,7 +55,7 @@ def learn_predictor(states: States, model: Model | None = None, estimator: Any =
     states
         With one labelled state only, penalties are chosen on held-out rows, and nothing adapts.
     model
-        Its priors weigh the states. If it is conditional, what it dropped is not used.
+        Its priors weigh the states. A shortcut that it dropped is not used.
     estimator
         A scikit-learn estimator to use in place of the linear heads. It learns from every row of
         the states' samples.
@@ -63,27 +65,31 @@ def learn_predictor(states: States, model: Model | None = None, estimator: Any =
         raise NoTargetError("A predictor needs a target, and no state has one.")
     pooled = Pooled.of(states)
     task = Task.of(pooled.moments)
-    front, plain_front = _fronts(pooled.moments.marginal(), model, estimator is None)
-    own = None
+    total = pooled.moments.marginal()
+    front, plain_front = _fronts(total, model, estimator is None)
+    several = len(states.rows) > 1
+    problem = Problem(task, total.count, _row_weights(model) if model and several else {})
     if estimator is not None:
-        columns = front.weights.ndim == 1
-        own = OwnModel(estimator, front.inverse() if columns else Linear.shift(front.bias * 0))
+        before = front.inverse() if front.weights.ndim == 1 else Linear.shift(front.bias * 0)
+        problem = replace(problem, own=OwnModel(estimator, before))
+    elif model and model.decision and model.decision.reason == "helps":
+        patterns = model.pool.colouring @ model.eigenvectors[:, model.k :]
+        gone = np.linalg.qr(front.times(patterns.T).T)[0]
+        if gone.shape[1] < len(gone):
+            dropping = Linear(np.eye(len(gone)) - gone @ gone.T, np.zeros(len(gone)))
+            problem = replace(problem, dropping=dropping)
 
     most_states, most_rows = _budget(len(front.bias), task)
     names = in_random_order(states.rows)
     some = states.only(names[:most_states])
-    several = len(names) > 1
-    weights = _row_weights(model) if model and several else {}
 
-    def trials_for(front: Linear) -> tuple[Trials | None, tuple[str, ...]]:
+    def trials_for(front: Linear, problem: Problem) -> tuple[Trials | None, tuple[str, ...]]:
         term = partial(_glimpse, front, allowance(some.rows, most_rows))
         summaries, simulated = some.total(term, samples=True)
         parts = summaries if several else _split(summaries[names[0]])
-        return Trials(parts, task, pooled.moments.count, own, weights) if len(
-            parts
-        ) > 1 else None, tuple(sorted(simulated))
+        return Trials(parts, problem) if len(parts) > 1 else None, tuple(sorted(simulated))
 
-    trials, simulated = trials_for(front)
+    trials, simulated = trials_for(front, problem)
     scores: list[dict[str, float]] = [{}, {}, {}]
     if trials is None:
         only: Blend = ((Choice(ridge=1.0), 1.0),)
@@ -91,11 +97,14 @@ def learn_predictor(states: States, model: Model | None = None, estimator: Any =
     else:
         plan, scores[0], scores[1] = _search(trials, several)
     if trials and several:
-        plain = trials if plain_front is front else trials_for(plain_front)[0]
+        plain: Trials | None = trials
+        if plain_front is not front:
+            own = problem.own and OwnModel(estimator, plain_front.inverse())
+            plain = trials_for(plain_front, replace(problem, own=own))[0]
         scores[2] = _plain_scores(plain or trials)
 
-    rows = sum(states.rows.values()) if own else 16 * most_rows if task.classes else 1
-    learner = Learner(states, front, pooled.through(front), task, rows, own, weights)
+    rows = sum(states.rows.values()) if problem.own else 16 * most_rows if task.classes else 1
+    learner = Learner(states, front, pooled.through(front), problem, rows)
 
     def recipes(blend: Blend) -> tuple[Recipe, ...]:
         return tuple(replace(learner.recipe(choice), weight=weight) for choice, weight in blend)
@@ -105,7 +114,7 @@ def learn_predictor(states: States, model: Model | None = None, estimator: Any =
     )
     return Predictor(
         task=task,
-        front=Linear(front.matrix, front.bias) if own is None else front,
+        front=Linear(front.matrix, front.bias) if estimator is None else front,
         goal=learner.goal,
         fixed=recipes(plan.fixed),
         usual=() if plan.usual == plan.fixed else recipes(plan.usual),
@@ -168,7 +177,8 @@ def _budget(width: int, task: Task) -> tuple[int, int]:
 def _fronts(total: Moments, model: Model | None, bounded: bool) -> tuple[Linear, Linear]:
     """The maps to the predictor's standardised features, and to the plain model's."""
     covariance = total.covariance
-    scale = deviations(total.mean, covariance)
+    scale = deviations(total)
+    scale[scale == 0] = np.abs(total.mean[scale == 0]) + 1  # whose rounding must not be magnified
     if model and model.prefilter is not None:  # principal axes: to scale each would be to whiten
         scale = np.full(len(scale), np.sqrt(np.mean(scale**2)))
     standard = Linear(1 / scale, -total.mean / scale)
@@ -183,9 +193,15 @@ def _fronts(total: Moments, model: Model | None, bounded: bool) -> tuple[Linear,
     plain = within(None)
     if not (model and model.settings.conditional):
         return plain, plain
-    if model.k == model.pool.rank and model.settings.rank is None:
+    # What merely hurts an unadapted predictor may serve an adapted one, so the search decides.
+    optional = model.decision is not None and model.decision.reason == "helps"
+    if (optional or model.k == model.pool.rank) and not model.cut:
         return plain, plain
-    return within(np.linalg.qr(scale[:, None] * model.directions[:, : model.k])[0]), plain
+    return within(
+        np.linalg.qr(
+            scale[:, None] * model.directions[:, : model.pool.rank if optional else model.k]
+        )[0]
+    ), plain
 
 
 def _row_weights(model: Model) -> dict[str, float]:

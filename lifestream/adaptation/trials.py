@@ -9,11 +9,11 @@ from typing import Literal
 
 import numpy as np
 
-from lifestream.adaptation.learner import Learner, OwnModel, Pooled, sample_of
+from lifestream.adaptation.learner import Learner, Pooled, Problem, sample_of
 from lifestream.adaptation.linear import Linear
 from lifestream.adaptation.matching import Shape
 from lifestream.adaptation.predictor import FEWEST_ROWS, Choice, Recipe, Unlabelled
-from lifestream.adaptation.scores import Task, calibration
+from lifestream.adaptation.scores import calibration
 from lifestream.core.arrays import Array, Rows
 from lifestream.core.states import StatesInMemory, Summary
 
@@ -42,17 +42,11 @@ class Trials:
     The summaries hold standardised features, and no more rows than are to be used.
     """
 
-    def __init__(
-        self,
-        summaries: Mapping[str, Summary],
-        task: Task,
-        count: float,
-        own: OwnModel | None,
-        weights: Mapping[str, float],
-    ) -> None:
-        self.task, self.own = task, own
-        self.plain_penalty = 1 / count
-        """scikit-learn's default, for the `count` rows of all learning states."""
+    def __init__(self, summaries: Mapping[str, Summary], problem: Problem) -> None:
+        task, self.problem = problem.task, problem
+        self.task, self.own = task, problem.own
+        self.plain_penalty = 1 / problem.count
+        """scikit-learn's default."""
         names, states = sorted(summaries), StatesInMemory(summaries)
         self.width = summaries[names[0]].moments.n_features
         same, folds = Linear.shift(np.zeros(self.width)), min(FOLDS, len(names))
@@ -60,7 +54,7 @@ class Trials:
         for fold in range(folds):
             rest = states.only(set(names) - set(names[fold::folds]))
             rows = sum(rest.rows.values())
-            self.learners.append(Learner(rest, same, Pooled.of(rest), task, rows, own, weights))
+            self.learners.append(Learner(rest, same, Pooled.of(rest), problem, rows))
         for i, name in enumerate(names):
             sample = sample_of(name, summaries[name])
             state = Unlabelled(Shape.of(summaries[name].moments), sample.features)

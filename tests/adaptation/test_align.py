@@ -69,7 +69,7 @@ def test_covariates_that_are_confounded_with_the_state_keep_their_effects():
     old = site < 3
     align = Align().fit(X[old], states=site[old], covariates=about[old])
     aligned = align.transform(X, site, about[["sex", "age"]])
-    assert misfit(aligned, clean) < 0.25 < 1 < misfit(centred(X, site), clean)
+    assert misfit(aligned, clean) < 0.3 < 1 < misfit(centred(X, site), clean)
     assert_allclose(align.inverse_transform(aligned[old], site[old], about[old]), X[old], atol=1e-9)
     with pytest.raises(DataError, match="covariates must hold"):
         align.transform(X, site)

@@ -47,7 +47,8 @@ def test_a_pickle_holds_no_row_and_goes_on_working(kind):
     X, _, y, site = types(1, [(1, 1, 1)] * 3, rows=80, width=4)
     site[0], X[1] = 9, X[1] + 8  # a state of one row, and a row far from all others
     model = Align().fit(X, states=site) if kind == "no target" else kind().fit(X, y, states=site)
-    assert rows_in(data := pickle.dumps(model), X) == []
+    data = pickle.dumps(model)
+    assert rows_in(data, X) == []
     method = "transform" if isinstance(model, Align) else "predict"
     after = getattr(pickle.loads(data), method)(X, site + 1)
     assert_array_equal(after, getattr(model, method)(X, site + 1))

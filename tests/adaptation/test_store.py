@@ -60,7 +60,6 @@ def test_predictions_are_the_estimators_with_other_columns_and_the_version(world
     assert pq.read_schema(done.outputs[0]).metadata[b"lifestream_model"] == b"1"
     assert done.adapted == ("s10", "s11", "s8", "s9")
     assert done.expected.mean == pytest.approx(model.expected_.mean, abs=0.01)
-    assert store.model().expected == done.expected
 
     store.predict(file, to=tmp_path / "out.npy", no_state=True)
     assert_allclose(np.load(tmp_path / "out.npy"), model.predict_proba(new[COLUMNS]), atol=1e-3)

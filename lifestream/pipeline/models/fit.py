@@ -10,6 +10,7 @@ from lifestream.core.remarks import remarks
 from lifestream.core.settings import Settings
 from lifestream.evaluation import fit_model, scored
 from lifestream.pipeline.context import Context
+from lifestream.pipeline.models.predictor import predictor_for
 from lifestream.pipeline.models.results import StoredModel
 from lifestream.pipeline.models.training_rows import TrainingRows, choose_rows, without_gross
 from lifestream.pipeline.models.versions import describe, made_current
@@ -92,6 +93,9 @@ def _fit(context: Context, options: FitRequest, among: Selection | None = None) 
     path = repository.save("models", model)
     whole = options.states is None and options.window is None
     notes = [*remarks(model, columns), *learning.omissions, *learning.cautions]
+    folders = {"model": path}
+    if predictor := predictor_for(catalogue, visited, model):
+        folders["predictor"] = repository.save("models", predictor)
     record = ModelRecord(
         fitted=now(),
         settings=codec.to_json(FitOptions.of(options)),
@@ -106,7 +110,7 @@ def _fit(context: Context, options: FitRequest, among: Selection | None = None) 
         n_states=len(model.states),
         rows=int(model.rows.sum()),
         notes=notes,
-        folders={"model": path},
+        folders=folders,
     )
     number = 0
 
@@ -118,5 +122,6 @@ def _fit(context: Context, options: FitRequest, among: Selection | None = None) 
         added = latest.appended(MODELS, record)
         return combine(added, made_current(latest.after(added), number) if options.promote else {})
 
-    stored = describe(repository, repository.commit_or_discard([path], decide), number, model)
+    committed = repository.commit_or_discard(list(folders.values()), decide)
+    stored = describe(repository, committed, number, model)
     return replace(stored, notes=tuple(notes))  # a record keeps only their wording for Python
