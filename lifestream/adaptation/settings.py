@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import dataclass
 from typing import Literal
 
 from lifestream.core.options import Options, option
@@ -10,7 +10,7 @@ from lifestream.core.options import Options, option
 ALIGNMENT = "The alignment"
 
 
-@dataclass(eq=False, repr=False)
+@dataclass(eq=False, repr=False, kw_only=True)
 class AlignParameters:
     match: Literal["auto", "means", "scales", "covariance"] = option(
         "auto",
@@ -19,7 +19,6 @@ class AlignParameters:
         None,
         ALIGNMENT,
     )
-    _: KW_ONLY
     reference: str | None = option(
         None, "The state onto which the others are moved, in place of the pool.", "STATE", ALIGNMENT
     )

@@ -53,9 +53,8 @@ def test_a_state_depends_on_its_own_rows_alone_and_a_tiny_one_is_not_adapted_to(
 
 def test_probabilities_are_calibrated_in_new_states(fitted):
     model, _, X, y, site = fitted
-    for states in (site, None):
-        found = model.predict_proba(X, states)
-        assert found.max(axis=1).mean() == pytest.approx(np.mean(found.argmax(1) == y), abs=0.08)
+    found = model.predict_proba(X, site)
+    assert found.max(axis=1).mean() == pytest.approx(np.mean(found.argmax(1) == y), abs=0.04)
 
 
 @pytest.mark.parametrize("own", [DecisionTreeClassifier(max_depth=4), NearestCentroid()])

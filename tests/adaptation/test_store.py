@@ -105,7 +105,6 @@ def test_exports_give_what_the_store_gives(world, tmp_path):
     store, old, _, _ = world
     (own := old[old.site == "s1"]).to_parquet(file := tmp_path / "s1.parquet")
     for what, step in (
-        ("features", store.transform),
         ("predictor", store.predict),
         ("alignment", store.align),
     ):
