@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
-
-import numpy as np
 
 from lifestream.core.errors import DataError
 from lifestream.core.model import Model
@@ -72,7 +71,10 @@ def checks(store: Store) -> Figure:
 
 
 def regimes(
-    model: NonparametricHMM | Store, series: Any = None, *, column: str | None = None
+    model: NonparametricHMM | Store,
+    series: Any = None,
+    *,
+    column: str | Sequence[str] | None = None,
 ) -> Figure:
     """Each hidden state's density, beside the end of a series coloured by its likeliest states.
 
@@ -80,20 +82,24 @@ def regimes(
     ----------
     model
         A fitted estimator, or a store with a hidden-state model.
-    series : (rows,) array, optional
+    series : (rows,) or (rows, channels) array, optional
         By default a store's latest rows, and none for an estimator.
     column
         Which of a store's models, if it has several.
     """
-    from lifestream.hmm.chunks import Chunk
+    from lifestream.hmm.series import Series
     from lifestream.report.charts.regimes import regimes as draw
-    from lifestream.report.hmm import SHOWN_ROWS, load_hidden
+    from lifestream.report.hmm import latest, load_hidden
 
-    recent = None
-    if series is not None:
-        recent = Chunk.unbroken(np.array(np.ravel(series)[-SHOWN_ROWS:], float))
-    if not isinstance(model, Store):
-        return draw(model._fit.model, recent, column or "Value")
-    repository = model._context.repository
-    own = load_hidden(repository, repository.read(), column)
-    return draw(own.model, recent or own.recent, own.column)
+    if isinstance(model, Store):
+        repository = model._context.repository
+        own = load_hidden(repository, repository.read(), column)
+        recent = (
+            own.recent if series is None else latest(own.model, Series(series, None, own.columns))
+        )
+        return draw(own.model, recent, own.columns, own.names)
+    drawn, columns = model._fit.lasting or model._fit.model, model._channels
+    if len(columns) == 1:
+        columns = (column if isinstance(column, str) else "Value",)
+    recent = None if series is None else latest(drawn, model._series(series))
+    return draw(drawn, recent, columns, [f"regime-{i}" for i in range(drawn.n_states)])

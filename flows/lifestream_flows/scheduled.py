@@ -9,6 +9,7 @@ from prefect.runtime import flow_run
 from lifestream.core.errors import DataError
 from lifestream.pipeline.context import Context
 from lifestream.pipeline.records import row_status
+from lifestream.pipeline.records.tables import HMM_MODELS
 from lifestream.service import findings, inbox, logs, metrics, outbox, policy
 from lifestream.service.config import Config, load
 from lifestream.service.passes import IncompleteError, Pass
@@ -93,12 +94,14 @@ def _pass(config: Config, done: Pass) -> None:
 def _check(context: Context, config: Config, done: Pass) -> None:
     if config.hidden:
         from lifestream.pipeline.hmm.checking import check_arrivals
-        from lifestream.pipeline.hmm.tagging import tag_arrivals
 
         judged = tasks.step("check hidden states", check_arrivals)(context, config.hidden.level)
         for result in judged.values():
             message = f"Hidden states of {result.column!r}: {result.verdict}."
             logs.info("hidden_verdict", message, column=result.column, verdict=result.verdict)
+    if context.repository.read()[HMM_MODELS]:
+        from lifestream.pipeline.hmm.tagging import tag_arrivals
+
         tasks.step("tag", tag_arrivals)(context)
     tasks.moments(context)
     if row_status.current_model(context.repository.read()):

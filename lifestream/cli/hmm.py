@@ -19,12 +19,13 @@ if TYPE_CHECKING:
 app = App(
     name="hmm",
     no_args_is_help=True,
-    help="Find the hidden regimes of one column; tag rows by them, forecast, and check for drift.",
+    help="Find the hidden regimes of a series; tag rows by them, forecast, and check for drift.",
 )
 
 
 Column = Annotated[
-    str | None, option("NAME", "The feature. Needed only if several could be meant.", None)
+    list[str] | None,
+    option("NAME", "A feature of the model; can be repeated. Not needed with one model.", None),
 ]
 Sources = Annotated[
     list[str] | None,
@@ -64,8 +65,9 @@ def fit(
     computing: Resources,
     json: JsonOption = False,
 ) -> None:
-    """Learn the regimes of one column. Only rows that are new since the last fit are counted.
+    """Learn the regimes of some columns. Only rows that are new since the last fit are counted.
 
+    Without a column it refits the store's only model, or else models all the features together.
     Rows are in the order of the store's time column, or else as they were ingested.
     """
     with _steps(store, computing) as steps:

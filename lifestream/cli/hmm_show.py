@@ -9,8 +9,8 @@ from lifestream.cli import show
 from lifestream.core.wording import counted
 
 if TYPE_CHECKING:
-    from lifestream.hmm.profile import Scores
-    from lifestream.pipeline.hmm.results import Checked, Fitted, Scored, Tagged
+    from lifestream.hmm.checks.profile import Scores
+    from lifestream.pipeline.hmm.results import Anomaly, Checked, Fitted, Scored, Tagged
 
 _VERDICTS = {
     "ok": ("the rows behave as those that were learned from.", "bold green"),
@@ -27,8 +27,18 @@ def fitted(model: Fitted) -> None:
         f"{counted(model.sequences, 'sequence')} with {counted(model.gaps, 'gap')}.",
         "bold",
     )
-    if model.regimes:
-        rows = [(r.name, round(r.share, 3), r.mean, *r.interval, r.duration) for r in model.regimes]
+    rows: list[tuple[object, ...]]
+    if len(model.columns) > 1:
+        rows = [
+            (r.name, round(r.share, 3), r.duration, "; ".join(map(str, r.traits)))
+            for r in model.regimes
+        ]
+        show.table(["Regime", "Share", "Rows per stay", "What sets it apart"], rows)
+    elif model.regimes:
+        rows = [
+            (r.name, round(r.share, 3), r.mean, *(r.interval or ()), r.duration)
+            for r in model.regimes
+        ]
         show.table(["Regime", "Share", "Mean", "5%", "95%", "Rows per stay"], rows)
     _scores(model.scores, "learned rows")
 
@@ -49,9 +59,16 @@ def tagged(result: Tagged) -> None:
 def forecast(result: Mapping[str, Any]) -> None:
     sequence = f" in sequence {result['sequence']!r}" if result["sequence"] else ""
     show.line(f"The next values of {result['column']!r}{sequence}:", "bold")
-    columns = zip(result["mean"], result["mode"], *result["quantiles"].values(), strict=True)
-    levels = [f"{100 * float(level):g}%" for level in result["quantiles"]]
-    show.table(["Step", "Mean", "Mode", *levels], [(i, *row) for i, row in enumerate(columns, 1)])
+    figures = [result["mean"], result["mode"], *result["quantiles"].values()]
+    heads = ["Mean", "Mode", *(f"{100 * float(level):g}%" for level in result["quantiles"])]
+    steps = list(enumerate(zip(*figures, strict=True), 1))
+    if len(result["columns"]) == 1:
+        show.table(["Step", *heads], [(step, *row) for step, row in steps])
+        return
+    rows = [
+        (step, *own) for step, row in steps for own in zip(result["columns"], *row, strict=True)
+    ]
+    show.table(["Step", "Column", *heads], rows)
 
 
 def scored(result: Scored) -> None:
@@ -72,20 +89,25 @@ def checked(result: Checked) -> None:
             f"Singular values moved by {change.singular_value_shift:.3g} (Weyl's bound: "
             f"{change.norm:.3g}), and subspaces by {change.rotation:.3g} (Wedin's: {bound})."
         )
-    if result.limits:
-        show.line(
-            f"Anomaly score: {result.anomalous_windows:,} of {result.windows:,} windows lie "
-            f"outside {result.limits[0]:.3g} to {result.limits[1]:.3g}."
+    if result.verdict != "too_few_rows":
+        usual = (
+            " Usual scores are {:.3g} to {:.3g}.".format(*result.limits) if result.limits else ""
         )
+        show.line(f"{result.anomalous_windows:,} of {result.windows:,} windows are unusual.{usual}")
     if result.anomalies:
-        rows = [
-            (a.kind.replace("_", " "), a.score, a.row, a.time, a.sequence, a.source)
-            for a in result.anomalies
-        ]
+        rows = [(_kind(a), a.score, a.row, a.time, a.sequence, a.source) for a in result.anomalies]
         show.table(["Window", "Score", "Last row", "Time", "Sequence", "Source"], rows)
 
 
+def _kind(anomaly: Anomaly) -> str:
+    if anomaly.column is None:
+        return anomaly.kind.replace("_", " ")
+    return f"{anomaly.column}: {anomaly.figure}"
+
+
 def _scores(scores: Scores, what: str) -> None:
+    if scores.log_density is None:
+        return
     text = f"On {scores.rows:,} {what}, the mean log-density is {scores.log_density:.4g}."
     if scores.mean_absolute_error is not None:
         text += (

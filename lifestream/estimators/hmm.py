@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 import warnings
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Literal, Self
 
@@ -14,26 +16,47 @@ from sklearn.utils.validation import check_is_fitted
 
 from lifestream.core.errors import DataError, LifestreamWarning
 from lifestream.core.options import documented
-from lifestream.hmm import watch
+from lifestream.core.wording import counted
+from lifestream.hmm.channels.fitting import check_settings
+from lifestream.hmm.checks import watch
+from lifestream.hmm.checks.profile import WINDOW_ROWS, profile
+from lifestream.hmm.checks.watch import Reference, StreamCheck
 from lifestream.hmm.chunks import Floats
-from lifestream.hmm.explicit import ExplicitModel, require_states
-from lifestream.hmm.fitting import Fit, fit
+from lifestream.hmm.explicit import StateModel
+from lifestream.hmm.fitting import Fit
 from lifestream.hmm.model import Filtered
 from lifestream.hmm.polish import stream_expectations
-from lifestream.hmm.predictive import Predictive
-from lifestream.hmm.profile import WINDOW_ROWS, profile
-from lifestream.hmm.running import Running
+from lifestream.hmm.predictive import Densities
+from lifestream.hmm.regimes.describing import Regime, describe, regime_names
+from lifestream.hmm.regimes.sample import Sample
+from lifestream.hmm.running import Running, RunningChannels
 from lifestream.hmm.series import Series
 from lifestream.hmm.settings import Parameters, Settings
-from lifestream.hmm.watch import StreamCheck
+
+
+@dataclass(frozen=True, eq=False)
+class _Learned:
+    """All that an estimator knows."""
+
+    running: Running | RunningChannels
+    row_shape: tuple[int, ...]
+    names: tuple[str, ...]
+    solved: Fit | None = None
+    current: bool = False
+    """Whether `solved` covers every row."""
+    withheld: Reference | None = None
+    """That of the rows which pickling dropped."""
 
 
 class NonparametricHMM(Parameters, BaseEstimator):
-    """A hidden Markov model of one channel, learned from one pass over it.
+    """A hidden Markov model of one channel or several, learned from one pass over them.
 
-    Every method takes the series `X` as an array of shape (rows,) or (rows, 1), in time order.
+    Every method takes the series `X` as an array or frame of shape (rows,) or (rows, channels), in
+    time order. With several channels, each prediction gains a channel axis after that of the rows.
     Memory-mapped, Zarr and Dask arrays are read a part at a time. NaN is a missing value.
     `lengths` gives the rows of each of several sequences that lie end to end, as in hmmlearn.
+
+    A pickle or a deep copy holds counts and means, and no rows. Making one freezes the cells.
 
     Parameters
     ----------
@@ -45,9 +68,11 @@ class NonparametricHMM(Parameters, BaseEstimator):
     transmat_ : (n_states_, n_states_) array
         Row `i` is the distribution of the state that follows state `i`, as in hmmlearn.
     startprob_ : (n_states_,) array
-    emissions_ : Predictive
+    regimes_ : tuple of Regime
+        Each state's share, its mean stay and, among several channels, what sets it apart.
+    emissions_ : Predictive or JointPredictive
         Each state's `density` between the `edges`, with its `mean`, `mode` and `quantiles`.
-        States are numbered by rising mean.
+        States are numbered by rising mean for one channel, and by falling share for several.
     bandwidth_ : float
     singular_values_ : array
         Of the density of consecutive pairs. Those well above `noise_` count the states.
@@ -66,12 +91,11 @@ class NonparametricHMM(Parameters, BaseEstimator):
     def fit(self, X: Any, lengths: ArrayLike | None = None) -> Self:
         """Learn the model, forgetting any earlier one."""
         settings, series = self._settings(), Series(X, lengths)
-        running = Running().extended(series)
-        recent, expect = running.recent.split(), partial(stream_expectations, chunks=series)
-        solved = fit(running.triples(), settings, recent, recent, expect)
-        self._running: Running = running
-        self._solved: Fit | None = solved
-        _warn(watch.cautions(profile(solved.model, recent).scores))
+        learned = self._begun(series)
+        running = learned.running.extended(series)
+        solved = running.solve(settings, None, partial(stream_expectations, chunks=series))
+        self._learned: _Learned = replace(learned, running=running, solved=solved, current=True)
+        _warn(watch.cautions(profile(solved.model, running.recent.split()).scores))
         return self
 
     def partial_fit(self, X: Any, lengths: ArrayLike | None = None) -> Self:
@@ -82,8 +106,9 @@ class NonparametricHMM(Parameters, BaseEstimator):
         """
         if self._settings().refine:
             raise DataError("Refining reads every row again, so it needs `fit`. Set refine=0.")
-        self._running = getattr(self, "_running", Running()).extended(Series(X, lengths))
-        self._solved = None
+        learned = self._learned if hasattr(self, "_learned") else self._begun(Series(X, lengths))
+        running = learned.running.extended(_read(learned, X, lengths))
+        self._learned = replace(learned, running=running, current=False)
         return self
 
     def predict(
@@ -103,34 +128,35 @@ class NonparametricHMM(Parameters, BaseEstimator):
     def predict_quantiles(
         self, X: Any, levels: ArrayLike = (0.05, 0.5, 0.95), lengths: ArrayLike | None = None
     ) -> Floats:
-        """Return quantiles of each value given those before it, of shape (rows, levels)."""
+        """Return quantiles of each value given those before it, with `levels` as the last axis."""
         return self._each_row(X, lengths, lambda rows: rows.predictive.quantiles(levels))
 
-    def predict_density(self, X: Any, lengths: ArrayLike | None = None) -> Predictive:
-        """Return the whole density of each value given those before it, at 1 KiB a row."""
-        probabilities = self._each_row(X, lengths, lambda rows: rows.predictive.probabilities)
-        return Predictive(self._fit.model.cells, probabilities)
+    def predict_density(self, X: Any, lengths: ArrayLike | None = None) -> Densities:
+        """Return the whole density of each value given those before it, at 1 KiB a value."""
+        return self._fit.model.predictive(
+            self._each_row(X, lengths, lambda rows: rows.beliefs[:-1])
+        )
 
-    def forecast(self, X: Any, steps: int = 1) -> Predictive:
+    def forecast(self, X: Any, steps: int = 1) -> Densities:
         """Return the `density`, `mean`, `mode` and `quantiles` of each of the steps after `X`."""
-        return self._fit.model.forecast(Series(X), steps)
+        return self._fit.model.forecast(self._series(X), steps)
 
     def score_samples(self, X: Any, lengths: ArrayLike | None = None) -> Floats:
-        """Return the log-density of each value given those before it, and NaN where missing."""
+        """Return the log-density of each row given those before it, and NaN for an empty row."""
         return self._each_row(X, lengths, lambda rows: rows.log_density)
 
     def score(self, X: Any, lengths: ArrayLike | None = None) -> float:
         """Return the log of the joint density of the values."""
-        return self._fit.model.log_likelihood(Series(X, lengths))
+        return self._fit.model.log_likelihood(self._series(X, lengths))
 
     def predict_proba(self, X: Any, lengths: ArrayLike | None = None) -> Floats:
         """Return each row's probability of each state given the whole series, (rows, states)."""
-        series = Series(X, lengths)
+        series = self._series(X, lengths)
         return _gather(series, (posterior for _, posterior in self._explicit.smooth(series)))
 
     def decode(self, X: Any, lengths: ArrayLike | None = None) -> NDArray[np.intp]:
         """Return the likeliest hidden state of each row, given the whole series."""
-        series = Series(X, lengths)
+        series = self._series(X, lengths)
         return _gather(series, (rows.argmax(axis=1) for _, rows in self._explicit.smooth(series)))
 
     def sample(
@@ -154,7 +180,8 @@ class NonparametricHMM(Parameters, BaseEstimator):
         Parameters
         ----------
         reference : array, optional
-            The series to compare with. By default, the last 250,000 rows that were learned from.
+            The series to compare with. By default, up to 250,000 rows that were learned from.
+            A model that has been pickled needs one for any `window` or `block` of your own.
         window : int
             Values in each window of the anomaly score.
         block : int, optional
@@ -164,13 +191,20 @@ class NonparametricHMM(Parameters, BaseEstimator):
             The chance of a false alarm that each of the two tests aims for.
         """
         solved = self._fit
-        usual = self._running.recent.split() if reference is None else Series(reference)
-        baseline = watch.Reference.of(profile(solved.model, usual, window, block))
-        return watch.judge(solved.model, solved.bandwidth, baseline, Series(X, lengths), level)
+        if reference is None:
+            usual = self._reference(window, block)
+        else:
+            usual = Reference.of(profile(solved.model, self._series(reference), window, block))
+        return watch.judge(solved.model, solved.bandwidth, usual, self._series(X, lengths), level)
 
     @property
     def n_states_(self) -> int:
-        return self._fit.model.n_states
+        return (self._fit.lasting or self._fit.model).n_states
+
+    @property
+    def regimes_(self) -> tuple[Regime, ...]:
+        model = self._explicit
+        return describe(model, regime_names(range(model.n_states)), self._channels)
 
     @property
     def transmat_(self) -> Floats:
@@ -181,7 +215,7 @@ class NonparametricHMM(Parameters, BaseEstimator):
         return self._explicit.initial.copy()
 
     @property
-    def emissions_(self) -> Predictive:
+    def emissions_(self) -> Densities:
         return self._explicit.emissions
 
     @property
@@ -197,27 +231,68 @@ class NonparametricHMM(Parameters, BaseEstimator):
         return self._fit.noise
 
     def __sklearn_is_fitted__(self) -> bool:
-        return hasattr(self, "_running")
+        return hasattr(self, "_learned")
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = {k: v for k, v in super().__getstate__().items() if k != "_learned"}
+        if not hasattr(self, "_learned"):
+            return state
+        try:
+            usual = self._reference(WINDOW_ROWS, None)
+        except DataError as error:
+            _warn([f"The estimator is saved unfitted, as it has no model yet. {error}"])
+            return state
+        running = self._learned.running.without_rows()
+        return state | {"_learned": replace(self._learned, running=running, withheld=usual)}
 
     def _settings(self) -> Settings:
         return Settings.of(self)
 
+    def _begun(self, series: Series) -> _Learned:
+        if not series.row_shape:
+            return _Learned(Running(), (), ())
+        check_settings(self._settings())
+        running = RunningChannels(Sample.empty(series.row_shape))
+        return _Learned(running, series.row_shape, series.names)
+
+    def _series(self, X: Any, lengths: ArrayLike | None = None) -> Series:
+        check_is_fitted(self)
+        return _read(self._learned, X, lengths)
+
+    def _reference(self, window: int, block: int | None) -> Reference:
+        model = self._fit.model
+        rows, withheld = self._learned.running.recent.split(), self._learned.withheld
+        if withheld is None:
+            return Reference.of(profile(model, rows, window, block))
+        if window != withheld.window or block not in (None, withheld.block):
+            raise DataError(
+                f"A pickled model keeps no rows, only windows of {withheld.window} and blocks of "
+                f"{withheld.block:,}. For other sizes, pass an ordinary series as `reference`."
+            )
+        return withheld.followed_by(Reference.of(profile(model, rows, window, withheld.block)))
+
+    @property
+    def _channels(self) -> tuple[str, ...]:
+        return self._learned.names or tuple(f"x{i}" for i in range(self._fit.model.units.size))
+
     @property
     def _fit(self) -> Fit:
         check_is_fitted(self)
-        if self._solved is None:
-            recent = self._running.recent.split()
-            self._solved = fit(self._running.triples(), self._settings(), recent, recent)
-        return self._solved
+        learned = self._learned
+        if learned.solved is not None and learned.current:
+            return learned.solved
+        solved = learned.running.solve(self._settings(), learned.solved)
+        self._learned = replace(learned, solved=solved, current=True)
+        return solved
 
     @property
-    def _explicit(self) -> ExplicitModel:
-        return require_states(self._fit.model)
+    def _explicit(self) -> StateModel:
+        return self._fit.regimes
 
     def _each_row(
         self, X: Any, lengths: ArrayLike | None, read: Callable[[Filtered], Floats]
     ) -> Floats:
-        model, series, outside = self._fit.model, Series(X, lengths), 0
+        model, series, outside = self._fit.model, self._series(X, lengths), 0
 
         def parts() -> Iterator[Floats]:
             nonlocal outside
@@ -228,6 +303,16 @@ class NonparametricHMM(Parameters, BaseEstimator):
         result = _gather(series, parts())
         _warn(watch.range_cautions(outside / series.rows), stacklevel=4)
         return result
+
+
+def _read(learned: _Learned, X: Any, lengths: ArrayLike | None) -> Series:
+    series = Series(X, lengths, learned.names)
+    if series.row_shape != learned.row_shape:
+        expected, given = math.prod(learned.row_shape), math.prod(series.row_shape)
+        raise DataError(
+            f"The model has {counted(expected, 'channel')}, and the series has {given:,}."
+        )
+    return series
 
 
 def _gather(series: Series, parts: Iterable[NDArray[Any]]) -> NDArray[Any]:

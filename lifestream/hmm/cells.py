@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,13 +12,35 @@ from scipy.interpolate import PchipInterpolator
 from lifestream.core.arrays import axes
 from lifestream.core.errors import DataError
 from lifestream.hmm.chunks import Floats
+from lifestream.hmm.smoothing import cosines, smoother
 
 Cells = NDArray[np.int16]
 
 N_CELLS = 128
+N_FEATURES = 32
 PILOT_ROWS = 100_000
 MISSING = -1
 """The cell of a NaN."""
+
+
+class Partition(Protocol):
+    """A frozen map from rows to cells."""
+
+    def __len__(self) -> int: ...
+
+    @property
+    def features(self) -> Floats:
+        """(cells, features): smooth functions of the cells, by which streams are compared."""
+
+    @property
+    def likeness(self) -> Floats:
+        """(cells, cells): a Gaussian kernel about as wide as the values are spread."""
+
+    def index(self, values: Floats) -> Cells:
+        """Return each row's cell, or `MISSING`."""
+
+    def count_outside(self, values: Floats) -> int:
+        """Count the rows beyond the learned range."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,11 +69,7 @@ class CellMap:
                 f"The series is constant: all {len(pilot):,} values looked at are {low:g}. "
                 "Hidden states need a column that varies."
             )
-        if max(-low, high) > 1e150 or high - low < 1e-150:
-            raise DataError(
-                f"The series reaches from {low:g} to {high:g}, a scale too extreme to use. "
-                "Rescale it, or replace the values that stand for a missing reading."
-            )
+        check_scale(low, high)
         quantiles = np.quantile(pilot, np.arange(1, 16) / 16)
         # Each side's margin follows its own tail: smoothing spills into it, and a long upper tail
         # must not put mass far below a hard lower bound.
@@ -81,6 +100,14 @@ class CellMap:
     def midpoints(self) -> Floats:
         return self.edges[:-1] + self.widths / 2
 
+    @property
+    def features(self) -> Floats:
+        return cosines(len(self))[:, :N_FEATURES]
+
+    @property
+    def likeness(self) -> Floats:
+        return smoother(len(self), 0.25)
+
     def index(self, values: Floats) -> Cells:
         """Return each value's cell: an end cell beyond the edges, and `MISSING` for NaN."""
         cells = np.searchsorted(self.edges[1:-1], values, side="right").astype(np.int16)
@@ -90,6 +117,15 @@ class CellMap:
     def count_outside(self, values: Floats) -> int:
         """Count the values beyond the outer edges."""
         return int(np.count_nonzero((values < self.edges[0]) | (values > self.edges[-1])))
+
+
+def check_scale(low: float, high: float) -> None:
+    """Refuse a range whose squares would overflow or vanish."""
+    if max(-low, high) > 1e150 or high - low < 1e-150:
+        raise DataError(
+            f"The series reaches from {low:g} to {high:g}, a scale too extreme to use. "
+            "Rescale it, or replace the values that stand for a missing reading."
+        )
 
 
 def pilot_sample(values: Floats, rows: int) -> Floats:

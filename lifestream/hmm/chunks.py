@@ -19,7 +19,7 @@ class Chunk:
     """Consecutive rows of one sequence. They continue the stream's last chunk of that sequence."""
 
     values: Floats
-    """NaN marks a step whose value is unknown."""
+    """(rows,) for one channel, and otherwise (rows, channels). NaN marks an unknown value."""
     starts: NDArray[np.bool_]
     """True where a row does not follow on from the one before it."""
     sequence: str = ""
@@ -50,6 +50,11 @@ class Chunk:
     def split(self) -> list[Chunk]:
         """Return views of at most `CHUNK_ROWS` rows."""
         return [self[row : row + CHUNK_ROWS] for row in range(0, len(self), CHUNK_ROWS)]
+
+
+def columns(values: Floats) -> Floats:
+    """Return the values as (rows, channels), even if there is one channel."""
+    return values if values.ndim == 2 else values[:, None]
 
 
 def with_history(chunks: Iterable[Chunk], rows: int) -> Iterator[Chunk]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Reversible
+from collections.abc import Callable, Iterable, Reversible
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,19 +11,25 @@ from scipy.linalg import svdvals
 from lifestream.core.errors import DataError
 from lifestream.hmm.cells import CellMap
 from lifestream.hmm.chunks import Chunk, Floats, last_rows
-from lifestream.hmm.explicit import ExplicitModel
+from lifestream.hmm.explicit import ExplicitModel, StateModel, require_states
 from lifestream.hmm.model import Model
-from lifestream.hmm.polish import Expectations, emission_kernel, polish, retime
+from lifestream.hmm.polish import Expectations, States, emission_kernel, polish, retime
+from lifestream.hmm.regimes.lasting import CANDIDATES, ROWS_PER_STATE, find_regimes
+from lifestream.hmm.regimes.pairs import Coded, Pairs
+from lifestream.hmm.regimes.sample import Sample
 from lifestream.hmm.settings import Settings
 from lifestream.hmm.smoothing import choose_bandwidth, pair_density
 from lifestream.hmm.spectral import SpectralModel, numerical_rank
 from lifestream.hmm.triples import Counts, Triples
 
-CANDIDATES = (2, 4, 8, 16, 32)
 MIN_TRIPLES = 30
-TRIPLES_PER_STATE = 10
 NOISE_MARGIN = 1.2
 MAX_HELD_OUT = 250_000
+_SMOOTH = 0.7
+"""The correlation of one row's cell with the next's, from which states may be mere bands."""
+_SHORT_STAY = 50
+
+Expect = Callable[[StateModel], Expectations]
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,6 +42,13 @@ class Fit:
     """Of the density of pairs. A model of m states has m that are not zero."""
     noise: float
     """The norm of the sampling error in that density."""
+    lasting: ExplicitModel | None = None
+    """The regimes of a smooth channel, where the model's own states are only bands of its level."""
+
+    @property
+    def regimes(self) -> StateModel:
+        """The model that decodes."""
+        return self.lasting or require_states(self.model)
 
 
 def fit(
@@ -43,7 +56,7 @@ def fit(
     settings: Settings,
     rows: Reversible[Chunk],
     sample: Reversible[Chunk],
-    expect: Callable[[ExplicitModel], Expectations] | None = None,
+    expect: Expect | None = None,
 ) -> Fit:
     """Fit a model to a statistic.
 
@@ -68,7 +81,7 @@ def fit(
     """
     cells, counts, n = triples.cells, triples.counts, triples.total
     given = None if isinstance(settings.n_states, str) else int(settings.n_states)
-    if n < (needed := max(MIN_TRIPLES, TRIPLES_PER_STATE * (given or 1))):
+    if n < (needed := max(MIN_TRIPLES, ROWS_PER_STATE * (given or 1))):
         raise DataError(
             f"Too few rows: the series has {n:,} runs of three consecutive values, and this model "
             f"needs {needed:,}. A run cannot span a gap, a NaN or two sequences. Add rows"
@@ -85,29 +98,48 @@ def fit(
         n_states = max(validation, key=validation.__getitem__)
     else:
         visible = int(np.count_nonzero(singular > NOISE_MARGIN * noise))
-        supported = min(numerical_rank(singular), CANDIDATES[-1], n // TRIPLES_PER_STATE)
+        supported = min(numerical_rank(singular), CANDIDATES[-1], n // ROWS_PER_STATE)
         n_states = max(1, min(visible, supported))
     model = _learn(cells, counts, n_states, bandwidth, settings)
     if settings.refine and isinstance(model, ExplicitModel):
-        if expect is None:
-            raise DataError("Refining reads every row again, so it needs the whole series at once.")
-        model = refine(model, bandwidth, expect, settings.refine)
+        kernel = emission_kernel(cells, bandwidth)
+        model = refine(model, kernel, expect, settings.refine).ordered()
     elif isinstance(model, ExplicitModel):
         model = retime(model, sample)
-    return Fit(model, bandwidth, singular, noise)
+    lasting = None
+    if settings.n_states == "auto" and isinstance(model, ExplicitModel):
+        lasting = _in_place_of_bands(model, counts, bandwidth, sample, settings.random_state)
+    return Fit(model, bandwidth, singular, noise, lasting)
 
 
-def refine(
-    model: ExplicitModel,
-    bandwidth: float,
-    expect: Callable[[ExplicitModel], Expectations],
-    passes: int,
-) -> ExplicitModel:
+def refine(model: States, kernel: Floats, expect: Expect | None, passes: int) -> States:
     """Improve a model by passes of smoothed Baum–Welch over the whole stream."""
-    kernel = emission_kernel(model.cells, bandwidth)
+    if expect is None:
+        raise DataError("Refining reads every row again, so it needs the whole series at once.")
     for _ in range(passes):
-        model = expect(model).maximise(model.cells, kernel)
-    return model.ordered()
+        model = expect(model).maximise(model, kernel)
+    return model
+
+
+def _in_place_of_bands(
+    model: ExplicitModel, counts: Counts, bandwidth: float, rows: Iterable[Chunk], seed: int
+) -> ExplicitModel | None:
+    """Return lasting regimes, if the model's states are short steps in a slower movement."""
+    if model.n_states == 1:
+        return None
+    places = np.indices(counts.shape[1:]).reshape(2, -1)
+    moments = np.cov(places, aweights=counts.sum(axis=0).ravel(), bias=True)
+    stay = float(np.median(1 / (1 - model.transition.diagonal())))
+    if moments[0, 1] < _SMOOTH * moments[0, 0] or stay > min(_SHORT_STAY, model.memory / 1.5):
+        return None
+    cells, sample = model.cells, Sample.empty(()).extended(rows).chunk
+    coded, kernel = Coded.of(cells, sample), emission_kernel(cells, bandwidth)
+    found = find_regimes(Pairs.of(cells, coded), coded, kernel, "auto", seed)
+    if found.n_states == model.n_states:
+        return None
+    return ExplicitModel(
+        cells, found.initial, found.transition, found.emission, weight=found.weight
+    ).ordered()
 
 
 def sampling_noise(triples: Triples, bandwidth: float) -> float:
@@ -149,7 +181,7 @@ def _validate(
         )
     training = counts - Triples.count(cells, held_out, rows).counts
     bandwidth = _bandwidth(training, settings)
-    limit = int(training.sum()) // TRIPLES_PER_STATE
+    limit = int(training.sum()) // ROWS_PER_STATE
     if settings.method == "spectral":
         density = pair_density(training.sum(axis=0), bandwidth)
         limit = min(limit, numerical_rank(svdvals(density)))

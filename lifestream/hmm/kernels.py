@@ -173,3 +173,50 @@ def triple_gradients(
             for k in range(m):
                 by_middle[b, k] += weighted[k] * first[c, k]
                 by_first[c, k] += weighted[k] * middle[b, k]
+
+
+@_compiled
+def expected_counts(
+    transition: Floats,
+    evidence: Floats,
+    initial: Floats,
+    cells: Cells,
+    starts: NDArray[np.bool_],
+    posterior: Floats,
+    moves: Floats,
+    emitted: Floats,
+) -> float:
+    """Run forward–backward over rows in memory, and return their log-likelihood.
+
+    Fills in `posterior`, and adds to the expected `moves` and `emitted` cells. The last row of
+    `evidence` and of `emitted` serves a missing value.
+    """
+    rows, m = posterior.shape
+    ahead, future, joint = initial.copy(), np.ones(m), np.empty(m)
+    totals = np.empty(rows)
+    for t in range(rows):
+        total = 0.0
+        for j in range(m):
+            joint[j] = (initial[j] if starts[t] else ahead[j]) * evidence[cells[t], j]
+            total += joint[j]
+        totals[t] = total
+        for j in range(m):
+            posterior[t, j] = joint[j] / total
+        for i in range(m):
+            belief = 0.0
+            for j in range(m):
+                belief += transition[i, j] * posterior[t, j]
+            ahead[i] = belief
+    for t in range(rows - 1, -1, -1):
+        for i in range(m):
+            joint[i] = future[i] * evidence[cells[t], i] / totals[t]
+            posterior[t, i] *= future[i]
+            emitted[cells[t], i] += posterior[t, i]
+            future[i] = 1.0 if starts[t] else 0.0
+        if t and not starts[t]:
+            for i in range(m):
+                for j in range(m):
+                    step = transition[i, j] * joint[i]
+                    future[j] += step
+                    moves[i, j] += step * posterior[t - 1, j]
+    return np.log(totals).sum()

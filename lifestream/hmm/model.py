@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 
 from lifestream.core.arrays import axes
 from lifestream.core.errors import DataError
-from lifestream.hmm.cells import MISSING, CellMap, Cells
+from lifestream.hmm.cells import MISSING, Cells, Partition
 from lifestream.hmm.chunks import Chunk, Floats
-from lifestream.hmm.predictive import Predictive
+from lifestream.hmm.predictive import Densities
 
 MAX_STEPS = 100_000
 
@@ -35,6 +35,8 @@ class Filtered:
     """(rows + 1, states). The last is for the row after the chunk."""
     likelihood: Floats
     """P(a row's cell | the rows before it), which is one for a missing value."""
+    log_volume: Floats
+    """Takes the log of each row's likelihood to that of its density."""
     restarts: int = 0
 
     @property
@@ -42,7 +44,7 @@ class Filtered:
         return self.index != MISSING
 
     @property
-    def predictive(self) -> Predictive:
+    def predictive(self) -> Densities:
         return self.model.predictive(self.beliefs[:-1])
 
     @property
@@ -52,21 +54,25 @@ class Filtered:
     @property
     def log_density(self) -> Floats:
         """Of each value given the rows before it, and NaN for a missing value."""
-        density = self.likelihood / self.model.cells.widths[self.index]
-        return np.where(self.known, np.log(density), np.nan)
+        return np.where(self.known, np.log(self.likelihood) - self.log_volume, np.nan)
 
 
 @dataclass(frozen=True, eq=False)
 class Model(ABC):
     """A model of the next value, given a belief that sums up the values so far."""
 
-    cells: CellMap
+    cells: Partition
     initial: Floats = axes("regime")
     """The belief at the start of a sequence, and after a gap."""
 
     @property
     def n_states(self) -> int:
         return len(self.initial)
+
+    @property
+    def units(self) -> Floats:
+        """What each channel's errors are divided by, of the shape of one row."""
+        return np.ones(())
 
     @property
     @abstractmethod
@@ -78,7 +84,7 @@ class Model(ABC):
         """Filter one chunk, from the belief before its first row."""
 
     @abstractmethod
-    def predictive(self, beliefs: Floats) -> Predictive:
+    def predictive(self, beliefs: Floats) -> Densities:
         """Return the density of the next value under each belief."""
 
     def mean(self, beliefs: Floats) -> Floats:
@@ -101,13 +107,19 @@ class Model(ABC):
             beliefs[chunk.sequence] = filtered.beliefs[-1].copy()
             yield filtered
 
-    def forecast(self, chunks: Iterable[Chunk], steps: int) -> Predictive:
+    def forecast(self, chunks: Iterable[Chunk], steps: int) -> Densities:
         """Return the densities of the `steps` values that follow a stream's last row."""
         check_steps(steps)
         belief = self.initial
         for filtered in self.filter(chunks):
             belief = filtered.beliefs[-1]
-        return self.step(Chunk.unbroken(np.full(steps, np.nan)), belief).predictive
+        unknown = Chunk.unbroken(np.full((steps, *self.units.shape), np.nan))
+        beliefs = []
+        for chunk in unknown.split():
+            ahead = self.step(chunk, belief).beliefs
+            beliefs.append(ahead[:-1])
+            belief = ahead[-1]
+        return self.predictive(np.concatenate(beliefs))
 
     def log_likelihood(self, chunks: Iterable[Chunk]) -> float:
         """Return the log of the joint density of a stream's values."""

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from lifestream.hmm.chunks import Chunk, Floats
+from lifestream.hmm.chunks import Chunk, Floats, columns
 from lifestream.hmm.triples import ends
 
 
@@ -22,6 +22,7 @@ class Outline:
     """What is needed of a segment to join it to its neighbours."""
 
     ends: Chunk
+    """Of the first channel."""
     rows: int
     first: float
     last: float
@@ -39,7 +40,8 @@ class Segment:
 
     @property
     def outline(self) -> Outline:
-        return Outline(ends(self.chunk), len(self.rows), self.time[0].item(), self.time[-1].item())
+        first = Chunk(columns(self.chunk.values)[:, 0], self.chunk.starts, self.chunk.sequence)
+        return Outline(ends(first), len(self.rows), self.time[0].item(), self.time[-1].item())
 
     @property
     def unordered(self) -> int:
@@ -60,7 +62,7 @@ def arrange(
     Parameters
     ----------
     values, time
-        Of each row, as numbers.
+        Of each row, as numbers. The values may have several channels.
     codes, names
         Row `i` belongs to the sequence `names[codes[i]]`.
     max_gap

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Reversible
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,9 +12,11 @@ from numpy.typing import NDArray
 from lifestream.hmm import kernels
 from lifestream.hmm.cells import CellMap
 from lifestream.hmm.chunks import Chunk, Floats
-from lifestream.hmm.explicit import ExplicitModel, stationary
+from lifestream.hmm.explicit import ExplicitModel, StateModel, stationary
 from lifestream.hmm.smoothing import cosines, normalise, pair_density, smoother
 from lifestream.hmm.spectral import SpectralModel, numerical_rank
+
+States = TypeVar("States", bound=StateModel)
 
 ITERATIONS = 200
 RANDOM_STARTS = 3
@@ -40,13 +42,13 @@ class Expectations:
             self.emission + other.emission,
         )
 
-    def maximise(self, cells: CellMap, kernel: Floats, floor: float = FLOOR) -> ExplicitModel:
-        """Return the model that these counts suggest, its emissions smoothed by `kernel`."""
-        return ExplicitModel(
-            cells,
-            normalise(self.initial),
-            normalise(self.transition, floor),
-            normalise(kernel @ self.emission, floor),
+    def maximise(self, model: States, kernel: Floats, floor: float = FLOOR) -> States:
+        """Return the model as these counts suggest it, its emissions smoothed by `kernel`."""
+        return replace(
+            model,
+            initial=normalise(self.initial),
+            transition=normalise(self.transition, floor),
+            emission=normalise(kernel @ self.emission, floor),
         )
 
 
@@ -107,7 +109,7 @@ def polish(
         uniform = np.full(n_states, 1 / n_states)
         model = ExplicitModel(cells, uniform, start.transition, start.emission)
         for _ in range(ITERATIONS if n_states > 1 else 1):
-            model = observed.expectations(model).maximise(cells, kernel)
+            model = observed.expectations(model).maximise(model, kernel)
         return model
 
     return max(map(climb, starts), key=observed.log_likelihood).ordered()
@@ -146,14 +148,14 @@ def _random_starts(
     return starts
 
 
-def stream_expectations(model: ExplicitModel, chunks: Reversible[Chunk]) -> Expectations:
+def stream_expectations(model: StateModel, chunks: Reversible[Chunk]) -> Expectations:
     """Return Baum–Welch's expected counts over a whole stream, in bounded memory."""
     m = model.n_states
     occupancy, moves, emitted = np.zeros(m), np.zeros((m, m)), np.zeros((len(model.cells), m))
     latest: dict[str, Floats] = {}
-    for filtered, posterior in model.smooth(chunks):
+    for filtered, updated, posterior in model.sweep(chunks):
         chunk, known = filtered.chunk, filtered.known
-        before = np.vstack([latest.get(chunk.sequence, np.zeros(m)), model.updated(filtered)])
+        before = np.vstack([latest.get(chunk.sequence, np.zeros(m)), updated])
         latest[chunk.sequence] = before[-1].copy()
         gain = posterior / np.maximum(filtered.beliefs[:-1], 1e-300)
         gain[chunk.starts] = 0

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -59,3 +60,38 @@ class Predictive:
             beyond = (cumulative[rows, cell] - share) / self.probabilities[rows, cell]
             result[:, column] = self.edges[cell + 1] - beyond * self._cells.widths[cell]
         return result
+
+
+@dataclass(frozen=True, eq=False)
+class JointPredictive:
+    """One density for each row and channel. Each figure is `Predictive`'s, with a channel axis."""
+
+    edges: Floats
+    """(channels, cells + 1): where each channel's density steps."""
+    _margins: Floats
+    _means: Floats
+    _beliefs: Floats
+
+    @property
+    def density(self) -> Floats:
+        """(rows, channels, cells), per unit of each channel."""
+        return np.stack([channel.density for channel in self._channels()], axis=1)
+
+    @property
+    def mean(self) -> Floats:
+        return self._beliefs @ self._means
+
+    @property
+    def mode(self) -> Floats:
+        return np.stack([channel.mode for channel in self._channels()], axis=1)
+
+    def quantiles(self, levels: ArrayLike) -> Floats:
+        """Return (rows, channels, levels): the values below which those shares lie."""
+        return np.stack([channel.quantiles(levels) for channel in self._channels()], axis=1)
+
+    def _channels(self) -> Iterator[Predictive]:
+        for edges, margins in zip(self.edges, self._margins, strict=True):
+            yield Predictive(CellMap(edges), self._beliefs @ margins.T)
+
+
+Densities = Predictive | JointPredictive

@@ -18,9 +18,9 @@ class Parameters:
 
     n_states: int | Literal["auto", "validate"] = option(
         "auto",
-        '"auto" counts the states that stand out from sampling noise, which suits tagging and errs '
-        'low. "validate" takes whichever of 2, 4, 8, 16 and 32 best predicts the end of the '
-        "series, which suits forecasting.",
+        '"auto" finds the regimes that stand out from sampling noise and that last, which suits '
+        'tagging and errs low. "validate" takes whichever of 2, 4, 8, 16 and 32 best predicts the '
+        "end of the series, which suits forecasting.",
         "N",
         MODEL,
         flags=("-n", "--n-states"),
@@ -31,13 +31,14 @@ class Parameters:
     method: Literal["polished", "spectral"] = option(
         "polished",
         '"spectral" is the paper\'s model of observable operators. It fits fastest, but predicts '
-        "less well and has no states to decode or tag.",
+        "less well, has no states to decode or tag, and reads one channel.",
         None,
         MODEL,
     )
     bandwidth: float | None = option(
         None,
-        "The width of the smoothing kernel, as a share of the cells. Cross-validated by default.",
+        "The width of one channel's smoothing kernel, as a share of the cells. Cross-validated by "
+        "default.",
         "H",
         MODEL,
         least=0,

@@ -29,13 +29,14 @@ def cosines(size: int) -> Floats:
     return basis
 
 
-def _damping(size: int, bandwidth: float) -> Floats:
+def damping(size: int, bandwidth: float) -> Floats:
+    """Return the factor by which the kernel scales each cosine."""
     return np.exp(-((np.pi * np.arange(size) * bandwidth) ** 2) / 2)
 
 
 def features(size: int, bandwidth: float) -> Floats:
     """Return W, whose row `g` holds the cosine coefficients of the kernel centred on cell `g`."""
-    return cosines(size) * _damping(size, bandwidth)
+    return cosines(size) * damping(size, bandwidth)
 
 
 def smoother(size: int, bandwidth: float) -> Floats:
@@ -57,7 +58,7 @@ def cross_validation_loss(pairs: NDArray[Any], bandwidths: Floats) -> Floats:
     n, basis = float(pairs.sum()), cosines(len(pairs))
     squared = (basis.T @ pairs @ basis / n) ** 2
     left_out = (n * squared - (basis**2).T @ pairs @ basis**2 / n) / (n - 1)
-    dampings = (_damping(len(pairs), bandwidth) for bandwidth in bandwidths)
+    dampings = (damping(len(pairs), bandwidth) for bandwidth in bandwidths)
     return np.array([d**2 @ squared @ d**2 - 2 * d @ left_out @ d for d in dampings])
 
 

@@ -32,6 +32,7 @@ class SpectralModel(Model):
     the latest value alone when more than 5% of the mass is negative.
     """
 
+    cells: CellMap
     final: Floats = axes("regime")
     operators: Floats = axes("cell", "next_regime", "regime")
     marginal: Floats = axes("cell")
@@ -106,7 +107,8 @@ class SpectralModel(Model):
         )
         likelihood = self.predictive(beliefs[:-1]).probabilities[np.arange(len(chunk)), index]
         likelihood[index == MISSING] = 1
-        return Filtered(self, chunk, index, beliefs, likelihood, restarts)
+        log_volume = np.log(self.cells.widths)[index]
+        return Filtered(self, chunk, index, beliefs, likelihood, log_volume, restarts)
 
     def emissions(self, contrast: Floats) -> Floats:
         """Return the emissions, (cells, states), as the operators' joint eigenvalues.

@@ -158,7 +158,7 @@ def _hidden(own: Hidden, place: int) -> Point:
         return Point("alarm", "Hidden states", section, headline, detail)
     detail = "It predicts values, but has no regimes to show."
     if len(own.regimes) == 1:
-        detail = "Its values do not depend on those before them, as far as the model can tell."
+        detail = "It shows no regimes that last, as far as the model can tell."
     elif own.regimes:
         stays = [regime.duration for regime in own.regimes]
         detail = f"A stay in one lasts from {min(stays):,.1f} to {max(stays):,.1f} rows on average."

@@ -106,7 +106,7 @@ def _add_hidden(found: Contents, context: Context, catalogue: Catalogue) -> None
     columns = list(catalogue[HMM_MODELS])
     for i, column in enumerate(columns[:MOST_HIDDEN]):
         found.hidden.append(own := load_hidden(context.repository, catalogue, column))
-        found.charts[f"regimes-{i}"] = regimes(own.model, own.recent, own.column)
+        found.charts[f"regimes-{i}"] = regimes(own.model, own.recent, own.columns, own.names)
     if len(columns) > MOST_HIDDEN:
         found.missing["hidden"] = (
             f"Only {MOST_HIDDEN} of {len(columns)} modelled columns are shown."

@@ -107,7 +107,7 @@ class Hidden(Table):
 
     @model_validator(mode="after")
     def _acceptable(self) -> Self:
-        from lifestream.hmm.watch import check_level
+        from lifestream.hmm.checks.watch import check_level
 
         check_level(self.level)
         return self

@@ -17,7 +17,6 @@ from lifestream.core.model import Model
 from lifestream.core.options import option
 from lifestream.core.states import Summary
 from lifestream.evaluation import Evaluation
-from lifestream.hmm.watch import Reference
 from lifestream.monitor import Calibration
 from lifestream.pipeline.checks.history import Findings
 from lifestream.pipeline.checks.running_sums import RunningSums
@@ -38,7 +37,6 @@ FOLDER_TYPES = {
     "tallies": RunningSums,
     "evaluation": Evaluation,
     "hmm model": Learned,
-    "hmm reference": Reference,
 }
 
 

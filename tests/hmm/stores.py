@@ -43,10 +43,10 @@ def stored_triples(store, column="x"):
     context, catalogue = context_of(store), catalogue_of(store)
     folder = catalogue[HMM_MODELS][column].folders["model"]
     found = update_statistic(
-        context, catalogue, column, context.repository.load(folder, Learned).ordering
+        context, catalogue, (column,), context.repository.load(folder, Learned).ordering
     )
     assert found.counted == 0
-    return found.statistic.triples(found.timeline)
+    return found.statistic.whole(found.timeline)
 
 
 def opened(store, folder):

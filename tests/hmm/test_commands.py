@@ -98,7 +98,6 @@ def test_status_names_the_columns_that_have_a_model(cli, store):
 
 
 def test_only_new_shards_are_tagged_and_their_past_informs_them(cli, store):
-    assert tag_arrivals(context_of(store)) is None
     assert "Tagged 6,000 rows" in cli("hmm", "tag", store).out
     assert "already tagged" in cli("hmm", "tag", store).out
     last = REGIMES[5999]
@@ -113,8 +112,8 @@ def test_a_new_model_retags_every_row_and_life_learns_afresh(cli, store):
     cli("fit", store)
     cli("hmm", "fit", store, "-n", 2)
     add(store, NEW)
-    assert tag_arrivals(context_of(store)) is None
-    assert cli("hmm", "tag", store, "--json").json["shards"] == [1, 2, 3]
+    assert tag_arrivals(context_of(store)).shards == (3,)
+    assert cli("hmm", "tag", store, "--json").json["shards"] == [1, 2]
     assert "hmm tag" in cli("models", "list", store).out
     Store(store.parent / "fresh").ingest(
         FRAME.assign(s=stored_tags(store)), state_column="s", time_column="t"
@@ -238,13 +237,15 @@ def test_columns_that_cannot_tag_say_why(cli, tmp_path):
     frame = OLD[:900].drop(columns="t").assign(flat=1.0, noise=rng.random(900))
     cli("ingest", store, *saved(tmp_path, frame), "--no-state")
     assert "Run `lifestream hmm fit`" in cli("hmm", "tag", store).err
-    assert "Name one column" in cli("hmm", "fit", store).err
+    assert "for one channel" in cli("hmm", "fit", store, "--method", "spectral").err
     assert "constant" in cli("hmm", "fit", store, "--column", "flat").err
     assert "needs times" in cli("hmm", "fit", store, "--column", "x", "--max-gap", 2).err
     assert "has 1 hidden state" in cli("hmm", "fit", store, "--column", "noise").out
     assert "one regime" in cli("hmm", "tag", store).err
     cli("hmm", "fit", store, "--column", "x", "--method", "spectral")
     assert "Fit the polished model" in cli("hmm", "tag", store, "--column", "x").err
+    assert "Name one model" in cli("hmm", "tag", store).err
+    assert tag_arrivals(context_of(store)) is None
 
 
 @pytest.mark.parametrize(

@@ -141,7 +141,7 @@ def test_no_triple_is_lost_between_batches_once_the_cells_are_frozen():
     whole.partial_fit(values[110_000:])
     for batch in np.split(values[110_000:], [1, 2, 9000]):
         batched.partial_fit(batch)
-    assert batched._running.triples().total == len(values) - 2
+    assert batched._learned.running.triples().total == len(values) - 2
     assert np.array_equal(batched.singular_values_, whole.singular_values_)
 
 
@@ -197,7 +197,7 @@ def test_a_series_of_two_values_fits_more_states_than_its_rank():
         (np.full(500, np.nan), None, "all NaN"),
         (np.r_[SHORT, np.inf], None, "infinite in row 600"),
         (np.r_[SHORT, 1e308], None, "Rescale"),
-        (SHORT.reshape(-1, 2), None, "one column"),
+        (SHORT.reshape(-1, 2, 2), None, "must be of shape"),
         (["low", "high"] * 50, None, "real numbers"),
         (SHORT + 1j, None, "real numbers"),
         (pd.Series(pd.date_range("2024", periods=99)), None, "real numbers"),

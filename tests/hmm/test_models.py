@@ -135,7 +135,7 @@ def test_plain_polishing_never_lowers_the_likelihood(truth):
     model, climb = random_model(3, 9), []
     for _ in range(60):
         climb.append(observed.log_likelihood(model))
-        model = observed.expectations(model).maximise(UNIT_CELLS, np.eye(N_CELLS), floor=0)
+        model = observed.expectations(model).maximise(model, np.eye(N_CELLS), floor=0)
     assert np.diff(climb).min() > -1e-10
     assert climb[-1] > climb[0] + 0.1
 

@@ -7,10 +7,11 @@ from hypothesis import strategies as st
 from scipy.linalg import subspace_angles
 
 from benchmarks.hmm.planted import Planted
+from benchmarks.hmm.planted_channels import smooth
 from lifestream import NonparametricHMM
-from lifestream.hmm.drift import Perturbation, compare
-from lifestream.hmm.profile import MAX_BLOCKS, block_rows, profile
-from lifestream.hmm.watch import anomaly_limits
+from lifestream.hmm.checks.drift import Perturbation, compare
+from lifestream.hmm.checks.limits import anomaly_limits, correlation_time
+from lifestream.hmm.checks.profile import MAX_BLOCKS, block_rows, profile
 from tests.hmm.oracles import broken_chunk, cut, random_model
 
 PLANTED = Planted.draw(4, np.random.default_rng(1))
@@ -51,13 +52,15 @@ def test_a_profile_does_not_depend_on_the_chunks():
     assert parts.windows.scores[-1] == pytest.approx(surprise[-30:].mean())
     assert set(parts.windows.ends) == {*known[29::30], known[-1]}
     np.testing.assert_allclose(parts.windows.scores, whole.windows.scores)
-    assert np.array_equal(parts.blocks, whole.blocks)
+    assert np.array_equal(parts.densities, whole.densities)
     steps = np.abs(np.diff(stream.values))[~stream.starts[1:]]
     assert parts.scores.persistence_error == pytest.approx(np.nanmean(steps))
 
 
 def test_a_profile_keeps_a_bounded_sample_of_blocks():
-    assert len(profile(random_model(2, 0), [broken_chunk(5000, 0)], block=2).blocks) == MAX_BLOCKS
+    assert (
+        len(profile(random_model(2, 0), [broken_chunk(5000, 0)], block=2).densities) == MAX_BLOCKS
+    )
 
 
 def test_blocks_outlast_a_long_memory():
@@ -67,8 +70,8 @@ def test_blocks_outlast_a_long_memory():
 
 
 def test_p_values_of_unchanged_streams_are_about_uniform():
-    blocks = np.random.default_rng(0).integers(0, 128, (30, 16, 20, 2), dtype=np.uint8)
-    p_values = np.array([compare(deck[:10], deck[10:], 0.05, 2).p_value for deck in blocks])
+    blocks = np.random.default_rng(0).exponential(size=(30, 16, 8, 8))
+    p_values = np.array([compare(deck[:10], deck[10:], 250, 2).p_value for deck in blocks])
     assert 0.35 < p_values.mean() < 0.65
     assert np.count_nonzero(p_values <= 0.05) <= 4
 
@@ -120,3 +123,33 @@ def test_another_reference_can_be_given(hmm):
 @pytest.mark.parametrize("values", [series(1, 99), np.full(500, np.nan), []])
 def test_a_short_stream_is_never_ok(hmm, values):
     assert hmm.check(values).verdict == "too_few_rows"
+
+
+def test_the_correlation_time_is_that_of_an_autoregression():
+    noise = smooth(np.random.default_rng(0), 50_000, 1, 0.9)[:, 0]
+    assert correlation_time(noise) == pytest.approx(1.9 / 0.1, rel=0.2)
+    assert correlation_time(np.random.default_rng(0).permutation(noise)) == 1
+
+
+def test_limits_hold_on_windows_that_resemble_their_neighbours():
+    scores = smooth(np.random.default_rng(0), 260, 300, 0.95)[200:].T
+    limits = np.array([anomaly_limits(row[:40], 20, 0.01) for row in scores])
+    outside = (scores[:, 40:] < limits[:, :1]) | (scores[:, 40:] > limits[:, 1:])
+    assert outside.any(axis=1).sum() <= 6
+
+
+def test_blocks_that_resemble_their_neighbours_are_no_drift():
+    blocks = smooth(np.random.default_rng(0), 150, 40, 0.9)[50:].T.reshape(40, 100, 1, 1)
+    found = [compare(deck[:70], deck[70:], 250, 1) for deck in blocks]
+    assert sum(bool(one and one.p_value and one.p_value <= 0.01) for one in found) <= 1
+
+
+def test_a_wandering_level_is_no_fault_but_a_jump_or_a_stuck_sensor_is():
+    rng = np.random.default_rng(0)
+    walk = np.cumsum(rng.normal(0.003, 0.02, 6000)) + rng.normal(0, 0.2, 6000)
+    hmm, later = NonparametricHMM(4, method="spectral").partial_fit(walk[:4000]), walk[4000:]
+    assert hmm.check(later).scores.outside_share > 0.5
+    assert hmm.check(later).verdict == "ok"
+    jumped = hmm.check(later + 3 * (np.arange(2000) >= 1000))
+    assert (jumped.verdict, jumped.cause(10)) == ("anomaly", (0, "jump"))
+    assert hmm.check(np.r_[later, np.full(100, later[-1])]).cause(20) == (0, "stuck")

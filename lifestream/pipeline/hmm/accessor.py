@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from lifestream.core.options import with_keywords
-from lifestream.hmm.watch import LEVEL
+from lifestream.hmm.checks.watch import LEVEL
 from lifestream.pipeline.context import Context
 from lifestream.pipeline.hmm import checking, fitting, predicting, tagging
 from lifestream.pipeline.hmm.files import Files
@@ -19,25 +19,27 @@ from lifestream.pipeline.options import (
 
 
 class HiddenStates:
-    """Hidden Markov models of a store's columns, one for each column that is fitted.
+    """Hidden Markov models of a store's columns, one for each set of columns that is fitted.
 
-    `column` may be left out when the store has one such model, or one feature. `sources` are paths,
-    globs, URLs or frames with the store's columns, in order; they are not added to the store.
+    `column` is a name or a list of names, and may be left out when the store has one such model.
+    `sources` are paths, globs, URLs or frames with the store's columns, in order; they are not
+    added to the store.
     """
 
     def __init__(self, context: Context) -> None:
         self._context = context
 
     @partial(with_keywords, kind=HMMOptions)
-    def fit(self, column: str | None = None, *, options: HMMOptions) -> Fitted:
-        """Learn a column's regimes, counting only the rows that are new since the last time.
+    def fit(self, column: str | Sequence[str] | None = None, *, options: HMMOptions) -> Fitted:
+        """Learn the regimes of some columns, counting only the rows that are new since last time.
 
-        Rows are taken in the order of their times, or else of their ingestion.
+        Rows are taken in the order of their times, or else of their ingestion. A regime that
+        continues one of the last fit keeps its name.
 
         Parameters
         ----------
-        column : str or None
-            The feature to model.
+        column : str, list of str or None
+            The features to model. By default those of the store's only model, or else all.
         {options}
 
         Returns
@@ -46,7 +48,7 @@ class HiddenStates:
         """
         return fitting.fit(self._context, column, options)
 
-    def tag(self, column: str | None = None, *, overwrite: bool = False) -> Tagged:
+    def tag(self, column: str | Sequence[str] | None = None, *, overwrite: bool = False) -> Tagged:
         """Make each row's likeliest regime its state, for `Store.fit` to learn from.
 
         Shards that this model has tagged are skipped. Those that were ingested with states keep
@@ -57,7 +59,7 @@ class HiddenStates:
     def forecast(
         self,
         *sources: Any,
-        column: str | None = None,
+        column: str | Sequence[str] | None = None,
         steps: int = 1,
         sequence: str | None = None,
         drop_nonfinite: bool = False,
@@ -72,7 +74,7 @@ class HiddenStates:
     def score(
         self,
         *sources: Any,
-        column: str | None = None,
+        column: str | Sequence[str] | None = None,
         to: str | os.PathLike[str] | None = None,
         quantiles: Sequence[float] = QUANTILES,
         drop_nonfinite: bool = False,
@@ -88,7 +90,7 @@ class HiddenStates:
     def check(
         self,
         *sources: Any,
-        column: str | None = None,
+        column: str | Sequence[str] | None = None,
         level: float = LEVEL,
         drop_nonfinite: bool = False,
     ) -> Checked:

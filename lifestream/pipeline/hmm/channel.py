@@ -1,4 +1,4 @@
-"""One column of a store's rows, read a span at a time and put in order."""
+"""Some columns of a store's rows, read a span at a time and put in order."""
 
 from __future__ import annotations
 
@@ -24,6 +24,8 @@ SequenceSource = Literal["column", "file", "state"]
 
 SPAN_ROWS = 1 << 20
 """Rows are sorted by time within this many, and spans are then ordered as wholes."""
+_SPAN_VALUES = 1 << 22
+"""Wide spans hold fewer rows."""
 _LEAST_TASK_ROWS = 50_000
 _MOST_THREADS = 4
 """So that a process stays under 1 GB on a machine of any size."""
@@ -38,11 +40,15 @@ def key(span: Span) -> str:
     return f"{span.shard.folders['rows']}:{span.start}"
 
 
-def spans_of(shards: Sequence[Shard]) -> list[Span]:
+def span_rows(channels: int) -> int:
+    return min(SPAN_ROWS, max(_SPAN_VALUES // channels, 1024))
+
+
+def spans_of(shards: Sequence[Shard], channels: int) -> list[Span]:
     """Cut the shards evenly, so that none ends in a sliver."""
     spans = []
     for shard in shards:
-        size = -(-shard.rows // -(-shard.rows // SPAN_ROWS))
+        size = -(-shard.rows // -(-shard.rows // span_rows(channels)))
         starts = range(0, shard.rows, size)
         spans += [Span(shard, start, min(start + size, shard.rows)) for start in starts]
     return spans
@@ -71,11 +77,11 @@ def total(
 
 @dataclass(frozen=True)
 class Channel:
-    """How to read one column as sequences in time."""
+    """How to read some columns as sequences in time."""
 
     repository: Repository
-    index: int
-    """The column's place among the features."""
+    places: tuple[int, ...]
+    """Of the columns, among the features."""
     sequence_from: SequenceSource
     timed: bool
     """If not, rows are in the order of their files, and of the rows within each."""
@@ -87,11 +93,12 @@ class Channel:
         # Regimes that were assigned later must not cut the series that they were found in.
         shard = span.shard.as_ingested
         reader = ShardReader(self.repository, shard)
-        values, size = np.empty(span.stop - span.start), reader.features.layout.chunk_rows
+        values = np.empty((span.stop - span.start, len(self.places)))
+        size = reader.features.layout.chunk_rows
         for edge in range(span.start - span.start % size, span.stop, size):
             start, stop = max(edge, span.start), min(edge + size, span.stop)
             rows = reader.features.read(start, stop)
-            values[start - span.start : stop - span.start] = rows[:, self.index]
+            values[start - span.start : stop - span.start] = rows[:, self.places]
         if self.timed:
             time = reader.column("time", span.start, span.stop)
             time = time.view(np.int64) if time.dtype.kind == "M" else time
@@ -99,7 +106,8 @@ class Channel:
             time = ((shard.place or shard.number) << 40) + np.arange(span.start, span.stop)
         labels = self._sequences(reader, span)
         tick(len(values))
-        return arrange(values, time, labels.codes, labels.names, self.max_gap)
+        series = values if len(self.places) > 1 else values[:, 0]
+        return arrange(series, time, labels.codes, labels.names, self.max_gap)
 
     def holds_dates(self, shard: Shard) -> bool:
         """Say whether times are nanoseconds since 1970, and not plain numbers."""

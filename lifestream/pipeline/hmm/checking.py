@@ -8,9 +8,10 @@ from functools import partial
 import numpy as np
 
 from lifestream.compute.progress import ticking
-from lifestream.hmm import watch
-from lifestream.hmm.profile import profile
+from lifestream.hmm.checks import watch
+from lifestream.hmm.checks.profile import profile
 from lifestream.pipeline.context import Context
+from lifestream.pipeline.hmm.choosing import Columns, Named
 from lifestream.pipeline.hmm.files import Files, opened
 from lifestream.pipeline.hmm.models import Current, identity
 from lifestream.pipeline.hmm.results import Anomaly, Checked
@@ -25,7 +26,7 @@ from lifestream_storage.format.shards import SHARDS, Shard
 _LISTED = 10
 
 
-def check(context: Context, column: str | None, files: Files, level: float) -> Checked:
+def check(context: Context, column: Named, files: Files, level: float) -> Checked:
     """Judge the files, or else all the rows that the model has not learned from."""
     watch.check_level(level)
 
@@ -64,7 +65,7 @@ def _check_arrivals(context: Context, column: str, level: float) -> dict[int, Ch
     new = _other_shards(catalogue, checked.union(current.learned.shards))
     if not new:
         return {}
-    found = update_statistic(context, catalogue, column, current.learned.ordering)
+    found = update_statistic(context, catalogue, current.columns, current.learned.ordering)
     spans = found.timeline.within(new)
     result = _judge(context, catalogue, current, found.timeline, spans, level, current.notes)
     if result.verdict == "too_few_rows":
@@ -90,10 +91,10 @@ def _other_shards(catalogue: Catalogue, identities: Collection[str]) -> list[Sha
 
 
 def _reference(context: Context, catalogue: Catalogue, current: Current) -> watch.Reference:
-    if current.reference:
-        return context.repository.load(current.reference, watch.Reference)
+    if "usual" in current.folders:
+        return context.repository.load(current.folders["usual"], watch.Reference)
     timeline = update_statistic(
-        context, catalogue, current.column, current.learned.ordering
+        context, catalogue, current.columns, current.learned.ordering
     ).timeline
     new = timeline.within(_other_shards(catalogue, current.learned.shards))
     left = [index for index in range(len(timeline.spans)) if index not in new]
@@ -116,9 +117,11 @@ def _judge(
         found = watch.judge(learned.model, learned.bandwidth, reference, stream, level)
     windows, flagged = found.windows, np.flatnonzero(found.too_predictable | found.too_surprising)
     centre = float(np.mean(found.limits or 0))
-    worst = flagged[np.argsort(-np.abs(windows.scores[flagged] - centre), kind="stable")[:_LISTED]]
+    distance = np.nan_to_num(np.abs(windows.scores[flagged] - centre))
+    worst = flagged[np.argsort(-distance, kind="stable")[:_LISTED]].tolist()
+    wandering = [current.columns[place] for place in np.flatnonzero(found.wandering)]
     return Checked(
-        current.column,
+        current.key,
         current.version,
         found.verdict,
         found.scores,
@@ -126,13 +129,17 @@ def _judge(
         len(windows.scores),
         found.limits,
         len(flagged),
-        tuple(_located(timeline, timeline.ordered(spans), found, worst.tolist())),
-        (*notes, *watch.cautions(found.scores)),
+        tuple(_located(timeline, timeline.ordered(spans), found, worst, current.columns)),
+        (*notes, *watch.cautions(found.scores), *watch.wandering_cautions(wandering)),
     )
 
 
 def _located(
-    timeline: Timeline, order: list[int], found: watch.StreamCheck, picked: list[int]
+    timeline: Timeline,
+    order: list[int],
+    found: watch.StreamCheck,
+    picked: list[int],
+    columns: Columns,
 ) -> Iterator[Anomaly]:
     """Trace each picked window from its place in a sequence to its row in a shard."""
     windows = found.windows
@@ -148,11 +155,13 @@ def _located(
         time = segment.time[offset].item()
         if channel.holds_dates(span.shard):
             time = np.datetime_as_string(np.datetime64(time, "ns"), unit="auto", timezone="UTC")
+        cause = found.cause(window)
         yield Anomaly(
             "too_surprising" if found.too_surprising[window] else "too_predictable",
-            float(score),
+            None if np.isnan(score) else float(score),
             span.shard.source,
             span.start + int(segment.rows[offset]),
             name,
             str(time) if channel.timed else None,
+            *((columns[cause[0]], cause[1]) if cause else ()),
         )

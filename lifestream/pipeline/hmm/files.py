@@ -1,4 +1,4 @@
-"""Files outside the store, as a timeline. Their column passes through a scratch store."""
+"""Files outside the store, as a timeline. Their columns pass through a scratch store."""
 
 from __future__ import annotations
 
@@ -6,16 +6,17 @@ import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, cast
 
 from lifestream.compute.runner import Compute
 from lifestream.pipeline.context import Context
 from lifestream.pipeline.hmm.channel import Channel, spans_of
+from lifestream.pipeline.hmm.choosing import places_of
 from lifestream.pipeline.hmm.models import Current
-from lifestream.pipeline.hmm.statistic import count
+from lifestream.pipeline.hmm.statistic import Map, count
 from lifestream.pipeline.hmm.timeline import Timeline
 from lifestream.pipeline.hmm.updating import all_timed, order_notes, update_statistic
-from lifestream.pipeline.records.schema import columns_of, roles_of
+from lifestream.pipeline.records.schema import roles_of
 from lifestream_storage.format.catalogue import Catalogue
 from lifestream_storage.format.repository import Repository
 from lifestream_storage.format.shards import write_shard
@@ -44,26 +45,29 @@ def opened(
     """Give the rows in the order that the model was fitted with, and notes on reading them."""
     learned, notes = current.learned, current.notes
     if not files.sources:
-        yield update_statistic(context, catalogue, current.column, learned.ordering).timeline, notes
+        yield (
+            update_statistic(context, catalogue, current.columns, learned.ordering).timeline,
+            notes,
+        )
         return
     sequence_from = learned.ordering.sequence_from
     roles = _roles(roles_of(catalogue), with_state=sequence_from == "state")
-    index = columns_of(catalogue).index(current.column)
+    places = places_of(catalogue, current.columns)
     with scratch_folder() as scratch:
         repository, shards = Repository(str(scratch)), []
         opening = open_tables(files.expanded(), roles, drop_nonfinite=files.drop_nonfinite)
         for number, (source, table) in enumerate(opening, 1):
-            batches = (replace(b, features=b.features[:, [index]]) for b in table.batches())
-            shard, _ = write_shard(repository, [current.column], batches)
+            batches = (replace(b, features=b.features[:, places]) for b in table.batches())
+            shard, _ = write_shard(repository, current.columns, batches)
             name = source if isinstance(source, str) else None
             shards.append(replace(shard, number=number, source=name, dropped=table.dropped))
             notes += table.notes
-        timed, spans = all_timed(shards), spans_of(shards)
+        timed, spans = all_timed(shards), spans_of(shards, len(places))
         max_gap = learned.max_gap if timed else float("inf")
-        channel = Channel(repository, 0, sequence_from, timed, max_gap)
+        channel = Channel(repository, tuple(range(len(places))), sequence_from, timed, max_gap)
         # A cluster's workers could not see this machine's scratch folder.
         here = Compute(progress=context.compute.progress)
-        statistic = count(channel, learned.model.cells, spans, here)
+        statistic = count(channel, cast(Map, learned.model.cells), spans, here)
         timeline = statistic.timeline(channel, spans)
         yield timeline, notes + order_notes(statistic, timeline)
 

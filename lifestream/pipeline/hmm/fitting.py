@@ -1,22 +1,32 @@
-"""Fitting a column's model from its statistic."""
+"""Fitting a model from its statistic."""
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Reversible
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from lifestream.core.wording import counted
 from lifestream.hmm import fitting
-from lifestream.hmm.explicit import ExplicitModel, stationary
+from lifestream.hmm.channels.fitting import check_settings, fit_channels
+from lifestream.hmm.channels.model import JointModel
+from lifestream.hmm.checks.profile import profile
+from lifestream.hmm.checks.watch import MOST_OUTSIDE, Reference, restart_cautions
+from lifestream.hmm.chunks import Chunk
+from lifestream.hmm.explicit import ExplicitModel, StateModel
 from lifestream.hmm.polish import Expectations, stream_expectations
-from lifestream.hmm.profile import profile
+from lifestream.hmm.regimes.naming import follow
+from lifestream.hmm.regimes.pairs import Coded
+from lifestream.hmm.regimes.sample import Sample
 from lifestream.hmm.spectral import SpectralModel
-from lifestream.hmm.watch import MOST_OUTSIDE, Reference, restart_cautions
+from lifestream.hmm.triples import Triples
 from lifestream.pipeline.context import Context
 from lifestream.pipeline.hmm.channel import partitions, total
-from lifestream.pipeline.hmm.models import Learned, choose_column, identity, regime_names
-from lifestream.pipeline.hmm.results import Fitted, Regime
+from lifestream.pipeline.hmm.choosing import Named, choose_columns, model_key
+from lifestream.pipeline.hmm.models import Current, Lasting, Learned, identity
+from lifestream.pipeline.hmm.results import Fitted
 from lifestream.pipeline.hmm.statistic import Ordering
 from lifestream.pipeline.hmm.timeline import Timeline, sampled
 from lifestream.pipeline.hmm.updating import UpdatedStatistic, order_notes, update_statistic
@@ -30,21 +40,22 @@ from lifestream_storage.format.shards import SHARDS
 from lifestream_storage.messages import Message, Option
 
 
-def fit(context: Context, column: str | None, options: HMMOptions) -> Fitted:
+def fit(context: Context, column: Named, options: HMMOptions) -> Fitted:
     return context.repository.retrying(partial(_fit, context, column, options))
 
 
-def _fit(context: Context, column: str | None, settings: HMMOptions) -> Fitted:
+def _fit(context: Context, column: Named, settings: HMMOptions) -> Fitted:
     given = {"sequence_from": settings.sequence_from, "max_gap": settings.max_gap}
     order: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
     repository = context.repository
     catalogue = repository.read()
-    column, ordering = choose_column(catalogue, column), Ordering()
-    if earlier := catalogue[HMM_MODELS].get(column):
-        ordering = repository.load(earlier.folders["model"], Learned).ordering
-    found = update_statistic(
-        context, catalogue, column, replace(ordering, **order), settings.recount
-    )
+    columns = choose_columns(catalogue, column)
+    if len(columns) > 1:
+        check_settings(settings)
+    key = model_key(columns)
+    earlier = Current.of(repository, catalogue, key) if key in catalogue[HMM_MODELS] else None
+    ordering = replace(earlier.learned.ordering if earlier else Ordering(), **order)
+    found = update_statistic(context, catalogue, columns, ordering, settings.recount)
     statistic, timeline = found.statistic, found.timeline
     if "max_gap" in order and not timeline.channel.timed:
         raise InputError(
@@ -55,26 +66,23 @@ def _fit(context: Context, column: str | None, settings: HMMOptions) -> Fitted:
                 ".",
             )
         )
-    triples = statistic.triples(timeline)
-    sample = timeline.stream(sampled(timeline.spans))
-    expect = partial(_expect, context, timeline)
+    counts, expect = statistic.whole(timeline), partial(_expect, context, timeline)
+    kept: dict[str, object] = {}
+    sample: Reversible[Chunk]
     with context.compute.progress("Fitting", None):
-        solved = fitting.fit(triples, settings, timeline.stream(), sample, expect)
+        if isinstance(counts, Triples):
+            sample = timeline.stream(sampled(timeline.spans))
+            solved = fitting.fit(counts, settings, timeline.stream(), sample, expect)
+        else:
+            kept["sample"] = stretches = _sample(context, found, earlier)
+            rows, sample = stretches.chunk, stretches.chunk.split()
+            solved = fit_channels(counts, settings, rows, Coded.of(counts.cells, rows), expect)
         usual = profile(solved.model, sample)
-    model = solved.model
-    explicit = model if isinstance(model, ExplicitModel) else None
-    learned = Learned(
-        explicit,
-        model if isinstance(model, SpectralModel) else None,
-        solved.bandwidth,
-        found.ordering,
-        statistic.max_gap,
-        tuple(map(identity, timeline.shards)),
-    )
-    folders = {
-        "model": repository.save("hmm", learned),
-        "reference": repository.save("hmm", Reference.of(usual)),
-    }
+        learned = _named(_learned(solved, found), earlier, sample)
+    kept |= {"model": learned, "usual": Reference.of(usual)}
+    folders = {name: repository.save("hmm", value) for name, value in kept.items()}
+    regimes = learned.regimes
+    n_states = (regimes or solved.model).n_states
 
     def decide(catalogue: Catalogue) -> Change:
         version = catalogue.next_number(HMM_MODELS)
@@ -82,23 +90,25 @@ def _fit(context: Context, column: str | None, settings: HMMOptions) -> Fitted:
             version=version,
             created=now(),
             method=settings.method,
-            n_states=model.n_states,
+            n_states=n_states,
             rows=statistic.counts.rows,
             last_shard=found.last_shard,
             folders=folders,
+            columns=list(columns) if len(columns) > 1 else [],
         )
-        return HMM_MODELS.put(column, record) | COUNTERS.put(HMM_MODELS.name, Counter(version))
+        return HMM_MODELS.put(key, record) | COUNTERS.put(HMM_MODELS.name, Counter(version))
 
     return Fitted(
-        column=column,
-        version=found.commit(context, list(folders.values()), decide)[HMM_MODELS][column].version,
+        column=key,
+        columns=columns,
+        version=found.commit(context, list(folders.values()), decide)[HMM_MODELS][key].version,
         method=settings.method,
-        n_states=model.n_states,
-        regimes=describe_regimes(explicit) if explicit else (),
-        transitions=tuple(map(tuple, explicit.transition.T.tolist())) if explicit else (),
+        n_states=n_states,
+        regimes=learned.described(columns),
+        transitions=tuple(map(tuple, regimes.transition.T.tolist())) if regimes else (),
         rows=statistic.counts.rows,
         rows_counted=found.counted,
-        triples=triples.total,
+        triples=counts.total if isinstance(counts, Triples) else 0,
         sequences=len({o.ends.sequence for outlines in timeline.route.spans for o in outlines}),
         gaps=statistic.counts.gaps + timeline.route.gaps,
         bandwidth=solved.bandwidth,
@@ -107,27 +117,54 @@ def _fit(context: Context, column: str | None, settings: HMMOptions) -> Fitted:
     )
 
 
-def _expect(context: Context, timeline: Timeline, model: ExplicitModel) -> Expectations:
+def _sample(context: Context, found: UpdatedStatistic, earlier: Current | None) -> Sample:
+    """Add the new rows to the earlier model's sample, or sample all if it no longer holds."""
+    timeline, sample = found.timeline, Sample.empty((len(found.timeline.channel.places),))
+    new = timeline.shards
+    if earlier and "sample" in earlier.folders and found.counted < found.statistic.counts.rows:
+        known = set(earlier.learned.shards)
+        if known.issubset(map(identity, new)):
+            sample = context.repository.load(earlier.folders["sample"], Sample)
+            new = [shard for shard in new if identity(shard) not in known]
+    return sample.extended(timeline.stream(timeline.within(new)))
+
+
+def _learned(solved: fitting.Fit, found: UpdatedStatistic) -> Learned:
+    model, own = solved.model, solved.lasting
+    return Learned(
+        model if isinstance(model, ExplicitModel) else None,
+        model if isinstance(model, SpectralModel) else None,
+        solved.bandwidth,
+        found.ordering,
+        found.statistic.max_gap,
+        tuple(map(identity, found.timeline.shards)),
+        model if isinstance(model, JointModel) else None,
+        Lasting(own.weight, own.initial, own.transition, own.emission) if own else None,
+    )
+
+
+def _named(learned: Learned, earlier: Current | None, rows: Reversible[Chunk]) -> Learned:
+    """Give each regime the number of the earlier one that it continues, or one never used."""
+    before = earlier.learned.regimes if earlier else None
+    if not (earlier and before and learned.regimes) or before.n_states == 1:
+        return learned
+    numbers = earlier.learned.regime_numbers
+    unused = itertools.count(max(earlier.learned.unused, max(numbers) + 1))
+    places = follow(before, learned.regimes, rows).tolist()
+    return replace(
+        learned,
+        numbers=tuple(numbers[place] if place >= 0 else next(unused) for place in places),
+        unused=next(unused),
+        lineage=(*earlier.learned.lineage, earlier.version),
+    )
+
+
+def _expect(context: Context, timeline: Timeline, model: StateModel) -> Expectations:
     """Make one pass on Dask. Each task starts afresh, which loses one transition of millions."""
     order = timeline.ordered()
     parts = partitions([timeline.spans[index] for index in order], context.compute)
     streams = [timeline.stream(order[part]) for part in parts]
     return total(context.compute, "Refining", partial(stream_expectations, model), streams)
-
-
-def describe_regimes(model: ExplicitModel) -> tuple[Regime, ...]:
-    emissions, shares = model.emissions, stationary(model.transition).tolist()
-    intervals, leaving = emissions.quantiles([0.05, 0.95]), 1 - model.transition.diagonal()
-    return tuple(
-        Regime(
-            name,
-            shares[i],
-            float(emissions.mean[i]),
-            (float(intervals[i, 0]), float(intervals[i, 1])),
-            float(1 / leaving[i]) if model.n_states > 1 else float("inf"),
-        )
-        for i, name in enumerate(regime_names(model))
-    )
 
 
 def _notes(found: UpdatedStatistic) -> list[str]:

@@ -1,21 +1,33 @@
-"""Hidden-state models in the store: one for each column that has been fitted."""
+"""Hidden-state models in the store: one for each set of columns that has been fitted."""
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
-from lifestream.core.wording import listed
-from lifestream.hmm.explicit import ExplicitModel
+from lifestream.core.arrays import axes
+from lifestream.hmm.channels.model import JointModel
+from lifestream.hmm.chunks import Floats
+from lifestream.hmm.explicit import ExplicitModel, StateModel
 from lifestream.hmm.model import Model
+from lifestream.hmm.regimes.describing import Regime, describe, regime_names
 from lifestream.hmm.spectral import SpectralModel
+from lifestream.pipeline.hmm.choosing import Columns, Named, choose_model, model_key
 from lifestream.pipeline.hmm.statistic import Ordering
-from lifestream.pipeline.records.schema import columns_of
 from lifestream.pipeline.records.tables import HMM_MODELS
-from lifestream_storage.errors import InputError
 from lifestream_storage.format.catalogue import Catalogue
 from lifestream_storage.format.repository import Repository
 from lifestream_storage.format.shards import Shard
-from lifestream_storage.messages import Message, Option
+
+
+@dataclass(frozen=True, eq=False)
+class Lasting:
+    """`Fit.lasting`, under dimensions of its own, as its size is not the model's."""
+
+    weight: float
+    initial: Floats = axes("lasting")
+    transition: Floats = axes("next_lasting", "lasting")
+    emission: Floats = axes("cell", "lasting")
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,44 +36,68 @@ class Learned:
 
     explicit: ExplicitModel | None
     spectral: SpectralModel | None
-    """Exactly one of the two is set."""
+    """Exactly one of these two and `joint` is set."""
     bandwidth: float
     ordering: Ordering
     max_gap: float
     """As it was given or found, in the units of the stored times."""
     shards: tuple[str, ...]
     """The `identity` of each that was learned from."""
+    joint: JointModel | None = None
+    lasting: Lasting | None = None
+    numbers: tuple[int, ...] = ()
+    """The number in each regime's name, if that is not its place."""
+    unused: int = 0
+    """No earlier regime had this number or a higher one."""
+    lineage: tuple[int, ...] = ()
+    """The earlier versions whose regimes' names this one continues."""
 
     @property
     def model(self) -> Model:
-        (model,) = filter(None, (self.explicit, self.spectral))
+        (model,) = filter(None, (self.explicit, self.spectral, self.joint))
         return model
+
+    @property
+    def regimes(self) -> StateModel | None:
+        """The model that tags. A spectral one does not."""
+        if self.explicit and (own := self.lasting):
+            cells = self.explicit.cells
+            return ExplicitModel(
+                cells, own.initial, own.transition, own.emission, weight=own.weight
+            )
+        return self.explicit or self.joint
+
+    @property
+    def regime_numbers(self) -> tuple[int, ...]:
+        return self.numbers or tuple(range(self.regimes.n_states if self.regimes else 0))
+
+    def described(self, columns: Columns) -> tuple[Regime, ...]:
+        names = regime_names(self.regime_numbers)
+        return describe(self.regimes, names, columns) if self.regimes else ()
 
 
 @dataclass(frozen=True, eq=False)
 class Current:
-    """A column's model, as one catalogue has it."""
+    """A model, as one catalogue has it."""
 
-    column: str
+    columns: Columns
     version: int
     stale: bool
     learned: Learned
-    reference: str | None
-    """The folder of the sample that new rows are judged against, unless it has been forgotten."""
+    folders: Mapping[str, str]
+    """The folder "usual" holds a `Reference`, and "sample" a `Sample` of several channels. Both go
+    if rows that they cover are removed."""
 
     @classmethod
-    def of(cls, repository: Repository, catalogue: Catalogue, column: str | None) -> Current:
-        if not catalogue[HMM_MODELS]:
-            raise InputError("The store has no hidden-state model. Run `lifestream hmm fit`.")
-        column = choose_column(catalogue, column)
-        if column not in catalogue[HMM_MODELS]:
-            raise InputError(
-                f"There is a hidden-state model of {listed(catalogue[HMM_MODELS])}, but none of "
-                f"{column!r}. Run `lifestream hmm fit` on it."
-            )
-        record = catalogue[HMM_MODELS][column]
+    def of(cls, repository: Repository, catalogue: Catalogue, named: Named) -> Current:
+        columns = choose_model(catalogue, named)
+        record = catalogue[HMM_MODELS][model_key(columns)]
         learned = repository.load(record.folders["model"], Learned)
-        return cls(column, record.version, record.stale, learned, record.folders.get("reference"))
+        return cls(columns, record.version, record.stale, learned, record.folders)
+
+    @property
+    def key(self) -> str:
+        return model_key(self.columns)
 
     @property
     def notes(self) -> list[str]:
@@ -73,25 +109,3 @@ class Current:
 def identity(shard: Shard) -> str:
     """Return a shard's content hashes, which change only if it is replaced."""
     return "+".join(sorted(shard.contents))
-
-
-def choose_column(catalogue: Catalogue, name: str | None) -> str:
-    """Return the column that is named, or else the only one that can be meant."""
-    columns = columns_of(catalogue)
-    if name is None:
-        options = tuple(catalogue[HMM_MODELS]) or columns
-        if len(options) > 1:
-            raise InputError(
-                Message("Name one column with ", Option("column"), f": {listed(options)}.")
-            )
-        return options[0]
-    if name in columns:
-        return name
-    alike = [column for column in columns if column.casefold() == name.strip().casefold()]
-    if len(alike) != 1:
-        raise InputError(f"The store has no feature {name!r}. It has {listed(alike or columns)}.")
-    return alike[0]
-
-
-def regime_names(model: Model) -> tuple[str, ...]:
-    return tuple(f"regime-{number}" for number in range(model.n_states))

@@ -11,15 +11,17 @@ import pyarrow as pa
 
 from lifestream.compute.progress import ticking
 from lifestream.core.wording import listed
-from lifestream.hmm.explicit import ExplicitModel
-from lifestream.hmm.model import Model, check_steps
+from lifestream.hmm.checks.profile import profile
+from lifestream.hmm.checks.watch import cautions
+from lifestream.hmm.chunks import columns
+from lifestream.hmm.model import check_steps
 from lifestream.hmm.predictive import checked_levels
-from lifestream.hmm.profile import profile
-from lifestream.hmm.watch import REFERENCE_ROWS, cautions
+from lifestream.hmm.regimes.sample import sample_rows
 from lifestream.pipeline.context import Context
 from lifestream.pipeline.hmm.channel import Placed
+from lifestream.pipeline.hmm.choosing import Named
 from lifestream.pipeline.hmm.files import Files, opened
-from lifestream.pipeline.hmm.models import Current
+from lifestream.pipeline.hmm.models import Current, Learned
 from lifestream.pipeline.hmm.results import Forecast, Scored
 from lifestream.pipeline.hmm.timeline import Timeline
 from lifestream_storage.batch import Batch
@@ -28,7 +30,7 @@ from lifestream_storage.writing import check_output, write_table
 
 
 def forecast(
-    context: Context, column: str | None, files: Files, steps: int, sequence: str | None
+    context: Context, column: Named, files: Files, steps: int, sequence: str | None
 ) -> Forecast:
     """Forecast the steps after a sequence's last row; by default, of the one that ends last."""
     check_steps(steps)
@@ -42,13 +44,14 @@ def forecast(
         model = current.learned.model
         if model.cells.count_outside(chunks[-1].values[-1:]):
             notes.append("The last value lies outside the learned range, and counts as its end.")
-        return Forecast(current.column, name, model.forecast(chunks, steps), tuple(notes))
+        ahead = model.forecast(chunks, steps)
+        return Forecast(current.key, current.columns, name, ahead, tuple(notes))
 
     return context.repository.retrying(step)
 
 
 def score(
-    context: Context, column: str | None, files: Files, output: str | None, levels: Sequence[float]
+    context: Context, column: Named, files: Files, output: str | None, levels: Sequence[float]
 ) -> Scored:
     """Score the one-step predictions, and write each row's to `output` if it is given."""
     levels = sorted(set(checked_levels(levels).tolist()))
@@ -63,13 +66,16 @@ def score(
         model = current.learned.model
         with opened(context, catalogue, current, files) as (timeline, notes):
             stream = timeline.stream()
-            passes = 1 if output is None else 2 + isinstance(model, ExplicitModel)
+            passes = 1 if output is None else 4 if current.learned.regimes else 2
             with context.compute.progress("Scoring", passes * stream.rows) as bar, ticking(bar):
                 scores = profile(model, stream).scores
                 if output is not None:
                     names = ["value", "mean", "mode", *(f"q{level}" for level in levels)]
-                    write_table(output, [*names, "log_density"], _rows(model, timeline, levels))
-        return Scored(current.column, scores, (*notes, *cautions(scores)))
+                    if len(current.columns) > 1:
+                        names = [f"{own}.{name}" for own in current.columns for name in names]
+                    rows = _rows(current.learned, timeline, levels)
+                    write_table(output, [*names, "log_density"], rows)
+        return Scored(current.key, scores, (*notes, *cautions(scores)))
 
     return context.repository.retrying(step)
 
@@ -85,7 +91,7 @@ def _ending(timeline: Timeline, sequence: str | None) -> tuple[str, list[int]]:
     sequence = segments[0][2] if sequence is None else sequence
     spans, rows = [], 0
     for _, span, name, size in segments:
-        if name == sequence and rows < REFERENCE_ROWS:
+        if name == sequence and rows < sample_rows(len(timeline.channel.places)):
             spans.append(span)
             rows += size
     if not spans:
@@ -95,15 +101,13 @@ def _ending(timeline: Timeline, sequence: str | None) -> tuple[str, list[int]]:
     return sequence, spans
 
 
-def _rows(model: Model, timeline: Timeline, levels: Sequence[float]) -> Iterator[Batch]:
+def _rows(learned: Learned, timeline: Timeline, levels: Sequence[float]) -> Iterator[Batch]:
     stream = timeline.stream()
     dates = timeline.channel.holds_dates(timeline.spans[0].shard)
     named = any(o.ends.sequence for outlines in timeline.route.spans for o in outlines)
-    for filtered, posterior in (
-        model.smooth(stream)
-        if isinstance(model, ExplicitModel)
-        else zip(model.filter(stream), repeat(None))
-    ):
+    regimes, numbers = learned.regimes, np.array(learned.regime_numbers)
+    posteriors = (found for _, found in regimes.smooth(stream)) if regimes else repeat(None)
+    for filtered, posterior in zip(learned.model.filter(stream), posteriors, strict=False):
         chunk, predictive = cast(Placed, filtered.chunk), filtered.predictive
         place = {"shard": np.full(len(chunk), chunk.span.shard.number), "row": chunk.rows}
         if named:
@@ -111,6 +115,9 @@ def _rows(model: Model, timeline: Timeline, levels: Sequence[float]) -> Iterator
         if timeline.channel.timed:
             place["time"] = pa.array(chunk.time, pa.timestamp("ns", "UTC") if dates else None)
         if posterior is not None:
-            place |= {"regime": posterior.argmax(axis=1), "probability": posterior.max(axis=1)}
-        figures = [chunk.values, predictive.mean, predictive.mode, predictive.quantiles(levels)]
-        yield Batch(np.column_stack([*figures, filtered.log_density]), carried=pa.table(place))
+            place["regime"] = numbers[posterior.argmax(axis=1)]
+            place["probability"] = posterior.max(axis=1)
+        centres = np.dstack([*map(columns, (chunk.values, predictive.mean, predictive.mode))])
+        quantiles = predictive.quantiles(levels).reshape(*centres.shape[:2], -1)
+        figures = np.dstack([centres, quantiles]).reshape(len(chunk), -1)
+        yield Batch(np.column_stack([figures, filtered.log_density]), carried=pa.table(place))

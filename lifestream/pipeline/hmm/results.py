@@ -6,10 +6,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from lifestream.hmm.drift import Comparison
-from lifestream.hmm.predictive import Predictive
-from lifestream.hmm.profile import Scores
-from lifestream.hmm.watch import Verdict
+import numpy as np
+
+from lifestream.hmm.checks.drift import Comparison
+from lifestream.hmm.checks.profile import Scores
+from lifestream.hmm.checks.watch import Verdict
+from lifestream.hmm.predictive import Densities
+from lifestream.hmm.regimes.describing import Regime
 from lifestream_storage.format.codec import to_json
 
 QUANTILES = (0.05, 0.5, 0.95)
@@ -22,35 +25,24 @@ class _Result:
 
 
 @dataclass(frozen=True)
-class Regime:
-    """One hidden state."""
-
-    name: str
-    share: float
-    """Of the rows, in the long run."""
-    mean: float
-    interval: tuple[float, float]
-    """The central 90% of its values."""
-    duration: float
-    """The mean rows of one stay."""
-
-
-@dataclass(frozen=True)
 class Fitted(_Result):
     """A model that has been stored."""
 
     column: str
+    """The model's name, which is that of its column if it has one."""
+    columns: tuple[str, ...]
     version: int
     method: str
     n_states: int
     regimes: tuple[Regime, ...]
-    """By rising mean. A spectral model has none to show."""
+    """By rising mean for one column, and by falling share for several. Empty if spectral."""
     transitions: tuple[tuple[float, ...], ...]
     """Row `i` is the distribution of the regime that follows regime `i`."""
     rows: int
     rows_counted: int
     """Those that the stored statistic did not yet cover."""
     triples: int
+    """Zero for several columns, of which pairs are counted."""
     sequences: int
     gaps: int
     bandwidth: float
@@ -64,16 +56,18 @@ class Forecast:
     """The steps after the last row of a sequence."""
 
     column: str
+    columns: tuple[str, ...]
     sequence: str
-    steps: Predictive
-    """The `density`, `mean`, `mode` and `quantiles` of each step."""
+    steps: Densities
+    """The `density`, `mean`, `mode` and `quantiles` of each step and, if several, column."""
     notes: tuple[str, ...]
 
     def to_dict(self, quantiles: Sequence[float] = QUANTILES) -> dict[str, Any]:
         """Return what the command prints with `--json`."""
-        values = self.steps.quantiles(quantiles).T.tolist()
+        values = np.moveaxis(self.steps.quantiles(quantiles), -1, 0).tolist()
         return {
             "column": self.column,
+            "columns": list(self.columns),
             "sequence": self.sequence,
             "mean": self.steps.mean.tolist(),
             "mode": self.steps.mode.tolist(),
@@ -106,15 +100,19 @@ class Tagged(_Result):
 
 @dataclass(frozen=True)
 class Anomaly:
-    """A window whose score is out of limits, placed by its last row."""
+    """A window that is out of limits, placed by its last row."""
 
     kind: Literal["too_predictable", "too_surprising"]
-    score: float
+    score: float | None
+    """None if most of its rows lack a column."""
     source: str | None
     row: int
     """Among the rows kept of that source, from zero."""
     sequence: str
     time: str | None
+    column: str | None = None
+    figure: str | None = None
+    """If a column's own "level", "jump" or "roughness" is out of limits, or it is "stuck"."""
 
 
 @dataclass(frozen=True)

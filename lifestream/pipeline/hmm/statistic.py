@@ -1,7 +1,8 @@
-"""The triples of a column: counted on Dask, kept in the store, and extended by new shards.
+"""A series' statistic: counted on Dask, kept in the store, and extended by new shards.
 
 Each span is counted on its own. The few triples that lie across spans are counted from the spans'
-ends whenever they are needed, so a late shard can fall anywhere in time.
+ends whenever they are needed, so a late shard can fall anywhere in time. Several
+channels have pairs in place of triples, and leave those across spans to the model's sample.
 """
 
 from __future__ import annotations
@@ -11,23 +12,28 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict, astuple, dataclass, replace
 from functools import partial
 from operator import add
-from typing import Any, get_args
+from typing import get_args
 
 import numpy as np
-from numpy.typing import NDArray
 
 from lifestream.compute.runner import Compute
 from lifestream.core.errors import DataError
-from lifestream.hmm.cells import PILOT_ROWS, CellMap, pilot_sample
+from lifestream.hmm.cells import CellMap, pilot_sample
+from lifestream.hmm.channels.quantiser import Quantiser, pilot_rows
 from lifestream.hmm.chunks import Chunk, Floats
 from lifestream.hmm.order import Outline, longest_usual_step, route
+from lifestream.hmm.regimes.pairs import Pairs
 from lifestream.hmm.triples import Triples
 from lifestream.pipeline.hmm.channel import Channel, SequenceSource, Stream, key, partitions, total
 from lifestream.pipeline.hmm.timeline import Timeline, sampled
 from lifestream.pipeline.moments.spans import Span, length
+from lifestream_storage.format.codec import Arrays, from_json, to_json
 from lifestream_storage.format.folder import Folder, FolderWriter
 from lifestream_storage.messages import Message, Option
 
+Map = CellMap | Quantiser
+
+_PILOT_STRETCH = 1024
 MAX_SEGMENTS = 500_000
 """Every sequence in every span has an outline in memory, of about 700 bytes."""
 
@@ -66,8 +72,8 @@ class OrderCounts:
 class Statistic:
     """What is known of some spans without reading them again. Statistics merge with `+`."""
 
-    inside: Triples
-    """The triples that lie within one span."""
+    inside: Triples | Pairs[Quantiser]
+    """The triples or pairs that lie within one span."""
     outlines: dict[str, list[Outline]]
     """By the span's key."""
     counts: OrderCounts
@@ -76,38 +82,43 @@ class Statistic:
     def __add__(self, other: Statistic) -> Statistic:
         outlines = self.outlines | other.outlines
         _check_segments(sum(map(len, outlines.values())))
-        return Statistic(
-            self.inside + other.inside, outlines, self.counts + other.counts, self.max_gap
-        )
+        inside = add(self.inside, other.inside)
+        return Statistic(inside, outlines, self.counts + other.counts, self.max_gap)
 
     def timeline(self, channel: Channel, spans: Sequence[Span]) -> Timeline:
         """Join up the spans, which must be those that were counted."""
         way = route([self.outlines[key(span)] for span in spans], self.max_gap)
         return Timeline(replace(channel, max_gap=self.max_gap), spans, way)
 
-    def triples(self, timeline: Timeline) -> Triples:
-        """Return every triple of the stream."""
+    def whole(self, timeline: Timeline) -> Triples | Pairs[Quantiser]:
+        """Return what a fit needs: every triple of the stream, or the pairs."""
+        if isinstance(self.inside, Pairs):
+            return self.inside
         seams = timeline.route.seams()
         return self.inside + Triples.count(self.inside.cells, seams, len(timeline.spans))
 
     def write(self, folder: FolderWriter) -> None:
-        keys, counts = self.inside.sparse()
         segments = [outline for outlines in self.outlines.values() for outline in outlines]
         folder.values.update(
             tally=asdict(self.counts), max_gap=self.max_gap if self.max_gap < math.inf else None
         )
-        arrays: dict[str, tuple[list[str], NDArray[Any]]] = {
-            "edges": (["edge"], self.inside.cells.edges),
-            "position": (["triple"], keys),
-            "count": (["triple"], counts),
-            "span_key": (["span"], np.array(list(self.outlines), dtype=object)),
-            "pieces": (["span"], np.array([len(found) for found in self.outlines.values()])),
-            "sequence": (["segment"], np.array([p.ends.sequence for p in segments], dtype=object)),
-            "rows": (["segment"], np.array([p.rows for p in segments])),
-            "times": (["segment", "side"], np.array([(p.first, p.last) for p in segments])),
-            "end_values": (["end"], np.concatenate([p.ends.values for p in segments])),
-            "end_starts": (["end"], np.concatenate([p.ends.starts for p in segments])),
+        arrays: Arrays = {
+            "span_key": (("span",), np.array(list(self.outlines), dtype=object)),
+            "pieces": (("span",), np.array([len(found) for found in self.outlines.values()])),
+            "sequence": (("segment",), np.array([p.ends.sequence for p in segments], dtype=object)),
+            "rows": (("segment",), np.array([p.rows for p in segments])),
+            "times": (("segment", "side"), np.array([(p.first, p.last) for p in segments])),
+            "end_values": (("end",), np.concatenate([p.ends.values for p in segments])),
+            "end_starts": (("end",), np.concatenate([p.ends.starts for p in segments])),
         }
+        if isinstance(self.inside, Pairs):
+            folder.values["cells"] = to_json(self.inside.cells, arrays)
+            arrays["singles"] = ("cell",), self.inside.singles
+            arrays["pairs"] = ("scale", "cell", "earlier_cell"), self.inside.counts
+        else:
+            keys, counts = self.inside.sparse()
+            arrays["edges"] = ("edge",), self.inside.cells.edges
+            arrays |= {"position": (("triple",), keys), "count": (("triple",), counts)}
         for name, (dims, array) in arrays.items():
             folder.append(name, dims, array)
 
@@ -121,9 +132,16 @@ class Statistic:
                 yield Outline(replace(ends[at : at + size], sequence=name), rows, *times)
                 at += size
 
+        inside: Triples | Pairs[Quantiser]
+        if "cells" in folder.values:
+            cells = from_json(Quantiser, folder.values["cells"], folder.__getitem__)
+            inside = Pairs(cells, folder["singles"], folder["pairs"])
+        else:
+            edges = CellMap(folder["edges"])
+            inside = Triples.from_sparse(edges, folder["position"], folder["count"])
         found = segments()
         return cls(
-            Triples.from_sparse(CellMap(folder["edges"]), folder["position"], folder["count"]),
+            inside,
             {
                 name: [next(found) for _ in range(size)]
                 for name, size in zip(folder["span_key"], folder["pieces"], strict=True)
@@ -133,20 +151,21 @@ class Statistic:
         )
 
 
-def pilot(channel: Channel, spans: Sequence[Span], compute: Compute) -> tuple[CellMap, float]:
+def pilot(channel: Channel, spans: Sequence[Span], compute: Compute) -> tuple[Map, float]:
     """Place the cells, and find the longest step in time that is not a gap, from a sample."""
     sample = [spans[index] for index in sampled(spans)]
     streams = [Stream(channel, sample[partition]) for partition in partitions(sample, compute)]
-    task = partial(_sample, PILOT_ROWS / length(sample))
+    task = partial(_sample, pilot_rows(len(channel.places)) / length(sample))
     values, steps = zip(*total(compute, "Placing cells", task, streams), strict=True)
     max_gap = longest_usual_step(np.concatenate(steps)) if channel.timed else math.inf
-    return CellMap.from_pilot(np.concatenate(values)), max_gap
+    kind = Quantiser if len(channel.places) > 1 else CellMap
+    return kind.from_pilot(np.concatenate(values)), max_gap
 
 
-def count(channel: Channel, cells: CellMap, spans: Sequence[Span], compute: Compute) -> Statistic:
+def count(channel: Channel, cells: Map, spans: Sequence[Span], compute: Compute) -> Statistic:
     """Read each span once."""
     streams = [Stream(channel, spans[partition]) for partition in partitions(spans, compute)]
-    return total(compute, "Counting triples", partial(_count, cells), streams)
+    return total(compute, "Counting", partial(_count, cells), streams)
 
 
 def _sample(share: float, stream: Stream) -> list[tuple[Floats, Floats]]:
@@ -155,11 +174,18 @@ def _sample(share: float, stream: Stream) -> list[tuple[Floats, Floats]]:
         segments, rows = stream.channel.read(span), math.ceil(share * (span.stop - span.start))
         values = np.concatenate([segment.chunk.values for segment in segments])
         steps = np.concatenate([np.diff(segment.time) for segment in segments])
-        samples.append((pilot_sample(values, rows), pilot_sample(steps, rows)))
+        kept = pilot_sample(values, rows) if values.ndim == 1 else _stretches(values, rows)
+        samples.append((kept, pilot_sample(steps, rows)))
     return samples
 
 
-def _count(cells: CellMap, stream: Stream) -> Statistic:
+def _stretches(values: Floats, rows: int) -> Floats:
+    """Return about this many rows, in evenly spaced stretches."""
+    period = -(-len(values) // -(-rows // _PILOT_STRETCH))
+    return values[np.arange(len(values)) % period < period * rows / len(values)]
+
+
+def _count(cells: Map, stream: Stream) -> Statistic:
     outlines: dict[str, list[Outline]] = {}
     counts, segments = OrderCounts(), 0
 
@@ -177,7 +203,11 @@ def _count(cells: CellMap, stream: Stream) -> Statistic:
                 )
                 yield from replace(chunk.opened(True), sequence="").split()
 
-    inside = Triples.count(cells, chunks(), stream.rows)
+    inside = (
+        Triples.count(cells, chunks(), stream.rows)
+        if isinstance(cells, CellMap)
+        else Pairs.count(cells, chunks())
+    )
     return Statistic(inside, outlines, counts, stream.channel.max_gap)
 
 

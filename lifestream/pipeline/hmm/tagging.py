@@ -12,11 +12,13 @@ import numpy as np
 
 from lifestream.compute.progress import ticking
 from lifestream.core.wording import counted
-from lifestream.hmm.explicit import ExplicitModel, require_states
-from lifestream.hmm.watch import range_cautions
+from lifestream.hmm.checks.watch import range_cautions
+from lifestream.hmm.explicit import StateModel, require_states
+from lifestream.hmm.regimes.describing import regime_names
 from lifestream.pipeline.context import Context
 from lifestream.pipeline.hmm.channel import SPAN_ROWS, Placed, Stream
-from lifestream.pipeline.hmm.models import Current, regime_names
+from lifestream.pipeline.hmm.choosing import Named
+from lifestream.pipeline.hmm.models import Current
 from lifestream.pipeline.hmm.results import Tagged
 from lifestream.pipeline.hmm.updating import update_statistic
 from lifestream.pipeline.records.tables import HMM_MODELS, HMM_TAGS, HMMTagRecord
@@ -30,7 +32,7 @@ from lifestream_storage.messages import Message, Option
 _UNSURE = 0.8
 
 
-def tag(context: Context, column: str | None, overwrite: bool) -> Tagged:
+def tag(context: Context, column: Named, overwrite: bool) -> Tagged:
     """Tag the shards that have no states, or have another model's regimes as theirs."""
 
     def step() -> Tagged:
@@ -67,34 +69,38 @@ def tag(context: Context, column: str | None, overwrite: bool) -> Tagged:
 
 
 def tag_arrivals(context: Context) -> Tagged | None:
-    """Tag the shards without states, if the store's regimes all come from a current model.
+    """Tag the shards without states, by the model whose names the store's tags have.
 
-    No tag is changed. A store that has never been tagged gives None, and reads nothing.
+    If nothing has been tagged yet, that is the store's only model with regimes. No tag is changed.
+    With no such model or no such shard, this gives None and reads no rows.
     """
 
     def step() -> Tagged | None:
         catalogue = context.repository.read()
         used = {record.version for record in catalogue[HMM_TAGS].values()}
-        columns = [name for name, model in catalogue[HMM_MODELS].items() if used == {model.version}]
         due = [s for s in catalogue[SHARDS].values() if s.has_rows and not s.states]
-        if not columns or not due:
-            return None
-        return _tag(context, catalogue, Current.of(context.repository, catalogue, columns[0]), due)
+        models = [
+            Current.of(context.repository, catalogue, key)
+            for key, record in catalogue[HMM_MODELS].items()
+            if due and record.method != "spectral" and record.n_states > 1
+        ]
+        models = [one for one in models if used <= {one.version, *one.learned.lineage}]
+        return _tag(context, catalogue, models[0], due) if len(models) == 1 else None
 
     return context.repository.retrying(step)
 
 
 def _tag(context: Context, catalogue: Catalogue, current: Current, due: Sequence[Shard]) -> Tagged:
-    model = require_states(current.learned.model)
+    model = current.learned.regimes or require_states(current.learned.model)
     if model.n_states == 1:
         raise InputError(
-            f"The model of {current.column!r} has one regime, so its tags would tell no rows "
-            "apart. Fit another column, or give the number of states."
+            f"The model of {current.key!r} has one regime, so its tags would tell no rows "
+            "apart. Fit other columns, or give the number of states."
         )
-    names = regime_names(model)
+    names = regime_names(current.learned.regime_numbers)
     if not due:
-        return Tagged(current.column, (), dict.fromkeys(names, 0), None, tuple(current.notes))
-    found = update_statistic(context, catalogue, current.column, current.learned.ordering)
+        return Tagged(current.key, (), dict.fromkeys(names, 0), None, tuple(current.notes))
+    found = update_statistic(context, catalogue, current.columns, current.learned.ordering)
     timeline = found.timeline
     stream = timeline.stream(timeline.route.with_neighbours(timeline.within(due)))
     rows = np.cumsum([0, *(shard.rows for shard in due)]).tolist()
@@ -107,7 +113,7 @@ def _tag(context: Context, catalogue: Catalogue, current: Current, due: Sequence
         tagged = [_write(context.repository, shard, names, scratch) for shard in due]
 
     def decide(now: Catalogue) -> Change:
-        if now[HMM_MODELS][current.column].version != current.version or (
+        if now[HMM_MODELS][current.key].version != current.version or (
             now[HMM_TAGS].keys() - catalogue[HMM_TAGS].keys()
         ):
             raise ConflictError("Another process fitted or tagged meanwhile.")
@@ -122,14 +128,14 @@ def _tag(context: Context, catalogue: Catalogue, current: Current, due: Sequence
     if confidence < _UNSURE:
         notes.append(
             "The regimes overlap, so many tags are wrong, which hides dependence on them from "
-            "`fit`. Try fewer states, or a column that shows them better."
+            "`fit`. Try fewer states, or columns that show them better."
         )
     counts = {name: sum(shard.states.get(name, 0) for shard in tagged) for name in names}
-    return Tagged(current.column, tuple(offsets), counts, confidence, tuple(notes))
+    return Tagged(current.key, tuple(offsets), counts, confidence, tuple(notes))
 
 
 def _decode(
-    model: ExplicitModel, stream: Stream, offsets: dict[int, int], scratch: IO[bytes]
+    model: StateModel, stream: Stream, offsets: dict[int, int], scratch: IO[bytes]
 ) -> tuple[float, int]:
     """Write each row's regime at its shard's offset.
 

@@ -1,4 +1,4 @@
-"""All the spans of a column, joined up in time."""
+"""All the spans of a series, joined up in time."""
 
 from __future__ import annotations
 
@@ -8,9 +8,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from lifestream.core.errors import DataError
+from lifestream.hmm.checks.watch import REFERENCE_ROWS
 from lifestream.hmm.order import Route
-from lifestream.hmm.watch import REFERENCE_ROWS
-from lifestream.pipeline.hmm.channel import SPAN_ROWS, Channel, Stream, key
+from lifestream.pipeline.hmm.channel import Channel, Stream, key, span_rows
 from lifestream.pipeline.moments.spans import Span
 from lifestream_storage.format.shards import Shard
 from lifestream_storage.messages import Message, Option
@@ -44,8 +44,9 @@ class Timeline:
                 raise DataError(
                     Message(
                         f"The rows of {shard.label} are too far out of time order: they can be "
-                        f"sorted only about {SPAN_ROWS:,} at a time. Sort the file by time and "
-                        "replace the shard. If it holds several series, ingest it with ",
+                        f"sorted only about {span_rows(len(self.channel.places)):,} at a time. "
+                        "Sort the file by time and replace the shard. If it holds several series, "
+                        "ingest it with ",
                         Option("sequence_column"),
                         ".",
                     )

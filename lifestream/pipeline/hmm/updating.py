@@ -1,4 +1,4 @@
-"""A column's statistic brought up to date with the store, and what it shows about the order."""
+"""A series' statistic brought up to date with the store, and what it shows about the order."""
 
 from __future__ import annotations
 
@@ -6,14 +6,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from lifestream.core.wording import listed
-from lifestream.hmm.cells import PILOT_ROWS
+from lifestream.hmm.channels.quantiser import pilot_rows
 from lifestream.pipeline.context import Context
 from lifestream.pipeline.hmm.channel import Channel, key, spans_of
+from lifestream.pipeline.hmm.choosing import Columns, model_key, places_of
 from lifestream.pipeline.hmm.statistic import Ordering, Statistic, count, pilot
 from lifestream.pipeline.hmm.timeline import Timeline
 from lifestream.pipeline.moments.spans import length
 from lifestream.pipeline.records.row_status import require_unchanged
-from lifestream.pipeline.records.schema import columns_of
 from lifestream.pipeline.records.tables import HMM_STATISTICS, HMMStatisticRecord
 from lifestream_storage.errors import InputError
 from lifestream_storage.format.catalogue import Catalogue, Change, combine
@@ -30,7 +30,7 @@ class UpdatedStatistic:
     """A statistic that covers every row of one catalogue."""
 
     catalogue: Catalogue
-    column: str
+    key: str
     ordering: Ordering
     statistic: Statistic
     timeline: Timeline
@@ -55,7 +55,7 @@ class UpdatedStatistic:
                 last_shard=self.last_shard,
                 folders={"statistic": folder.path},
             )
-            kept, folders = HMM_STATISTICS.put(self.column, record), [*folders, folder.path]
+            kept, folders = HMM_STATISTICS.put(self.key, record), [*folders, folder.path]
 
         def checked(now: Catalogue) -> Change:
             require_unchanged(self.catalogue, now, (s.number for s in self.timeline.shards))
@@ -66,7 +66,11 @@ class UpdatedStatistic:
 
 
 def update_statistic(
-    context: Context, catalogue: Catalogue, column: str, ordering: Ordering, recount: bool = False
+    context: Context,
+    catalogue: Catalogue,
+    columns: Columns,
+    ordering: Ordering,
+    recount: bool = False,
 ) -> UpdatedStatistic:
     """Read only the rows that the stored statistic lacks. Nothing is written."""
     shards = [shard for shard in catalogue[SHARDS].values() if shard.has_rows]
@@ -74,16 +78,16 @@ def update_statistic(
         raise InputError(
             "The store holds no rows, and summaries do not keep their order. Ingest the files."
         )
-    spans, timed = spans_of(shards), all_timed(shards)
-    index = columns_of(catalogue).index(column)
-    channel = Channel(context.repository, index, ordering.sequence_from, timed)
-    record, statistic, new = catalogue[HMM_STATISTICS].get(column), None, spans
+    spans, timed = spans_of(shards, len(columns)), all_timed(shards)
+    name, places = model_key(columns), places_of(catalogue, columns)
+    channel = Channel(context.repository, places, ordering.sequence_from, timed)
+    record, statistic, new = catalogue[HMM_STATISTICS].get(name), None, spans
     if record and not recount and (record.ordering, record.timed) == (to_json(ordering), timed):
         stored = Statistic.read(context.repository.folder(record.folders["statistic"]))
         unseen = [span for span in spans if key(span) not in stored.outlines]
         # A shard that was stored afresh has other keys. Cells freeze only after a full pilot.
         intact = len(stored.outlines) + len(unseen) == len(spans)
-        if intact and (not unseen or stored.counts.rows >= PILOT_ROWS):
+        if intact and (not unseen or stored.counts.rows >= pilot_rows(len(columns))):
             statistic, new = stored, unseen
     if statistic is None:
         cells, max_gap = pilot(channel, spans, context.compute)
@@ -94,7 +98,7 @@ def update_statistic(
         channel = replace(channel, max_gap=statistic.max_gap)
         statistic += count(channel, statistic.inside.cells, new, context.compute)
     timeline = statistic.timeline(channel, spans)
-    return UpdatedStatistic(catalogue, column, ordering, statistic, timeline, length(new))
+    return UpdatedStatistic(catalogue, name, ordering, statistic, timeline, length(new))
 
 
 def all_timed(shards: Sequence[Shard]) -> bool:

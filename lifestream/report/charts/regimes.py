@@ -2,22 +2,100 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from itertools import zip_longest
+from typing import cast
+
 import numpy as np
 import plotly.graph_objects as go
 
 from lifestream.core.arrays import Array
+from lifestream.hmm.cells import CellMap
+from lifestream.hmm.channels.model import JointModel
 from lifestream.hmm.chunks import Chunk
 from lifestream.hmm.explicit import ExplicitModel, stationary
 from lifestream.hmm.model import Model
 from lifestream.report.charts import style
 from lifestream.report.charts.style import canvas, label
 
+MOST_CHANNELS = 6
+_MOST_POINTS = 600
 
-def regimes(model: Model, recent: Chunk | None, column: str) -> go.Figure:
+
+def regimes(
+    model: Model, recent: Chunk | None, columns: Sequence[str], names: Sequence[str]
+) -> go.Figure:
+    """Draw a model of these `columns`, whose regimes have these `names`."""
+    if isinstance(model, JointModel):
+        return _channels(model, recent, columns, names)
+    return _one_channel(model, recent, columns[0], names)
+
+
+def _channels(
+    model: JointModel, recent: Chunk | None, columns: Sequence[str], names: Sequence[str]
+) -> go.Figure:
+    """One row for each of the channels that set the regimes apart, the strongest traits first."""
+    ranked = (trait for rank in zip_longest(*model.traits) for trait in rank if trait)
+    telling = [int(channel) for trait in ranked for channel in trait.channels]
+    shown = sorted(list(dict.fromkeys(telling or range(len(columns))))[:MOST_CHANNELS])
+    titles = ["Each regime's median and central 90%", "The latest rows, by likeliest regime"]
+    figure = canvas(titles if recent else titles[:1], 120 + 90 * len(shown))
+    quantiles = model.emissions.quantiles([0.05, 0.5, 0.95])
+    if recent:
+        decoded = np.concatenate(
+            [found.argmax(axis=1) for _, found in model.smooth(recent.split())]
+        )
+        drawn = np.arange(0, len(recent), -(-len(recent) // _MOST_POINTS))
+        figure.update_layout(xaxis_domain=[0, 0.28], xaxis2_domain=[0.3, 1])
+        figure.layout.annotations[1].x = 0.3
+        figure.update_xaxes(title_text="Row", range=[-2, len(recent) + 1], row=1, col=2)
+        figure.update_yaxes(matches="y", showticklabels=False, row=1, col=2)
+    for lane, channel in enumerate(shown):
+        # Each channel has a lane of its own, which its regimes' central 90% nearly fill.
+        low, high = quantiles[:, channel].min(), quantiles[:, channel].max()
+        ends = [low - (high - low) / 4, high + (high - low) / 4], [-lane - 0.45, -lane + 0.45]
+        for i, name in enumerate(names):
+            colour = style.COLOURS[i % len(style.COLOURS)]
+            common = {"name": name, "legendgroup": name, "hovertemplate": "%{customdata:.4g}"}
+            figure.add_scatter(
+                x=[i] * 3,
+                y=np.interp(quantiles[i, channel], *ends),
+                customdata=quantiles[i, channel],
+                mode="lines+markers",
+                line={"color": colour, "width": 2},
+                marker={"size": [3, 8, 3]},
+                showlegend=not lane,
+                **common,
+            )
+            if recent:
+                rows = drawn[decoded[drawn] == i]
+                figure.add_scatter(
+                    x=rows,
+                    y=np.interp(recent.values[rows, channel], *ends),
+                    customdata=recent.values[rows, channel],
+                    mode="markers",
+                    marker={"color": colour, "size": 3},
+                    showlegend=False,
+                    row=1,
+                    col=2,
+                    **common,
+                )
+    figure.update_xaxes(showgrid=False).update_yaxes(zeroline=False, showgrid=False)
+    return figure.update_layout(
+        yaxis_tickvals=[-lane for lane in range(len(shown))],
+        yaxis_ticktext=[label(columns[channel], 20) for channel in shown],
+        yaxis_range=[0.5 - len(shown), 0.5],
+        xaxis_showticklabels=False,
+        xaxis_range=[-1, len(names)],
+    )
+
+
+def _one_channel(
+    model: Model, recent: Chunk | None, column: str, names: Sequence[str]
+) -> go.Figure:
     """The densities lie on their side, so that they share the series' axis of values."""
     decoded = np.zeros(len(recent) if recent else 0, int)
     if isinstance(model, ExplicitModel):
-        names = [f"regime-{i}" for i in range(model.n_states)]
         densities = model.emissions.density * stationary(model.transition)[:, None]
         titles = ["Each regime's density, by its share", "The latest rows, by likeliest regime"]
         if recent:
@@ -26,7 +104,7 @@ def regimes(model: Model, recent: Chunk | None, column: str) -> go.Figure:
         names, densities = ["All rows"], model.predictive(model.initial[None]).density
         titles = ["Density", "The latest rows"]
 
-    figure, edges = canvas(titles if recent else titles[:1], 340), model.cells.edges
+    figure, cells = canvas(titles if recent else titles[:1], 340), cast(CellMap, model.cells)
     if recent:
         line = {"color": style.GRID, "width": 1}
         at = {"row": 1, "col": 2}
@@ -40,8 +118,8 @@ def regimes(model: Model, recent: Chunk | None, column: str) -> go.Figure:
     for i, (name, density) in enumerate(zip(names, densities, strict=True)):
         colour, common = style.COLOURS[i % len(style.COLOURS)], {"name": name, "legendgroup": name}
         figure.add_scatter(
-            x=_smoothed(density, model.cells.widths),
-            y=model.cells.midpoints,
+            x=_smoothed(density, cells.widths),
+            y=cells.midpoints,
             mode="lines",
             line={"color": colour, "width": 1.5},
             fill="tozerox",
@@ -62,8 +140,8 @@ def regimes(model: Model, recent: Chunk | None, column: str) -> go.Figure:
                 **at,
             )
     # A long thin tail would otherwise take most of the axis.
-    mass = np.cumsum(np.append(0, densities.sum(axis=0) * model.cells.widths))
-    low, high = np.interp([0.001, 0.999], mass / mass[-1], edges)
+    mass = np.cumsum(np.append(0, densities.sum(axis=0) * cells.widths))
+    low, high = np.interp([0.001, 0.999], mass / mass[-1], cells.edges)
     if recent and np.isfinite(recent.values).any():
         low, high = min(low, np.nanmin(recent.values)), max(high, np.nanmax(recent.values))
     margin = (high - low) / 20

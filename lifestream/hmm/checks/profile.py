@@ -2,23 +2,29 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from lifestream.core.errors import DataError
-from lifestream.hmm.cells import MISSING
-from lifestream.hmm.chunks import Chunk, Floats
-from lifestream.hmm.drift import Blocks
+from lifestream.hmm.chunks import Chunk, Floats, columns
 from lifestream.hmm.model import Model
 
 WINDOW_ROWS = 100
+FIGURES = ("level", "jump", "roughness", "stuck")
+"""A window's mean; its change from the window before; the root of the mean absolute step; and
+the share of steps at which the value stays exactly the same."""
 BLOCK_ROWS = (250, 10_000)
 """The least and the most that a block is given unasked."""
 MAX_BLOCKS = 400
+
+Blocks = NDArray[np.uint8]
+"""(blocks, pairs, 2): the cells of `(x[t + 1], x[t])`, over stretches of one length."""
 
 
 @dataclass(frozen=True)
@@ -30,7 +36,10 @@ class Scores:
     log_density: float | None
     """The mean over those rows."""
     mean_absolute_error: float | None
-    """Of the predictive mean, over the rows that follow on from a known value."""
+    """Of the predictive mean, over the values that follow on from a known one.
+
+    Several channels are averaged, each in its own standard deviations.
+    """
     persistence_error: float | None
     """Of repeating the last value, over the same rows. A useful forecast does better."""
     outside_share: float
@@ -45,8 +54,9 @@ class Windows:
 
     size: int
     scores: Floats
-    repeats: Floats
-    """The share of each window's steps at which the value stays exactly the same."""
+    """NaN if most of the window's rows lack a channel."""
+    figures: Floats
+    """(windows, 4, channels): each channel's `FIGURES`, and NaN where most of it is missing."""
     sequences: NDArray[np.object_]
     ends: NDArray[np.int64]
     """The position of each window's last row within its sequence, from zero."""
@@ -58,8 +68,9 @@ class Profile:
 
     scores: Scores
     windows: Windows
-    blocks: Blocks
-    """A uniform sample of at most `MAX_BLOCKS`."""
+    block: int
+    densities: Floats
+    """(blocks, features, features): the density of pairs in a sample of at most `MAX_BLOCKS`."""
 
 
 def block_rows(model: Model) -> int:
@@ -105,17 +116,48 @@ class _Reservoir:
             self.blocks, self._draws = np.concatenate([self.blocks, blocks])[kept], draws[kept]
 
 
-def _figures(windows: Floats) -> Floats:
-    """From each row's surprise, value and place, return each window's score, repeats and end."""
-    surprise, values, places = np.moveaxis(windows, 2, 0)
-    repeats = np.mean(values[:, 1:] == values[:, :-1], axis=1)
-    return np.column_stack([surprise.mean(axis=1), repeats, places[:, -1]])
+def _summaries(windows: Floats) -> Floats:
+    """Reduce each window's rows of (place, start, surprise, values...) to one row.
+
+    It holds the last place, whether a run starts, the score, and then each channel's level,
+    roughness and share of repeats.
+    """
+    places, starts, values = windows[:, :, 0], windows[:, :, 1], windows[:, :, 3:]
+    steps = np.abs(np.diff(values, axis=1))
+    steps[starts[:, 1:] == 1] = np.nan
+    return np.column_stack(
+        [
+            places[:, -1],
+            starts.max(axis=1),
+            _mean(windows[:, :, 2:]),
+            np.sqrt(_mean(steps)),
+            _mean(1 - np.sign(steps)),
+        ]
+    )
+
+
+def _mean(values: Floats) -> Floats:
+    """Return the mean along the second axis, and NaN where under half is known."""
+    known = np.count_nonzero(~np.isnan(values), axis=1)
+    return np.nansum(values, axis=1) / np.where(2 * known >= values.shape[1], known, np.nan)
+
+
+def _windows(size: int, found: dict[str, list[Floats]], channels: int) -> Windows:
+    rows = np.concatenate([np.empty((0, 3 + 3 * channels)), *chain(*found.values())])
+    counts = [sum(map(len, parts)) for parts in found.values()]
+    names = np.repeat(np.array(list(found), dtype=object), counts)
+    level, roughness, stuck = np.split(rows[:, 3:], 3, axis=1)
+    jump = np.full_like(level, np.nan)
+    joined = (names[1:] == names[:-1]) & (rows[1:, 1] + rows[:-1, 1] == 0)
+    jump[1:][joined] = np.diff(level, axis=0)[joined]
+    figures = np.stack([level, jump, roughness, stuck], axis=1)
+    return Windows(size, rows[:, 2], figures, names, rows[:, 0].astype(np.int64))
 
 
 def profile(
     model: Model, chunks: Iterable[Chunk], window: int = WINDOW_ROWS, block: int | None = None
 ) -> Profile:
-    """Filter a stream once. Memory grows only by four numbers for each window.
+    """Filter a stream once. Memory grows only by a few numbers for each window.
 
     Parameters
     ----------
@@ -134,45 +176,51 @@ def profile(
             f"Windows and blocks take from 2 to 100,000 rows, not {window:,} and {block:,}."
         )
     windows, blocks, reservoir = _Grouper(window), _Grouper(block), _Reservoir(block)
-    found: list[tuple[str, Floats]] = []
+    found: dict[str, list[Floats]] = defaultdict(list)
     position: dict[str, int] = {}
-    latest: dict[str, float] = {}
-    rows = pairs = outside = restarts = 0
+    latest: dict[str, tuple[Floats, int]] = {}
+    unknown = np.full(model.units.size, np.nan)
+    rows = steps = outside = restarts = 0
     log_density = error = persistence = 0.0
     for filtered in model.filter(chunks):
-        chunk, known = filtered.chunk, filtered.known
-        before = np.append(latest.get(chunk.sequence, np.nan), chunk.values)
-        latest[chunk.sequence], before = float(before[-1]), before[:-1]
-        previous = model.cells.index(before)
-        linked = known & (previous != MISSING) & ~chunk.starts
+        chunk, known, values = filtered.chunk, filtered.known, columns(filtered.chunk.values)
+        last, last_cell = latest.get(chunk.sequence, (unknown, 0))
+        latest[chunk.sequence] = values[-1].copy(), int(filtered.index[-1])
+        before, previous = np.vstack([last, values[:-1]]), np.append(last_cell, filtered.index[:-1])
+        moved = np.abs(values - before) / model.units
+        linked = ~np.isnan(moved) & ~chunk.starts[:, None]
         rows += int(known.sum())
-        pairs += int(linked.sum())
+        steps += int(linked.sum())
         outside += model.cells.count_outside(chunk.values)
         restarts += filtered.restarts
         log_density += float(filtered.log_density[known].sum())
-        error += float(np.abs(chunk.values - filtered.mean)[linked].sum())
-        persistence += float(np.abs(chunk.values - before)[linked].sum())
+        error += float((np.abs(values - columns(filtered.mean)) / model.units)[linked].sum())
+        persistence += float(moved[linked].sum())
 
         first = position.get(chunk.sequence, 0)
         position[chunk.sequence] = first + len(chunk)
-        places = first + np.arange(len(chunk))
-        items = np.column_stack([-np.log(filtered.likelihood), chunk.values, places])
+        surprise = np.where(np.isnan(values).any(axis=1), np.nan, -np.log(filtered.likelihood))
+        items = np.column_stack([first + np.arange(len(chunk)), chunk.starts, surprise, values])
         if len(full := windows.add(chunk.sequence, items[known])):
-            found.append((chunk.sequence, _figures(full)))
-        cells = np.column_stack([filtered.index, previous])[linked].astype(np.uint8)
+            found[chunk.sequence].append(_summaries(full))
+        cells = np.column_stack([filtered.index, previous])[linked.all(axis=1)].astype(np.uint8)
         reservoir.add(blocks.add(chunk.sequence, cells))
-    found += [(name, _figures(last)) for name, last in windows.closing()]
-    scores, repeats, ends = np.concatenate([np.empty((0, 3)), *(each for _, each in found)]).T
-    names = np.array([name for name, each in found for _ in range(len(each))], dtype=object)
+    for name, closing in windows.closing():
+        found[name].append(_summaries(closing))
+    features = model.cells.features
+    densities = np.empty((len(reservoir.blocks), features.shape[1], features.shape[1]))
+    for density, pairs in zip(densities, reservoir.blocks, strict=True):
+        density[:] = features[pairs[:, 0]].T @ features[pairs[:, 1]] / block
     return Profile(
         Scores(
             rows,
             log_density / rows if rows else None,
-            error / pairs if pairs else None,
-            persistence / pairs if pairs else None,
+            error / steps if steps else None,
+            persistence / steps if steps else None,
             outside / max(rows, 1),
             restarts / max(sum(position.values()), 1),
         ),
-        Windows(window, scores, repeats, names, ends.astype(np.int64)),
-        reservoir.blocks,
+        _windows(window, found, model.units.size),
+        block,
+        densities,
     )

@@ -6,16 +6,10 @@ import math
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
 
-from lifestream.hmm.cells import N_CELLS
+from lifestream.hmm.checks.limits import correlation_time
 from lifestream.hmm.chunks import Floats
-from lifestream.hmm.smoothing import features
 
-Blocks = NDArray[np.uint8]
-"""(blocks, pairs, 2): the cells of `(x[t + 1], x[t])`, over stretches of one length."""
-
-FREQUENCIES = 32
 PERMUTATIONS = 199
 
 
@@ -68,24 +62,39 @@ class Comparison:
     block_rows: int
 
 
-def block_densities(blocks: Blocks, bandwidth: float) -> Floats:
-    """Return the leading coefficients of each block's density of pairs."""
-    weights = features(N_CELLS, bandwidth)[:, :FREQUENCIES]
-    return np.array(
-        [weights[pairs[:, 0]].T @ weights[pairs[:, 1]] / len(pairs) for pairs in blocks]
-    )
-
-
-def compare(reference: Blocks, other: Blocks, bandwidth: float, rank: int) -> Comparison | None:
+def compare(
+    reference: Floats, other: Floats, block_rows: int, rank: int, thinning: float = 1.0
+) -> Comparison | None:
     """Test whether blocks of two streams could be dealt from one deck.
 
-    Whole blocks change sides, so dependence within a block does no harm. Returns None if either
-    stream has no block.
+    Whole blocks change sides, so dependence within a block does no harm. If the reference's blocks
+    resemble their neighbours, they are first joined into longer ones that do not.
+
+    Parameters
+    ----------
+    reference, other
+        (blocks, features, features): each block's density of pairs, in the stream's order.
+    block_rows, rank
+        The pairs in a block, and the dimension of the subspaces that are compared.
+    thinning
+        The reference's stream had this many blocks for each that was kept.
+
+    Returns
+    -------
+    Comparison or None
+        None if either stream has no block.
     """
     if not len(reference) or not len(other):
         return None
-    densities = block_densities(np.concatenate([reference, other]), bandwidth)
-    sizes = len(reference), len(other)
+    centred = (reference - reference.mean(axis=0)).reshape(len(reference), -1)
+    time = correlation_time(np.linalg.eigh(centred @ centred.T)[1][:, -1])
+    if time > 1:
+        joined = math.ceil(2 * time * thinning)
+        if min(len(reference), len(other)) < joined:
+            return None
+        reference, other = _joined(reference, joined), _joined(other, joined)
+        block_rows *= joined
+    densities, sizes = np.concatenate([reference, other]), (len(reference), len(other))
     perturbation = Perturbation.between(
         densities[: sizes[0]].mean(axis=0), densities[sizes[0] :].mean(axis=0), rank
     )
@@ -97,4 +106,9 @@ def compare(reference: Blocks, other: Blocks, bandwidth: float, rank: int) -> Co
         # Ties count against drift, and must not be broken by rounding.
         as_large = np.count_nonzero(norms >= perturbation.norm - 1e-12)
         p_value = float(1 + as_large) / (1 + PERMUTATIONS)
-    return Comparison(p_value, perturbation, sizes, reference.shape[1])
+    return Comparison(p_value, perturbation, sizes, block_rows)
+
+
+def _joined(densities: Floats, size: int) -> Floats:
+    groups = np.array_split(densities, len(densities) // size)
+    return np.array([group.mean(axis=0) for group in groups])

@@ -1,0 +1,68 @@
+"""The directions in which rows keep their level, or their spread, from stretch to stretch."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from lifestream.core.arrays import symmetric
+from lifestream.hmm.chunks import Floats
+
+MOST_DIRECTIONS = 8
+BLOCKS = (2, 8, 32, 128)
+"""The rows in a stretch, for each scale of time that is tried."""
+_LEAST_BLOCKS = 16
+_NOISE_MARGIN = 1.5
+_MINOR = 0.1
+
+
+def persistent_directions(white: Floats, variances: Floats) -> Floats:
+    """Return orthonormal directions, (columns, kept), of whitened rows in time order.
+
+    A regime shows as a mean or a covariance that neighbouring blocks of rows share. The products
+    of neighbours' means are those of time-lagged independent component analysis. The products of
+    their covariances add the directions that differ only in a variance or a correlation. Blocks
+    that are paired at random show how large either gets by chance.
+
+    If too many directions persist, the principal ones among them are kept, by the `variances`
+    that whitening removed. The faint ones tend merely to differ between recordings.
+    """
+    if white.shape[1] <= 2:
+        return np.eye(white.shape[1])
+    vectors, clear = _ranked(white)
+    if clear <= MOST_DIRECTIONS:
+        return vectors[:, : max(clear, 2)]
+    persistent = vectors[:, :clear]
+    explained, turn = np.linalg.eigh(persistent.T * variances @ persistent)
+    kept = np.clip(np.count_nonzero(explained > _MINOR * explained[-1]), 3, MOST_DIRECTIONS)
+    return persistent @ turn[:, ::-1][:, :kept]
+
+
+def _ranked(white: Floats) -> tuple[Floats, int]:
+    """Return all directions, the most persistent first, and how many stand out from chance."""
+    rows, width = white.shape
+    # Without a cap, a few rows of a heavy tail would set every covariance.
+    norms = np.linalg.norm(white, axis=1, keepdims=True)
+    capped = white / np.maximum(norms / (np.sqrt(width) + 2), 1)
+    capped -= capped.mean(axis=0)
+    rng = np.random.default_rng(0)
+    shared, chance = np.zeros((2, width, width))
+    for size in BLOCKS:
+        if (count := rows // size) >= _LEAST_BLOCKS:
+            blocks = capped[: count * size].reshape(count, size, width)
+            shuffled = blocks[rng.permutation(count)]
+            shared += _agreement(blocks[:-1], blocks[1:])
+            chance += _agreement(shuffled[:-1], shuffled[1:])
+    values, vectors = np.linalg.eigh(shared)
+    clear = np.count_nonzero(values > _NOISE_MARGIN * np.linalg.norm(chance, 2))
+    return vectors[:, ::-1], int(clear)
+
+
+def _agreement(before: Floats, after: Floats) -> Floats:
+    """Return the covariance of paired blocks' means, plus half that of their second moments."""
+    count, size, width = before.shape
+    means = before.mean(axis=1).T @ after.mean(axis=1) / count
+    first, second = before.reshape(-1, width), after.reshape(-1, width)
+    # Through the products of rows, so that no block's covariance is ever formed.
+    products = first.T @ (before @ after.mT @ after).reshape(-1, width) / (count * size**2)
+    pooled = (first.T @ first) @ (second.T @ second) / len(first) ** 2
+    return symmetric(means + (products - pooled) / 2)

@@ -1,0 +1,82 @@
+"""Which channels set each regime apart."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from lifestream.hmm.chunks import Floats
+
+MOST_TRAITS = 3
+_LEAST_STRENGTH = 0.03
+"""In nats a row: a shift of a quarter of a standard deviation, or a spread a fifth larger."""
+
+
+@dataclass(frozen=True)
+class Trait:
+    """One way in which a regime differs from the others."""
+
+    kind: Literal["mean", "spread", "correlation"]
+    """The spread is the standard deviation."""
+    channels: tuple[int | str, ...]
+    """Two for a correlation, and otherwise one. Each is a name, or else a place."""
+    value: float
+    elsewhere: float
+    """The same figure within the other regimes."""
+
+    def __str__(self) -> str:
+        higher = self.value > self.elsewhere
+        change = {
+            "mean": "is higher" if higher else "is lower",
+            "spread": "varies more" if higher else "varies less",
+            "correlation": "correlate more" if higher else "correlate less",
+        }[self.kind]
+        names = " and ".join(map(str, self.channels))
+        return f"{names} {change} ({self.value:.3g} against {self.elsewhere:.3g})"
+
+
+def traits(values: Floats, posterior: Floats) -> tuple[tuple[Trait, ...], ...]:
+    """Return each regime's strongest traits, ranked by the information that a row gives of them."""
+    if posterior.shape[1] == 1:
+        return ((),)
+    known = (~np.isnan(values)).astype(np.float64)
+    counts = posterior.T @ known + 1e-300
+    means = posterior.T @ np.nan_to_num(values) / counts
+
+    def scatter(state: int) -> Floats:
+        """Return the sums of products about the state's mean, and the rows behind each."""
+        centred, weights = np.nan_to_num(values - means[state]), posterior[:, state]
+        return np.array([centred.T * weights @ centred, known.T * weights @ known])
+
+    states = range(len(means))
+    total, found = sum(map(scatter, states)), []
+    for state in states:
+        own, others = scatter(state), np.delete(np.arange(len(means)), state)
+        elsewhere = np.sum((counts * means)[others], axis=0) / counts[others].sum(axis=0)
+        found.append(_contrast(means[state], elsewhere, own, total - own))
+    return tuple(found)
+
+
+def _contrast(mean: Floats, elsewhere: Floats, own: Floats, rest: Floats) -> tuple[Trait, ...]:
+    covariances = np.array([np.divide(sums, np.maximum(rows, 1)) for sums, rows in (own, rest)])
+    variances = np.maximum(covariances.diagonal(axis1=1, axis2=2), 0)
+    floor = 1e-4 * (variances.sum(axis=0) + (mean - elsewhere) ** 2) + 1e-150
+    spreads = np.sqrt(variances + floor)
+    correlations = np.clip(covariances / (spreads[:, :, None] * spreads[:, None]), -0.99, 0.99)
+    shift = np.log1p((mean - elsewhere) ** 2 / np.sum(spreads**2, axis=0))
+    stretch = np.log(spreads[0] / spreads[1]) ** 2
+    turn = np.triu(np.log1p(np.subtract(*np.arctanh(correlations)) ** 2) / 2, 1)
+    candidates: list[tuple[float, Trait]] = []
+    for c in range(len(mean)):
+        here, there = np.sqrt(variances[:, c]).tolist()
+        candidates.append((shift[c], Trait("mean", (c,), float(mean[c]), float(elsewhere[c]))))
+        candidates.append((np.log1p(stretch[c]), Trait("spread", (c,), here, there)))
+    for place in np.argsort(-turn, axis=None)[:MOST_TRAITS].tolist():
+        one, other = divmod(place, len(mean))
+        here, there = correlations[:, one, other].tolist()
+        candidates.append((turn[one, other], Trait("correlation", (one, other), here, there)))
+    candidates.sort(key=lambda candidate: -candidate[0])
+    least = max(_LEAST_STRENGTH, candidates[0][0] / 10)
+    return tuple(trait for strength, trait in candidates[:MOST_TRAITS] if strength >= least)

@@ -1,0 +1,79 @@
+"""Which columns, and so which of a store's hidden-state models, a call means."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from xxhash import xxh3_64_hexdigest
+
+from lifestream.core.wording import listed
+from lifestream.pipeline.records.schema import columns_of
+from lifestream.pipeline.records.tables import HMM_MODELS
+from lifestream_storage.errors import InputError
+from lifestream_storage.format.catalogue import Catalogue
+from lifestream_storage.messages import Message, Option
+
+Columns = tuple[str, ...]
+"""In the store's order."""
+Named = str | Sequence[str] | None
+"""One column or several, or the name of a model."""
+
+_SPELLED_OUT = 4
+
+
+def model_key(columns: Columns) -> str:
+    """Return the name of the model of these columns, which for one column is its own."""
+    if len(columns) <= _SPELLED_OUT:
+        return " + ".join(columns)
+    digest = xxh3_64_hexdigest(ascii(columns).encode())[:6]
+    return f"{columns[0]} + {len(columns) - 1} more ({digest})"
+
+
+def places_of(catalogue: Catalogue, columns: Columns) -> tuple[int, ...]:
+    places = {name: place for place, name in enumerate(columns_of(catalogue))}
+    return tuple(places[name] for name in columns)
+
+
+def choose_columns(catalogue: Catalogue, named: Named) -> Columns:
+    """Return the columns that are named, or else those of the only model, or else all features."""
+    features = columns_of(catalogue)
+    models = {key: tuple(record.columns) or (key,) for key, record in catalogue[HMM_MODELS].items()}
+    names = [named] if isinstance(named, str) else list(named or ())
+    if not names:
+        columns = next(iter(models.values())) if len(models) == 1 else tuple(features)
+    elif len(names) == 1 and names[0] in models:
+        columns = models[names[0]]
+    else:
+        chosen = {_feature(features, name) for name in names}
+        columns = tuple(name for name in features if name in chosen)
+    if len(columns) > 1 and (key := model_key(columns)) in features:
+        raise InputError(
+            f"The model of {listed(columns)} would have the name of the feature {key!r}. Model "
+            "other columns."
+        )
+    return columns
+
+
+def choose_model(catalogue: Catalogue, named: Named) -> Columns:
+    """Return the columns of the model that is named, or of the only one."""
+    models = catalogue[HMM_MODELS]
+    if not models:
+        raise InputError("The store has no hidden-state model. Run `lifestream hmm fit`.")
+    if not named and len(models) > 1:
+        raise InputError(Message("Name one model with ", Option("column"), f": {listed(models)}."))
+    columns = choose_columns(catalogue, named)
+    if model_key(columns) not in models:
+        raise InputError(
+            f"There is a hidden-state model of {listed(models)}, but none of "
+            f"{model_key(columns)!r}. Run `lifestream hmm fit` on it."
+        )
+    return columns
+
+
+def _feature(features: Sequence[str], name: str) -> str:
+    if name in features:
+        return name
+    alike = [one for one in features if one.casefold() == str(name).strip().casefold()]
+    if len(alike) != 1:
+        raise InputError(f"The store has no feature {name!r}. It has {listed(alike or features)}.")
+    return alike[0]
