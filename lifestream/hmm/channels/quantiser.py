@@ -25,6 +25,9 @@ _ITERATIONS = 10
 _RIDGE = 1e-6
 _LEAST_VARIANCE = 1e-4
 """Of a cell, or of a direction among the standardised channels."""
+_FINEST = 0.03
+"""Added to each cell's variance, as a share of the variance from one row to the next. Finer cells
+spend the regimes on faint differences between quiet stretches."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -222,6 +225,7 @@ def _correlation(standard: Floats, varies: NDArray[np.bool_]) -> Floats:
 
 def _mixture(points: Floats) -> tuple[Floats, Floats, Floats]:
     """Fit round Gaussians by expectation–maximisation, from k-means."""
+    least = _LEAST_VARIANCE + _FINEST * np.mean(np.diff(points, axis=0) ** 2) / 2
     if len(points) > _PLACING_ROWS:
         points = np.random.default_rng(0).choice(points, _PLACING_ROWS, replace=False)
     rows, width = points.shape
@@ -236,7 +240,7 @@ def _mixture(points: Floats) -> tuple[Floats, Floats, Floats]:
         counts = weights.sum(axis=0)
         centres = weights.T @ points / counts[:, None]
         variances = weights.T @ np.sum(points**2, axis=1) / counts - np.sum(centres**2, axis=1)
-        variances, shares = variances / width + _LEAST_VARIANCE, counts / counts.sum()
+        variances, shares = variances / width + least, counts / counts.sum()
         weights = _log_joint(points, centres, np.outer(variances, np.ones(width)), shares)
         _normalised(weights)
     return centres, variances, shares

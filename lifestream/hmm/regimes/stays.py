@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lifestream.hmm.cells import MISSING
+from lifestream.hmm.checks.limits import correlation_time
 from lifestream.hmm.chunks import Floats
 from lifestream.hmm.regimes.pairs import Coded
 
@@ -26,7 +27,7 @@ class Stays:
     memory: float
     """The most rows that are worth one independent row within a state."""
     length: Floats
-    """For each two states, the shorter mean stay, over the rows that are worth one."""
+    """For each two states, the shorter mean stay, over the memory that adjacent rows imply."""
     independent: Floats
     """For each two states, how many independent rows a stay is worth."""
     separation: Floats
@@ -57,7 +58,7 @@ class Stays:
             between = np.sum((np.bincount(pieces, residual) ** 2 / sizes)[np.isin(owners, pair)])
             correlation = min((residual[1:] * residual[:-1])[~opens[1:]].sum() / within, 0.999)
             own = max((1 + correlation) / (1 - correlation), 1.0)
-            memory = max(memory, own)
+            memory = max(memory, correlation_time(residual[np.isin(states, pair)]))
             length.append(stays[pair].min() / own)
             independent.append(within / (between + noise))
             separation.append(gap / (between + noise))
