@@ -124,3 +124,25 @@ def test_a_smooth_column_is_tagged_by_its_lasting_regimes(tmp_path):
     assert store.hmm.fit().n_states == 3
     store.hmm.tag()
     assert adjusted_rand_score(regimes, stored_tags(tmp_path / "store")) > 0.9
+
+
+@pytest.mark.parametrize("columns", [["x"], ["x", "y", "z", "w"]])
+def test_a_refit_places_the_cells_afresh_for_a_regime_that_they_miss(
+    tmp_path, monkeypatch, columns
+):
+    monkeypatch.setattr(quantiser, "PILOT_ROWS", 3000)
+    rng, store = np.random.default_rng(0), Store(tmp_path / "store")
+    regimes = np.r_[slow_regimes(3000, 2, 50, rng), slow_regimes(1500, 3, 50, rng)]
+    frame = pd.DataFrame(rng.standard_normal((4500, 4)), columns=list("xyzw"))
+    frame["x"] += 5 * (regimes == 1)
+    frame[columns[-1]] += (30 if len(columns) == 1 else 5) * (regimes == 2)
+    for part in (frame[:3000], frame[3000:]):
+        store.ingest(part, no_state=True)
+        fitted = store.hmm.fit(columns)
+    assert (fitted.rows_counted, fitted.n_states, fitted.notes) == (4500, 3, ())
+
+
+def test_scores_are_not_written_over_their_input(cli, store, tmp_path):
+    (path,) = saved(tmp_path, NEW)
+    assert cli("hmm", "score", store, path, "-o", path).code == 2
+    assert pd.read_parquet(path).shape == NEW.shape

@@ -250,7 +250,11 @@ def test_columns_that_cannot_tag_say_why(cli, tmp_path):
 
 @pytest.mark.parametrize(
     ("benchmark", "expected"),
-    [(hmm_synthetic, "| refined |"), (hmm_alarms, "| no change |"), (hmm_scale, "10,000 rows gave")],
+    [
+        (hmm_synthetic, "| refined |"),
+        (hmm_alarms, "| no change |"),
+        (hmm_scale, "10,000 rows gave"),
+    ],
 )
 def test_the_benchmarks_run(capsys, benchmark, expected):
     benchmark.main(["--quick"])

@@ -194,7 +194,7 @@ def test_forgetting_a_later_shard_spares_the_statistic_and_the_model(cli, fit, s
 def test_a_forgotten_state_leaves_the_disk_and_the_next_fit(cli, fit, store):
     site = np.where(np.arange(600) // 100 == 2, "b", "a")
     fit([FRAME.assign(site=site, t=np.arange(600))], "--state-column", "site", "--time-column", "t")
-    assert cli("forget", store, "--state", "b").code == 0
+    assert cli("forget", store, "--state", "b", "--keep-models").code == 0
     assert not list(store.glob("data/triples/*/*"))
     assert len(list(store.glob("data/hmm/*/zarr.json"))) == 1
     assert cli("hmm", "fit", store, *SPECTRAL).code == 0

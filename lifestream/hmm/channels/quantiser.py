@@ -21,6 +21,7 @@ LEAST_CELL_ROWS = 5
 """No cell is placed on fewer rows, so that no centre gives a row away."""
 _ROWS_PER_CELL = 15
 _PLACING_ROWS = 30_000
+_TRIED_ROWS = 10_000
 _ITERATIONS = 10
 _RIDGE = 1e-6
 _LEAST_VARIANCE = 1e-4
@@ -60,6 +61,8 @@ class Quantiser:
     centres: Floats = axes("cell", "direction")
     variances: Floats = axes("cell")
     shares: Floats = axes("cell")
+    thin: float = -np.inf
+    """The log-density under which one in 200 of the pilot's whole rows lay."""
 
     @classmethod
     def from_pilot(cls, values: Floats) -> Quantiser:
@@ -93,9 +96,11 @@ class Quantiser:
         rotation = persistent_directions(white, variances[kept])
         centres, variances, shares = _mixture(white @ rotation)
         directions = whitening @ rotation
-        return replace(
+        cells = replace(
             whole, directions=directions, centres=centres, variances=variances, shares=shares
         )
+        usual = cells._whole_densities(values)
+        return replace(cells, thin=float(np.quantile(usual, 0.005))) if len(usual) else cells
 
     def __len__(self) -> int:
         return len(self.centres)
@@ -121,6 +126,11 @@ class Quantiser:
     def count_outside(self, values: Floats) -> int:
         """Count the rows with a value beyond the learned range."""
         return int(np.count_nonzero(((values < self.low) | (values > self.high)).any(axis=1)))
+
+    def uncovered(self, values: Floats) -> float:
+        """Return the share of the whole rows that lie where the pilot had next to none."""
+        densities = self._whole_densities(values)
+        return float(np.count_nonzero(densities < self.thin) / max(len(densities), 1))
 
     def place(self, values: Floats) -> Placement:
         """Weigh the cells for each row.
@@ -169,6 +179,10 @@ class Quantiser:
     @cached_property
     def _log_determinant(self) -> float:
         return float(np.linalg.slogdet(self.correlation)[1])
+
+    def _whole_densities(self, values: Floats) -> Floats:
+        whole = values[~np.isnan(values).any(axis=1)]
+        return self.place(whole[:: len(whole) // _TRIED_ROWS + 1]).log_density
 
     def _by_gaps(
         self, values: Floats

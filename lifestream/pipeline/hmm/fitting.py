@@ -12,8 +12,9 @@ from lifestream.core.wording import counted
 from lifestream.hmm import fitting
 from lifestream.hmm.channels.fitting import check_settings, fit_channels
 from lifestream.hmm.channels.model import JointModel
+from lifestream.hmm.channels.quantiser import Quantiser
 from lifestream.hmm.checks.profile import profile
-from lifestream.hmm.checks.watch import MOST_OUTSIDE, Reference, restart_cautions
+from lifestream.hmm.checks.watch import MOST_OUTSIDE, Reference, range_cautions, restart_cautions
 from lifestream.hmm.chunks import Chunk
 from lifestream.hmm.explicit import ExplicitModel, StateModel
 from lifestream.hmm.polish import Expectations, stream_expectations
@@ -56,6 +57,9 @@ def _fit(context: Context, column: Named, settings: HMMOptions) -> Fitted:
     earlier = Current.of(repository, catalogue, key) if key in catalogue[HMM_MODELS] else None
     ordering = replace(earlier.learned.ordering if earlier else Ordering(), **order)
     found = update_statistic(context, catalogue, columns, ordering, settings.recount)
+    stretches = _sample(context, found, earlier) if len(columns) > 1 else None
+    if _outgrown(found, stretches):
+        found = update_statistic(context, catalogue, columns, ordering, recount=True)
     statistic, timeline = found.statistic, found.timeline
     if "max_gap" in order and not timeline.channel.timed:
         raise InputError(
@@ -74,7 +78,8 @@ def _fit(context: Context, column: Named, settings: HMMOptions) -> Fitted:
             sample = timeline.stream(sampled(timeline.spans))
             solved = fitting.fit(counts, settings, timeline.stream(), sample, expect)
         else:
-            kept["sample"] = stretches = _sample(context, found, earlier)
+            assert stretches is not None
+            kept["sample"] = stretches
             rows, sample = stretches.chunk, stretches.chunk.split()
             solved = fit_channels(counts, settings, rows, Coded.of(counts.cells, rows), expect)
         usual = profile(solved.model, sample)
@@ -129,6 +134,16 @@ def _sample(context: Context, found: UpdatedStatistic, earlier: Current | None) 
     return sample.extended(timeline.stream(timeline.within(new)))
 
 
+def _outgrown(found: UpdatedStatistic, sample: Sample | None) -> bool:
+    """Say whether cells that an earlier call placed now miss more than a stray few rows."""
+    counts, cells = found.statistic.counts, found.statistic.inside.cells
+    if found.counted == counts.rows:
+        return False
+    if sample and isinstance(cells, Quantiser):
+        return cells.uncovered(sample.values) > MOST_OUTSIDE
+    return counts.outside > MOST_OUTSIDE * counts.rows
+
+
 def _learned(solved: fitting.Fit, found: UpdatedStatistic) -> Learned:
     model, own = solved.model, solved.lasting
     return Learned(
@@ -171,13 +186,4 @@ def _notes(found: UpdatedStatistic) -> list[str]:
     notes, counts = order_notes(found.statistic, found.timeline), found.statistic.counts
     if summaries := len(found.catalogue[SHARDS]) - len(found.timeline.shards):
         notes.append(f"Left out {counted(summaries, 'shard')} with summaries and no rows.")
-    if counts.outside > MOST_OUTSIDE * counts.rows:
-        notes.append(
-            Message(
-                f"{counts.outside / counts.rows:.1%} of the values lie outside the range of "
-                "the first fit, and count as its nearest end. Fit with ",
-                Option("recount", True),
-                " to cover them.",
-            )
-        )
-    return notes
+    return notes + range_cautions(counts.outside / counts.rows)

@@ -18,6 +18,7 @@ from lifestream.hmm.model import check_steps
 from lifestream.hmm.predictive import checked_levels
 from lifestream.hmm.regimes.sample import sample_rows
 from lifestream.pipeline.context import Context
+from lifestream.pipeline.guard import require_free
 from lifestream.pipeline.hmm.channel import Placed
 from lifestream.pipeline.hmm.choosing import Named
 from lifestream.pipeline.hmm.files import Files, opened
@@ -58,6 +59,7 @@ def score(
     if output is not None:
         if not output.lower().endswith((".parquet", ".csv")):
             raise InputError(f"The output {output} must end in .parquet or .csv.")
+        require_free(context.repository, [output], files.expanded())
         check_output(output)
 
     def step() -> Scored:
