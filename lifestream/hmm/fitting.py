@@ -124,13 +124,14 @@ def refine(model: States, kernel: Floats, expect: Expect | None, passes: int) ->
 def _in_place_of_bands(
     model: ExplicitModel, counts: Counts, bandwidth: float, rows: Iterable[Chunk], seed: int
 ) -> ExplicitModel | None:
-    """Return lasting regimes, if the model's states are short steps in a slower movement."""
-    if model.n_states == 1:
-        return None
+    """Return lasting regimes, if the model's states are short steps in a smooth series."""
     places = np.indices(counts.shape[1:]).reshape(2, -1)
     moments = np.cov(places, aweights=counts.sum(axis=0).ravel(), bias=True)
-    stay = float(np.median(1 / (1 - model.transition.diagonal())))
-    if moments[0, 1] < _SMOOTH * moments[0, 0] or stay > min(_SHORT_STAY, model.memory / 1.5):
+    if moments[0, 1] <= _SMOOTH * moments[0, 0]:
+        return None
+    # A slow series also inflates the estimate of the noise, which may then leave just one state.
+    leaving = float(np.median(1 - model.transition.diagonal()))
+    if model.n_states > 1 and leaving * min(_SHORT_STAY, model.memory / 1.5) < 1:
         return None
     cells, sample = model.cells, Sample.empty(()).extended(rows).chunk
     coded, kernel = Coded.of(cells, sample), emission_kernel(cells, bandwidth)

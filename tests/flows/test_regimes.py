@@ -21,7 +21,7 @@ def test_arrivals_are_tagged_by_the_refitted_model_and_then_checked_by_life(plan
     plant.store.ingest(rows(0), no_state=True)
     plant.store.hmm.fit()
     plant.store.hmm.tag()
-    plant.store.fit(k=2)
+    plant.store.fit(n_components=2)
     plant.store.hmm.fit(random_state=1)
     plant.path.write_text(
         'store = "store"\ninbox = {path = "inbox", settle = 0}\ningest.no_state = true'

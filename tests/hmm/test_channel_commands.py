@@ -118,7 +118,7 @@ def test_regimes_keep_their_names_and_a_new_one_gets_a_new_name(tmp_path, column
 
 
 def test_a_smooth_column_is_tagged_by_its_lasting_regimes(tmp_path):
-    values, regimes = planted.one_smooth_channel(np.random.default_rng(6), 6000)
+    values, regimes = planted.one_smooth_channel(np.random.default_rng(6), 10_000)
     store = Store(tmp_path / "store")
     store.ingest(pd.DataFrame({"x": values}), no_state=True)
     assert store.hmm.fit().n_states == 3

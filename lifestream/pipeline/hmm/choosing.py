@@ -35,17 +35,10 @@ def places_of(catalogue: Catalogue, columns: Columns) -> tuple[int, ...]:
 
 
 def choose_columns(catalogue: Catalogue, named: Named) -> Columns:
-    """Return the columns that are named, or else those of the only model, or else all features."""
+    """Return the columns that are named, or else all the features."""
     features = columns_of(catalogue)
-    models = {key: tuple(record.columns) or (key,) for key, record in catalogue[HMM_MODELS].items()}
-    names = [named] if isinstance(named, str) else list(named or ())
-    if not names:
-        columns = next(iter(models.values())) if len(models) == 1 else tuple(features)
-    elif len(names) == 1 and names[0] in models:
-        columns = models[names[0]]
-    else:
-        chosen = {_feature(features, name) for name in names}
-        columns = tuple(name for name in features if name in chosen)
+    chosen = {_feature(features, name) for name in _names(named)} or set(features)
+    columns = tuple(name for name in features if name in chosen)
     if len(columns) > 1 and (key := model_key(columns)) in features:
         raise InputError(
             f"The model of {listed(columns)} would have the name of the feature {key!r}. Model "
@@ -54,20 +47,31 @@ def choose_columns(catalogue: Catalogue, named: Named) -> Columns:
     return columns
 
 
-def choose_model(catalogue: Catalogue, named: Named) -> Columns:
-    """Return the columns of the model that is named, or of the only one."""
+def meant_key(catalogue: Catalogue, named: Named) -> str:
+    """Return the name of the model that is named, or of the only one. It need not exist."""
+    models, names = catalogue[HMM_MODELS], _names(named)
+    if len(candidates := names or list(models)) == 1 and candidates[0] in models:
+        return candidates[0]
+    return model_key(choose_columns(catalogue, names))
+
+
+def choose_model(catalogue: Catalogue, named: Named) -> str:
+    """Return the same, or say why there is no such model."""
     models = catalogue[HMM_MODELS]
     if not models:
         raise InputError("The store has no hidden-state model. Run `lifestream hmm fit`.")
     if not named and len(models) > 1:
         raise InputError(Message("Name one model with ", Option("column"), f": {listed(models)}."))
-    columns = choose_columns(catalogue, named)
-    if model_key(columns) not in models:
+    if (key := meant_key(catalogue, named)) not in models:
         raise InputError(
-            f"There is a hidden-state model of {listed(models)}, but none of "
-            f"{model_key(columns)!r}. Run `lifestream hmm fit` on it."
+            f"There is a hidden-state model of {listed(models)}, but none of {key!r}. Run "
+            "`lifestream hmm fit` on it."
         )
-    return columns
+    return key
+
+
+def _names(named: Named) -> list[str]:
+    return [named] if isinstance(named, str) else list(named or ())
 
 
 def _feature(features: Sequence[str], name: str) -> str:

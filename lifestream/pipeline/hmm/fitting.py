@@ -25,7 +25,7 @@ from lifestream.hmm.spectral import SpectralModel
 from lifestream.hmm.triples import Triples
 from lifestream.pipeline.context import Context
 from lifestream.pipeline.hmm.channel import partitions, total
-from lifestream.pipeline.hmm.choosing import Named, choose_columns, model_key
+from lifestream.pipeline.hmm.choosing import Columns, Named, choose_columns, meant_key
 from lifestream.pipeline.hmm.models import Current, Lasting, Learned, identity
 from lifestream.pipeline.hmm.results import Fitted
 from lifestream.pipeline.hmm.statistic import Ordering
@@ -50,11 +50,11 @@ def _fit(context: Context, column: Named, settings: HMMOptions) -> Fitted:
     order: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
     repository = context.repository
     catalogue = repository.read()
-    columns = choose_columns(catalogue, column)
+    key = meant_key(catalogue, column)
+    earlier = Current.of(repository, catalogue, key) if key in catalogue[HMM_MODELS] else None
+    columns = earlier.columns if earlier else choose_columns(catalogue, column)
     if len(columns) > 1:
         check_settings(settings)
-    key = model_key(columns)
-    earlier = Current.of(repository, catalogue, key) if key in catalogue[HMM_MODELS] else None
     ordering = replace(earlier.learned.ordering if earlier else Ordering(), **order)
     found = update_statistic(context, catalogue, columns, ordering, settings.recount)
     stretches = _sample(context, found, earlier) if len(columns) > 1 else None
@@ -83,7 +83,7 @@ def _fit(context: Context, column: Named, settings: HMMOptions) -> Fitted:
             rows, sample = stretches.chunk, stretches.chunk.split()
             solved = fit_channels(counts, settings, rows, Coded.of(counts.cells, rows), expect)
         usual = profile(solved.model, sample)
-        learned = _named(_learned(solved, found), earlier, sample)
+        learned = _named(_learned(solved, found, columns), earlier, sample)
     kept |= {"model": learned, "usual": Reference.of(usual)}
     folders = {name: repository.save("hmm", value) for name, value in kept.items()}
     regimes = learned.regimes
@@ -99,7 +99,6 @@ def _fit(context: Context, column: Named, settings: HMMOptions) -> Fitted:
             rows=statistic.counts.rows,
             last_shard=found.last_shard,
             folders=folders,
-            columns=list(columns) if len(columns) > 1 else [],
         )
         return HMM_MODELS.put(key, record) | COUNTERS.put(HMM_MODELS.name, Counter(version))
 
@@ -144,7 +143,7 @@ def _outgrown(found: UpdatedStatistic, sample: Sample | None) -> bool:
     return counts.outside > MOST_OUTSIDE * counts.rows
 
 
-def _learned(solved: fitting.Fit, found: UpdatedStatistic) -> Learned:
+def _learned(solved: fitting.Fit, found: UpdatedStatistic, columns: Columns) -> Learned:
     model, own = solved.model, solved.lasting
     return Learned(
         model if isinstance(model, ExplicitModel) else None,
@@ -153,6 +152,7 @@ def _learned(solved: fitting.Fit, found: UpdatedStatistic) -> Learned:
         found.ordering,
         found.statistic.max_gap,
         tuple(map(identity, found.timeline.shards)),
+        columns,
         model if isinstance(model, JointModel) else None,
         Lasting(own.weight, own.initial, own.transition, own.emission) if own else None,
     )

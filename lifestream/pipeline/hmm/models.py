@@ -43,6 +43,8 @@ class Learned:
     """As it was given or found, in the units of the stored times."""
     shards: tuple[str, ...]
     """The `identity` of each that was learned from."""
+    columns: tuple[str, ...] = ()
+    """If left out, it has one, which is the model's name."""
     joint: JointModel | None = None
     lasting: Lasting | None = None
     numbers: tuple[int, ...] = ()
@@ -90,10 +92,10 @@ class Current:
 
     @classmethod
     def of(cls, repository: Repository, catalogue: Catalogue, named: Named) -> Current:
-        columns = choose_model(catalogue, named)
-        record = catalogue[HMM_MODELS][model_key(columns)]
+        key = choose_model(catalogue, named)
+        record = catalogue[HMM_MODELS][key]
         learned = repository.load(record.folders["model"], Learned)
-        return cls(columns, record.version, record.stale, learned, record.folders)
+        return cls(learned.columns or (key,), record.version, record.stale, learned, record.folders)
 
     @property
     def key(self) -> str:

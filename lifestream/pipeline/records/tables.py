@@ -292,7 +292,7 @@ class HMMStatisticRecord(_OfSeries):
 
 @dataclass(frozen=True, kw_only=True)
 class HMMRecord(_OfSeries):
-    """A hidden Markov model. Its folders other than "model" hold samples of the rows."""
+    """A column's hidden Markov model. Its folder "reference" holds a sample of the rows."""
 
     version: int
     """The model's number."""
@@ -301,8 +301,6 @@ class HMMRecord(_OfSeries):
     n_states: int
     rows: int
     stale: bool = False
-    columns: list[str] = field(default_factory=list)
-    """If it has several. One is the record's key."""
 
     def invalidated(self, key: str, removal: Removal) -> Self:
         if not self.covers(removal):
