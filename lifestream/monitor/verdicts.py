@@ -47,7 +47,7 @@ def check_states(
     if not rows:
         return Check({})
     term = partial(_term, judge, further, prior_masses(model, rows))
-    found, sums, notes, uncalibrated = model.compared(states).total(term, samples=True)
+    found, sums, notes, uncalibrated = model.intake.over(states).total(term, samples=True)
     if len(found) == 1:
         effects = dict.fromkeys(sums, next(iter(found.values())).perturbation)
     else:
@@ -65,8 +65,9 @@ def _term(
     judge: Judge, further: Further | None, masses: Mapping[str, float], name: str, summary: Summary
 ) -> tuple[dict[str, StateCheck], dict[str, TermSum], dict[str, int], int]:
     """One state's finding, its part in the perturbations, its caveats, and 1 if uncalibrated."""
-    model, mass, moments = judge.model, masses[name], summary.moments
-    found = further(summary, judge(summary)) if further else judge(summary)
+    completed = summary.completed()
+    model, mass, moments = judge.model, masses[name], completed.moments
+    found = further(summary, judge(completed)) if further else judge(completed)
     if found.score is None:
         return {name: found}, {}, {}, 0
     baseline, sums = judge.baseline(moments), {}

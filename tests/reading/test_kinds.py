@@ -4,7 +4,10 @@ from dataclasses import replace
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
+import zarr
 
 from lifestream_storage.errors import InputError
 from lifestream_storage.levels import level_codes
@@ -144,3 +147,33 @@ def test_rows_without_a_target_can_go_while_gaps_stay(frame):
     table, X, _ = read(frame, roles, drop_unlabelled=True)
     assert (table.dropped, len(X)) == (100, 200)
     assert np.isnan(X).any()
+
+
+def spoiled(kind, folder):
+    """A table of a sound column `a`, and a column `bad` that cannot be opened."""
+    a, path = np.arange(3.0), folder / f"t.{kind}"
+    if kind == "npz":
+        np.savez(path, a=a, bad=np.array([{}, 1], object))
+    elif kind == "zarr":
+        group = zarr.open_group(path, mode="w")
+        group["a"] = group["bad"] = a
+        metadata = path / "bad" / "zarr.json"
+        metadata.write_text(metadata.read_text().replace("zstd", "unknown"))
+    elif kind == "parquet":
+        pq.write_table(pa.table({"a": a, "bad": [[1.0, 2.0]] * 3}), path)
+        start = pq.read_metadata(path).row_group(0).column(1).dictionary_page_offset
+        path.write_bytes(path.read_bytes()[:start] + b"\xff" * 9 + path.read_bytes()[start + 9 :])
+    elif kind == "csv":
+        path.write_text("a,bad,bad\n0,1,x\n1,2,y\n2,3,z\n")
+    else:
+        return {"a": a, "bad": [[1], [1, 2]]}
+    return path
+
+
+@pytest.mark.parametrize("kind", ["npz", "zarr", "parquet", "csv", "dict"])
+def test_an_excluded_column_is_never_opened(tmp_path, kind):
+    source = spoiled(kind, tmp_path)
+    with pytest.raises(InputError):
+        read(source)
+    for name in "bad", "b*":
+        assert read(source, Roles(exclude=(name,)))[1].tolist() == [[0], [1], [2]]

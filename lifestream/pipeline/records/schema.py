@@ -33,7 +33,7 @@ def by_role(roles: Roles) -> dict[str, tuple[str, ...]]:
     """The columns of each role that has any."""
     other = {*roles.categorical, *roles.blank}
     found = {
-        "state": roles.state_columns,
+        "state": roles.state_columns or (roles.state_from and f"(each {roles.state_from})",),
         "target": roles.target,
         "time": (roles.time_column,),
         "sequence": (roles.sequence_column,),

@@ -68,7 +68,7 @@ def assign(index: ColumnIndex, roles: Roles, also_used: Sequence[str]) -> Assign
             )
         features = _as_before(source, roles, dict(zip(columns, feature_names, strict=True)))
     if not features:
-        said = f"; {names(unusable)} hold no numbers or categories" if unusable else ""
+        said = f", as there are no numbers or categories in {names(unusable)}" if unusable else ""
         problem = f"{source.label} has no column left to be a feature{said}. Check it, and "
         raise refusal(problem, EXCLUDE, ".")
     return Assignment(features, feature_names, unusable, state, target, time, sequence)

@@ -28,6 +28,7 @@ class Beside(Source):
         super().__init__(main.label)
         self._main, self._second = main, second
         self.notes, self.is_bare, self.is_text = main.notes, main.is_bare, main.is_text
+        self.skipped = main.skipped
         own = {loose(field.name): field for field in main.fields}
         self._theirs = {
             replace(field, is_index=True): field

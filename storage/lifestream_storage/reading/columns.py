@@ -62,7 +62,9 @@ class ColumnIndex:
     A `key=value` folder can be named like a column that the file lacks, but is never a feature.
     """
 
-    def __init__(self, source: Source, folders: Mapping[str, str]) -> None:
+    def __init__(
+        self, source: Source, folders: Mapping[str, str], exclude: Sequence[str] = ()
+    ) -> None:
         self.source = source
         self.columns: list[Column] = []
         self._exact: dict[str, list[Column]] = {}
@@ -80,12 +82,16 @@ class ColumnIndex:
                 repeats.update(column.name for column in group)
                 self._exact[field.name] = group
             self.columns += group
-        if repeated := [name for name, count in repeats.items() if count > 1]:
+        repeated = [name for name, count in repeats.items() if count > 1]
+        unused = {name for pattern in exclude for name in matching(pattern, repeated)}
+        self.columns = [column for column in self.columns if column.name not in unused]
+        if repeated := [name for name in repeated if name not in unused]:
             raise InputError(
                 f"{source.label} has more than one column named {names(repeated)}. Give each "
                 "column its own name."
             )
         self._exact.update((column.name, [column]) for column in self.columns)
+        self._exact.update((f.name, [Column(f.name, f)]) for f in source.fields if f.name in unused)
         self._loose = defaultdict(list)
         for name in self._exact:
             self._loose[loose(name)].append(name)
@@ -108,7 +114,9 @@ class ColumnIndex:
             own = self.find(pattern) or [
                 column for name in matching(pattern, self._exact) for column in self._exact[name]
             ]
-            found.update(own or (self.require(pattern, option) if option else ()))
+            if option and not own and not matching(pattern, self.source.skipped):
+                self.require(pattern, option)
+            found.update(own)
         return found
 
     def require(self, name: str, option: str) -> list[Column]:
@@ -125,6 +133,9 @@ class ColumnIndex:
         if option == "state_column":
             ways = Option("state"), " or ", Option("state_from", "filename")
             hint = Message(hint, " For a file that is all one state, pass ", *ways, ".")
+            hint = Message(
+                hint, " If a second file has the column, pass ", Option("roles_from"), "."
+            )
         problem = f"{self.source.label} has no column {quote(name)} for "
         raise refusal(problem, Option(option), ". ", hint)
 

@@ -50,7 +50,7 @@ class Converter:
         keep_gaps: bool,
     ) -> None:
         self._source, self._keep_gaps = source, keep_gaps
-        index = ColumnIndex(source, folder_values(location))
+        index = ColumnIndex(source, folder_values(location), roles.exclude)
         quantities = roles.target if roles.target_type == "numeric" else ()
         ignored: list[str] = []
         if features_only:

@@ -73,6 +73,8 @@ class Source(ABC):
     """Whether the columns have no names of their own, and so may be matched by position."""
     is_text = False
     """Whether every cell is text, whatever it stands for."""
+    skipped: Sequence[str] = ()
+    """The excluded arrays that were not opened, and so are not among the fields."""
     decimal: str | None = None
     """The decimal mark of such cells, if the user has named it."""
 

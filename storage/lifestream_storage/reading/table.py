@@ -17,6 +17,7 @@ from lifestream_storage.messages import Option
 from lifestream_storage.reading import labels
 from lifestream_storage.reading.beside import Beside
 from lifestream_storage.reading.conversion import Converter, select_rows
+from lifestream_storage.reading.exclusions import skipping
 from lifestream_storage.reading.formats.objects import open_object
 from lifestream_storage.reading.locations import fingerprint, normalise, open_location, split_name
 from lifestream_storage.reading.messages import (
@@ -97,7 +98,11 @@ class Table:
             self._label = self._location = normalise(os.fspath(source))
             self._fingerprint = fingerprint(self._location)
         with self._reading():
-            self._source = open_location(self._location) if self._location else open_object(source)
+            with skipping(roles, carry) as skipped:
+                self._source = (
+                    open_location(self._location) if self._location else open_object(source)
+                )
+            self._source.skipped = list(skipped)
             self._source.decimal = decimal
             if second := second_table(roles, self._location):
                 with reading(second):

@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 
 from lifestream_storage.batch import Batch
 from lifestream_storage.errors import InputError
+from lifestream_storage.reading.exclusions import is_skipped
 from lifestream_storage.reading.files import File
 from lifestream_storage.reading.formats.arrays import Array, ArraySource, wrap
 from lifestream_storage.reading.formats.arrow import kind_of, plain
@@ -37,7 +38,11 @@ def open_anndata(location: str) -> ArraySource:
     for group in filter(root.__contains__, ("layers", "obsm")):
         matrices |= {f"{group}/{key}": root[group][key] for key in sorted(root[group])}
     obs, var = read_elem(root["obs"]), root["var"]
-    arrays = {path: _stored(matrix) for path, matrix in matrices.items()}
+    arrays = {
+        path: _stored(matrix)
+        for path, matrix in matrices.items()
+        if not is_skipped(path.split("/")[-1])
+    }
     source, paths = _source(location, obs, read_elem(var[var.attrs["_index"]]), arrays)
     if not isinstance(root, h5py.File):
         for name, path in paths.items():

@@ -11,6 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import DTypeLike, NDArray
 
+from lifestream_storage.reading.exclusions import is_skipped
 from lifestream_storage.reading.messages import EXCLUDE, no_rows, quote, refusal
 from lifestream_storage.reading.source import Block, Field, Kind, Source
 
@@ -98,6 +99,7 @@ class ArrowSource(Source):
         self.fields = [
             describe(column, position, self._width(column), column.name in indexes)
             for position, column in enumerate(schema)
+            if not (is_list(column.type) and is_skipped(column.name))
         ]
 
     @classmethod

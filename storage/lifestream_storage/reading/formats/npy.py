@@ -17,6 +17,7 @@ from numpy.lib import format as npy_format
 from numpy.typing import NDArray
 
 from lifestream_storage.errors import InputError
+from lifestream_storage.reading.exclusions import is_skipped
 from lifestream_storage.reading.files import File
 from lifestream_storage.reading.formats.arrays import Array, ArraySource
 from lifestream_storage.reading.messages import quote
@@ -36,9 +37,11 @@ def open_npz(location: str) -> ArraySource:
     arrays = {}
     for member in members:
         name = member.filename.removesuffix(".npy")
+        if is_skipped(name):
+            continue
         label = f"{file.label}, array {quote(name)},"
         arrays[name] = _array(label, partial(_open_member, file, member), member.file_size)
-    if list(arrays) == ["arr_0"]:
+    if list(arrays) == ["arr_0"] and len(members) == 1:
         return ArraySource.of(file.label, arrays["arr_0"])
     return ArraySource(file.label, arrays)
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import pyarrow as pa
 
+from lifestream_storage.reading.exclusions import is_skipped
 from lifestream_storage.reading.formats.arrays import ArraySource, from_xarray, wrap
 from lifestream_storage.reading.formats.arrow import ArrowSource
 from lifestream_storage.reading.formats.frames import FrameSource
@@ -23,7 +24,8 @@ def open_object(data: Any) -> Source:
     if "coords" in offers:
         return from_xarray("The xarray object", data)
     if isinstance(data, Mapping):
-        return ArraySource("The input", {str(name): wrap(array) for name, array in data.items()})
+        arrays = {str(name): wrap(data[name]) for name in data if not is_skipped(str(name))}
+        return ArraySource("The input", arrays)
     if "to_frame" in offers:
         return open_object(data.to_frame("x0" if data.name in (None, "") else data.name))
     if "iloc" in offers:

@@ -20,6 +20,7 @@ from zarr.storage import MemoryStore, ObjectStore, StorePath
 from lifestream_storage.backends import web
 from lifestream_storage.backends.urls import connect, is_http, is_url
 from lifestream_storage.errors import InputError
+from lifestream_storage.reading.exclusions import is_skipped
 from lifestream_storage.reading.formats import FORMATS
 from lifestream_storage.reading.formats.arrays import ArraySource, from_xarray, wrap
 from lifestream_storage.reading.messages import quote
@@ -57,9 +58,8 @@ def open_node(location: str) -> tuple[Any, Any]:
         remote, path = connect(location)
         store = StorePath(ObjectStore(remote, read_only=True), path)
     try:
-        node = zarr.open(store, mode="r")
-        depth = None if _is_anndata(node) else 0
-        members = [("", node)] if isinstance(node, zarr.Array) else node.members(depth)
+        node: Any = zarr.open(store, mode="r")
+        members = node.members(None) if _is_anndata(node) else _arrays(node).items()
     except ValueError as error:
         _refuse_pickles(location, str(error))  # Zarr itself declines most uses of that codec.
         raise
@@ -73,11 +73,26 @@ def _is_anndata(node: Any) -> bool:
     return node.attrs.get("encoding-type") == "anndata"
 
 
+def _arrays(node: Any) -> dict[str, Any]:
+    """A group's own `arrays` would parse the metadata of the skipped ones too."""
+    if isinstance(node, zarr.Array):
+        return {"": node}
+
+    async def listed() -> list[str]:
+        return [name async for name in node.store.list_dir(node.path)]
+
+    consolidated = node.metadata.consolidated_metadata
+    names = sorted(consolidated.metadata if consolidated else sync(listed()))
+    names = [name for name in names if not name.startswith(".z") and name != "zarr.json"]
+    members = {name: node.get(name) for name in names if not is_skipped(name)}
+    return {name: one for name, one in members.items() if isinstance(one, zarr.Array)}
+
+
 def open_zarr(location: str) -> Source:
     node, store = open_node(location)
     if _is_anndata(node):
         return FORMATS["AnnData"].open(location)
-    arrays = {"": node} if isinstance(node, zarr.Array) else dict(sorted(node.arrays()))
+    arrays = _arrays(node)
     source = _as_table(location, store, node, arrays)
     for field in source.fields:
         if (own := arrays.get(field.name, arrays.get(""))) is not None:
@@ -149,7 +164,10 @@ def _as_table(location: str, store: Any, node: Any, arrays: dict[str, Any]) -> A
 
         # xarray wrote it, so times, scale factors and missing values need its decoding.
         consolidated = node.metadata.consolidated_metadata is not None
-        dataset = xarray.open_zarr(store, chunks=None, consolidated=consolidated)
+        skipped = [name for name in node.array_keys() if name not in arrays]
+        dataset = xarray.open_zarr(
+            store, chunks=None, consolidated=consolidated, drop_variables=skipped
+        )
         return from_xarray(location, dataset[sorted(dataset.data_vars, key=str)])
     return ArraySource(location, {name: wrap(array) for name, array in arrays.items()})
 
