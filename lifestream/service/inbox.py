@@ -17,7 +17,7 @@ from xxhash import xxh3_64_hexdigest
 
 from lifestream.pipeline.context import Context
 from lifestream.pipeline.ingest.admission import IngestedFile
-from lifestream.pipeline.ingest.step import ingest
+from lifestream.pipeline.ingest.step import ingest_inputs
 from lifestream.service import findings, logs
 from lifestream.service.config import Config, Inbox, as_keys
 from lifestream.service.tables import INBOX, Taken
@@ -78,7 +78,7 @@ def take(context: Context, config: Config, arrivals: Sequence[Arrival]) -> list[
     that was refused is left for the next pass.
     """
     sources = [arrival.location for arrival in arrivals]
-    files = ingest(context, sources, **vars(config.ingest), errors="report").files
+    files = ingest_inputs(context, sources, config.ingest, restore=False).files
     tokens = {arrival.location: arrival.token for arrival in list_inbox(config.inbox.path)[0]}
     seen = {arrival.location: arrival for arrival in arrivals}
     files = tuple(

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from lifestream import InputError, Store
+from lifestream import DamagedStoreError, InputError, Store
 from lifestream.pipeline.records.tables import ROW_INDEX, ROW_KEYS
 from lifestream_storage.backends.local import LocalBackend
 from lifestream_storage.format import row_keys
@@ -93,6 +93,12 @@ def test_growth_does_not_bring_forgotten_rows_back(empty, tmp_path):
     assert outcome(empty, saved(tmp_path, "log", pd.concat(parts)), changed="replace").rows == 60
     assert set(empty.status().states) == {"a", "b"}
 
+    for number in 1, 3:
+        empty.forget(shard=number)
+    file = outcome(empty, path := saved(tmp_path, "log", pd.concat([*parts, table(4)])))
+    assert (file.rows, "stay forgotten" in file.message) == (60, True)
+    assert outcome(empty, path, changed="replace").rows == 240
+
 
 def test_a_damaged_part_of_a_grown_file_is_mended_by_its_remedy(empty, tmp_path):
     for count in 1, 2:
@@ -151,6 +157,18 @@ def test_a_shard_with_more_rows_than_keys_is_still_compared(empty, monkeypatch):
     outcome(empty, old := table(1, rows=20_000))
     assert helpers.catalogue_of(empty.location)[ROW_KEYS][1].size == 2000
     assert outcome(empty, pd.concat([old[:200], table(2, rows=3800)])).outcome == "refused"
+
+
+def test_damaged_keys_are_made_again_from_the_rows_or_the_file(empty, tmp_path):
+    outcome(empty, table(1))
+    outcome(empty, path := saved(tmp_path, "moments", table(2)), keep_rows=False)
+    for chunk in Path(empty.location).glob("data/keys/*/key/c/0"):
+        helpers.flip(chunk)
+    with pytest.raises(DamagedStoreError, match=r"row keys of shard 1.*verify --repair"):
+        outcome(empty, table(3))
+    assert empty.verify(repair=True).ok
+    outcome(empty, path, keep_rows=False, changed="replace")
+    assert [outcome(empty, table(seed)[:30]).outcome for seed in (1, 2)] == ["refused"] * 2
 
 
 def coarse(kind, seed, rows):

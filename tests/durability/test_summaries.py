@@ -163,9 +163,23 @@ def test_summarize_writes_nothing_unless_every_file_is_good(cli, tmp_path):
 
 
 def test_summarize_warns_of_means_that_give_rows_away(cli, tmp_path):
-    file = saved(tmp_path, "rows", pd.concat([table(1, "a"), table(2, "b", 1)]))
+    file = saved(tmp_path, "rows", pd.concat([table(1, "a"), table(2, "b", 3)]))
     ran = cli("summarize", file, *ROLES, "-o", tmp_path / "site.moments.npz")
     assert "In 'b', a mean is of fewer than 10 rows" in ran.err
+
+
+@pytest.mark.parametrize(
+    ("rows", "options"),
+    [
+        (table(1, "b", 2), []),
+        (table(1, "b").assign(y=["rare"] + 59 * ["usual"]), ["--target", "y"]),
+    ],
+)
+def test_summarize_refuses_moments_that_are_rows(cli, tmp_path, rows, options):
+    file = saved(tmp_path, "rows", rows)
+    ran = cli("summarize", file, *ROLES, *options, "-o", tmp_path / "site.moments.npz")
+    assert (ran.code, list(tmp_path.iterdir())) == (2, [file])
+    assert "give those rows back exactly" in ran.err
 
 
 def test_states_that_do_not_fit_in_memory_take_several_passes(tmp_path, monkeypatch):

@@ -3,6 +3,7 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
+import pandas as pd
 import pytest
 
 from lifestream.service import inbox
@@ -67,6 +68,23 @@ def test_a_good_file_stays_and_is_not_read_again_even_once_forgotten(plant):
     assert sweep(plant.config) == []
     assert all(map(Path.exists, paths))
     assert list(plant.store.status().states) == ["b"]
+
+
+@pytest.mark.parametrize("changed", ["refuse", "replace"])
+def test_a_touched_or_grown_file_brings_no_forgotten_rows_back(plant, changed):
+    plant.configure(f'ingest.changed = "{changed}"')
+    files = {"whole.parquet": site("a"), "mixed.parquet": pd.concat([site("b"), site("c")])}
+    for _ in range(2):
+        for name, rows in files.items():
+            plant.drop(name, rows)
+        if sweep(plant.config) == ["added", "added"]:
+            plant.store.forget(state="a")
+            plant.store.forget(state="b")
+        assert list(plant.store.status().states) == ["c"]
+    for (name, rows), new in zip(files.items(), "de", strict=True):
+        plant.drop(name, pd.concat([rows, site(new)]))
+    assert sweep(plant.config) == ["added", "added"]
+    assert list(plant.store.status().states) == ["c", "d", "e"]
 
 
 def test_bad_files_of_one_name_are_all_kept_with_their_reasons(plant):

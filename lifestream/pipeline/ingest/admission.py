@@ -49,8 +49,11 @@ class IngestedFile:
 class Admission:
     """Admits inputs one after another, towards a single commit after `catalogue`."""
 
-    def __init__(self, catalogue: Catalogue, options: IngestOptions, index: RowIndex) -> None:
+    def __init__(
+        self, catalogue: Catalogue, options: IngestOptions, index: RowIndex, restore: bool
+    ) -> None:
         self.change: Change = {}
+        self._restore = restore
         self._catalogue, self._arrival = catalogue, catalogue.version + 1
         self._options, self._index, self._copies = options, index, Copies(catalogue)
 
@@ -61,7 +64,8 @@ class Admission:
         last = self._catalogue[DELIVERIES].get(shard.source or "")
         # What another writer has delivered meanwhile matters, unless it is this very file.
         same = not staged.grown and last is not None and last.contents == whole.contents
-        if (last != seen and not same) or (staged.grown and not holding(self._catalogue, last)):
+        known = last and (last.shards or holding(self._catalogue, last))
+        if (last != seen and not same) or (staged.grown and not known):
             raise ConflictError(f"Another process ingested or forgot {shard.source} meanwhile.")
         try:
             file, whole = self._admit(staged, last or Delivery({}), whole)
@@ -81,14 +85,19 @@ class Admission:
         replacing = self._options.changed == "replace" and not staged.grown
         outgoing = [shards[n] for n in last.shards if n in shards] if replacing else []
         holders = holding(self._catalogue, last)
+        if last.contents == whole.contents and not (holders or self._restore):
+            message = "holds only rows that were forgotten or replaced; left out"
+            return IngestedFile(source, "duplicate", message=message), last
         if holders and last.contents == whole.contents:
             unchanged = replace(last, rows=whole.rows, dropped=whole.dropped)
-            intact = len(holders) == len(last.shards) + len(last.copy_of) and all(
-                old.has_rows == shard.has_rows and not old.forgotten for old in outgoing
+            forgotten = any(old.forgotten for old in outgoing) or not all(
+                number in shards for number in (*last.shards, *last.copy_of)
             )
+            intact = not forgotten and all(old.has_rows == shard.has_rows for old in outgoing)
             if intact and len(outgoing) == len(holders) == 1:
-                return self._store_afresh(outgoing[0], shard), unchanged
-            if intact or not replacing:
+                return self._store_afresh(outgoing[0], staged), unchanged
+            # Moments give way to rows, or the reverse, unless that would undo a `forget`.
+            if intact or not replacing or (forgotten and not self._restore):
                 return skipped(source, holders[0]), unchanged
 
         gone = [old.number for old in outgoing]
@@ -122,16 +131,20 @@ class Admission:
             notes.append(f"{name} brings back {listed(back)}, which had been forgotten.")
         if staged.grown:
             message = f"has grown; its first {last.rows:,} rows were ingested before"
+            message += "" if holders else ", and stay forgotten"
         outcome: Outcome = "replaced" if outgoing else "added"
         figures = number, shard.rows, shard.dropped
         file = IngestedFile(source, outcome, *figures, message, tuple(notes), replaced=tuple(gone))
         return file, whole
 
-    def _store_afresh(self, old: Shard, new: Shard) -> IngestedFile:
+    def _store_afresh(self, old: Shard, staged: Staged) -> IngestedFile:
         """Fresh copies of the same rows mend a damaged shard, and leave its models valid."""
+        new = staged.shard
         states = old.states if old.is_tagged else new.states
         mended = replace(old, states=states, folders=old.folders | new.folders)
         self._apply(SHARDS.put(old.number, mended))
+        if staged.keys and old.number not in self._catalogue[ROW_KEYS]:
+            self._apply(ROW_KEYS.put(old.number, staged.keys))
         return IngestedFile(new.source, "duplicate", old.number, message="unchanged; stored afresh")
 
     def _refuse_change(self, shard: Shard, twins: Sequence[int]) -> None:

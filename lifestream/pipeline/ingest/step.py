@@ -130,6 +130,16 @@ def ingest(
     """
     if errors not in ("raise", "report"):
         raise InputError(f"errors must be 'raise' or 'report', not {errors!r}.")
+    result = ingest_inputs(context, sources, options, restore=True)
+    if errors == "raise":
+        result.raise_refusals()
+    return result
+
+
+def ingest_inputs(
+    context: Context, sources: Sequence[Any], options: IngestOptions, *, restore: bool
+) -> Ingested:
+    """`ingest`. Without `restore`, a file with unchanged rows never brings forgotten ones back."""
     given, no_state, changed = options.roles(), options.no_state, options.changed
     repository, compute, inputs = context.repository, context.compute, _inputs(sources)
     if not schema.names_state(given) and all(map(is_summary_file, inputs)):
@@ -146,31 +156,30 @@ def ingest(
     try:
         compute.require_paths(inputs)
         with compute.progress("Reading rows", None) as advance:
-            group = _CommitGroup(context, how, no_state, options, advance)
+            group = _CommitGroup(context, how, no_state, options, restore, advance)
             waiting = list(range(len(inputs)))
             while waiting:
                 done = repository.retrying(partial(group.run, [inputs[i] for i in waiting]))
                 files.update(zip(waiting, done, strict=False))
                 waiting = waiting[len(done) :]
                 if not waiting and changed == "replace":
-                    waiting = _orphaned(repository, files)
+                    waiting, group = _orphaned(repository, files), replace(group, restore=True)
     finally:
         if all(file.outcome in ("refused", "empty") for file in files.values()):
             repository.backend.prune()
     if not erase(repository) and changed == "replace" and repository.read(may_be_new=True).version:
         sweep_superseded(repository, grace=0)
     roles = schema.stored_roles(repository.read(may_be_new=True)) if is_new else None
-    result = Ingested(tuple(files.values()), schema.by_role(roles) if roles else {})
-    if errors == "raise":
-        result.raise_refusals()
-    return result
+    return Ingested(tuple(files.values()), schema.by_role(roles) if roles else {})
 
 
 def _orphaned(repository: Repository, files: dict[int, IngestedFile]) -> list[int]:
     """Duplicates of a shard that a later input replaced, as when files are renamed in rotation."""
     shards = repository.read(may_be_new=True)[SHARDS]
     return [
-        i for i, file in files.items() if file.outcome == "duplicate" and file.shard not in shards
+        i
+        for i, file in files.items()
+        if file.outcome == "duplicate" and file.shard and file.shard not in shards
     ]
 
 
@@ -183,6 +192,7 @@ class _CommitGroup:
     """With the roles that the caller gave, and not yet the store's."""
     no_state: bool
     options: IngestOptions
+    restore: bool
     advance: Advance
 
     def run(self, waiting: Sequence[Any]) -> list[IngestedFile]:
@@ -207,7 +217,7 @@ class _CommitGroup:
             if holders and unchanged and not replacing:
                 done[i] = skipped(source, holders[0])
                 continue
-            may_grow = earlier and earlier.rows and holders and not unchanged
+            may_grow = earlier and earlier.rows and (holders or earlier.shards) and not unchanged
             # Replacing moments by rows, or the reverse, takes the whole file.
             alike = all(shard.has_rows == self.options.keep_rows for shard in holders)
             jobs[i] = source, earlier if may_grow and (alike or not replacing) else None
@@ -227,7 +237,7 @@ class _CommitGroup:
         index = RowIndex(repository)
 
         def decide(catalogue: Catalogue) -> Change:
-            admission = Admission(catalogue, self.options, index)
+            admission = Admission(catalogue, self.options, index, self.restore)
             for i, one in staged.items():
                 done[i] = admission.admit(one, last.get(i), marks.get(i, ""))
             return admission.change

@@ -78,6 +78,12 @@ def summarize(
                 moments = unmarked(read_summary(repository, parts).moments)
                 whole.states[state] = round(moments.count)
                 levels = [n for one, n in moments.indicator_counts().items() if one.level]
+                if moments.count < 3 or 1 in [*moments.counts, *levels]:
+                    raise InputError(
+                        f"The state {state!r} has under three rows, or a class or a category of "
+                        "one row, so its moments would give those rows back exactly. Leave the "
+                        "rows out of the files, or exclude the column."
+                    )
                 if min([*moments.counts, *levels]) < _FEW_ROWS:
                     small.append(state)
                 yield state, moments
