@@ -1,6 +1,7 @@
 """Stores of tables with gaps and categories."""
 
 import numpy as np
+import onnxruntime
 import pandas as pd
 import pytest
 
@@ -49,6 +50,20 @@ def test_every_output_has_every_row(store, files):
     assert np.allclose(np.load("t.npy"), (encoded - model.mean) @ model.components.T)
     model.export("m.npz")
     assert np.load("m.npz")["columns"].tolist() == list(encoded)
+
+    store.predict("new.parquet", to="p.csv", no_state=True)
+    store.export("p.onnx", what="predictor")
+    rows = encoded.assign(age=np.nan).to_numpy(np.float32)
+    found = onnxruntime.InferenceSession("p.onnx").run(["probabilities"], {"X": rows})[0]
+    assert np.allclose(found[:, 1], pd.read_csv("p.csv").probability_1, atol=1e-3)
+
+    store.align(*files[1::2], to="aligned.parquet")
+    given, aligned = (
+        pd.concat(map(pd.read_parquet, files[1::2])),
+        pd.read_parquet("aligned.parquet"),
+    )
+    assert np.array_equal(aligned[FEATURES].isna(), given[FEATURES].isna())
+    assert aligned.smoker.dropna().tolist() == given.smoker.dropna().tolist()
 
 
 def test_a_summary_file_carries_gaps_and_levels_and_may_lack_a_column(store, files, cli):
@@ -132,3 +147,8 @@ def test_the_store_remembers_its_date_format(tmp_path):
     store.ingest({"t": np.array(["13/02/2018"]), "x": [1.0]}, time_column="t", state_from="day")
     store.ingest({"t": np.array(["01/03/2018"]), "x": [2.0]})
     assert sorted(store.status().states) == ["2018-02-13", "2018-03-01"]
+
+
+def test_hidden_states_are_not_sought_in_a_category(store):
+    with pytest.raises(InputError, match="numbers, which 'smoker' lacks"):
+        store.hmm.fit("smoker", 2)

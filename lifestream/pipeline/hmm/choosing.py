@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from xxhash import xxh3_64_hexdigest
 
 from lifestream.core.wording import listed
-from lifestream.pipeline.records.schema import columns_of
+from lifestream.pipeline.records.schema import columns_of, roles_of
 from lifestream.pipeline.records.tables import HMM_MODELS
 from lifestream_storage.errors import InputError
 from lifestream_storage.format.catalogue import Catalogue
@@ -35,9 +35,12 @@ def places_of(catalogue: Catalogue, columns: Columns) -> tuple[int, ...]:
 
 
 def choose_columns(catalogue: Catalogue, named: Named) -> Columns:
-    """Return the columns that are named, or else all the features."""
-    features = columns_of(catalogue)
-    chosen = {_feature(features, name) for name in _names(named)} or set(features)
+    """Return the columns that are named, or else all the features that hold numbers."""
+    features, roles = columns_of(catalogue), roles_of(catalogue)
+    others = {*roles.categorical, *roles.blank}
+    chosen = {_feature(features, name) for name in _names(named)} or set(features) - others
+    if refused := sorted(chosen & others if chosen else others):
+        raise InputError(f"Hidden states are found in numbers, which {listed(refused)} lacks.")
     columns = tuple(name for name in features if name in chosen)
     if len(columns) > 1 and (key := model_key(columns)) in features:
         raise InputError(
