@@ -110,6 +110,9 @@ class Model:
     def columns(self, names: Sequence[str]) -> list[str]:
         """For each encoded column, the name of the user's column that it comes from."""
         return self.encoder.columns(names)
+    origin: Array | None = axes("column", default=None)
+    turn: Array | None = axes("output", "output_2", default=None)
+    """A refit keeps an earlier model's origin, and rotates its features onto that model's."""
 
     @cached_property
     def directions(self) -> Array:
@@ -142,7 +145,7 @@ class Model:
             if self.keeps_columns:
                 return np.diag(reciprocal(self.scale))[self.scale > 0]
             kept = nearest_to_columns(kept, self._deviations)
-        return np.ascontiguousarray(kept.T)
+        return np.ascontiguousarray(kept.T if self.turn is None else self.turn @ kept.T)
 
     @cached_property
     def variance_kept(self) -> float:
@@ -179,7 +182,7 @@ class Model:
     @cached_property
     def mean(self) -> Array:
         """(columns,). With a prefilter, only the part of the mean that it can see."""
-        return self.to_columns(self.pool.mean)
+        return self.to_columns(self.pool.mean) if self.origin is None else self.origin
 
     def to_columns(self, vectors: Array) -> Array:
         """Vectors over the features, as vectors over the user's columns."""

@@ -72,7 +72,7 @@ class Baseline:
 
 
 def count_calm(model: Model) -> int:
-    """How many kept directions a check must see a gross shift in, to call a state harmless.
+    """How many of the kept directions should not depend on the state: at least one.
 
     A model may keep directions that it knows to depend on the state. They are watched too, but no
     check can be sharp there.

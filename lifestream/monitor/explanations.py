@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from lifestream.core.model import Model
 from lifestream.core.moments import Moments
 from lifestream.core.wording import counted, listed
-from lifestream.monitor.baseline import GROSS_SHIFT, Baseline
+from lifestream.monitor.baseline import Baseline
 from lifestream.monitor.results import ColumnChange, Part
 from lifestream.monitor.view import count_cells, rows_needed, unseen_classes
 
@@ -43,7 +43,7 @@ def undecided(baseline: Baseline, rows: int, shift: float) -> str:
         )
     return (
         f"The kept features stayed within their limit, but with {rows:,} rows and these learning "
-        f"states one could move by {shift:,.1f}σ unseen, which is over {GROSS_SHIFT:.0f}σ."
+        f"states a feature could move by {shift:,.1f}σ unseen."
     )
 
 

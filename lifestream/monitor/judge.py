@@ -19,7 +19,7 @@ from lifestream.monitor.calibration import Calibration, require_floor
 from lifestream.monitor.changes import Changes, find_changes
 from lifestream.monitor.floor import LEAST_FLOOR
 from lifestream.monitor.results import Part, StateCheck, Verdict
-from lifestream.monitor.sensitivity import Features, detectable
+from lifestream.monitor.sensitivity import Features, detectable, with_columns
 from lifestream.monitor.view import FEWEST_ROWS, PARTS, View, can_condition, rows_needed
 
 _LARGEST = 1e200
@@ -86,12 +86,13 @@ class Judge:
         figures = np.column_stack([np.fmin(divergences, _LARGEST), *limits])  # NaN too
         parts = dict(zip(PARTS, (Part(*row) for row in figures.tolist()), strict=True))
         overall, differs = self._compare_all(view, baseline, moments, seen.cells)
-        least = detectable(baseline, self.features[conditional], rows, seen.cells).shift.max()
-
-        blunt = least
-        if (calm := count_calm(model)) < model.k:
-            axes = np.eye(model.k, calm)
-            blunt = detectable(baseline, Features(axes, axes), rows, seen.cells).shift.max()
+        least = detectable(baseline, self.features[conditional], rows, seen.cells)
+        if self.floor is None:
+            least = with_columns(least, model, self.calibration, conditional)
+        shifts = np.sort(least.shift)
+        # Where state-dependent directions are kept, the sharper features speak for the check.
+        calm = count_calm(model)
+        blunt = shifts[-1] if calm == model.k else shifts[min(calm - 1, (len(shifts) - 1) // 2)]
 
         verdict: Verdict
         blamed: dict[int, float] = {}
@@ -115,7 +116,7 @@ class Judge:
             mean=parts["mean"],
             covariance=parts["covariance"],
             overall_divergence=overall,
-            detectable_shift=float(least),
+            detectable_shift=float(shifts[-1]),
             notes=tuple(explanations.target_notes(model, moments, conditional)),
             joint=baseline.joint,
         )

@@ -18,7 +18,7 @@ _SURE = 1.645  # the normal distribution's 95th percentile
 
 @dataclass(frozen=True, eq=False)
 class Sensitivity:
-    """The change in one kept feature that gives `drift` about 19 times in 20.
+    """The change in one kept feature that is flagged about 19 times in 20.
 
     Attributes
     ----------
@@ -91,7 +91,23 @@ def sensitivity(
     if rows < rows_needed(0, cells):
         conditional, cells = False, 1
     features = Features.of(model, View.of(model, conditional, model.k))
-    return detectable(calibration.baseline(conditional, rows, cells, floor), features, rows, cells)
+    baseline = calibration.baseline(conditional, rows, cells, floor)
+    found = detectable(baseline, features, rows, cells)
+    return found if floor is not None else with_columns(found, model, calibration, conditional)
+
+
+def with_columns(
+    found: Sensitivity, model: Model, calibration: Calibration, conditional: bool
+) -> Sensitivity:
+    """Where the features are the columns themselves, the columns' own test may be the sharper."""
+    watch = calibration.watch(conditional)
+    if not model.keeps_columns or model.scale is None or (columns := watch.columns) is None:
+        return found
+    _, added = watch.added(found.rows)
+    wander = np.sqrt(columns.variance + columns.noise(found.rows, added))
+    shift, log_scale = (columns.limits(found.rows, added) + _SURE * wander)[:, model.scale > 0]
+    shift = np.minimum(found.shift, shift / columns.unit[model.scale > 0])
+    return Sensitivity(found.rows, shift, np.minimum(found.scale, np.exp(log_scale)))
 
 
 def detectable(baseline: Baseline, features: Features, rows: float, cells: int) -> Sensitivity:

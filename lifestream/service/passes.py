@@ -15,6 +15,8 @@ from lifestream.service.inbox import Listing
 from lifestream_storage.errors import StoreError
 from lifestream_storage.format.catalogue import Json
 
+_NO_ALARM = {"resolved", "refit_promoted", "undecided"}
+
 
 @dataclass
 class Pass:
@@ -62,7 +64,7 @@ class Pass:
 
     @property
     def exit_status(self) -> int:
-        kinds = {finding["kind"] for finding in self.findings}
+        kinds = {finding["kind"] for finding in self.findings} - _NO_ALARM
         if kinds - {"rejected"}:
             return 3
         return 1 if self.problems else 2 if kinds else 0

@@ -77,8 +77,13 @@ def choose_rows(
     kept = row_status.without(rows, held)
     if among is not None:
         kept = row_status.without(kept, row_status.without(kept, among))
-    if options.checked_only and (model := row_status.current_model(catalogue)):
-        kept = row_status.without(kept, row_status.unchecked(catalogue, model))
+    if (options.checked_only or options.accept) and (model := row_status.current_model(catalogue)):
+        # A model that learns one state's change can no longer judge the others' waiting rows.
+        unproven = row_status.unproven(catalogue, model)
+        unproven = {s: n for s, n in unproven.items() if s in kept and s not in options.accept}
+        kept = row_status.without(kept, unproven)
+        if names := [state for state in unproven if state not in held]:
+            notes.append(f"Left out, as no check found them harmless: rows of {listed(names)}.")
     if settings.conditional == "auto":
         shards = catalogue[SHARDS]
         labelled = sum(any(shards[n].labelled for n in numbers) for numbers in kept.values())
@@ -126,11 +131,15 @@ def _labelled(catalogue: Catalogue, rows: Selection, notes: list[str]) -> Select
 def _unchecked(catalogue: Catalogue, rows: Selection) -> list[str]:
     model = row_status.current_model(catalogue)
     new = row_status.unchecked(catalogue, model) if model else {}
-    if names := [s for s in new if not set(new[s]).isdisjoint(rows.get(s, ()))]:
-        return [
-            f"Learned without having been checked against model {model}: rows of {listed(names)}."
+    doubted = row_status.without(row_status.unproven(catalogue, model), new) if model else {}
+    return [
+        f"Learned {how} model {model}: rows of {listed(names)}."
+        for how, own in [
+            ("without having been checked against", new),
+            ("though they were not found harmless by", doubted),
         ]
-    return []
+        if (names := [s for s in own if not set(own[s]).isdisjoint(rows.get(s, ()))])
+    ]
 
 
 def _decayed(priors: Mapping[str, float], half_life: float) -> dict[str, float]:

@@ -1,0 +1,137 @@
+"""The refit step: learning the harmless new rows, if the result passes the gate."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+from lifestream.core.model import Model
+from lifestream.core.states import States
+from lifestream.monitor import calibrate
+from lifestream.pipeline.checks.calibrated import CalibratedModel, load_calibrated
+from lifestream.pipeline.checks.gate import objections
+from lifestream.pipeline.context import Context
+from lifestream.pipeline.models.fit import fit_once
+from lifestream.pipeline.models.predictor import load_predictor
+from lifestream.pipeline.models.results import StoredModel
+from lifestream.pipeline.models.training_rows import choose_rows
+from lifestream.pipeline.models.versions import load_model, resolve_number
+from lifestream.pipeline.options import FitRequest
+from lifestream.pipeline.records import row_status
+from lifestream.pipeline.records.tables import (
+    CALIBRATIONS,
+    MODELS,
+    REFITS,
+    ModelRecord,
+    OfModel,
+    RefitRecord,
+)
+from lifestream_storage.errors import ConflictError
+from lifestream_storage.format.catalogue import Catalogue, Change, combine, now
+
+
+@dataclass(frozen=True)
+class Refit:
+    """What became of a refit.
+
+    Attributes
+    ----------
+    model : StoredModel or None
+        The new current model. None if it was refused, or if there was nothing harmless to learn.
+    reasons : tuple of str
+        Why it was refused, if it was.
+    """
+
+    model: StoredModel | None = None
+    reasons: tuple[str, ...] = ()
+
+
+class _RefusedError(Exception):
+    """Its arguments are the reasons."""
+
+
+def refit(context: Context, changes: Mapping[str, Any] | None = None) -> Refit:
+    """Learn the rows that `check` found harmless, in a way that is safe to leave unattended.
+
+    The new model has the current one's settings and number of features, and is turned onto its
+    coordinates. It is stored and promoted only if it is no worse on held-out states, and still
+    catches the drifts in the store. Checks against it also use the last model that `fit` made.
+
+    Parameters
+    ----------
+    changes
+        Options of `fit`, by name, in place of the current model's.
+
+    Returns
+    -------
+    Refit
+    """
+    return context.repository.retrying(partial(_refit, context, changes or {}))
+
+
+def has_news(catalogue: Catalogue, number: int, request: FitRequest) -> bool:
+    """Whether this fit would learn any rows that this model has not."""
+    rows = choose_rows(catalogue, request).rows
+    return bool(row_status.without(rows, row_status.learned(catalogue, number)))
+
+
+def _refit(context: Context, changes: Mapping[str, Any]) -> Refit:
+    repository = context.repository
+    catalogue = repository.read()
+    number = resolve_number(catalogue, None)
+    options = vars(catalogue[MODELS][number].options) | dict(changes)
+    options |= _pinned(load_model(repository, catalogue, number), changes)
+    request = FitRequest(**options, checked_only=True)
+    if not has_news(catalogue, number, request):
+        return Refit()
+    try:
+        return Refit(fit_once(context, request, review=partial(_review, context, number)))
+    except _RefusedError as error:
+        refused = RefitRecord(now(), number, None, list(error.args))
+        repository.commit(lambda latest: latest.appended(REFITS, refused))
+        return Refit(None, error.args)
+
+
+def _pinned(model: Model, changes: Mapping[str, Any]) -> dict[str, Any]:
+    """What the model chose for itself, as options, so that the refit does not choose anew."""
+    chosen = {
+        "n_components": "all" if model.keeps_columns else model.k,
+        "conditional": model.settings.conditional,
+        "rank": model.settings.rank,
+    }
+    return {
+        name: value for name, value in chosen.items() if not isinstance(changes.get(name), int)
+    }
+
+
+def _review(
+    context: Context,
+    previous: int,
+    catalogue: Catalogue,
+    record: ModelRecord,
+    model: Model,
+    states: States,
+) -> tuple[ModelRecord, Callable[[Catalogue, int], Change]]:
+    """Refuse the model, or give its record and what to commit with it."""
+    repository, number = context.repository, catalogue.next_number(MODELS)
+    with_it = catalogue.after(catalogue.appended(MODELS, record))
+    predictor = load_predictor(repository, with_it, number)
+    candidate = CalibratedModel(with_it, number, model, calibrate(model, states), predictor)
+    current = load_calibrated(context, catalogue, previous)
+    new = row_status.without(
+        row_status.learned(with_it, number), row_status.learned(catalogue, previous)
+    )
+    if reasons := objections(context, current, candidate, new):
+        repository.discard(record.folders.values())
+        raise _RefusedError(*reasons)
+    calibration = OfModel({"calibration": repository.save("calibrations", candidate.calibration)})
+
+    def promoted(latest: Catalogue, number: int) -> Change:
+        if row_status.current_model(latest) != previous:
+            raise ConflictError("Another process changed the current model meanwhile.")
+        passed = latest.appended(REFITS, RefitRecord(now(), previous, number))
+        return combine(passed, CALIBRATIONS.put(number, calibration))
+
+    return replace(record, reference=catalogue[MODELS][previous].reference or previous), promoted
