@@ -75,12 +75,18 @@ def _pass(config: Config, done: Pass) -> None:
                 _check(context, config, done)
         finally:
             # Findings wait neither for a long refit nor for a failing step to be mended.
-            findings.collect(repository, config)
-            done.findings, failures = outbox.deliver(repository, config, emit)
-            done.problems += failures
+            _tell(repository, config, done)
         if context and situation:
-            if arguments := policy.next_fit(repository.read(), config, done.check):
+            if arguments := policy.first_fit(catalogue := repository.read(), config):
                 done.fitted(tasks.fit(context, **arguments))
+            elif policy.wants_refit(catalogue, config, done.check):
+                refit = tasks.refit(
+                    context, config.given_fit, steady=config.refit.policy == "always"
+                )
+                if refit.model:
+                    done.fitted(refit.model)
+                if refit.model or refit.reasons:
+                    _tell(repository, config, done)
             policy.mark_done(repository, situation)
             if policy.claim_cleaning(repository):
                 tasks.clean(context)
@@ -89,6 +95,13 @@ def _pass(config: Config, done: Pass) -> None:
             context = context or stack.enter_context(config.compute.opened(config.store))
             written = tasks.report(context, page.path, evaluate=page.evaluate)
             logs.info("report", f"Wrote {written.path}.", path=written.path)
+
+
+def _tell(repository: Repository, config: Config, done: Pass) -> None:
+    findings.collect(repository, config)
+    new, failures = outbox.deliver(repository, config, emit)
+    done.findings += new
+    done.problems += [failure for failure in failures if failure not in done.problems]
 
 
 def _check(context: Context, config: Config, done: Pass) -> None:

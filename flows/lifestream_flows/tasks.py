@@ -10,6 +10,7 @@ from prefect import Task, task
 from prefect.cache_policies import NO_CACHE
 from prefect.client.schemas.objects import State
 
+from lifestream.pipeline.checks.refit import refit as refit_step
 from lifestream.pipeline.checks.step import check as check_step
 from lifestream.pipeline.ingest.step import ingest as ingest_step
 from lifestream.pipeline.maintenance.clean import clean as clean_step
@@ -47,5 +48,6 @@ ingest = step("ingest", ingest_step)
 moments = step("moments", update)
 fit = step("fit", fit_step)
 check = step("check", check_step)
+refit = step("refit", refit_step)
 clean = step("clean", clean_step)
 report = step("report", report_step)

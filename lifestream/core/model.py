@@ -92,6 +92,9 @@ class Model:
     score: HeldOutScore | None = None
     encoding: Encoding | None = None
     """None if it learned from numbers without gaps."""
+    origin: Array | None = axes("column", default=None)
+    turn: Array | None = axes("output", "output_2", default=None)
+    """A refit keeps an earlier model's origin, and rotates its features onto that model's."""
 
     @cached_property
     def encoder(self) -> Encoding:
@@ -110,9 +113,6 @@ class Model:
     def columns(self, names: Sequence[str]) -> list[str]:
         """For each encoded column, the name of the user's column that it comes from."""
         return self.encoder.columns(names)
-    origin: Array | None = axes("column", default=None)
-    turn: Array | None = axes("output", "output_2", default=None)
-    """A refit keeps an earlier model's origin, and rotates its features onto that model's."""
 
     @cached_property
     def directions(self) -> Array:

@@ -9,36 +9,50 @@ import numpy as np
 from lifestream.core.arrays import Array
 from lifestream.core.model import Model
 
+_WORTH_MOVING = 0.5
 
-def turned_onto(model: Model, earlier: Model) -> Model:
+
+def turned_onto(model: Model, earlier: Model, *, steady: bool = False) -> Model:
     """The model with the earlier one's origin and units, and its features rotated to match.
 
     A fit decides only which subspace is kept. The signs, the order and any rotation of the features
     within it are arbitrary, and change from one fit to the next. The rotation here is the one that
-    moves the learning rows' features least (orthogonal Procrustes). A model whose output is of
-    another kind or width is returned as it is.
+    moves the learning rows' features least (orthogonal Procrustes). A model with other
+    settings, or another number of features, is returned as it is.
+
+    No rotation can bring back a direction that was swapped for another, and on real data every fit
+    swaps some. So a `steady` model keeps the earlier subspace too, and gives the very same
+    features, unless its own would remove over half of their dependence on the state.
     """
     if _kind(model) != _kind(earlier) or model.settings.method == "paper":
         return model
     if model.keeps_columns:
         return replace(model, origin=earlier.mean, scale=earlier.scale)
+    if steady and (held := _within(model, earlier)):
+        new = held.components
+        cross, own = _covariance(held, earlier.components, new), _covariance(held, new, new)
+        return replace(held, origin=earlier.mean, turn=np.linalg.lstsq(own, cross.T)[0].T)
     left, _, right = np.linalg.svd(_covariance(model, earlier.components, model.components))
     return replace(model, origin=earlier.mean, turn=left @ right)
 
 
+def _within(model: Model, earlier: Model) -> Model | None:
+    """The model with the earlier one's kept subspace, or None if its own is much better."""
+    kept = earlier.to_columns(earlier.directions[:, : earlier.k])
+    kept = kept if model.prefilter is None else model.prefilter.T @ kept
+    V, excess, k = model.eigenvectors, model.eigenvalues - 1, model.k
+    basis = np.linalg.qr((model.pool.colouring @ V).T @ kept, mode="complete").Q
+    dependence = float(np.sum(excess @ basis[:, :k] ** 2))
+    if dependence - excess[:k].sum() > max(_WORTH_MOVING * dependence, model.noise_floor):
+        return None
+    parts = [Q @ np.linalg.eigh(Q.T * excess @ Q)[1] for Q in (basis[:, :k], basis[:, k:])]
+    return replace(model, eigenvectors=V @ np.hstack(parts), score=None)
+
+
 def _kind(model: Model) -> tuple[object, ...]:
     columns = model.null.constant if model.keeps_columns else None
-    return model.width, len(model.mean), model.scale is None, columns, model.settings.method
-
-
-def disagreement(model: Model, earlier: Model) -> float:
-    """The root mean square change in the features of the model's learning rows, as a share of
-    their spread. It is infinite if the two models' features differ in number."""
-    if model.components.shape != earlier.components.shape:
-        return np.inf
-    change = model.components - earlier.components
-    spread = np.trace(_covariance(model, earlier.components, earlier.components))
-    return float(np.sqrt(max(np.trace(_covariance(model, change, change)), 0) / spread))
+    settings = model.settings.method, model.settings.conditional, model.settings.rank
+    return model.width, len(model.mean), model.scale is None, columns, settings
 
 
 def _covariance(model: Model, first: Array, second: Array) -> Array:

@@ -201,7 +201,7 @@ class FitRequest(TrainingOptions):
         _ROWS,
     )
     checked_only: bool = option(
-        False, "Also leave out the rows that await a verdict from the current model.", None, _ROWS
+        False, "Learn only those new rows that a check found harmless.", None, _ROWS
     )
     new_basis: bool = option(
         False, "For wide rows, find the prefilter afresh, which reads all rows again.", None, MODEL

@@ -7,10 +7,6 @@ from typing import Any
 from xxhash import xxh3_64_hexdigest
 
 from lifestream.pipeline.checks.results import StoreCheck
-from lifestream.pipeline.models.training_rows import choose_rows
-from lifestream.pipeline.options import (
-    FitRequest,
-)
 from lifestream.pipeline.records import row_status
 from lifestream.pipeline.records.tables import HMM_MODELS, MODELS
 from lifestream.service import logs
@@ -47,34 +43,28 @@ def claim_cleaning(repository: Repository) -> bool:
     return True
 
 
-def next_fit(
-    catalogue: Catalogue, config: Config, found: StoreCheck | None
-) -> dict[str, Any] | None:
-    """The arguments of the fit that the policy asks for after this check, if it asks for one."""
-    model = row_status.current_model(catalogue)
-    if model is None:
-        states, needed = len(row_status.everything(catalogue)), config.refit.min_states
-        if states >= needed:
-            return config.fit.keywords()
-        if states:
-            message = f"The first fit waits for {needed:,} states. There are {states:,}."
-            logs.info("waiting", message, states=states, needed=needed)
+def first_fit(catalogue: Catalogue, config: Config) -> dict[str, Any] | None:
+    """The arguments of the store's first fit, if it is due."""
+    if row_status.current_model(catalogue):
         return None
+    states, needed = len(row_status.everything(catalogue)), config.refit.min_states
+    if states >= needed:
+        return config.fit.keywords()
+    if states:
+        message = f"The first fit waits for {needed:,} states. There are {states:,}."
+        logs.info("waiting", message, states=states, needed=needed)
+    return None
 
+
+def wants_refit(catalogue: Catalogue, config: Config, found: StoreCheck | None) -> bool:
+    """Whether the policy asks for a refit after this check."""
     policy = config.refit.policy
     if found is None or policy == "never" or (policy == "advised" and not found.refit_advised):
-        return None
-    # A model that was fitted by hand keeps its settings, except where the config has its own.
-    options: dict[str, Any] = vars(catalogue[MODELS][model].options) | config.given_fit
-    options["checked_only"] = True
-    rows = choose_rows(catalogue, FitRequest(**options)).rows
-    if not row_status.without(rows, row_status.learned(catalogue, model)):
-        return None
-    if (newest := max(catalogue[MODELS])) != model:
+        return False
+    if (newest := max(catalogue[MODELS])) != found.model:
         message = (
-            f"No refit, as model {model} was kept in place of the newer model {newest}. "
+            f"No refit, as model {found.model} was kept in place of the newer model {newest}. "
             "Refits resume after `lifestream fit`, or once the newest model is promoted."
         )
-        logs.warning("refit_paused", message, model=model, newest=newest)
-        return None
-    return options
+        logs.warning("refit_paused", message, model=found.model, newest=newest)
+    return newest == found.model

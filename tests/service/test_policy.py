@@ -10,7 +10,9 @@ ALWAYS = 'refit.policy = "always"'
 def follow(plant):
     """Check, and give the model that the policy then fits, if any."""
     found = plant.store.check(new_only=True) if plant.catalogue[MODELS] else None
-    arguments = policy.next_fit(plant.catalogue, plant.config, found)
+    if policy.wants_refit(plant.catalogue, plant.config, found):
+        return plant.store.refit(plant.config.given_fit).model
+    arguments = policy.first_fit(plant.catalogue, plant.config)
     return arguments and plant.store.fit(**arguments)
 
 
@@ -39,7 +41,7 @@ def test_advice_is_followed(plant):
     plant.add(*(site(name, shift, rows=4000, x=shift) for name, shift in [("e", 3), ("f", -3)]))
     found = plant.store.check(floor=100)
     assert found.refit_advised
-    assert policy.next_fit(plant.catalogue, plant.config, found)["checked_only"]
+    assert policy.wants_refit(plant.catalogue, plant.config, found)
 
 
 def test_a_refit_learns_neither_drift_nor_rows_too_few_to_judge(plant):

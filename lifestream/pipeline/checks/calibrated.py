@@ -14,6 +14,7 @@ from lifestream.monitor import Calibration, Check, calibrate, check_states
 from lifestream.pipeline.context import Context
 from lifestream.pipeline.models.predictor import load_predictor
 from lifestream.pipeline.models.versions import load_model, resolve_number
+from lifestream.pipeline.moments.cache import Prefilter
 from lifestream.pipeline.moments.prefilter import model_basis
 from lifestream.pipeline.moments.step import gather
 from lifestream.pipeline.moments.stored import StoredStates
@@ -30,7 +31,8 @@ class CalibratedModel:
     number: int
     model: Model
     calibration: Calibration
-    predictor: Predictor | None = None
+    predictor: Predictor | None
+    basis: Prefilter | None
 
     def check(self, states: States, floor: float | None = None) -> Check:
         """The verdicts on these states, with the predictor's score if there is a predictor."""
@@ -46,7 +48,7 @@ class CalibratedModel:
         """The summaries of these rows, using all that has been cached so far."""
         latest = context.repository.read()
         row_status.require_unchanged(self.catalogue, latest, row_status.shards_in(rows))
-        return gather(context, latest, rows, model_basis(latest, self.number))
+        return gather(context, latest, rows, self.basis)
 
 
 def load_calibrated(
@@ -60,7 +62,9 @@ def load_calibrated(
     if calibration is None or not calibration.watches:  # version 0.1 did not watch columns
         calibration = _calibrate(context, catalogue, number, model)
     predictor = load_predictor(repository, catalogue, number)
-    return CalibratedModel(catalogue, number, model, calibration, predictor)
+    return CalibratedModel(
+        catalogue, number, model, calibration, predictor, model_basis(catalogue, number)
+    )
 
 
 def load_reference(context: Context, current: CalibratedModel) -> CalibratedModel | None:

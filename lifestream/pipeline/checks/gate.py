@@ -11,13 +11,11 @@ from scipy.special import stdtrit
 from lifestream.adaptation.predictor import Predictor
 from lifestream.core.model import Model
 from lifestream.core.states import Summary
-from lifestream.core.turning import disagreement
 from lifestream.core.wording import listed
 from lifestream.monitor import StateCheck
 from lifestream.monitor.view import View, can_condition
 from lifestream.pipeline.checks.calibrated import CalibratedModel
 from lifestream.pipeline.context import Context
-from lifestream.pipeline.records import row_status
 from lifestream.pipeline.records.row_status import Selection
 from lifestream.pipeline.records.tables import WINDOWS
 

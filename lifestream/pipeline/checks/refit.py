@@ -18,6 +18,7 @@ from lifestream.pipeline.models.predictor import load_predictor
 from lifestream.pipeline.models.results import StoredModel
 from lifestream.pipeline.models.training_rows import choose_rows
 from lifestream.pipeline.models.versions import load_model, resolve_number
+from lifestream.pipeline.moments.prefilter import model_basis
 from lifestream.pipeline.options import FitRequest
 from lifestream.pipeline.records import row_status
 from lifestream.pipeline.records.tables import (
@@ -52,7 +53,9 @@ class _RefusedError(Exception):
     """Its arguments are the reasons."""
 
 
-def refit(context: Context, changes: Mapping[str, Any] | None = None) -> Refit:
+def refit(
+    context: Context, changes: Mapping[str, Any] | None = None, *, steady: bool = True
+) -> Refit:
     """Learn the rows that `check` found harmless, in a way that is safe to leave unattended.
 
     The new model has the current one's settings and number of features, and is turned onto its
@@ -63,31 +66,34 @@ def refit(context: Context, changes: Mapping[str, Any] | None = None) -> Refit:
     ----------
     changes
         Options of `fit`, by name, in place of the current model's.
+    steady
+        Give the very same features, unless others would halve their dependence on the state. The
+        pool, the limits and the predictor are still learned anew.
 
     Returns
     -------
     Refit
     """
-    return context.repository.retrying(partial(_refit, context, changes or {}))
+    return context.repository.retrying(partial(_refit, context, changes or {}, steady))
 
 
-def has_news(catalogue: Catalogue, number: int, request: FitRequest) -> bool:
+def _has_news(catalogue: Catalogue, number: int, request: FitRequest) -> bool:
     """Whether this fit would learn any rows that this model has not."""
     rows = choose_rows(catalogue, request).rows
     return bool(row_status.without(rows, row_status.learned(catalogue, number)))
 
 
-def _refit(context: Context, changes: Mapping[str, Any]) -> Refit:
+def _refit(context: Context, changes: Mapping[str, Any], steady: bool) -> Refit:
     repository = context.repository
     catalogue = repository.read()
     number = resolve_number(catalogue, None)
     options = vars(catalogue[MODELS][number].options) | dict(changes)
     options |= _pinned(load_model(repository, catalogue, number), changes)
     request = FitRequest(**options, checked_only=True)
-    if not has_news(catalogue, number, request):
+    if not _has_news(catalogue, number, request):
         return Refit()
     try:
-        return Refit(fit_once(context, request, review=partial(_review, context, number)))
+        return Refit(fit_once(context, request, None, partial(_review, context, number), steady))
     except _RefusedError as error:
         refused = RefitRecord(now(), number, None, list(error.args))
         repository.commit(lambda latest: latest.appended(REFITS, refused))
@@ -101,9 +107,7 @@ def _pinned(model: Model, changes: Mapping[str, Any]) -> dict[str, Any]:
         "conditional": model.settings.conditional,
         "rank": model.settings.rank,
     }
-    return {
-        name: value for name, value in chosen.items() if not isinstance(changes.get(name), int)
-    }
+    return {name: value for name, value in chosen.items() if not isinstance(changes.get(name), int)}
 
 
 def _review(
@@ -118,7 +122,9 @@ def _review(
     repository, number = context.repository, catalogue.next_number(MODELS)
     with_it = catalogue.after(catalogue.appended(MODELS, record))
     predictor = load_predictor(repository, with_it, number)
-    candidate = CalibratedModel(with_it, number, model, calibrate(model, states), predictor)
+    candidate = CalibratedModel(
+        catalogue, number, model, calibrate(model, states), predictor, model_basis(with_it, number)
+    )
     current = load_calibrated(context, catalogue, previous)
     new = row_status.without(
         row_status.learned(with_it, number), row_status.learned(catalogue, previous)

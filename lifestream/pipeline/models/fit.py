@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
 
 from lifestream.core.errors import DataError
+from lifestream.core.model import Model
 from lifestream.core.options import taking
 from lifestream.core.remarks import remarks
 from lifestream.core.settings import Settings
+from lifestream.core.states import States
+from lifestream.core.turning import turned_onto
 from lifestream.evaluation import fit_model, scored
 from lifestream.pipeline.context import Context
 from lifestream.pipeline.models.predictor import predictor_for
 from lifestream.pipeline.models.results import StoredModel
 from lifestream.pipeline.models.training_rows import TrainingRows, choose_rows, without_gross
-from lifestream.pipeline.models.versions import describe, made_current
+from lifestream.pipeline.models.versions import describe, load_model, made_current
 from lifestream.pipeline.moments.prefilter import basis_width, frozen_basis
 from lifestream.pipeline.moments.principal_axes import learn_basis
 from lifestream.pipeline.moments.step import gather
@@ -23,13 +27,27 @@ from lifestream.pipeline.records import row_status
 from lifestream.pipeline.records.row_status import Selection
 from lifestream.pipeline.records.schema import columns_of
 from lifestream.pipeline.records.tables import MODELS, Basis, ModelRecord
+from lifestream_storage.errors import DamagedStoreError
 from lifestream_storage.format import codec
 from lifestream_storage.format.catalogue import Catalogue, Change, combine, now
+
+_SAME = "shrinkage", "priors"
+"""`turned_onto` sees the other settings, as they were settled, in the models."""
+
+Review = Callable[
+    [Catalogue, ModelRecord, Model, States],
+    tuple[ModelRecord, Callable[[Catalogue, int], Change]],
+]
+"""Sees a model before its commit, and may raise. It gives the record to commit, and a function of
+the latest catalogue and the model's number that gives what to commit with it."""
 
 
 @taking(FitRequest)
 def fit(context: Context, options: FitRequest) -> StoredModel:
     """Fit a new model version. Only rows that have no moments yet are read.
+
+    With the current model's settings and as many features, it is turned onto that model's
+    coordinates, so that a predictor that was trained on those features goes on working.
 
     Parameters
     ----------
@@ -39,7 +57,7 @@ def fit(context: Context, options: FitRequest) -> StoredModel:
     -------
     StoredModel
     """
-    return context.repository.retrying(lambda: _fit(context, options))
+    return context.repository.retrying(lambda: fit_once(context, options))
 
 
 def refit(context: Context, earlier: ModelRecord) -> StoredModel:
@@ -49,7 +67,7 @@ def refit(context: Context, earlier: ModelRecord) -> StoredModel:
         states = None if earlier.window else earlier.states
         among = row_status.offered(context.repository.read(), earlier, states)
         named = None if states is None else list(among)
-        return _fit(context, FitRequest(**vars(earlier.options), states=named), among)
+        return fit_once(context, FitRequest(**vars(earlier.options), states=named), among)
 
     return context.repository.retrying(attempt)
 
@@ -70,7 +88,14 @@ def require_room(settings: Settings, columns: int) -> None:
         raise DataError(f"Cannot keep {settings.n_components} features: {limit}.")
 
 
-def _fit(context: Context, options: FitRequest, among: Selection | None = None) -> StoredModel:
+def fit_once(
+    context: Context,
+    options: FitRequest,
+    among: Selection | None = None,
+    review: Review | None = None,
+    steady: bool = False,
+) -> StoredModel:
+    """One attempt, which another process's commit can make fail with a `ConflictError`."""
     repository = context.repository
     catalogue = repository.read()
     learning, width = prepare(catalogue, options, among)
@@ -90,6 +115,8 @@ def _fit(context: Context, options: FitRequest, among: Selection | None = None) 
     if basis:
         intake = basis.read(repository)
         model = replace(model, prefilter=intake.prefilter, encoding=intake.encoding)
+    if among is None:
+        model = scored(_turned(context, catalogue, model, options, steady), visited)
     path = repository.save("models", model)
     whole = options.states is None and options.window is None
     notes = [*remarks(model, columns), *learning.omissions, *learning.cautions]
@@ -112,7 +139,9 @@ def _fit(context: Context, options: FitRequest, among: Selection | None = None) 
         notes=notes,
         folders=folders,
     )
-    number = 0
+    number, also = 0, None
+    if review:
+        record, also = review(catalogue, record, model, visited)
 
     def decide(latest: Catalogue) -> Change:
         nonlocal number
@@ -120,8 +149,24 @@ def _fit(context: Context, options: FitRequest, among: Selection | None = None) 
         row_status.require_unchanged(catalogue, latest, row_status.shards_in(learning.rows))
         row_status.require_no_new_drift(catalogue, latest, learning.rows)
         added = latest.appended(MODELS, record)
+        added = combine(added, also(latest, number)) if also else added
         return combine(added, made_current(latest.after(added), number) if options.promote else {})
 
     committed = repository.commit_or_discard(list(folders.values()), decide)
     stored = describe(repository, committed, number, model)
     return replace(stored, notes=tuple(notes))  # a record keeps only their wording for Python
+
+
+def _turned(
+    context: Context, catalogue: Catalogue, model: Model, options: FitRequest, steady: bool
+) -> Model:
+    """Nothing is taken from a model that is damaged, or that learned from rows since removed."""
+    number = row_status.current_model(catalogue)
+    if number is None or (record := catalogue[MODELS][number]).lost or record.stale:
+        return model
+    if any(getattr(record.options, name) != getattr(options, name) for name in _SAME):
+        return model
+    try:
+        return turned_onto(model, load_model(context.repository, catalogue, number), steady=steady)
+    except DamagedStoreError:  # a new fit is the remedy for that
+        return model
