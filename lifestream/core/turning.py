@@ -52,7 +52,7 @@ def _within(model: Model, earlier: Model) -> Model | None:
 def _kind(model: Model) -> tuple[object, ...]:
     columns = model.null.constant if model.keeps_columns else None
     settings = model.settings.method, model.settings.conditional, model.settings.rank
-    return model.width, len(model.mean), model.scale is None, columns, settings
+    return model.width, model.encoder.levels, model.scale is None, columns, settings
 
 
 def _covariance(model: Model, first: Array, second: Array) -> Array:

@@ -15,6 +15,8 @@ from sklearn.base import BaseEstimator, TransformerMixin
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted, validate_data
 
+from lifestream.adaptation.search import learn_predictor
+from lifestream.adaptation.watch import PredictorWatch
 from lifestream.core.arrays import Array, Rows
 from lifestream.core.errors import DataError, LifestreamWarning
 from lifestream.core.gross_states import gross_state_notes, gross_states
@@ -202,7 +204,7 @@ class LIFE(Parameters, TransformerMixin, BaseEstimator):
         Returns
         -------
         Check
-            Its `verdict` is "ok", "absorbed", "drift" or "too_few_rows".
+            Its `verdict` is "ok", "absorbed", "undecided", "drift" or "too_few_rows".
         """
         model = self._model
         given = self._validate(X, reset=False)
@@ -218,7 +220,7 @@ class LIFE(Parameters, TransformerMixin, BaseEstimator):
             blocks.summarise_any(given.rows, tags, target, self.precision, given.levels)
         )
         columns = inputs.column_names(self)
-        found = check_states(model, self._calibration, new, columns, floor)
+        found = check_states(model, self._calibration, new, columns, floor, self._watch)
         gross = gross_values(new.summaries.values()).notes(columns)
         return replace(found, notes=(*found.notes, *gross))
 
@@ -307,7 +309,7 @@ class LIFE(Parameters, TransformerMixin, BaseEstimator):
         if not hasattr(self, "_summaries"):
             return super().__getstate__()
         with suppress(DataError):  # as when only one state has come so far
-            _ = self._calibration
+            _ = self._calibration, self._watch
         encoding = self._solved.encoding if self._solved else None
         state, kept = dict(super().__getstate__()), without_rows(self._summaries, encoding)
         rows = [sum(summary.rows for summary in own.values()) for own in (self._summaries, kept)]
@@ -351,6 +353,18 @@ class LIFE(Parameters, TransformerMixin, BaseEstimator):
             calibration = calibrate(model, self._states)
             self._calibrated: tuple[Model, Calibration] = model, calibration
         return self._calibrated[1]
+
+    @property
+    def _watch(self) -> PredictorWatch | None:
+        """A conditional model's checks also score the predictor that a store would fit with it."""
+        model = self._model
+        if not model.settings.conditional:
+            return None
+        if not hasattr(self, "_watched") or self._watched[0] is not model:
+            predictor = learn_predictor(model.intake.over(self._states), model)
+            watch = PredictorWatch(predictor, self._calibration.typical_rows)
+            self._watched: tuple[Model, PredictorWatch] = model, watch
+        return self._watched[1]
 
     def _settings(self) -> Settings:
         if self.output not in ("features", "columns"):
@@ -400,7 +414,15 @@ class LIFE(Parameters, TransformerMixin, BaseEstimator):
 
 
 LIFE.__doc__ = documented(LIFE.__doc__, Parameters)
-_LEARNED = ("_summaries", "_target_type", "_solved", "_calibrated", "_withheld", "_roles")
+_LEARNED = (
+    "_summaries",
+    "_target_type",
+    "_solved",
+    "_calibrated",
+    "_watched",
+    "_withheld",
+    "_roles",
+)
 
 
 def sound_states(summaries: Mapping[str, Summary], settings: Settings) -> StatesInMemory:

@@ -57,13 +57,22 @@ def _monitor(found: Contents) -> Point | None:
             detail = f"Drifted: {listed(map(shortened, drifted))}." + (
                 f" In {why.state!r}: {detail}" if why else ""
             )
-        advice = " Fits leave these rows out until you accept or forget them."
-        headline = f"Drift in {where} has reached the kept features."
+        advice = " Fits leave these rows out until you dismiss, accept or forget them."
+        reached = " has reached the kept features" if why and why.result.moved else ""
+        headline = f"Drift in {where}{reached}."
         return Point("alarm", "Checks", "checks", headline, detail + advice + rest)
     if latest is None:
         text = "Run `lifestream check` for their verdicts."
         headline = f"New rows of {counted(waiting, 'state')} await a check."
         return Point("caution", "Checks", "", headline, text) if waiting else None
+    if novel := [name for name in latest.novel if name in states]:
+        detail = f"In {shortened(novel[0])!r}: {latest.states[novel[0]].explanation}"
+        headline = f"Novel columns in {counted(len(novel), 'state')}."
+        advice = " Automatic refits leave these rows out until you dismiss the alarm."
+        return Point("caution", "Checks", "checks", headline, detail + advice + rest)
+    if unsure := [s for n, s in latest.states.items() if n in states and s.verdict == "undecided"]:
+        headline = f"The checks cannot tell for {counted(len(unsure), 'state')}."
+        return Point("caution", "Checks", "checks", headline, unsure[-1].explanation + rest)
     verdicts = [s.verdict for name, s in latest.states.items() if name in states]
     judged = verdicts.count("ok") + verdicts.count("absorbed")
     if not judged:

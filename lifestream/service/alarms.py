@@ -7,7 +7,7 @@ from itertools import islice
 from typing import Any
 
 from lifestream.core.wording import counted, listed
-from lifestream.pipeline.checks.gaps import is_outage, usual_loss
+from lifestream.pipeline.checks.gaps import is_outage, losses, usual_loss
 from lifestream.pipeline.checks.history import Finding, load_findings
 from lifestream.pipeline.records import row_status
 from lifestream.pipeline.records.tables import CHECKS, REFITS, WINDOWS, Window
@@ -86,7 +86,7 @@ def gaps(config: Config, catalogue: Catalogue) -> Change:
     """Files that lost many rows, where no one state's verdict can say so."""
     numbers, change = unseen(catalogue, SHARDS, SEEN_SHARDS)
     model = row_status.current_model(catalogue)
-    shards = [catalogue[SHARDS][number] for number in numbers]
+    shards = losses(catalogue, numbers)
     shards = [s for s in shards if s.dropped and not (model and len(s.states) == 1)]
     usual = usual_loss(catalogue, model) if shards and model else 0
     if not (shards := [shard for shard in shards if is_outage([shard], usual)]):

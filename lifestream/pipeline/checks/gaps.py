@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -11,6 +11,7 @@ import numpy as np
 from lifestream.monitor import ColumnChange, StateCheck
 from lifestream.monitor.explanations import tell
 from lifestream.pipeline.records import row_status
+from lifestream.pipeline.records.schema import roles_of
 from lifestream_storage.format.catalogue import Catalogue
 from lifestream_storage.format.shards import SHARDS, Shard
 
@@ -20,10 +21,17 @@ _SURE = 3.0
 """In standard errors."""
 
 
+def losses(catalogue: Catalogue, numbers: Iterable[int]) -> list[Shard]:
+    """These shards, with no loss counted for one whose dropped rows only lacked their target."""
+    targets = set(roles_of(catalogue).target)
+    shards = (catalogue[SHARDS][number] for number in numbers)
+    return [replace(s, dropped=0) if s.gaps and targets >= set(s.gaps) else s for s in shards]
+
+
 def usual_loss(catalogue: Catalogue, model: int) -> float:
     """The share of its rows that a file lost, in nine of ten of those that the model learned."""
     shards = row_status.shards_in(row_status.learned(catalogue, model))
-    return float(np.quantile([_loss([catalogue[SHARDS][n]]) for n in shards] or [0], 0.9))
+    return float(np.quantile([_loss([shard]) for shard in losses(catalogue, shards)] or [0], 0.9))
 
 
 def is_outage(shards: Sequence[Shard], usual: float) -> bool:

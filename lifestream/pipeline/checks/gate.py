@@ -35,6 +35,10 @@ def objections(
     context: Context, current: CalibratedModel, candidate: CalibratedModel, new: Selection
 ) -> list[str]:
     """Why the candidate must not be promoted, a sentence each. `new` is what only it learned."""
+    before, after = current.model, candidate.model
+    woken = before.keeps_columns and before.null.constant != after.null.constant
+    if woken or before.encoder.levels != after.encoder.levels:
+        return ["A category's levels, or the constant columns, have changed. That needs a `fit`."]
     found = _worse(context, current, candidate, new), _blind(context, current, candidate)
     return [reason for reason in found if reason]
 
@@ -45,7 +49,7 @@ def _worse(
     """Compare the two on the same states, each of which neither had learned when it was scored."""
     learned = set(current.model.states)
     unseen = {state: shards for state, shards in new.items() if state not in learned}
-    states = current.gather(context, unseen) if unseen else None
+    states = current.model.intake.over(current.gather(context, unseen)) if unseen else None
     if current.predictor and candidate.predictor:
         before, after = current.predictor.expected, candidate.predictor.expected
         if before.metric == after.metric:
@@ -111,6 +115,7 @@ def _score(predictor: Predictor, name: str, summary: Summary) -> dict[str, float
 
 
 def _divergence(model: Model, view: View, name: str, summary: Summary) -> dict[str, float]:
-    if view.embedder.conditional and not can_condition(model, summary.moments):
+    moments = summary.completed().moments
+    if view.embedder.conditional and not can_condition(model, moments):
         return {}
-    return {name: float(view(summary.moments).divergence(joint=False).sum())}
+    return {name: float(view(moments).divergence(joint=False).sum())}

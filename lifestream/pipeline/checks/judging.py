@@ -7,12 +7,11 @@ from dataclasses import replace
 
 from lifestream.monitor import Check, StateCheck
 from lifestream.pipeline.checks.calibrated import CalibratedModel, load_reference
-from lifestream.pipeline.checks.gaps import usual_loss, with_gaps
+from lifestream.pipeline.checks.gaps import losses, usual_loss, with_gaps
 from lifestream.pipeline.checks.history import Finding, Findings
 from lifestream.pipeline.checks.windows import WindowPlan
 from lifestream.pipeline.context import Context
 from lifestream.pipeline.moments.gross import gross_notes
-from lifestream_storage.format.shards import SHARDS
 
 
 def judge_windows(
@@ -36,7 +35,7 @@ def judge_windows(
         if reference and passed:
             again = reference.check(reference.gather(context, passed), floor).states
             results |= {s: _graver(results[s], again[s], reference.number) for s in again}
-        shards = {s: [catalogue[SHARDS][n] for n in due[s]] for s in results}
+        shards = {s: losses(catalogue, due[s]) for s in results}
         return [Finding(s, due[s], with_gaps(own, shards[s], usual)) for s, own in results.items()]
 
     alone = judge({s: (plan.newest,) for s, plan in plans.items() if plan.newest is not None})

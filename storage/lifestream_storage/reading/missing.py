@@ -51,6 +51,10 @@ class MissingCounts:
     def only_targets(self) -> bool:
         return self._target.issuperset(self._counts)
 
+    def emptiest(self) -> dict[str, int]:
+        """The ten columns with the most such values, and how many each has."""
+        return {column.name: count for column, count in self._counts.most_common(10)}
+
     def _by_column(self) -> str:
         return listing([f"{quote(c.name)} ({n:,})" for c, n in self._counts.most_common()])
 

@@ -65,6 +65,8 @@ class Table:
         has none. `blank` is up to date once `batches` has finished.
     dropped : int
         The rows that `batches` has dropped so far.
+    gaps : dict of int
+        The columns that most of those rows lacked, each with how many did.
     notes : list of str
         What the user should know about how the source was read.
 
@@ -90,6 +92,7 @@ class Table:
         if decimal not in (None, ".", ","):
             raise refusal(Option("decimal"), f" must be . or , and not {decimal!r}.")
         self.dropped = 0
+        self.gaps: dict[str, int] = {}
         self._drop, self._drop_unlabelled = drop_nonfinite, drop_unlabelled
         self._is_first = roles.features is None
         self._location = self._fingerprint = ""
@@ -155,7 +158,7 @@ class Table:
                     if not (self._drop or (self._drop_unlabelled and missing.only_targets)):
                         raise self._refuse_missing(missing, blocks)
                     batch = select_rows(batch, ~incomplete_rows(gaps))
-                    self.dropped = missing.incomplete
+                    self.dropped, self.gaps = missing.incomplete, missing.emptiest()
                 if batch.state is not None:
                     states.update(batch.state.names)
                     limits.check_states(self._label, len(states), len(features))
