@@ -31,7 +31,7 @@ def turned_onto(model: Model, earlier: Model, *, steady: bool = False) -> Model:
     if steady and (held := _within(model, earlier)):
         new = held.components
         cross, own = _covariance(held, earlier.components, new), _covariance(held, new, new)
-        return replace(held, origin=earlier.mean, turn=np.linalg.lstsq(own, cross.T)[0].T)
+        return replace(held, origin=earlier.mean, turn=cross @ np.linalg.pinv(own, hermitian=True))
     left, _, right = np.linalg.svd(_covariance(model, earlier.components, model.components))
     return replace(model, origin=earlier.mean, turn=left @ right)
 

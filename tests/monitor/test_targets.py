@@ -63,7 +63,8 @@ def test_new_classes_are_named(models, rng, strangers, conditional):
     X, y = labelled(rng, False)
     y[np.flatnonzero(y == 1)[:strangers]] = 7
     found = models[False].check(X, y).states["new"]
-    assert (found.verdict, found.conditional) == ("absorbed", conditional)
+    assert (found.moved, found.conditional) == ((), conditional)
+    assert found.performance.too_low is not conditional  # it gets no row of a new class right
     assert "new classes, '7'" in found.notes[0]
 
 

@@ -93,7 +93,15 @@ def test_columns_and_states_keep_their_names(rng):
     assert "rows). '<b>é' rose by 2σ." in str(found)
 
 
-def test_the_stated_sensitivity_is_met_and_is_not_idle(life, rng):
+def test_the_stated_shift_is_caught_in_each_output_feature(life, rng):
+    spreads, paths = life.transform(draw(rng, 9000)).std(axis=0), np.linalg.pinv(life.components_)
+    for shift, path in zip(life.sensitivity(500).shift * spreads, paths.T, strict=True):
+        found = verdicts(life, [draw(rng, 500) + shift * path for _ in range(30)])
+        assert found.count("drift") >= 26
+
+
+def test_the_stated_sensitivity_is_met_and_is_not_idle(rng):
+    life = fitted(whiten=True)
     least = life.sensitivity(500)
     shift, scale = least.shift.max(), least.scale.max()
     for fault in {"shift": shift}, {"scale": scale}:
@@ -205,6 +213,6 @@ def test_bad_input_is_refused(life, rng):
         life.check(X, states=[1, 2, 3])
     with pytest.raises(DataError, match="paper's method"):
         fitted(method="paper").check(X)
-    X[7, 2] = np.nan
+    X[7, 2] = np.inf
     with pytest.raises(DataError, match="row 7, column 2"):
         life.check(X)

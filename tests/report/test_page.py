@@ -32,7 +32,7 @@ def test_the_command_opens_with_the_drift(full, page, cli):
     assert found["conclusion"][0] == f"Drift in state {ODD_DRIFT!r} has reached the kept features."
     assert found["size"] == page.stat().st_size
     assert set(figures(page)) == WITH_A_MODEL | {"checks", "regimes-0"}
-    assert "Columns behind it: '$y^2$'" in words(page)
+    assert "'$y^2$' rose by" in words(page)
     assert full.evaluate().conclusion.partition(". ")[2] in words(page)
 
 

@@ -14,8 +14,7 @@ from lifestream.monitor import Calibration, Check, calibrate, check_states
 from lifestream.pipeline.context import Context
 from lifestream.pipeline.models.predictor import load_predictor
 from lifestream.pipeline.models.versions import load_model, resolve_number
-from lifestream.pipeline.moments.cache import Prefilter
-from lifestream.pipeline.moments.prefilter import model_basis
+from lifestream.pipeline.moments.prefilter import Prefilter, model_basis
 from lifestream.pipeline.moments.step import gather
 from lifestream.pipeline.moments.stored import StoredStates
 from lifestream.pipeline.records import row_status

@@ -55,7 +55,10 @@ def with_gaps(found: StateCheck, shards: Sequence[Shard], usual: float) -> State
     read = dropped + sum(shard.rows for shard in own)
     counts = sum((Counter(shard.gaps) for shard in own), Counter[str]())
     counts = Counter({name: n for name, n in counts.items() if n >= dropped / 10})
-    changes = {name: ColumnChange("missing", share=n / read) for name, n in counts.most_common()}
+    changes = {
+        name: ColumnChange("missing", share=min(n, dropped) / read)
+        for name, n in counts.most_common()
+    }
     told = f"{tell(changes, list(changes))} " if changes else ""
     found = found.as_drift(f"{told}Of {read:,} rows, {dropped:,} were dropped for missing values.")
     columns = {name: counts[name] / counts.total() for name in changes}

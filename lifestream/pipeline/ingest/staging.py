@@ -117,7 +117,12 @@ class NewRows:
         dropped = max(table.dropped - (earlier.dropped if earlier else 0), 0)
         grown = earlier and Delivery(self._whole.contents, earlier.rows + shard.rows, table.dropped)
         hashed = replace(hashed, keys=hashed.keys[:_PROBES].copy())
-        shard = replace(shard, dropped=dropped, offset=earlier.rows if earlier else 0)
+        shard = replace(
+            shard,
+            dropped=dropped,
+            gaps=table.gaps if dropped else {},
+            offset=earlier.rows if earlier else 0,
+        )
         return Staged(shard, table.roles, classes, list(table.notes), keys, hashed, grown)
 
 
