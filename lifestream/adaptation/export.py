@@ -11,10 +11,12 @@ from typing import Any
 import numpy as np
 
 from lifestream.adaptation.heads import Foreign
+from lifestream.adaptation.linear import Linear
 from lifestream.adaptation.state_map import StateMap
 from lifestream.core.arrays import Rows
 from lifestream.core.coding.encoding import Encoding
 from lifestream.core.errors import DataError
+from lifestream.core.model import Model
 
 _OPSET, _IR_VERSION = 17, 8
 """Old enough for any runtime of the last few years."""
@@ -104,3 +106,15 @@ class Portable:
         about = {"columns": list(self._names), **self.about}
         helper.set_model_props(model, {key: json.dumps(value) for key, value in about.items()})
         return model.SerializeToString()
+
+
+def features_file(model: Model, columns: Sequence[str], name: str, /, **about: int) -> bytes:
+    """The content of a file with a model's features, `(X - mean) @ components.T`."""
+    if not name.lower().endswith(".npz"):
+        linear = Linear(model.components.T, -model.components @ model.mean)
+        return Portable(columns, StateMap(linear), None, about, model.encoder).encoded(name)
+    arrays: dict[str, Any] = {"mean": model.mean, "components": model.components, **about}
+    arrays |= {"eigenvalues": model.eigenvalues, "fill": model.encoder.fill}
+    names = np.array(model.encoder.names(columns))
+    np.savez(file := io.BytesIO(), allow_pickle=False, columns=names, **arrays)
+    return file.getvalue()

@@ -64,6 +64,8 @@ def show_model(model: StoredModel) -> None:
     )
     for sentence in model.summary:
         show.line(sentence)
+    if (expected := model.expected) and expected.scores:
+        show.line(f"With `lifestream predict` in a new state, expect {expected}.")
     show.line(
         f"\nDependence on the state: {model.dependence:.6g} nats in all, {kept:.3g} in those kept."
     )

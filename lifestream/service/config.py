@@ -169,6 +169,11 @@ class Report(Table):
         return not is_url(self.path) and not Path(self.path).exists()
 
 
+class Predictions(Table):
+    path: Location
+    format: Literal["parquet", "csv"] = "parquet"
+
+
 class Logs(Table):
     format: Literal["text", "json"] = "text"
 
@@ -189,6 +194,7 @@ class Config(Table):
     compute: ComputeOptions = ComputeOptions()
     metrics: Metrics | None = None
     report: Report | None = None
+    predictions: Predictions | None = None
     logs: Logs = Logs()
     prefect: Prefect = Prefect()
     _fit_keys: tuple[str, ...] = ()
@@ -200,13 +206,16 @@ class Config(Table):
 
     @model_validator(mode="after")
     def _apart(self) -> Self:
-        one, other = (
-            (place if is_url(place) else Path(place).resolve().as_posix()) + "/"
-            for place in (self.store, self.inbox.path)
-        )
-        if one.startswith(other) or other.startswith(one):
+        store, inbox = _folder(self.store), _folder(self.inbox.path)
+        if store.startswith(inbox) or inbox.startswith(store):
             raise ValueError("the store and the inbox should not be inside one another")
+        if self.predictions and _folder(self.predictions.path).startswith((store, inbox)):
+            raise ValueError("predictions.path should be outside the store and the inbox")
         return self
+
+
+def _folder(place: str) -> str:
+    return (place if is_url(place) else Path(place).resolve().as_posix()) + "/"
 
 
 def load(path: str | os.PathLike[str]) -> Config:

@@ -76,6 +76,8 @@ def preflight_config(config: Config) -> None:
         raise InputError(f"[ingest]: {as_keys(str(error))}") from None
     if config.fit.conditional is True and not roles.target:
         raise InputError("fit.conditional needs a target. Name its column in ingest.target.")
+    if config.predictions and not roles.target:
+        raise InputError("[predictions] needs a target. Name its column in ingest.target.")
     if roles.features:
         require_room(config.fit, len(roles.features))
     scan(config.inbox, catalogue)

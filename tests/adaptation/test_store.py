@@ -59,6 +59,7 @@ def test_predictions_are_the_estimators_with_other_columns_and_the_version(world
     assert (list(out.site), out.id[7]) == (list(new.site), "0007")
     assert pq.read_schema(done.outputs[0]).metadata[b"lifestream_model"] == b"1"
     assert done.adapted == ("s10", "s11", "s8", "s9")
+    assert store.model().expected == done.expected
     assert done.expected.mean == pytest.approx(model.expected_.mean, abs=0.01)
 
     store.predict(file, to=tmp_path / "out.npy", no_state=True)
@@ -105,6 +106,7 @@ def test_exports_give_what_the_store_gives(world, tmp_path):
     store, old, _, _ = world
     (own := old[old.site == "s1"]).to_parquet(file := tmp_path / "s1.parquet")
     for what, step in (
+        ("features", store.transform),
         ("predictor", store.predict),
         ("alignment", store.align),
     ):

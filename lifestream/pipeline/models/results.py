@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
-import io
 import os
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import numpy as np
 
+from lifestream.adaptation.export import features_file
+from lifestream.adaptation.scores import Expected
 from lifestream.core.arrays import Array
 from lifestream.core.model import HeldOutScore, Model
 from lifestream.core.remarks import summary
 from lifestream.display.notebook import render
 from lifestream.pipeline.guard import require_free
+from lifestream.pipeline.models.predictor import load_predictor
+from lifestream.pipeline.records.tables import MODELS
 from lifestream_storage.backends.opening import write_file
 from lifestream_storage.errors import InputError
 from lifestream_storage.format import codec
@@ -87,6 +90,15 @@ class StoredModel(ModelVersion):
         return self._model.score
 
     @property
+    def expected(self) -> Expected | None:
+        """The score that `predict` can be expected to have in a new state, if there is a target."""
+        catalogue = self._repository.read()
+        found = self.number in catalogue[MODELS] and load_predictor(
+            self._repository, catalogue, self.number
+        )
+        return found.expected if found else None
+
+    @property
     def encoded(self) -> tuple[str, ...]:
         """The columns of `components`. A category has several, such as `smoker=daily`."""
         return tuple(self._model.encoder.names(self.columns))
@@ -124,17 +136,15 @@ class StoredModel(ModelVersion):
         return max(float((self.eigenvalues[: self.k] - 1).sum()) / 2, 0.0)
 
     def export(self, path: str | os.PathLike[str]) -> None:
-        """Write a small .npz file that NumPy alone can apply.
+        """Write the features as a small .npz file that NumPy alone can apply, or as .onnx.
 
-        It holds `columns`, `mean`, `components`, `eigenvalues`, and each column's `fill` for gaps.
+        The first holds `columns`, `mean`, `components`, `eigenvalues`, and each column's `fill`
+        for gaps.
         """
-        if not os.fspath(path).endswith(".npz"):
-            raise InputError(f"The exported model {path} must end in .npz.")
-        require_free(self._repository, [os.fspath(path)])
-        arrays = {"mean": self.mean, "components": self.components, "eigenvalues": self.eigenvalues}
-        arrays["fill"] = self._model.encoder.fill
-        np.savez(file := io.BytesIO(), allow_pickle=False, columns=np.array(self.encoded), **arrays)
-        write_file(os.fspath(path), file.getvalue())
+        if not (path := os.fspath(path)).endswith((".npz", ".onnx")):
+            raise InputError(f"The exported model {path} must end in .npz or .onnx.")
+        require_free(self._repository, [path])
+        write_file(path, features_file(self._model, self.columns, path, model=self.number))
 
     def to_dict(self) -> dict[str, Any]:
         figures = {"eigenvalues": self.eigenvalues.tolist(), "noise_floor": self.noise_floor}

@@ -9,6 +9,7 @@ import os
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain
 from typing import Any, TypeVar
 
 import numpy as np
@@ -17,7 +18,7 @@ import pyarrow as pa
 from lifestream.core.arrays import Array, Rows
 from lifestream.core.coding.intake import Intake
 from lifestream.core.errors import DataError
-from lifestream.core.kernel import Coded, Summariser
+from lifestream.core.kernel import WAITING_ROWS, Coded, Summariser
 from lifestream.core.model import Projection
 from lifestream.core.sample import capacity
 from lifestream.core.states import Summary, add
@@ -38,7 +39,7 @@ T = TypeVar("T")
 
 VERSION = "lifestream_model"
 """The column, metadata key or attribute that records the model's version."""
-_SUMMARY_BYTES = 80 << 20
+_SUMMARY_BYTES = 256 << 20
 """For the summaries of the states that are read together. More states take more passes."""
 _BLOCK_BYTES = 16 << 20
 ONE_STATE = "all"
@@ -103,19 +104,27 @@ def per_state(
     """
     columns, prefilter = len(inputs.roles.features or ()), intake.prefilter
     width = columns if prefilter is None else prefilter.shape[1]
-    most = max(_SUMMARY_BYTES // (8 * width * (2 * width + 3 * capacity(width))), 1)
+    itemsize = (
+        8
+        if prefilter is not None
+        else max(t.first_row().features.itemsize for t in inputs.tables(files))
+    )
+    # A state's running sums and its finished ones, its waiting rows, and its sample while merging.
+    each = width * (16 * width + itemsize * (WAITING_ROWS + 2 * capacity(width)))
+    most, cluster = max(_SUMMARY_BYTES // each, 1), context.compute.cluster
     task = partial(_summarise, inputs, intake, control, frozenset(known), most)
 
     def read(wanted: frozenset[str] | None, some: Sequence[str]) -> _Found:
+        count = min(cluster.processes() if cluster else 1, len(some))  # one set of sums a process
         with context.compute.progress("Summarising states", None) as advance:
             return context.compute.reduce(
                 partial(task, wanted),
-                [some],
+                [[some[i::count] for i in range(count)]],
                 [partial(_finished, intake, finish)],
                 merge=partial(_merge, most),
                 need=inputs.memory + _SUMMARY_BYTES,
                 advance=advance,
-                size=lambda file: 0,
+                size=lambda files: 0,
             )[0]
 
     places, found = read(None, files)
@@ -138,32 +147,31 @@ def _summarise(
     known: frozenset[str],
     most: int,
     wanted: frozenset[str] | None,
-    file: str,
+    files: Sequence[str],
 ) -> _Found:
-    seen: set[str] = set()
-    chosen = set(wanted or ())
+    places: dict[str, list[str]] = {}
+    chosen, crowded = set(wanted or ()), False
     summariser = Summariser("float64", chosen, intake)
-    try:
-        for table in inputs.tables([file], target=control is not None):
-            for batch in ticked(table):
+    for file in files:
+        seen: set[str] = set()
+        try:
+            for batch in chain(*map(ticked, inputs.tables([file], target=control is not None))):
                 assert batch.state is not None
                 seen.update(batch.state.names)
-                if wanted is None:
+                if wanted is None and not crowded:
                     chosen.update(seen - known)
-                    if len(seen - known) > most:
-                        chosen.clear()
-                rows = slice(None) if control is None else _of_class(batch, control)
-                summariser.add(
-                    batch.features[rows],
-                    Coded(batch.state.codes[rows], batch.state.names),
-                    levels=batch.levels,
-                )
-        whole = wanted is not None or len(seen - known) <= most
-        return {name: [file] for name in seen}, dict(summariser.finish()) if whole else None
-    except NoRowsError:  # an empty partition, which the writer passes over too
-        return {}, {}
-    except DataError as error:
-        raise InputError(f"{file}: {error}") from None
+                    crowded = len(chosen) > most
+                if not crowded:
+                    rows = slice(None) if control is None else _of_class(batch, control)
+                    states = Coded(batch.state.codes[rows], batch.state.names)
+                    summariser.add(batch.features[rows], states, levels=batch.levels)
+        except NoRowsError:  # an empty partition, which the writer passes over too
+            continue
+        except DataError as error:
+            raise InputError(f"{file}: {error}") from None
+        for name in seen:
+            places.setdefault(name, []).append(file)
+    return places, None if crowded else dict(summariser.finish())
 
 
 def _of_class(batch: Batch, name: str) -> Rows:

@@ -18,6 +18,7 @@ from lifestream.core.arrays import Array
 from lifestream.core.options import with_keywords
 from lifestream.core.states import Summary
 from lifestream.pipeline.context import Context
+from lifestream.pipeline.guard import require_free
 from lifestream.pipeline.models import versions
 from lifestream.pipeline.models.predictor import class_labels, on_columns, require_predictor
 from lifestream.pipeline.outputs.jobs import stale_notes
@@ -64,6 +65,7 @@ def export(
     """
     catalogue, path = context.repository.read(), os.fspath(to)
     number = versions.resolve_number(catalogue, model)
+    require_free(context.repository, [path])
     if options.what == "features":
         if options.state is not None:
             advice = " goes with ", Option("what", "alignment"), " or ", Option("what", "predictor")
