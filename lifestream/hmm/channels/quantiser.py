@@ -21,6 +21,8 @@ LEAST_CELL_ROWS = 5
 """No cell is placed on fewer rows, so that no centre gives a row away."""
 _ROWS_PER_CELL = 15
 _PLACING_ROWS = 30_000
+_BATCH_ROWS = 2048
+"""Their weights fit in a processor's cache."""
 _TRIED_ROWS = 10_000
 _ITERATIONS = 10
 _RIDGE = 1e-6
@@ -121,7 +123,8 @@ class Quantiser:
 
     def index(self, values: Floats) -> Cells:
         """Return each row's cell, and `MISSING` if it has no value at all."""
-        return self.place(values).index
+        parts = np.array_split(values, len(values) // _BATCH_ROWS + 1)
+        return np.concatenate([self.place(part).index for part in parts])
 
     def count_outside(self, values: Floats) -> int:
         """Count the rows with a value beyond the learned range."""

@@ -29,8 +29,7 @@ class Coded:
 
     @classmethod
     def of(cls, cells: Partition, chunk: Chunk) -> Coded:
-        index = [cells.index(part.values) for part in chunk.split()]
-        return cls(np.concatenate([np.empty(0, np.int16), *index]), chunk.starts)
+        return cls(cells.index(chunk.values), chunk.starts)
 
     def __len__(self) -> int:
         return len(self.index)

@@ -24,7 +24,7 @@ SequenceSource = Literal["column", "file", "state"]
 
 SPAN_ROWS = 1 << 20
 """Rows are sorted by time within this many, and spans are then ordered as wholes."""
-_SPAN_VALUES = 1 << 22
+_SPAN_VALUES = 1 << 21
 """Wide spans hold fewer rows."""
 _LEAST_TASK_ROWS = 50_000
 _MOST_THREADS = 4

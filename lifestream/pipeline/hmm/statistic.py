@@ -153,7 +153,7 @@ class Statistic:
 
 def pilot(channel: Channel, spans: Sequence[Span], compute: Compute) -> tuple[Map, float]:
     """Place the cells, and find the longest step in time that is not a gap, from a sample."""
-    sample = [spans[index] for index in sampled(spans)]
+    sample = [spans[index] for index in sampled(spans, len(channel.places))]
     streams = [Stream(channel, sample[partition]) for partition in partitions(sample, compute)]
     task = partial(_sample, pilot_rows(len(channel.places)) / length(sample))
     values, steps = zip(*total(compute, "Placing cells", task, streams), strict=True)

@@ -18,12 +18,12 @@ from lifestream_storage.messages import Message, Option
 _SAMPLED_SPANS = 8
 
 
-def sampled(spans: Sequence[Span]) -> list[int]:
+def sampled(spans: Sequence[Span], channels: int = 1) -> list[int]:
     """Pick enough spans at random to stand for them all, which in a small store is every one."""
     picked: list[int] = []
-    rows = 0
+    rows, least = 0, _SAMPLED_SPANS * min(span_rows(1) // span_rows(channels), 8)
     for index in np.random.default_rng(0).permutation(len(spans)).tolist():
-        if rows >= REFERENCE_ROWS and len(picked) >= _SAMPLED_SPANS:
+        if rows >= REFERENCE_ROWS and len(picked) >= least:
             break
         picked.append(index)
         rows += spans[index].stop - spans[index].start
