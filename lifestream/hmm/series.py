@@ -108,6 +108,8 @@ def _numbers(values: Any) -> Floats:
     try:
         if (dtype := np.asanyarray(values[:1]).dtype).kind not in "biufO":
             raise TypeError(f"it holds {dtype}")
+        if hasattr(values, "iloc"):  # pandas, whose nullable columns hold NA
+            values = values.astype(np.float64)
         if np.ma.isMaskedArray(values):
             return np.ma.filled(values.astype(np.float64), np.nan)
         return np.asarray(values, dtype=np.float64)

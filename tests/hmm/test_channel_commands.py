@@ -146,3 +146,25 @@ def test_scores_are_not_written_over_their_input(cli, store, tmp_path):
     (path,) = saved(tmp_path, NEW)
     assert cli("hmm", "score", store, path, "-o", path).code == 2
     assert pd.read_parquet(path).shape == NEW.shape
+
+
+def test_gaps_stay_in_their_columns_and_categories_are_left_out(cli, tmp_path):
+    rng, store = np.random.default_rng(0), tmp_path / "store"
+    frame = FRAME.mask(rng.random(FRAME.shape) < 0.1)
+    frame.insert(0, "shift", rng.choice(["day", "night"], len(frame)))
+    old, new = saved(tmp_path, frame[:3000], frame[3000:])
+    assert cli("ingest", store, old, "--no-state").code == 0
+    fitted = cli("hmm", "fit", store, "--json").json
+    assert (fitted["columns"], fitted["rows"]) == (list(FRAME), 3000)
+    assert cli("hmm", "tag", store).code == 0
+    assert adjusted_rand_score(REGIMES[:3000], stored_tags(store)) > 0.97
+    assert cli("hmm", "check", store, new, "--json").json["verdict"] == "ok"
+    assert cli("hmm", "score", store, new, "-o", tmp_path / "out.parquet").code == 0
+    scored = pd.read_parquet(tmp_path / "out.parquet")
+    assert (scored["c.value"].isna().sum(), scored["c.mean"].isna().sum()) == (
+        frame["c"][3000:].isna().sum(),
+        0,
+    )
+    assert "found in numbers" in cli("hmm", "fit", store, "--column", "shift").err
+    assert cli("hmm", "fit", store, "--column", "c", "-n", 2).code == 0
+    assert cli("hmm", "score", store, new, "--column", "c").code == 0

@@ -189,3 +189,10 @@ def test_a_sample_is_bounded_and_uniform_and_joins_only_neighbours(monkeypatch):
     assert np.mean(sample.values >= 300_000) == pytest.approx(0.25, abs=0.1)
     assert sample.starts[1:][np.diff(sample.values) != 1].all()
     assert sample.starts.sum() < 200
+
+
+def test_more_channels_than_rows_and_nullable_columns():
+    regimes = np.arange(150) // 25 % 2
+    values = np.random.default_rng(0).standard_normal((150, 300)) + 2 * regimes[:, None]
+    frame = pd.DataFrame(values, dtype="Float64").mask(values > 5)
+    assert recovery(NonparametricHMM(2).fit(frame), frame, regimes) == 1

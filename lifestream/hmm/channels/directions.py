@@ -45,24 +45,29 @@ def _ranked(white: Floats) -> tuple[Floats, int]:
     capped = white / np.maximum(norms / (np.sqrt(width) + 2), 1)
     capped -= capped.mean(axis=0)
     rng = np.random.default_rng(0)
-    shared, chance = np.zeros((2, width, width))
+    shared, chance = np.zeros((2, 2, width, width))
     for size in BLOCKS:
         if (count := rows // size) >= _LEAST_BLOCKS:
             blocks = capped[: count * size].reshape(count, size, width)
             shuffled = blocks[rng.permutation(count)]
             shared += _agreement(blocks[:-1], blocks[1:])
             chance += _agreement(shuffled[:-1], shuffled[1:])
-    values, vectors = np.linalg.eigh(shared)
-    clear = np.count_nonzero(values > _NOISE_MARGIN * np.linalg.norm(chance, 2))
+    # Covariances are far noisier than means, so each kind is measured against its own chance.
+    weights = 1 / (np.linalg.norm(chance, 2, axis=(1, 2), keepdims=True) + 1e-12)
+    if (shows := np.linalg.eigvalsh(weights * shared)[:, -1] > _NOISE_MARGIN).any():
+        weights[~shows] = 0
+    values, vectors = np.linalg.eigh(np.sum(weights * shared, axis=0))
+    noise = np.linalg.norm(np.sum(weights * chance, axis=0), 2)
+    clear = np.count_nonzero(values > _NOISE_MARGIN * noise)
     return vectors[:, ::-1], int(clear)
 
 
 def _agreement(before: Floats, after: Floats) -> Floats:
-    """Return the covariance of paired blocks' means, plus half that of their second moments."""
+    """Return the covariance of paired blocks' means, and that of their second moments."""
     count, size, width = before.shape
     means = before.mean(axis=1).T @ after.mean(axis=1) / count
     first, second = before.reshape(-1, width), after.reshape(-1, width)
     # Through the products of rows, so that no block's covariance is ever formed.
     products = first.T @ (before @ after.mT @ after).reshape(-1, width) / (count * size**2)
     pooled = (first.T @ first) @ (second.T @ second) / len(first) ** 2
-    return symmetric(means + (products - pooled) / 2)
+    return np.array([symmetric(means), symmetric(products - pooled)])

@@ -20,6 +20,7 @@ from lifestream.hmm.regimes.sample import sample_rows
 LEAST_CELL_ROWS = 5
 """No cell is placed on fewer rows, so that no centre gives a row away."""
 _ROWS_PER_CELL = 15
+_ROWS_PER_DIRECTION = 3
 _PLACING_ROWS = 30_000
 _BATCH_ROWS = 2048
 """Their weights fit in a processor's cache."""
@@ -89,6 +90,8 @@ class Quantiser:
         correlation = _correlation(((known - mean) / scale).filled(np.nan), varies)
         variances, vectors = np.linalg.eigh(correlation * np.outer(varies, varies))
         kept = variances > _LEAST_VARIANCE
+        # Whitened in as many directions as there are rows, all rows would be equally far apart.
+        kept[: -(len(values) // _ROWS_PER_DIRECTION)] = False
         whitening = vectors[:, kept] / np.sqrt(variances[kept])
         none = np.empty(0)
         whole = cls(low, high, mean, scale, correlation, whitening, none, none, none)
@@ -232,7 +235,8 @@ def _correlation(standard: Floats, varies: NDArray[np.bool_]) -> Floats:
     known = ~np.isnan(standard) | ~varies
     values, whole = np.nan_to_num(standard) * varies, known.all(axis=1)
     if whole.mean() > 0.5:
-        matrix, least = values[whole].T @ values[whole] / whole.sum(), _RIDGE
+        matrix = values[whole].T @ values[whole] / whole.sum()
+        least = _RIDGE if whole.sum() > 2 * len(matrix) else 0.5
     else:
         counts = np.maximum(known.T.astype(np.float64) @ known, 1)
         matrix, least = values.T @ values / counts, 1 / np.sqrt(np.median(counts))

@@ -25,8 +25,7 @@ def correlation_time(series: Floats) -> float:
     It sums the autocorrelations up to the first that is negative. If the first is within chance,
     the answer is one.
     """
-    centred = series - series.mean()
-    if len(series) < 4 or not centred.any():
+    if len(series) < 4 or not (centred := series - series.mean()).any():
         return 1.0
     correlations = signal.correlate(centred, centred)[len(series) :] / (centred @ centred)
     if correlations[0] < 2 / np.sqrt(len(series)):

@@ -57,7 +57,9 @@ def opened(
         repository, shards = Repository(str(scratch)), []
         opening = open_tables(files.expanded(), roles, drop_nonfinite=files.drop_nonfinite)
         for number, (source, table) in enumerate(opening, 1):
-            batches = (replace(b, features=b.features[:, places]) for b in table.batches())
+            batches = (
+                replace(b, features=b.features[:, places], levels={}) for b in table.batches()
+            )
             shard, _ = write_shard(repository, current.columns, batches)
             name = source if isinstance(source, str) else None
             shards.append(replace(shard, number=number, source=name, dropped=table.dropped))
