@@ -45,8 +45,8 @@ def choose_rows(
     rows, settings, notes = row_status.everything(catalogue), Settings.of(options), list[str]()
     if untagged := sum(not shard.states for shard in catalogue[SHARDS].values()):
         advice = (
-            f"There are no states in {counted(untagged, 'shard')}. `lifestream hmm fit STORE "
-            "--column C` and then `lifestream hmm tag STORE` can assign them."
+            f"There are no states in {counted(untagged, 'shard')}. `lifestream hmm fit STORE` "
+            "and then `lifestream hmm tag STORE` can assign them."
         )
         if not rows:
             raise DataError(f"LIFE compares states, but {advice}")

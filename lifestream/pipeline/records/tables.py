@@ -292,7 +292,7 @@ class HMMStatisticRecord(_OfSeries):
 
 @dataclass(frozen=True, kw_only=True)
 class HMMRecord(_OfSeries):
-    """A column's hidden Markov model. Its folder "reference" holds a sample of the rows."""
+    """A hidden Markov model. Its folders other than "model" are made from samples of the rows."""
 
     version: int
     """The model's number."""
@@ -347,8 +347,8 @@ CHECKS = Table("checks", int, CheckRecord)
 WINDOWS = Table("windows", str, Window)  # by state
 REFITS = Table("refits", int, RefitRecord)
 EVALUATIONS = Table("evaluations", str, EvaluationRecord)  # by a hash of the options
-HMM_STATISTICS = Table("hmm_statistics", str, HMMStatisticRecord)  # by column
-HMM_MODELS = Table("hmm_models", str, HMMRecord)  # by column
+HMM_STATISTICS = Table("hmm_statistics", str, HMMStatisticRecord)  # by the model's name
+HMM_MODELS = Table("hmm_models", str, HMMRecord)  # by name
 HMM_TAGS = Table("hmm_tags", int, HMMTagRecord, belongs_to=SHARDS)
 HMM_CHECKS = Table("hmm_checks", int, HMMCheckRecord)
 ERASURES = Table("erasures", str, Erasure)  # by what was removed
