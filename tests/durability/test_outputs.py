@@ -60,3 +60,16 @@ def test_summarize_spares_its_inputs(cli, tmp_path):
         assert cli("summarize", tmp_path, "--state-column", "site", "-o", output).code == 0
     ran = cli("summarize", first, output, "--state-column", "site", "-o", output)
     assert (ran.code, "also an input" in ran.err) == (2, True)
+
+
+def test_align_predict_and_hmm_score_spare_them_too(cli, tmp_path):
+    store, rows = Store(tmp_path / "own", workers=1), table(1, "abc", 600, labelled=True)
+    base, new = saved(tmp_path, "base", rows), saved(tmp_path, "new", table(2, "a", labelled=True))
+    store.ingest(base, state_column="site", target="y")
+    store.fit()
+    store.hmm.fit("p", 1)
+    before = base.read_bytes()
+    for command in ["align"], ["predict"], ["hmm", "score"]:
+        ran = cli(*command, store.location, new, "-o", base)
+        assert (ran.code, "was ingested" in ran.err, base.read_bytes()) == (2, True, before)
+        assert "also an input" in cli(*command, store.location, new, "-o", new).err
