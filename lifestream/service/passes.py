@@ -103,7 +103,7 @@ def describe_file(file: IngestedFile) -> str:
     if file.outcome == "duplicate":
         return f"{file.source}: {file.message}."
     dropped = f" Dropped {file.dropped:,} as not finite." if file.dropped else ""
-    notes = map(as_keys, file.notes)
+    notes = [f"It {file.message}."] * bool(file.message) + [*map(as_keys, file.notes)]
     return " ".join([f"{file.source}: {file.outcome}, {file.rows:,} rows.{dropped}", *notes])
 
 
