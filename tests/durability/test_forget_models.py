@@ -38,7 +38,7 @@ def test_no_mean_that_included_a_row_stays_on_the_disk(tmp_path, keep_rows):
 
 
 def test_a_model_that_never_saw_the_rows_stays_current(store):
-    store.fit(1)
+    store.fit(2)
     store.fit(1, states=["a", "b"])
     result = store.forget(state="c")
     assert (result.deleted_models, result.model, store.model().number) == ((1,), None, 2)
@@ -54,6 +54,15 @@ def test_the_refit_keeps_the_choice_of_states(store, options, left):
     store.fit(1, **options)
     store.forget(state="c")
     assert store.model().states == left
+
+
+@pytest.mark.parametrize(("state", "deleted"), [("c", (1, 2)), ("d", (2,)), ("e", ())])
+def test_a_refit_that_kept_such_a_models_mean_as_its_origin_goes_too(store, state, deleted):
+    store.ingest(table(5, "e"))
+    first, second = (store.fit(1, states=list(states)) for states in ("abc", "abd"))
+    np.testing.assert_array_equal(second.mean, first.mean)
+    assert store.forget(state=state).deleted_models == deleted
+    assert bool(traces(store.location, first.mean)) == (1 not in deleted)
 
 
 def test_rows_go_even_if_no_refit_is_possible(store):
@@ -124,7 +133,9 @@ def test_a_killed_forget_is_finished_with_its_refit(store, tmp_path):
 
 
 def test_models_delete(cli, store):
-    means = [store.fit(1, states=states).mean for states in (["a", "b"], ["a", "c"], ["a", "d"])]
+    means = [
+        store.fit(k, states=["a", other]).mean for k, other in zip((1, 2, 1), "bcd", strict=True)
+    ]
     store.promote(1)
     store.check()
     store.promote(3)

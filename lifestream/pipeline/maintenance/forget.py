@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from functools import partial
@@ -178,7 +178,7 @@ def _forgetting(
         stale = tuple(n for n, model in catalogue[MODELS].items() if model.learned_from(removal))
         note = (
             f"Models that learned from them: {', '.join(map(str, stale))}. These can give the rows "
-            "away. Run `lifestream fit` again, and then `lifestream models delete`."
+            "away. Remove them with `lifestream models delete` before you fit again."
         )
         return change, replace(result, stale_models=stale, notes=(note,) if stale else ())
 
@@ -193,6 +193,7 @@ def _forgetting(
         or _basis_learned_from(removal, number)
         or (model.stale and (revised or _had_state(repository, catalogue, number, state)))
     )
+    numbers = tuple(sorted({*numbers, *_heirs(repository, removal, numbers)}))
     hidden = catalogue[HMM_MODELS].items()
     columns = tuple(c for c, model in hidden if model.covers(removal) or (model.stale and revised))
     change = combine(change, without_models(catalogue.after(change), numbers))
@@ -222,6 +223,20 @@ def _basis_learned_from(removal: Removal, number: int) -> bool:
         return False
     found_at = stored.version if stored and stored.name == model.basis.name else model.version
     return any(catalogue[SHARDS][shard].arrival <= found_at for shard in removal.shrunk)
+
+
+def _heirs(repository: Repository, removal: Removal, going: Sequence[int]) -> Iterator[int]:
+    """Refits whose origin is an earlier model's mean, unless that model is known to be clean."""
+    catalogue, clean = removal.catalogue, set()
+    first = min(catalogue[SHARDS][shard].arrival for shard in removal.shrunk)
+    others = {number: record for number, record in catalogue[MODELS].items() if number not in going}
+    for number in others if any(record.version >= first for record in others.values()) else ():
+        with suppress(DamagedStoreError):
+            model = load_model(repository, catalogue, number)
+            if model.origin is None or others[number].version < first:
+                clean.add(model.mean.tobytes())
+            elif model.origin.tobytes() not in clean:
+                yield number
 
 
 def _had_state(
