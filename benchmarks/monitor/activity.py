@@ -29,8 +29,8 @@ OFFSETS = (0.05, 0.1, 0.2, 0.4, 0.8, 1.6)
 LEVELS = ("mean", "min", "max")
 MODELS = {
     "LIFE, defaults": {},
-    "LIFE, k = 20": {"n_components": 20},
-    "LIFE, conditional": {"conditional": True},
+    "LIFE, independent": {"n_components": "independent"},
+    "LIFE, unconditional": {"conditional": False},
 }
 
 
@@ -68,7 +68,7 @@ class Life:
             found = self.life.check(X.assign(**changed), y).states["new"]
             if axes and found.verdict == "drift":
                 self.blamed.append(next(iter(found.columns), "").split("_")[0] in axes)
-            return found.verdict == "drift"
+            return found.flagged
 
         return flags
 

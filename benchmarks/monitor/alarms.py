@@ -124,7 +124,7 @@ def measure(rng, scenario, bank, models, checks):
         for cell, options in cells.items():
             new = StatesInMemory({str(i): world.state(**options) for i in range(checks)})
             for found in check_states(model, calibration, new).states.values():
-                alarms[cell].append(found.verdict == "drift" or bool(found.novel))
+                alarms[cell].append(found.flagged)
                 noise_only[cell].append(
                     any(p.divergence > p.noise for p in (found.mean, found.covariance))
                 )

@@ -40,7 +40,7 @@ def judge(life, windows, targets=None):
 
 
 def flagged(found):
-    return sum(state.verdict == "drift" or bool(state.novel) for state in found)
+    return sum(state.flagged for state in found)
 
 
 def share(found):

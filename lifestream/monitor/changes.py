@@ -42,7 +42,8 @@ class Changes:
     ) -> dict[str, ColumnChange]:
         found: dict[str, ColumnChange] = {}
         for column in columns:
-            kind, share = self.faults.get(column) or self.novel.get(column) or ("moved", None)
+            plain: Change = "outside" if column in self.outside else "moved"
+            kind, share = self.faults.get(column) or self.novel.get(column) or (plain, None)
             shift, scale = float(self.shift[column]), float(self.scale[column])
             levels = self.levels.get(column, ())
             found.setdefault(name(column), ColumnChange(kind, shift, scale, share, levels))

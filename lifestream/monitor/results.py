@@ -14,7 +14,16 @@ Verdict = Literal["ok", "absorbed", "undecided", "too_few_rows", "drift"]
 SEVERITY: tuple[Verdict, ...] = ("ok", "absorbed", "undecided", "too_few_rows", "drift")
 
 Change = Literal[
-    "stuck", "missing", "varying", "impossible", "level", "spread", "range", "unseen", "moved"
+    "stuck",
+    "missing",
+    "varying",
+    "impossible",
+    "level",
+    "spread",
+    "range",
+    "unseen",
+    "outside",
+    "moved",
 ]
 
 
@@ -27,7 +36,8 @@ class ColumnChange:
     kind : str
         A fault, which is a drift: "stuck", "missing", "varying" (it was constant) or "impossible".
         Novel: its "level", its "spread", the "range" of its values, or "unseen" levels of a
-        category. Otherwise "moved".
+        category. Otherwise "outside",
+        if its level is past that of every learning state, or just "moved".
     shift : float
         How far its mean moved, in its standard deviations over the learning rows.
     scale : float
@@ -59,6 +69,7 @@ class ColumnChange:
             "spread": f"{spread}, beyond any harmless state",
             "range": f"is outside its learned range{rows}",
             "unseen": f"has {listed(self.levels)}{rows}, which the model has not seen",
+            "outside": f"{moved}, past every learning state",
             "moved": plain or "changed in relation to the other columns",
         }[self.kind]
 

@@ -49,7 +49,8 @@ def test_a_refit_reads_no_old_rows_and_equals_a_fit_from_scratch(store, data):
     refit = store.fit(3)
     scratch = LIFE(3).fit(np.vstack([X, more]), states=np.r_[states, more_states])
     assert_allclose(refit.eigenvalues, scratch.eigenvalues_, rtol=1e-9)
-    assert_allclose(refit.components, scratch.components_, atol=1e-9)
+    turned, fresh = refit.components, scratch.components_  # alike up to a rotation
+    assert_allclose(turned.T @ turned, fresh.T @ fresh, atol=1e-9)
     assert store.update() == 0
 
 
