@@ -13,13 +13,15 @@ from lifestream.core.arrays import EPS, Array, Rows, axes
 from lifestream.core.coding.encoding import Encoding
 from lifestream.core.coding.intake import Intake
 from lifestream.core.errors import DataError
-from lifestream.core.kernel import BLOCK_ROWS
 from lifestream.core.pool import Pool
+from lifestream.core.precision import suits_float32
 from lifestream.core.settings import Settings
 from lifestream.core.states import Completed, States
 from lifestream.core.subspace import Null, nearest_to_columns, reciprocal
 
 Output = Literal["features", "columns"]
+
+_BLOCK_ROWS = 1024
 
 
 @dataclass(frozen=True)
@@ -188,10 +190,16 @@ class Model:
         """Vectors over the features, as vectors over the user's columns."""
         return vectors if self.prefilter is None else self.prefilter @ vectors
 
+    @cached_property
+    def _weights32(self) -> Rows | None:
+        if self.prefilter is None and suits_float32(self.components.T, self.pool.covariance):
+            return self.components.T.astype(np.float32)
+        return None
+
     def projection(self, output: Output = "features") -> Projection:
         encoding = replace(self.encoder, reference=None)
         if output == "features":
-            return Projection(encoding, self.mean, self.components.T)
+            return Projection(encoding, self.mean, self.components.T, weights32=self._weights32)
         if output != "columns":
             raise DataError(f"The output must be 'features' or 'columns', not {output!r}.")
         if self.settings.method == "paper":
@@ -210,6 +218,8 @@ class Projection:
     mean: Array
     weights: Array
     loadings: Array | None = None
+    weights32: Rows | None = None
+    """The weights in float32, if that is accurate enough for float32 rows."""
 
     @property
     def width(self) -> int:
@@ -219,12 +229,24 @@ class Projection:
     def dtype(given: np.dtype[Any]) -> np.dtype[Any]:
         return np.dtype(np.float32 if given in (np.float16, np.float32) else np.float64)
 
-    def __call__(self, X: Rows) -> Rows:
-        """Computed in float64, block by block: whitening amplifies rounding."""
-        out = np.empty((len(X), self.width), self.dtype(X.dtype))
-        step = min(BLOCK_ROWS, max(2**23 // X.shape[1], 1))
+    def __call__(self, X: Rows, out: Rows | None = None) -> Rows:
+        """Computed block by block, so that the centred rows are still in cache."""
+        out = np.empty((len(X), self.width), self.dtype(X.dtype)) if out is None else out
+        step = min(_BLOCK_ROWS, max(2**23 // X.shape[1], 1))
         for start in range(0, len(X), step):
-            block = self.encoding(X[start : start + step])
-            z = (block - self.mean) @ self.weights
-            out[start : start + step] = z if self.loadings is None else block - z @ self.loadings.T
+            block, into = self.encoding(X[start : start + step]), out[start : start + step]
+            if self.weights32 is not None and out.dtype == np.float32:
+                centre, offset = self._rounded_mean
+                np.matmul(np.subtract(block, centre, dtype=np.float32), self.weights32, out=into)
+                into += offset
+            elif self.loadings is None:
+                np.matmul(block - self.mean, self.weights, out=into)
+            else:
+                into[:] = block - (block - self.mean) @ self.weights @ self.loadings.T
         return out
+
+    @cached_property
+    def _rounded_mean(self) -> tuple[Rows, Rows]:
+        """The mean in float32, and what to add to the features to make up for its rounding."""
+        centre = self.mean.astype(np.float32)
+        return centre, ((centre - self.mean) @ self.weights).astype(np.float32)

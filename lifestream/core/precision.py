@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from lifestream.core.arrays import Rows
+from lifestream.core.arrays import Array, Rows
 from lifestream.core.errors import DataError
 from lifestream.core.kernel import Product, input_eps
 from lifestream.core.subspace import product_tolerance
@@ -20,6 +20,8 @@ MIN_ROWS_PER_FEATURE = 32
 """With fewer rows, the pilot costs as much as float32 saves."""
 MARGIN = 30
 """How far above float32's rounding error every real eigenvalue must stand."""
+MOST_CANCELLATION = 10
+"""How much larger than a feature the terms that sum to it may be. Rounding grows in proportion."""
 
 
 def choose_product(
@@ -39,6 +41,15 @@ def choose_product(
     if rows < MIN_ROWS_PER_FEATURE * width:
         return "float64"
     return "float32" if _well_conditioned(pilot(3 * width)) else "float64"
+
+
+def suits_float32(weights: Array, covariance: Array) -> bool:
+    """Whether centred rows of this covariance may be multiplied by `weights` in float32."""
+    variance = covariance.diagonal()
+    if len(weights) < MIN_FEATURES or variance.max() > 1e20 or np.abs(weights).max() > 1e10:
+        return False
+    features = np.sum(weights * (covariance @ weights), axis=0)
+    return bool(np.all(variance @ weights**2 <= MOST_CANCELLATION**2 * features))
 
 
 def _well_conditioned(rows: Rows) -> bool:

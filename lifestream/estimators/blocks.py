@@ -12,11 +12,11 @@ from scipy.sparse import issparse
 
 from lifestream.core.arrays import Rows
 from lifestream.core.errors import DataError
-from lifestream.core.kernel import Coded, Product, Summariser, Target
+from lifestream.core.kernel import BLOCK_ROWS, Coded, Product, Summariser, Target
 from lifestream.core.model import Projection
 from lifestream.core.precision import Precision, choose_product
 from lifestream.core.states import Summary, add
-from lifestream.core.threads import in_partitions
+from lifestream.core.threads import in_partitions, stop_if_abandoned
 from lifestream_storage.levels import Levels
 
 _LEAST_PARTITION = 2**21
@@ -82,8 +82,12 @@ def summarise_any(
 
 
 def project_any(X: Any, projection: Projection) -> Any:
-    if not is_lazy(X):
+    if issparse(X):
         return applied(projection, X)
+    if not is_lazy(X):
+        out = np.empty((len(X), projection.width), projection.dtype(X.dtype))
+        in_partitions(partial(_project_part, X, projection, out), X.size // _LEAST_PARTITION, 1)
+        return out
     from dask.array import from_array
 
     starts = np.cumsum([0, *X.chunks[0][:-1]])[:, None]
@@ -159,6 +163,17 @@ def _summarise_block(
     except DataError:
         refuse_infinity(X, start)  # only now worth a pass: it says where
         raise
+
+
+def _project_part(X: Rows, projection: Projection, out: Rows, part: int, parts: int) -> None:
+    begin, end = (len(X) * edge // parts for edge in (part, part + 1))
+    for start in range(begin, end, BLOCK_ROWS):
+        stop_if_abandoned()
+        rows = slice(start, min(start + BLOCK_ROWS, end))
+        with np.errstate(invalid="ignore"):
+            features = projection(X[rows], out[rows])
+        if not np.isfinite(features[:, 0]).all():  # an infinity reaches every feature of its row
+            refuse_infinity(X[rows], start)
 
 
 def _project_block(X: Rows, start: Rows, projection: Projection) -> Rows:

@@ -76,3 +76,20 @@ def test_an_interrupt_stops_the_other_partitions():
     with threadpool_limits(2), pytest.raises(KeyboardInterrupt):
         in_partitions(task, 2, 128)
     assert not finished
+
+
+@pytest.mark.parametrize("spread", [0, 3])
+def test_float32_rows_transform_as_their_float64_copies_do(spread):
+    rng = np.random.default_rng(0)
+    mixing = np.logspace(0, -spread, 256)[:, None] * np.linalg.qr(rng.normal(size=(256, 256)))[0]
+    X = (100 + rng.normal(size=(17_000, 256)) @ mixing).astype(np.float32)
+    life = LIFE(100, whiten=True).fit(X[:3000], states=np.arange(3000) % 2)
+    assert (life._model.projection().weights32 is None) == bool(spread)
+    with threadpool_limits(2):
+        features = life.transform(X)
+        expected = (X.astype(float) - life.mean_) @ life.components_.T
+        assert features.dtype == np.float32
+        np.testing.assert_allclose(features, expected, rtol=0, atol=1e-5)
+        X[16_000, 7] = -np.inf
+        with pytest.raises(DataError, match="row 16000, column 7"):
+            life.transform(X)
