@@ -317,6 +317,13 @@ class LIFE(Parameters, TransformerMixin, BaseEstimator):
             state["_withheld"] = withheld
         return state | {"_summaries": kept}
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "whiten" not in state:  # from release 0.1.0, whose settings meant this
+            k = "independent" if state["n_components"] == "auto" else state["n_components"]
+            state = state | {"whiten": True, "n_components": k}
+            state.pop("_calibrated", None)
+        super().__setstate__(state)
+
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         """A copy stays in this process, and so keeps everything."""
         twin = object.__new__(type(self))

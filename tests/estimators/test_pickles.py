@@ -3,6 +3,7 @@
 import copy
 import pickle
 import warnings
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -61,3 +62,17 @@ def test_a_model_of_one_state_so_far_can_be_saved_and_copied():
         twin.partial_fit(X[site > 0], states=site[site > 0])
         assert np.allclose(twin.eigenvalues_, whole.eigenvalues_)
     assert twin.noise_floor_ == pytest.approx(whole.noise_floor_)
+
+
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.InconsistentVersionWarning")
+def test_a_pickle_of_the_first_release_gives_what_it_gave_and_goes_on():
+    """It is `LIFE(2, True)` after a fit and a check on these rows, with their features."""
+    rng, site = np.random.default_rng(0), np.arange(240) % 4
+    y = rng.integers(0, 2, 240)
+    X = rng.normal(size=(240, 3)) * [1, 2, 3] + np.outer(site, [2, 0, 0]) + y[:, None]
+    file = Path(__file__).parents[1] / "fixtures" / "life-0.1.0.pickle"
+    life, features = pickle.loads(file.read_bytes())
+    assert np.allclose(life.transform(X), features)
+    assert life.check(X + np.array([0, 20, 0])).verdict == "drift"
+    twice = LIFE(2, True, whiten=True).fit(np.tile(X, (2, 1)), [*y, *y], states=[*site, *site])
+    assert np.allclose(life.partial_fit(X, y, states=site).transform(X), twice.transform(X))
