@@ -10,7 +10,7 @@ from lifestream.core.errors import DataError
 from lifestream.pipeline.context import Context
 from lifestream.pipeline.records import row_status
 from lifestream.pipeline.records.tables import HMM_MODELS
-from lifestream.service import findings, inbox, logs, metrics, outbox, policy
+from lifestream.service import findings, inbox, logs, metrics, outbox, policy, predictions
 from lifestream.service.config import Config, load
 from lifestream.service.passes import IncompleteError, Pass
 from lifestream_flows import tasks
@@ -76,8 +76,10 @@ def _pass(config: Config, done: Pass) -> None:
         finally:
             # Findings wait neither for a long refit nor for a failing step to be mended.
             _tell(repository, config, done)
+        context = _predict(stack, context, config, done)  # by a model that has not seen the rows
         if context and situation:
-            if arguments := policy.first_fit(catalogue := repository.read(), config):
+            arguments = policy.first_fit(catalogue := repository.read(), config)
+            if arguments is not None:  # they are empty on default settings
                 done.fitted(tasks.fit(context, **arguments))
             elif policy.wants_refit(catalogue, config, done.check):
                 refit = tasks.refit(
@@ -90,6 +92,7 @@ def _pass(config: Config, done: Pass) -> None:
             policy.mark_done(repository, situation)
             if policy.claim_cleaning(repository):
                 tasks.clean(context)
+        context = _predict(stack, context, config, done)  # those that waited for a first model
         page = config.report
         if page and (context or page.is_missing()) and repository.read(may_be_new=True)[SHARDS]:
             context = context or stack.enter_context(config.compute.opened(config.store))
@@ -102,6 +105,18 @@ def _tell(repository: Repository, config: Config, done: Pass) -> None:
     new, failures = outbox.deliver(repository, config, emit)
     done.findings += new
     done.problems += [failure for failure in failures if failure not in done.problems]
+
+
+def _predict(
+    stack: ExitStack, context: Context | None, config: Config, done: Pass
+) -> Context | None:
+    """Gives the context, which is opened only if there is work."""
+    if config.predictions and predictions.due(
+        Repository(config.store).read(may_be_new=True), config
+    ):
+        context = context or stack.enter_context(config.compute.opened(config.store))
+        done.problems += tasks.step("predict", predictions.write)(context, config)
+    return context
 
 
 def _check(context: Context, config: Config, done: Pass) -> None:

@@ -9,7 +9,6 @@ from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self
 
 import numpy as np
-import pandas as pd
 from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator, OneToOneFeatureMixin, TransformerMixin
 from sklearn.utils import Tags
@@ -27,9 +26,10 @@ from lifestream.core.errors import DataError, LifestreamWarning
 from lifestream.core.kernel import Coded, Target
 from lifestream.core.options import documented
 from lifestream.core.states import StatesInMemory, Summary
-from lifestream.core.tags import encode, encode_target, infer_target_type
+from lifestream.core.tags import encode_target, infer_target_type
 from lifestream.core.wording import as_text, listed
 from lifestream.estimators import blocks, inputs, tagged
+from lifestream.estimators.covariates import Covariates
 from lifestream_storage.levels import Levels
 
 _FLOATS = [np.float64, np.float32]
@@ -103,7 +103,7 @@ class Align(AlignParameters, OneToOneFeatureMixin, TransformerMixin, BaseEstimat
         rows = given.rows
         if states is None:
             tagged.warn_of_no_states("there is nothing to align")
-        self._levels = None if covariates is None else _levels(_frame(covariates))
+        self._covariates = Covariates.of(covariates)
         self._controlled, self._tagged = controls is not None, states is not None
         target: Target = None
         if self._controlled:
@@ -112,7 +112,10 @@ class Align(AlignParameters, OneToOneFeatureMixin, TransformerMixin, BaseEstimat
             target = encode_target(y, infer_target_type(y))
             if (length := len(target.codes if isinstance(target, Coded) else target)) != len(rows):
                 raise DataError(f"X has {len(rows)} rows, but y has {length}.")
-        joined, tags = self._joined(rows, covariates), tagged.state_tags(states, len(rows))
+        joined, tags = (
+            self._covariates.after(rows, covariates),
+            tagged.state_tags(states, len(rows)),
+        )
         raw = self._summaries(joined, given.levels, tags, controls, target, sample_weight)
         self._encoding = any_encoding(StatesInMemory(raw))
         filled = {name: self._encoding.summary(own) for name, own in raw.items()}
@@ -147,7 +150,10 @@ class Align(AlignParameters, OneToOneFeatureMixin, TransformerMixin, BaseEstimat
         """
         check_is_fitted(self)
         given = self._given(X, reset=False)
-        joined, tags = self._joined(given.rows, covariates), self._tags(states, len(given.rows))
+        joined, tags = (
+            self._covariates.after(given.rows, covariates),
+            self._tags(states, len(given.rows)),
+        )
         maps = self._maps | self._new_maps(joined, given.levels, tags, controls)
         return self._applied(maps.__getitem__, joined, tags, given)
 
@@ -186,7 +192,10 @@ class Align(AlignParameters, OneToOneFeatureMixin, TransformerMixin, BaseEstimat
         """
         check_is_fitted(self)
         given = self._given(X, reset=False)
-        joined, tags = self._joined(given.rows, covariates), self._tags(states, len(given.rows))
+        joined, tags = (
+            self._covariates.after(given.rows, covariates),
+            self._tags(states, len(given.rows)),
+        )
         self._maps = self._maps | self._new_maps(joined, given.levels, tags, controls)
         return self
 
@@ -211,7 +220,10 @@ class Align(AlignParameters, OneToOneFeatureMixin, TransformerMixin, BaseEstimat
             given = inputs.Given(check_array(X, dtype=_FLOATS, ensure_all_finite="allow-nan"))
             if (width := given.rows.shape[1]) != self.n_features_in_:
                 raise DataError(f"X has {width} features, not {self.n_features_in_}.")
-        joined, tags = self._joined(given.rows, covariates), self._tags(states, len(given.rows))
+        joined, tags = (
+            self._covariates.after(given.rows, covariates),
+            self._tags(states, len(given.rows)),
+        )
         return self._applied(lambda name: self._known(name).inverse, joined, tags, given)
 
     def export(self, path: str | os.PathLike[str], state: object) -> None:
@@ -226,9 +238,7 @@ class Align(AlignParameters, OneToOneFeatureMixin, TransformerMixin, BaseEstimat
         state : str or number
             One of `states_`.
         """
-        columns = list(inputs.column_names(self))
-        for name, levels in (self._levels or {}).items():
-            columns += [name] if levels is None else [f"{name}={level}" for level in levels[1:]]
+        columns = [*inputs.column_names(self), *self._covariates.names]
         tagged.write(Portable(columns, self._known(as_text(state)), encoding=self._encoding), path)
 
     @property
@@ -267,19 +277,6 @@ class Align(AlignParameters, OneToOneFeatureMixin, TransformerMixin, BaseEstimat
         if name not in self._maps:
             raise DataError(f"State {name!r} has no map yet. Give its rows to `register` first.")
         return self._maps[name]
-
-    def _joined(self, rows: Rows, covariates: ArrayLike | None) -> Rows:
-        """The features, followed by the covariates as numbers."""
-        if covariates is None and self._levels is None:
-            return rows
-        frame = pd.DataFrame() if covariates is None else _frame(covariates)
-        levels = self._levels or {}
-        if frame.shape != (len(rows), len(levels)):
-            wanted = f"{len(rows)} rows of {len(levels)}, as in `fit`"
-            raise DataError(f"covariates must hold {wanted}, but its shape is {frame.shape}.")
-        by_name = set(frame) == set(levels)
-        columns = (frame[name] if by_name else frame.iloc[:, i] for i, name in enumerate(levels))
-        return np.column_stack([rows, *map(_numbers, levels, columns, levels.values())])
 
     def _summaries(
         self,
@@ -323,25 +320,3 @@ Align.__doc__ = documented(Align.__doc__, AlignParameters)
 def _warn(maps: Mapping[str, StateMap]) -> None:
     for note in refusal_notes([name for name, found in maps.items() if found.refused]):
         warnings.warn(note, LifestreamWarning, stacklevel=3)
-
-
-def _frame(covariates: ArrayLike) -> pd.DataFrame:
-    frame = covariates.to_pandas() if hasattr(covariates, "to_pandas") else covariates
-    return pd.DataFrame(frame).infer_objects().rename(columns=str)
-
-
-def _levels(frame: pd.DataFrame) -> dict[str, list[str] | None]:
-    """Each covariate's levels, or None if it holds numbers."""
-    return {
-        name: None if column.dtype.kind in "biuf" else list(encode(column, name).names)
-        for name, column in frame.items()
-    }
-
-
-def _numbers(name: str, column: pd.Series, levels: list[str] | None) -> Rows:
-    if levels is None:
-        return check_array(column.to_frame(), dtype=float, input_name=f"covariate {name!r}")
-    found = encode(column, f"The covariate {name!r}")
-    if unknown := sorted(set(found.names) - set(levels)):
-        raise DataError(f"The covariate {name!r} has {listed(unknown)}, which `fit` did not see.")
-    return np.equal.outer(np.array(found.names, object), np.array(levels[1:], object))[found.codes]

@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+import os
 import warnings
 from collections.abc import Mapping
 from contextlib import suppress
 from copy import deepcopy
 from dataclasses import KW_ONLY, dataclass, replace
+from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator, TransformerMixin
 from sklearn.utils import Tags
-from sklearn.utils.validation import check_is_fitted, validate_data
+from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 
+from lifestream.adaptation.export import features_file
 from lifestream.adaptation.search import learn_predictor
 from lifestream.adaptation.watch import PredictorWatch
 from lifestream.core.arrays import Array, Rows
@@ -30,7 +33,7 @@ from lifestream.core.states import StatesInMemory, Summary, add, gross_values
 from lifestream.core.tags import TargetType, encode, encode_target, infer_target_type
 from lifestream.core.withholding import without_rows
 from lifestream.core.wording import counted
-from lifestream.estimators import blocks, inputs
+from lifestream.estimators import blocks, inputs, tagged
 from lifestream.evaluation import Explanation, explain_model, fit_model, scored
 from lifestream.monitor import Calibration, Check, Sensitivity, calibrate, check_states, sensitivity
 
@@ -95,7 +98,11 @@ class LIFE(Parameters, TransformerMixin, BaseEstimator):
     precision: Precision = "auto"
 
     def fit(
-        self, X: ArrayLike, y: ArrayLike | None = None, states: ArrayLike | None = None
+        self,
+        X: ArrayLike,
+        y: ArrayLike | None = None,
+        states: ArrayLike | None = None,
+        sample_weight: ArrayLike | None = None,
     ) -> Self:
         """Learn the features.
 
@@ -108,6 +115,8 @@ class LIFE(Parameters, TransformerMixin, BaseEstimator):
             False.
         states : (rows,) array
             The state of each row. Required.
+        sample_weight : (rows,) array, optional
+            A row counts as this many copies of itself. `X` must then be in memory.
 
         Returns
         -------
@@ -116,7 +125,7 @@ class LIFE(Parameters, TransformerMixin, BaseEstimator):
         settings = self._settings()
         for name in [name for name in vars(self) if name.endswith("_") or name in _LEARNED]:
             delattr(self, name)
-        summaries, target_type = self._summarise(X, y, states, None, reset=True)
+        summaries, target_type = self._summarise(X, y, states, None, sample_weight, reset=True)
         if sum(own.moments.count for own in summaries.values()) == 1:
             raise DataError("LIFE compares states and needs at least two, but X has only 1 sample.")
         self._solved: Model | None = fit_model(sound_states(summaries, settings), settings)
@@ -181,6 +190,38 @@ class LIFE(Parameters, TransformerMixin, BaseEstimator):
         coords = {name: c for name, c in X.coords.items() if columns not in c.dims}
         coords["component"] = self.get_feature_names_out()
         return type(X)(out, dims=(rows, "component"), coords=coords)
+
+    def inverse_transform(self, X: ArrayLike) -> Array:
+        """The rows that these features stand for, with the dropped directions at their mean.
+
+        Parameters
+        ----------
+        X : (rows, n_components_) array
+            What `transform` gave, with `output="features"`.
+
+        Returns
+        -------
+        (rows, features) array
+            The best linear estimate of each row. A category gets a column for each level.
+        """
+        model = self._model
+        if self.output == "columns":
+            raise DataError("The cleaned columns are in the input's units already.")
+        features, components = check_array(X), model.components
+        if features.shape[1] != len(components):
+            raise DataError(f"X has {features.shape[1]} features, not {len(components)}.")
+        cross = components @ model.pool.covariance
+        return model.mean + features @ np.linalg.lstsq(cross @ components.T, cross)[0]
+
+    def export(self, path: str | os.PathLike[str]) -> None:
+        """Write the features, `(X - mean) @ components.T`, as a file that needs no lifestream.
+
+        Parameters
+        ----------
+        path : str or path
+            It ends in .npz or .onnx.
+        """
+        Path(path).write_bytes(features_file(self._model, inputs.column_names(self), str(path)))
 
     def check(
         self, X: Any, y: Any = None, states: Any = None, *, floor: float | None = None
@@ -397,7 +438,14 @@ class LIFE(Parameters, TransformerMixin, BaseEstimator):
         return inputs.validated(self, X, reset=reset, learning=learning)
 
     def _summarise(
-        self, X: Any, y: Any, states: Any, target_type: TargetType | None, *, reset: bool
+        self,
+        X: Any,
+        y: Any,
+        states: Any,
+        target_type: TargetType | None,
+        weights: Any = None,
+        *,
+        reset: bool,
     ) -> tuple[dict[str, Summary], TargetType | None]:
         if states is None:
             raise DataError(
@@ -417,6 +465,10 @@ class LIFE(Parameters, TransformerMixin, BaseEstimator):
                 target_type = infer_target_type(y) if asked == "auto" else asked
             target = encode_target(y, target_type)
             _require_length("y", target, X.shape[0])
+        if weights is not None:
+            if blocks.is_lazy(X):
+                raise DataError("sample_weight needs X in memory, not a lazy array.")
+            return tagged.summaries_of(X, tags, target, weights, levels=given.levels), target_type
         return blocks.summarise_any(X, tags, target, self.precision, given.levels), target_type
 
 

@@ -10,12 +10,12 @@ import pytest
 import sklearn
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy.special import softmax
-from sklearn.linear_model import LogisticRegression
+from sklearn.linear_model import LinearRegression, LogisticRegression
 from sklearn.model_selection import GroupKFold, cross_val_score
 from sklearn.pipeline import make_pipeline
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
-from lifestream import Align, DataError, LIFEClassifier, LIFERegressor, LifestreamWarning
+from lifestream import LIFE, Align, DataError, LIFEClassifier, LIFERegressor, LifestreamWarning
 from tests.adaptation.worlds import classes, types
 from tests.estimators.test_pickles import rows_in
 
@@ -89,3 +89,16 @@ def test_an_exported_alignment_keeps_its_types_and_covariates(tmp_path):
     assert_allclose(rows @ file["weights"] + file["bias"] + local, wanted, atol=1e-5)
     assert_allclose(run(tmp_path / "m.onnx", rows)[0], wanted, atol=1e-5)
     assert file["columns"][-1] == "age"
+
+
+def test_lifes_features_can_be_weighted_undone_and_exported(tmp_path):
+    X, _, site = classes(4, states=3)
+    copies = np.random.default_rng(0).integers(0, 3, len(X))
+    life = LIFE(3).fit(X, states=site, sample_weight=copies)
+    repeated = LIFE(3).fit(np.repeat(X, copies, 0), states=np.repeat(site, copies))
+    assert_allclose(life.components_, repeated.components_, atol=1e-8)
+    features = life.transform(X)
+    best = LinearRegression().fit(features, X, sample_weight=copies).predict(features)
+    assert_allclose(life.inverse_transform(features), best, atol=1e-8)
+    life.export(tmp_path / "m.onnx")
+    assert_allclose(run(tmp_path / "m.onnx", X.astype(np.float32))[0], features, atol=1e-5)

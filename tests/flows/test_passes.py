@@ -151,3 +151,12 @@ def test_validation_writes_nothing(plant, cli, api, line, code, message):
     assert ran.code == code
     assert message in ran.out + ran.err
     assert {path.name for path in plant.path.parent.iterdir()} == {"inbox", plant.path.name}
+
+
+def test_a_pass_writes_predictions_for_each_file(plant, once):
+    plant.configure('ingest.target = "t"', 'predictions.path = "out"', 'predictions.format = "csv"')
+    for name, offset in LEARNING.items():
+        plant.drop(f"{name}.parquet", site(name, offset).assign(t=lambda rows: 2 * rows.x))
+    assert once().code == 0
+    found = pd.read_csv(plant.path.with_name("out") / "a.parquet.csv")
+    assert np.allclose(found.predicted_t, found.t, atol=0.05)

@@ -12,23 +12,19 @@ import numpy as np
 
 from lifestream.core.model import Projection
 from lifestream.core.options import with_keywords
-from lifestream.core.wording import listed
 from lifestream.pipeline.context import Context
-from lifestream.pipeline.guard import require_free
 from lifestream.pipeline.ingest.staging import block_size, ticked
 from lifestream.pipeline.models.versions import load_model, resolve_number
 from lifestream.pipeline.options import (
     ParseOptions,
 )
+from lifestream.pipeline.outputs.jobs import Job, plan_jobs, stale_notes
 from lifestream.pipeline.records.schema import roles_of
-from lifestream.pipeline.records.tables import MODELS
 from lifestream_storage.batch import Batch
-from lifestream_storage.errors import InputError
-from lifestream_storage.format.repository import Repository
-from lifestream_storage.reading import expand, open_tables
-from lifestream_storage.reading.locations import annotations_of, normalise, split_name
+from lifestream_storage.reading import open_tables
+from lifestream_storage.reading.locations import annotations_of
 from lifestream_storage.roles import Roles
-from lifestream_storage.writing import check_output, write_table
+from lifestream_storage.writing import write_table
 
 
 @dataclass(frozen=True)
@@ -86,50 +82,21 @@ def transform(
         else fitted.encoder.names(roles.features or ())
     )
     keep = [keep] if isinstance(keep, str) else list(keep)
-    jobs = _jobs(
-        context.repository,
-        expand([os.fspath(source) for source in sources]),
-        os.fspath(to),
-        bool(keep),
-    )
-
-    folders = [path.rpartition(os.sep)[0] for path, _ in jobs]
-    context.compute.require_paths([*(file for _, files in jobs for file in files), *folders])
+    jobs = plan_jobs(context, catalogue, sources, to, bool(keep))
     block_bytes, memory = block_size(context.compute)
     reading = vars(options) | {"carry": keep, "block_bytes": block_bytes}
     task = partial(_transform, roles, reading, projection, names)
     with context.compute.progress("Transforming rows", None) as advance:
         written = context.compute.map(task, jobs, need=memory, advance=advance, size=lambda job: 0)
     rows, dropped, notes = zip(*written, strict=True)
-    stale = [
-        f"Model {number} learned from {what}. Fit again to be rid of it."
-        for what in catalogue[MODELS][number].stale
-    ]
     return Transformed(
         number,
         tuple(path for path, _ in jobs),
         sum(rows),
         len(names),
         sum(dropped),
-        (*stale, *(note for some in notes for note in some)),
+        (*stale_notes(catalogue, number), *(note for some in notes for note in some)),
     )
-
-
-def _jobs(
-    repository: Repository, files: list[str], to: str, carry: bool
-) -> list[tuple[str, list[str]]]:
-    """Each output with its inputs."""
-    if not files:
-        raise InputError("Name at least one file to transform.")
-    jobs: dict[str, list[str]] = {}
-    for file in files:
-        jobs.setdefault(normalise(to.replace("{name}", split_name(file)[0])), []).append(file)
-    require_free(repository, jobs, files)
-    for path, own in jobs.items():
-        if "{name}" in to and len(own) > 1:
-            raise InputError(f"{listed(own)} have one name, so their outputs would collide.")
-        check_output(path, carry=carry)
-    return list(jobs.items())
 
 
 def _transform(
@@ -137,7 +104,7 @@ def _transform(
     options: dict[str, Any],
     projection: Projection,
     names: Sequence[str],
-    job: tuple[str, list[str]],
+    job: Job,
 ) -> tuple[int, int, list[str]]:
     path, files = job
     if path.lower().endswith(".h5ad"):

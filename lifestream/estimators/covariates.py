@@ -1,0 +1,68 @@
+"""Covariates as users give them, turned into columns of numbers."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+from numpy.typing import ArrayLike
+from sklearn.utils.validation import check_array
+
+from lifestream.core.arrays import Rows
+from lifestream.core.errors import DataError
+from lifestream.core.tags import encode
+from lifestream.core.wording import listed
+
+
+@dataclass(frozen=True)
+class Covariates:
+    levels: dict[str, list[str] | None]
+    """Each covariate's levels, or None if it holds numbers. The first level gets no column."""
+
+    @classmethod
+    def of(cls, given: ArrayLike | None) -> Covariates:
+        return cls(
+            {
+                name: None if column.dtype.kind in "biuf" else list(encode(column, name).names)
+                for name, column in _frame(given).items()
+            }
+        )
+
+    @property
+    def names(self) -> list[str]:
+        return [
+            one
+            for name, levels in self.levels.items()
+            for one in ([name] if levels is None else [f"{name}={level}" for level in levels[1:]])
+        ]
+
+    def after(self, rows: Rows, given: ArrayLike | None) -> Rows:
+        """The rows, followed by their covariates."""
+        if given is None and not self.levels:
+            return rows
+        frame, levels = _frame(given), self.levels
+        if frame.shape != (len(rows), len(levels)):
+            wanted = f"{len(rows)} rows of {len(levels)}, as in `fit`"
+            raise DataError(f"covariates must hold {wanted}, but its shape is {frame.shape}.")
+        by_name = set(frame) == set(levels)
+        columns = (frame[name] if by_name else frame.iloc[:, i] for i, name in enumerate(levels))
+        return np.column_stack([rows, *map(_numbers, levels, columns, levels.values())])
+
+
+def _frame(covariates: ArrayLike | None) -> pd.DataFrame:
+    frame = (
+        covariates.to_pandas()
+        if covariates is not None and hasattr(covariates, "to_pandas")
+        else covariates
+    )
+    return pd.DataFrame(frame).infer_objects().rename(columns=str)
+
+
+def _numbers(name: str, column: pd.Series, levels: list[str] | None) -> Rows:
+    if levels is None:
+        return check_array(column.to_frame(), dtype=float, input_name=f"covariate {name!r}")
+    found = encode(column, f"The covariate {name!r}")
+    if unknown := sorted(set(found.names) - set(levels)):
+        raise DataError(f"The covariate {name!r} has {listed(unknown)}, which `fit` did not see.")
+    return np.equal.outer(np.array(found.names, object), np.array(levels[1:], object))[found.codes]
