@@ -30,6 +30,6 @@ def test_no_frame_is_read_by_position(kind):
 def test_a_lazy_transform_counts_rows_from_the_start_of_the_array():
     X = np.random.default_rng(0).normal(size=(1000, 3))
     life = LIFE(2).fit(X, states=np.arange(1000) % 2)
-    X[750, 1] = np.nan
+    X[750, 1] = np.inf
     with pytest.raises(ValueError, match="row 750, column 1"):
         life.transform(da.from_array(X, chunks=(100, 3))).compute()

@@ -47,7 +47,7 @@ def test_the_fit_does_not_depend_on_the_threads_and_leaves_their_limit_alone():
     np.testing.assert_allclose(fits[0].eigenvalues_, fits[1].eigenvalues_, rtol=1e-10)
     assert fits[0].noise_floor_ == pytest.approx(fits[1].noise_floor_, rel=1e-10)
 
-    X[39_000, 5] = np.nan
+    X[39_000, 5] = np.inf
     with threadpool_limits(2), pytest.raises(DataError, match="row 39000, column 5"):
         LIFE().fit(X, states=states)
 

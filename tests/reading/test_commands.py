@@ -237,11 +237,6 @@ def test_frames_in_memory_are_read_by_name():
         np.testing.assert_array_equal(model.transform(other), model.transform(frame))
 
 
-def pasted(message):
-    """The options with which a message ends."""
-    return message[message.index("--exclude") :].splitlines()[0].split()
-
-
 def test_heart_as_a_new_user(cli, shared_data):
     ingest = "ingest", "store", shared_data / "heart", "--target", "num"
     mentions(cli(*ingest).err, "--state-from filename")
