@@ -6,7 +6,7 @@ import json
 import os
 import re
 import tomllib
-from dataclasses import fields
+from dataclasses import fields, replace
 from difflib import get_close_matches
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, get_args
@@ -22,6 +22,7 @@ from pydantic import (
     SecretStr,
     ValidationError,
     ValidationInfo,
+    field_validator,
     model_validator,
 )
 
@@ -203,6 +204,11 @@ class Config(Table):
     def given_fit(self) -> dict[str, Any]:
         """The options that the file's `[fit]` itself names."""
         return {key: getattr(self.fit, key) for key in self._fit_keys}
+
+    @field_validator("ingest")
+    @classmethod
+    def _from_its_folder(cls, ingest: IngestOptions, info: ValidationInfo) -> IngestOptions:
+        return replace(ingest, roles_from=ingest.roles_from and _location(ingest.roles_from, info))
 
     @model_validator(mode="after")
     def _apart(self) -> Self:

@@ -14,6 +14,7 @@ def test_paths_start_from_the_file_and_times_have_units(plant, tmp_path, monkeyp
         'schedule.every = "1.5h"',
         "inbox.silent_after = 90",
         'metrics.textfile = "../out.prom"',
+        'ingest.roles_from = "meta/{name}.csv"',
         'compute.scheduler = "tls://dask:8786"',
         'compute.tls = {ca_file = "ca.pem", cert = "c.pem", key = "k.pem"}',
     )
@@ -22,6 +23,7 @@ def test_paths_start_from_the_file_and_times_have_units(plant, tmp_path, monkeyp
     config = load("../lifestream.toml")
     assert (config.store, config.inbox.path) == (str(tmp_path / "store"), str(plant.inbox))
     assert config.metrics.textfile == str(tmp_path.parent / "out.prom")
+    assert config.ingest.roles_from == str(tmp_path / "meta/{name}.csv")
     assert config.compute.tls.key.resolve() == tmp_path / "k.pem"
     assert (config.schedule.every, config.inbox.silent_after) == (5400, 90)
     assert config.metrics.host == "127.0.0.1"

@@ -11,7 +11,7 @@ import numpy as np
 from lifestream.monitor import ColumnChange, StateCheck
 from lifestream.monitor.explanations import tell
 from lifestream.pipeline.records import row_status
-from lifestream.pipeline.records.schema import roles_of
+from lifestream.pipeline.records.schema import stored_roles
 from lifestream_storage.format.catalogue import Catalogue
 from lifestream_storage.format.shards import SHARDS, Shard
 
@@ -23,7 +23,8 @@ _SURE = 3.0
 
 def losses(catalogue: Catalogue, numbers: Iterable[int]) -> list[Shard]:
     """These shards, with no loss counted for one whose dropped rows only lacked their target."""
-    targets = set(roles_of(catalogue).target)
+    roles = stored_roles(catalogue)
+    targets = set(roles.target if roles else ())
     shards = (catalogue[SHARDS][number] for number in numbers)
     return [replace(s, dropped=0) if s.gaps and targets >= set(s.gaps) else s for s in shards]
 
