@@ -15,6 +15,7 @@ from lifestream.core.errors import DataError
 from lifestream.core.moments import Moments
 from lifestream.core.states import States, Summary
 from lifestream.core.wording import listed
+from lifestream_storage.messages import Message, Option
 
 
 @dataclass(frozen=True, eq=False)
@@ -92,7 +93,8 @@ def _by_regression(
     m, covariance, mean = joint.n_features, joint.covariance, joint.mean
     scale = np.sqrt(np.maximum(covariance.diagonal()[m:], 0))
     if np.any(scale <= 4 * EPS * np.abs(mean[m:])):
-        raise DataError("A target is constant, so there is nothing to condition on.")
+        text = "A target is constant, so there is nothing to condition on. To ignore it, pass "
+        raise DataError(Message(text, Option("conditional", False), "."))
     values, vectors = np.linalg.eigh(covariance[m:, m:] / scale / scale[:, None])
     real = values > 100 * len(values) * joint.product_eps
     whitener = (vectors[:, real] / np.sqrt(values[real])).T / scale

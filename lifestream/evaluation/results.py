@@ -92,7 +92,7 @@ class Score:
     def of(cls, metric: str, trivial: Array, raw: Array, life: Array) -> Score:
         """From each state's scores."""
         own = (Interval.of(values, metric) for values in (trivial, raw, life))
-        return cls(metric, next(own), next(own), next(own), Interval.of(life - raw))
+        return cls(metric, next(own), next(own), next(own), Interval.of((life - raw).round(12)))
 
 
 @dataclass(frozen=True, eq=False)
