@@ -40,7 +40,7 @@ def pbmc(X: Rows, donors: Rows, seeds: range) -> Table:
 
 
 def _corrections(X: Rows, donor: Rows, seed: int) -> tuple[dict[str, Rows], int]:
-    life = LIFE().fit(X, states=donor)
+    life = LIFE(whiten=True).fit(X, states=donor)
     k = life.n_components_
     found = {
         "Raw": X,

@@ -33,6 +33,9 @@ TENTH = 0.1
 of the other directions'."""
 FIRST_RANK = 64
 _ROWS_PER_AXIS = 8
+"""For the first rank, and for all the columns."""
+_ROWS_PER_FURTHER_AXIS = 32
+"""For the ranks between, where a leak would otherwise pass for a wider margin."""
 _SAME = 0.5**0.5
 """The cosine past which a direction is more the same as another than not."""
 _BACKFITS = 50
@@ -71,10 +74,10 @@ def fit_leading_axes(states: States, settings: Settings, overview: Survey) -> Mo
     that leaves a predictor the widest margin wins. None if there is no such shortcut.
     """
     features, rows = overview.total.n_features, sum(states.rows.values())
-    ranks = [FIRST_RANK << i for i in range(features.bit_length())]
-    ranks = [rank for rank in ranks if rank < features and rank * _ROWS_PER_AXIS <= rows]
-    if not ranks or features <= 2 * FIRST_RANK:
+    if features <= 2 * FIRST_RANK or rows < FIRST_RANK * _ROWS_PER_AXIS:
         return None
+    most = max(min(features - 1, rows // _ROWS_PER_FURTHER_AXIS), FIRST_RANK)
+    ranks = [FIRST_RANK << i for i in range((most // FIRST_RANK).bit_length())]
     axes = find_subspace(overview.total, ranks[-1])
     if not (ranks := [rank for rank in ranks if rank <= axes.basis.shape[1]]):
         return None
@@ -87,21 +90,33 @@ def fit_leading_axes(states: States, settings: Settings, overview: Survey) -> Mo
     if not (count := count_shortcuts(best, states)):
         return None
     filters = best.directions[:, -count:]
-    for rank in [*ranks[1:], *[None] * (features * _ROWS_PER_AXIS <= rows)]:
-        wider = within(rank)
+
+    def holds(wider: Model) -> bool:
+        """Whether the same shortcut still leads, with no rival such as a rarely used column."""
         overlap = filters.T @ wider.pool.colouring @ wider.eigenvectors[:, -count:]
-        if np.linalg.svd(overlap, compute_uv=False)[-1] < _SAME:
-            break
-        best = max(best, wider, key=partial(_margin, count))
+        rival, own = wider.eigenvalues[-count - 1 :][:2] - 1
+        alone = rival < max(QUIET * wider.noise_floor, own / NARROW_GAP)
+        return bool(alone and np.linalg.svd(overlap, compute_uv=False)[-1] > _SAME)
+
+    for rank in [*ranks[1:], *[None] * (features * _ROWS_PER_AXIS <= rows)]:
+        if holds(wider := within(rank)):
+            best = max(best, wider, key=partial(_margin, count))
+            continue
+        if rank and holds(halfway := within(3 * rank // 4)):
+            best = max(best, halfway, key=partial(_margin, count))
+        break
     return replace(best, k=best.pool.rank - count, decision=Decision("shortcut", best.cut))
 
 
 def _margin(count: int, model: Model) -> float:
     """A linear predictor's signal over its spread, on new rows, without the last directions."""
-    kept = model.eigenvectors[:, :-count].T @ target_effects(model.pool)
-    rows, length = float(model.rows.sum()), float(np.linalg.norm(kept))
-    # Noise lengthens the estimated effect, and an estimated covariance fits its own rows too well.
-    return (length - kept.size / rows / length) * (1 - len(kept) / rows)
+    effects = model.eigenvectors.T @ target_effects(model.pool)
+    kept, rows = effects[:-count], float(model.rows.sum())
+    # Noise lengthens the estimated effect, and so does what the covariance's error lets leak.
+    noise = (kept.size + len(kept) * np.sum(effects[-count:] ** 2)) / rows
+    length = np.linalg.norm(kept)
+    # An estimated covariance also fits its own rows too well.
+    return float((length - noise / length) * (1 - len(kept) / rows))
 
 
 def _beyond_noise(total: float, variances: Array) -> bool:
