@@ -136,7 +136,7 @@ def main(arguments: list[str] | None = None) -> None:
         for task, make in tasks.items():
             table = Table(f"{task}, accuracy, %")
             for seed in seeds_of(options):
-                found, k = score(make, seed, 16 if options.quick else 128, not options.variations)
+                found, k = score(make, seed, 24 if options.quick else 128, not options.variations)
                 for name, accuracies in found.items():
                     for test, accuracy in zip(TESTS, accuracies, strict=True):
                         table.add(name, test, accuracy)

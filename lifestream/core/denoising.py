@@ -21,6 +21,8 @@ from lifestream.core.subspace import Subspace
 
 NOISE_ALLOWANCE = 1.5
 """Noise over its Gaussian value. Skew correlates the errors of means and covariances, up to 2."""
+LEAST_RANK = 20
+"""Each direction's prior has five parameters, which fewer coordinates cannot fit."""
 MOST_DIRECTIONS = 64
 """Only this many of the most dependent directions are denoised, which bounds the cost."""
 FAINT_MARGIN = 3.0

@@ -10,7 +10,7 @@ import numpy as np
 
 from lifestream.algebra import Embedding, ratio
 from lifestream.core.arrays import Array, symmetric
-from lifestream.core.denoising import denoise, find_dependent, target_effects
+from lifestream.core.denoising import LEAST_RANK, denoise, find_dependent, target_effects
 from lifestream.core.errors import DataError
 from lifestream.core.model import Model
 from lifestream.core.pool import Pool, pool_states
@@ -76,7 +76,7 @@ def solve_within(states: States, settings: Settings, overview: Survey, subspace:
     noise = SamplingNoise.of(pool, priors, rows, overview.support)
     floor = noise.floor(rank, kappa)
     independent = min(count_independent(eigenvalues, floor), rank)
-    regularised = settings.shrinkage != 0 and not paper
+    regularised = settings.shrinkage != 0 and not paper and rank >= LEAST_RANK
     if regularised and settings.conditional and (effects := target_effects(pool)).size:
         dependent, independent = find_dependent(
             states, pool, priors, effects, noise, kappa, eigenvalues, eigenvectors

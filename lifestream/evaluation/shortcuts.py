@@ -14,7 +14,7 @@ from functools import partial
 import numpy as np
 
 from lifestream.core.arrays import Array
-from lifestream.core.denoising import target_effects
+from lifestream.core.denoising import LEAST_RANK, target_effects
 from lifestream.core.embedding import Embedder
 from lifestream.core.model import Decision, Model
 from lifestream.core.remarks import CONFOUNDED
@@ -61,6 +61,8 @@ def count_shortcuts(model: Model, states: States) -> int:
         # Without signal in the other directions, a predictor would be left with nothing.
         rest = effects[max(count, edge) :]
         signal, noise = float(np.sum(rest**2)), np.full(rest.size, 1 / model.rows.sum())
+        if rank < LEAST_RANK:  # not denoised, so some of the shortcut's effect leaks into them
+            noise *= 1 + np.sum(effects[:count].T ** 2 * (1 + 1 / excess[:count]))
         if _beyond_noise(signal, noise) and _changes_effect(model, states, count, signal, not wide):
             return max(count, edge)
     return 0
