@@ -1,5 +1,6 @@
 """Rows, files and timers that the speed and memory benchmarks share."""
 
+import os
 import platform
 import subprocess
 import sys
@@ -33,6 +34,12 @@ def in_memory(rows, features, states, **options):
     return np.concatenate(X), np.concatenate(tags)
 
 
+def classes_of(X):
+    """Two classes, which eight of the steady columns show through noise."""
+    signal = X[:, -8:].sum(axis=1) + np.random.default_rng(1).normal(0, 0.5, len(X))
+    return (signal > np.median(signal)).astype(np.int64)
+
+
 def write_parquet(path, rows, features, states, **options):
     """One plain column for each feature, as pandas writes a frame."""
     writer = None
@@ -56,16 +63,20 @@ def best(call, repeats, before=lambda: None):
     return min(times)
 
 
-def command(*arguments):
-    """Run `lifestream` in a new process. Gives its wall time, peak resident bytes and output."""
+def command(*arguments, variables=None):
+    """Run `lifestream` in a new process. Gives its wall time, peak resident bytes and output.
+
+    `variables` are set in its environment, or unset if they are None.
+    """
     # The kernel's own high-water mark: sampling would miss peaks, and `ru_maxrss` is inherited.
     code = (
         "import atexit, sys; from lifestream.cli import main;"
         "atexit.register(lambda: print(open('/proc/self/status').read(), file=sys.stderr)); main()"
     )
+    env = {name: value for name, value in (os.environ | (variables or {})).items() if value}
     start = time.perf_counter()
     done = subprocess.run(
-        [sys.executable, "-c", code, *map(str, arguments)], capture_output=True, text=True
+        [sys.executable, "-c", code, *map(str, arguments)], capture_output=True, text=True, env=env
     )
     seconds = time.perf_counter() - start
     if done.returncode:

@@ -1,204 +1,213 @@
-"""The speed table: lifestream and its peers in one run, on the same cores. For Linux.
+"""The speed table: each step beside its limit and its peer, on the same cores. For Linux.
 
 python -m benchmarks.performance.speed [--scratch DIR] [--only WORK ...] [--quick]
 """
 
 import argparse
-import itertools
 import os
-import shutil
 import tempfile
 import warnings
-from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
-import dask
 import dask.array as da
 import numpy as np
+import pyarrow as pa
+import pyarrow.csv
 import pyarrow.parquet as pq
-from dask.system import CPU_COUNT
-from sklearn.decomposition import IncrementalPCA
-from threadpoolctl import threadpool_limits
+from sklearn.decomposition import PCA
 
-from benchmarks.performance.data import best, command, hardware, in_memory, show, write_parquet
+from benchmarks.performance.bench import Bench
+from benchmarks.performance.data import classes_of, command, hardware, in_memory, show
 from lifestream import LIFE, Store
 
 
-class Bench:
-    def __init__(self, scratch, quick):
-        self.scratch, self.quick = scratch, quick
-        self.repeats = 1 if quick else 3
-        self.width, self.rows, self.many = (16, 2000, 5) if quick else (512, 500_000, 200)
-        self._names = itertools.count()
-
-    def path(self, suffix=""):
-        return self.scratch / f"{next(self._names)}{suffix}"
-
-    def store(self, X, tags):
-        path = self.path()
-        Store(path).ingest({"x": X, "state": tags}, state_column="state")
-        return path
-
-    def copy(self, path):
-        """A store's files never change, so links to them are a copy."""
-        return shutil.copytree(path, self.path(), copy_function=lambda a, b: Path(b).hardlink_to(a))
-
-    def moments(self, path, **options):
-        return best(Store.update, self.repeats, lambda: Store(self.copy(path), **options))
-
-    def bare(self, X):
-        """`XᵀX` of rows in memory on all cores: by the faster of BLAS's threads and ours."""
-
-        def split():
-            with threadpool_limits(1), ThreadPoolExecutor(CPU_COUNT) as pool:
-                return sum(pool.map(lambda part: part.T @ part, np.array_split(X, CPU_COUNT)))
-
-        return min(best(lambda: X.T @ X, self.repeats), best(split, self.repeats))
-
-    def dask_cov(self, rows, tags):
-        """Given where each state begins and ends, and with the better number of BLAS threads."""
-        edges = np.searchsorted(tags, np.arange(tags[-1] + 2))
-        graphs = [da.cov(rows[a:b], rowvar=False) for a, b in itertools.pairwise(edges)]
-        with threadpool_limits(1):
-            single = best(lambda: dask.compute(*graphs), 2 if rows.shape[1] == 512 else 1)
-        return min(single, best(lambda: dask.compute(*graphs), 1))
+def rate(name, theirs, ours):
+    return f"{name}, {theirs:.2f} s", f"{theirs / ours:.2f}× its rate"
 
 
-def versus(work, ours, name, theirs, target):
-    show(work, f"{ours:.2f} s", f"{name}, {theirs:.2f} s", f"{theirs / ours:.2f}× its rate", target)
+def times(name, theirs, ours):
+    return f"{name}, {theirs:.2f} s", f"{ours / theirs:.2f}× its time"
 
 
-def within(work, ours, name, theirs, target):
-    show(work, f"{ours:.2f} s", f"{name}, {theirs:.2f} s", f"{ours / theirs:.2f}× its time", target)
+def row(work, ours, limit, peer=None):
+    """`limit` and `peer` are `rate` or `times`, with a name and its seconds."""
+    cells = [
+        cell for one in (limit, peer) for cell in (one[0](*one[1:], ours) if one else ("", ""))
+    ]
+    show(work, f"{ours:.2f} s", *cells)
 
 
-def moments(bench):
-    for width in (16,) if bench.quick else (64, 512, 2048):
-        X, tags = in_memory(2 * bench.rows * bench.width // width, width, 4)
-        path, work = bench.store(X, tags), f"Moments from a store, {len(X):,} × {width:,}"
-        ours, target = bench.moments(path), (lambda text, w=width: text if w == 512 else "")
-        versus(work, ours, "bare product", bench.bare(X), target("≥ 0.7"))
-        (shard,) = (path / "data" / "shards").iterdir()
-        stored = da.from_zarr(shard / "features")
-        versus("", ours, "`dask.array.cov`", bench.dask_cov(stored, tags), target("≥ 4"))
-        part, batch = X[: len(X) // 8], max(5 * width, 4096)
-        pca = 8 * best(lambda part=part, batch=batch: IncrementalPCA(batch_size=batch).fit(part), 1)
-        versus("", ours, "IncrementalPCA", pca, target("≥ 15"))
+def projection(bench):
+    (X, tags), k = bench.arrays(bench.wide), bench.wide // 2
+    life, pca = LIFE(k).fit(X[::10], states=tags[::10]), PCA(k).fit(X[::10])
+    weights = np.ascontiguousarray(pca.components_.T)
+    row(
+        f"`LIFE.transform`, k = {k}",
+        bench.best(lambda: life.transform(X)),
+        (rate, "bare product", bench.on_all_cores(lambda part: part @ weights, X)),
+        (rate, "`PCA.transform`", bench.best(lambda: pca.transform(X))),
+    )
+
+
+def outputs(bench):
+    store, file, out = bench.fitted, bench.parquet(bench.wide), bench.scratch / "out.parquet"
+    for work, step, width in (
+        ("`transform`", store.transform, bench.wide // 2),
+        ("`align`, stored states", store.align, bench.wide),
+        ("`align`, a new state", partial(store.align, state="new"), bench.wide),
+        ("`predict`", store.predict, 2),
+    ):
+        ours = bench.best(partial(step, file, to=out))
+        limit = times, "read, multiply, write", bench.plainly(width)
+        row(f"{work}, Parquet to Parquet", ours, limit)
 
 
 def estimator(bench):
-    sizes = (64, 4), (512, 4), (2048, 4), (512, 200)
-    for width, states in ((16, 4),) if bench.quick else sizes:
-        X, tags = in_memory(bench.rows, width, states)
-        ours = best(lambda X=X, tags=tags: LIFE().fit(X, states=tags), bench.repeats)
-        work, aimed = (
-            f"`LIFE.fit`, {len(X):,} × {width:,}, {states} states",
-            (width, states) == (512, 4),
+    for width, states in (bench.wide, 4), (bench.wide, bench.many), (bench.narrow, 4):
+        X = bench.arrays(width)[0]
+        tags = np.arange(len(X)) * states // len(X)
+        rows = da.from_array(X, ("auto", -1), name=False)
+        row(
+            f"`LIFE.fit`, {width} features, {states} states",
+            bench.best(lambda X=X, tags=tags: LIFE().fit(X, states=tags)),
+            (rate, "bare product", bench.bare(width)),
+            (rate, "`dask.array.cov`", bench.dask_cov(rows, tags)),
         )
-        versus(work, ours, "bare product", bench.bare(X), "≥ 0.5" if aimed else "")
-        peer = bench.dask_cov(da.from_array(X, ("auto", -1), name=False), tags)
-        versus("", ours, "`dask.array.cov`", peer, "≥ 3" if aimed else "")
+
+
+def validation(bench):
+    X, tags = bench.arrays(bench.wide)
+    y = classes_of(X)
+    ours = bench.best(lambda: LIFE().fit(X, y, states=tags))
+    given = bench.best(lambda: LIFE(bench.wide // 2).fit(X, y, states=tags))
+    row("A default `LIFE.fit` with a target", ours, (times, "with k given", given))
+
+
+def moments(bench):
+    X, tags = bench.arrays(bench.wide)
+    path = bench.store(X, tags)
+    (shard,) = (path / "data" / "shards").iterdir()
+    row(
+        "Moments from a store",
+        bench.moments(path),
+        (rate, "bare product", bench.bare(bench.wide)),
+        (rate, "`dask.array.cov`", bench.dask_cov(da.from_zarr(shard / "features"), tags)),
+    )
 
 
 def parquet(bench):
-    for width in (16,) if bench.quick else (64, 512, 2048):
-        rows = 2 * bench.rows * bench.width // width
-        file = write_parquet(bench.path(".parquet"), rows, width, 4)
+    for width in bench.wide, bench.narrow:
+        file = bench.parquet(width)
 
         def ours(store, file=file):
             store.ingest(file, state_column="state")
             store.fit()
 
-        seconds = best(ours, bench.repeats, lambda: Store(bench.path()))
-        least = best(lambda file=file: pq.read_table(file), bench.repeats)
-        least += bench.bare(in_memory(rows, width, 4)[0])
-        work = f"Parquet to a model, {rows:,} × {width:,}"
-        within(work, seconds, "reading + bare product", least, "≤ 2" if width == 512 else "")
-        if width == bench.width:
-            least += best(lambda file=file: write_plainly(file), bench.repeats)
-            within("", seconds, "those + a synced copy of the file", least, "")
+        least = bench.best(partial(pq.read_table, file)) + bench.bare(width)
+        row(
+            f"Parquet to a model, {width} features",
+            bench.best(ours, bench.empty_store),
+            (times, "reading + bare product", least),
+            (times, "those + a synced write", least + bench.best(partial(write, bench, width))),
+        )
 
 
-def write_plainly(file):
-    copy = shutil.copyfile(file, file.with_suffix(".copy"))
-    with copy.open("rb") as written:
-        os.fsync(written.fileno())
-    copy.unlink()
+def write(bench, width):
+    """What any durable copy of the rows must cost."""
+    with tempfile.TemporaryFile(dir=bench.scratch) as file:
+        file.write(bench.arrays(width)[0].data)
+        file.flush()
+        os.fsync(file.fileno())
 
 
 def interleaved(bench):
-    size = 2 * bench.rows, bench.width, bench.many
+    X = bench.arrays(bench.wide)[0]
     mixed, tidy = (
-        bench.moments(bench.store(*in_memory(*size, interleaved=i))) for i in (True, False)
+        bench.moments(bench.store(X, tags))
+        for tags in (np.arange(len(X)) % bench.many, np.arange(len(X)) * bench.many // len(X))
     )
-    within(f"Moments of {bench.many} interleaved states", mixed, "sorted", tidy, "≤ 1.5")
+    row(f"Moments of {bench.many} interleaved states", mixed, (times, "sorted", tidy))
 
 
-def scaling(bench):
-    def job(rows):
-        file, path = write_parquet(bench.path(".parquet"), rows, bench.width, 4), bench.path()
-        steps = command("ingest", path, file, "--state-column", "state"), command("fit", path)
-        return sum(step[0] for step in steps), max(step[1] for step in steps)
+def text(bench):
+    X, tags = in_memory(bench.rows * 3 // 5, bench.narrow, 4)
+    columns, file = {f"f{i}": column for i, column in enumerate(X.T)}, bench.path(".csv")
+    pyarrow.csv.write_csv(pa.table(columns | {"state": tags}), file)
+    row(
+        f"Ingesting {file.stat().st_size / 1e6:.0f} MB of CSV",
+        bench.best(lambda store: store.ingest(file, state_column="state"), bench.empty_store),
+        (times, "`pyarrow.csv`", bench.best(lambda: pyarrow.csv.read_csv(file))),
+    )
 
-    (time_1, peak_1), (time_10, peak_10) = job(bench.rows // 2), job(5 * bench.rows)
-    within(f"`ingest` and `fit`, {5 * bench.rows:,} rows", time_10, "a tenth", time_1, "≤ 11")
-    memory = f"{peak_10 / 1e6:.0f} MB", f"a tenth, {peak_1 / 1e6:.0f} MB"
-    show("", *memory, f"{peak_10 / peak_1:.2f}× its memory", "≤ 1.2")
 
+def repeat(bench):
+    folder, store, rng = bench.path(), bench.empty_store(), np.random.default_rng(0)
+    folder.mkdir()
 
-def increment(bench):
-    new = in_memory(bench.rows // 10, bench.width, 1, seed=1)[0]
+    def grown_to(files):
+        for i in range(len(list(folder.iterdir())), files):
+            np.save(folder / f"{i:04}.npy", rng.normal(size=(8, 4)))
+        store.ingest(folder, state="one")
+        return bench.best(lambda: Store(bench.scratch / "store").ingest(folder, state="one"))
 
-    def add(store):
-        store.ingest({"x": new}, state="new")
-        store.update()
-
-    def into(states):
-        path = bench.store(*in_memory(200 * states, bench.width, states))
-        Store(path).update()
-        return best(add, 2 * bench.repeats, lambda: Store(bench.copy(path)))
-
-    work = f"A shard of {len(new):,} rows into {5 * bench.many:,} states"
-    within(work, into(5 * bench.many), "into 10", into(10), "≤ 1.5")
+    few, many = grown_to(bench.many), grown_to(10 * bench.many)
+    work = f"Repeating an ingest of {10 * bench.many:,} unchanged files"
+    row(work, many, (times, f"{bench.many} files", few))
 
 
 def workers(bench):
-    path = bench.store(*in_memory(4 * bench.rows, bench.width, 4))
-    two, one = bench.moments(path, workers=2), bench.moments(path, workers=1)
-    versus("Moments on two workers", two, "one", one, "≥ 1.7")
-
-
-def startup(bench):
-    path, shards = bench.path(), 25 * bench.many
-    rows = np.random.default_rng(0).normal(size=(shards, 2, 4))
-    Store(path).ingest(
-        [{"x": x, "s": np.full(2, i % 100)} for i, x in enumerate(rows)], state_column="s"
+    file = bench.parquet(bench.wide)
+    two, one = (
+        bench.best(
+            lambda store: store.ingest(file, state_column="state"),
+            partial(bench.empty_store, workers=count),
+        )
+        for count in (2, 1)
     )
-    shutil.rmtree(path / "data")  # so that opening a shard would fail
-    for work, arguments in (
-        ("`--help`", ["--help"]),
-        (f"`status`, {shards:,} shards", ["status", path]),
-    ):
-        show(work, f"{min(command(*arguments)[0] for _ in range(bench.repeats)):.2f} s", "", "", "")
+    row("Ingesting one Parquet file on two workers", two, (rate, "one worker", one))
 
 
-WORK = moments, estimator, parquet, interleaved, scaling, increment, workers, startup
+def run(bench):
+    X, tags = in_memory(400, 8, 4)
+    file = bench.path(".csv")
+    pyarrow.csv.write_csv(pa.table({f"f{i}": x for i, x in enumerate(X.T)} | {"state": tags}), file)
+
+    def flow(home):
+        variables = {"PREFECT_HOME": str(home), "PREFECT_API_URL": None}
+        command("run", bench.path(), file, "--state-column", "state", variables=variables)
+
+    def steps(store):
+        command("ingest", store, file, "--state-column", "state")
+        command("fit", store)
+
+    limit, homes = (times, "`ingest` and `fit`", bench.best(steps, bench.path)), []
+    new = bench.best(flow, lambda: homes.append(bench.path()) or homes[-1])
+    row("`run` on 400 rows, a new `PREFECT_HOME`", new, limit)
+    row("`run` on 400 rows, a used `PREFECT_HOME`", bench.best(flow, lambda: homes[-1]), limit)
+
+
+WORK = (
+    *(projection, outputs, estimator, validation, moments, parquet, interleaved),
+    *(text, repeat, workers, run),
+)
 
 
 def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--scratch", help="a folder with 25 GB free")
+    parser.add_argument("--scratch", help="a folder with 12 GB free")
     parser.add_argument("--only", nargs="+", choices=[work.__name__ for work in WORK])
-    parser.add_argument("--quick", action="store_true")
+    parser.add_argument("--quick", action="store_true", help="tiny inputs, to show that it runs")
     options = parser.parse_args(arguments)
     warnings.simplefilter("ignore")
     print(hardware(), end="\n\n")
-    show("Work", "lifestream", "Against", "Ratio", "Target")
-    show(*["---"] * 5)
-    for work in WORK:
-        if not options.only or work.__name__ in options.only:
-            with tempfile.TemporaryDirectory(dir=options.scratch) as scratch:
-                work(Bench(Path(scratch), options.quick))
+    show("Work", "lifestream", "Limit", "Ratio", "Peer", "Ratio")
+    show(*["---"] * 6)
+    with tempfile.TemporaryDirectory(dir=options.scratch) as scratch:
+        bench = Bench(Path(scratch), options.quick)
+        for work in WORK:
+            if not options.only or work.__name__ in options.only:
+                work(bench)
 
 
 if __name__ == "__main__":
