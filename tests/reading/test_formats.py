@@ -2,7 +2,9 @@ import gzip
 import json
 import subprocess
 import sys
+import tracemalloc
 from decimal import Decimal
+from itertools import islice
 
 import dask.array as da
 import dask.dataframe as dd
@@ -331,3 +333,16 @@ def test_roles_and_limits_import_no_heavy_library():
         "import lifestream_storage.reading; print({'pandas', 'zarr', 'dask'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", code]).split() == [b"set()"] * 2
+
+
+def test_one_row_of_a_large_row_group_costs_little(tmp_path, monkeypatch):
+    monkeypatch.setattr(parquet, "_OPEN_COLUMNS_BYTES", 0)
+    values = np.arange(60_000.0).reshape(-1, 6)
+    pd.DataFrame(values).add_prefix("c").to_parquet(tmp_path / "a.parquet")
+    table = Table(tmp_path / "a.parquet", Roles(state="a"), block_bytes=1)
+    tracemalloc.start()
+    first, peak = table.first_row(), tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 200_000
+    rows = [first, *islice(table.batches(), 1100)]
+    assert np.array_equal(np.vstack([row.features for row in rows]), values[[0, *range(1100)]])

@@ -221,8 +221,9 @@ class _CommitGroup:
             # Replacing moments by rows, or the reverse, takes the whole file.
             alike = all(shard.has_rows == self.options.keep_rows for shard in holders)
             jobs[i] = source, earlier if may_grow and (alike or not replacing) else None
-        if jobs:
-            update_index(self.context)
+        if not jobs:  # A commit would look at the whole catalogue, for each few files.
+            return [done[i] for i in range(len(sources))]
+        update_index(self.context)
 
         staged: dict[int, Staged] = {}
         for i, result in zip(jobs, self._stage(reading, list(jobs.values())), strict=True):
@@ -251,7 +252,7 @@ class _CommitGroup:
         memory = block_size(context.compute)[1]
         product: Product | None = None
         summaries = any(isinstance(one, str) and one.endswith(SUFFIX) for one, _ in jobs)
-        if summaries or (jobs and not self.options.keep_rows):
+        if summaries or not self.options.keep_rows:
             memory = summary_memory(budget, min(len(reading.roles.features or ()), WIDE))
         if not self.options.keep_rows:
             # Without rows, a sum cannot be redone more exactly later, so "auto" takes no risk.

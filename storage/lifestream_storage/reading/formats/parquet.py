@@ -7,6 +7,7 @@ import tempfile
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from itertools import chain
 from typing import IO
 
 import pyarrow as pa
@@ -23,6 +24,7 @@ _BUFFERS_PER_COLUMN = 3
 _OPEN_COLUMNS_BYTES = 110 << 20
 _HELD_BYTES = 128 << 20
 _COLUMNS_PER_PASS = 4  # Few enough that their pages stay in the cache.
+_ROWS_AFTER_ONE = 1024
 
 
 class ParquetSource(ArrowSource):
@@ -60,6 +62,13 @@ def _read_in_passes(
     parquet: pq.ParquetFile, names: list[str], rows: int
 ) -> Iterator[pa.RecordBatch]:
     """Decode each row group a few columns at a time, and put its rows together again."""
+    parts = [names[i : i + _COLUMNS_PER_PASS] for i in range(0, len(names), _COLUMNS_PER_PASS)]
+    if rows == 1:
+        # This is how a caller looks at the types. A whole group, row by row, would fill the memory.
+        yield _joined([next(parquet.iter_batches(1, None, p, use_threads=False)) for p in parts])
+        rest = _read_in_passes(parquet, names, _ROWS_AFTER_ONE)
+        yield from chain([next(rest).slice(1)], rest)
+        return
     with tempfile.TemporaryFile(prefix="lifestream-") as file:
         for group in range(parquet.num_row_groups):
             # Holding a small part of a vast group would cost the memory and save little.
@@ -67,16 +76,18 @@ def _read_in_passes(
             room = 0 if is_vast else _HELD_BYTES
             file.seek(0)
             passes: list[deque[pa.RecordBatch | Callable[[], pa.RecordBatch]]] = []
-            for first in range(0, len(names), _COLUMNS_PER_PASS):
+            for some in parts:
                 passes.append(deque())
-                some = names[first : first + _COLUMNS_PER_PASS]
                 for part in parquet.iter_batches(rows, [group], some, use_threads=False):
                     room -= part.get_total_buffer_size()
                     passes[-1].append(part if room >= 0 else _spill(file, part))
             while passes[0]:
-                parts = [p() if callable(p) else p for p in map(deque.popleft, passes)]
-                found = [name for part in parts for name in part.schema.names]
-                yield pa.record_batch([c for part in parts for c in part.columns], found)
+                yield _joined([p() if callable(p) else p for p in map(deque.popleft, passes)])
+
+
+def _joined(parts: list[pa.RecordBatch]) -> pa.RecordBatch:
+    names = [name for part in parts for name in part.schema.names]
+    return pa.record_batch([column for part in parts for column in part.columns], names)
 
 
 def _spill(file: IO[bytes], batch: pa.RecordBatch) -> Callable[[], pa.RecordBatch]:
