@@ -28,6 +28,9 @@ class Sensitivity:
         For each feature, a move of its mean, in its standard deviations.
     scale : (k,) array
         For each feature, a factor on its standard deviation.
+
+    Unless the features are simply the standardised columns, both arrays are over the kept
+    directions, least dependent first. Their largest value then holds for any feature.
     """
 
     rows: int
@@ -60,11 +63,10 @@ class Features:
 
     @classmethod
     def of(cls, model: Model, view: View) -> Features:
-        """`view` holds the kept directions."""
-        unit = np.sqrt(model.pool.covariance.diagonal().clip(0))  # for a well-conditioned solve
-        components = model.components
-        if model.prefilter is not None:
-            components = components @ model.prefilter
+        """`view` holds the kept directions. They stand for features that are not plain columns."""
+        if not model.keeps_columns:
+            return cls(np.eye(model.k), np.eye(model.k))
+        unit, components = np.sqrt(model.pool.covariance.diagonal().clip(0)), model.components
         readings = np.linalg.lstsq((view.weights * unit).T, (components * unit).T)[0]
         readings /= np.linalg.norm(readings, axis=0)
         return cls(np.linalg.pinv(readings).T, readings)

@@ -116,7 +116,7 @@ def fit_once(
         intake = basis.read(repository)
         model = replace(model, prefilter=intake.prefilter, encoding=intake.encoding)
     if among is None:
-        model = scored(_turned(context, catalogue, model, options, steady), visited)
+        model = scored(_turned(context, catalogue, model, options, bool(review), steady), visited)
     path = repository.save("models", model)
     whole = options.states is None and options.window is None
     notes = [*remarks(model, columns), *learning.omissions, *learning.cautions]
@@ -158,15 +158,24 @@ def fit_once(
 
 
 def _turned(
-    context: Context, catalogue: Catalogue, model: Model, options: FitRequest, steady: bool
+    context: Context,
+    catalogue: Catalogue,
+    model: Model,
+    options: FitRequest,
+    automatic: bool,
+    steady: bool,
 ) -> Model:
-    """Nothing is taken from a model that is damaged, or that learned from rows since removed."""
+    """The model on the current one's coordinates, if it has that model's settings."""
     number = row_status.current_model(catalogue)
-    if number is None or (record := catalogue[MODELS][number]).lost or record.stale:
+    if number is None or (record := catalogue[MODELS][number]).lost:
         return model
-    if any(getattr(record.options, name) != getattr(options, name) for name in _SAME):
+    changed = any(getattr(record.options, name) != getattr(options, name) for name in _SAME)
+    if not automatic and (changed or record.stale):
         return model
     try:
-        return turned_onto(model, load_model(context.repository, catalogue, number), steady=steady)
+        earlier = load_model(context.repository, catalogue, number)
     except DamagedStoreError:  # a new fit is the remedy for that
         return model
+    if record.stale:  # its origin, units and subspace came from rows that have been removed
+        return replace(model, turn=turned_onto(model, earlier).turn)
+    return turned_onto(model, earlier, steady=steady)
