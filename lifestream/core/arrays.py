@@ -24,6 +24,11 @@ def symmetric(matrix: Array) -> Array:
     return (matrix + matrix.T) / 2
 
 
+def outer(rows: Array) -> Array:
+    """`rows.T @ rows`. For a single row, NumPy's product is several times slower than this."""
+    return np.multiply.outer(rows[0], rows[0]) if len(rows) == 1 else rows.T @ rows
+
+
 def inverse_root(matrix: Array) -> Array:
     """The symmetric `matrix^-½`. Raises `LinAlgError` unless `matrix` is positive definite."""
     values, vectors = np.linalg.eigh(matrix)

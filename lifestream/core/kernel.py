@@ -9,7 +9,7 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from lifestream.core.arrays import EPS, Array, Rows
+from lifestream.core.arrays import EPS, Array, Rows, outer
 from lifestream.core.coding.indicators import with_indicators
 from lifestream.core.coding.intake import Intake
 from lifestream.core.errors import DataError
@@ -352,7 +352,7 @@ class _Running:
         counts = np.array([self._counts[cell] for cell in cells], dtype=float)
         offsets = np.array([self._sums[cell] for cell in cells]) / counts[:, None]
         between = offsets * np.sqrt(counts)[:, None]
-        self._products -= np.dot(between.T, between)
+        self._products -= outer(between)
         return Moments(
             counts,
             np.concatenate([self._shift, self._target_shift]) + offsets,

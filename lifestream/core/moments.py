@@ -7,7 +7,7 @@ from functools import partial
 
 import numpy as np
 
-from lifestream.core.arrays import EPS, Array, axes, symmetric
+from lifestream.core.arrays import EPS, Array, axes, outer, symmetric
 from lifestream.core.coding.indicators import Entries, Indicator, apply, widening
 from lifestream.core.errors import DataError
 
@@ -136,7 +136,7 @@ class Moments:
         step = means_b - means_a
         # Chan, Golub and LeVeque's update, once per cell.
         between = step * np.sqrt(counts_a * counts_b / counts)[:, None]
-        scatter = np.dot(between.T, between)
+        scatter = outer(between)
         scatter += self.scatter
         scatter += other.scatter
         return Moments(

@@ -4,18 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Literal
 
 import numpy as np
 
 from lifestream.algebra import Embedding
-from lifestream.core.arrays import Array, axes, symmetric
+from lifestream.core.arrays import Array, axes, outer, symmetric
 from lifestream.core.embedding import Embedder
 from lifestream.core.moments import Moments
 from lifestream.core.states import States, Summary
 from lifestream.core.subspace import Subspace
 from lifestream.core.survey import Survey
+from lifestream.core.triangular import inverse_factor, times
 
 RIDGE = 1e-6
 """The least residual variance of a direction, as a share of its total variance."""
@@ -33,7 +34,7 @@ class Pool:
     centre: Array = axes("feature", "mean")
     """`Ḡ`, less the embedder's reference."""
     whitener: Array = axes("axis", "feature")
-    """`T`, with `T H̄ Tᵀ = I`."""
+    """`T`, with `T H̄ Tᵀ = I`. A fit makes it upper triangular, which halves the work of using it."""
     colouring: Array = axes("feature", "axis")
     """`H̄ Tᵀ`, which takes whitened coordinates back to the features."""
     anchor: Array = axes("axis", "axis_2")
@@ -52,8 +53,21 @@ class Pool:
     def standardise(self, moments: Moments) -> Embedding:
         """`Φ(H′ₗ, G′ₗ)`: a state, shrunk, in the coordinates where the pool is `Φ(I, 0)`."""
         own, alpha, T = self.embedder(moments), self.alpha(moments.count), self.whitener
-        H = (1 - alpha) * symmetric(T @ own.H @ T.T) + alpha * self.anchor
-        return Embedding(H + self.ridge @ self.ridge.T, T @ (own.G - self.centre))
+        H = self.whiten(times(T, own.H) if self._triangular else T @ own.H)
+        H *= 1 - alpha
+        H += alpha * self.anchor
+        if self.ridge.size:
+            H += self.ridge @ self.ridge.T
+        return Embedding(H, T @ (own.G - self.centre))
+
+    def whiten(self, rows: Array) -> Array:
+        """`rows @ Tᵀ`."""
+        T = self.whitener
+        return times(T, rows, right=True) if self._triangular else rows @ T.T
+
+    @cached_property
+    def _triangular(self) -> bool:
+        return not np.tril(self.whitener, -1).any()
 
 
 def pool_states(
@@ -75,8 +89,10 @@ def pool_states(
         values, vectors = np.linalg.eigh(within_basis)
         least = np.clip(subspace.rounding @ (basis @ vectors) ** 2, RIDGE, 0.1)
         ridge = (vectors * np.sqrt(least))[:, values < least]
-    inverse = np.linalg.inv(np.linalg.cholesky(within_basis + ridge @ ridge.T))
-    whitener, white_ridge = inverse @ basis.T, inverse @ ridge
+    inverse = inverse_factor(within_basis + ridge @ ridge.T)
+    # Any rotation of a whitener is a whitener.
+    turned = np.linalg.qr(times(inverse, np.hstack([basis.T, ridge]), lower=True), mode="r")
+    whitener, white_ridge = (part.copy() for part in np.hsplit(turned, [len(basis)]))
     return Pool(
         embedder=survey.embedder,
         shrinkage=shrinkage,
@@ -85,7 +101,7 @@ def pool_states(
         centre=centre,
         whitener=whitener,
         colouring=pooled @ whitener.T + total @ (basis @ ridge) @ white_ridge.T,
-        anchor=symmetric(whitener @ unshrunk @ whitener.T),
+        anchor=symmetric(times(whitener, times(whitener, unshrunk), right=True)),
         ridge=white_ridge,
     )
 
@@ -102,4 +118,7 @@ def _term(
     summary: Summary,
 ) -> tuple[Array, Array, Array]:
     own, p = embedder(summary.moments), priors[name]
-    return p * (own.H + np.dot(own.G, own.G.T)), p * alphas[name] * own.H, p * own.G
+    second = outer(own.G.T)
+    second += own.H
+    second *= p
+    return second, p * alphas[name] * own.H, p * own.G

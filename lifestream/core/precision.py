@@ -15,7 +15,8 @@ from lifestream.core.subspace import product_tolerance
 Precision = Literal["auto", "float32", "float64"]
 
 MIN_FEATURES = 256
-"""Narrower products are bound by memory more than by arithmetic."""
+MIN_NARROW = 64, 2**24
+"""Narrower products are quick anyway, unless they have this many features and this many values."""
 MIN_ROWS_PER_FEATURE = 32
 """With fewer rows, the pilot costs as much as float32 saves."""
 MARGIN = 30
@@ -36,11 +37,12 @@ def choose_product(
     if precision != "auto":
         return precision
     rows, width = shape
-    if not np.can_cast(dtype, np.float32) or width < MIN_FEATURES:
+    slow = width >= MIN_FEATURES or (width >= MIN_NARROW[0] and rows * width >= MIN_NARROW[1])
+    if not (slow and np.can_cast(dtype, np.float32)):
         return "float64"
     if rows < MIN_ROWS_PER_FEATURE * width:
         return "float64"
-    return "float32" if _well_conditioned(pilot(3 * width)) else "float64"
+    return "float32" if _well_conditioned(pilot(3 * max(width, MIN_FEATURES))) else "float64"
 
 
 def suits_float32(weights: Array, covariance: Array) -> bool:

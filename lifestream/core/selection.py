@@ -10,6 +10,7 @@ import numpy as np
 from lifestream.core.arrays import Array
 from lifestream.core.pool import Pool
 from lifestream.core.states import Summary
+from lifestream.core.triangular import times
 
 FLOOR_MARGIN = 1.5
 _KURTOSIS_ROWS = 256, 1024
@@ -20,8 +21,8 @@ _KURTOSIS_TOTAL = 32 * 1024
 def kurtosis(pool: Pool, summary: Summary, whitener: Array, prior: float) -> float:
     """Mardia's kurtosis of a state over its Gaussian value; 1 where there is no sample.
 
-    `whitener` whitens its `H′ₗ`. Heavy tails make covariances noisier by about this factor. Only
-    the mean over states is used, so a state with a small `prior` gives fewer rows.
+    `whitener` is lower triangular, and whitens its `H′ₗ`. Heavy tails make covariances noisier by
+    about this factor. Only the mean over states is used, so a small `prior` gives fewer rows.
     """
     sample, moments = summary.sample, summary.moments
     if sample is None or len(sample) < 8:
@@ -37,7 +38,8 @@ def kurtosis(pool: Pool, summary: Summary, whitener: Array, prior: float) -> flo
             covariance = moments.covariance
             slope = np.linalg.lstsq(covariance[m:, m:], covariance[m:, :m])[0]
             residuals -= (sample.targets - moments.mean[m:]) @ slope
-    distances = np.sum(np.linalg.multi_dot([residuals, pool.whitener.T, whitener.T]) ** 2, axis=1)
+    white = times(whitener, pool.whiten(residuals), lower=True, right=True)
+    distances = np.einsum("ij,ij->i", white, white)
     if not distances.any():
         return 1.0
     return float(np.mean(distances**2) / np.mean(distances) ** 2 / (1 + 2 / pool.rank))

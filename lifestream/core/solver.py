@@ -14,12 +14,13 @@ from lifestream.core.denoising import LEAST_RANK, denoise, find_dependent, targe
 from lifestream.core.errors import DataError
 from lifestream.core.model import Model
 from lifestream.core.pool import Pool, pool_states
-from lifestream.core.ratio import ratio_block
+from lifestream.core.ratio import ratio_triangle
 from lifestream.core.selection import SamplingNoise, count_independent, kurtosis, widest_gap
 from lifestream.core.settings import Settings, keeps_independent, state_priors
 from lifestream.core.states import Completed, States, Summary, Unscreened
 from lifestream.core.subspace import Subspace, deviations, find_subspace
 from lifestream.core.survey import Survey, survey
+from lifestream.core.triangular import mirrored
 from lifestream.core.wording import listed
 
 
@@ -67,7 +68,7 @@ def solve_within(states: States, settings: Settings, overview: Survey, subspace:
             "column that is constant there), so its dependence is infinite. "
             "Use shrinkage 'auto' or above 0, or a lower rank."
         )
-    D = symmetric(np.asarray(terms, dtype=float))
+    D = mirrored(np.asarray(terms, dtype=float))
     if paper:
         eigenvalues, eigenvectors = _literal_spectrum(states, pool, priors)
     else:
@@ -113,13 +114,15 @@ def _term(
 ) -> tuple[Array | float, float, list[str]]:
     state, p = pool.standardise(summary.moments), priors[name]
     try:
-        block, whitener = ratio_block(state)
+        block, whitener = ratio_triangle(state)
     except np.linalg.LinAlgError:
         return 0.0, 0.0, [name]
     # A variance this far below the pool's is rounding error, even where it is the only one.
-    if 1 / np.square(whitener).sum(axis=0).max() < pool.rank * summary.moments.product_eps * 1e-2:
+    precision = np.einsum("ij,ij->j", whitener, whitener).max()
+    if 1 / precision < pool.rank * summary.moments.product_eps * 1e-2:
         return 0.0, 0.0, [name]
-    return p * block, p * kurtosis(pool, summary, whitener, p), []
+    block *= p
+    return block, p * kurtosis(pool, summary, whitener, p), []
 
 
 def _literal_spectrum(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError, ThreadPoolExecutor
@@ -21,9 +22,13 @@ _limiting = threading.Lock()
 _partition = threading.local()
 
 
-@cache
 def blas() -> Any:
-    """NumPy's, which forms the products. SciPy's is included only if it is loaded by then."""
+    """NumPy's, which forms the products, and SciPy's once the solver has loaded it."""
+    return _libraries("scipy.linalg" in sys.modules)
+
+
+@cache
+def _libraries(with_scipy: bool) -> Any:
     from threadpoolctl import ThreadpoolController
 
     return ThreadpoolController().select(user_api="blas")
