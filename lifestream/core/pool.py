@@ -34,7 +34,7 @@ class Pool:
     centre: Array = axes("feature", "mean")
     """`Ḡ`, less the embedder's reference."""
     whitener: Array = axes("axis", "feature")
-    """`T`, with `T H̄ Tᵀ = I`. A fit makes it upper triangular, which halves the work of using it."""
+    """`T`, with `T H̄ Tᵀ = I`. A fit makes it upper triangular, which is quicker to apply."""
     colouring: Array = axes("feature", "axis")
     """`H̄ Tᵀ`, which takes whitened coordinates back to the features."""
     anchor: Array = axes("axis", "axis_2")

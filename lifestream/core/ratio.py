@@ -33,7 +33,7 @@ def ratio_block(state: Embedding) -> tuple[Array, Array]:
 
 
 def ratio_triangle(state: Embedding) -> tuple[Array, Array]:
-    """As `ratio_block`, with zeros above the diagonal. A sum of these need be mirrored only once."""
+    """As `ratio_block`, with zeros above the diagonal. Their sum is mirrored only once."""
     H, G = state.H, state.G
     whitener = inverse_factor(H)
     block = gram(whitener)
@@ -45,7 +45,7 @@ def ratio_triangle(state: Embedding) -> tuple[Array, Array]:
 
 
 def _root_times(lower: Array, G: Array) -> Array | None:
-    """A symmetric matrix's square root times `G`. None if an eigendecomposition would be quicker."""
+    """A symmetric matrix's square root times `G`. None if it would not pay."""
     most = len(G) // max(G.shape[1], 2)
     if len(G) < SMALL or most < 2 * _FIRST_TRIAL:
         return None
