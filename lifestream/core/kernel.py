@@ -15,7 +15,7 @@ from lifestream.core.coding.intake import Intake
 from lifestream.core.errors import DataError
 from lifestream.core.gross import GrossRows, GrossValues
 from lifestream.core.moments import Moments, pooled_eps
-from lifestream.core.sample import Sample, capacity, row_keys
+from lifestream.core.sample import Reservoir, Sample, row_keys
 from lifestream.core.screening import MOST_SQUARABLE, extremes, gross_cells
 from lifestream.core.states import Summary
 from lifestream.core.threads import stop_if_abandoned
@@ -161,7 +161,7 @@ class Summariser:
                 block, seen = X[where], self._seen[name]
                 keys = row_keys(block[:, 0], seen)
                 self._seen[name] = seen + len(block)
-                places = np.full((len(block), 3), (self._shard, first_row, _UNSCREENED))
+                places = np.repeat([[self._shard], [first_row], [_UNSCREENED]], len(block), 1).T
                 places[:, 1] += np.arange(first, last + 1) if isinstance(picked, range) else picked
                 if gross_column is not None:
                     block = self._intake.encoded(block)
@@ -236,8 +236,7 @@ class _Running:
         self._gross: GrossRows | None = None
         self._earlier: Any = None
         self._n_waiting = 0
-        self._candidates: list[Sample] = []
-        self._bar = np.iinfo(np.uint64).max
+        self._reservoir = Reservoir()
 
     def add(self, X: Rows, keys: NDArray[np.uint64], target: Rows, places: Rows) -> None:
         """`target` holds a class's code for each row, or a row of numbers that may be empty.
@@ -323,10 +322,7 @@ class _Running:
                 self._sums[cell] = self._sums.get(cell, 0.0) + sums.astype(np.float64)
 
     def _offer(self, X: Rows, keys: NDArray[np.uint64], target: Rows) -> None:
-        limit = capacity(X.shape[1])
-        if len(keys) > limit:
-            self._bar = min(self._bar, int(np.partition(keys, limit - 1)[limit - 1]))
-        rows = np.flatnonzero(keys <= self._bar)
+        rows = self._reservoir.admit(keys, X.shape[1])
         if not len(rows):
             return
         labels = numbers = None
@@ -334,17 +330,13 @@ class _Running:
             labels = np.array(list(self._classes), dtype=object)[target[rows]]
         elif target.shape[1]:
             numbers = target[rows]
-        self._candidates.append(Sample(keys[rows], X[rows], labels, numbers))
-        if sum(map(len, self._candidates)) > 1.5 * limit:
-            self._candidates = [Sample.merge(self._candidates)]
-            self._bar = int(self._candidates[0].keys[-1])
+        self._reservoir.add(Sample(keys[rows], X[rows], labels, numbers))
 
     def finish(self) -> Summary:
         self._flush()
         first, *others = filter(None, [self._moments() if self._counts else None, self._merged])
         moments = replace(sum(others, first), input_eps=self.input_eps)
-        sample = Sample.merge(self._candidates) if self._sampled else None
-        return Summary(moments, sample, self._gross)
+        return Summary(moments, self._reservoir.sample(), self._gross)
 
     def _moments(self) -> Moments:
         names = list(self._classes)

@@ -71,11 +71,13 @@ class Sample:
     @staticmethod
     def merge(samples: list[Sample]) -> Sample:
         """The sample of all these rows. Targets survive only if every row has them."""
-        parts: list[Any] = [
-            None if any(part is None for part in same) else np.concatenate(same)
-            for same in zip(*(sample._parts for sample in samples), strict=True)
-        ]
-        joined = Sample(*parts)
+        joined = samples[0]
+        if len(samples) > 1:
+            parts: list[Any] = [
+                None if any(part is None for part in same) else np.concatenate(same)
+                for same in zip(*(sample._parts for sample in samples), strict=True)
+            ]
+            joined = Sample(*parts)
         order = np.argsort(joined.keys)
         if np.any(np.diff(joined.keys[order]) == 0):
             order = np.lexsort((np.nansum(joined.features, axis=1, dtype=np.float64), joined.keys))
@@ -84,3 +86,38 @@ class Sample:
     @property
     def _parts(self) -> tuple[Any, ...]:
         return self.keys, self.features, self.labels, self.targets
+
+
+class Reservoir:
+    """A sample while it is drawn. Once it is full, new rows overwrite those that they displace."""
+
+    def __init__(self) -> None:
+        self._held: Sample | None = None
+        self._bar = np.iinfo(np.uint64).max
+
+    def admit(self, keys: NDArray[np.uint64], n_features: int) -> NDArray[np.intp]:
+        """Which of these rows belong in the sample. They must be given to `add` next."""
+        rivals, limit = keys[keys <= self._bar], capacity(n_features)
+        if self._held is not None:
+            rivals = np.concatenate([self._held.keys, rivals])
+        if len(rivals) > limit:
+            self._bar = int(np.partition(rivals, limit - 1)[limit - 1])
+        return np.flatnonzero(keys <= self._bar)
+
+    def add(self, new: Sample) -> None:
+        """It keeps the arrays of `new`, and may overwrite them."""
+        if (held := self._held) is None:
+            self._held = new
+            return
+        displaced = np.flatnonzero(held.keys > self._bar)
+        pairs = [(a, b) for a, b in zip(held._parts, new._parts, strict=True) if a is not None]
+        if len(displaced) == len(new) and all(
+            b is not None and a.dtype == b.dtype for a, b in pairs
+        ):
+            for old, fresh in pairs:
+                old[displaced] = fresh
+        else:
+            self._held = held + new
+
+    def sample(self) -> Sample | None:
+        return None if self._held is None else Sample.merge([self._held])

@@ -94,10 +94,10 @@ def _pack(costs: Sequence[int], room: int, count: int) -> list[list[int]]:
 
 
 def _state_memory(rows: int, width: int, itemsize: int) -> int:
-    """Running products, the rows that wait for a full block, and candidates for the sample."""
+    """Running products, the rows that wait for a full block, and the sample."""
     if not rows:
         return 1
-    return 8 * width**2 + min(rows, WAITING_ROWS + 2 * capacity(width)) * width * itemsize
+    return 8 * width**2 + min(rows, WAITING_ROWS + capacity(width)) * width * itemsize
 
 
 def _working_memory(columns: int, width: int) -> int:
