@@ -52,15 +52,16 @@ def projection(bench):
 
 def outputs(bench):
     store, file, out = bench.fitted, bench.parquet(bench.wide), bench.scratch / "out.parquet"
-    for work, step, width in (
-        ("`transform`", store.transform, bench.wide // 2),
-        ("`align`, stored states", store.align, bench.wide),
-        ("`align`, a new state", partial(store.align, state="new"), bench.wide),
-        ("`predict`", store.predict, 2),
+    for work, step, width, summarises in (
+        ("`transform`", store.transform, bench.wide // 2, False),
+        ("`align`, stored states", store.align, bench.wide, False),
+        ("`align`, a new state", partial(store.align, state="new"), bench.wide, True),
+        ("`predict --no-state`", partial(store.predict, no_state=True), 2, False),
+        ("`predict`", store.predict, 2, True),
     ):
-        ours = bench.best(partial(step, file, to=out))
-        limit = times, "read, multiply, write", bench.plainly(width)
-        row(f"{work}, Parquet to Parquet", ours, limit)
+        ours, least = bench.best(partial(step, file, to=out)), bench.plainly(width)
+        peer = summarises and (times, "those + bare product", least + bench.bare(bench.wide))
+        row(f"{work}, Parquet to Parquet", ours, (times, "read, multiply, write", least), peer)
 
 
 def estimator(bench):

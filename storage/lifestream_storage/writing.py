@@ -17,6 +17,7 @@ import pyarrow.compute as pc
 import pyarrow.csv
 import pyarrow.parquet as pq
 from numpy.lib import format as npy_format
+from numpy.typing import NDArray
 
 from lifestream_storage.backends import s3
 from lifestream_storage.backends.urls import connect, is_http, is_url, objects
@@ -217,9 +218,17 @@ def _tables(names: Sequence[str], batches: Iterator[Batch]) -> Iterator[pa.Table
     for batch in batches:
         carried = pa.table({}) if batch.carried is None else batch.carried
         yield pa.table(
-            [*carried.columns, *np.ascontiguousarray(batch.features.T)],
+            [*carried.columns, *_columns(batch.features)],
             [*carried.column_names, *names],
         )
+
+
+def _columns(rows: NDArray[Any]) -> NDArray[Any]:
+    """The transpose, copied in strips that stay in the cache."""
+    columns = np.empty(rows.shape[::-1], rows.dtype)
+    for start in range(0, len(rows), 128):
+        columns[:, start : start + 128] = rows[start : start + 128].T
+    return columns
 
 
 def _write_parquet(

@@ -7,7 +7,7 @@ def test_the_speed_table_has_a_ratio_in_each_row(capsys):
     # `run` starts Prefect servers, which the flows' tests do already.
     speed.main(["--quick", "--only", *(w.__name__ for w in speed.WORK if w is not speed.run)])
     rows = [line.split(" | ") for line in capsys.readouterr().out.splitlines() if " | " in line]
-    assert len(rows[2:]) == 16
+    assert len(rows[2:]) == 17
     assert all("× its" in row[3] for row in rows[2:])
 
 

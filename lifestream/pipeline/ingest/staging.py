@@ -38,6 +38,11 @@ def block_size(compute: Compute) -> tuple[int, int]:
     return block_bytes, BLOCKS_HELD * block_bytes
 
 
+def has_spare_cores(compute: Compute, tasks: int) -> bool:
+    """Whether so few tasks leave cores idle, on which they could read ahead."""
+    return tasks < compute.budget.threads
+
+
 @dataclass(frozen=True)
 class Reading:
     """How inputs are read."""
@@ -47,6 +52,7 @@ class Reading:
     decimal: str | None = None
     block_bytes: int = 32 << 20
     drop_unlabelled: bool = False
+    read_ahead: bool = False
 
     def open(self, source: Any) -> Table:
         return Table(
@@ -56,6 +62,7 @@ class Reading:
             drop_unlabelled=self.drop_unlabelled,
             decimal=self.decimal,
             block_bytes=self.block_bytes,
+            read_ahead=self.read_ahead,
         )
 
 

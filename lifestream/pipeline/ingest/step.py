@@ -24,6 +24,7 @@ from lifestream.pipeline.ingest.staging import (
     Reading,
     Staged,
     block_size,
+    has_spare_cores,
     stage_rows,
     write_all,
 )
@@ -257,6 +258,8 @@ class _CommitGroup:
         if not self.options.keep_rows:
             # Without rows, a sum cannot be redone more exactly later, so "auto" takes no risk.
             product = "float32" if context.precision == "float32" else "float64"
+        else:
+            reading = replace(reading, read_ahead=has_spare_cores(context.compute, len(jobs)))
         task = partial(_stage, context.repository, reading, product, budget)
         return write_all(context, task, jobs, memory, self.advance)
 

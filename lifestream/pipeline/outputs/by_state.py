@@ -23,7 +23,7 @@ from lifestream.core.model import Projection
 from lifestream.core.sample import capacity
 from lifestream.core.states import Summary, add
 from lifestream.pipeline.context import Context
-from lifestream.pipeline.ingest.staging import block_size, ticked
+from lifestream.pipeline.ingest.staging import block_size, has_spare_cores, ticked
 from lifestream.pipeline.outputs.jobs import Job
 from lifestream.pipeline.outputs.options import ApplyOptions
 from lifestream.pipeline.records.schema import resolve, roles_of
@@ -42,6 +42,8 @@ VERSION = "lifestream_model"
 _SUMMARY_BYTES = 256 << 20
 """For the summaries of the states that are read together. More states take more passes."""
 _BLOCK_BYTES = 16 << 20
+_CACHED_NUMBERS = 1 << 17
+"""Are mapped at a time, so that the float64 steps in between stay in the cache."""
 ONE_STATE = "all"
 
 
@@ -53,6 +55,7 @@ class Inputs:
     options: ApplyOptions
     block_bytes: int
     memory: int
+    read_ahead: bool = False
 
     @classmethod
     def of(
@@ -82,6 +85,7 @@ class Inputs:
             "drop_nonfinite": self.options.drop_nonfinite,
             "decimal": self.options.decimal,
             "block_bytes": self.block_bytes,
+            "read_ahead": self.read_ahead,
         }
         for file, plain in open_tables(files, self.roles, features_only=True, **how):
             roles = replace(self.roles, target=self.roles.target if target else ())
@@ -112,6 +116,7 @@ def per_state(
     # A state's running sums and its finished ones, its waiting rows, and its sample while merging.
     each = width * (16 * width + itemsize * (WAITING_ROWS + 2 * capacity(width)))
     most, cluster = max(_SUMMARY_BYTES // each, 1), context.compute.cluster
+    inputs = replace(inputs, read_ahead=has_spare_cores(context.compute, len(files)))
     task = partial(_summarise, inputs, intake, control, frozenset(known), most)
 
     def read(wanted: frozenset[str] | None, some: Sequence[str]) -> _Found:
@@ -199,13 +204,13 @@ def mapped(maps: Mapping[str, Callable[[Rows], Array]], batch: Batch, width: int
     out = np.zeros((len(batch), width), Projection.dtype(batch.features.dtype))
     if batch.state is None:
         return out
-    codes = batch.state.codes
+    codes, step = batch.state.codes, max(_CACHED_NUMBERS // batch.features.shape[1], 512)
     order = np.argsort(codes, stable=True)
     for rows in np.split(order, np.flatnonzero(np.diff(codes[order])) + 1):
         if (name := batch.state.names[codes[rows[0]]]) not in maps:
             raise InputError(f"A file gained the state {name!r} while it was read. Run this again.")
-        for start in range(0, len(rows), 4096):
-            out[rows[start : start + 4096]] = maps[name](batch.features[rows[start : start + 4096]])
+        for start in range(0, len(rows), step):
+            out[rows[start : start + step]] = maps[name](batch.features[rows[start : start + step]])
     return out
 
 
@@ -217,6 +222,7 @@ def write_all(
     context: Context, inputs: Inputs, jobs: Sequence[Job], number: int, writer: Writer
 ) -> tuple[int, int, list[str]]:
     """The rows that were written and dropped, and the readers' notes."""
+    inputs = replace(inputs, read_ahead=has_spare_cores(context.compute, len(jobs)))
     task = partial(_write, inputs, number, writer)
     with context.compute.progress("Writing rows", None) as advance:
         done = context.compute.map(

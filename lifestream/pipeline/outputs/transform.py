@@ -13,7 +13,7 @@ import numpy as np
 from lifestream.core.model import Projection
 from lifestream.core.options import with_keywords
 from lifestream.pipeline.context import Context
-from lifestream.pipeline.ingest.staging import block_size, ticked
+from lifestream.pipeline.ingest.staging import block_size, has_spare_cores, ticked
 from lifestream.pipeline.models.versions import load_model, resolve_number
 from lifestream.pipeline.options import (
     ParseOptions,
@@ -85,6 +85,7 @@ def transform(
     jobs = plan_jobs(context, catalogue, sources, to, bool(keep))
     block_bytes, memory = block_size(context.compute)
     reading = vars(options) | {"carry": keep, "block_bytes": block_bytes}
+    reading["read_ahead"] = has_spare_cores(context.compute, len(jobs))
     task = partial(_transform, roles, reading, projection, names)
     with context.compute.progress("Transforming rows", None) as advance:
         written = context.compute.map(task, jobs, need=memory, advance=advance, size=lambda job: 0)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 from typing import Any
@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from lifestream_storage import limits
+from lifestream_storage.ahead import ahead
 from lifestream_storage.batch import Batch, Labels
 from lifestream_storage.errors import InputError
 from lifestream_storage.messages import Option
@@ -57,6 +58,9 @@ class Table:
         The decimal mark of a text file, "." or ",". By default the file's numbers show it.
     block_bytes
         About how large a batch is.
+    read_ahead
+        Decode a file on one thread and convert it on another, while the caller works. Batches are
+        then half the size, as more of them are held.
 
     Attributes
     ----------
@@ -88,6 +92,7 @@ class Table:
         features_only: bool = False,
         decimal: str | None = None,
         block_bytes: int = 32 << 20,
+        read_ahead: bool = False,
     ) -> None:
         if decimal not in (None, ".", ","):
             raise refusal(Option("decimal"), f" must be . or , and not {decimal!r}.")
@@ -119,7 +124,8 @@ class Table:
         self.roles = self._convert.roles
         width = sum(field.width or 1 for field in self._convert.fields)
         row_bytes = self._convert.features.dtype.itemsize * width
-        self._rows = min(max(1, block_bytes // row_bytes), _MOST_ROWS)
+        self._ahead = read_ahead and bool(self._location)
+        self._rows = min(max(1, block_bytes // row_bytes // (2 if self._ahead else 1)), _MOST_ROWS)
 
     @property
     def others(self) -> list[str]:
@@ -139,6 +145,9 @@ class Table:
 
     def batches(self) -> Iterator[Batch]:
         """The rows in order, in non-empty batches. Each call starts from the first row."""
+        return ahead(self._batches()) if self._ahead else self._batches()
+
+    def _batches(self) -> Generator[Batch, None, None]:
         self.dropped = 0
         states: set[str] = set()
         classes: set[str] = set()
@@ -148,7 +157,8 @@ class Table:
         unseen = set(named if self._is_first else self._convert.roles.blank)
         blank = np.flatnonzero([name in unseen for name in named])
         dropping = DROP_NONFINITE if self._drop else DROP_UNLABELLED
-        with self._reading(), closing(self._source.blocks(fields, self._rows)) as blocks:
+        decoded = self._source.blocks(fields, self._rows)
+        with self._reading(), closing(ahead(decoded) if self._ahead else decoded) as blocks:
             for block in blocks:
                 batch, gaps = self._convert(block)
                 missing.add(block, gaps)

@@ -41,7 +41,10 @@ class TextBlock(Block):
     def _take(self, fields: Sequence[Field]) -> pa.Array:
         """The trimmed cells of these fields, one field after another."""
         chunks = [chunk for field in fields for chunk in self._cells[field.position].chunks]
-        return pc.utf8_trim_whitespace(pa.concat_arrays(chunks))
+        cells = pa.concat_arrays(chunks)
+        # Most files have no space to trim. As int8, each byte of one is at most 32.
+        is_trim = np.frombuffer(cells.buffers()[-1] or b"", np.int8).min(initial=33) > 32
+        return cells if is_trim else pc.utf8_trim_whitespace(cells)
 
     def values(self, field: Field) -> pa.Array:
         if field.width:
