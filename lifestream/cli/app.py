@@ -45,9 +45,9 @@ app = App(
 )
 
 _start = app.command(rich_help_panel="Start here")
-_learn = app.command(rich_help_panel="Learn features")
-_adapt = app.command(rich_help_panel="Adapt to a new state")
-_monitor = app.command(rich_help_panel="Monitor")
+_learn = app.command(rich_help_panel="Learn from your states")
+_apply = app.command(rich_help_panel="Predict, or remove a batch effect")
+_monitor = app.command(rich_help_panel="Watch a stream")
 _maintain = app.command(rich_help_panel="Look after a store")
 
 _start(demo.demo)
@@ -58,10 +58,10 @@ _learn(summarize.summarize)
 _learn(fit.fit)
 _learn(evaluate.evaluate)
 _learn(explain.explain)
-_learn(transform.transform)
 
-_adapt(adapt.predict)
-_adapt(adapt.align)
+_apply(adapt.predict)
+_apply(adapt.align)
+_apply(transform.transform)
 
 _monitor(check.check)
 _monitor(dismiss.dismiss)
@@ -74,8 +74,8 @@ _maintain(verify.verify)
 _maintain(forget.forget)
 _maintain(clean.clean)
 
-app.add_typer(hmm.app, rich_help_panel="Learn features")
-app.add_typer(models.app, rich_help_panel="Monitor")
+app.add_typer(hmm.app, rich_help_panel="Watch a stream")
+app.add_typer(models.app, rich_help_panel="Look after a store")
 
 
 def _version(asked: bool) -> None:
@@ -92,7 +92,10 @@ def _root(
         bool, typer.Option("--version", callback=_version, help="Show the version and exit.")
     ] = False,
 ) -> None:
-    """Find the features that depend least on the state, and learn when a new state moves them.
+    """Predict in a new site, remove a batch effect, and watch a stream.
+
+    A state is what groups your rows: a site, device, batch or day. Each job starts with `ingest`
+    and `fit`.
 
     Exit status: 0 done, 1 failure or damaged store, 2 bad input or usage, 3 drift.
     """

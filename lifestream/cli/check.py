@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shlex
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -9,11 +10,14 @@ from rich.text import Text
 
 from lifestream.cli import show
 from lifestream.cli.options import Computing, JsonOption, StoreArgument, opened, option
-from lifestream.core.wording import counted, listed
+from lifestream.core.wording import counted, listed, natural
+from lifestream.display.text import visible
+from lifestream_storage.messages import Message
 
 if TYPE_CHECKING:
     from lifestream.pipeline.checks.results import StoreCheck
 
+OF_LIMIT = "Change ÷ limit"
 _STYLES = {
     "drift": "bold red",
     "too_few_rows": "yellow",
@@ -35,7 +39,7 @@ def check(
     ] = False,
     json: JsonOption = False,
 ) -> None:
-    """Say whether new rows moved the model's features. Exits with 3 if any state drifted."""
+    """Say whether new rows have drifted, and in which columns. Exits with 3 if any state has."""
     from lifestream.pipeline.checks.step import check as step
 
     with opened(store, computing) as context:
@@ -45,6 +49,8 @@ def check(
         show.notes(found.notes)
     else:
         show_check(found)
+        if steps := _next_steps(shlex.quote(store), found):
+            show.steps(steps)
     if found.drifted:
         raise typer.Exit(3)
 
@@ -53,36 +59,64 @@ def styled(verdict: str) -> Text:
     return show.plain(verdict, _STYLES[verdict])
 
 
+def of_limit(score: float | None) -> float | None:
+    return score and round(score, 2)
+
+
 def show_check(found: StoreCheck) -> None:
-    if not found.states:
-        show.line(f"There are no new rows to check against model {found.model}.", "bold")
-    else:
-        share = f"{len(found.drifted):,} of {counted(len(found.states), 'state')}"
-        novel = f" Novel: {listed(found.novel, 3)}." if found.novel else ""
-        show.line(f"Against model {found.model}, {share} drifted.{novel}", "bold")
+    show.line(_headline(found), "bold")
+    if found.states:
         new = set(found.new)
-        states = sorted(found.states.items(), key=lambda s: s[1].gravity, reverse=True)
+        names = sorted(found.states, key=natural)
+        names.sort(key=lambda name: found.states[name].gravity, reverse=True)
+        states = [(name, found.states[name]) for name in names]
         rows = [
             (
                 name,
                 styled(state.verdict),
                 state.rows,
-                state.score and round(state.score, 2),
-                show.plain(listed(state.columns or state.novel, 2)),
+                of_limit(state.score),
+                listed(state.columns or state.novel, 2),
                 ""
                 if name in new or not found.checks[name]
                 else f"as in check {found.checks[name]}",
             )
             for name, state in states
         ]
-        show.table(["State", "Verdict", "Rows", "Score", "Columns", ""], rows)
-        show.line("The score is how far the kept features moved. Above 1 is a drift.", "dim")
+        show.table(["State", "Verdict", "Rows", OF_LIMIT, "Columns", ""], rows)
+        show.line("")
         for name, state in states[: show.MOST_ROWS]:
+            label = visible(name)
             if not state.harmless or state.changes:
-                show.line(f"{name}: {state.explanation}")
+                show.line(f"{label}: {state.explanation}", "dim" if state.harmless else "")
             if state.performance and not state.performance.too_low:
-                show.line(f"{name}: {state.performance}", "dim")
-            show.notes(f"{name}: {note}" for note in state.notes)
-        show.line(found.advice)
+                show.line(f"{label}: {state.performance}", "dim")
+            show.notes(Message(f"{label}: ", note) for note in state.notes)
+        if found.harmless or found.drifted or found.novel:
+            show.line(found.advice)
     show.line(found.sensitivity, "dim")
     show.notes(found.notes)
+
+
+def _headline(found: StoreCheck) -> str:
+    if not found.states:
+        return f"There are no new rows to check against model {found.model}."
+    count = counted(len(found.states), "state")
+    text = f"No drift was found in {count}, against model {found.model}."
+    if found.drifted:
+        text = f"{len(found.drifted):,} of {count} drifted, against model {found.model}."
+    if found.novel:
+        text += f" Columns are unlike any seen before in {listed(found.novel, 3)}."
+    open_ = [n for n, s in found.states.items() if s.verdict in ("undecided", "too_few_rows")]
+    return text + (f" The check cannot tell for {listed(open_, 3)}." if open_ else "")
+
+
+def _next_steps(store: str, found: StoreCheck) -> dict[str, str]:
+    steps = {}
+    if flagged := found.drifted + found.novel:
+        state = shlex.quote(flagged[0]) if len(flagged) == 1 else "STATE"
+        steps["If the alarm is false"] = f"lifestream dismiss {store} {state}"
+        steps["To see each column"] = f"lifestream report {store}"
+    if found.refit_advised:
+        steps["To refit"] = f"lifestream fit {store}"
+    return steps

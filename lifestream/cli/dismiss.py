@@ -12,7 +12,7 @@ from lifestream.cli.options import JsonOption, StoreArgument, opened
 
 def dismiss(
     store: StoreArgument,
-    states: Annotated[list[str], typer.Argument(metavar="STATE...", help="Whose alarm was false.")],
+    states: Annotated[list[str], typer.Argument(metavar="STATE", help="Whose alarm was false.")],
     json: JsonOption = False,
 ) -> None:
     """Call a state's drifted, novel or undecided rows harmless. Nothing is deleted or fitted."""

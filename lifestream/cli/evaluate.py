@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated, Literal
 
 from lifestream.cli import show
-from lifestream.cli.declared import Given, as_arguments
+from lifestream.cli.declared import Given
 from lifestream.cli.options import (
     Computing,
     JsonOption,
@@ -18,6 +18,7 @@ from lifestream.cli.options import (
     with_states_split,
 )
 from lifestream.pipeline.options import TrainingOptions
+from lifestream.pipeline.spelling import as_arguments
 
 if TYPE_CHECKING:
     from lifestream.evaluation import Evaluation
@@ -91,7 +92,7 @@ def show_evaluation(found: Evaluation) -> None:
     for method, own in methods.items():
         for row in own:
             task = [cell(row["mean"], metric), cell(row["worst"], metric), row["worst_state"]]
-            roles = {found.fitted_k: "as fitted", found.recommended_k: "recommended"}
+            roles = {found.fitted_k: "what a fit keeps", found.recommended_k: "recommended"}
             role = show.plain(roles.get(row["k"], "") if method == "life" else "", "green")
             rest = cell(row["guess"]), cell(row["variance"]), role
             rows.append([METHODS[method], row["k"], *(task if metric else ()), *rest])

@@ -39,10 +39,11 @@ def explain(
     else:
         show.line(f"States that contribute most: {leaders(found.states)}.", "bold")
         show.line(f"Columns that move most: {leaders(found.columns)}.", "bold")
+        total = sum(d.dependence for d in found.directions)
         rows = [
             (
                 d.number,
-                float(f"{d.dependence:.3g}"),
+                f"{d.dependence / total:>4.0%}",
                 f"{d.of_means:>4.0%}",
                 leaders(d.states),
                 leaders(d.columns),
@@ -50,4 +51,5 @@ def explain(
             )
             for d in found.directions
         ]
-        show.table(["Direction", "Nats", "In means", "States", "Columns", ""], rows, most=None)
+        show.table(["Direction", "Share", "In means", "States", "Columns", ""], rows, most=None)
+        show.line("The share is of these directions' dependence. --json gives it in nats.", "dim")

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Annotated, Any
+import shlex
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -15,12 +16,13 @@ from lifestream.cli.options import (
     opened,
     with_states_split,
 )
+from lifestream.core.wording import counted
 from lifestream.pipeline.options import FitRequest
 
 if TYPE_CHECKING:
     from lifestream.pipeline.models.results import StoredModel
 
-_AROUND = 3
+_WORST = 5
 
 
 def fit(
@@ -32,8 +34,9 @@ def fit(
     ] = False,
     json: JsonOption = False,
 ) -> None:
-    """Learn the features that depend least on the state, as a new model version.
+    """Learn a new model version, which `predict`, `align`, `transform` and `check` then use.
 
+    It holds the features that depend least on the state, and a predictor if there is a target.
     Only rows that have no moments yet are read. Rows that a check found to drift are left out.
     """
     from lifestream.pipeline.models.fit import fit as step
@@ -51,39 +54,37 @@ def fit(
         show.as_json(model.to_dict())
     else:
         show_model(model)
+        show.steps(_next_steps(shlex.quote(store), model.expected is not None))
     show.notes(model.notes)
 
 
 def show_model(model: StoredModel) -> None:
-    values, k = model.eigenvalues, model.k
-    kept = model._kept_dependence
+    kept = f"{model.k:,} of {counted(len(model.eigenvalues), 'direction')}"
     show.line(
-        f"Model {model.number} keeps {k:,} of {len(values):,} directions, learned from "
-        f"{model.rows:,} rows in {model.n_states:,} states.",
+        f"Model {model.number} learned from {model.rows:,} rows in {model.n_states:,} states, "
+        f"and keeps {kept}.",
         "bold",
     )
     for sentence in model.summary:
         show.line(sentence)
-    if (expected := model.expected) and expected.scores:
-        show.line(f"With `lifestream predict` in a new state, expect {expected}.")
-    show.line(
-        f"\nDependence on the state: {model.dependence:.6g} nats in all, {kept:.3g} in those kept."
-    )
-    near = [0, *range(k - _AROUND, k + _AROUND), len(values) - 1]
-    picked = sorted({i for i in near if 0 <= i < len(values)})
-    rows: list[tuple[Any, ...]] = []
-    for i, before in zip(picked, [-1, *picked], strict=False):
-        if i > before + 1:
-            rows.append(("⋮", None, None))
-        rows.append(
-            (
-                i + 1,
-                float(values[i]),
-                show.plain(*(("kept", "green") if i < k else ("discarded", "dim"))),
-            )
-        )
-    show.table(["Direction", "Eigenvalue", ""], rows)
-    show.line(
-        f"1 means state-independent; sampling noise alone gives up to {1 + model.noise_floor:.4g}.",
-        "dim",
-    )
+    if predictor := model._predictor:
+        show.line("\nThe predictor", "bold")
+        show.line(predictor.summary())
+        ways = predictor.expected, predictor.unadapted, predictor.plain
+        scores = predictor.expected.scores
+        rows = [
+            (name, *(f"{way.scores[name]:.3f}" if name in way.scores else "" for way in ways))
+            for name in sorted(scores, key=lambda name: scores[name])[:_WORST]
+        ]
+        if rows:
+            first = "Held-out state" if len(rows) == len(scores) else "Worst held-out states"
+            show.table([first, "Predictor", "Not adapted", "Plain model"], rows)
+
+
+def _next_steps(store: str, predicts: bool) -> dict[str, str]:
+    steps = {"Predict": f"lifestream predict {store} FILE -o OUT"} if predicts else {}
+    return steps | {
+        "Remove the batch effect": f"lifestream align {store} FILE -o OUT",
+        "Write the features": f"lifestream transform {store} FILE -o OUT",
+        "Check new rows": f"lifestream ingest {store} FILE && lifestream check {store}",
+    }

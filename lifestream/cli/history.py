@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Annotated
 
 from lifestream.cli import show
-from lifestream.cli.check import styled
+from lifestream.cli.check import OF_LIMIT, of_limit, styled
 from lifestream.cli.options import JsonOption, StoreArgument, opened, option
 
 
@@ -29,11 +29,11 @@ def history(
                 *(row[name] for name in ("check", "time", "model", "state")),
                 styled(row["verdict"]),
                 row["rows"],
-                row["score"] and round(row["score"], 2),
-                row["moved"],
-                row["column"],
+                of_limit(row["score"]),
+                row["predictor_score"] and round(row["predictor_score"], 3),
+                row["column"] or row["novel"],
             )
             for row in findings
         ]
-        headers = ["Check", "Time", "Model", "State", "Verdict", "Rows", "Score", "Moved", "Column"]
-        show.table(headers, rows)
+        headers = ["Check", "Time", "Model", "State", "Verdict", "Rows"]
+        show.table([*headers, OF_LIMIT, "Predictor's score", "Column"], rows)

@@ -29,7 +29,7 @@ Column = Annotated[
 ]
 Sources = Annotated[
     list[str] | None,
-    typer.Argument(metavar="[FILE...]", help="Files, in order, in place of the store's rows."),
+    typer.Argument(metavar="FILE", help="Files, in order, in place of the store's rows."),
 ]
 DropOption = Annotated[
     bool, option(None, "Drop the files' rows that lack a value.", None, "--drop-nonfinite")

@@ -29,7 +29,8 @@ StoreArgument = Annotated[
 FilesArgument = Annotated[
     list[str],
     typer.Argument(
-        metavar="FILE...", help="Parquet, CSV, TSV, NPY, NPZ or Zarr; also folders, globs and URLs."
+        metavar="FILE",
+        help="Parquet, CSV, AnnData, NumPy, Zarr and more; also folders, globs and URLs.",
     ),
 ]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")]

@@ -14,7 +14,8 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from lifestream.cli.declared import as_flag
+from lifestream.display.text import visible
+from lifestream.pipeline.spelling import as_flag
 from lifestream_storage.messages import worded
 
 if TYPE_CHECKING:
@@ -24,23 +25,34 @@ MOST_ROWS = 40
 
 
 def plain(value: object, style: str = "") -> Text:
-    """Text that can neither be read as markup nor drive the terminal."""
-    text = worded(str(value), as_flag)
-    shown = (c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
-    return Text("".join(shown), style)
+    """One line of text, which can neither be read as markup nor drive the terminal."""
+    return Text(visible(worded(str(value), as_flag)), style)
+
+
+def _lines(value: object, style: str = "") -> Text:
+    lines = worded(str(value), as_flag).split("\n")
+    return Text("\n".join(map(visible, lines)), style)
 
 
 def line(text: object, style: str = "") -> None:
-    Console().print(plain(text, style), soft_wrap=True)
+    Console().print(_lines(text, style), soft_wrap=True)
+
+
+def steps(commands: Mapping[str, str]) -> None:
+    """What the user may do next: each purpose with its command."""
+    line("")
+    width = max(map(len, commands)) + 1
+    for purpose, command in commands.items():
+        Console().print(plain(f"{purpose + ':':{width}} ", "dim") + plain(command), soft_wrap=True)
 
 
 def notes(texts: Iterable[str]) -> None:
     for text in texts:
-        Console(stderr=True).print(Text("Note: ", "yellow"), plain(text), sep="", soft_wrap=True)
+        Console(stderr=True).print(Text("Note: ", "yellow"), _lines(text), sep="", soft_wrap=True)
 
 
 def error(text: str) -> None:
-    Console(stderr=True).print(Text("Error: ", "bold red"), plain(text), sep="", soft_wrap=True)
+    Console(stderr=True).print(Text("Error: ", "bold red"), _lines(text), sep="", soft_wrap=True)
 
 
 def as_json(document: Mapping[str, Any]) -> None:

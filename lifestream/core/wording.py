@@ -1,5 +1,6 @@
 """Phrases that messages share."""
 
+import re
 from collections.abc import Callable, Iterable
 from itertools import islice
 from numbers import Integral, Real
@@ -19,6 +20,12 @@ def listed(names: Iterable[str], most: int = 8) -> str:
     quoted = [repr(str(name)) for name in names]
     rest = f" and {len(quoted) - most:,} more" if len(quoted) > most else ""
     return ", ".join(quoted[:most]) + rest
+
+
+def natural(name: str) -> list[str]:
+    """A key that sorts names as people do, with "run9" before "run10"."""
+    parts = re.split(r"([0-9]+)", name)
+    return [*(part.zfill(20) if i % 2 else part for i, part in enumerate(parts)), "", name]
 
 
 def totals(names: Iterable[str], sizes: Iterable[float]) -> dict[str, float]:

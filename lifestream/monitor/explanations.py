@@ -89,7 +89,10 @@ def caveats(model: Model, baseline: Baseline, own_floor: bool) -> list[str]:
             "so only gross faults are caught. Learn from more states, or set a floor."
         )
     elif baseline.held_out < _FEW_STATES:
-        notes.append(f"The floor rests on only {baseline.held_out} held-out states.")
+        notes.append(
+            f"Only {baseline.held_out} learning states show how much a harmless one may differ, so "
+            "the limits are rough. Learn from more states to sharpen them."
+        )
     if baseline.odd:
         notes.append(
             f"The alarm's floor discounts unusual learning states: {listed(baseline.odd)}."

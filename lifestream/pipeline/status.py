@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
+from lifestream.core.wording import natural
 from lifestream.pipeline.context import Context
 from lifestream.pipeline.models.results import ModelVersion
 from lifestream.pipeline.models.versions import versions
@@ -77,7 +78,9 @@ def status_at(location: str, catalogue: Catalogue) -> Status:
                 for s in (learned, unchecked, held)
             ),
         )
-        for state, numbers in sorted(row_status.everything(catalogue).items())
+        for state, numbers in sorted(
+            row_status.everything(catalogue).items(), key=lambda item: natural(item[0])
+        )
     }
     roles = dict(vars(schema.roles_of(catalogue)))
     del roles["state"], roles["roles_from"]

@@ -71,7 +71,10 @@ def deliver(repository: Repository, config: Config, emit: Send) -> tuple[list[Js
         finding, owed = record.finding, [name for name in record.owed if name in senders]
         if not record.tried:
             new.append(finding)
-            logs.warning("finding", finding["summary"], finding=finding)
+            # The log already has each refused file's reason, with which the summary ends.
+            refusal = finding["kind"] == "rejected"
+            message = "Raised a finding on refused files." if refusal else finding["summary"]
+            logs.warning("finding", message, finding=finding)
         try:
             for name in [name for name in owed if name not in resting]:
                 try:

@@ -10,11 +10,12 @@ import typer
 
 from lifestream import LIFE, DataError, InputError, NonparametricHMM, Store
 from lifestream.cli.app import app
-from lifestream.cli.declared import as_arguments, as_flag, flags_of
+from lifestream.cli.declared import flags_of
 from lifestream.core.settings import Settings
 from lifestream.hmm.settings import Settings as HMMSettings
 from lifestream.pipeline import options
 from lifestream.pipeline.hmm.accessor import HiddenStates
+from lifestream.pipeline.spelling import as_arguments, as_flag
 from lifestream.service.config import Config, _keys, _table, as_keys, load
 from lifestream_storage.messages import Message, Option, worded
 

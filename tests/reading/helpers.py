@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from lifestream.cli.declared import as_flag
+from lifestream.pipeline.spelling import as_flag
 from lifestream_storage.batch import Labels
 from lifestream_storage.errors import InputError
 from lifestream_storage.messages import worded

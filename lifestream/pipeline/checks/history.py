@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from lifestream.core.wording import natural
 from lifestream.monitor import Perturbation, StateCheck
 from lifestream.pipeline.context import Context
 from lifestream.pipeline.records.tables import CHECKS
@@ -77,6 +78,7 @@ def load_findings(
     folder = repository.folder(catalogue[CHECKS][number].folders["findings"])
     texts = zip(folder["state"], folder["detail"], strict=True)
     wanted = [json.loads(text) for state, text in texts if states is None or state in states]
+    wanted.sort(key=lambda finding: natural(finding["state"]))  # a state's windows keep their order
     return codec.from_json(Findings, {**folder.values, "findings": wanted})
 
 

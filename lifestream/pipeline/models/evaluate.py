@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
@@ -12,7 +11,7 @@ from importlib.metadata import version as release
 from typing import Any
 
 from lifestream.core.options import with_keywords
-from lifestream.core.wording import METRICS, listed
+from lifestream.core.wording import METRICS, listed, natural
 from lifestream.evaluation.holdout import evaluate_states
 from lifestream.evaluation.results import Evaluation
 from lifestream.evaluation.validation import split_states
@@ -158,8 +157,7 @@ def _in_time_order(catalogue: Catalogue, learning: TrainingRows) -> list[str]:
 
     def key(state: str) -> tuple[int, list[str]]:
         arrival = min(catalogue[SHARDS][n].arrival for n in learning.rows[state])
-        parts = re.split(r"([0-9]+)", state)
-        return arrival, [part.zfill(20) if i % 2 else part for i, part in enumerate(parts)]
+        return arrival, natural(state)
 
     return sorted(learning.rows, key=key)
 

@@ -9,6 +9,7 @@ from typing import Any, Literal
 import numpy as np
 
 from lifestream.adaptation.export import features_file
+from lifestream.adaptation.predictor import Predictor
 from lifestream.adaptation.scores import Expected
 from lifestream.core.arrays import Array
 from lifestream.core.model import HeldOutScore, Model
@@ -92,11 +93,15 @@ class StoredModel(ModelVersion):
     @property
     def expected(self) -> Expected | None:
         """The score that `predict` can be expected to have in a new state, if there is a target."""
+        predictor = self._predictor
+        return predictor.expected if predictor else None
+
+    @property
+    def _predictor(self) -> Predictor | None:
         catalogue = self._repository.read()
-        found = self.number in catalogue[MODELS] and load_predictor(
-            self._repository, catalogue, self.number
-        )
-        return found.expected if found else None
+        if self.number not in catalogue[MODELS]:
+            return None
+        return load_predictor(self._repository, catalogue, self.number)
 
     @property
     def encoded(self) -> tuple[str, ...]:
