@@ -15,7 +15,7 @@ from lifestream.cli.options import (
     opened,
     option,
 )
-from lifestream.core.wording import counted
+from lifestream.core.wording import counted, listed
 from lifestream.pipeline.outputs.options import AlignOptions, PredictOptions
 
 if TYPE_CHECKING:
@@ -43,7 +43,7 @@ def predict(
 
     with opened(store, computing) as context:
         result = step(context, *files, to=output, model=model, **options)
-    adapted = f"Adapted to {counted(len(result.adapted), 'state')}. " if result.adapted else ""
+    adapted = f"Adapted to {listed(result.adapted, 3)}. " if result.adapted else ""
     _show(result, f"{adapted}In a new state, expect {result.expected}.", json)
 
 
@@ -64,7 +64,8 @@ def align(
 
     with opened(store, computing) as context:
         result = step(context, *files, to=output, model=model, **options)
-    _show(result, result.summary, json)
+    picture = "`lifestream report` shows the learning states before and after."
+    _show(result, f"{result.summary} {picture}", json)
 
 
 def _show(result: Predicted | Aligned, remark: str, json: bool) -> None:

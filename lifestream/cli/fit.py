@@ -65,7 +65,7 @@ def show_model(model: StoredModel) -> None:
         f"and keeps {kept}.",
         "bold",
     )
-    for sentence in model.summary:
+    for sentence in model._brief:
         show.line(sentence)
     if predictor := model._predictor:
         show.line("\nThe predictor", "bold")

@@ -19,7 +19,7 @@ def report(
     ] = "report.html",
     evaluate: Annotated[
         bool,
-        typer.Option(help="Include held-out scores. Recent ones are reused."),
+        typer.Option(help="Include the alignment and the features' held-out scores."),
     ] = True,
     json: JsonOption = False,
 ) -> None:

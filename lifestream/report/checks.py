@@ -23,6 +23,7 @@ class Entry:
     time: str
     model: int
     state: str
+    shards: tuple[int, ...]
     result: StateCheck
     dismissed: bool = False
 
@@ -50,7 +51,15 @@ def recent_checks(repository: Repository, catalogue: Catalogue) -> Recent:
         if last is None and record.model == current:
             last = found
         entries[:0] = [
-            Entry(number, record.time, record.model, one.state, one.result, is_dismissed(one))
+            Entry(
+                number,
+                record.time,
+                record.model,
+                one.state,
+                one.shards,
+                one.result,
+                is_dismissed(one),
+            )
             for one in found.findings
         ]
         if len(entries) >= MOST_ENTRIES:

@@ -35,7 +35,7 @@ class Point:
 
 
 def conclude(found: Contents) -> list[Point]:
-    points = [_monitor(found), _model(found)]
+    points = [_monitor(found), _prediction(found), _alignment(found), _model(found)]
     if found.evaluation:
         points.append(_evaluation(found.evaluation, found.model))
     points += [_hidden(own, i) for i, own in enumerate(found.hidden)]
@@ -57,9 +57,12 @@ def _monitor(found: Contents) -> Point | None:
             detail = f"Drifted: {listed(map(shortened, drifted))}." + (
                 f" In {why.state!r}: {detail}" if why else ""
             )
-        advice = " Fits leave these rows out until you dismiss, accept or forget them."
-        reached = " has reached the kept features" if why and why.result.moved else ""
-        headline = f"Drift in {where}{reached}."
+        advice = (
+            " Fits leave these rows out. If the alarm is false, run `lifestream dismiss`, and if "
+            "the rows are bad, `lifestream forget`."
+        )
+        blamed = [shortened(c.name, _LONGEST_NAME) for c in found.columns if c.health == "drift"]
+        headline = f"Drift in {where}{f', in {listed(blamed, 2)}' * bool(blamed)}."
         return Point("alarm", "Checks", "checks", headline, detail + advice + rest)
     if latest is None:
         text = "Run `lifestream check` for their verdicts."
@@ -70,9 +73,11 @@ def _monitor(found: Contents) -> Point | None:
         headline = f"Novel columns in {counted(len(novel), 'state')}."
         advice = " Automatic refits leave these rows out until you dismiss the alarm."
         return Point("caution", "Checks", "checks", headline, detail + advice + rest)
-    if unsure := [s for n, s in latest.states.items() if n in states and s.verdict == "undecided"]:
-        headline = f"The checks cannot tell for {counted(len(unsure), 'state')}."
-        return Point("caution", "Checks", "checks", headline, unsure[-1].explanation + rest)
+    if unsure := [n for n, s in latest.states.items() if n in states and s.verdict == "undecided"]:
+        headline = f"The checks are too blunt to clear {counted(len(unsure), 'state')}."
+        detail = f"In {shortened(unsure[-1])!r}: {latest.states[unsure[-1]].explanation}"
+        advice = " More learning states, or more rows in each check, would sharpen them."
+        return Point("caution", "Checks", "checks", headline, detail + advice + rest)
     verdicts = [s.verdict for name, s in latest.states.items() if name in states]
     judged = verdicts.count("ok") + verdicts.count("absorbed")
     if not judged:
@@ -88,6 +93,30 @@ def _monitor(found: Contents) -> Point | None:
     return Point(tone, "Checks", "checks", headline, detail + rest)
 
 
+def _prediction(found: Contents) -> Point | None:
+    if not found.predictor or not (expected := found.predictor.expected).scores:
+        return None
+    metric = {"accuracy": "an accuracy", "auc": "an AUC", "r2": "an R²"}[expected.metric]
+    worst = min(expected.scores, key=lambda name: expected.scores[name])
+    detail = (
+        f"That is the mean over {counted(len(expected.scores), 'held-out state')}, where a plain "
+        f"model has {found.predictor.plain.mean:.3f}. The worst was {shortened(worst)!r}, with "
+        f"{expected.scores[worst]:.3f}. `lifestream predict` writes the predictions."
+    )
+    headline = f"In a new state, expect {metric} of {expected.mean:.3f}."
+    return Point("plain", "Prediction", "performance", headline, detail)
+
+
+def _alignment(found: Contents) -> Point | None:
+    if (own := found.alignment) is None:
+        return None
+    column, (before, after) = shortened(own.columns[0], _LONGEST_NAME), own.apart
+    headline = f"In {column!r} the states lie {before:.1f}σ apart, and {after:.1f}σ once aligned."
+    left = f" Left as they are: {listed(map(shortened, own.refused), 3)}." * bool(own.refused)
+    detail = f"{own.summary}{left} `lifestream align` writes the aligned rows."
+    return Point("plain", "Alignment", "alignment", headline, detail)
+
+
 def _model(found: Contents) -> Point | None:
     model, status = found.model, found.status
     if model is None:
@@ -99,20 +128,13 @@ def _model(found: Contents) -> Point | None:
                 "LIFE needs rows from two states. If they are hidden, try `lifestream hmm fit`."
             )
         return Point("plain", "Model", "", "No model has been fitted yet.", advice)
-    rank, kept = len(model.eigenvalues), model._kept_dependence
+    rank = len(model.eigenvalues)
     if model.stale:
         detail = f"It learned from {model.stale[0]}. Fit again."
         return Point(
             "caution", "Model", "spectrum", f"Model {model.number} is out of date.", detail
         )
-    sentences = list(model.summary)
-    if model.k < rank and model.settings["method"] != "paper" and model.dependence:
-        removed = min(1 - kept / model.dependence, 0.999)
-        quiet = model.eigenvalues[model.k - 1] - 1 <= model.noise_floor
-        sentences.append(
-            f"What it discards holds {removed:.{int(removed > 0.99)}%} of the dependence on the "
-            f"state{', and the rest is below the noise floor' * bool(quiet)}."
-        )
+    sentences = list(model._brief)
     if (explanation := found.explanation) and explanation.directions:
         sentences.append(
             f"The dependence comes {_where(explanation.states, 'from', 'states')}, and shows "
@@ -136,7 +158,7 @@ def _where(shares: dict[str, float], preposition: str, kind: str) -> str:
 
 def _evaluation(found: Evaluation, model: StoredModel | None) -> Point:
     headline, detail = found.headline, found.grounds
-    tone: Literal["caution", "good", "plain"] = "good" if found.recommended_k else "plain"
+    tone: Literal["caution", "plain"] = "plain"
     advised = found.recommended_k or found.life.k[-1]
     if model and found.metric and found.verdict != "undecided" and model.k != advised:
         own, best = np.interp([model.k, advised], found.life.k, found.life.mean)
@@ -151,8 +173,8 @@ def _evaluation(found: Evaluation, model: StoredModel | None) -> Point:
         tone = "caution"
         detail += " Read this with care: the target is confounded with the state."
     if found.verdict == "keep_everything" and found.metric:
-        headline = "For prediction, keep everything."
-    return Point(tone, "Evaluation", "scores", headline, detail)
+        headline = "Dropping directions would not help a predictor."
+    return Point(tone, "Features", "scores", headline, detail)
 
 
 def _hidden(own: Hidden, place: int) -> Point:

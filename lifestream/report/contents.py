@@ -7,30 +7,41 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from lifestream.adaptation.predictor import Predictor
 from lifestream.core.errors import DataError
+from lifestream.core.states import States
 from lifestream.evaluation import Evaluation, Explanation, explain_model
 from lifestream.pipeline.context import Context
 from lifestream.pipeline.models.evaluate import recent_evaluation
 from lifestream.pipeline.models.explain import learning_states
+from lifestream.pipeline.models.predictor import load_predictor
 from lifestream.pipeline.models.results import StoredModel
 from lifestream.pipeline.models.versions import describe, load_model
 from lifestream.pipeline.moments.prefilter import WIDE
+from lifestream.pipeline.moments.step import gather
 from lifestream.pipeline.moments.stored import in_memory_if_small
+from lifestream.pipeline.outputs.options import PoolOptions
+from lifestream.pipeline.outputs.pool import ModelAlignment
 from lifestream.pipeline.records import row_status
 from lifestream.pipeline.records.tables import HMM_MODELS
+from lifestream.pipeline.spelling import as_flag
 from lifestream.pipeline.status import Status, status_at
+from lifestream.report.alignment import BeforeAndAfter, before_and_after
 from lifestream.report.charts import checks as check_charts
 from lifestream.report.charts import model as model_charts
 from lifestream.report.charts import scores as score_charts
-from lifestream.report.checks import Recent, recent_checks
+from lifestream.report.charts import states as state_charts
+from lifestream.report.checks import Entry, Recent, recent_checks
+from lifestream.report.columns import Column, health_of, shifts_of
 from lifestream_storage.errors import InputError
 from lifestream_storage.format.catalogue import Catalogue
-from lifestream_storage.messages import Message, Option
+from lifestream_storage.messages import Message, Option, worded
 
 if TYPE_CHECKING:
     from lifestream.report.hmm import Hidden
 
 MOST_HIDDEN = 12
+MOST_COLUMNS = 12
 
 
 @dataclass
@@ -40,6 +51,9 @@ class Contents:
     model: StoredModel | None = None
     explanation: Explanation | None = None
     evaluation: Evaluation | None = None
+    predictor: Predictor | None = None
+    alignment: BeforeAndAfter | None = None
+    columns: list[Column] = field(default_factory=list)
     hidden: list[Hidden] = field(default_factory=list)
     charts: dict[str, Any] = field(default_factory=dict)
     missing: dict[str, str] = field(default_factory=dict)
@@ -50,7 +64,7 @@ class Contents:
         try:
             yield
         except (DataError, InputError) as error:
-            self.missing[name] = str(error)
+            self.missing[name] = worded(str(error), as_flag)
 
 
 def collect(context: Context, evaluate: bool) -> Contents:
@@ -62,6 +76,9 @@ def collect(context: Context, evaluate: bool) -> Contents:
     number = row_status.current_model(catalogue)
     if number:
         _add_model(found, context, catalogue, number)
+    if number and evaluate:
+        with found.section("alignment"):
+            _add_alignment(found, context, catalogue, number)
     if evaluate and len(found.status.states) > 1:
         with found.section("scores"):
             if not number and found.status.features > WIDE:
@@ -78,7 +95,7 @@ def collect(context: Context, evaluate: bool) -> Contents:
             )
     if found.checks.entries:
         with found.section("checks"):
-            found.charts["checks"] = check_charts.checks(found.checks.entries)
+            found.charts["checks"] = check_charts.checks(found.checks.entries, perturbations=False)
     if catalogue[HMM_MODELS]:
         _add_hidden(found, context, catalogue)
     return found
@@ -88,14 +105,47 @@ def _add_model(found: Contents, context: Context, catalogue: Catalogue, number: 
     model = load_model(context.repository, catalogue, number)
     found.model = describe(context.repository, catalogue, number, model)
     found.charts["spectrum"] = model_charts.spectrum(model)
+    columns, shifts = found.model.columns, None
+    entries = [entry for entry in found.checks.entries if entry.model == number]
     with found.section("states"):
         states = in_memory_if_small(learning_states(context, catalogue, number))
-        found.explanation = explain_model(model, states, found.model.columns, 5)
+        encoded = model.intake.over(states)
+        if model.prefilter is None:
+            checked = _last_checked(context, catalogue, entries)
+            shifts = shifts_of(model, columns, encoded, checked and model.intake.over(checked))
+        found.explanation = explain_model(model, states, columns, 5)
         if found.explanation.directions:
             found.charts["blame"] = model_charts.blame(found.explanation)
-        found.charts["states"] = model_charts.landscape(
-            model, model.intake.over(states), found.explanation
-        )
+        found.charts["states"] = model_charts.landscape(model, encoded, found.explanation)
+    found.columns = health_of(model, columns, entries, shifts)
+    if shifts:
+        shown = [column.name for column in found.columns[:MOST_COLUMNS]]
+        found.charts["columns"] = state_charts.columns(shifts, shown)
+    found.predictor = load_predictor(context.repository, catalogue, number)
+    if found.predictor:
+        with found.section("performance"):
+            found.charts["performance"] = state_charts.performance(
+                found.predictor, found.checks.entries
+            )
+
+
+def _last_checked(context: Context, catalogue: Catalogue, entries: list[Entry]) -> States | None:
+    """The latest window of the states checked last, as far as the store still has its rows."""
+    stored, windows = row_status.everything(catalogue), {}
+    for entry in reversed(entries):
+        shards = [number for number in entry.shards if number in stored.get(entry.state, ())]
+        if shards and entry.state not in windows and len(windows) < state_charts.MOST_STATES // 2:
+            windows[entry.state] = tuple(shards)
+    return gather(context, catalogue, windows, None) if windows else None
+
+
+def _add_alignment(found: Contents, context: Context, catalogue: Catalogue, number: int) -> None:
+    assert found.model is not None
+    pool, names = ModelAlignment.of(context, number, PoolOptions()), found.model.encoded
+    if (prefilter := pool.intake.prefilter) is not None:
+        names = tuple(f"principal axis {i + 1}" for i in range(prefilter.shape[1]))
+    found.alignment = before_and_after(pool.alignment, pool.states, names)
+    found.charts["alignment"] = state_charts.alignment(found.alignment)
 
 
 def _add_hidden(found: Contents, context: Context, catalogue: Catalogue) -> None:

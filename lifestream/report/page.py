@@ -56,8 +56,8 @@ def report(context: Context, to: str | os.PathLike[str], *, evaluate: bool = Tru
     to
         A path or URL that ends in .html. An earlier file is replaced.
     evaluate
-        Include held-out scores. They cost about eleven fits, so the last ones are reused until
-        the model's settings or a fifth of the rows have changed.
+        Include what takes further fits: the alignment, and the features' held-out scores. The last
+        scores are reused until the model's settings or a fifth of the rows have changed.
     """
     from lifestream.report.contents import collect
 
@@ -77,6 +77,8 @@ def report(context: Context, to: str | os.PathLike[str], *, evaluate: bool = Tru
 def _render(found: Contents, points: list[Point]) -> str:
     from plotly.offline import get_plotlyjs
 
+    from lifestream.report.contents import MOST_COLUMNS
+
     entries = found.checks.entries[::-1]
     drifts = [entry for entry in entries if entry.result.flagged][: MOST_LISTED - 4]
     others = [entry for entry in entries if not entry.result.flagged]
@@ -88,6 +90,7 @@ def _render(found: Contents, points: list[Point]) -> str:
             name=found.status.location.rstrip("/").rpartition("/")[2],
             written=now(),
             points=points,
+            most_columns=MOST_COLUMNS,
             kept=found.model and found.model._kept_dependence,
             findings=[*drifts, *others][:MOST_LISTED],
             figures={name: json.loads(chart.to_json()) for name, chart in found.charts.items()},

@@ -35,14 +35,17 @@ def test_the_harness_sees_errors_and_requests(browser, tmp_path):
 def test_every_chart_is_drawn_offline_and_names_stay_text(browser, full, tmp_path):
     written = full.report(page := tmp_path / "report.html")
     browser.open(page)
-    assert browser.run("drawn.then(charts => charts.length)") == len(written.charts) == 6
-    for chart in written.charts:
+    assert browser.run("drawn.then(charts => charts.length)") == len(written.charts) == 9
+    for chart in set(written.charts) - {"columns"}:
         marks = f"[...document.querySelectorAll('#chart-{chart} .point')]"
         assert browser.run(f"{marks}.filter(e => e.getBoundingClientRect().width > 1).length") > 3
 
-    assert browser.texts("h1") == [f"Drift in state {ODD_DRIFT!r} has reached the kept features."]
+    assert browser.texts("h1") == [f"Drift in state {ODD_DRIFT!r}, in '$y^2$'."]
     assert browser.run("document.title") == "<i>store · lifestream"
     assert sorted(browser.texts("#chart-states .legendtext")) == sorted(ODD_STATES)
+    assert sorted(browser.texts("#chart-alignment .legendtext")) == sorted(ODD_STATES)
+    cells = {text.strip() for text in browser.texts("#chart-columns text")}
+    assert cells >= {*ODD_STATES, ODD_DRIFT, *ODD_COLUMNS}
     bars = {text.strip() for text in browser.texts("#chart-blame text")}
     assert bars >= {*ODD_STATES, *ODD_COLUMNS[:2]}
     assert browser.texts("#chart-regimes-0 .ytitle") == ODD_COLUMNS[:1]

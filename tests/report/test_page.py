@@ -10,7 +10,7 @@ from lifestream.report import checks
 from lifestream_storage.format.repository import Repository
 from tests.report.stores import ODD_DRIFT, figures, regimes, sites, words
 
-WITH_A_MODEL = {"spectrum", "states", "blame", "scores"}
+WITH_A_MODEL = {"spectrum", "states", "blame", "scores", "columns", "alignment", "performance"}
 
 
 @pytest.fixture
@@ -29,7 +29,7 @@ def evaluations(store):
 
 def test_the_command_opens_with_the_drift(full, page, cli):
     found = cli("report", full.location, "-o", page, "--json").json
-    assert found["conclusion"][0] == f"Drift in state {ODD_DRIFT!r} has reached the kept features."
+    assert found["conclusion"][0] == f"Drift in state {ODD_DRIFT!r}, in '$y^2$'."
     assert found["size"] == page.stat().st_size
     assert set(figures(page)) == WITH_A_MODEL | {"checks", "regimes-0"}
     assert "'$y^2$' rose by" in words(page)
@@ -51,7 +51,7 @@ def test_a_store_from_its_first_state_to_a_stale_model(store, page):
     store.ingest(table[table.site.isin(list("bcd"))])
     assert store.report(page).charts == ("scores",)
     store.fit(1, conditional=True)
-    assert set(store.report(page, evaluate=False).charts) == WITH_A_MODEL - {"scores"}
+    assert set(store.report(page, evaluate=False).charts) == WITH_A_MODEL - {"scores", "alignment"}
     store.report(page)
     assert "The current model's k = 1 has a mean of about" in words(page)
 
@@ -67,7 +67,7 @@ def test_a_store_from_its_first_state_to_a_stale_model(store, page):
     store.forget(state="a", keep_models=True)
     assert not evaluations(store)
     assert "Model 1 is out of date." in store.report(page).conclusion
-    assert set(figures(page)) == {"spectrum", "scores", "checks"}
+    assert set(figures(page)) == {"spectrum", "scores", "checks", "performance"}
 
 
 def test_an_evaluation_is_reused_until_rows_or_settings_change(store, page):
@@ -98,7 +98,7 @@ def test_summaries_without_rows(store, page, cli, tmp_path):
     )
     store.ingest(summary)
     store.fit(conditional=True)
-    assert set(store.report(page).charts) == WITH_A_MODEL
+    assert set(store.report(page).charts) == WITH_A_MODEL - {"alignment"}
     assert "needs rows" in words(page)
 
 
@@ -114,10 +114,10 @@ def test_hidden_states_alone(store, page, method):
 def test_one_column_and_the_papers_method(store, page):
     store.ingest(sites(list("abc"))[["c0", "site"]], state_column="site")
     store.fit()
-    assert set(store.report(page).charts) == WITH_A_MODEL - {"states"}
+    assert set(store.report(page).charts) == WITH_A_MODEL - {"states", "alignment", "performance"}
     assert "needs two directions" in words(page)
     store.fit(1, method="paper")
-    assert set(store.report(page).charts) == {"spectrum", "scores"}
+    assert set(store.report(page).charts) == {"spectrum", "scores", "columns"}
 
 
 def test_wide_rows(store, page):
@@ -128,7 +128,7 @@ def test_wide_rows(store, page):
     assert store.report(page).charts == ()
     assert "with --rank" in words(page)
     store.fit(3, rank=4)
-    assert set(store.report(page).charts) == WITH_A_MODEL
+    assert set(store.report(page).charts) == WITH_A_MODEL - {"columns", "performance"}
     assert "'x7'" in words(page)
 
 

@@ -81,6 +81,11 @@ class StoredModel(ModelVersion):
         return tuple(summary(self._model, self.columns))
 
     @property
+    def _brief(self) -> tuple[str, ...]:
+        """The summary, without comparing the features with the columns where they are the same."""
+        return self.summary[: 2 if self._model.keeps_columns else None]
+
+    @property
     def variance_kept(self) -> float:
         """The share of the standardised columns' variance that the features hold."""
         return self._model.variance_kept

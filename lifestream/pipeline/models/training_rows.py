@@ -67,12 +67,8 @@ def choose_rows(
     }
     if held:
         notes.append(
-            Message(
-                f"Left out, as they drifted: rows of {listed(held)}. If the change is to "
-                "be learned, fit again with ",
-                Option("accept"),
-                "; if it is a fault, `forget` it.",
-            )
+            f"Left out, as they drifted: rows of {listed(held)}. If they are harmless, run "
+            "`lifestream dismiss`; if they are faulty, `lifestream forget`."
         )
     kept = row_status.without(rows, held)
     if among is not None:

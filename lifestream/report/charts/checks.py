@@ -22,18 +22,18 @@ _VERDICTS = {
 _NAMED = 30
 
 
-def checks(entries: Sequence[Entry]) -> go.Figure:
+def checks(entries: Sequence[Entry], *, perturbations: bool = True) -> go.Figure:
     entries = [entry for entry in entries if entry.result.score is not None]
     if not entries:
         raise DataError("No check has given a verdict yet.")
     results, count = [entry.result for entry in entries], len(entries)
-    effects = [result.perturbation for result in results]
+    effects = [result.perturbation if perturbations else None for result in results]
     titles = [
-        "Did the shift reach the kept features?",
+        "How far the kept features moved",
         "Could it turn the model? ‖E‖ against the gap",
     ]
     figure = canvas(
-        titles if any(effects) else titles[:1], 480 if any(effects) else 300, stacked=True
+        titles if any(effects) else titles[:1], 480 if any(effects) else 270, stacked=True
     )
     edges, x = [-0.5, count - 0.5], np.arange(count)
     verdicts = np.array(["novel" if result.novel else result.verdict for result in results])
@@ -76,7 +76,7 @@ def checks(entries: Sequence[Entry]) -> go.Figure:
             )
         figure.update_yaxes(title_text=title, **style.log_axis(low / 1.2, known.max() * 1.2), **at)
 
-    panel(1, [result.score for result in results], "Divergence ÷ limit", [1.0] * count)
+    panel(1, [result.score for result in results], "Change ÷ limit", [1.0] * count)
     if any(effects):
         gaps = [effect.gap / 2 if effect and effect.gap else None for effect in effects]
         panel(
@@ -96,12 +96,12 @@ def checks(entries: Sequence[Entry]) -> go.Figure:
     ticks = x if count <= _NAMED else (np.arange(1, 12, 2) * count) // 12
     names = [label(entries[i].state, 16) for i in ticks]
     if count <= 8 or count > _NAMED:
-        names = [f"{name}<br>{_when(entries[i])}" for name, i in zip(names, ticks, strict=True)]
+        names = [f"{name}<br>{when(entries[i])}" for name, i in zip(names, ticks, strict=True)]
     figure.update_xaxes(tickvals=ticks, ticktext=names, range=edges, showgrid=False)
     return figure.update_layout(legend_traceorder="normal")
 
 
-def _when(entry: Entry) -> str:
+def when(entry: Entry) -> str:
     return entry.time[:16].replace("T", " ")
 
 
@@ -109,7 +109,7 @@ def _describe(entry: Entry) -> str:
     result = entry.result
     lines = [
         f"<b>{label(entry.state, 80)}</b>: {result.verdict}, {result.rows:,} rows",
-        f"Check {entry.check} of model {entry.model}, {_when(entry)} UTC",
+        f"Check {entry.check} of model {entry.model}, {when(entry)} UTC",
     ]
     for name, part in ("Mean", result.mean), ("Covariance", result.covariance):
         if part:

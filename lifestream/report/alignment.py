@@ -1,0 +1,87 @@
+"""What `align` does to the learning states, measured on their samples."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from lifestream.adaptation.alignment import Alignment
+from lifestream.core.arrays import Array
+from lifestream.core.errors import DataError
+from lifestream.core.states import States, Summary
+from lifestream.core.wording import natural
+from lifestream.evaluation.rows import has_rows
+from lifestream.report.columns import pooled
+
+MOST_STATES = 8
+_POINTS = 1600
+_FEW_VALUES = 10
+"""A column with no more distinct values makes stripes, and not a picture."""
+
+
+@dataclass(frozen=True, eq=False)
+class BeforeAndAfter:
+    """Distances and points are in the learning rows' standard deviations."""
+
+    summary: str
+    refused: list[str]
+    n_states: int
+    columns: tuple[str, str]
+    """The two that are moved most."""
+    apart: tuple[float, float]
+    """How far apart the states' means are in the first of them, before and after."""
+    points: dict[str, tuple[Array, Array]]
+    """Some rows of the states that are moved most, as (rows, 2), before and after."""
+
+
+def before_and_after(alignment: Alignment, states: States, names: Sequence[str]) -> BeforeAndAfter:
+    if len(names) < 2:
+        raise DataError("A picture of the alignment needs two columns, and the store has one.")
+    found = states.total(partial(_moves, alignment), samples=True)
+    if not found:
+        raise DataError("A picture of the alignment needs rows, and the store has only moments.")
+    pool = pooled(states)
+    spread = np.sqrt(pool.covariance.diagonal())
+    unit = np.where(spread > 0, spread, 1)
+    before, after, moves, varied, refused = map(np.array, zip(*found.values(), strict=True))
+    moves = moves / unit
+    axes = np.lexsort((-moves.mean(axis=0), ~varied.any(axis=0)))[:2]
+    drawn = np.array(list(found), object)[np.argsort(-moves[:, axes].sum(axis=1))[:MOST_STATES]]
+    rows = partial(_rows, alignment, axes, _POINTS // len(drawn))
+    points = states.only(drawn).total(rows, samples=True)
+    centre, scale = pool.mean[axes], unit[axes]
+    return BeforeAndAfter(
+        alignment.summary(),
+        [name for name, left in zip(found, refused, strict=True) if left],
+        len(states.rows),
+        (names[axes[0]], names[axes[1]]),
+        (np.ptp(before[:, axes[0]]) / scale[0], np.ptp(after[:, axes[0]]) / scale[0]),
+        {
+            name: ((points[name][0] - centre) / scale, (points[name][1] - centre) / scale)
+            for name in sorted(points, key=natural)
+        },
+    )
+
+
+def _moves(
+    alignment: Alignment, name: str, summary: Summary
+) -> dict[str, tuple[Array, Array, Array, Array, bool]]:
+    """By column: the mean before and after, the typical move, and whether it has many values."""
+    if summary.sample is None or not has_rows(summary):
+        return {}
+    X, state_map = summary.sample.features.astype(float), alignment.map(summary, name)
+    aligned = state_map(X)
+    varied = np.count_nonzero(np.diff(np.sort(X, axis=0), axis=0), axis=0) >= _FEW_VALUES
+    move = np.abs(aligned - X).mean(axis=0)
+    return {name: (X.mean(axis=0), aligned.mean(axis=0), move, varied, state_map.refused)}
+
+
+def _rows(
+    alignment: Alignment, axes: Array, most: int, name: str, summary: Summary
+) -> dict[str, tuple[Array, Array]]:
+    assert summary.sample is not None
+    X = summary.sample.features[:most]
+    return {name: (X[:, axes], alignment.map(summary, name)(X)[:, axes])}
