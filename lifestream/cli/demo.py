@@ -3,20 +3,23 @@
 from __future__ import annotations
 
 import shlex
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from lifestream.cli import show
+from lifestream.cli.check import show_check
 from lifestream.cli.options import JsonOption
-from lifestream.cli.run import show_run
 from lifestream.pipeline.options import FitOptions, IngestOptions
 from lifestream_storage.backends.urls import is_url
 from lifestream_storage.errors import InputError
 
 if TYPE_CHECKING:
     from lifestream_flows.batch import Run
+
+_TITLE = "bold cyan"
 
 
 def demo(
@@ -25,64 +28,69 @@ def demo(
     ] = "lifestream-demo",
     json: JsonOption = False,
 ) -> None:
-    """See the whole job on handwritten digits. It needs no network, and can be run again."""
+    """See the three jobs on handwritten digits. It needs no network, and can be run again."""
     if is_url(folder):
         raise InputError("The demo writes to a local folder, not to a URL.")
 
     from lifestream import Store
     from lifestream.demo import scanners
+    from lifestream.pipeline.checks.results import StoreCheck
     from lifestream.service.options import ComputeOptions
-    from lifestream_flows.launch import launch
+    from lifestream_flows.launch import any_server, launch
 
-    table = scanners.scan()
-    workspace = scanners.lay_out(Path(folder).expanduser(), table)
+    table, root = scanners.scan(), Path(folder).expanduser()
+    workspace = scanners.lay_out(root, table, scanners.scan_under_lamps())
+    store, files = Store(workspace.store), workspace.files
 
-    def say(title: str, text: str) -> None:
+    def say(text: str, style: str = "") -> None:
         if not json:
-            show.line(f"\n{title}", "bold cyan")
-            show.line(f"{text}\n")
+            show.line(text, style)
 
-    def run(*names: str) -> Run:
-        done = launch(
-            str(workspace.store.absolute()),
-            [str(workspace.files[name]) for name in names],
-            IngestOptions(state_column=scanners.STATE, target=scanners.TARGET, target_type="class"),
-            FitOptions(),
-            ComputeOptions(),
-            show.progress,
+    def run(into: Path, names: Sequence[str], roles: IngestOptions) -> Run:
+        sources = [str(files[name]) for name in names]
+        fit, compute = FitOptions(), ComputeOptions()
+        return launch(str(into.absolute()), sources, roles, fit, compute, show.progress)
+
+    with any_server(show.progress):
+        say("1. Predict in a new site", _TITLE)
+        say("Four scanners stamp the margin with a code for the digit, each at its own strength.")
+        say("A fifth, which no model has seen, prints the stamp inverted.\n")
+        roles = IngestOptions(
+            state_column=scanners.STATE, target=scanners.TARGET, target_type="class"
         )
-        if not json:
-            show_run(done)
-        return done
+        fitted = run(workspace.store, scanners.LEARNING, roles)
+        store.predict(files[scanners.UNSEEN], to=(out := workspace.outputs / "predicted.parquet"))
+        plain, own = scanners.plain_accuracy(table), scanners.predicted_accuracy(out)
+        say(store.model().summary[0])
+        say(
+            f"Accuracy on the fifth scanner: {own:.1%}. Logistic regression has {plain:.1%}.",
+            "bold",
+        )
 
-    say(
-        "1. Learn from four scanners",
-        "Each stamps the margin with a code for the digit, at a strength of its own: a shortcut.",
-    )
-    fitted = run(*scanners.LEARNING)
+        say("\n2. Remove a batch effect", _TITLE)
+        say("The digits are scanned again under four uneven lamps. Their labels are not used.\n")
+        unlabelled = IngestOptions(state_column=scanners.LAMP, exclude=[scanners.TARGET])
+        run(workspace.lamps_store, [scanners.LAMPS], unlabelled)
+        raw, out = files[scanners.LAMPS], workspace.outputs / "aligned.parquet"
+        say(Store(workspace.lamps_store).align(raw, to=out).summary)
+        before, after = scanners.guessed(raw), scanners.guessed(out)
+        for name, remark in (scanners.LAMP, " Chance is 25%."), (scanners.TARGET, ""):
+            change = f"{before[name]:.1%} of the time before, and {after[name]:.1%} after"
+            say(f"Neighbours give away the {name} {change}.{remark}", "bold")
 
-    say("2. Classify digits from an unseen scanner", "This one prints the stamp inverted.")
-    accuracy = {
-        "without_life": scanners.accuracy(table, lambda rows: rows),
-        "with_life": scanners.accuracy(table, Store(workspace.store).model().transform),
-    }
-    if not json:
-        show.line(f"Accuracy without LIFE: {accuracy['without_life']:.1%}")
-        show.line(f"Accuracy with LIFE:    {accuracy['with_life']:.1%}", "bold")
-
-    say(
-        "3. Check two arriving scanners",
-        "One is that scanner. The other has the usual stamp, but two stuck pixels.",
-    )
-    checked = run(scanners.UNSEEN, scanners.FAULTY)
-
-    say("4. Write the report", "One file, which opens in any browser.")
-    page = Store(workspace.store).report(Path(folder).expanduser() / scanners.REPORT).path
+        say("\n3. Watch a stream", _TITLE)
+        say("The fifth scanner's rows arrive, and those of a sixth with two stuck pixels.\n")
+        checked = run(workspace.store, [scanners.UNSEEN, scanners.FAULTY], roles)
+        if not json and isinstance(checked.result, StoreCheck):
+            show_check(checked.result)
+    page = store.report(root / scanners.REPORT).path
 
     if json:
-        runs: dict[str, object] = {"fit": fitted.to_dict(), "check": checked.to_dict()}
-        runs |= {"report": str(Path(page).absolute())}
-        show.as_json({"store": str(workspace.store.absolute()), "accuracy": accuracy, **runs})
+        runs = {"fit": fitted.to_dict(), "check": checked.to_dict()}
+        paths = {"store": str(workspace.store.absolute()), "report": str(Path(page).absolute())}
+        accuracy = {"without_life": plain, "with_life": own}
+        guessed = {"before": before, "after": after}
+        show.as_json({**paths, "accuracy": accuracy, "guessed": guessed, **runs})
     else:
-        show.line(f"Open {page}", "bold")
-        show.line(f"\nLook around: lifestream status {shlex.quote(str(workspace.store))}", "dim")
+        status = f"lifestream status {shlex.quote(str(workspace.store))}"
+        show.steps({"Open the report": page, "Look around": status})

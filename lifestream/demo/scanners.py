@@ -2,13 +2,13 @@
 
 The images are the UCI optical digits (Alpaydin and Kaynak) as scikit-learn ships them. The
 scanners are made up. Each prints a stamp in four margin pixels, which gives the digit away, but
-with a strength of the scanner's own. No image is used twice.
+with a strength of the scanner's own. No image is used twice. For the batch effect, the same
+images are scanned without a stamp, under four uneven lamps.
 """
 
 from __future__ import annotations
 
 import shutil
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,14 +16,16 @@ import numpy as np
 import pandas as pd
 from sklearn.datasets import load_digits
 from sklearn.linear_model import LogisticRegression
+from sklearn.model_selection import cross_val_score
+from sklearn.neighbors import KNeighborsClassifier
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 from lifestream_storage.errors import InputError
 
-STATE, TARGET = "scanner", "digit"
+STATE, TARGET, LAMP = "scanner", "digit", "lamp"
 LEARNING = ("A", "B", "C", "D")
-UNSEEN, FAULTY = "inverted", "faulty"
+UNSEEN, FAULTY, LAMPS = "inverted", "faulty", "lamps"
 REPORT = "report.html"
 
 _STAMPS = {"A": 2.0, "B": 4.0, "C": 6.0, "D": 8.0, UNSEEN: -4.0, FAULTY: 4.0}
@@ -37,7 +39,9 @@ _MARKER = ".lifestream-demo"
 @dataclass(frozen=True)
 class Workspace:
     store: Path
+    lamps_store: Path
     files: dict[str, Path]
+    outputs: Path
 
 
 def scan(seed: int = 0) -> pd.DataFrame:
@@ -55,12 +59,26 @@ def scan(seed: int = 0) -> pd.DataFrame:
     return table
 
 
-def lay_out(folder: Path, table: pd.DataFrame) -> Workspace:
+def scan_under_lamps(seed: int = 0) -> pd.DataFrame:
+    """One row for each image, with its lamp and its digit. Each lamp lights one side most."""
+    rng, digits = np.random.default_rng(seed), load_digits()
+    lamp = rng.integers(4, size=len(digits.target))
+    down, across = np.mgrid[:8, :8].reshape(2, -1) / 7
+    light = _WHITE / 2 * np.array([down, 1 - down, across, 1 - across])
+    values = digits.data + light[lamp] + rng.normal(size=digits.data.shape)
+    sides = np.array(["bottom", "top", "right", "left"])
+    return pd.DataFrame(values, columns=_PIXELS).assign(
+        **{LAMP: sides[lamp], TARGET: digits.target}
+    )
+
+
+def lay_out(folder: Path, table: pd.DataFrame, lamps: pd.DataFrame) -> Workspace:
     """Write one file for each scanner. What an earlier demo left there goes, and nothing else."""
     if folder.exists() and not folder.is_dir():
         raise InputError(f"{folder} is a file. Name a folder for the demo.")
-    store, files = folder / "store", folder / "scans"
-    for path in filter(Path.exists, (store, files, folder / REPORT)):
+    store, lamps_store = folder / "store", folder / "lamps-store"
+    files, outputs = folder / "scans", folder / "outputs"
+    for path in filter(Path.exists, (store, lamps_store, files, outputs, folder / REPORT)):
         if not (folder / _MARKER).exists():
             raise InputError(f"{path} is not from an earlier demo. Name another folder.")
         if path.is_dir():
@@ -68,16 +86,34 @@ def lay_out(folder: Path, table: pd.DataFrame) -> Workspace:
     folder.mkdir(parents=True, exist_ok=True)
     (folder / _MARKER).touch()
     files.mkdir()
+    outputs.mkdir()
     paths = {name: files / f"{name}.parquet" for name in _STAMPS}
     for name, path in paths.items():
         table[table[STATE] == name].to_parquet(path, index=False)
-    return Workspace(store, paths)
+    paths[LAMPS] = files / f"{LAMPS}.parquet"
+    lamps.to_parquet(paths[LAMPS], index=False)
+    return Workspace(store, lamps_store, paths, outputs)
 
 
-def accuracy(table: pd.DataFrame, features: Callable[[pd.DataFrame], object]) -> float:
+def plain_accuracy(table: pd.DataFrame) -> float:
     """On the unseen scanner, of a logistic regression that learned from the first four."""
     learning, unseen = table[table[STATE].isin(LEARNING)], table[table[STATE] == UNSEEN]
     columns = _PIXELS + _MARGIN
     classifier = make_pipeline(StandardScaler(), LogisticRegression(max_iter=2000))
-    classifier.fit(features(learning[columns]), learning[TARGET])
-    return float(classifier.score(features(unseen[columns]), unseen[TARGET]))
+    classifier.fit(learning[columns], learning[TARGET])
+    return float(classifier.score(unseen[columns], unseen[TARGET]))
+
+
+def predicted_accuracy(path: Path) -> float:
+    """Of the predictions in this file, through which the true digits were passed."""
+    rows = pd.read_parquet(path)
+    return float((rows[f"predicted_{TARGET}"].astype(int) == rows[TARGET].astype(int)).mean())
+
+
+def guessed(path: Path) -> dict[str, float]:
+    """How often an image's nearest neighbours in this file give its lamp, and its digit."""
+    rows = pd.read_parquet(path)
+    return {
+        name: float(cross_val_score(KNeighborsClassifier(), rows[_PIXELS], rows[name]).mean())
+        for name in (LAMP, TARGET)
+    }

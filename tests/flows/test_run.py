@@ -142,6 +142,9 @@ def test_the_demo_needs_no_server_and_can_be_run_again(tmp_path, unconfigured, c
     accuracy = second["accuracy"]
     assert accuracy["without_life"] < 0.75 < 0.9 < accuracy["with_life"]
     assert all(f"{value:.1%}" in first.stdout for value in accuracy.values())
+    before, after = second["guessed"]["before"], second["guessed"]["after"]
+    assert after["lamp"] < 0.35 < 0.7 < before["lamp"]
+    assert after["digit"] >= before["digit"] > 0.9
     verdicts = {name: state["verdict"] for name, state in second["check"]["states"].items()}
     assert verdicts == {"inverted": "absorbed", "faulty": "drift"}
     assert mine.exists()
