@@ -48,7 +48,7 @@ def before_and_after(alignment: Alignment, states: States, names: Sequence[str])
     unit = np.where(spread > 0, spread, 1)
     before, after, moves, varied, refused = map(np.array, zip(*found.values(), strict=True))
     moves = moves / unit
-    axes = np.lexsort((-moves.mean(axis=0), ~varied.any(axis=0)))[:2]
+    axes = np.lexsort((-moves.mean(axis=0), ~varied.any(axis=0)))[:2].tolist()
     drawn = np.array(list(found), object)[np.argsort(-moves[:, axes].sum(axis=1))[:MOST_STATES]]
     rows = partial(_rows, alignment, axes, _POINTS // len(drawn))
     points = states.only(drawn).total(rows, samples=True)
@@ -80,7 +80,7 @@ def _moves(
 
 
 def _rows(
-    alignment: Alignment, axes: Array, most: int, name: str, summary: Summary
+    alignment: Alignment, axes: list[int], most: int, name: str, summary: Summary
 ) -> dict[str, tuple[Array, Array]]:
     assert summary.sample is not None
     X = summary.sample.features[:most]

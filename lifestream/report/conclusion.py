@@ -33,6 +33,11 @@ class Point:
     headline: str
     detail: str
 
+    @property
+    def is_detail(self) -> bool:
+        """Whether it describes the features, and asks for nothing."""
+        return self.tone == "plain" and self.section in ("spectrum", "scores")
+
 
 def conclude(found: Contents) -> list[Point]:
     points = [_monitor(found), _prediction(found), _alignment(found), _model(found)]
@@ -62,7 +67,8 @@ def _monitor(found: Contents) -> Point | None:
             "the rows are bad, `lifestream forget`."
         )
         blamed = [shortened(c.name, _LONGEST_NAME) for c in found.columns if c.health == "drift"]
-        headline = f"Drift in {where}{f', in {listed(blamed, 2)}' * bool(blamed)}."
+        columns = f", in column{'s' * (len(blamed) > 1)} {listed(blamed, 2)}" * bool(blamed)
+        headline = f"Drift in {where}{columns}."
         return Point("alarm", "Checks", "checks", headline, detail + advice + rest)
     if latest is None:
         text = "Run `lifestream check` for their verdicts."
@@ -101,8 +107,11 @@ def _prediction(found: Contents) -> Point | None:
     detail = (
         f"That is the mean over {counted(len(expected.scores), 'held-out state')}, where a plain "
         f"model has {found.predictor.plain.mean:.3f}. The worst was {shortened(worst)!r}, with "
-        f"{expected.scores[worst]:.3f}. `lifestream predict` writes the predictions."
+        f"{expected.scores[worst]:.3f}."
     )
+    if found.model and (why := found.model._model.decision) and why.reason == "shortcut":
+        detail += " The predictor does without a shortcut, which may not hold in a new state."
+    detail += " `lifestream predict` writes the predictions."
     headline = f"In a new state, expect {metric} of {expected.mean:.3f}."
     return Point("plain", "Prediction", "performance", headline, detail)
 

@@ -131,7 +131,8 @@ def _add_model(found: Contents, context: Context, catalogue: Catalogue, number: 
 
 def _last_checked(context: Context, catalogue: Catalogue, entries: list[Entry]) -> States | None:
     """The latest window of the states checked last, as far as the store still has its rows."""
-    stored, windows = row_status.everything(catalogue), {}
+    stored = row_status.everything(catalogue)
+    windows: dict[str, tuple[int, ...]] = {}
     for entry in reversed(entries):
         shards = [number for number in entry.shards if number in stored.get(entry.state, ())]
         if shards and entry.state not in windows and len(windows) < state_charts.MOST_STATES // 2:

@@ -40,7 +40,7 @@ def test_every_chart_is_drawn_offline_and_names_stay_text(browser, full, tmp_pat
         marks = f"[...document.querySelectorAll('#chart-{chart} .point')]"
         assert browser.run(f"{marks}.filter(e => e.getBoundingClientRect().width > 1).length") > 3
 
-    assert browser.texts("h1") == [f"Drift in state {ODD_DRIFT!r}, in '$y^2$'."]
+    assert browser.texts("h1") == [f"Drift in state {ODD_DRIFT!r}, in column '$y^2$'."]
     assert browser.run("document.title") == "<i>store · lifestream"
     assert sorted(browser.texts("#chart-states .legendtext")) == sorted(ODD_STATES)
     assert sorted(browser.texts("#chart-alignment .legendtext")) == sorted(ODD_STATES)

@@ -29,7 +29,7 @@ def evaluations(store):
 
 def test_the_command_opens_with_the_drift(full, page, cli):
     found = cli("report", full.location, "-o", page, "--json").json
-    assert found["conclusion"][0] == f"Drift in state {ODD_DRIFT!r}, in '$y^2$'."
+    assert found["conclusion"][0] == f"Drift in state {ODD_DRIFT!r}, in column '$y^2$'."
     assert found["size"] == page.stat().st_size
     assert set(figures(page)) == WITH_A_MODEL | {"checks", "regimes-0"}
     assert "'$y^2$' rose by" in words(page)
