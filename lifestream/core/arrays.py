@@ -25,8 +25,8 @@ def symmetric(matrix: Array) -> Array:
 
 
 def outer(rows: Array) -> Array:
-    """`rows.T @ rows`. For a single row, NumPy's product is several times slower than this."""
-    return np.multiply.outer(rows[0], rows[0]) if len(rows) == 1 else rows.T @ rows
+    """`rows.T @ rows`. For one or two rows, NumPy's own product takes twice as long."""
+    return np.einsum("ki,kj->ij", rows, rows) if len(rows) <= 2 else rows.T @ rows
 
 
 def inverse_root(matrix: Array) -> Array:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Any, Literal
 
 import numpy as np
@@ -274,14 +275,14 @@ class _Running:
             own = self._apart(X, target, self._scratch)
             with np.errstate(invalid="ignore", over="ignore"):
                 self._merged = self._merged + own if self._merged else own
-            products = self._merged.scatter
+            squares = self._merged.scatter.diagonal()
         else:
             self._absorb(X, target)
-            products = self._products
+            squares = self._triangle[np.cumsum(np.arange(1, self._width + 1)) - 1]
         if self._sampled:
             self._offer(X, keys, target)
         self._earlier = X[-_CONTEXT_ROWS:].copy()
-        if not np.isfinite(products.diagonal()).all():
+        if not np.isfinite(squares).all():
             size = np.nan_to_num(np.abs(X, dtype=np.float64), posinf=np.inf)
             row, column = np.unravel_index(np.argmax(size), size.shape)
             shard, number, _ = places[row].tolist()
@@ -313,10 +314,12 @@ class _Running:
                 wide_enough = np.result_type(X.dtype, centred.dtype)
                 self._shift = X[some].mean(axis=0, dtype=np.float64).astype(wide_enough)
                 self._target_shift = numbers[some].mean(axis=0)
-                self._products = np.zeros(product.shape)
+                # Half a matrix, so that a task has room for more states.
+                self._width = width = len(product)
+                self._triangle = np.zeros(width * (width + 1) // 2)
             np.subtract(X, self._shift, out=centred[:, :m], casting="same_kind")
             centred[:, m:] = numbers - self._target_shift
-            self._products += np.matmul(centred.T, centred, out=product)
+            self._triangle += np.matmul(centred.T, centred, out=product)[_lower(len(product))]
             for cell, count, sums in _cell_sums(centred, target):
                 self._counts[cell] = self._counts.get(cell, 0) + count
                 self._sums[cell] = self._sums.get(cell, 0.0) + sums.astype(np.float64)
@@ -344,15 +347,23 @@ class _Running:
         counts = np.array([self._counts[cell] for cell in cells], dtype=float)
         offsets = np.array([self._sums[cell] for cell in cells]) / counts[:, None]
         between = offsets * np.sqrt(counts)[:, None]
-        self._products -= outer(between)
+        scatter, lower = np.empty((self._width, self._width)), _lower(self._width)
+        scatter[lower] = scatter.T[lower] = self._triangle
+        del self._triangle
+        scatter -= outer(between)
         return Moments(
             counts,
             np.concatenate([self._shift, self._target_shift]) + offsets,
-            self._products,
+            scatter,
             tuple(names[cell] for cell in cells if cell != _NO_CLASS),
             len(self._target_shift),
             input_eps(self._scratch.dtype),
         )
+
+
+@lru_cache(maxsize=1)
+def _lower(width: int) -> NDArray[np.bool_]:
+    return np.tri(width, dtype=bool)
 
 
 def _cell_sums(block: Rows, target: Rows) -> Iterator[tuple[int, int, Rows]]:

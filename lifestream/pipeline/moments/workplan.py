@@ -94,7 +94,7 @@ def _pack(costs: Sequence[int], room: int, count: int) -> list[list[int]]:
 
 
 def _state_memory(rows: int, width: int, itemsize: int) -> int:
-    """Running products, the rows that wait for a full block, and the sample."""
+    """Finished moments, the rows that wait for a full block, and the sample."""
     if not rows:
         return 1
     return 8 * width**2 + min(rows, WAITING_ROWS + capacity(width)) * width * itemsize
