@@ -69,7 +69,7 @@ def frozen_sensors(folder, store):
     store.fit()
     for i, (X, column) in enumerate(zip(calm[8:], calm[0].columns, strict=True)):
         store.ingest(X.assign(**{column: X[column].iloc[0]}), state=f"frozen {i}")
-        store.ingest(X, state=f"calm {i + 8:02}")
+        store.ingest(X, state=f"calm {i + 8:02}", allow_duplicate=True)
         store.check()
         store.refit()
     learned = sum(state.startswith("frozen") for state in store.model().states)
