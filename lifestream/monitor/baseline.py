@@ -90,7 +90,7 @@ def learn_baseline(
     """`noises` are those of the kept directions and of all."""
     k, calm = model.k, count_calm(model)
     even, none, (noise, all_noise) = np.ones(k), np.zeros(len(PARTS)), noises
-    blank = Baseline(False, 0, (), noise, all_noise, _GROSS, none, even, 0 * even, joint)
+    blank = Baseline(False, 0, (), noise, all_noise, _GROSS, none, even, even, joint)
     if not trials:
         return blank
     names = sorted(trials)
