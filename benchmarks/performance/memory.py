@@ -52,8 +52,10 @@ def write_sparse(path, rows, features, states):
     counts = 1 + rng.poisson(2, columns.size).astype(np.float32)
     starts = each * np.arange(rows + 1)
     X = sparse.csr_matrix((counts, columns.ravel(), starts), (rows, features))
-    with pd.option_context("future.infer_string", False):  # anndata cannot write Arrow's strings
-        anndata.AnnData(X, obs={"state": np.arange(rows) * states // rows}).write_h5ad(path)
+    # Names are objects, as anndata cannot write the Arrow strings that pandas would choose.
+    cells, genes = (pd.Index(list(map(str, range(n))), dtype=object) for n in X.shape)
+    obs = pd.DataFrame({"state": np.arange(rows) * states // rows}, cells)
+    anndata.AnnData(X, obs, pd.DataFrame(index=genes)).write_h5ad(path)
     return path
 
 

@@ -159,14 +159,19 @@ def repeat(bench):
 
 def workers(bench):
     file = bench.parquet(bench.wide)
-    two, one = (
-        bench.best(
-            lambda store: store.ingest(file, state_column="state"),
-            partial(bench.empty_store, workers=count),
-        )
-        for count in (2, 1)
-    )
-    row("Ingesting one Parquet file on two workers", two, (rate, "one worker", one))
+
+    def ingest(count):
+        empty = partial(bench.empty_store, workers=count)
+        return bench.best(lambda store: store.ingest(file, state_column="state"), empty)
+
+    two, one, cores = ingest(2), ingest(1), os.sched_getaffinity(0)
+    os.sched_setaffinity(0, {min(cores)})  # or the one worker's writes would take a second core
+    try:
+        confined = ingest(1)
+    finally:
+        os.sched_setaffinity(0, cores)
+    work = "Ingesting one Parquet file on two workers"
+    row(work, two, (rate, "one worker", one), (rate, "one core", confined))
 
 
 def run(bench):
