@@ -90,7 +90,7 @@ def test_columns_and_states_keep_their_names(rng):
     new["<b>é"] += 8
     found = life.check(new, states=["Zürich"] * len(new))
     assert str(found).startswith("Zürich: drift (1,000 rows).")
-    assert "rows). '<b>é' rose by 2σ." in str(found)
+    assert "rows). '<b>é' rose by 2σ" in str(found)
 
 
 def test_the_stated_shift_is_caught_in_each_output_feature(life, rng):
