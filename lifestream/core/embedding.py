@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from lifestream.algebra import Embedding
-from lifestream.core.arrays import Array, axes, symmetric
+from lifestream.core.arrays import Array, axes, outer
 from lifestream.core.moments import Moments
 
 # A target direction counts as constant below this share of its pooled variance.
@@ -62,5 +62,5 @@ class Embedder:
         pooled_slope = self.reference[:, :-1]
         slope = pooled_slope + (cross - pooled_slope @ spread) @ inverse
         level = mean[:m] - slope @ whitener @ (mean[m:] - centre)
-        residual = symmetric(covariance[:m, :m] - cross @ inverse @ cross.T)
+        residual = covariance[:m, :m] - outer((cross @ vectors[:, seen] / np.sqrt(values[seen])).T)
         return Embedding(residual, np.column_stack([slope, level]) - self.reference)

@@ -127,3 +127,18 @@ def test_float32_is_chosen_only_where_it_is_safe_and_gains(kind, product):
     X = _embeddings(kind)
     assert choose_product("auto", X.dtype, X.shape, lambda n: X[:n]) == product
     assert choose_product("float64", X.dtype, X.shape, lambda n: X[:n]) == "float64"
+
+
+def test_narrow_rows_get_the_float32_product_only_if_they_are_many():
+    X = np.random.default_rng(0).normal(size=(1000, 64)).astype(np.float32)
+    for rows, product in (10**5, "float64"), (10**6, "float32"):
+        assert choose_product("auto", X.dtype, (rows, 64), lambda n: X[:n]) == product
+
+
+def test_a_full_sample_of_float32_rows_does_not_round_later_float64_ones():
+    rng, summariser = np.random.default_rng(0), Summariser("float64")
+    parts = rng.normal(size=(9000, 2)).astype(np.float32), rng.normal(size=(9000, 2))
+    for X in parts:
+        summariser.add(X, encode(np.zeros(len(X), int), "states"))
+    sample = dict(summariser.finish())["0"].sample
+    assert_array_equal(sample.features, one_state(np.concatenate(parts)).sample.features)
