@@ -95,7 +95,7 @@ def table(rows):
 
 
 def anchor(title):
-    return title.lower().replace(" ", "-")
+    return re.sub(r"[^\w\- ]", "", title.lower()).replace(" ", "-")
 
 
 def prose(thing):

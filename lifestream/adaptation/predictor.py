@@ -24,6 +24,12 @@ directions that LIFE would drop, and "offsets" aligns them by their targets."""
 Refinement = Literal["none", "shares", "classes", "classes and shares"]
 Mix = Literal["usual", "unsure", "unusual"]
 
+_REFINED = {
+    "shares": "how common each class is",
+    "classes": "where each class lies",
+    "classes and shares": "where each class lies and how common it is",
+}
+
 
 @dataclass(frozen=True)
 class Choice:
@@ -49,11 +55,11 @@ class Choice:
         return self.aligns or self.refinement != "none"
 
     def __str__(self) -> str:
-        steps = [f"match {self.alignment}"] if self.aligns else []
+        steps = [f"match the state's {self.alignment}"] if self.aligns else []
         if self.level:
             steps.append("estimate the target's level")
         if self.refinement != "none":
-            steps.append(f"follow the {self.refinement}")
+            steps.append(f"re-estimate {_REFINED[self.refinement]}")
         return ", then ".join(steps)
 
 
@@ -162,7 +168,7 @@ class Predictor:
     def summary(self) -> str:
         """What is done in a new state, and the score to expect there."""
         usual, unusual = (
-            "; ".join(dict.fromkeys(str(r.choice) for r in recipes if r.choice.adapts))
+            "; or ".join(dict.fromkeys(str(r.choice) for r in recipes if r.choice.adapts))
             for recipes in (self.usual, self.unusual)
         )
         if not self.expected.scores:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
-from typer.core import TyperCommand
+from typer.core import TyperCommand, TyperGroup
 
 from lifestream.cli import show
 from lifestream.cli.declared import Given, declared
@@ -66,15 +66,23 @@ Computing = Annotated[Given, _Computing]
 """For commands that may form moments."""
 
 
+def _plain_flags(parameters: list[Any]) -> list[Any]:
+    for parameter in parameters:
+        if getattr(parameter, "is_flag", False):
+            parameter.metavar = ""  # or the help shows "<bool>" beside it
+    return parameters
+
+
+class Group(TyperGroup):
+    def get_params(self, ctx: Any) -> list[Any]:
+        return _plain_flags(super().get_params(ctx))
+
+
 class Command(TyperCommand):
     """An option that takes one value refuses a second, where typer would keep the last."""
 
     def get_params(self, ctx: Any) -> list[Any]:
-        parameters = super().get_params(ctx)
-        for parameter in parameters:
-            if getattr(parameter, "is_flag", False):
-                parameter.metavar = ""  # or the help shows "<bool>" beside it
-        return parameters
+        return _plain_flags(super().get_params(ctx))
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         _, _, given = self.make_parser(ctx).parse_args(args=list(args))
@@ -86,6 +94,9 @@ class Command(TyperCommand):
 
 class App(typer.Typer):
     """Commands that may take declared options."""
+
+    def __init__(self, **how: Any) -> None:
+        super().__init__(cls=Group, **how)
 
     def command(self, *name: Any, **how: Any) -> Callable[[Callable[..., None]], Any]:
         register = super().command(*name, cls=Command, **how)

@@ -136,7 +136,8 @@ class Performance:
         verb = "is estimated at" if self.estimated else "fell to" if self.too_low else "is"
         usual = f"Held-out states had {self.expected:.3f}"
         limit = f", and the limit is {self.limit:.3f}" if self.too_low else ""
-        return f"The predictor's {name} {verb} {self.score:.3g}. {usual}{limit}."
+        doubt = ", if its probabilities hold here" * (self.estimated and self.metric != "r2")
+        return f"The predictor's {name} {verb} {self.score:.3g}{doubt}. {usual}{limit}."
 
 
 @dataclass(frozen=True)

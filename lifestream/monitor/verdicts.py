@@ -73,8 +73,8 @@ def _term(
     baseline, sums = judge.baseline(moments), {}
     if (term := state_term(model, moments)) is None:
         unlabelled = model.pool.embedder.conditional and not moments.labelled
-        cause = "the model is conditional" if unlabelled else "their covariance is singular"
-        note = f"These rows have no perturbation norms, since {cause}."
+        cause = "they have no target" if unlabelled else "their covariance is singular"
+        note = f"These rows cannot show whether a refit would help, since {cause}."
         found = replace(found, notes=(*found.notes, note))
     else:
         own = TermSum(mass, mass * term)

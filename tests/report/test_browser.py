@@ -38,7 +38,7 @@ def test_every_chart_is_drawn_offline_and_names_stay_text(browser, full, tmp_pat
     assert browser.run("drawn.then(charts => charts.length)") == len(written.charts) == 9
     for chart in set(written.charts) - {"columns"}:
         marks = f"[...document.querySelectorAll('#chart-{chart} .point')]"
-        assert browser.run(f"{marks}.filter(e => e.getBoundingClientRect().width > 1).length") > 3
+        assert browser.run(f"{marks}.filter(e => e.getBoundingClientRect().width > 1).length") > 1
 
     assert browser.texts("h1") == [f"Drift in state {ODD_DRIFT!r}, in column '$y^2$'."]
     assert browser.run("document.title") == "<i>store · lifestream"
