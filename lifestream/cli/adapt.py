@@ -15,7 +15,7 @@ from lifestream.cli.options import (
     opened,
     option,
 )
-from lifestream.core.wording import counted, listed
+from lifestream.core.wording import counted, listed, natural
 from lifestream.pipeline.outputs.options import AlignOptions, PredictOptions
 
 if TYPE_CHECKING:
@@ -43,7 +43,9 @@ def predict(
 
     with opened(store, computing) as context:
         result = step(context, *files, to=output, model=model, **options)
-    adapted = f"Adapted to {listed(result.adapted, 3)}. " if result.adapted else ""
+    adapted = (
+        f"Adapted to {listed(sorted(result.adapted, key=natural), 3)}. " if result.adapted else ""
+    )
     _show(result, f"{adapted}In a new state, expect {result.expected}.", json)
 
 
@@ -64,8 +66,10 @@ def align(
 
     with opened(store, computing) as context:
         result = step(context, *files, to=output, model=model, **options)
-    picture = "`lifestream report` shows the learning states before and after."
-    _show(result, f"{result.summary} {picture}", json)
+    _show(result, result.summary, json)
+    if result.moved and not json:
+        rows = [(name, column, f"{by:+.2f}σ") for name, (column, by) in result.moved.items()]
+        show.table(["State", "Column moved most", "By"], rows)
 
 
 def _show(result: Predicted | Aligned, remark: str, json: bool) -> None:

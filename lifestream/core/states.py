@@ -73,6 +73,15 @@ class States(Protocol):
         """Some of the states."""
 
 
+def pooled(states: States) -> Moments:
+    """The moments of all rows of these states, whatever their target."""
+    return states.total(_marginal)
+
+
+def _marginal(name: str, summary: Summary) -> Moments:
+    return summary.moments.marginal()
+
+
 def gross_values(summaries: Iterable[Summary]) -> GrossValues:
     return sum((summary.gross_values for summary in summaries), GrossValues())
 

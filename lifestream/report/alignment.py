@@ -11,10 +11,9 @@ import numpy as np
 from lifestream.adaptation.alignment import Alignment
 from lifestream.core.arrays import Array
 from lifestream.core.errors import DataError
-from lifestream.core.states import States, Summary
+from lifestream.core.states import States, Summary, pooled
 from lifestream.core.wording import natural
 from lifestream.evaluation.rows import has_rows
-from lifestream.report.columns import pooled
 
 MOST_STATES = 8
 _POINTS = 1600

@@ -11,8 +11,7 @@ import numpy as np
 
 from lifestream.core.arrays import Array
 from lifestream.core.model import Model
-from lifestream.core.moments import Moments
-from lifestream.core.states import States, Summary
+from lifestream.core.states import States, Summary, pooled
 from lifestream.core.wording import natural
 from lifestream.report.checks import Entry
 
@@ -62,15 +61,6 @@ def shifts_of(
         return found
 
     return Shifts(list(columns), by_column(learned), by_column(checked) if checked else {})
-
-
-def pooled(states: States) -> Moments:
-    """The moments of all rows of these states, whatever their target."""
-    return states.total(_marginal)
-
-
-def _marginal(name: str, summary: Summary) -> Moments:
-    return summary.moments.marginal()
 
 
 def _mean(name: str, summary: Summary) -> dict[str, Array]:

@@ -82,7 +82,7 @@ def test_the_commands(world, tmp_path, capsys):
     store, _, new, file = world
     new[COLUMNS][:10].to_csv(tmp_path / "bare.csv", index=False)
     assert command("predict", store.location, file, "-o", tmp_path / "p.csv", "--keep", "id") == 0
-    assert "Adapted to 4 states. In a new state, expect accuracy" in " ".join(
+    assert "Adapted to 's8', 's9', 's10' and 1 more. In a new state, expect accuracy" in " ".join(
         capsys.readouterr().out.split()
     )
     assert list(pd.read_csv(tmp_path / "p.csv"))[:2] == ["id", "predicted_y"]
@@ -92,7 +92,12 @@ def test_the_commands(world, tmp_path, capsys):
     assert command(*bare, "--state", "x") == 0
     assert "under 16 rows" in capsys.readouterr().err
     assert command("align", store.location, file, "-o", tmp_path / "a.csv", "--json") == 0
-    assert json.loads(capsys.readouterr().out)["rows"] == len(new)
+    told = json.loads(capsys.readouterr().out)
+    assert (told["rows"], list(told["moved"])) == (len(new), ["s8", "s9", "s10", "s11"])
+    change = pd.read_csv(tmp_path / "a.csv")[COLUMNS] - new[COLUMNS]
+    shifts = change[new.site == "s9"].mean() / world[1][COLUMNS].std(ddof=0)
+    most = shifts.abs().idxmax()
+    assert told["moved"]["s9"] == [most, pytest.approx(shifts[most], abs=1e-3)]
     learned = file.with_name("learn.parquet")
     assert command("align", store.location, file, "-o", learned) == 2
     assert (

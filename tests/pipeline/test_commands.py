@@ -7,7 +7,7 @@ import pytest
 import xarray as xr
 from numpy.testing import assert_allclose
 
-from lifestream import LIFE
+from lifestream import LIFE, Store
 from tests.planted import frame
 
 READERS = {
@@ -115,6 +115,14 @@ def test_tables_are_readable_and_a_dry_run_writes_nothing(cli, store, tmp_path):
     assert "largest angle" in cli("models", "compare", store.location, 1).out
     assert "Model 1 is current" in cli("models", "rollback", store.location).out
     assert "1,200 rows of 6 features" in cli("status", store.location).out
+
+
+def test_states_are_listed_as_people_count_and_each_on_one_line(cli, tmp_path):
+    rows = pd.DataFrame({"x": np.arange(60.0) ** 0.5, "site": ["10", "9", "a\nb"] * 20})
+    Store(tmp_path / "odd").ingest(rows, state_column="site")
+    lines = cli("status", tmp_path / "odd").out.splitlines()
+    assert [line.split()[0] for line in lines[-3:]] == ["9", "10", "a\\nb"]
+    assert not any("<bool>" in cli(*words, "--help").out for words in ([], ["hmm"], ["fit"]))
 
 
 def test_help_and_status_stay_light_and_open_no_data(store, tmp_path):

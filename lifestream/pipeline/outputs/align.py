@@ -11,18 +11,20 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from lifestream.adaptation.alignment import refusal_notes
+from lifestream.adaptation.alignment import Alignment, refusal_notes
 from lifestream.adaptation.state_map import StateMap
 from lifestream.core.arrays import Array, Rows
 from lifestream.core.coding.intake import Intake
 from lifestream.core.options import with_keywords
-from lifestream.core.wording import listed
+from lifestream.core.states import Summary, pooled
+from lifestream.core.wording import listed, natural
+from lifestream.evaluation.rows import rows_of
 from lifestream.pipeline.context import Context
 from lifestream.pipeline.models.versions import resolve_number
 from lifestream.pipeline.outputs import by_state
 from lifestream.pipeline.outputs.jobs import plan_jobs
 from lifestream.pipeline.outputs.options import AlignOptions
-from lifestream.pipeline.outputs.pool import ModelAlignment, later_map
+from lifestream.pipeline.outputs.pool import ModelAlignment
 from lifestream.pipeline.records.schema import columns_of
 from lifestream_storage.batch import Batch
 from lifestream_storage.errors import InputError
@@ -41,6 +43,9 @@ class Aligned:
     states: tuple[str, ...]
     refused: tuple[str, ...]
     """The states that were left as they are."""
+    moved: dict[str, tuple[str, float]]
+    """For each state, the column whose mean is moved most, and by how many standard deviations of
+    the learning rows. It is empty for rows that are aligned along principal axes."""
     notes: tuple[str, ...]
 
     def to_dict(self) -> dict[str, Any]:
@@ -86,7 +91,7 @@ def align(
         inputs,
         files,
         pool.intake,
-        partial(later_map, pool.alignment),
+        partial(_map_and_move, pool.alignment, None),
         learned,
         options.control,
     )
@@ -94,7 +99,10 @@ def align(
         raise InputError(
             f"There are no rows of the class {options.control!r} in {listed(lacking)}."
         )
-    maps = {name: own for name, own in found.items() if own} | pool.maps(found.keys() & learned)
+    mapped = {name: own for name, own in found.items() if own}
+    if known := found.keys() & learned:
+        mapped |= pool.states.only(known).total(partial(_learned, pool.alignment), samples=True)
+    maps = {name: state_map for name, (state_map, _) in mapped.items()}
     applied = {name: partial(_in_columns, own, pool.intake) for name, own in maps.items()}
     writer = partial(_aligned, applied, columns_of(catalogue), inputs.roles.categorical)
     rows, dropped, notes = by_state.write_all(context, inputs, jobs, number, writer)
@@ -109,8 +117,38 @@ def align(
         pool.alignment.summary(),
         tuple(sorted(maps)),
         tuple(refused),
+        _largest_moves(pool, columns_of(catalogue), {s: own[1] for s, own in mapped.items()}),
         (*refusal_notes(refused), *notes),
     )
+
+
+def _map_and_move(
+    alignment: Alignment, name: str | None, summary: Summary
+) -> tuple[StateMap, Array]:
+    """A state's map, and what that adds to its mean. `name` is given for a learning state only."""
+    state_map = alignment.map(summary.completed() if name is None else summary, name)
+    X = rows_of("", summary).features
+    return state_map, (state_map(X) - X).mean(axis=0)
+
+
+def _learned(
+    alignment: Alignment, name: str, summary: Summary
+) -> dict[str, tuple[StateMap, Array]]:
+    return {name: _map_and_move(alignment, name, summary)}
+
+
+def _largest_moves(
+    pool: ModelAlignment, columns: Sequence[str], moves: Mapping[str, Array]
+) -> dict[str, tuple[str, float]]:
+    if pool.intake.prefilter is not None:
+        return {}
+    spread, encoding = np.sqrt(pooled(pool.states).covariance.diagonal()), pool.intake.encoding
+    if encoding:
+        columns = encoding.columns(columns)
+        spread *= [level is None for level in encoding.levels]  # categories are not aligned
+    shifts = {name: move / np.where(spread > 0, spread, np.inf) for name, move in moves.items()}
+    most = {name: int(np.abs(shifts[name]).argmax()) for name in sorted(shifts, key=natural)}
+    return {name: (columns[i], float(shifts[name][i])) for name, i in most.items()}
 
 
 def _in_columns(state_map: StateMap, intake: Intake, rows: Rows) -> Array:

@@ -58,17 +58,14 @@ class ModelAlignment:
         predictor = load_predictor(context.repository, catalogue, number)
         return cls(learn_alignment(states, settings, preserved, predictor), states, model.intake)
 
-    def maps(self, names: Iterable[str]) -> dict[str, StateMap]:
-        """Those of some learning states."""
-        some = self.states.only(names)
-        return some.total(partial(_learned_map, self.alignment), samples=True) if some.rows else {}
-
 
 def stored_map(context: Context, number: int, state: str, options: PoolOptions) -> StateMap:
     """The map of any state in the store, of the model's features."""
     pool, catalogue = ModelAlignment.of(context, number, options), context.repository.read()
     if state in pool.states.rows:
-        return pool.maps([state])[state]
+        return pool.states.only([state]).total(partial(_learned_map, pool.alignment), samples=True)[
+            state
+        ]
     later = _controls(Completed(one_state(context, catalogue, number, state)), options.control)
     return later.total(partial(_later_map, pool.alignment), samples=True)[state]
 
@@ -79,11 +76,6 @@ def one_state(context: Context, catalogue: Catalogue, number: int, state: str) -
         raise InputError(f"There is no state {state!r}, only {listed(sorted(rows))}.")
     raw = gather(context, catalogue, {state: rows[state]}, model_basis(catalogue, number))
     return load_model(context.repository, catalogue, number).intake.over(raw)
-
-
-def later_map(alignment: Alignment, summary: Summary) -> StateMap:
-    """The map of a state that the model did not learn from."""
-    return alignment.map(summary.completed())
 
 
 def _learned_map(alignment: Alignment, name: str, summary: Summary) -> dict[str, StateMap]:
