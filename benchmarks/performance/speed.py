@@ -52,12 +52,13 @@ def projection(bench):
 
 def outputs(bench):
     store, file, out = bench.fitted, bench.parquet(bench.wide), bench.scratch / "out.parquet"
+    adapts = bool(store.predict(file, to=out).adapted)
     for work, step, width, summarises in (
         ("`transform`", store.transform, bench.wide // 2, False),
         ("`align`, stored states", store.align, bench.wide, False),
         ("`align`, a new state", partial(store.align, state="new"), bench.wide, True),
         ("`predict --no-state`", partial(store.predict, no_state=True), 2, False),
-        ("`predict`", store.predict, 2, True),
+        ("`predict`", store.predict, 2, adapts),
     ):
         ours, least = bench.best(partial(step, file, to=out)), bench.plainly(width)
         peer = summarises and (times, "those + bare product", least + bench.bare(bench.wide))
