@@ -1,4 +1,4 @@
-"""Linear features that depend least on the state, from data larger than memory."""
+"""Predict in a new site, remove a batch effect, and watch a stream, on data of any length."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any

@@ -110,7 +110,7 @@ def _prediction(found: Contents) -> Point | None:
         f"{expected.scores[worst]:.3f}."
     )
     if found.model and (why := found.model._model.decision) and why.reason == "shortcut":
-        detail += " The predictor does without a shortcut, which may not hold in a new state."
+        detail += " The predictor gives up a shortcut that a new state might not share."
     detail += " `lifestream predict` writes the predictions."
     headline = f"In a new state, expect {metric} of {expected.mean:.3f}."
     return Point("plain", "Prediction", "performance", headline, detail)
