@@ -56,7 +56,7 @@ def columns(shifts: Shifts, names: Sequence[str]) -> go.Figure:
     some = f"{len(learned)} of {len(farthest):,} l" if len(learned) < len(farthest) else "L"
     panels = {f"{some}earning states": {name: shifts.learned[name] for name in learned}}
     if shifts.checked:
-        panels["Checked states"] = shifts.checked
+        panels["The states checked last"] = shifts.checked
     figure = canvas(list(panels), 80 + 24 * len(names))
     for column, states in enumerate(panels.values(), 1):
         z, at = np.array([own[places] for own in states.values()]).T, {"row": 1, "col": column}
@@ -151,7 +151,11 @@ def performance(predictor: Predictor, entries: Sequence[Entry]) -> go.Figure:
 
 def _name_ticks(figure: go.Figure, names: list[str], at: dict[str, int]) -> None:
     step = -(-len(names) // MOST_STATES)
-    ticks = {"tickvals": list(range(0, len(names), step)), "ticktext": names[::step]}
+    ticks: dict[str, object] = {
+        "tickvals": list(range(0, len(names), step)),
+        "ticktext": names[::step],
+    }
+    ticks["tickangle"] = -45 if len(names) > 10 else "auto"
     figure.update_xaxes(**ticks, range=[-0.5, len(names) - 0.5], showgrid=False, **at)
 
 
