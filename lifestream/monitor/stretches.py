@@ -93,7 +93,9 @@ def measure_stretches(states: States, view: View, weights: Array) -> Stretches |
 
 
 def _limit(divergences: Array) -> float:
-    return max(prediction_limit(divergences, LEVEL), float(np.quantile(divergences, LEVEL)))
+    """Two or three stretches set no finite prediction limit, and then their own top serves."""
+    predicted, seen = prediction_limit(divergences, LEVEL), float(np.quantile(divergences, LEVEL))
+    return max(predicted, seen) if np.isfinite(predicted) else seen
 
 
 def _adds(values: Array) -> NDArray[np.bool_]:
