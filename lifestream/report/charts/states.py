@@ -155,7 +155,7 @@ def _name_ticks(figure: go.Figure, names: list[str], at: dict[str, int]) -> None
         "tickvals": list(range(0, len(names), step)),
         "ticktext": names[::step],
     }
-    ticks["tickangle"] = -45 if len(names) > 10 else "auto"
+    ticks["tickangle"] = -45 if len(names) > 10 else None
     figure.update_xaxes(**ticks, range=[-0.5, len(names) - 0.5], showgrid=False, **at)
 
 
