@@ -93,5 +93,10 @@ def share_shift(logits: Array, shares: Array) -> Array:
 
 
 def _smoothed(counts: Array, shares: Array) -> Array:
-    """The shares of these counts, after one more row for each class in the usual mix."""
-    return (counts + len(shares) * shares) / (counts.sum() + len(shares))
+    """The shares of these counts, drawn towards the usual ones as the class means are.
+
+    Where classes overlap, an offset of the state looks just like a change of shares, however many
+    rows there are. A prior that did not grow with the rows would let one class take them all.
+    """
+    prior = len(shares) + _TRUST * counts.sum()
+    return (counts + prior * shares) / (counts.sum() + prior)
