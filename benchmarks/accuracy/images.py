@@ -20,8 +20,8 @@ from sklearn.decomposition import PCA
 from benchmarks.accuracy.methods import Map, fit_baselines, logistic
 from benchmarks.accuracy.reporting import Table, parser_for, require_files, running, seeds_of
 from lifestream import LIFE
-from lifestream.core import denoising
 from lifestream.core.arrays import Rows
+from lifestream.core.solving import denoising
 from lifestream.datasets import Problem, make_coloured_images, make_joined_images
 
 Maker = Callable[..., Problem]

@@ -20,8 +20,8 @@ from threadpoolctl import threadpool_limits
 from benchmarks.accuracy.protocol import TABLES, load
 from benchmarks.monitor.activity import table
 from lifestream import LIFE, LifestreamWarning
-from lifestream.core.kernel import summarise
-from lifestream.core.tags import encode
+from lifestream.core.summarising.kernel import summarise
+from lifestream.core.summarising.tags import encode
 
 
 def outputs(life, X, y, states):

@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from lifestream.adaptation.heads import Foreign
+from lifestream.adaptation.aligning.state_map import StateMap
 from lifestream.adaptation.linear import Linear
-from lifestream.adaptation.state_map import StateMap
+from lifestream.adaptation.predicting.heads import Foreign
 from lifestream.core.arrays import Rows
 from lifestream.core.coding.encoding import Encoding
 from lifestream.core.errors import DataError

@@ -20,7 +20,7 @@ from lifestream_storage.errors import InputError
 
 if TYPE_CHECKING:
     from lifestream.compute.runner import Compute
-    from lifestream.core.precision import Precision
+    from lifestream.core.summarising.precision import Precision
     from lifestream.pipeline.context import Context
 
 StoreArgument = Annotated[

@@ -14,10 +14,10 @@ from lifestream.core.coding.encoding import Encoding
 from lifestream.core.coding.intake import Intake
 from lifestream.core.errors import DataError
 from lifestream.core.pool import Pool
-from lifestream.core.precision import suits_float32
 from lifestream.core.settings import Settings
 from lifestream.core.states import Completed, States
 from lifestream.core.subspace import Null, nearest_to_columns, reciprocal
+from lifestream.core.summarising.precision import suits_float32
 
 Output = Literal["features", "columns"]
 

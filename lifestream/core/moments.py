@@ -8,8 +8,8 @@ from functools import partial
 import numpy as np
 
 from lifestream.core.arrays import EPS, Array, axes, outer, symmetric
-from lifestream.core.coding.indicators import Entries, Indicator, apply, widening
 from lifestream.core.errors import DataError
+from lifestream.core.indicators import Entries, Indicator, apply, widening
 
 
 @dataclass(frozen=True, eq=False)

@@ -14,19 +14,19 @@ from sklearn.base import BaseEstimator, OneToOneFeatureMixin, TransformerMixin
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_array, check_is_fitted
 
-from lifestream.adaptation.alignment import refusal_notes
+from lifestream.adaptation.aligning.alignment import refusal_notes
+from lifestream.adaptation.aligning.pooling import learn_alignment
+from lifestream.adaptation.aligning.settings import AlignParameters, AlignSettings
+from lifestream.adaptation.aligning.state_map import StateMap
 from lifestream.adaptation.export import Portable
-from lifestream.adaptation.pooling import learn_alignment
-from lifestream.adaptation.search import learn_predictor
-from lifestream.adaptation.settings import AlignParameters, AlignSettings
-from lifestream.adaptation.state_map import StateMap
+from lifestream.adaptation.predicting.search import learn_predictor
 from lifestream.core.arrays import Array, Rows
 from lifestream.core.coding.learning import any_encoding
 from lifestream.core.errors import DataError, LifestreamWarning
-from lifestream.core.kernel import Coded, Target
 from lifestream.core.options import documented
 from lifestream.core.states import StatesInMemory, Summary
-from lifestream.core.tags import encode_target, infer_target_type
+from lifestream.core.summarising.kernel import Coded, Target
+from lifestream.core.summarising.tags import encode_target, infer_target_type
 from lifestream.core.wording import as_text, listed
 from lifestream.estimators import blocks, inputs, tagged
 from lifestream.estimators.covariates import Covariates

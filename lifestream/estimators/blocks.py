@@ -12,10 +12,10 @@ from scipy.sparse import issparse
 
 from lifestream.core.arrays import Rows
 from lifestream.core.errors import DataError
-from lifestream.core.kernel import BLOCK_ROWS, Coded, Product, Summariser, Target
 from lifestream.core.model import Projection
-from lifestream.core.precision import Precision, choose_product
 from lifestream.core.states import Summary, add
+from lifestream.core.summarising.kernel import BLOCK_ROWS, Coded, Product, Summariser, Target
+from lifestream.core.summarising.precision import Precision, choose_product
 from lifestream.core.threads import in_partitions, stop_if_abandoned
 from lifestream_storage.levels import Levels
 

@@ -11,7 +11,7 @@ from sklearn.utils.validation import check_array
 
 from lifestream.core.arrays import Rows
 from lifestream.core.errors import DataError
-from lifestream.core.tags import encode
+from lifestream.core.summarising.tags import encode
 from lifestream.core.wording import listed
 
 

@@ -12,7 +12,7 @@ from sklearn.base import BaseEstimator, clone
 from lifestream.core.coding.learning import learn_encoding
 from lifestream.core.errors import DataError, LifestreamWarning
 from lifestream.core.states import StatesInMemory
-from lifestream.core.tags import encode
+from lifestream.core.summarising.tags import encode
 from lifestream.core.wording import METRICS, as_text
 from lifestream.estimators import blocks
 from lifestream.estimators.life import LIFE, sound_states

@@ -22,12 +22,12 @@ from lifestream.hmm.checks import watch
 from lifestream.hmm.checks.profile import WINDOW_ROWS, profile
 from lifestream.hmm.checks.watch import Reference, StreamCheck
 from lifestream.hmm.chunks import Floats
+from lifestream.hmm.describing import Regime, describe, regime_names
 from lifestream.hmm.explicit import StateModel
 from lifestream.hmm.fitting import Fit
 from lifestream.hmm.model import Filtered
 from lifestream.hmm.polish import stream_expectations
 from lifestream.hmm.predictive import Densities
-from lifestream.hmm.regimes.describing import Regime, describe, regime_names
 from lifestream.hmm.regimes.sample import Sample
 from lifestream.hmm.running import Running, RunningChannels
 from lifestream.hmm.series import Series

@@ -18,20 +18,20 @@ from sklearn.utils import Tags
 from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 
 from lifestream.adaptation.export import features_file
-from lifestream.adaptation.search import learn_predictor
-from lifestream.adaptation.watch import PredictorWatch
+from lifestream.adaptation.predicting.search import learn_predictor
+from lifestream.adaptation.predicting.watch import PredictorWatch
 from lifestream.core.arrays import Array, Rows
 from lifestream.core.errors import DataError, LifestreamWarning
-from lifestream.core.gross_states import gross_state_notes, gross_states
-from lifestream.core.kernel import Coded, Target
 from lifestream.core.model import HeldOutScore, Model, Output
 from lifestream.core.options import documented
-from lifestream.core.precision import Precision
-from lifestream.core.remarks import remarks, summary
 from lifestream.core.settings import Parameters, Settings
+from lifestream.core.solving.remarks import remarks, summary
 from lifestream.core.states import StatesInMemory, Summary, add, gross_values
-from lifestream.core.tags import TargetType, encode, encode_target, infer_target_type
-from lifestream.core.withholding import without_rows
+from lifestream.core.summarising.gross_states import gross_state_notes, gross_states
+from lifestream.core.summarising.kernel import Coded, Target
+from lifestream.core.summarising.precision import Precision
+from lifestream.core.summarising.tags import TargetType, encode, encode_target, infer_target_type
+from lifestream.core.summarising.withholding import without_rows
 from lifestream.core.wording import counted
 from lifestream.estimators import blocks, inputs, tagged
 from lifestream.evaluation import Explanation, explain_model, fit_model, scored

@@ -19,16 +19,16 @@ from sklearn.utils.validation import (
     validate_data,
 )
 
+from lifestream.adaptation.aligning.state_map import StateMap
 from lifestream.adaptation.export import Portable
 from lifestream.adaptation.linear import Linear, softmax
-from lifestream.adaptation.search import learn_predictor
-from lifestream.adaptation.state_map import StateMap
+from lifestream.adaptation.predicting.search import learn_predictor
 from lifestream.core.arrays import Array, Rows
 from lifestream.core.coding.learning import any_encoding
 from lifestream.core.errors import LifestreamWarning
-from lifestream.core.kernel import Coded
 from lifestream.core.settings import Settings
 from lifestream.core.states import Summary, gross_values
+from lifestream.core.summarising.kernel import Coded
 from lifestream.estimators import blocks, inputs, tagged
 from lifestream.estimators.life import sound_states
 from lifestream.evaluation import fit_model

@@ -13,7 +13,7 @@ from sklearn.metrics import get_scorer, get_scorer_names
 
 from lifestream.core.arrays import Array, Rows
 from lifestream.core.errors import DataError
-from lifestream.core.kernel import Coded
+from lifestream.core.summarising.kernel import Coded
 from lifestream.core.wording import METRICS
 from lifestream.evaluation.metrics import balanced_accuracy
 from lifestream.evaluation.validation import Split

@@ -18,7 +18,7 @@ from lifestream.core.coding.learning import learn_encoding
 from lifestream.core.errors import DataError
 from lifestream.core.model import Decision, HeldOutScore, Model
 from lifestream.core.settings import Settings, keeps_independent
-from lifestream.core.solver import as_learned, solve, solve_within, survey_states
+from lifestream.core.solving.solver import as_learned, solve, solve_within, survey_states
 from lifestream.core.states import Completed, States
 from lifestream.core.subspace import find_subspace
 from lifestream.core.wording import listed

@@ -12,10 +12,10 @@ import numpy as np
 
 from lifestream.core.arrays import Array
 from lifestream.core.model import Model
-from lifestream.core.remarks import CONFOUNDED
 from lifestream.core.sample import Sample
-from lifestream.core.selection import widest_gap
 from lifestream.core.settings import Settings, state_priors
+from lifestream.core.solving.remarks import CONFOUNDED
+from lifestream.core.solving.selection import widest_gap
 from lifestream.core.states import States, Summary
 from lifestream.core.subspace import nearest_to_columns, reciprocal
 from lifestream.core.survey import survey

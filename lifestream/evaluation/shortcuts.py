@@ -14,12 +14,12 @@ from functools import partial
 import numpy as np
 
 from lifestream.core.arrays import Array
-from lifestream.core.denoising import LEAST_RANK, target_effects
 from lifestream.core.embedding import Embedder
 from lifestream.core.model import Decision, Model
-from lifestream.core.remarks import CONFOUNDED
 from lifestream.core.settings import Settings
-from lifestream.core.solver import solve_within
+from lifestream.core.solving.denoising import LEAST_RANK, target_effects
+from lifestream.core.solving.remarks import CONFOUNDED
+from lifestream.core.solving.solver import solve_within
 from lifestream.core.states import States, Summary
 from lifestream.core.subspace import find_subspace
 from lifestream.core.survey import Survey

@@ -13,7 +13,7 @@ import numpy as np
 from lifestream.core.arrays import Array
 from lifestream.core.errors import DataError
 from lifestream.core.model import Model
-from lifestream.core.solver import solve
+from lifestream.core.solving.solver import solve
 from lifestream.core.states import States, Summary, add
 from lifestream.core.wording import listed
 from lifestream.monitor.baseline import Baseline, Trial, learn_baseline

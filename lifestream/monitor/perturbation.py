@@ -10,7 +10,7 @@ import numpy as np
 from lifestream.core.arrays import Array, axes, symmetric
 from lifestream.core.model import Model
 from lifestream.core.moments import Moments
-from lifestream.core.ratio import ratio_block
+from lifestream.core.solving.ratio import ratio_block
 
 NOTABLE_ANGLE = 10.0
 """In degrees."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from lifestream.compute.runner import Compute
-from lifestream.core.precision import Precision
+from lifestream.core.summarising.precision import Precision
 from lifestream_storage.format.repository import Repository
 
 

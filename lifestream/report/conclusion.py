@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 
-from lifestream.core.remarks import CONFOUNDED
+from lifestream.core.solving.remarks import CONFOUNDED
 from lifestream.core.wording import counted, format_score, listed
 from lifestream.display.text import shortened
 from lifestream.evaluation import Evaluation

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from lifestream.adaptation.predictor import Predictor
+from lifestream.adaptation.predicting.predictor import Predictor
 from lifestream.core.errors import DataError
 from lifestream.core.states import States
 from lifestream.evaluation import Evaluation, Explanation, explain_model

@@ -9,8 +9,8 @@ from typing import Any
 
 from lifestream.hmm.channels.model import JointModel
 from lifestream.hmm.chunks import Chunk, last_rows
+from lifestream.hmm.describing import Regime
 from lifestream.hmm.model import Model
-from lifestream.hmm.regimes.describing import Regime
 from lifestream.pipeline.hmm.channel import Channel, span_rows
 from lifestream.pipeline.hmm.choosing import Columns, Named, places_of
 from lifestream.pipeline.hmm.models import Current

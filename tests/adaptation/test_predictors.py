@@ -9,12 +9,12 @@ from sklearn.neighbors import NearestCentroid
 from sklearn.tree import DecisionTreeClassifier
 
 from lifestream import LIFEClassifier, LIFERegressor
-from lifestream.adaptation.heads import RidgePath, logistic
-from lifestream.adaptation.scores import Expected, Task
-from lifestream.adaptation.search import learn_predictor
-from lifestream.core.kernel import summarise
+from lifestream.adaptation.predicting.heads import RidgePath, logistic
+from lifestream.adaptation.predicting.scores import Expected, Task
+from lifestream.adaptation.predicting.search import learn_predictor
 from lifestream.core.states import StatesInMemory, Summary
-from lifestream.core.tags import encode
+from lifestream.core.summarising.kernel import summarise
+from lifestream.core.summarising.tags import encode
 from tests.adaptation.worlds import classes
 
 pytestmark = pytest.mark.filterwarnings("error")

@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lifestream.core.coding.learning import learn_encoding
-from lifestream.core.kernel import Coded, Summariser
 from lifestream.core.states import Completed, StatesInMemory, add
+from lifestream.core.summarising.kernel import Coded, Summariser
 from lifestream_storage.levels import level_codes
 
 NAMES = np.array(["blue", "green", "red", "teal"])

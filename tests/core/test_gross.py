@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from lifestream import LIFE, DataError, LifestreamWarning
-from lifestream.core.kernel import Coded, summarise
-from lifestream.core.screening import gross_cells
+from lifestream.core.summarising.kernel import Coded, summarise
+from lifestream.core.summarising.screening import gross_cells
 
 ROWS = 4100
 """Of each state: one whole block, and four rows more."""

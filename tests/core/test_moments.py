@@ -6,12 +6,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
-from lifestream.core.kernel import Summariser, summarise
 from lifestream.core.moments import Moments
-from lifestream.core.precision import choose_product
 from lifestream.core.sample import capacity
 from lifestream.core.states import add
-from lifestream.core.tags import encode
+from lifestream.core.summarising.kernel import Summariser, summarise
+from lifestream.core.summarising.precision import choose_product
+from lifestream.core.summarising.tags import encode
 
 seeds = st.integers(0, 10**6)
 

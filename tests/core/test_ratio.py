@@ -3,7 +3,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 from lifestream.algebra import Embedding
-from lifestream.core.ratio import ratio_block
+from lifestream.core.solving.ratio import ratio_block
 
 
 @pytest.mark.parametrize("spread", [0, 0.1, 1, 4])

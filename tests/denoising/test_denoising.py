@@ -6,9 +6,9 @@ from scipy.linalg import subspace_angles
 from sklearn.decomposition import PCA
 
 from lifestream import LIFE
-from lifestream.core import denoising, solver
 from lifestream.core.settings import Settings
-from lifestream.core.solver import solve
+from lifestream.core.solving import denoising, solver
+from lifestream.core.solving.solver import solve
 from lifestream.core.states import StatesInMemory
 from lifestream.datasets import make_planted
 

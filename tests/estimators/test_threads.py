@@ -8,8 +8,8 @@ import pytest
 from threadpoolctl import threadpool_limits
 
 from lifestream import LIFE, DataError
-from lifestream.core.kernel import Coded, Summariser, summarise
 from lifestream.core.states import add
+from lifestream.core.summarising.kernel import Coded, Summariser, summarise
 from lifestream.core.threads import blas, blas_limited, in_partitions, stop_if_abandoned
 
 

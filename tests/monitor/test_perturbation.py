@@ -9,7 +9,7 @@ from scipy.linalg import eigh, subspace_angles
 from lifestream import LIFE
 from lifestream.algebra import Embedding, jeffreys
 from lifestream.core.settings import Settings
-from lifestream.core.solver import solve
+from lifestream.core.solving.solver import solve
 from lifestream.monitor.perturbation import perturb, prior_masses, state_term
 from tests.monitor.worlds import KEPT, WIDTH, draw, fitted, learning, summaries
 

@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 from lifestream import InputError, Store
-from lifestream.core.turning import turned_onto
+from lifestream.core.solving.turning import turned_onto
 from lifestream.service import findings, outbox
 from tests.monitor.worlds import draw, fitted
 from tests.service.plant import Plant, site

@@ -3,8 +3,8 @@
 import numpy as np
 
 from lifestream import LIFE
-from lifestream.core.kernel import Coded, summarise
 from lifestream.core.states import StatesInMemory
+from lifestream.core.summarising.kernel import Coded, summarise
 
 KEPT, WIDTH = 3, 6
 MIXING = np.random.default_rng(0).standard_normal((WIDTH, WIDTH)) + 2 * np.eye(WIDTH)

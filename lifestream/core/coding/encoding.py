@@ -12,9 +12,9 @@ from numpy.typing import NDArray
 
 from lifestream.core.arrays import EPS, Array, Rows, axes
 from lifestream.core.coding.completion import Reference
-from lifestream.core.coding.indicators import Indicator
 from lifestream.core.errors import DataError
 from lifestream.core.gross import GrossRows
+from lifestream.core.indicators import Indicator
 from lifestream.core.moments import Moments
 from lifestream.core.states import States, Summary
 from lifestream_storage.levels import level_codes

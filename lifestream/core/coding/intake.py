@@ -8,7 +8,7 @@ import numpy as np
 
 from lifestream.core.arrays import Array, Rows, axes
 from lifestream.core.coding.encoding import Encoding
-from lifestream.core.coding.indicators import with_indicators
+from lifestream.core.indicators import with_indicators
 from lifestream.core.states import States, Summary
 
 

@@ -12,7 +12,7 @@ import numpy as np
 from lifestream.core.arrays import Array, Rows
 from lifestream.core.coding.completion import learn_reference
 from lifestream.core.coding.encoding import Category, Encoding
-from lifestream.core.coding.indicators import Indicator
+from lifestream.core.indicators import Indicator
 from lifestream.core.moments import Moments
 from lifestream.core.states import States, Summary
 from lifestream_storage.levels import Levels, level_codes

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from lifestream.adaptation.predictor import Predictor
-from lifestream.adaptation.watch import PredictorWatch
+from lifestream.adaptation.predicting.predictor import Predictor
+from lifestream.adaptation.predicting.watch import PredictorWatch
 from lifestream.core.errors import DataError
 from lifestream.core.model import Model
 from lifestream.core.states import States

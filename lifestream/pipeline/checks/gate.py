@@ -8,7 +8,7 @@ from functools import partial
 import numpy as np
 from scipy.special import stdtrit
 
-from lifestream.adaptation.predictor import Predictor
+from lifestream.adaptation.predicting.predictor import Predictor
 from lifestream.core.model import Model
 from lifestream.core.states import Summary
 from lifestream.core.wording import listed

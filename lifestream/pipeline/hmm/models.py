@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from lifestream.core.arrays import axes
 from lifestream.hmm.channels.model import JointModel
 from lifestream.hmm.chunks import Floats
+from lifestream.hmm.describing import Regime, describe, regime_names
 from lifestream.hmm.explicit import ExplicitModel, StateModel
 from lifestream.hmm.model import Model
-from lifestream.hmm.regimes.describing import Regime, describe, regime_names
 from lifestream.hmm.spectral import SpectralModel
 from lifestream.pipeline.hmm.choosing import Columns, Named, choose_model, model_key
 from lifestream.pipeline.hmm.statistic import Ordering

@@ -11,8 +11,8 @@ import numpy as np
 from lifestream.hmm.checks.drift import Comparison
 from lifestream.hmm.checks.profile import Scores
 from lifestream.hmm.checks.watch import Verdict
+from lifestream.hmm.describing import Regime
 from lifestream.hmm.predictive import Densities
-from lifestream.hmm.regimes.describing import Regime
 from lifestream_storage.format.codec import to_json
 
 QUANTILES = (0.05, 0.5, 0.95)

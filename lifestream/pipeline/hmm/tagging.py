@@ -13,8 +13,8 @@ import numpy as np
 from lifestream.compute.progress import ticking
 from lifestream.core.wording import counted
 from lifestream.hmm.checks.watch import range_cautions
+from lifestream.hmm.describing import regime_names
 from lifestream.hmm.explicit import StateModel, require_states
-from lifestream.hmm.regimes.describing import regime_names
 from lifestream.pipeline.context import Context
 from lifestream.pipeline.hmm.channel import SPAN_ROWS, Placed, Stream
 from lifestream.pipeline.hmm.choosing import Named

@@ -13,8 +13,8 @@ from xxhash import xxh3_64_hexdigest
 
 from lifestream.compute.budget import Budget
 from lifestream.compute.progress import Advance
-from lifestream.core.kernel import Product
 from lifestream.core.options import with_keywords
+from lifestream.core.summarising.kernel import Product
 from lifestream.core.wording import counted, listed
 from lifestream.pipeline.context import Context
 from lifestream.pipeline.ingest.admission import Admission, IngestedFile, holding, skipped

@@ -12,8 +12,8 @@ import numpy as np
 
 from lifestream.compute.runner import Compute
 from lifestream.core.moments import Moments
-from lifestream.core.precision import Precision
-from lifestream.core.withholding import unmarked
+from lifestream.core.summarising.precision import Precision
+from lifestream.core.summarising.withholding import unmarked
 from lifestream.core.wording import listed
 from lifestream.pipeline.context import Context
 from lifestream.pipeline.guard import require_free

@@ -19,7 +19,7 @@ from typing import Any
 import numpy as np
 from google_crc32c import value as crc32c
 
-from lifestream.core.coding.indicators import Indicator
+from lifestream.core.indicators import Indicator
 from lifestream.core.moments import Moments
 from lifestream.core.states import Summary
 from lifestream.core.wording import listed

@@ -9,8 +9,8 @@ from dataclasses import replace
 from lifestream.compute.budget import BASELINE, Budget
 from lifestream.core.errors import DataError
 from lifestream.core.gross import GrossValues
-from lifestream.core.kernel import BLOCK_ROWS, WAITING_ROWS, Coded, Product, Summariser
 from lifestream.core.states import Summary
+from lifestream.core.summarising.kernel import BLOCK_ROWS, WAITING_ROWS, Coded, Product, Summariser
 from lifestream.pipeline.ingest.staging import BLOCKS_HELD, NewRows, Reading, Staged
 from lifestream.pipeline.moments.prefilter import WIDE
 from lifestream.pipeline.moments.summarising import target_of

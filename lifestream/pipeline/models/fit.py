@@ -8,10 +8,10 @@ from dataclasses import replace
 from lifestream.core.errors import DataError
 from lifestream.core.model import Model
 from lifestream.core.options import taking
-from lifestream.core.remarks import remarks
 from lifestream.core.settings import Settings
+from lifestream.core.solving.remarks import remarks
+from lifestream.core.solving.turning import turned_onto
 from lifestream.core.states import States
-from lifestream.core.turning import turned_onto
 from lifestream.evaluation import fit_model, scored
 from lifestream.pipeline.context import Context
 from lifestream.pipeline.models.predictor import predictor_for

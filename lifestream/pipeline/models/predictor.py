@@ -7,7 +7,7 @@ import re
 import numpy as np
 
 from lifestream.adaptation.linear import Linear
-from lifestream.adaptation.predictor import Predictor
+from lifestream.adaptation.predicting.predictor import Predictor
 from lifestream.core.arrays import Array, Rows
 from lifestream.core.model import Model
 from lifestream.core.states import States
@@ -21,7 +21,7 @@ from lifestream_storage.messages import Message, Option
 
 def predictor_for(catalogue: Catalogue, states: States, model: Model) -> Predictor | None:
     """The predictor of a model that was just fitted on these states, if they have a target."""
-    from lifestream.adaptation.search import NoTargetError, learn_predictor
+    from lifestream.adaptation.predicting.search import NoTargetError, learn_predictor
 
     try:
         return (

@@ -9,11 +9,11 @@ from typing import Any, Literal
 import numpy as np
 
 from lifestream.adaptation.export import features_file
-from lifestream.adaptation.predictor import Predictor
-from lifestream.adaptation.scores import Expected
+from lifestream.adaptation.predicting.predictor import Predictor
+from lifestream.adaptation.predicting.scores import Expected
 from lifestream.core.arrays import Array
 from lifestream.core.model import HeldOutScore, Model
-from lifestream.core.remarks import summary
+from lifestream.core.solving.remarks import summary
 from lifestream.display.notebook import render
 from lifestream.pipeline.guard import require_free
 from lifestream.pipeline.models.predictor import load_predictor

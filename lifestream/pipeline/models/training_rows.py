@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from lifestream.core.errors import DataError
-from lifestream.core.gross_states import gross_state_notes, gross_states
 from lifestream.core.settings import Settings, state_priors
+from lifestream.core.summarising.gross_states import gross_state_notes, gross_states
 from lifestream.core.wording import counted, listed
 from lifestream.pipeline.moments.gross import gross_notes
 from lifestream.pipeline.moments.stored import StoredStates

@@ -8,8 +8,8 @@ from functools import reduce
 from operator import add
 
 from lifestream.core.gross import GrossValues
-from lifestream.core.kernel import Product
 from lifestream.core.states import Summary
+from lifestream.core.summarising.kernel import Product
 from lifestream.pipeline.moments.prefilter import Prefilter
 from lifestream.pipeline.records.tables import MOMENTS, MomentsRecord
 from lifestream_storage.format.catalogue import Catalogue, Change

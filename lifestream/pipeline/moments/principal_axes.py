@@ -17,8 +17,8 @@ from lifestream.core.arrays import Array, Rows
 from lifestream.core.coding.encoding import Encoding
 from lifestream.core.coding.intake import Intake
 from lifestream.core.coding.learning import Census
-from lifestream.core.kernel import input_eps
-from lifestream.core.screening import gross_cells
+from lifestream.core.summarising.kernel import input_eps
+from lifestream.core.summarising.screening import gross_cells
 from lifestream.pipeline.context import Context
 from lifestream.pipeline.moments.prefilter import Prefilter, model_basis
 from lifestream.pipeline.moments.spans import Span, divide, length

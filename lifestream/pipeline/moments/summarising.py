@@ -9,9 +9,9 @@ import numpy as np
 from lifestream.compute.progress import tick
 from lifestream.core.arrays import Rows
 from lifestream.core.gross import GrossValues
-from lifestream.core.kernel import Coded, Product, Summariser, Target
-from lifestream.core.precision import Precision, choose_product
 from lifestream.core.states import Summary
+from lifestream.core.summarising.kernel import Coded, Product, Summariser, Target
+from lifestream.core.summarising.precision import Precision, choose_product
 from lifestream.pipeline.moments.cache import SummaryRequest, read_summary
 from lifestream.pipeline.moments.prefilter import Prefilter
 from lifestream.pipeline.moments.spans import Span, length

@@ -14,8 +14,8 @@ from math import ceil
 import numpy as np
 
 from lifestream.compute.runner import Compute
-from lifestream.core.kernel import BLOCK_ROWS, WAITING_ROWS
 from lifestream.core.sample import capacity
+from lifestream.core.summarising.kernel import BLOCK_ROWS, WAITING_ROWS
 from lifestream.pipeline.moments.cache import SummaryRequest
 from lifestream.pipeline.moments.spans import Span, divide
 from lifestream_storage.format.chunks import CHUNK_BYTES

@@ -18,10 +18,10 @@ import pyarrow as pa
 from lifestream.core.arrays import Array, Rows
 from lifestream.core.coding.intake import Intake
 from lifestream.core.errors import DataError
-from lifestream.core.kernel import WAITING_ROWS, Coded, Summariser
 from lifestream.core.model import Projection
 from lifestream.core.sample import capacity
 from lifestream.core.states import Summary, add
+from lifestream.core.summarising.kernel import WAITING_ROWS, Coded, Summariser
 from lifestream.pipeline.context import Context
 from lifestream.pipeline.ingest.staging import block_size, has_spare_cores, ticked
 from lifestream.pipeline.outputs.jobs import Job

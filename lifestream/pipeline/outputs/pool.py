@@ -9,10 +9,10 @@ from typing import TypeVar
 
 import numpy as np
 
-from lifestream.adaptation.alignment import Alignment
-from lifestream.adaptation.pooling import learn_alignment
-from lifestream.adaptation.settings import AlignSettings
-from lifestream.adaptation.state_map import StateMap
+from lifestream.adaptation.aligning.alignment import Alignment
+from lifestream.adaptation.aligning.pooling import learn_alignment
+from lifestream.adaptation.aligning.settings import AlignSettings
+from lifestream.adaptation.aligning.state_map import StateMap
 from lifestream.core.coding.intake import Intake
 from lifestream.core.moments import Moments
 from lifestream.core.states import Completed, States, Summary

@@ -11,8 +11,8 @@ from typing import Any
 import pyarrow as pa
 
 from lifestream.adaptation.linear import Linear, softmax
-from lifestream.adaptation.predictor import FEWEST_ROWS, Predictor
-from lifestream.adaptation.scores import Expected
+from lifestream.adaptation.predicting.predictor import FEWEST_ROWS, Predictor
+from lifestream.adaptation.predicting.scores import Expected
 from lifestream.core.arrays import Array, Rows
 from lifestream.core.coding.intake import Intake
 from lifestream.core.options import with_keywords

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 from typing import Self
 
 from lifestream.core.gross import GrossValues
-from lifestream.core.kernel import Product
+from lifestream.core.summarising.kernel import Product
 from lifestream.pipeline.options import FitOptions
 from lifestream_storage.format.catalogue import (
     REPAIR,

@@ -7,10 +7,10 @@ from functools import reduce
 from operator import add
 from typing import Literal, cast, get_args
 
-from lifestream.adaptation.classes import ClassModel, share_shift
 from lifestream.adaptation.linear import Linear, softmax
 from lifestream.adaptation.matching import Match, Shape, matched
-from lifestream.adaptation.scores import Expected, Task
+from lifestream.adaptation.predicting.classes import ClassModel, share_shift
+from lifestream.adaptation.predicting.scores import Expected, Task
 from lifestream.core.arrays import Array, Rows, axes
 from lifestream.core.states import Summary
 from lifestream.evaluation.rows import rows_of

@@ -8,9 +8,9 @@ from functools import partial
 
 import numpy as np
 
+from lifestream.adaptation.aligning.state_map import StateMap
 from lifestream.adaptation.linear import Linear, deviations
 from lifestream.adaptation.matching import Shape
-from lifestream.adaptation.state_map import StateMap
 from lifestream.core.arrays import Array, Rows
 from lifestream.core.moments import Moments
 from lifestream.core.states import States, Summary

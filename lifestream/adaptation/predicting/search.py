@@ -14,8 +14,9 @@ from zlib import crc32
 
 import numpy as np
 
-from lifestream.adaptation.candidates import MOST_CLASSES, candidates
-from lifestream.adaptation.learner import (
+from lifestream.adaptation.linear import Linear
+from lifestream.adaptation.predicting.candidates import MOST_CLASSES, candidates
+from lifestream.adaptation.predicting.learner import (
     Glimpse,
     Learner,
     OwnModel,
@@ -24,19 +25,18 @@ from lifestream.adaptation.learner import (
     allowance,
     in_random_order,
 )
-from lifestream.adaptation.linear import Linear
-from lifestream.adaptation.plan import Plan, choose
-from lifestream.adaptation.predictor import Choice, Predictor, Recipe
-from lifestream.adaptation.scores import Expected, Task
-from lifestream.adaptation.trials import FOLDS, Blend, Episode, Trials
+from lifestream.adaptation.predicting.plan import Plan, choose
+from lifestream.adaptation.predicting.predictor import Choice, Predictor, Recipe
+from lifestream.adaptation.predicting.scores import Expected, Task
+from lifestream.adaptation.predicting.trials import FOLDS, Blend, Episode, Trials
 from lifestream.core.arrays import Array
 from lifestream.core.errors import DataError
-from lifestream.core.kernel import Coded, summarise
 from lifestream.core.model import Model
 from lifestream.core.moments import Moments
 from lifestream.core.sample import Sample
 from lifestream.core.states import States, Summary
 from lifestream.core.subspace import deviations
+from lifestream.core.summarising.kernel import Coded, summarise
 from lifestream.evaluation.rows import has_rows, rows_of
 
 MOST_AXES = 512

@@ -8,9 +8,9 @@ from itertools import product
 
 import numpy as np
 
-from lifestream.adaptation.predictor import Alignment, Choice
-from lifestream.adaptation.scores import calibration, sure
-from lifestream.adaptation.trials import Trials
+from lifestream.adaptation.predicting.predictor import Alignment, Choice
+from lifestream.adaptation.predicting.scores import calibration, sure
+from lifestream.adaptation.predicting.trials import Trials
 from lifestream.core.arrays import Array
 
 MOST_CLASSES = 64

@@ -9,11 +9,11 @@ from typing import Literal
 
 import numpy as np
 
-from lifestream.adaptation.learner import Learner, Pooled, Problem, sample_of
 from lifestream.adaptation.linear import Linear
 from lifestream.adaptation.matching import Shape
-from lifestream.adaptation.predictor import FEWEST_ROWS, Choice, Recipe, Unlabelled
-from lifestream.adaptation.scores import calibration
+from lifestream.adaptation.predicting.learner import Learner, Pooled, Problem, sample_of
+from lifestream.adaptation.predicting.predictor import FEWEST_ROWS, Choice, Recipe, Unlabelled
+from lifestream.adaptation.predicting.scores import calibration
 from lifestream.core.arrays import Array, Rows
 from lifestream.core.states import StatesInMemory, Summary
 

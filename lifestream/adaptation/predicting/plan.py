@@ -8,9 +8,9 @@ from itertools import combinations_with_replacement
 
 import numpy as np
 
-from lifestream.adaptation.predictor import FEWEST_ROWS, Choice, Gate
-from lifestream.adaptation.scores import sure
-from lifestream.adaptation.trials import Blend, Episode, Trials
+from lifestream.adaptation.predicting.predictor import FEWEST_ROWS, Choice, Gate
+from lifestream.adaptation.predicting.scores import sure
+from lifestream.adaptation.predicting.trials import Blend, Episode, Trials
 from lifestream.core.arrays import Array
 
 _AVERAGED = 3

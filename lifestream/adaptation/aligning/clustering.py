@@ -8,11 +8,11 @@ from itertools import permutations
 
 import numpy as np
 
-from lifestream.adaptation.kinship import alike, groups
+from lifestream.adaptation.aligning.kinship import alike, groups
+from lifestream.adaptation.aligning.mixture import PRIOR_ROWS, Mixture, gate
+from lifestream.adaptation.aligning.patterns import Pattern, k_means
 from lifestream.adaptation.linear import Linear, deviations, power, softmax
 from lifestream.adaptation.matching import Shape
-from lifestream.adaptation.mixture import PRIOR_ROWS, Mixture, gate
-from lifestream.adaptation.patterns import Pattern, k_means
 from lifestream.core.arrays import Array, Rows
 
 _MOST_AXES, _MOST_COMPONENTS = 32, 16

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from lifestream.adaptation.heads import RidgePath, log_shares
 from lifestream.adaptation.linear import Linear, power, softmax
+from lifestream.adaptation.predicting.heads import RidgePath, log_shares
 from lifestream.core.arrays import Array, axes
 
 _MOST_AXES = 128

@@ -9,8 +9,8 @@ import numpy as np
 
 from lifestream.core.arrays import Array, Rows
 from lifestream.core.errors import DataError
-from lifestream.core.kernel import Product, input_eps
 from lifestream.core.subspace import product_tolerance
+from lifestream.core.summarising.kernel import Product, input_eps
 
 Precision = Literal["auto", "float32", "float64"]
 

@@ -9,7 +9,7 @@ import pandas as pd
 
 from lifestream.core.arrays import Array
 from lifestream.core.errors import DataError
-from lifestream.core.kernel import Coded
+from lifestream.core.summarising.kernel import Coded
 from lifestream.core.wording import as_text
 
 TargetType = Literal["class", "numeric"]

@@ -8,15 +8,15 @@ from functools import partial
 
 import numpy as np
 
-from lifestream.adaptation.alignment import FEWEST_TO_ALIGN, Alignment, Types
-from lifestream.adaptation.clustering import Clustering, cluster, two_way
-from lifestream.adaptation.design import Design, learn_design
-from lifestream.adaptation.kinship import akin, groups, narrowed
-from lifestream.adaptation.learner import allowance, in_random_order
+from lifestream.adaptation.aligning.alignment import FEWEST_TO_ALIGN, Alignment, Types
+from lifestream.adaptation.aligning.clustering import Clustering, cluster, two_way
+from lifestream.adaptation.aligning.design import Design, learn_design
+from lifestream.adaptation.aligning.kinship import akin, groups, narrowed
+from lifestream.adaptation.aligning.settings import AlignSettings
 from lifestream.adaptation.linear import deviations, power
 from lifestream.adaptation.matching import Match, Shape, matched
-from lifestream.adaptation.predictor import Predictor
-from lifestream.adaptation.settings import AlignSettings
+from lifestream.adaptation.predicting.learner import allowance, in_random_order
+from lifestream.adaptation.predicting.predictor import Predictor
 from lifestream.core.arrays import Array
 from lifestream.core.errors import DataError
 from lifestream.core.states import States, Summary

@@ -10,12 +10,12 @@ from zlib import crc32
 
 import numpy as np
 
-from lifestream.adaptation.classes import ClassModel
-from lifestream.adaptation.heads import Foreign, RidgePath, logistic
 from lifestream.adaptation.linear import Linear
 from lifestream.adaptation.matching import Shape, matched
-from lifestream.adaptation.predictor import Alignment, Choice, Recipe
-from lifestream.adaptation.scores import Task
+from lifestream.adaptation.predicting.classes import ClassModel
+from lifestream.adaptation.predicting.heads import Foreign, RidgePath, logistic
+from lifestream.adaptation.predicting.predictor import Alignment, Choice, Recipe
+from lifestream.adaptation.predicting.scores import Task
 from lifestream.core.arrays import Array, Rows
 from lifestream.core.moments import Moments
 from lifestream.core.sample import Sample

@@ -10,13 +10,13 @@ import numpy as np
 
 from lifestream.algebra import Embedding, ratio
 from lifestream.core.arrays import Array, symmetric
-from lifestream.core.denoising import LEAST_RANK, denoise, find_dependent, target_effects
 from lifestream.core.errors import DataError
 from lifestream.core.model import Model
 from lifestream.core.pool import Pool, pool_states
-from lifestream.core.ratio import ratio_triangle
-from lifestream.core.selection import SamplingNoise, count_independent, kurtosis, widest_gap
 from lifestream.core.settings import Settings, keeps_independent, state_priors
+from lifestream.core.solving.denoising import LEAST_RANK, denoise, find_dependent, target_effects
+from lifestream.core.solving.ratio import ratio_triangle
+from lifestream.core.solving.selection import SamplingNoise, count_independent, kurtosis, widest_gap
 from lifestream.core.states import Completed, States, Summary, Unscreened
 from lifestream.core.subspace import Subspace, deviations, find_subspace
 from lifestream.core.survey import Survey, survey

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from lifestream.core.model import Model
-from lifestream.core.selection import count_independent
 from lifestream.core.settings import keeps_independent
+from lifestream.core.solving.selection import count_independent
 from lifestream.core.wording import METRICS, counted, format_score, listed, totals
 from lifestream_storage.messages import Message, Option
 

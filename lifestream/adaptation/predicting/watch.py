@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from lifestream.adaptation.predictor import Predictor
+from lifestream.adaptation.predicting.predictor import Predictor
 from lifestream.core.arrays import Array
 from lifestream.core.states import Summary
 from lifestream.evaluation.rows import rows_of

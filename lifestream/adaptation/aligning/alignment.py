@@ -7,14 +7,14 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from lifestream.adaptation.design import Design
-from lifestream.adaptation.kinship import akin, alike, narrowed, overlapping
+from lifestream.adaptation.aligning.design import Design
+from lifestream.adaptation.aligning.kinship import akin, alike, narrowed, overlapping
+from lifestream.adaptation.aligning.mixture import PRIOR_ROWS, Mixture, Placing
+from lifestream.adaptation.aligning.patterns import Pattern
+from lifestream.adaptation.aligning.state_map import StateMap
 from lifestream.adaptation.linear import Linear
 from lifestream.adaptation.matching import Match, Shape, matched, shrunk_offset, stretching
-from lifestream.adaptation.mixture import PRIOR_ROWS, Mixture, Placing
-from lifestream.adaptation.patterns import Pattern
-from lifestream.adaptation.predictor import FEWEST_ROWS, Predictor
-from lifestream.adaptation.state_map import StateMap
+from lifestream.adaptation.predicting.predictor import FEWEST_ROWS, Predictor
 from lifestream.core.arrays import Array
 from lifestream.core.states import Summary
 from lifestream.core.wording import listed

@@ -15,7 +15,7 @@ import numpy as np
 
 from lifestream.core.arrays import EPS, Array, symmetric
 from lifestream.core.pool import Pool
-from lifestream.core.selection import SamplingNoise, count_independent
+from lifestream.core.solving.selection import SamplingNoise, count_independent
 from lifestream.core.states import States, Summary
 from lifestream.core.subspace import Subspace
 

@@ -11,14 +11,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lifestream.core.arrays import EPS, Array, Rows, outer
-from lifestream.core.coding.indicators import with_indicators
 from lifestream.core.coding.intake import Intake
 from lifestream.core.errors import DataError
 from lifestream.core.gross import GrossRows, GrossValues
+from lifestream.core.indicators import with_indicators
 from lifestream.core.moments import Moments, pooled_eps
 from lifestream.core.sample import Reservoir, Sample, row_keys
-from lifestream.core.screening import MOST_SQUARABLE, extremes, gross_cells
 from lifestream.core.states import Summary
+from lifestream.core.summarising.screening import MOST_SQUARABLE, extremes, gross_cells
 from lifestream.core.threads import stop_if_abandoned
 from lifestream_storage.levels import Levels, level_codes
 

@@ -1,0 +1,1 @@
+"""Moving each state onto the pool, to remove a batch effect."""

@@ -1,0 +1,1 @@
+"""From the states' summaries to a LIFE model."""

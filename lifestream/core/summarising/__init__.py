@@ -1,0 +1,1 @@
+"""From rows to each state's summary, and what is kept out of it."""
