@@ -28,7 +28,7 @@ from lifestream.hmm.fitting import Fit
 from lifestream.hmm.model import Filtered
 from lifestream.hmm.polish import stream_expectations
 from lifestream.hmm.predictive import Densities
-from lifestream.hmm.regimes.sample import Sample
+from lifestream.hmm.regimes.sample import SeriesSample
 from lifestream.hmm.running import Running, RunningChannels
 from lifestream.hmm.series import Series
 from lifestream.hmm.settings import Parameters, Settings
@@ -252,7 +252,7 @@ class NonparametricHMM(Parameters, BaseEstimator):
         if not series.row_shape:
             return _Learned(Running(), (), ())
         check_settings(self._settings())
-        running = RunningChannels(Sample.empty(series.row_shape))
+        running = RunningChannels(SeriesSample.empty(series.row_shape))
         return _Learned(running, series.row_shape, series.names)
 
     def _series(self, X: Any, lengths: ArrayLike | None = None) -> Series:

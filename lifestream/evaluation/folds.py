@@ -29,7 +29,7 @@ TRIVIAL = "trivial"
 
 
 @dataclass(frozen=True, eq=False)
-class Features:
+class FeatureMap:
     """One method's features, with all that was fitted on them."""
 
     ks: tuple[int, ...]
@@ -44,7 +44,7 @@ class Features:
 
 
 @dataclass(frozen=True, eq=False)
-class Reference:
+class FoldReference:
     """A small sample of the pool, against which states are guessed."""
 
     rows: Sample
@@ -52,16 +52,16 @@ class Reference:
     offsets: Array
     """For each row, the mean of its state."""
 
-    def among(self, names: Sequence[str]) -> Reference:
+    def among(self, names: Sequence[str]) -> FoldReference:
         keep = np.isin(self.states, np.array(names, object))
-        return Reference(self.rows[keep], self.states[keep], self.offsets[keep])
+        return FoldReference(self.rows[keep], self.states[keep], self.offsets[keep])
 
 
 @dataclass(frozen=True, eq=False)
 class Fold:
-    methods: dict[str, Features]
+    methods: dict[str, FeatureMap]
     expectation: Expectation
-    reference: Reference
+    reference: FoldReference
     scale: Array
     """Each feature's deviation among the learning rows."""
     metrics: tuple[str, ...]
@@ -101,7 +101,7 @@ def learn_fold(
     model: Model,
     states: States,
     ks: Sequence[int],
-    reference: Reference,
+    reference: FoldReference,
     metrics: tuple[str, ...],
     penalty: float | None,
 ) -> Fold:
@@ -121,14 +121,14 @@ def learn_fold(
     def predictors(own: Regression | None, basis: Array, ks: Sequence[int]) -> Predictors | None:
         return own.by_k(basis, ks, penalty) if own and penalty else None
 
-    def features(basis: Array, wanted: Sequence[int], centred: bool = False) -> Features:
+    def features(basis: Array, wanted: Sequence[int], centred: bool = False) -> FeatureMap:
         """`basis` whitens the total covariance."""
         own, factors = tuple(min(k, basis.shape[1]) for k in wanted), reciprocal(scale) ** 2
         if centred:
             held = np.array([factors @ pools["centred"].covariance.diagonal()])
         else:
             held = np.cumsum(factors @ (covariance @ basis) ** 2)[np.array(own) - 1]
-        return Features(
+        return FeatureMap(
             ks=own,
             basis=basis,
             variance=np.minimum(held / np.count_nonzero(scale), 1),

@@ -21,7 +21,7 @@ from lifestream.core.subspace import nearest_to_columns, reciprocal
 from lifestream.core.survey import survey
 from lifestream.core.wording import METRICS, listed
 from lifestream.evaluation.decision import MOST_KS, best_k, decide, fit_model, grid, refit
-from lifestream.evaluation.folds import TRIVIAL, Fold, Reference, Scores, learn_fold
+from lifestream.evaluation.folds import TRIVIAL, Fold, FoldReference, Scores, learn_fold
 from lifestream.evaluation.metrics import Interval
 from lifestream.evaluation.recommendation import recommend
 from lifestream.evaluation.results import Curve, Evaluation, Score
@@ -194,7 +194,7 @@ def _glimpse(priors: Mapping[str, float], name: str, summary: Summary) -> dict[s
     return {name: _Glimpse(picked, mean, moments.labelled, has_rows(summary))}
 
 
-def _reference(glimpses: Mapping[str, _Glimpse], conditional: bool) -> Reference:
+def _reference(glimpses: Mapping[str, _Glimpse], conditional: bool) -> FoldReference:
     names = sorted(glimpses)
     samples = [glimpses[name].rows for name in names]
     sizes = [len(sample) for sample in samples]
@@ -206,7 +206,7 @@ def _reference(glimpses: Mapping[str, _Glimpse], conditional: bool) -> Reference
     keys, features = (
         np.concatenate([getattr(s, p) for s in samples]) for p in ("keys", "features")
     )
-    return Reference(
+    return FoldReference(
         Sample(keys, features, joined("labels"), joined("targets")),
         np.repeat(np.array(names, object), sizes),
         np.repeat([glimpses[name].mean for name in names], sizes, axis=0),

@@ -15,8 +15,8 @@ from lifestream.hmm.explicit import ExplicitModel, StateModel, require_states
 from lifestream.hmm.model import Model
 from lifestream.hmm.polish import Expectations, States, emission_kernel, polish, retime
 from lifestream.hmm.regimes.lasting import CANDIDATES, ROWS_PER_STATE, find_regimes
-from lifestream.hmm.regimes.pairs import Coded, Pairs
-from lifestream.hmm.regimes.sample import Sample
+from lifestream.hmm.regimes.pairs import CellSeries, Pairs
+from lifestream.hmm.regimes.sample import SeriesSample
 from lifestream.hmm.settings import Settings
 from lifestream.hmm.smoothing import choose_bandwidth, pair_density
 from lifestream.hmm.spectral import SpectralModel, numerical_rank
@@ -133,8 +133,8 @@ def _in_place_of_bands(
     leaving = float(np.median(1 - model.transition.diagonal()))
     if model.n_states > 1 and leaving * min(_SHORT_STAY, model.memory / 1.5) < 1:
         return None
-    cells, sample = model.cells, Sample.empty(()).extended(rows).chunk
-    coded, kernel = Coded.of(cells, sample), emission_kernel(cells, bandwidth)
+    cells, sample = model.cells, SeriesSample.empty(()).extended(rows).chunk
+    coded, kernel = CellSeries.of(cells, sample), emission_kernel(cells, bandwidth)
     found = find_regimes(Pairs.of(cells, coded), coded, kernel, "auto", seed)
     if found.n_states == model.n_states:
         return None

@@ -18,8 +18,8 @@ from lifestream.hmm.chunks import Chunk, last_rows
 from lifestream.hmm.explicit import ExplicitModel
 from lifestream.hmm.fitting import Expect, Fit
 from lifestream.hmm.regimes.naming import follow
-from lifestream.hmm.regimes.pairs import Coded, Pairs
-from lifestream.hmm.regimes.sample import Sample
+from lifestream.hmm.regimes.pairs import CellSeries, Pairs
+from lifestream.hmm.regimes.sample import SeriesSample
 from lifestream.hmm.series import Series
 from lifestream.hmm.settings import Settings
 from lifestream.hmm.triples import Triples
@@ -78,7 +78,7 @@ class Running:
 class RunningChannels:
     """The same for several channels, of which a sample is kept in place of the last rows."""
 
-    sample: Sample
+    sample: SeriesSample
     counted: Pairs[Quantiser] | None = None
     withheld: int = 0
 
@@ -106,14 +106,14 @@ class RunningChannels:
     def solve(self, settings: Settings, earlier: Fit | None, expect: Expect | None = None) -> Fit:
         """Fit the rows so far. The regimes keep the order that they had in `earlier`."""
         pairs, rows = self.pairs(), self.recent
-        coded = Coded.of(pairs.cells, rows)
+        coded = CellSeries.of(pairs.cells, rows)
         if earlier and self.withheld and isinstance(model := earlier.model, JointModel):
             share = min(self.sample.capacity / (self.withheld + self.sample.seen), 1)
             rng = np.random.default_rng(self.withheld)
             index = model.draw_cells(model.path(int(share * self.withheld), rng), rng)
             drawn = Chunk.unbroken(model.cells.draw(index, rng))
             rows = drawn.followed_by(rows)
-            coded = Coded(index.astype(np.int16), drawn.starts).followed_by(coded)
+            coded = CellSeries(index.astype(np.int16), drawn.starts).followed_by(coded)
         solved = fit_channels(pairs, settings, rows, coded, expect)
         if earlier is None:
             return solved
@@ -123,5 +123,5 @@ class RunningChannels:
 
     def without_rows(self) -> RunningChannels:
         """Return the counts alone, which freezes the cells."""
-        empty = Sample.empty(self.sample.values.shape[1:])
+        empty = SeriesSample.empty(self.sample.values.shape[1:])
         return RunningChannels(empty, self.pairs(), self.withheld + self.sample.seen)

@@ -88,11 +88,13 @@ class View:
     def __getitem__(self, coordinates: slice) -> View:
         return replace(self, weights=self.weights[coordinates], ridge=self.ridge[coordinates])
 
-    def __call__(self, moments: Moments) -> Seen:
+    def __call__(self, moments: Moments) -> ViewedState:
         own, W, n = self.embedder(moments), self.weights, moments.count
         cells = self.cells(moments)
         H = symmetric(W @ own.H @ W.T) * (n - 1) / max(n - cells, 1) + self.ridge @ self.ridge.T
-        return Seen(Embedding(H, self._reweigh(W @ (own.G - self.centre), moments)), n, cells)
+        return ViewedState(
+            Embedding(H, self._reweigh(W @ (own.G - self.centre), moments)), n, cells
+        )
 
     def cells(self, moments: Moments) -> int:
         return count_cells(moments) if self.embedder.conditional else 1
@@ -153,7 +155,7 @@ class View:
 
 
 @dataclass(frozen=True, eq=False)
-class Seen:
+class ViewedState:
     """One state in a view's coordinates."""
 
     state: Embedding

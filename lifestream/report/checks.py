@@ -16,7 +16,7 @@ MOST_ENTRIES = 2000
 
 
 @dataclass(frozen=True)
-class Entry:
+class CheckEntry:
     """One finding, with the check that gave it."""
 
     check: int
@@ -30,7 +30,7 @@ class Entry:
 
 @dataclass(frozen=True)
 class Recent:
-    entries: list[Entry]
+    entries: list[CheckEntry]
     """Oldest first."""
     total: int
     """How many findings the whole history has."""
@@ -40,7 +40,7 @@ class Recent:
 
 def recent_checks(repository: Repository, catalogue: Catalogue) -> Recent:
     records, current = catalogue[CHECKS], row_status.current_model(catalogue)
-    entries: list[Entry] = []
+    entries: list[CheckEntry] = []
     last, dismissed = None, row_status.dismissed(catalogue)
 
     def is_dismissed(finding: Finding) -> bool:
@@ -51,7 +51,7 @@ def recent_checks(repository: Repository, catalogue: Catalogue) -> Recent:
         if last is None and record.model == current:
             last = found
         entries[:0] = [
-            Entry(
+            CheckEntry(
                 number,
                 record.time,
                 record.model,

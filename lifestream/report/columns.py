@@ -13,7 +13,7 @@ from lifestream.core.arrays import Array
 from lifestream.core.model import Model
 from lifestream.core.states import States, Summary, pooled
 from lifestream.core.wording import natural
-from lifestream.report.checks import Entry
+from lifestream.report.checks import CheckEntry
 
 Health = Literal["drift", "novel", "ok"]
 _ORDER: tuple[Health, ...] = ("drift", "novel", "ok")
@@ -68,7 +68,7 @@ def _mean(name: str, summary: Summary) -> dict[str, Array]:
 
 
 def health_of(
-    model: Model, columns: Sequence[str], entries: Sequence[Entry], shifts: Shifts | None
+    model: Model, columns: Sequence[str], entries: Sequence[CheckEntry], shifts: Shifts | None
 ) -> list[Column]:
     """The gravest first, and then those that differ most between the learning states."""
     gravest: dict[str, tuple[Health, str]] = {}

@@ -31,7 +31,7 @@ from lifestream.report.charts import checks as check_charts
 from lifestream.report.charts import model as model_charts
 from lifestream.report.charts import scores as score_charts
 from lifestream.report.charts import states as state_charts
-from lifestream.report.checks import Entry, Recent, recent_checks
+from lifestream.report.checks import CheckEntry, Recent, recent_checks
 from lifestream.report.columns import Column, health_of, shifts_of
 from lifestream_storage.errors import InputError
 from lifestream_storage.format.catalogue import Catalogue
@@ -129,7 +129,9 @@ def _add_model(found: Contents, context: Context, catalogue: Catalogue, number: 
             )
 
 
-def _last_checked(context: Context, catalogue: Catalogue, entries: list[Entry]) -> States | None:
+def _last_checked(
+    context: Context, catalogue: Catalogue, entries: list[CheckEntry]
+) -> States | None:
     """The latest window of the states checked last, as far as the store still has its rows."""
     stored = row_status.everything(catalogue)
     windows: dict[str, tuple[int, ...]] = {}

@@ -68,17 +68,17 @@ Location = Annotated[str, AfterValidator(_location)]
 Port = Annotated[int, Field(ge=0, le=65535)]
 
 
-class Table(BaseModel):
+class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, hide_input_in_errors=True)
 
 
-class Inbox(Table):
+class Inbox(Section):
     path: Location
     settle: Seconds = 30.0
     silent_after: Annotated[Seconds, Field(gt=0)] | None = None
 
 
-class Schedule(Table):
+class Schedule(Section):
     every: Annotated[Seconds, Field(ge=1, le=366 * 86400)] = 300.0
     cron: str | None = None
     timezone: str = "UTC"
@@ -98,12 +98,12 @@ class Schedule(Table):
         return self
 
 
-class Refit(Table):
+class RefitPolicy(Section):
     policy: Literal["never", "advised", "always"] = "never"
     min_states: Annotated[int, Field(ge=2)] = 2
 
 
-class Hidden(Table):
+class HiddenChecks(Section):
     level: float = 0.01
 
     @model_validator(mode="after")
@@ -114,7 +114,7 @@ class Hidden(Table):
         return self
 
 
-class Webhook(Table):
+class Webhook(Section):
     """No message may repeat the URL, as it is often the password."""
 
     url: SecretStr | None = None
@@ -144,7 +144,7 @@ class Webhook(Table):
         return self
 
 
-class Metrics(Table):
+class Metrics(Section):
     port: Port | None = None
     host: Annotated[str, Field(min_length=1)] = "127.0.0.1"
     textfile: Location | None = None
@@ -156,7 +156,7 @@ class Metrics(Table):
         return self
 
 
-class Report(Table):
+class Report(Section):
     path: Location
     evaluate: bool = True
 
@@ -170,27 +170,27 @@ class Report(Table):
         return not is_url(self.path) and not Path(self.path).exists()
 
 
-class Predictions(Table):
+class Predictions(Section):
     path: Location
     format: Literal["parquet", "csv"] = "parquet"
 
 
-class Logs(Table):
+class Logs(Section):
     format: Literal["text", "json"] = "text"
 
 
-class Prefect(Table):
+class Prefect(Section):
     port: Port = 4200
 
 
-class Config(Table):
+class Config(Section):
     store: Location
     inbox: Inbox
     schedule: Schedule = Schedule()
     ingest: IngestOptions = Field(default_factory=IngestOptions)
     fit: FitOptions = Field(default_factory=FitOptions)
-    refit: Refit = Refit()
-    hidden: Hidden | None = None
+    refit: RefitPolicy = RefitPolicy()
+    hidden: HiddenChecks | None = None
     webhook: Webhook | None = None
     compute: ComputeOptions = ComputeOptions()
     metrics: Metrics | None = None

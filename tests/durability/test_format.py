@@ -1,4 +1,4 @@
-"""The stored format: a store of version 1 opens whole, with lifestream and without it."""
+"""The stored format: a store of each version opens whole, with lifestream and without it."""
 
 import json
 import re
@@ -11,12 +11,14 @@ import xarray as xr
 import zarr
 
 from lifestream import Store
+from lifestream_storage.format.documents import FORMAT
 from lifestream_storage.format.repository import Repository
 from tests.durability import helpers
 from tests.fixtures import make_store
 
 ROOT = Path(__file__).parents[2]
-V1 = ROOT / "tests/fixtures/v1"
+V1, V2 = VERSIONS = [ROOT / "tests/fixtures" / name for name in ("v1", "v2")]
+STORES = [V1 / "store", V1 / "wide", V2 / "store", V2 / "wide", V2 / "gaps"]
 PAGE = (ROOT / "docs/store-format.md").read_text()
 
 
@@ -27,22 +29,28 @@ def flat(value, path=""):
     return {k: v for key, item in items for k, v in flat(item, f"{path}/{key}").items()}
 
 
-def test_a_version_1_store_gives_its_recorded_values():
-    recorded = json.loads((V1 / "values.json").read_text())
+def test_today_s_format_has_a_fixture():
+    assert VERSIONS[-1].name == f"v{FORMAT}"
+
+
+@pytest.mark.parametrize("version", VERSIONS, ids=lambda path: path.name)
+def test_a_store_gives_its_recorded_values(version):
+    recorded = json.loads((version / "values.json").read_text())
     expected = {
         k: pytest.approx(v) if isinstance(v, float) else v for k, v in flat(recorded).items()
     }
-    assert flat(make_store.values(V1)) == expected
+    assert flat(make_store.values(version)) == expected
 
 
-def test_a_version_1_store_is_sound_and_can_be_carried_on(tmp_path):
-    assert Store(V1 / "wide").verify().damage == ()
-    store = Store(shutil.copytree(V1 / "store", tmp_path / "store"))
+@pytest.mark.parametrize("version", VERSIONS, ids=lambda path: path.name)
+def test_a_store_is_sound_and_can_be_carried_on(tmp_path, version):
+    assert Store(version / "wide").verify().damage == ()
+    store = Store(shutil.copytree(version / "store", tmp_path / "store"))
     assert store.verify().damage == ()
     assert store.check().states["odd"].verdict == "drift"
     assert store.hmm.forecast(steps=1).column == "level"
     known = make_store.table(3, ["a/b"]), make_store.table(0, ["remote"])
-    assert store.ingest(known).rows == store.ingest(V1 / "site.moments.npz").rows == 0
+    assert store.ingest(known).rows == store.ingest(version / "site.moments.npz").rows == 0
     assert store.ingest(make_store.table(7, ["a/b"])).rows == 120
     assert store.forget(state="Zürich").rows == 1320
     assert store.fit(1).states == tuple(sorted(set(store.status().states) - {"odd"}))
@@ -59,12 +67,12 @@ def test_a_version_1_summary_gives_the_moments_of_its_rows(tmp_path):
     np.testing.assert_allclose(*fits, rtol=1e-9)
 
 
-@pytest.mark.parametrize("name", ["store", "wide"])
-def test_every_folder_opens_with_xarray_and_with_zarr(name):
-    repository = Repository(str(V1 / name))
+@pytest.mark.parametrize("store", STORES, ids=lambda path: f"{path.parent.name}-{path.name}")
+def test_every_folder_opens_with_xarray_and_with_zarr(store):
+    repository = Repository(str(store))
     for path in repository.read().folders():
-        group = zarr.open_group(V1 / name / path, mode="r")
-        dataset = xr.open_zarr(V1 / name / path, consolidated=False, chunks=None)
+        group = zarr.open_group(store / path, mode="r")
+        dataset = xr.open_zarr(store / path, consolidated=False, chunks=None)
         arrays = repository.folder(path).arrays
         assert set(dataset.variables) == set(arrays)
         for key, array in arrays.items():
@@ -86,6 +94,6 @@ def test_zarr_reads_a_shard_of_many_chunks_as_it_is_written_today(tmp_path, monk
 
 def test_the_format_page_names_every_table_and_field():
     named = set(re.findall(r"`(\w+)`", PAGE))
-    for name in ("store", "wide"):
-        for table, records in helpers.catalogue_of(V1 / name).tables.items():
+    for store in STORES:
+        for table, records in helpers.catalogue_of(store).tables.items():
             assert {table, *(field for record in records.values() for field in record)} <= named

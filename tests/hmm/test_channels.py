@@ -12,8 +12,8 @@ from lifestream.hmm.channels.quantiser import Quantiser
 from lifestream.hmm.chunks import Chunk
 from lifestream.hmm.regimes import sample as sampling
 from lifestream.hmm.regimes.chain import Chain
-from lifestream.hmm.regimes.pairs import LAGS, Coded, Pairs
-from lifestream.hmm.regimes.sample import Sample
+from lifestream.hmm.regimes.pairs import LAGS, CellSeries, Pairs
+from lifestream.hmm.regimes.sample import SeriesSample
 from tests.hmm.oracles import UNIT_CELLS, broken_chunk, cut, paths, random_model
 
 VALUES, REGIMES = planted.correlated(np.random.default_rng(0), rows=10_000)
@@ -171,7 +171,7 @@ def test_expected_counts_agree_with_summing_over_every_path():
     model, stream = random_model(3, 1), broken_chunk(7, 3, 0.2, 0.2)
     every, weights = paths(model, stream)
     chain = Chain(model.initial, model.transition, model.emission)
-    score, posterior, moves, _ = chain.expect(Coded.of(UNIT_CELLS, stream))
+    score, posterior, moves, _ = chain.expect(CellSeries.of(UNIT_CELLS, stream))
     expected = np.zeros((3, 3))
     for row in np.flatnonzero(~stream.starts[1:]):
         np.add.at(expected, (every[:, row + 1], every[:, row]), weights / weights.sum())
@@ -182,7 +182,7 @@ def test_expected_counts_agree_with_summing_over_every_path():
 
 def test_a_sample_is_bounded_and_uniform_and_joins_only_neighbours(monkeypatch):
     monkeypatch.setattr(sampling, "MOST_ROWS", 40_000)
-    sample = Sample.empty(())
+    sample = SeriesSample.empty(())
     for part in np.split(np.arange(400_000.0), [100, 300_000, 301_000]):
         sample = sample.extended(Chunk.unbroken(part).split())
     assert 39_000 < len(sample.values) <= 40_000

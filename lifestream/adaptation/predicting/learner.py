@@ -66,7 +66,7 @@ class OwnModel:
 
 
 @dataclass(frozen=True, eq=False)
-class Problem:
+class PredictionProblem:
     """What every fold of one search shares."""
 
     task: Task
@@ -104,7 +104,12 @@ class Learner:
     """
 
     def __init__(
-        self, states: States, front: Linear, pooled: Pooled, problem: Problem, most_rows: int
+        self,
+        states: States,
+        front: Linear,
+        pooled: Pooled,
+        problem: PredictionProblem,
+        most_rows: int,
     ) -> None:
         self.goal = pooled.goal
         self._states, self._task, self._own = states, problem.task, problem.own
@@ -169,7 +174,7 @@ def _align(
     front: Linear,
     pooled: Moments,
     goal: Shape,
-    problem: Problem,
+    problem: PredictionProblem,
     most_rows: int,
     alignment: Alignment,
     name: str,

@@ -21,7 +21,7 @@ from lifestream.adaptation.predicting.learner import (
     Learner,
     OwnModel,
     Pooled,
-    Problem,
+    PredictionProblem,
     allowance,
     in_random_order,
 )
@@ -68,7 +68,7 @@ def learn_predictor(states: States, model: Model | None = None, estimator: Any =
     total = pooled.moments.marginal()
     front, plain_front = _fronts(total, model, estimator is None)
     several = len(states.rows) > 1
-    problem = Problem(task, total.count, _row_weights(model) if model and several else {})
+    problem = PredictionProblem(task, total.count, _row_weights(model) if model and several else {})
     if estimator is not None:
         before = front.inverse() if front.weights.ndim == 1 else Linear.shift(front.bias * 0)
         problem = replace(problem, own=OwnModel(estimator, before))
@@ -83,7 +83,9 @@ def learn_predictor(states: States, model: Model | None = None, estimator: Any =
     names = in_random_order(states.rows)
     some = states.only(names[:most_states])
 
-    def trials_for(front: Linear, problem: Problem) -> tuple[Trials | None, tuple[str, ...]]:
+    def trials_for(
+        front: Linear, problem: PredictionProblem
+    ) -> tuple[Trials | None, tuple[str, ...]]:
         term = partial(_glimpse, front, allowance(some.rows, most_rows))
         summaries, simulated = some.total(term, samples=True)
         parts = summaries if several else _split(summaries[names[0]])

@@ -11,7 +11,7 @@ import numpy as np
 
 from lifestream.adaptation.linear import Linear
 from lifestream.adaptation.matching import Shape
-from lifestream.adaptation.predicting.learner import Learner, Pooled, Problem, sample_of
+from lifestream.adaptation.predicting.learner import Learner, Pooled, PredictionProblem, sample_of
 from lifestream.adaptation.predicting.predictor import FEWEST_ROWS, Choice, Recipe, Unlabelled
 from lifestream.adaptation.predicting.scores import calibration
 from lifestream.core.arrays import Array, Rows
@@ -42,7 +42,7 @@ class Trials:
     The summaries hold standardised features, and no more rows than are to be used.
     """
 
-    def __init__(self, summaries: Mapping[str, Summary], problem: Problem) -> None:
+    def __init__(self, summaries: Mapping[str, Summary], problem: PredictionProblem) -> None:
         task, self.problem = problem.task, problem
         self.task, self.own = task, problem.own
         self.plain_penalty = 1 / problem.count

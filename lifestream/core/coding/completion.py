@@ -27,7 +27,7 @@ _MOST_STEPS, _TOLERANCE = 50, 1e-4
 
 
 @dataclass(frozen=True, eq=False)
-class Reference:
+class GapReference:
     """How complete rows vary: the second moments of the features, the target and a constant 1."""
 
     centre: Array = axes("centred")
@@ -86,13 +86,13 @@ class Reference:
         return cells, known
 
 
-def learn_reference(groups: Sequence[tuple[Moments, Array]], fill: Array) -> Reference:
+def learn_reference(groups: Sequence[tuple[Moments, Array]], fill: Array) -> GapReference:
     """By expectation-maximisation over groups of rows, each with its filled moments and `gaps`."""
     total = reduce(add, (moments for moments, _ in groups))
     if not total.labelled or len(total.classes) > MOST_CLASSES:
         total, groups = total.marginal(), [(own.marginal(), gaps) for own, gaps in groups]
     centre, m = np.concatenate([fill, total.mean[len(fill) :]]), len(fill)
-    reference = Reference(centre, np.empty((0, 0)), total.classes)
+    reference = GapReference(centre, np.empty((0, 0)), total.classes)
     products = reference.products_of(total) / total.count
     observed = 1 - sum(own.count * gaps.diagonal() for own, gaps in groups) / total.count
     never = observed * total.count < 0.5

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lifestream.core.arrays import EPS, Array, Rows, axes
-from lifestream.core.coding.completion import Reference
+from lifestream.core.coding.completion import GapReference
 from lifestream.core.errors import DataError
 from lifestream.core.gross import GrossRows
 from lifestream.core.indicators import Indicator
@@ -48,12 +48,12 @@ class Encoding:
     most_missing: Array = axes("source")
     """For each column, the largest share of gaps that a learning state had."""
     categories: tuple[Category, ...] = ()
-    reference: Reference | None = None
+    reference: GapReference | None = None
 
     @classmethod
     def plain(cls, mean: Array, covariance: Array | None = None) -> Encoding:
         """For a model that learned from numbers without gaps, with these moments."""
-        reference = None if covariance is None else Reference(mean, covariance)
+        reference = None if covariance is None else GapReference(mean, covariance)
         return cls(mean, np.zeros(len(mean)), (), reference)
 
     @cached_property

@@ -14,7 +14,7 @@ from lifestream.hmm.fitting import Expect, Fit, refine
 from lifestream.hmm.polish import FLOOR
 from lifestream.hmm.regimes.chain import Chain
 from lifestream.hmm.regimes.lasting import ROWS_PER_STATE, find_regimes
-from lifestream.hmm.regimes.pairs import Coded, Pairs
+from lifestream.hmm.regimes.pairs import CellSeries, Pairs
 from lifestream.hmm.regimes.traits import traits
 from lifestream.hmm.settings import Settings
 from lifestream.hmm.smoothing import normalise, smoother
@@ -32,7 +32,11 @@ def check_settings(settings: Settings) -> None:
 
 
 def fit_channels(
-    pairs: Pairs[Quantiser], settings: Settings, rows: Chunk, coded: Coded, expect: Expect | None
+    pairs: Pairs[Quantiser],
+    settings: Settings,
+    rows: Chunk,
+    coded: CellSeries,
+    expect: Expect | None,
 ) -> Fit:
     """Fit a model whose states are numbered by falling share.
 
@@ -74,7 +78,7 @@ def fit_channels(
     return Fit(model, 0.0, *_spectrum(pairs))
 
 
-def _described(chain: Chain, cells: Quantiser, values: Floats, coded: Coded) -> JointModel:
+def _described(chain: Chain, cells: Quantiser, values: Floats, coded: CellSeries) -> JointModel:
     """Add each channel's own distribution in each state."""
     # A state that the sample lacks is given the distribution of all its rows.
     posterior = chain.expect(coded)[1] + 1e-12

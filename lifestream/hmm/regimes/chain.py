@@ -10,7 +10,7 @@ from sklearn.cluster import KMeans
 from lifestream.hmm import kernels
 from lifestream.hmm.chunks import Floats
 from lifestream.hmm.polish import FLOOR
-from lifestream.hmm.regimes.pairs import Coded
+from lifestream.hmm.regimes.pairs import CellSeries
 from lifestream.hmm.smoothing import normalise
 from lifestream.hmm.triples import Counts
 
@@ -57,7 +57,7 @@ class Chain:
     def n_states(self) -> int:
         return len(self.initial)
 
-    def expect(self, rows: Coded) -> tuple[float, Floats, Floats, Floats]:
+    def expect(self, rows: CellSeries) -> tuple[float, Floats, Floats, Floats]:
         """Return the weighted log-likelihood, the posterior, and the expected moves and cells."""
         m = self.n_states
         evidence = np.vstack([self.emission**self.weight, np.ones(m)])
@@ -74,7 +74,7 @@ class Chain:
         )
         return score, posterior, moves, emitted[:-1]
 
-    def climbed(self, rows: Coded, kernel: Floats, iterations: int) -> tuple[float, Chain]:
+    def climbed(self, rows: CellSeries, kernel: Floats, iterations: int) -> tuple[float, Chain]:
         """Return the chain after Baum–Welch, with its last log-likelihood.
 
         The emissions are smoothed by `kernel`. One row's worth of the earlier ones is added, so

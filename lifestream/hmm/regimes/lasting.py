@@ -11,7 +11,7 @@ import numpy as np
 from lifestream.hmm.chunks import Floats
 from lifestream.hmm.polish import FLOOR
 from lifestream.hmm.regimes.chain import Chain
-from lifestream.hmm.regimes.pairs import LAGS, Coded, Pairs
+from lifestream.hmm.regimes.pairs import LAGS, CellSeries, Pairs
 from lifestream.hmm.regimes.stays import Stays
 from lifestream.hmm.smoothing import normalise
 
@@ -35,7 +35,7 @@ _MINOR_GAIN, _MINOR_INDEPENDENT = 0.1, 12.0
 
 def find_regimes(
     pairs: Pairs[Any],
-    sample: Coded,
+    sample: CellSeries,
     kernel: Floats,
     n_states: int | Literal["auto", "validate"],
     seed: int,
@@ -68,18 +68,18 @@ def find_regimes(
 @dataclass(frozen=True, eq=False)
 class _Search:
     pairs: Pairs[Any]
-    rows: Coded
+    rows: CellSeries
     kernel: Floats
     seed: int
 
     @classmethod
-    def of(cls, pairs: Pairs[Any], sample: Coded, kernel: Floats, seed: int) -> _Search:
+    def of(cls, pairs: Pairs[Any], sample: CellSeries, kernel: Floats, seed: int) -> _Search:
         # A store of very short files has pairs only across files, where the sample joins them.
         own = Pairs.of(pairs.cells, sample)
         pairs = replace(pairs, counts=np.maximum(pairs.counts, own.counts))
         if len(sample) > _SEARCH_ROWS:
             place = np.arange(len(sample)) % (len(sample) // _SEARCH_PARTS)
-            sample = Coded(sample.index, sample.starts | (place == 0))
+            sample = CellSeries(sample.index, sample.starts | (place == 0))
             sample = sample[place < _SEARCH_ROWS // _SEARCH_PARTS]
         return cls(pairs, sample, kernel, seed)
 

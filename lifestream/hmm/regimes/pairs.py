@@ -21,24 +21,24 @@ Map = TypeVar("Map", bound=Partition)
 
 
 @dataclass(frozen=True, eq=False)
-class Coded:
+class CellSeries:
     """Rows as their cells."""
 
     index: Cells
     starts: NDArray[np.bool_]
 
     @classmethod
-    def of(cls, cells: Partition, chunk: Chunk) -> Coded:
+    def of(cls, cells: Partition, chunk: Chunk) -> CellSeries:
         return cls(cells.index(chunk.values), chunk.starts)
 
     def __len__(self) -> int:
         return len(self.index)
 
-    def __getitem__(self, rows: slice | NDArray[np.bool_]) -> Coded:
-        return Coded(self.index[rows], self.starts[rows])
+    def __getitem__(self, rows: slice | NDArray[np.bool_]) -> CellSeries:
+        return CellSeries(self.index[rows], self.starts[rows])
 
-    def followed_by(self, other: Coded) -> Coded:
-        return Coded(np.append(self.index, other.index), np.append(self.starts, other.starts))
+    def followed_by(self, other: CellSeries) -> CellSeries:
+        return CellSeries(np.append(self.index, other.index), np.append(self.starts, other.starts))
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,19 +53,21 @@ class Pairs(Generic[Map]):
     @classmethod
     def count(cls, cells: Map, chunks: Iterable[Chunk]) -> Pairs[Map]:
         """Count a stream."""
-        return cls._count(cells, ((chunk.sequence, Coded.of(cells, chunk)) for chunk in chunks))
+        return cls._count(
+            cells, ((chunk.sequence, CellSeries.of(cells, chunk)) for chunk in chunks)
+        )
 
     @classmethod
-    def of(cls, cells: Map, coded: Coded) -> Pairs[Map]:
+    def of(cls, cells: Map, coded: CellSeries) -> Pairs[Map]:
         """Count rows whose cells are known."""
         return cls._count(cells, iter([("", coded)]))
 
     @classmethod
-    def _count(cls, cells: Map, parts: Iterator[tuple[str, Coded]]) -> Pairs[Map]:
+    def _count(cls, cells: Map, parts: Iterator[tuple[str, CellSeries]]) -> Pairs[Map]:
         size, longest = len(cells), LAGS[-1][-1]
         singles, counts = np.zeros(size, np.int64), np.zeros((len(LAGS), size**2), np.int64)
-        nothing = Coded(np.full(longest, MISSING, np.int16), np.zeros(longest, np.bool_))
-        history: dict[str, Coded] = {}
+        nothing = CellSeries(np.full(longest, MISSING, np.int16), np.zeros(longest, np.bool_))
+        history: dict[str, CellSeries] = {}
         for sequence, part in parts:
             joined = history.get(sequence, nothing).followed_by(part)
             history[sequence] = nothing[:0].followed_by(joined[-longest:])

@@ -18,7 +18,7 @@ _STRETCHES = 125
 
 
 @dataclass(frozen=True, eq=False)
-class Sample:
+class SeriesSample:
     """The stretches that drew the lowest random numbers, in the stream's order."""
 
     values: Floats = axes("row", "channel")
@@ -31,7 +31,7 @@ class Sample:
     """Every stretch that drew less than this has been kept."""
 
     @classmethod
-    def empty(cls, row_shape: tuple[int, ...]) -> Sample:
+    def empty(cls, row_shape: tuple[int, ...]) -> SeriesSample:
         return cls(np.empty((0, *row_shape)), np.empty(0, np.bool_), np.empty(0))
 
     @property
@@ -42,7 +42,7 @@ class Sample:
     def chunk(self) -> Chunk:
         return Chunk(self.values, self.starts)
 
-    def extended(self, chunks: Iterable[Chunk]) -> Sample:
+    def extended(self, chunks: Iterable[Chunk]) -> SeriesSample:
         """Return the sample of the rows so far and then these, reading each once."""
         rng, size = np.random.default_rng(self.seen), max(self.capacity // _STRETCHES, 256)
         parts, rows, seen, cutoff = [self], len(self.values), self.seen, self.cutoff
@@ -55,7 +55,9 @@ class Sample:
                     continue
                 part = chunk[row : row + size]
                 part = part.opened(bool(part.starts[0]) or sequence != chunk.sequence)
-                parts.append(Sample(part.values.copy(), part.starts, np.full(len(part), draw)))
+                parts.append(
+                    SeriesSample(part.values.copy(), part.starts, np.full(len(part), draw))
+                )
                 rows, sequence = rows + len(part), chunk.sequence
             if rows > 1.5 * self.capacity:
                 parts = [_thinned(parts, seen, cutoff)]
@@ -74,7 +76,7 @@ def sample_rows(channels: int) -> int:
     return min(MOST_ROWS, max(MOST_VALUES // channels, 2000))
 
 
-def _thinned(parts: list[Sample], seen: int, cutoff: float) -> Sample:
+def _thinned(parts: list[SeriesSample], seen: int, cutoff: float) -> SeriesSample:
     draws, capacity = np.concatenate([part.draws for part in parts]), parts[0].capacity
     if len(draws) > capacity:
         cutoff = float(np.partition(draws, capacity)[capacity])
@@ -82,4 +84,4 @@ def _thinned(parts: list[Sample], seen: int, cutoff: float) -> Sample:
     starts = np.concatenate([part.starts for part in parts])
     starts[1:] |= ~kept[:-1]
     values = np.concatenate([part.values[part.draws < cutoff] for part in parts])
-    return Sample(values, starts[kept], draws[kept], seen, cutoff)
+    return SeriesSample(values, starts[kept], draws[kept], seen, cutoff)

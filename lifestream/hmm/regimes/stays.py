@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from lifestream.hmm.cells import MISSING
 from lifestream.hmm.checks.limits import correlation_time
 from lifestream.hmm.chunks import Floats
-from lifestream.hmm.regimes.pairs import Coded
+from lifestream.hmm.regimes.pairs import CellSeries
 
 _LEAST_PIECES = 6
 """A state of fewer stays is cut into this many, so that a trend does not pass for a step."""
@@ -34,7 +34,7 @@ class Stays:
     """For each two states, their squared distance over the variance of their stays' means."""
 
     @classmethod
-    def of(cls, rows: Coded, states: NDArray[np.intp], likeness: Floats) -> Stays:
+    def of(cls, rows: CellSeries, states: NDArray[np.intp], likeness: Floats) -> Stays:
         """Describe the states that occur, given the cells' `likeness`."""
         known = rows.index != MISSING
         cells, runs = rows.index[known], np.cumsum(rows.starts)[known]

@@ -19,8 +19,8 @@ from lifestream.hmm.chunks import Chunk
 from lifestream.hmm.explicit import ExplicitModel, StateModel
 from lifestream.hmm.polish import Expectations, stream_expectations
 from lifestream.hmm.regimes.naming import follow
-from lifestream.hmm.regimes.pairs import Coded
-from lifestream.hmm.regimes.sample import Sample
+from lifestream.hmm.regimes.pairs import CellSeries
+from lifestream.hmm.regimes.sample import SeriesSample
 from lifestream.hmm.spectral import SpectralModel
 from lifestream.hmm.triples import Triples
 from lifestream.pipeline.context import Context
@@ -81,7 +81,7 @@ def _fit(context: Context, column: Named, settings: HMMOptions) -> Fitted:
             assert stretches is not None
             kept["sample"] = stretches
             rows, sample = stretches.chunk, stretches.chunk.split()
-            solved = fit_channels(counts, settings, rows, Coded.of(counts.cells, rows), expect)
+            solved = fit_channels(counts, settings, rows, CellSeries.of(counts.cells, rows), expect)
         usual = profile(solved.model, sample)
         learned = _named(_learned(solved, found, columns), earlier, sample)
     kept |= {"model": learned, "usual": Reference.of(usual)}
@@ -121,19 +121,19 @@ def _fit(context: Context, column: Named, settings: HMMOptions) -> Fitted:
     )
 
 
-def _sample(context: Context, found: UpdatedStatistic, earlier: Current | None) -> Sample:
+def _sample(context: Context, found: UpdatedStatistic, earlier: Current | None) -> SeriesSample:
     """Add the new rows to the earlier model's sample, or sample all if it no longer holds."""
-    timeline, sample = found.timeline, Sample.empty((len(found.timeline.channel.places),))
+    timeline, sample = found.timeline, SeriesSample.empty((len(found.timeline.channel.places),))
     new = timeline.shards
     if earlier and "sample" in earlier.folders and found.counted < found.statistic.counts.rows:
         known = set(earlier.learned.shards)
         if known.issubset(map(identity, new)):
-            sample = context.repository.load(earlier.folders["sample"], Sample)
+            sample = context.repository.load(earlier.folders["sample"], SeriesSample)
             new = [shard for shard in new if identity(shard) not in known]
     return sample.extended(timeline.stream(timeline.within(new)))
 
 
-def _outgrown(found: UpdatedStatistic, sample: Sample | None) -> bool:
+def _outgrown(found: UpdatedStatistic, sample: SeriesSample | None) -> bool:
     """Say whether cells that an earlier call placed now miss more than a stray few rows."""
     counts, cells = found.statistic.counts, found.statistic.inside.cells
     if found.counted == counts.rows:

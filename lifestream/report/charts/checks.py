@@ -10,7 +10,7 @@ import plotly.graph_objects as go
 from lifestream.core.errors import DataError
 from lifestream.report.charts import style
 from lifestream.report.charts.style import canvas, hover, label
-from lifestream.report.checks import Entry
+from lifestream.report.checks import CheckEntry
 
 _VERDICTS = {
     "ok": ("OK", style.KEPT, "circle"),
@@ -22,7 +22,7 @@ _VERDICTS = {
 _NAMED = 30
 
 
-def checks(entries: Sequence[Entry], *, perturbations: bool = True) -> go.Figure:
+def checks(entries: Sequence[CheckEntry], *, perturbations: bool = True) -> go.Figure:
     entries = [entry for entry in entries if entry.result.score is not None]
     if not entries:
         raise DataError("No check has given a verdict yet.")
@@ -101,11 +101,11 @@ def checks(entries: Sequence[Entry], *, perturbations: bool = True) -> go.Figure
     return figure.update_layout(legend_traceorder="normal")
 
 
-def when(entry: Entry) -> str:
+def when(entry: CheckEntry) -> str:
     return entry.time[:16].replace("T", " ")
 
 
-def _describe(entry: Entry) -> str:
+def _describe(entry: CheckEntry) -> str:
     result = entry.result
     lines = [
         f"<b>{label(entry.state, 80)}</b>: {result.verdict}, {result.rows:,} rows",

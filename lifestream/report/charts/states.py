@@ -14,7 +14,7 @@ from lifestream.report.alignment import BeforeAndAfter
 from lifestream.report.charts import style
 from lifestream.report.charts.checks import when
 from lifestream.report.charts.style import canvas, compact, hover, label
-from lifestream.report.checks import Entry
+from lifestream.report.checks import CheckEntry
 from lifestream.report.columns import Shifts
 
 MOST_STATES = 30
@@ -95,7 +95,7 @@ def _figure(shift: float) -> str:
     return "" if abs(shift) < 0.5 else f"{shift:+.1f}" if abs(shift) < 10 else f"{shift:+.2g}"
 
 
-def performance(predictor: Predictor, entries: Sequence[Entry]) -> go.Figure:
+def performance(predictor: Predictor, entries: Sequence[CheckEntry]) -> go.Figure:
     """The score in each held-out learning state, and then in each checked one."""
     expected = predictor.expected
     if not expected.scores:

@@ -17,7 +17,7 @@ from lifestream_storage.messages import Option, decodable
 from lifestream_storage.reading import labels
 from lifestream_storage.reading.assignment import assign
 from lifestream_storage.reading.columns import Column, ColumnIndex, Matrix
-from lifestream_storage.reading.features import Features
+from lifestream_storage.reading.features import FeatureReader
 from lifestream_storage.reading.locations import folder_values, split_name
 from lifestream_storage.reading.messages import names, no_rows, quote, refusal
 from lifestream_storage.reading.missing import Gap
@@ -60,7 +60,7 @@ class Converter:
         roles.check()
         self._state = _constant_state(source.label, location, roles)
         self._columns = columns = assign(index, roles, [*ignored, *carry])
-        self.features, self.target = Features(columns.features), columns.target
+        self.features, self.target = FeatureReader(columns.features), columns.target
         self._carried = {name: _find_carried(name, index) for name in carry}
         # Cells of a text file pass through as text, so that 007 stays 007, unless they are known
         # to be quantities.

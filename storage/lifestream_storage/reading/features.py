@@ -17,7 +17,7 @@ from lifestream_storage.reading.messages import excluding, quote, refusal
 from lifestream_storage.reading.source import Block
 
 
-class Features:
+class FeatureReader:
     """Reads these columns. Those that are empty, or that the source lacks, are not read."""
 
     def __init__(self, uses: Mapping[Column, Use]) -> None:
