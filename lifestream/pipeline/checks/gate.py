@@ -60,7 +60,9 @@ def _worse(
                 tasks = candidate.predictor.task, current.predictor.task
                 ratio = np.mean(np.divide(tasks[0].variances, tasks[1].variances))
                 new_scores = {s: 1 - (1 - score) * ratio for s, score in new_scores.items()}
-            if (loss := _sure_rise(new_scores, old)) > _LEAST_LOSS:
+            # A gain in the new states must not hide a loss in those that the model serves now.
+            loss = max(_sure_rise(new_scores, old), _sure_rise(new_scores, before.scores))
+            if loss > _LEAST_LOSS:
                 return f"Its predictor scores {loss:.3f} less on held-out states."
             return None
     view = View.of(current.model, current.model.pool.embedder.conditional, current.model.k)
