@@ -110,8 +110,7 @@ class Align(AlignParameters, OneToOneFeatureMixin, TransformerMixin, BaseEstimat
             settings = replace(settings, mix="same")
         elif y is not None and self._tagged and settings.mix == "auto":
             target = encode_target(y, infer_target_type(y))
-            if (length := len(target.codes if isinstance(target, Coded) else target)) != len(rows):
-                raise DataError(f"X has {len(rows)} rows, but y has {length}.")
+            tagged.require_length("y", target, len(rows))
         joined, tags = (
             self._covariates.after(rows, covariates),
             tagged.state_tags(states, len(rows)),

@@ -251,12 +251,12 @@ class LIFE(Parameters, TransformerMixin, BaseEstimator):
         given = self._validate(X, reset=False)
         rows = given.rows.shape[0]
         tags = Coded(np.zeros(rows, int), ("new",)) if states is None else encode(states, "states")
-        _require_length("states", tags, rows)
+        tagged.require_length("states", tags, rows)
         target: Target = None
         if y is not None and self._target_type is not None:
             y = np.asarray(y) if blocks.is_lazy(y) or blocks.is_xarray(y) else y
             target = encode_target(y, self._target_type)
-            _require_length("y", target, rows)
+            tagged.require_length("y", target, rows)
         new = StatesInMemory(
             blocks.summarise_any(given.rows, tags, target, self.precision, given.levels)
         )
@@ -456,7 +456,7 @@ class LIFE(Parameters, TransformerMixin, BaseEstimator):
             raise DataError("A conditional LIFE requires y to be passed, but the target y is None.")
         given = self._validate(X, reset=reset, learning=True)
         X, tags = given.rows, encode(states, "states")
-        _require_length("states", tags, X.shape[0])
+        tagged.require_length("states", tags, X.shape[0])
         target: Target = None
         if self.conditional and y is not None:
             y = np.asarray(y) if blocks.is_lazy(y) or blocks.is_xarray(y) else y
@@ -464,7 +464,7 @@ class LIFE(Parameters, TransformerMixin, BaseEstimator):
                 asked = self.target_type
                 target_type = infer_target_type(y) if asked == "auto" else asked
             target = encode_target(y, target_type)
-            _require_length("y", target, X.shape[0])
+            tagged.require_length("y", target, X.shape[0])
         if weights is not None:
             if blocks.is_lazy(X):
                 raise DataError("sample_weight needs X in memory, not a lazy array.")
@@ -490,9 +490,3 @@ def sound_states(summaries: Mapping[str, Summary], settings: Settings) -> States
     if settings.shrinkage == 0:
         return states
     return states.only(summaries.keys() - gross_states(states).keys())
-
-
-def _require_length(name: str, column: Any, rows: int) -> None:
-    length = len(column.codes if isinstance(column, Coded) else column)
-    if length != rows:
-        raise DataError(f"X has {rows} rows, but {name} has {length}.")

@@ -27,13 +27,19 @@ from lifestream_storage.levels import Levels, level_codes
 ONE_STATE = "all"
 
 
+def require_length(name: str, column: Coded | Array, rows: int) -> None:
+    """Refuse states or a target that do not have one entry for each row."""
+    length = len(column.codes if isinstance(column, Coded) else column)
+    if length != rows:
+        raise DataError(f"X has {rows} rows, but {name} has {length}.")
+
+
 def state_tags(states: ArrayLike | None, rows: int) -> Coded:
     """Each row's state. Without any, all rows are one state."""
     if states is None:
         return Coded(np.zeros(rows, np.int32), (ONE_STATE,))
     tags = encode(states, "states")
-    if len(tags.codes) != rows:
-        raise DataError(f"X has {rows} rows, but states has {len(tags.codes)}.")
+    require_length("states", tags, rows)
     return tags
 
 
