@@ -12,7 +12,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict, astuple, dataclass, replace
 from functools import partial
 from operator import add
-from typing import get_args
 
 import numpy as np
 
@@ -40,18 +39,10 @@ MAX_SEGMENTS = 500_000
 
 @dataclass(frozen=True)
 class Ordering:
-    """How rows fall into unbroken series. `HiddenStates.fit` describes each field."""
+    """How rows fall into unbroken series. `HMMOptions` describes and checks each field."""
 
     sequence_from: SequenceSource = "column"
     max_gap: float | None = None
-
-    def __post_init__(self) -> None:
-        if self.sequence_from not in get_args(SequenceSource):
-            raise DataError(
-                f"Sequences come from column, file or state, not {self.sequence_from!r}."
-            )
-        if self.max_gap is not None and not self.max_gap > 0:
-            raise DataError(f"The longest step in time must be above zero, not {self.max_gap}.")
 
 
 @dataclass(frozen=True)
