@@ -27,7 +27,8 @@ import pandas as pd
 from lifestream import DataError, InputError, Store
 from lifestream_storage.errors import ConflictError
 from lifestream_storage.format.repository import Repository
-from lifestream_storage.format.shards import SHARDS, ShardReader
+from lifestream_storage.format.shard_reader import ShardReader
+from lifestream_storage.format.shards import SHARDS
 
 WRITERS, ROWS = 3, 120
 FEATURES = [f"x{i}" for i in range(5)]

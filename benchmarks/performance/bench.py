@@ -16,6 +16,8 @@ from threadpoolctl import threadpool_limits
 
 from benchmarks.performance.data import best, classes_of, in_memory, write_parquet
 from lifestream import Store
+from lifestream.pipeline.records.tables import MOMENTS
+from lifestream_storage.format.repository import Repository
 
 
 class Bench:
@@ -51,8 +53,10 @@ class Bench:
         return self._once(("parquet", width), lambda: write_parquet(self.path(".parquet"), *size))
 
     def store(self, X, tags):
+        """Of rows alone, without any moments that were formed on the way in."""
         path = self.path()
         Store(path).ingest({"x": X, "state": tags}, state_column="state")
+        Repository(str(path)).commit(lambda now: MOMENTS.put_all(dict.fromkeys(now[MOMENTS])))
         return path
 
     def empty_store(self, **options):
@@ -108,7 +112,8 @@ class Bench:
         def run():
             columns = pq.read_table(file).drop_columns("state").columns
             out = weights @ np.stack([column.to_numpy() for column in columns])
-            table = pa.table(list(out), [f"z{i}" for i in range(outputs)])
+            fields = [pa.field(f"z{i}", pa.float32(), nullable=False) for i in range(outputs)]
+            table = pa.table(list(out), schema=pa.schema(fields))
             options = {"use_dictionary": False, "compression": None, "write_statistics": False}
             pq.write_table(table, self.scratch / "plain.parquet", **options)
 

@@ -27,7 +27,9 @@ class Linear:
         return np.diag(self.weights) if self.weights.ndim == 1 else self.weights
 
     def __call__(self, X: Rows) -> Array:
-        return self.times(X) + self.bias
+        mapped = self.times(X)
+        mapped += self.bias
+        return mapped
 
     def times(self, X: Rows) -> Array:
         return X * self.weights if self.weights.ndim == 1 else X @ self.weights

@@ -12,7 +12,7 @@ from lifestream_storage.messages import Message, Option
 MB = 10**6
 BASELINE = 220 * MB
 """The interpreter and its libraries."""
-USUAL_SHARE = 300 * MB
+USUAL_SHARE = 240 * MB
 """What a task aims for when no budget is given. More makes nothing faster."""
 
 

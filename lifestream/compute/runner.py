@@ -72,12 +72,13 @@ class Compute:
         items: Sequence[Item],
         *,
         need: int = 0,
+        helpers: int = 0,
         advance: Advance | None = None,
         size: Callable[[Item], float] = lambda item: 1,
     ) -> list[T]:
         """`task(item)` for each item. See `reduce` for the options."""
         groups = [[item] for item in items]
-        return self.reduce(task, groups, need=need, advance=advance, size=size)
+        return self.reduce(task, groups, need=need, helpers=helpers, advance=advance, size=size)
 
     def reduce(
         self,
@@ -87,13 +88,16 @@ class Compute:
         *,
         merge: Callable[[Any, Any], Any] = add,
         need: int = 0,
+        helpers: int = 0,
         advance: Advance | None = None,
         size: Callable[[Item], float] = lambda item: 1,
     ) -> list[T]:
         """For each group `i`, `finish[i]` of its items' results, merged pairwise in order.
 
-        Only what is finished returns to this process. `need` is the memory of one task. Progress
-        goes to `advance`: whatever a task passes to `tick`, and the rest of its `size` at its end.
+        Only what is finished returns to this process. `need` is the memory of one task, and
+        `helpers` the threads that it keeps busy beside its own, whose cores the BLAS must leave
+        alone. Progress goes to `advance`: whatever a task passes to `tick`, and the rest of its
+        `size` at its end.
         """
         if not groups:
             return []
@@ -119,7 +123,7 @@ class Compute:
         advance = advance or (lambda amount: None)
         if self.cluster:
             return self.cluster.run(graph, outputs, sizes, advance, self.budget.share(need).tasks)
-        return self._run_here(graph, outputs, sizes, advance, self.slots(need))
+        return self._run_here(graph, outputs, sizes, advance, self.slots(need), helpers)
 
     def require_paths(self, paths: Sequence[Any]) -> None:
         """Refuse at once users' files and folders that a cluster's workers cannot see."""
@@ -137,6 +141,7 @@ class Compute:
         sizes: dict[Any, float],
         advance: Advance,
         slots: int,
+        helpers: int,
     ) -> list[Any]:
         from dask.threaded import get
 
@@ -159,7 +164,7 @@ class Compute:
             graph[key] = (partial(watched, graph[key][0], size), *graph[key][1:])
         threads = min(slots, len(sizes))
         with (
-            blas_limited(max(self.budget.threads // threads, 1)),
+            blas_limited(max(self.budget.threads // threads - helpers, 1)),
             ThreadPoolExecutor(threads) as pool,
         ):
             try:

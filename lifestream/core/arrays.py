@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import field
+from math import gcd
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -18,6 +19,21 @@ EPS = float(np.finfo(np.float64).eps)
 def axes(*dims: str, **options: Any) -> Any:
     """A dataclass field that holds an array. A store keeps it under these dimension names."""
     return field(metadata={"dims": dims}, repr=False, **options)
+
+
+def input_eps(dtype: np.dtype[Any]) -> float:
+    """The rounding of values of this type, once they are float64."""
+    return max(float(np.finfo(dtype).eps), EPS) if dtype.kind == "f" else EPS
+
+
+def folded(X: Rows) -> Rows:
+    """The same memory as fewer, longer rows, each of which holds several of `X`.
+
+    NumPy works along one row at a time, and so is slow on short ones.
+    """
+    n, m = X.shape
+    fold = gcd(n, 32) if X.flags.c_contiguous and m < 1024 else 1
+    return X.reshape(n // fold, fold * m) if fold > 1 else X
 
 
 def symmetric(matrix: Array) -> Array:

@@ -234,16 +234,24 @@ class Projection:
         out = np.empty((len(X), self.width), self.dtype(X.dtype)) if out is None else out
         step = min(_BLOCK_ROWS, max(2**23 // X.shape[1], 1))
         for start in range(0, len(X), step):
-            block, into = self.encoding(X[start : start + step]), out[start : start + step]
-            if self.weights32 is not None and out.dtype == np.float32:
-                centre, offset = self._rounded_mean
-                np.matmul(np.subtract(block, centre, dtype=np.float32), self.weights32, out=into)
-                into += offset
-            elif self.loadings is None:
-                np.matmul(block - self.mean, self.weights, out=into)
-            else:
-                into[:] = block - (block - self.mean) @ self.weights @ self.loadings.T
+            rows, into = X[start : start + step], out[start : start + step]
+            if self.encoding.categories or self.loadings is not None:
+                self._map(self.encoding(rows), into)
+                continue
+            self._map(rows, into)
+            if np.isnan(into[:, 0]).any():  # a gap reaches every feature, which spares a search
+                self._map(self.encoding(rows), into)
         return out
+
+    def _map(self, block: Rows, into: Rows) -> None:
+        if self.weights32 is not None and into.dtype == np.float32:
+            centre, offset = self._rounded_mean
+            np.matmul(np.subtract(block, centre, dtype=np.float32), self.weights32, out=into)
+            into += offset
+        elif self.loadings is None:
+            np.matmul(block - self.mean, self.weights, out=into)
+        else:
+            into[:] = block - (block - self.mean) @ self.weights @ self.loadings.T
 
     @cached_property
     def _rounded_mean(self) -> tuple[Rows, Rows]:

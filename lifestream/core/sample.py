@@ -102,7 +102,8 @@ class Reservoir:
             rivals = np.concatenate([self._held.keys, rivals])
         if len(rivals) > limit:
             self._bar = int(np.partition(rivals, limit - 1)[limit - 1])
-        return np.flatnonzero(keys <= self._bar)
+        rows = np.flatnonzero(keys <= self._bar)
+        return rows[np.argsort(keys[rows])]
 
     def add(self, new: Sample) -> None:
         """It keeps the arrays of `new`, and may overwrite them."""
@@ -120,4 +121,6 @@ class Reservoir:
             self._held = held + new
 
     def sample(self) -> Sample | None:
-        return None if self._held is None else Sample.merge([self._held])
+        if (held := self._held) is None or np.all(held.keys[1:] > held.keys[:-1]):
+            return held
+        return Sample.merge([held])

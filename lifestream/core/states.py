@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from functools import partial, reduce
 from typing import Any, Protocol, TypeVar
 
+import numpy as np
+
 from lifestream.core.gross import GrossRows, GrossValues
 from lifestream.core.moments import Moments
 from lifestream.core.sample import Sample
@@ -95,6 +97,21 @@ def add(a: Any, b: Any) -> Any:
     return a + b
 
 
+def summed(terms: Iterable[T]) -> T:
+    """The terms' sum by `add`. Arrays are added in place, once the sum has its own."""
+    total = next(rest := iter(terms))
+    for count, term in enumerate(rest):
+        total = _add_into(total, term) if count else add(total, term)
+    return total
+
+
+def _add_into(a: Any, b: Any) -> Any:
+    if isinstance(a, tuple):
+        return tuple(_add_into(x, y) for x, y in zip(a, b, strict=True))
+    arrays = isinstance(a, np.ndarray) and isinstance(b, np.ndarray)
+    return np.add(a, b, out=a) if arrays and (a.shape, a.dtype) == (b.shape, b.dtype) else add(a, b)
+
+
 @dataclass(frozen=True)
 class StatesInMemory:
     summaries: Mapping[str, Summary]
@@ -116,7 +133,7 @@ class StatesInMemory:
             own = names[
                 len(names) * partition // partitions : len(names) * (partition + 1) // partitions
             ]
-            return reduce(add, map(visit, own))
+            return summed(map(visit, own))
 
         features = self.summaries[names[0]].moments.n_features
         pays = self.threaded and features >= _THREADED_WIDTH

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -57,11 +57,17 @@ def mirrored(lower: Array) -> Array:
     return np.where(np.tri(len(lower), dtype=bool), lower, lower.T)
 
 
-def symmetric_times(lower: Array, vector: Array) -> Array:
-    """`mirrored(lower) @ vector`."""
-    out = np.zeros(len(vector))
-    _call("dsymv", b"U", len(out), 1.0, _plain(lower), _plain(vector), 1, 0.0, out, 1)
-    return out
+def symmetric_operator(lower: Array) -> Callable[[Array], Array]:
+    """The function `mirrored(lower) @ vector`. Its arguments are prepared once, for many calls."""
+    given, out = np.zeros((2, len(lower)))
+    call = _prepared("dsymv", b"U", len(out), 1.0, _plain(lower), given, 1, 0.0, out, 1)
+
+    def product(vector: Array) -> Array:
+        given[:] = vector
+        call()
+        return out.copy()
+
+    return product
 
 
 def times(T: Array, B: Array, *, lower: bool = False, right: bool = False) -> Array:
@@ -96,11 +102,15 @@ def _plain(array: Array) -> Array:
 
 
 def _call(name: str, *arguments: Any) -> None:
+    _prepared(name, *arguments)()
+
+
+def _prepared(name: str, *arguments: Any) -> Callable[[], None]:
     """A matrix stands for two arguments: its address and its leading dimension."""
     passed: list[Any] = []
     for given in arguments:
         if isinstance(given, np.ndarray):
-            passed.append(ctypes.c_void_p(given.ctypes.data))
+            passed.append(given.ctypes.data_as(ctypes.c_void_p))  # which keeps the array alive
             if given.ndim == 2:
                 passed.append(ctypes.byref(ctypes.c_int(given.strides[0] // given.itemsize)))
         elif isinstance(given, int | float):
@@ -108,7 +118,7 @@ def _call(name: str, *arguments: Any) -> None:
             passed.append(ctypes.byref(kind(given)))
         else:
             passed.append(given if isinstance(given, bytes) else ctypes.byref(given))
-    _routine(name)(*passed)
+    return partial(_routine(name), *passed)
 
 
 @cache

@@ -14,7 +14,7 @@ from lifestream.core.arrays import Rows
 from lifestream.core.errors import DataError
 from lifestream.core.model import Projection
 from lifestream.core.states import Summary, add
-from lifestream.core.summarising.kernel import BLOCK_ROWS, Coded, Product, Summariser, Target
+from lifestream.core.summarising.kernel import Coded, Product, Summariser, Target
 from lifestream.core.summarising.precision import Precision, choose_product
 from lifestream.core.threads import in_partitions, stop_if_abandoned
 from lifestream_storage.levels import Levels
@@ -22,6 +22,7 @@ from lifestream_storage.levels import Levels
 _LEAST_PARTITION = 2**21
 """The number of values that is worth a thread."""
 _DENSE_VALUES = 2**23
+_PROJECTED_ROWS = 4096
 
 
 def is_lazy(X: Any) -> bool:
@@ -158,7 +159,7 @@ def _summarise_block(
     try:
         for rows, block in dense_blocks(X):
             parts = block, _cut(states, rows), _cut(target, rows), partition, partitions
-            summariser.add(*parts, first_row=start + rows.start, levels=levels)
+            summariser.add(*parts, places=start + rows.start, levels=levels)
         return dict(summariser.finish())
     except DataError:
         refuse_infinity(X, start)  # only now worth a pass: it says where
@@ -167,9 +168,9 @@ def _summarise_block(
 
 def _project_part(X: Rows, projection: Projection, out: Rows, part: int, parts: int) -> None:
     begin, end = (len(X) * edge // parts for edge in (part, part + 1))
-    for start in range(begin, end, BLOCK_ROWS):
+    for start in range(begin, end, _PROJECTED_ROWS):
         stop_if_abandoned()
-        rows = slice(start, min(start + BLOCK_ROWS, end))
+        rows = slice(start, min(start + _PROJECTED_ROWS, end))
         with np.errstate(invalid="ignore"):
             features = projection(X[rows], out[rows])
         if not np.isfinite(features[:, 0]).all():  # an infinity reaches every feature of its row

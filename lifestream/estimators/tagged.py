@@ -12,13 +12,13 @@ from numpy.typing import ArrayLike
 from sklearn.utils.validation import _check_sample_weight
 
 from lifestream.adaptation.export import Portable
-from lifestream.core.arrays import Array, Rows
+from lifestream.core.arrays import Array, Rows, input_eps
 from lifestream.core.errors import DataError, LifestreamWarning
 from lifestream.core.indicators import with_indicators
 from lifestream.core.moments import Moments
 from lifestream.core.sample import Sample, capacity
 from lifestream.core.states import Summary
-from lifestream.core.summarising.kernel import Coded, Target, input_eps
+from lifestream.core.summarising.kernel import Coded, Target
 from lifestream.core.summarising.screening import gross_cells
 from lifestream.core.summarising.tags import encode
 from lifestream.estimators import blocks

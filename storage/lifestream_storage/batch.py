@@ -27,7 +27,7 @@ class Labels:
 
 @dataclass(frozen=True)
 class Batch:
-    """Consecutive rows of one table. All its batches have the same parts and types."""
+    """Rows of one table. All its batches have the same parts and types."""
 
     features: NDArray[np.floating[Any]]
     """(rows, features), in float16, float32 or float64. A gap is NaN, and nothing is infinite."""
@@ -41,8 +41,8 @@ class Batch:
     """Columns that the caller asked to pass through untouched. They are never stored."""
     levels: Levels = field(default_factory=dict, kw_only=True)
     """Those of the features that are categories, whose cells hold their `level_codes`."""
-    first_row: int = field(default=0, kw_only=True)
-    """Its place in a shard that it was read from."""
+    places: NDArray[np.int64] | int = field(default=0, kw_only=True)
+    """In the shard that they were read from: that of each row, or else of the first."""
 
     def __len__(self) -> int:
         return len(self.features)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from importlib.util import find_spec
 from itertools import chain
@@ -215,12 +216,17 @@ def _may_replace_zarr(location: str) -> bool:
 
 
 def _tables(names: Sequence[str], batches: Iterator[Batch]) -> Iterator[pa.Table]:
+    schema = None
     for batch in batches:
         carried = pa.table({}) if batch.carried is None else batch.carried
-        yield pa.table(
-            [*carried.columns, *_columns(batch.features)],
-            [*carried.column_names, *names],
-        )
+        if schema is None:
+            # A gap is NaN. Columns that cannot be null are encoded in half the time.
+            number = pa.from_numpy_dtype(batch.features.dtype)
+            fields = [pa.field(name, number, nullable=False) for name in names]
+            schema = pa.schema(
+                [*map(pa.field, carried.column_names, carried.schema.types), *fields]
+            )
+        yield pa.table([*carried.columns, *_columns(batch.features)], schema=schema)
 
 
 def _columns(rows: NDArray[Any]) -> NDArray[Any]:
@@ -237,12 +243,17 @@ def _write_parquet(
     tables = _tables(names, batches)
     first = next(tables)
     carried = first.column_names[: first.num_columns - len(names)]
+    options = {"use_dictionary": carried, "write_statistics": carried}
     with (
-        path.open("wb") as file,
-        pq.ParquetWriter(file, first.schema.with_metadata(about), use_dictionary=carried) as writer,
+        pa.OSFile(os.fsencode(path), "wb") as file,
+        pq.ParquetWriter(file, first.schema.with_metadata(about), **options) as writer,
+        ThreadPoolExecutor(1) as thread,  # it encodes one table while the next is made
     ):
-        for table in chain([first], tables):
-            writer.write_table(table)
+        writing = thread.submit(writer.write_table, first)
+        for table in tables:
+            writing.result()
+            writing = thread.submit(writer.write_table, table)
+        writing.result()
 
 
 def _write_csv(path: Path, names: Sequence[str], batches: Iterator[Batch], about: _About) -> None:

@@ -89,6 +89,18 @@ def test_any_name_will_do_and_neighbours_are_left_alone(s3, name):
     assert s3.get(neighbour) == b"theirs"
 
 
+def test_part_of_a_file_is_read_or_else_found_short(s3):
+    backend, part = open_backend(s3.url()), memoryview(bytearray(3))
+    backend.write("file", b"0123456789")
+    backend.read_range("file", 7, part)
+    assert part == b"789"
+    for offset in 8, 10, 50:
+        with pytest.raises(EOFError):
+            backend.read_range("file", offset, part)
+    with pytest.raises(FileNotFoundError):
+        backend.read_range("none", 0, part)
+
+
 def test_a_lost_or_altered_chunk_is_damage(s3):
     repository = Repository(s3.url())
     path = commit_rows(repository)

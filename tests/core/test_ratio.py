@@ -1,9 +1,18 @@
+from functools import partial
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
+from scipy.linalg import sqrtm
 
 from lifestream.algebra import Embedding
+from lifestream.core.settings import Settings
+from lifestream.core.solving import terms
 from lifestream.core.solving.ratio import ratio_block
+from lifestream.core.solving.solver import solve
+from lifestream.core.states import StatesInMemory
+from lifestream.core.summarising.kernel import summarise
+from lifestream.core.summarising.tags import encode
 
 
 @pytest.mark.parametrize("spread", [0, 0.1, 1, 4])
@@ -28,3 +37,27 @@ def test_a_singular_covariance_is_refused(size):
         factor = np.random.default_rng(seed).normal(size=(size, size - 1))
         with pytest.raises(np.linalg.LinAlgError):
             ratio_block(Embedding(factor @ factor.T, np.ones(size)))
+
+
+@pytest.mark.parametrize("classes", [0, 3])
+@pytest.mark.parametrize("shrinkage", ["auto", 1e-3])
+def test_terms_summed_before_whitening_equal_those_whitened_first(classes, shrinkage):
+    """Many states of many features are summed in the features' own units, however uneven."""
+    rng, size, count = np.random.default_rng(0), 160, 9
+    tags = np.repeat(np.arange(count), 200)
+    X = rng.normal(size=(len(tags), size)) + rng.normal(size=(count, size))[tags] / 4
+    X = (X + X[:, :1]) * np.logspace(-6, 6, size)
+    y = encode(rng.integers(classes, size=len(tags)), "y") if classes else None
+    states = StatesInMemory(summarise(X, encode(tags, "states"), y))
+    model = solve(states, Settings(shrinkage=shrinkage))
+    pool, priors = model.pool, dict(zip(model.states, model.priors, strict=True))
+    assert terms._Unwhitened.of(pool, states.rows)
+
+    expected = 0
+    for name, summary in states.summaries.items():
+        state = pool.standardise(summary.moments)
+        root = np.linalg.inv(sqrtm(state.H))
+        expected += priors[name] * root @ (np.eye(size) + state.G @ state.G.T) @ root
+    D, kappa = terms.expected_ratio(states, pool, priors)
+    assert_allclose(D, expected, rtol=0, atol=1e-10 * expected.max())
+    assert kappa == pytest.approx(states.total(partial(terms._whitened_term, pool, priors))[1])

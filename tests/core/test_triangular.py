@@ -23,4 +23,5 @@ def test_each_routine_equals_the_general_product(size, extra, columns, order):
     lower, expected = triangular.gram(L), np.linalg.inv(H) + B @ B.T
     triangular.add_outer(lower, B)
     assert_allclose(triangular.mirrored(lower), expected, atol=1e-11)
-    assert_allclose(triangular.symmetric_times(lower, B[:, 0]), expected @ B[:, 0], atol=1e-10)
+    product = triangular.symmetric_operator(lower)
+    assert_allclose(product(B[:, 0]), expected @ B[:, 0], atol=1e-10)

@@ -12,7 +12,8 @@ import pandas as pd
 from lifestream import LIFE
 from lifestream_storage.backends import local as backend
 from lifestream_storage.format import repository
-from lifestream_storage.format.shards import SHARDS, ShardReader
+from lifestream_storage.format.shard_reader import ShardReader
+from lifestream_storage.format.shards import SHARDS
 
 FEATURES = ["p", "q", "r"]
 

@@ -10,7 +10,8 @@ from lifestream import InputError, Store
 from lifestream.pipeline.maintenance import rewriting
 from lifestream.pipeline.records.tables import CALIBRATIONS, ERASURES, MOMENTS
 from lifestream_storage.format.repository import Repository
-from lifestream_storage.format.shards import SHARDS, ShardReader
+from lifestream_storage.format.shard_reader import ShardReader
+from lifestream_storage.format.shards import SHARDS
 from tests.durability import helpers
 from tests.durability.helpers import FEATURES, killed_after, saved, table, traces
 

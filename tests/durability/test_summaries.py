@@ -188,7 +188,7 @@ def test_states_that_do_not_fit_in_memory_take_several_passes(tmp_path, monkeypa
     states[:15_000] %= 7  # the others first appear in later blocks
     np.savez(path := tmp_path / "rows.npz", x=X, site=states)
     monkeypatch.setattr(summaries, "_one_pass", lambda *a: passes.append(1) or one_pass(*a))
-    tight, rows = Store(tmp_path / "tight", workers=1, memory="278MB"), Store(tmp_path / "rows")
+    tight, rows = Store(tmp_path / "tight", workers=1, memory="284MB"), Store(tmp_path / "rows")
     tight.ingest(path, state_column="site", keep_rows=False)
     rows.ingest(path, state_column="site")
     assert len(passes) > 2

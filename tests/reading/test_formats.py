@@ -159,6 +159,23 @@ def test_bare_arrays(tmp_path, array):
         assert table.state is None
 
 
+@pytest.mark.parametrize("read_ahead", [False, True])
+@pytest.mark.parametrize("beside", [True, False])
+def test_row_groups_of_floats_with_nulls_are_decoded_whole(
+    tmp_path, monkeypatch, beside, read_ahead
+):
+    monkeypatch.setattr(parquet, "_OPEN_COLUMNS_BYTES", 0)
+    wide = np.random.default_rng(0).normal(size=(2500, 300)).astype(np.float32)
+    wide[::7, 5] = np.nan
+    columns = {f"f{j}": pa.array(column, from_pandas=True) for j, column in enumerate(wide.T)}
+    columns["f3"] = columns["f3"].cast(pa.float64())
+    if beside:
+        wide[:, 9] = columns["f9"] = np.arange(len(wide)) % 7
+    pq.write_table(pa.table(columns), path := tmp_path / "a.parquet", row_group_size=1200)
+    table = Table(path, Roles(state="one"), block_bytes=5 << 20, read_ahead=read_ahead)
+    np.testing.assert_array_equal(np.concatenate([b.features for b in table.batches()]), wide)
+
+
 def test_sparse_and_masked_arrays():
     np.testing.assert_array_equal(read(scipy.sparse.coo_array(X)).features, X)
     masked = np.ma.masked_equal([[1, 2], [3, -999]], -999)

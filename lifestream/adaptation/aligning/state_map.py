@@ -29,7 +29,10 @@ class StateMap:
         return cls(Linear.shift(np.zeros(width)), refused=refused)
 
     def __call__(self, X: Rows) -> Array:
-        return self.linear(X) + self._local(X)
+        aligned = self.linear(X)
+        if self.gate is not None and self.offsets is not None:
+            aligned += softmax(self.gate(X)) @ self.offsets
+        return aligned
 
     def inverse(self, aligned: Rows) -> Array:
         """Rows that this map takes to `aligned`."""
@@ -52,8 +55,3 @@ class StateMap:
         raise DataError(
             "This state's alignment moves types of rows onto one another, so it cannot be undone."
         )
-
-    def _local(self, X: Rows) -> Array | float:
-        if self.gate is None or self.offsets is None:
-            return 0.0
-        return softmax(self.gate(X)) @ self.offsets

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,7 +10,6 @@ import numpy as np
 from lifestream.core.arrays import Array
 from lifestream.core.pool import Pool
 from lifestream.core.states import Summary
-from lifestream.core.triangular import times
 
 FLOOR_MARGIN = 1.5
 _KURTOSIS_ROWS = 256, 1024
@@ -18,10 +17,10 @@ _KURTOSIS_ROWS = 256, 1024
 _KURTOSIS_TOTAL = 32 * 1024
 
 
-def kurtosis(pool: Pool, summary: Summary, whitener: Array, prior: float) -> float:
+def kurtosis(pool: Pool, summary: Summary, whiten: Callable[[Array], Array], prior: float) -> float:
     """Mardia's kurtosis of a state over its Gaussian value; 1 where there is no sample.
 
-    `whitener` is lower triangular, and whitens its `H′ₗ`. Heavy tails make covariances noisier by
+    `whiten` makes rows of covariance `H′ₗ` white. Heavy tails make covariances noisier by
     about this factor. Only the mean over states is used, so a small `prior` gives fewer rows.
     """
     sample, moments = summary.sample, summary.moments
@@ -38,7 +37,7 @@ def kurtosis(pool: Pool, summary: Summary, whitener: Array, prior: float) -> flo
             covariance = moments.covariance
             slope = np.linalg.lstsq(covariance[m:, m:], covariance[m:, :m])[0]
             residuals -= (sample.targets - moments.mean[m:]) @ slope
-    white = times(whitener, pool.whiten(residuals), lower=True, right=True)
+    white = whiten(residuals)
     distances = np.einsum("ij,ij->i", white, white)
     if not distances.any():
         return 1.0

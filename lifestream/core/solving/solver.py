@@ -15,12 +15,11 @@ from lifestream.core.model import Model
 from lifestream.core.pool import Pool, pool_states
 from lifestream.core.settings import Settings, keeps_independent, state_priors
 from lifestream.core.solving.denoising import LEAST_RANK, denoise, find_dependent, target_effects
-from lifestream.core.solving.ratio import ratio_triangle
-from lifestream.core.solving.selection import SamplingNoise, count_independent, kurtosis, widest_gap
+from lifestream.core.solving.selection import SamplingNoise, count_independent, widest_gap
+from lifestream.core.solving.terms import expected_ratio
 from lifestream.core.states import Completed, States, Summary, Unscreened
 from lifestream.core.subspace import Subspace, deviations, find_subspace
 from lifestream.core.survey import Survey, survey
-from lifestream.core.triangular import mirrored
 from lifestream.core.wording import listed
 
 
@@ -61,14 +60,7 @@ def solve_within(states: States, settings: Settings, overview: Survey, subspace:
         )
     pool = pool_states(states, priors, overview, subspace, settings.shrinkage)
 
-    terms, kappa, singular = states.total(partial(_term, pool, priors), samples=True)
-    if singular:
-        raise DataError(
-            f"Some direction does not vary within {listed(sorted(singular))} (too few rows, or a "
-            "column that is constant there), so its dependence is infinite. "
-            "Use shrinkage 'auto' or above 0, or a lower rank."
-        )
-    D = mirrored(np.asarray(terms, dtype=float))
+    D, kappa = expected_ratio(states, pool, priors)
     if paper:
         eigenvalues, eigenvectors = _literal_spectrum(states, pool, priors)
     else:
@@ -107,22 +99,6 @@ def solve_within(states: States, settings: Settings, overview: Survey, subspace:
         eigenvectors=eigenvectors * _signs(pool.whitener.T @ eigenvectors),
         scale=None if settings.whiten or paper else deviations(overview.total),
     )
-
-
-def _term(
-    pool: Pool, priors: Mapping[str, float], name: str, summary: Summary
-) -> tuple[Array | float, float, list[str]]:
-    state, p = pool.standardise(summary.moments), priors[name]
-    try:
-        block, whitener = ratio_triangle(state)
-    except np.linalg.LinAlgError:
-        return 0.0, 0.0, [name]
-    # A variance this far below the pool's is rounding error, even where it is the only one.
-    precision = np.einsum("ij,ij->j", whitener, whitener).max()
-    if 1 / precision < pool.rank * summary.moments.product_eps * 1e-2:
-        return 0.0, 0.0, [name]
-    block *= p
-    return block, p * kurtosis(pool, summary, whitener, p), []
 
 
 def _literal_spectrum(

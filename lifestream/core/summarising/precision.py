@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from typing import Any, Literal
 
 import numpy as np
 
-from lifestream.core.arrays import Array, Rows
+from lifestream.core.arrays import Array, Rows, input_eps
 from lifestream.core.errors import DataError
 from lifestream.core.subspace import product_tolerance
-from lifestream.core.summarising.kernel import Product, input_eps
+from lifestream.core.summarising.kernel import Product
 
 Precision = Literal["auto", "float32", "float64"]
 
@@ -23,6 +24,7 @@ MARGIN = 30
 """How far above float32's rounding error every real eigenvalue must stand."""
 MOST_CANCELLATION = 10
 """How much larger than a feature the terms that sum to it may be. Rounding grows in proportion."""
+_FULL_BATCH_BYTES = 4 << 20
 
 
 def choose_product(
@@ -43,6 +45,19 @@ def choose_product(
     if rows < MIN_ROWS_PER_FEATURE * width:
         return "float64"
     return "float32" if _well_conditioned(pilot(3 * max(width, MIN_FEATURES))) else "float64"
+
+
+def begins_stream(first: Rows) -> bool:
+    """Whether a file's first batch is so large that many more rows may follow."""
+    return first.nbytes >= _FULL_BATCH_BYTES
+
+
+def product_for_stream(precision: Precision, first: Rows) -> Product:
+    """As `choose_product`, for rows of which only the first batch is known."""
+    shape = sys.maxsize if begins_stream(first) else len(first), first.shape[1]
+    return choose_product(
+        precision, first.dtype, shape, lambda n: first[:: max(len(first) // n, 1)]
+    )
 
 
 def suits_float32(weights: Array, covariance: Array) -> bool:

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from lifestream.core.arrays import Rows
+from lifestream.core.arrays import Rows, folded
 
 MOST_SQUARABLE = 1e150
 _LEAST_ROWS = 20
@@ -47,6 +47,8 @@ def gross_cells(
             rows, columns, ratios = _beyond_fences(values, *extremes(values))
             found.append((present[rows], columns + column, ratios))
     rows, columns, ratios = map(np.concatenate, zip(*found, strict=True))
+    if not len(rows):
+        return rows, columns
     if skip:
         ratios[np.isin(columns, list(skip))] = 0
     # If many rows each hold one, such values belong to the data, except for the very farthest.
@@ -79,13 +81,9 @@ def _beyond_fences(X: Rows, low: Rows, high: Rows) -> tuple[Rows, Rows, Rows]:
 
 
 def extremes(X: Rows) -> tuple[Rows, Rows]:
-    """Each column's least and greatest value, or NaN. NumPy finds them faster in longer rows."""
-    n, m = X.shape
-    fold = np.gcd(n, 32) if X.flags.c_contiguous and m < 1024 else 1
-    folded = X.reshape(n // fold, fold * m) if fold > 1 else X
-    return folded.min(axis=0).reshape(-1, m).min(axis=0), folded.max(axis=0).reshape(-1, m).max(
-        axis=0
-    )
+    """Each column's least and greatest value, or NaN."""
+    long, m = folded(X), X.shape[1]
+    return long.min(axis=0).reshape(-1, m).min(axis=0), long.max(axis=0).reshape(-1, m).max(axis=0)
 
 
 def _fences(distances: Rows) -> Any:

@@ -24,11 +24,24 @@ def encode(values: Any, what: str) -> Coded:
         array = array[:, 0]
     if array.ndim != 1:
         raise DataError(f"{what} must hold one value per row, but its shape is {array.shape}.")
-    codes, distinct = pd.factorize(array)
+    runs = _run_starts(array)
+    codes, distinct = pd.factorize(array if runs is None else array[runs])
     if len(codes) and codes.min() < 0:
         raise DataError(f"{what} is missing (None or NaN) in row {np.argmin(codes)}.")
     names, same = np.unique(np.array([as_text(v) for v in distinct], object), return_inverse=True)
-    return Coded(same.astype(np.int32)[codes], tuple(names))
+    codes = same.astype(np.int32)[codes]
+    if runs is not None:
+        codes = codes.repeat(np.diff(runs, append=len(array)))
+    return Coded(codes, tuple(names))
+
+
+def _run_starts(array: Any) -> Any:
+    """Where each run of equal whole numbers begins, if the runs are long. Otherwise None."""
+    if array.dtype.kind not in "iu":
+        return None
+    changes = array[1:] != array[:-1]
+    long = np.count_nonzero(changes) < len(array) // 64
+    return np.append(0, np.flatnonzero(changes) + 1) if long else None
 
 
 def infer_target_type(y: Any) -> TargetType:

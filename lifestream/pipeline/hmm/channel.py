@@ -18,7 +18,8 @@ from lifestream.hmm.order import Segment, arrange
 from lifestream.pipeline.moments.spans import Span, length
 from lifestream_storage.batch import Labels
 from lifestream_storage.format.repository import Repository
-from lifestream_storage.format.shards import Shard, ShardReader
+from lifestream_storage.format.shard_reader import ShardReader
+from lifestream_storage.format.shards import Shard
 
 SequenceSource = Literal["column", "file", "state"]
 

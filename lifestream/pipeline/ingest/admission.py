@@ -11,6 +11,7 @@ from lifestream.pipeline.ingest.copies import Copies
 from lifestream.pipeline.ingest.overlap import find_overlap
 from lifestream.pipeline.ingest.row_index import RowIndex
 from lifestream.pipeline.ingest.staging import Staged
+from lifestream.pipeline.moments.cache import entered
 from lifestream.pipeline.options import IngestOptions
 from lifestream.pipeline.records import schema
 from lifestream.pipeline.records.erasures import erasure
@@ -125,6 +126,7 @@ class Admission:
         shard = replace(shard, ingested=now(), arrival=self._arrival, place=place, number=number)
         keys = ROW_KEYS.put(number, staged.keys) if staged.keys else {}
         self._apply(combine(roles, classes, keys, self._catalogue.appended(SHARDS, shard)))
+        self._apply(entered(replace(one, shards=[number]) for one in staged.moments))
         whole = replace(whole, shards=[*whole.shards, number])
         self._copies.add(whole.contents, [*whole.shards, *whole.copy_of])
         if back := [state for old in outgoing for state in old.forgotten if state in shard.states]:

@@ -22,7 +22,8 @@ from lifestream_storage.format.catalogue import Catalogue, Change, combine
 from lifestream_storage.format.chunks import CHUNK_BYTES
 from lifestream_storage.format.repository import Repository
 from lifestream_storage.format.row_keys import LABEL, KeyReader, Keys, RowHasher, merged, write_keys
-from lifestream_storage.format.shards import SHARDS, Shard, ShardReader
+from lifestream_storage.format.shard_reader import ShardReader
+from lifestream_storage.format.shards import SHARDS, Shard
 from lifestream_storage.format.sweep import sweep_superseded
 
 _FEWEST_MERGED, _MOST_MERGED = 8, 64

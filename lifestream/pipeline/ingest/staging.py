@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, TypeVar
 
 from lifestream.compute.progress import Advance, tick
 from lifestream.compute.runner import Compute
+from lifestream.core.summarising.precision import Precision
 from lifestream.pipeline.context import Context
-from lifestream.pipeline.records.tables import KeysRecord
+from lifestream.pipeline.ingest.early_moments import EarlyMoments
+from lifestream.pipeline.records.tables import KeysRecord, MomentsRecord
+from lifestream_storage.ahead import ahead
 from lifestream_storage.batch import Batch
 from lifestream_storage.errors import StoreError
 from lifestream_storage.format.deliveries import Delivery
@@ -26,6 +30,8 @@ Item = TypeVar("Item")
 
 BLOCKS_HELD = 12
 """By a file's reader and the writer behind it."""
+HELPERS = 3
+"""The threads beside a task that reads ahead. They decode, convert and write."""
 _PROBES = 1024
 """The keys of an input that are looked up. Its smallest are a random sample."""
 _LEAST_BLOCK, _USUAL_BLOCK = 4 << 20, 32 << 20
@@ -53,6 +59,8 @@ class Reading:
     block_bytes: int = 32 << 20
     drop_unlabelled: bool = False
     read_ahead: bool = False
+    precision: Precision | None = None
+    """With one, a large input's moments are formed as it is stored."""
 
     def open(self, source: Any) -> Table:
         return Table(
@@ -79,10 +87,12 @@ class Staged:
     """With only the keys that are to be looked up in the store."""
     grown: Delivery | None = None
     """The whole file, if `shard` holds only the rows that were appended to it."""
+    moments: Sequence[MomentsRecord] = ()
 
     @property
     def folders(self) -> dict[str, str]:
-        return self.shard.folders | (self.keys.folders if self.keys else {})
+        cached = {f"moments:{one.state}": one.folders["summary"] for one in self.moments}
+        return self.shard.folders | (self.keys.folders if self.keys else {}) | cached
 
 
 class NotGrownError(Exception):
@@ -95,10 +105,10 @@ class NewRows:
     def __init__(self, table: Table, earlier: Delivery | None) -> None:
         self.table, self._earlier = table, earlier
 
-    def __iter__(self) -> Iterator[Batch]:
+    def batches(self) -> Iterator[Batch]:
         earlier, rows = self._earlier, 0
-        self._hasher, self._whole = RowHasher(), Identity(self.table.roles.features or ())
-        for batch in ticked(self.table):
+        self._whole = Identity(self.table.roles.features or ())
+        for batch in self.table.batches():
             if earlier:
                 known, rows = earlier.rows - rows, rows + len(batch)
                 if known > 0:
@@ -108,10 +118,16 @@ class NewRows:
                     batch = batch.take(slice(known, None))
                 self._whole.add(batch)
             if len(batch):
-                self._hasher.add(batch)
                 yield batch
         if earlier and rows <= earlier.rows:
             raise NotGrownError
+
+    def counted(self, batches: Iterable[Batch]) -> Iterator[Batch]:
+        """Hash those batches as the task takes them, which another thread may have read."""
+        self._hasher = RowHasher()
+        for batch in ticked(batches):
+            self._hasher.add(batch)
+            yield batch
 
     def staged(self, repository: Repository, shard: Shard, classes: list[str]) -> Staged:
         """Complete the shard that was written from these batches, and write its keys."""
@@ -137,7 +153,18 @@ def stage_rows(
     repository: Repository, reading: Reading, source: Any, earlier: Delivery | None
 ) -> Staged:
     rows = NewRows(reading.open(source), earlier)
-    return rows.staged(repository, *write_shard(repository, rows.table.roles.features or (), rows))
+    features = rows.table.roles.features or ()
+    early = EarlyMoments(reading.precision)
+    watched = early.watch(rows.batches())
+    with closing(
+        ahead(watched) if reading.read_ahead and reading.precision else watched
+    ) as batches:
+        staged = rows.staged(repository, *write_shard(repository, features, rows.counted(batches)))
+    try:
+        return replace(staged, moments=early.save(repository, staged.shard, len(features)))
+    except StoreError:
+        repository.discard(staged.folders.values())
+        raise
 
 
 def keys_record(repository: Repository, hashed: Hashed) -> KeysRecord:
@@ -157,13 +184,19 @@ def write_all(
     items: Sequence[Item],
     memory: int,
     advance: Advance,
+    helpers: int = 0,
 ) -> list[T]:
     """Run tasks whose results own new `folders`.
 
     If the store fails one of them, all are deleted, so that a full disk is left as it was found.
     """
     results = context.compute.map(
-        partial(_attempt, task), items, need=memory, advance=advance, size=lambda item: 0
+        partial(_attempt, task),
+        items,
+        need=memory,
+        helpers=helpers,
+        advance=advance,
+        size=lambda item: 0,
     )
     written = [result for result in results if not isinstance(result, StoreError)]
     for error in results:
@@ -181,7 +214,8 @@ def _attempt(task: Callable[[Item], T], item: Item) -> T | StoreError:
         return type(error)(*error.args)  # without its frames, which hold blocks of rows
 
 
-def ticked(table: Table) -> Iterator[Batch]:
-    for batch in table.batches():
+def ticked(batches: Iterable[Batch]) -> Iterator[Batch]:
+    """Report progress. Only the task's own thread can."""
+    for batch in batches:
         tick(len(batch))
         yield batch

@@ -11,15 +11,18 @@ from typing import Any, Literal
 
 from xxhash import xxh3_64_hexdigest
 
-from lifestream.compute.budget import Budget
+from lifestream.compute.budget import BASELINE, Budget
 from lifestream.compute.progress import Advance
+from lifestream.compute.runner import Compute
 from lifestream.core.options import with_keywords
 from lifestream.core.summarising.kernel import Product
 from lifestream.core.wording import counted, listed
 from lifestream.pipeline.context import Context
 from lifestream.pipeline.ingest.admission import Admission, IngestedFile, holding, skipped
+from lifestream.pipeline.ingest.early_moments import ROOM
 from lifestream.pipeline.ingest.row_index import RowIndex, update_index
 from lifestream.pipeline.ingest.staging import (
+    HELPERS,
     NotGrownError,
     Reading,
     Staged,
@@ -260,8 +263,19 @@ class _CommitGroup:
             product = "float32" if context.precision == "float32" else "float64"
         else:
             reading = replace(reading, read_ahead=has_spare_cores(context.compute, len(jobs)))
+            if _summarises_early(context.compute, memory, len(jobs)):
+                reading, memory = replace(reading, precision=context.precision), memory + ROOM
         task = partial(_stage, context.repository, reading, product, budget)
-        return write_all(context, task, jobs, memory, self.advance)
+        return write_all(
+            context, task, jobs, memory, self.advance, HELPERS * self.options.keep_rows
+        )
+
+
+def _summarises_early(compute: Compute, memory: int, files: int) -> bool:
+    """Not if that would take a task's memory, or do on a few cores what all could share later."""
+    if files * (1 + HELPERS) < compute.slots():
+        return False
+    return compute.budget.memory - BASELINE >= min(files, compute.budget.threads) * (memory + ROOM)
 
 
 def _stage(

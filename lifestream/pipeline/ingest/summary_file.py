@@ -24,7 +24,8 @@ from lifestream.core.moments import Moments
 from lifestream.core.states import Summary
 from lifestream.core.wording import listed
 from lifestream.pipeline.ingest.staging import Staged
-from lifestream.pipeline.ingest.without_rows import save_summaries, summary_folders
+from lifestream.pipeline.ingest.without_rows import save_summaries
+from lifestream.pipeline.moments.summarising import summary_folders
 from lifestream_storage.backends.opening import write_file
 from lifestream_storage.errors import DamagedStoreError, InputError, StoreError
 from lifestream_storage.format import codec

@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
 from dataclasses import replace
 
 from lifestream.compute.budget import BASELINE, Budget
 from lifestream.core.errors import DataError
 from lifestream.core.gross import GrossValues
 from lifestream.core.states import Summary
-from lifestream.core.summarising.kernel import BLOCK_ROWS, WAITING_ROWS, Coded, Product, Summariser
+from lifestream.core.summarising.kernel import Coded, Product, Summariser
+from lifestream.core.summarising.running import WAITING_ROWS
 from lifestream.pipeline.ingest.staging import BLOCKS_HELD, NewRows, Reading, Staged
 from lifestream.pipeline.moments.prefilter import WIDE
-from lifestream.pipeline.moments.summarising import target_of
-from lifestream_storage.errors import InputError, StoreError
+from lifestream.pipeline.moments.summarising import summary_folders, target_of
+from lifestream.pipeline.moments.workplan import kernel_memory
+from lifestream_storage.errors import InputError
 from lifestream_storage.format.deliveries import Delivery
 from lifestream_storage.format.repository import Repository
 from lifestream_storage.format.shards import RowCounts
@@ -93,7 +94,7 @@ def _one_pass(
 ) -> Iterator[tuple[str, Summary]]:
     chosen: set[str] = set()
     summariser, seen, row = Summariser(product, chosen, sampled=False), 0, 0
-    for batch in rows:
+    for batch in rows.counted(rows.batches()):
         assert batch.state is not None
         counts.add(batch)
         width, itemsize = batch.features.shape[1], batch.features.itemsize
@@ -107,23 +108,11 @@ def _one_pass(
             batch.features,
             Coded(batch.state.codes, batch.state.names),
             target_of(batch),
-            first_row=row,
+            places=row,
             levels=batch.levels,
         )
         row += len(batch)
     return summariser.finish()
-
-
-@contextmanager
-def summary_folders(repository: Repository) -> Iterator[dict[str, str]]:
-    """For a shard's `folders`. They are deleted again if the block raises."""
-    folders: dict[str, str] = {}
-    try:
-        yield folders
-    except BaseException:
-        with suppress(StoreError):
-            repository.discard(folders.values())
-        raise
 
 
 def save_summaries(
@@ -143,5 +132,4 @@ def _state_memory(width: int, itemsize: int, classes: int) -> int:
 
 
 def _working_memory(width: int, block_bytes: int = _BLOCK_BYTES) -> int:
-    """The reader; a block as picked and as centred; and the matrices of one product."""
-    return BLOCKS_HELD * block_bytes + 16 * BLOCK_ROWS * width + 24 * width**2
+    return BLOCKS_HELD * block_bytes + kernel_memory(width)

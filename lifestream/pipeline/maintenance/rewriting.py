@@ -20,11 +20,11 @@ from lifestream_storage.format.catalogue import Catalogue
 from lifestream_storage.format.chunks import CHUNK_BYTES
 from lifestream_storage.format.repository import Repository
 from lifestream_storage.format.row_keys import LABEL, KeyReader, RowHasher, state_labels, write_keys
+from lifestream_storage.format.shard_reader import ShardReader
 from lifestream_storage.format.shards import (
     SHARDS,
     LabelWriter,
     Shard,
-    ShardReader,
     count_states,
     write_shard,
 )

@@ -18,11 +18,11 @@ from lifestream_storage.format.catalogue import Catalogue, Change, Owner, combin
 from lifestream_storage.format.chunks import CHUNK_BYTES
 from lifestream_storage.format.folder import Folder
 from lifestream_storage.format.repository import Repository
+from lifestream_storage.format.shard_reader import ShardReader
 from lifestream_storage.format.shards import (
     SHARDS,
     RowCounts,
     Shard,
-    ShardReader,
     count_states,
 )
 from lifestream_storage.format.sweep import sweep_superseded

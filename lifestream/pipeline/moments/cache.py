@@ -6,13 +6,14 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import reduce
 from operator import add
+from pathlib import PurePosixPath
 
 from lifestream.core.gross import GrossValues
 from lifestream.core.states import Summary
 from lifestream.core.summarising.kernel import Product
 from lifestream.pipeline.moments.prefilter import Prefilter
 from lifestream.pipeline.records.tables import MOMENTS, MomentsRecord
-from lifestream_storage.format.catalogue import Catalogue, Change
+from lifestream_storage.format.catalogue import Catalogue, Change, combine
 from lifestream_storage.format.repository import Repository
 from lifestream_storage.format.shards import SHARDS
 
@@ -76,22 +77,31 @@ class SummaryCache:
 
     def added(self, made: Mapping[str, SummaryRequest], product: Product) -> Change:
         """The change that enters new folders, and retires the summaries that they contain."""
-        table: dict[str, MomentsRecord | None] = {}
+        retired: dict[str, MomentsRecord | None] = {}
+        new = []
         for path, request in made.items():
             covered = set(request.shards)
             for key, cached in self._by_state.get(request.state, {}).items():
                 if covered.issuperset(cached.shards):
-                    table[key] = None
+                    retired[key] = None
             exact = request.exact and (product == "float64" or not request.unread)
-            table[path.rpartition("/")[2].removesuffix(".zarr")] = MomentsRecord(
-                state=request.state,
-                shards=list(request.shards),
-                basis=self._basis,
-                product="float64" if exact else "float32",
-                gross=request.gross,
-                folders={"summary": path},
+            new.append(
+                MomentsRecord(
+                    state=request.state,
+                    shards=list(request.shards),
+                    basis=self._basis,
+                    product="float64" if exact else "float32",
+                    gross=request.gross,
+                    folders={"summary": path},
+                )
             )
-        return MOMENTS.put_all(table)
+        return combine(MOMENTS.put_all(retired), entered(new))
+
+
+def entered(records: Iterable[MomentsRecord]) -> Change:
+    """The change that enters summaries in the cache, each under the name of its folder."""
+    named = {PurePosixPath(record.folders["summary"]).stem: record for record in records}
+    return MOMENTS.put_all(named) if named else {}
 
 
 def read_summary(repository: Repository, parts: Iterable[str], *, samples: bool = True) -> Summary:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from lifestream.core.errors import DataError
 from lifestream.core.gross import GrossValues
-from lifestream.core.summarising.kernel import UnsquarableError
+from lifestream.core.summarising.running import UnsquarableError
 from lifestream.pipeline.records.schema import columns_of
 from lifestream_storage.format.catalogue import Catalogue
 from lifestream_storage.format.shards import SHARDS

@@ -13,11 +13,10 @@ from typing import TypeVar
 import numpy as np
 
 from lifestream.compute.progress import tick
-from lifestream.core.arrays import Array, Rows
+from lifestream.core.arrays import Array, Rows, input_eps
 from lifestream.core.coding.encoding import Encoding
 from lifestream.core.coding.intake import Intake
 from lifestream.core.coding.learning import Census
-from lifestream.core.summarising.kernel import input_eps
 from lifestream.core.summarising.screening import gross_cells
 from lifestream.pipeline.context import Context
 from lifestream.pipeline.moments.prefilter import Prefilter, model_basis
@@ -28,7 +27,8 @@ from lifestream.pipeline.records.tables import BASIS, MOMENTS, BasisRecord
 from lifestream_storage.format.catalogue import Catalogue, Change
 from lifestream_storage.format.chunks import CHUNK_BYTES
 from lifestream_storage.format.repository import Repository
-from lifestream_storage.format.shards import SHARDS, ShardReader
+from lifestream_storage.format.shard_reader import ShardReader
+from lifestream_storage.format.shards import SHARDS
 from lifestream_storage.levels import Levels
 
 T = TypeVar("T")

@@ -8,7 +8,8 @@ from functools import partial
 from typing import Any
 
 from lifestream.core.gross import GrossValues
-from lifestream.core.summarising.kernel import Product, UnsquarableError
+from lifestream.core.summarising.kernel import Product
+from lifestream.core.summarising.running import UnsquarableError
 from lifestream.pipeline.context import Context
 from lifestream.pipeline.moments.cache import SummaryCache, SummaryRequest
 from lifestream.pipeline.moments.gross import unsquarable

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial, reduce
+from functools import partial
 from itertools import pairwise
 from typing import TypeVar
 
@@ -12,7 +12,7 @@ from lifestream.compute.budget import BASELINE, MB
 from lifestream.compute.progress import tick
 from lifestream.core.gross import GrossValues
 from lifestream.core.sample import capacity
-from lifestream.core.states import States, StatesInMemory, Summary, add
+from lifestream.core.states import States, StatesInMemory, Summary, summed
 from lifestream.core.threads import MATRICES_PER_PARTITION
 from lifestream.pipeline.context import Context
 from lifestream.pipeline.moments.cache import read_summary
@@ -86,4 +86,4 @@ def _reduce_states(
         tick(1)
         return term(name, read_summary(repository, parts, samples=samples))
 
-    return reduce(add, (visit(*state) for state in partition))
+    return summed(visit(*state) for state in partition)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 
 import numpy as np
 
@@ -17,9 +18,11 @@ from lifestream.pipeline.moments.prefilter import Prefilter
 from lifestream.pipeline.moments.spans import Span, length
 from lifestream.pipeline.moments.workplan import MIXED_BLOCK_BYTES
 from lifestream_storage.batch import Batch, Labels
+from lifestream_storage.errors import StoreError
 from lifestream_storage.format.chunks import CHUNK_BYTES
 from lifestream_storage.format.repository import Repository
-from lifestream_storage.format.shards import Shard, ShardReader
+from lifestream_storage.format.shard_reader import ShardReader
+from lifestream_storage.format.shards import Shard
 
 _PILOT_PLACES = 4
 
@@ -44,7 +47,7 @@ def summarise_partition(
     summariser = Summariser(product, set(owner.values()), intake)
     buffer = np.empty(MIXED_BLOCK_BYTES, np.uint8)
     for shard, start, stop in partition:
-        reader = ShardReader(repository, shard)
+        reader = ShardReader(repository, shard, any_order=True)
         wanted = {s: owner[s, shard.number] for s in shard.states if (s, shard.number) in owner}
         before = reader.counts_before(start)
         summariser.start_shard({key: before[state] for state, key in wanted.items()}, shard.number)
@@ -61,7 +64,7 @@ def summarise_partition(
                 batch.features,
                 states,
                 target_of(batch),
-                first_row=batch.first_row,
+                places=batch.places,
                 levels=batch.levels,
             )
             tick(len(batch))
@@ -89,6 +92,18 @@ def write_summaries(
     return paths
 
 
+@contextmanager
+def summary_folders(repository: Repository) -> Iterator[dict[str, str]]:
+    """For the paths of new folders, which are deleted again if the block raises."""
+    folders: dict[str, str] = {}
+    try:
+        yield folders
+    except BaseException:
+        with suppress(StoreError):
+            repository.discard(folders.values())
+        raise
+
+
 def product_for(
     repository: Repository, precision: Precision, columns: int, shards: Sequence[Shard]
 ) -> Product:
@@ -99,7 +114,7 @@ def product_for(
     def pilot(rows: int) -> Rows:
         each, parts = -(-rows // _PILOT_PLACES), []
         for place in range(_PILOT_PLACES):
-            at = place * length(whole) // _PILOT_PLACES
+            at = place * max(length(whole) - each, 0) // (_PILOT_PLACES - 1)
             stop = at + each
             for index in range(int(np.searchsorted(ends, at, side="right")), len(shards)):
                 first = int(ends[index]) - shards[index].rows

@@ -15,7 +15,8 @@ import numpy as np
 
 from lifestream.compute.runner import Compute
 from lifestream.core.sample import capacity
-from lifestream.core.summarising.kernel import BLOCK_ROWS, WAITING_ROWS
+from lifestream.core.summarising.kernel import block_rows
+from lifestream.core.summarising.running import WAITING_ROWS
 from lifestream.pipeline.moments.cache import SummaryRequest
 from lifestream.pipeline.moments.spans import Span, divide
 from lifestream_storage.format.chunks import CHUNK_BYTES
@@ -53,7 +54,7 @@ def plan_work(
         (np.dtype(shards[n].dtype).itemsize for x in requests for n in x.unread), default=4
     )
     rows = [sum(shards[n].states[request.state] for n in request.unread) for request in requests]
-    costs = [_state_memory(n, width, itemsize if width == columns else 8) for n in rows]
+    costs = [state_memory(n, width, itemsize if width == columns else 8) for n in rows]
     fixed = _working_memory(columns, width)
     share = compute.budget.share(fixed + max(costs))
     slots = compute.slots(fixed + max(costs))
@@ -93,14 +94,18 @@ def _pack(costs: Sequence[int], room: int, count: int) -> list[list[int]]:
     return groups
 
 
-def _state_memory(rows: int, width: int, itemsize: int) -> int:
+def state_memory(rows: int, width: int, itemsize: int) -> int:
     """Finished moments, the rows that wait for a full block, and the sample."""
     if not rows:
         return 1
     return 8 * width**2 + min(rows, WAITING_ROWS + capacity(width)) * width * itemsize
 
 
+def kernel_memory(width: int) -> int:
+    """A block as picked and as centred, and the matrices of one merge."""
+    return 16 * block_rows(width) * width + 32 * width**2
+
+
 def _working_memory(columns: int, width: int) -> int:
-    """A block as read, as picked and as centred; and the matrices of one merge."""
     prefilter = 0 if width == columns else 8 * columns * width + 2 * MIXED_BLOCK_BYTES
-    return MIXED_BLOCK_BYTES + CHUNK_BYTES + 16 * BLOCK_ROWS * width + 32 * width**2 + prefilter
+    return MIXED_BLOCK_BYTES + CHUNK_BYTES + kernel_memory(width) + prefilter

@@ -21,9 +21,11 @@ from lifestream.core.errors import DataError
 from lifestream.core.model import Projection
 from lifestream.core.sample import capacity
 from lifestream.core.states import Summary, add
-from lifestream.core.summarising.kernel import WAITING_ROWS, Coded, Summariser
+from lifestream.core.summarising.kernel import Coded, Summariser
+from lifestream.core.summarising.precision import Precision, product_for_stream
+from lifestream.core.summarising.running import WAITING_ROWS
 from lifestream.pipeline.context import Context
-from lifestream.pipeline.ingest.staging import block_size, has_spare_cores, ticked
+from lifestream.pipeline.ingest.staging import HELPERS, block_size, has_spare_cores, ticked
 from lifestream.pipeline.outputs.jobs import Job
 from lifestream.pipeline.outputs.options import ApplyOptions
 from lifestream.pipeline.records.schema import resolve, roles_of
@@ -117,7 +119,8 @@ def per_state(
     each = width * (16 * width + itemsize * (WAITING_ROWS + 2 * capacity(width)))
     most, cluster = max(_SUMMARY_BYTES // each, 1), context.compute.cluster
     inputs = replace(inputs, read_ahead=has_spare_cores(context.compute, len(files)))
-    task = partial(_summarise, inputs, intake, control, frozenset(known), most)
+    precision = context.precision if prefilter is None else "float64"
+    task = partial(_summarise, inputs, intake, precision, control, frozenset(known), most)
 
     def read(wanted: frozenset[str] | None, some: Sequence[str]) -> _Found:
         count = min(cluster.processes() if cluster else 1, len(some))  # one set of sums a process
@@ -128,6 +131,7 @@ def per_state(
                 [partial(_finished, intake, finish)],
                 merge=partial(_merge, most),
                 need=inputs.memory + _SUMMARY_BYTES,
+                helpers=HELPERS,
                 advance=advance,
                 size=lambda files: 0,
             )[0]
@@ -148,6 +152,7 @@ _Found = tuple[dict[str, list[str]], dict[str, Any] | None]
 def _summarise(
     inputs: Inputs,
     intake: Intake,
+    precision: Precision,
     control: str | None,
     known: frozenset[str],
     most: int,
@@ -156,17 +161,21 @@ def _summarise(
 ) -> _Found:
     places: dict[str, list[str]] = {}
     chosen, crowded = set(wanted or ()), False
-    summariser = Summariser("float64", chosen, intake)
+    summariser: Summariser | None = None
     for file in files:
         seen: set[str] = set()
         try:
-            for batch in chain(*map(ticked, inputs.tables([file], target=control is not None))):
+            tables = inputs.tables([file], target=control is not None)
+            for batch in ticked(chain(*map(Table.batches, tables))):
                 assert batch.state is not None
                 seen.update(batch.state.names)
                 if wanted is None and not crowded:
                     chosen.update(seen - known)
                     crowded = len(chosen) > most
-                if not crowded:
+                if not crowded and chosen:
+                    summariser = summariser or Summariser(
+                        product_for_stream(precision, batch.features), chosen, intake
+                    )
                     rows = slice(None) if control is None else _of_class(batch, control)
                     states = Coded(batch.state.codes[rows], batch.state.names)
                     summariser.add(batch.features[rows], states, levels=batch.levels)
@@ -176,7 +185,7 @@ def _summarise(
             raise InputError(f"{file}: {error}") from None
         for name in seen:
             places.setdefault(name, []).append(file)
-    return places, None if crowded else dict(summariser.finish())
+    return places, None if crowded else dict(summariser.finish() if summariser else ())
 
 
 def _of_class(batch: Batch, name: str) -> Rows:
@@ -209,8 +218,11 @@ def mapped(maps: Mapping[str, Callable[[Rows], Array]], batch: Batch, width: int
     for rows in np.split(order, np.flatnonzero(np.diff(codes[order])) + 1):
         if (name := batch.state.names[codes[rows[0]]]) not in maps:
             raise InputError(f"A file gained the state {name!r} while it was read. Run this again.")
+        together = rows[-1] - rows[0] + 1 == len(rows)
         for start in range(0, len(rows), step):
-            out[rows[start : start + step]] = maps[name](batch.features[rows[start : start + step]])
+            some = rows[start : start + step]
+            where = slice(some[0], some[-1] + 1) if together else some
+            out[where] = maps[name](batch.features[where])
     return out
 
 
@@ -226,7 +238,7 @@ def write_all(
     task = partial(_write, inputs, number, writer)
     with context.compute.progress("Writing rows", None) as advance:
         done = context.compute.map(
-            task, jobs, need=inputs.memory, advance=advance, size=lambda job: 0
+            task, jobs, need=inputs.memory, helpers=HELPERS, advance=advance, size=lambda job: 0
         )
     rows, dropped, notes = zip(*done, strict=True)
     return sum(rows), sum(dropped), [note for some in notes for note in some]
@@ -268,7 +280,7 @@ def _write(inputs: Inputs, number: int, writer: Writer, job: Job) -> tuple[int, 
     def batches() -> Iterator[Batch]:
         nonlocal dropped
         for table in inputs.tables(files, carry=carry):
-            yield from (made(table, batch) for batch in ticked(table))
+            yield from (made(table, batch) for batch in ticked(table.batches()))
             dropped += table.dropped
             notes.extend(table.notes)
 

@@ -13,7 +13,7 @@ import numpy as np
 from lifestream.core.model import Projection
 from lifestream.core.options import with_keywords
 from lifestream.pipeline.context import Context
-from lifestream.pipeline.ingest.staging import block_size, has_spare_cores, ticked
+from lifestream.pipeline.ingest.staging import HELPERS, block_size, has_spare_cores, ticked
 from lifestream.pipeline.models.versions import load_model, resolve_number
 from lifestream.pipeline.options import (
     ParseOptions,
@@ -88,7 +88,9 @@ def transform(
     reading["read_ahead"] = has_spare_cores(context.compute, len(jobs))
     task = partial(_transform, roles, reading, projection, names)
     with context.compute.progress("Transforming rows", None) as advance:
-        written = context.compute.map(task, jobs, need=memory, advance=advance, size=lambda job: 0)
+        written = context.compute.map(
+            task, jobs, need=memory, helpers=HELPERS, advance=advance, size=lambda job: 0
+        )
     rows, dropped, notes = zip(*written, strict=True)
     return Transformed(
         number,
@@ -115,7 +117,7 @@ def _transform(
     def batches() -> Iterator[Batch]:
         nonlocal dropped
         for _, table in open_tables(files, roles, features_only=True, **options):
-            for batch in ticked(table):
+            for batch in ticked(table.batches()):
                 yield Batch(projection(batch.features), carried=batch.carried)
             dropped += table.dropped
             notes.extend(table.notes)

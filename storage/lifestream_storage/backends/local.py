@@ -44,6 +44,12 @@ class LocalBackend:
                 file.readinto(buffer)
             return os.fstat(file.fileno()).st_size
 
+    def read_range(self, key: str, offset: int, buffer: memoryview) -> None:
+        with _reported("read", self._root / key) as path, path.open("rb") as file:
+            file.seek(offset)
+            if file.readinto(buffer) < len(buffer):
+                raise EOFError(key)
+
     def write(self, key: str, *parts: Any) -> None:
         with _writing(self._root / key) as path:
             _write_synced(path, parts)

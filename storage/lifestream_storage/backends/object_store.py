@@ -54,6 +54,16 @@ class ObjectBackend:
             buffer[: len(part)] = part
         return size
 
+    def read_range(self, key: str, offset: int, buffer: memoryview) -> None:
+        try:
+            with self._reported("read", key) as path:
+                part = memoryview(self._store.get_range(path, start=offset, length=len(buffer)))
+        except StoreError:  # S3 refuses a range that begins past the end
+            part = memoryview(self.read(key))[offset : offset + len(buffer)]
+        if len(part) < len(buffer):
+            raise EOFError(key)
+        buffer[:] = part
+
     def write(self, key: str, *parts: Any) -> None:
         if key.startswith("data/"):  # before the upload, rather than at its commit
             self._require_conditional_puts()

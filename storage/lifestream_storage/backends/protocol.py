@@ -22,6 +22,9 @@ class Backend(Protocol):
     def read_into(self, key: str, *buffers: memoryview) -> int:
         """Fill the buffers in turn from the start of `key`, and give its whole size."""
 
+    def read_range(self, key: str, offset: int, buffer: memoryview) -> None:
+        """Fill the buffer from this byte of `key`. Raises `EOFError` if there are too few."""
+
     def write(self, key: str, *parts: Any) -> None:
         """Write a key that nobody reads yet. It is durable once its folder is synced."""
 

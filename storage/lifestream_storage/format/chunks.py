@@ -7,8 +7,9 @@ values, does not sync its writes, and takes longer over copies than the matrix p
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -72,7 +73,7 @@ def write_chunk(backend: Backend, key: str, blocks: list[NDArray[Any]], padding:
         parts = [bytes(VLenUTF8().encode(np.concatenate(blocks).ravel()))]
     else:
         zeros = np.zeros((padding, *blocks[0].shape[1:]), blocks[0].dtype)
-        parts = [_bytes(np.ascontiguousarray(block)) for block in (*blocks, zeros)]
+        parts = [as_bytes(np.ascontiguousarray(block)) for block in (*blocks, zeros)]
     checksum = 0
     for part in parts:
         checksum = extend(checksum, part)
@@ -107,6 +108,30 @@ class StoredArray:
                 into[:] = self._chunk(index)[first - index * size : last - index * size]
         return out
 
+    def read_pieces(
+        self, edges: Sequence[int], checksums: Sequence[int], out: NDArray[Any]
+    ) -> None:
+        """Read the rows `edges[0]:edges[-1]` alone, and not the whole of their chunks.
+
+        The rows from each edge to the next are checked against their own CRC-32C instead.
+        """
+        start, stop, size = edges[0], edges[-1], self.layout.chunk_rows
+        for index in range(start // size, -(-stop // size)):
+            first, last = max(index * size, start), min((index + 1) * size, stop)
+            into, offset = out[first - start : last - start], (first % size) * out[0].nbytes
+            try:
+                self._backend.read_range(self._key(index), offset, as_bytes(into).data)
+            except (FileNotFoundError, EOFError):
+                self._chunk(index)  # which says what is wrong with it
+                raise self._damaged(self._key(index), "changed while it was read") from None
+        for (first, last), checksum in zip(pairwise(edges), checksums, strict=True):
+            if crc32c(as_bytes(out[first - start : last - start])) != checksum:
+                self.read(first, last)  # which names the chunk at fault
+                raise self._damaged(self._key(first // size), "does not match its checksum")
+
+    def _key(self, index: int) -> str:
+        return f"{self._path}/{self.layout.chunk_key(index)}"
+
     def _chunk(self, index: int) -> NDArray[Any]:
         if self._cached is None or self._cached[0] != index:
             chunk = np.empty((self.layout.chunk_rows, *self.layout.shape[1:]), self.layout.dtype)
@@ -115,14 +140,14 @@ class StoredArray:
         return self._cached[1]
 
     def _fill(self, index: int, into: NDArray[Any]) -> None:
-        key, text = f"{self._path}/{self.layout.chunk_key(index)}", into.dtype == object
+        key, text = self._key(index), into.dtype == object
         body: Any
         try:
             if text:
                 data = self._backend.read(key)
                 body, trailer = data[:-4], bytearray(data[-4:])
             else:
-                body, trailer = _bytes(into), bytearray(4)
+                body, trailer = as_bytes(into), bytearray(4)
                 size = self._backend.read_into(key, memoryview(body), memoryview(trailer))
                 if size != len(body) + 4:
                     raise self._damaged(key, f"has {size} bytes, not {len(body) + 4}")
@@ -136,5 +161,5 @@ class StoredArray:
             into[:] = VLenUTF8().decode(body).reshape(into.shape)
 
 
-def _bytes(array: NDArray[Any]) -> NDArray[np.uint8]:
+def as_bytes(array: NDArray[Any]) -> NDArray[np.uint8]:
     return array.reshape(-1, copy=False).view(np.uint8)

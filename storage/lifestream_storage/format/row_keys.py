@@ -151,7 +151,7 @@ def merged(readers: Sequence[KeyReader], labels: Sequence[Keys]) -> Iterator[Key
 def _hashes(values: NDArray[Any]) -> Keys:
     """One for each row: the sum of its float32 words, each times its column's odd multiplier."""
     weights = _mixed(np.arange(1, values.shape[1] + 1, dtype=np.uint64)) | np.uint64(1)
-    sums, step = np.empty(len(values), np.uint64), max(2**16 // values.shape[1], 1)
+    sums, step = np.empty(len(values), np.uint64), max(2**17 // values.shape[1], 1)
     with np.errstate(over="ignore"):
         for start in range(0, len(values), step):
             words = np.add(values[start : start + step], 0, dtype=np.float32)  # -0 becomes 0

@@ -1,11 +1,10 @@
-"""Shards: the rows of one input, in their order, with their tags beside them."""
+"""Shards: the rows of one input, with their tags beside them."""
 
 from __future__ import annotations
 
 import shlex
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from itertools import compress
 from typing import Any, Self
 
@@ -24,12 +23,12 @@ from lifestream_storage.format.catalogue import (
     Table,
     combine,
 )
-from lifestream_storage.format.chunks import CHUNK_BYTES
 from lifestream_storage.format.deliveries import DELIVERIES
 from lifestream_storage.format.folder import Folder, FolderWriter
+from lifestream_storage.format.grouping import grouped, needs_grouping
 from lifestream_storage.format.identity import Identity
 from lifestream_storage.format.repository import Repository
-from lifestream_storage.levels import Levels, level_codes
+from lifestream_storage.levels import level_codes
 
 
 @dataclass(frozen=True)
@@ -218,8 +217,12 @@ def write_shard(
     with repository.new_folder("shards") as folder:
         labels = {part: LabelWriter(folder, part) for part in ("state", "target", "sequence")}
         levels: dict[tuple[int, str], None] = {}
+        written, grouping = 0, False
         for batch in filter(len, batches):
             counts.add(batch)
+            if grouping := grouping if written else needs_grouping(batch):
+                batch = grouped(folder, batch, written, list(counts.states))
+            written += len(batch)
             for j, names in batch.levels.items():
                 held = np.isin(level_codes(names), batch.features[:, j])
                 levels |= {(j, name): None for name in compress(names, held)}
@@ -240,82 +243,3 @@ def write_shard(
             folder.append("level_code", ["level"], level_codes(names))
         folder.append("feature", ["feature"], np.array(features, dtype=object))
     return counts.shard({"rows": folder.path}), list(counts.classes)
-
-
-class ShardReader:
-    """Reads a shard's rows. One reader serves one thread."""
-
-    def __init__(self, repository: Repository, shard: Shard) -> None:
-        self.shard = shard
-        self._rows = repository.folder(shard.folders["rows"])
-        tags = shard.folders.get("tags")
-        self._tags = repository.folder(tags) if tags else self._rows
-        self._names: dict[str, tuple[str, ...]] = {}
-        self.features = self._rows.arrays["features"]
-
-    @cached_property
-    def levels(self) -> Levels:
-        found: dict[int, list[str]] = {}
-        if "level_name" in self._rows.arrays:
-            for j, name in zip(self._rows["level_feature"], self._rows["level_name"], strict=True):
-                found.setdefault(int(j), []).append(name)
-        return found
-
-    def column(self, part: str, start: int, stop: int) -> Any:
-        """Rows `start:stop` of "state", "target", "time" or "sequence"; None if there is none."""
-        folder: Folder = self._tags if part == "state" else self._rows
-        if part not in folder.arrays:
-            return None
-        values = folder.arrays[part].read(start, stop)
-        if f"{part}_names" not in folder.arrays:
-            return values
-        if part not in self._names:
-            self._names[part] = tuple(folder[f"{part}_names"])
-        return Labels(values, self._names[part])
-
-    def batches(
-        self,
-        start: int = 0,
-        stop: int | None = None,
-        *,
-        block_bytes: int = CHUNK_BYTES,
-        states: Collection[str] | None = None,
-        buffer: Any = None,
-    ) -> Iterator[Batch]:
-        """Rows in order, in blocks of whole chunks.
-
-        Blocks that hold none of `states` are skipped unread. With a `buffer` of bytes, at least
-        as large as a block, each block's features overwrite the last one's.
-        """
-        layout = self.features.layout
-        stop = self.shard.rows if stop is None else min(stop, self.shard.rows)
-        row_bytes = layout.shape[1] * np.dtype(layout.dtype).itemsize
-        step = layout.chunk_rows * max(block_bytes // (layout.chunk_rows * row_bytes), 1)
-        out = None
-        if buffer is not None:
-            out = buffer[: step * row_bytes].view(layout.dtype).reshape(step, -1)
-        for edge in range(start - start % layout.chunk_rows, stop, step):
-            span = max(edge, start), min(edge + step, stop)
-            state = self.column("state", *span)
-            if states is not None:
-                present = np.flatnonzero(np.bincount(state.codes))
-                if not any(state.names[code] in states for code in present):
-                    continue
-            others = (self.column(part, *span) for part in ("target", "time", "sequence"))
-            yield Batch(
-                self.features.read(*span, out),
-                state,
-                *others,
-                levels=self.levels,
-                first_row=span[0],
-            )
-
-    def counts_before(self, row: int) -> dict[str, int]:
-        """How many rows of each state precede `row`."""
-        if len(self.shard.states) == 1 or not row:
-            return dict.fromkeys(self.shard.states, row)
-        counts, step = np.zeros(len(self.shard.states), int), CHUNK_BYTES // 4
-        for start in range(0, row, step):
-            labels = self.column("state", start, min(start + step, row))
-            counts += np.bincount(labels.codes, minlength=len(counts))
-        return dict(zip(labels.names, counts.tolist(), strict=True))

@@ -77,6 +77,8 @@ class Source(ABC):
     """The excluded arrays that were not opened, and so are not among the fields."""
     decimal: str | None = None
     """The decimal mark of such cells, if the user has named it."""
+    threaded = False
+    """Whether there are cores to spare for decoding several columns at once."""
 
     def __init__(self, label: str) -> None:
         self.label = label

@@ -59,8 +59,8 @@ class Table:
     block_bytes
         About how large a batch is.
     read_ahead
-        Decode a file on one thread and convert it on another, while the caller works. Batches are
-        then half the size, as more of them are held.
+        Decode a file on some threads and convert it on another, while the caller works. Batches
+        are then half the size, as more of them are held.
 
     Attributes
     ----------
@@ -111,7 +111,7 @@ class Table:
                     open_location(self._location) if self._location else open_object(source)
                 )
             self._source.skipped = list(skipped)
-            self._source.decimal = decimal
+            self._source.decimal, self._source.threaded = decimal, read_ahead
             if second := second_table(roles, self._location):
                 with reading(second):
                     other = open_location(second)

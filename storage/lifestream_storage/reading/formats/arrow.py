@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,7 @@ from lifestream_storage.reading.messages import EXCLUDE, no_rows, quote, refusal
 from lifestream_storage.reading.source import Block, Field, Kind, Source
 
 _TILE = 256
+_TILE_VALUES = 1 << 18
 
 
 def plain(values: pa.Array) -> pa.Array:
@@ -119,9 +120,7 @@ class ArrowSource(Source):
         start = 0
         for batch in self._read([field.name for field in fields], rows):
             for first in range(0, len(batch), rows):
-                some = batch.slice(first, rows)
-                columns = dict(zip(some.schema.names, some.columns, strict=True))
-                yield ArrowBlock(self.label, start + first, {f: columns[f.name] for f in fields})
+                yield _BatchBlock(self.label, start + first, batch.slice(first, rows))
             start += len(batch)
 
 
@@ -133,12 +132,14 @@ def _floats(values: pa.Array) -> NDArray[Any]:
 
 
 class ArrowBlock(Block):
-    def __init__(self, label: str, start: int, columns: Mapping[Field, pa.Array]) -> None:
-        super().__init__(label, start, len(next(iter(columns.values()))))
-        self._columns = columns
+    def __init__(
+        self, label: str, start: int, rows: int, column: Callable[[Field], pa.Array]
+    ) -> None:
+        super().__init__(label, start, rows)
+        self._column = column
 
     def values(self, field: Field) -> pa.Array:
-        values = self._columns[field]
+        values = self._column(field)
         if not field.period:
             return values
         import pandas as pd
@@ -160,7 +161,7 @@ class ArrowBlock(Block):
                 self._copy_lists(field, out[:, done : done + field.width])
                 done += field.width
                 continue
-            tile[held] = _floats(self._columns[field])
+            tile[held] = _floats(self._column(field))
             held += 1
             if held == _TILE or i + 1 == len(fields) or fields[i + 1].width:
                 out[:, done : done + held] = tile[:held].T
@@ -168,7 +169,7 @@ class ArrowBlock(Block):
         return out
 
     def _copy_lists(self, field: Field, out: NDArray[Any]) -> None:
-        lists = plain(self._columns[field])
+        lists = plain(self._column(field))
         lengths = pc.list_value_length(lists).fill_null(0).to_numpy()
         present = lengths == field.width
         if (ragged := np.flatnonzero(~present & (lengths > 0))).size:
@@ -185,3 +186,24 @@ class ArrowBlock(Block):
         else:
             out[present] = values
             out[~present] = np.nan
+
+
+class _BatchBlock(ArrowBlock):
+    """Arrow gathers its floats itself. A call for each column would keep other threads waiting."""
+
+    def __init__(self, label: str, start: int, batch: pa.RecordBatch) -> None:
+        super().__init__(label, start, len(batch), lambda field: batch.column(field.name))
+        self._batch = batch
+
+    def numbers(self, fields: Sequence[Field], dtype: DTypeLike) -> NDArray[Any]:
+        columns = self._batch.select([field.name for field in fields])
+        if not set(columns.schema.types) <= {pa.float32(), pa.float64()}:
+            return super().numbers(fields, dtype)
+        out = np.empty(columns.shape, dtype)
+        for left in range(0, len(fields), _TILE):
+            some = columns.select(range(left, min(left + _TILE, len(fields))))
+            step = (_TILE_VALUES // some.num_columns // 16 | 1) * 16  # odd, in cache lines
+            for top in range(0, self.rows, step):
+                tile = some.slice(top, step).to_tensor(null_to_nan=True, row_major=False)
+                out[top : top + step, left : left + _TILE] = tile.to_numpy()
+        return out

@@ -48,7 +48,8 @@ class FrameSource(Source):
         for part in self._partitions():
             for first in range(0, len(part), rows):
                 some = part.iloc[first : first + rows]
-                yield ArrowBlock(self.label, start, {f: self._convert(some, f) for f in fields})
+                columns = {field: self._convert(some, field) for field in fields}
+                yield ArrowBlock(self.label, start, len(some), columns.__getitem__)
                 start += len(some)
 
     def _convert(self, frame: Any, field: Field) -> pa.Array:

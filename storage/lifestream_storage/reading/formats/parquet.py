@@ -25,6 +25,7 @@ _OPEN_COLUMNS_BYTES = 110 << 20
 _HELD_BYTES = 128 << 20
 _COLUMNS_PER_PASS = 4  # Few enough that their pages stay in the cache.
 _ROWS_AFTER_ONE = 1024
+_FEW_COLUMNS = 16
 
 
 class ParquetSource(ArrowSource):
@@ -52,10 +53,39 @@ class ParquetSource(ArrowSource):
         with self._open() as parquet:
             groups = map(parquet.metadata.row_group, range(parquet.num_row_groups))
             pages = min(max(group.total_byte_size for group in groups), len(names) * _PAGE_BYTES)
-            if _BUFFERS_PER_COLUMN * pages > _OPEN_COLUMNS_BYTES:
-                yield from _read_in_passes(parquet, names, rows)
+            if _BUFFERS_PER_COLUMN * pages <= _OPEN_COLUMNS_BYTES:
+                yield from parquet.iter_batches(rows, columns=names, use_threads=self.threaded)
+            elif rows > 1 and (floats := _floats_that_fit(parquet, names)):
+                yield from _read_by_group(parquet, floats, names, rows, self.threaded)
             else:
-                yield from parquet.iter_batches(rows, columns=names, use_threads=False)
+                yield from _read_in_passes(parquet, names, rows)
+
+
+def _floats_that_fit(parquet: pq.ParquetFile, names: list[str]) -> list[str]:
+    """The columns of floats, if the others are few and any row group's can be held at once."""
+    types = {column.name: column.type for column in parquet.schema_arrow}
+    floats = [name for name in names if pa.types.is_floating(types[name])]
+    most = max(parquet.metadata.row_group(g).num_rows for g in range(parquet.num_row_groups))
+    fits = most * sum(types[name].byte_width for name in floats) <= _HELD_BYTES
+    return floats if fits and len(names) - len(floats) <= _FEW_COLUMNS else []
+
+
+def _read_by_group(
+    parquet: pq.ParquetFile, floats: list[str], names: list[str], rows: int, threaded: bool
+) -> Iterator[pa.RecordBatch]:
+    """Decode each row group's floats in one call, and stream the other columns beside them."""
+    others = sorted({*names} - {*floats})
+    for group in range(parquet.num_row_groups):
+        pa.default_memory_pool().release_unused()  # or it may keep the last group too
+        held = parquet.read_row_group(group, floats, use_threads=threaded)
+        for beside in parquet.iter_batches(rows, [group], others, use_threads=False):
+            (batch,) = held.slice(0, len(beside)).combine_chunks().to_batches()
+            for field, column in zip(beside.schema, beside.columns, strict=True):
+                batch = batch.append_column(field, column)
+            held = held.slice(len(beside))
+            if not len(held):  # a slice would keep the whole group while the next is decoded
+                held, batch = None, pa.concat_batches([batch[:1], batch[1:]])
+            yield batch
 
 
 def _read_in_passes(

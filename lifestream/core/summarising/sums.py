@@ -1,0 +1,110 @@
+"""One state's running sums: centred blocks go through the BLAS, and are added up in float64."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from lifestream.core.arrays import Array, Rows, folded, input_eps, outer
+from lifestream.core.moments import Moments
+
+_NO_CLASS = -1
+
+
+class Scratch:
+    """Buffers that every block reuses, since fresh memory costs as much as the centring."""
+
+    def __init__(self, dtype: np.dtype[Any]) -> None:
+        self.dtype = dtype
+        self._block = self._product = np.empty((0, 0), dtype)
+
+    def buffers(self, rows: int, width: int) -> tuple[Rows, Rows]:
+        """Room for a centred block, and for its product."""
+        if len(self._product) != width:
+            self._product = np.empty((width, width), self.dtype)
+        if self._block.shape[1] != width or len(self._block) < rows:
+            self._block = np.empty((rows, width), self.dtype)
+        return self._block[:rows], self._product
+
+
+class ShiftedSums:
+    """Sums and products about a fixed shift, which is the mean of some of the first rows.
+
+    A `target` holds a class's code for each row, or a row of numbers that may be empty. `classes`
+    gives each class's code. Overflow is silent, and shows in `squares`.
+    """
+
+    def __init__(self, scratch: Scratch, classes: Mapping[str, int], X: Rows, target: Rows) -> None:
+        self._scratch, self._classes = scratch, classes
+        self._counts: dict[int, int] = {}
+        self._sums: dict[int, Array] = {}
+        some, numbers = slice(None, None, max(len(X) // 128, 1)), _numbers(target)
+        with np.errstate(invalid="ignore", over="ignore"):
+            mean = X[some].mean(axis=0, dtype=np.float64)
+            self._shift = mean.astype(np.result_type(X.dtype, scratch.dtype))
+            self._target_shift = numbers[some].mean(axis=0)
+            self._products: Array = self._absorb(X, target).astype(np.float64)
+
+    def add(self, X: Rows, target: Rows) -> None:
+        with np.errstate(invalid="ignore", over="ignore"):
+            self._products += self._absorb(X, target)
+
+    @property
+    def squares(self) -> Array:
+        return self._products.diagonal()
+
+    def finish(self) -> Moments:
+        """The moments of all the rows. No more can be added."""
+        names = list(self._classes)
+        cells = sorted(self._counts, key=lambda cell: "" if cell == _NO_CLASS else names[cell])
+        counts = np.array([self._counts[cell] for cell in cells], dtype=float)
+        offsets = np.array([self._sums[cell] for cell in cells]) / counts[:, None]
+        with np.errstate(invalid="ignore", over="ignore"):
+            self._products -= outer(offsets * np.sqrt(counts)[:, None])
+            means = np.concatenate([self._shift, self._target_shift]) + offsets
+        return Moments(
+            counts,
+            means,
+            self._products,
+            tuple(names[cell] for cell in cells if cell != _NO_CLASS),
+            len(self._target_shift),
+            input_eps(self._scratch.dtype),
+        )
+
+    def _absorb(self, X: Rows, target: Rows) -> Rows:
+        """Add a block to the counts and sums, and give its product."""
+        (n, m), numbers = X.shape, _numbers(target)
+        centred, product = self._scratch.buffers(n, m + numbers.shape[1])
+        if numbers.size:
+            np.subtract(X, self._shift, out=centred[:, :m], casting="same_kind")
+            centred[:, m:] = numbers - self._target_shift
+        else:
+            long = folded(X)
+            shift = np.tile(self._shift, long.shape[1] // m)
+            np.subtract(long, shift, out=centred.reshape(long.shape), casting="same_kind")
+        for cell, count, sums in _cell_sums(centred, target):
+            self._counts[cell] = self._counts.get(cell, 0) + count
+            self._sums[cell] = self._sums.get(cell, 0.0) + sums.astype(np.float64)
+        return np.matmul(centred.T, centred, out=product)
+
+
+def _numbers(target: Rows) -> Rows:
+    return target if target.ndim == 2 else np.empty((len(target), 0))
+
+
+def _cell_sums(block: Rows, target: Rows) -> Iterator[tuple[int, int, Rows]]:
+    n = len(block)
+    if target.ndim == 2:
+        long = folded(block)
+        sums = np.ones(len(long), block.dtype) @ long
+        yield _NO_CLASS, n, sums.reshape(-1, block.shape[1]).sum(axis=0)
+        return
+    from scipy.sparse import csc_array
+
+    counts = np.bincount(target)
+    cells = (np.cumsum(counts > 0) - 1)[target]
+    sums = csc_array((np.ones(n, block.dtype), cells, np.arange(n + 1))) @ block
+    for code, row in zip(np.flatnonzero(counts).tolist(), sums, strict=True):
+        yield code, int(counts[code]), row

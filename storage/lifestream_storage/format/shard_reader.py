@@ -1,0 +1,132 @@
+"""Reading a shard's rows: all of them in the input's order, or those of some states."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lifestream_storage.batch import Batch, Labels
+from lifestream_storage.format.chunks import CHUNK_BYTES, StoredArray
+from lifestream_storage.format.folder import Folder
+from lifestream_storage.format.grouping import InInputOrder, Pieces
+from lifestream_storage.format.repository import Repository
+from lifestream_storage.format.shards import Shard
+from lifestream_storage.levels import Levels
+
+_BESIDE = "state", "target", "time", "sequence"
+_SCANNED_ROWS = 1 << 18
+
+
+class ShardReader:
+    """One reader serves one thread.
+
+    With `any_order`, rows are numbered and given as they are stored. Only each state's own rows
+    are then sure to be in the input's order, but other states' rows can more often be skipped.
+    """
+
+    def __init__(self, repository: Repository, shard: Shard, *, any_order: bool = False) -> None:
+        self.shard = shard
+        self._rows = repository.folder(shard.folders["rows"])
+        tags = shard.folders.get("tags")
+        self._tags = repository.folder(tags) if tags else self._rows
+        is_grouped = "position" in self._rows.arrays
+        self._pieces = Pieces(self._rows) if is_grouped and any_order and not tags else None
+        self._arrays: dict[str, StoredArray | InInputOrder] = {}
+        for part in "features", *_BESIDE:
+            if part in (folder := self._folder(part)).arrays:
+                shuffled = "position" in folder.arrays and not self._pieces
+                self._arrays[part] = InInputOrder(folder, part) if shuffled else folder.arrays[part]
+        self._names: dict[str, tuple[str, ...]] = {}
+        self.features = self._arrays["features"]
+
+    @cached_property
+    def levels(self) -> Levels:
+        found: dict[int, list[str]] = {}
+        if "level_name" in self._rows.arrays:
+            for j, name in zip(self._rows["level_feature"], self._rows["level_name"], strict=True):
+                found.setdefault(int(j), []).append(name)
+        return found
+
+    def column(self, part: str, start: int, stop: int) -> Any:
+        """Rows `start:stop` of "state", "target", "time" or "sequence"; None if there is none."""
+        if part not in self._arrays:
+            return None
+        values, folder = self._arrays[part].read(start, stop), self._folder(part)
+        if f"{part}_names" not in folder.arrays:
+            return values
+        if part not in self._names:
+            self._names[part] = tuple(folder[f"{part}_names"])
+        return Labels(values, self._names[part])
+
+    def batches(
+        self,
+        start: int = 0,
+        stop: int | None = None,
+        *,
+        block_bytes: int = CHUNK_BYTES,
+        states: Collection[str] | None = None,
+        buffer: Any = None,
+    ) -> Iterator[Batch]:
+        """The rows, in blocks of about `block_bytes`.
+
+        Much that holds none of `states` is skipped unread. With a `buffer` of bytes, at least
+        as large as a block, each block's features overwrite the last one's.
+        """
+        layout = self.features.layout
+        stop = self.shard.rows if stop is None else min(stop, self.shard.rows)
+        row_bytes = layout.shape[1] * np.dtype(layout.dtype).itemsize
+        step = layout.chunk_rows * max(block_bytes // (layout.chunk_rows * row_bytes), 1)
+        out = None
+        if buffer is not None:
+            out = buffer[: step * row_bytes].view(layout.dtype).reshape(step, -1)
+        if self._pieces:
+            yield from self._by_pieces(self._pieces, start, stop, step, states, out)
+            return
+        for edge in range(start - start % layout.chunk_rows, stop, step):
+            span = max(edge, start), min(edge + step, stop)
+            if states is None or _among(self.column("state", *span), states).any():
+                beside = (self.column(part, *span) for part in _BESIDE)
+                features = self.features.read(*span, out)
+                yield Batch(features, *beside, levels=self.levels, places=span[0])
+
+    def counts_before(self, row: int) -> dict[str, int]:
+        """How many rows of each state precede those that `batches(row)` gives."""
+        row = self._pieces.edge(row) if self._pieces else row
+        if len(self.shard.states) == 1 or not row:
+            return dict.fromkeys(self.shard.states, row)
+        counts, step = np.zeros(len(self.shard.states), int), CHUNK_BYTES // 4
+        for start in range(0, row, step):
+            labels = self.column("state", start, min(start + step, row))
+            counts += np.bincount(labels.codes, minlength=len(counts))
+        return dict(zip(labels.names, counts.tolist(), strict=True))
+
+    def _folder(self, part: str) -> Folder:
+        return self._tags if part == "state" else self._rows
+
+    def _by_pieces(
+        self,
+        pieces: Pieces,
+        start: int,
+        stop: int,
+        step: int,
+        states: Collection[str] | None,
+        out: NDArray[Any] | None,
+    ) -> Iterator[Batch]:
+        """A piece goes with the span of rows in which it begins."""
+        for edge in range(start, stop, _SCANNED_ROWS):
+            first, last = pieces.edge(edge), pieces.edge(min(edge + _SCANNED_ROWS, stop))
+            beside = [self.column(part, first, last) for part in _BESIDE]
+            places = self._rows.arrays["position"].read(first, last)
+            wanted = _among(beside[0], self.shard.states if states is None else states)
+            for some, rows in pieces.blocks(first + np.flatnonzero(wanted), step):
+                features = pieces.read(some, out)
+                own: list[Any] = [None if part is None else part[rows - first] for part in beside]
+                yield Batch(features, *own, levels=self.levels, places=places[rows - first])
+
+
+def _among(labels: Labels, names: Collection[str]) -> NDArray[np.bool_]:
+    return np.array([name in names for name in labels.names])[labels.codes]

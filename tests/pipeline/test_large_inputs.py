@@ -1,0 +1,155 @@
+"""What only large inputs meet: rows grouped by state, and moments formed during the ingest."""
+
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import xarray as xr
+from numpy.testing import assert_allclose, assert_array_equal
+
+from lifestream import LIFE, Store
+from lifestream.pipeline.records.tables import MOMENTS
+from lifestream_storage.backends.local import LocalBackend
+from lifestream_storage.errors import DamagedStoreError
+from lifestream_storage.format.repository import Repository
+from lifestream_storage.format.shard_reader import ShardReader
+from lifestream_storage.format.shards import SHARDS
+from tests.durability.helpers import catalogue_of, traces, unowned
+
+WIDTH, ROWS, STATES = 64, 90_000, 60
+FEATURES = [f"x{i}" for i in range(WIDTH)]
+
+
+def table(states, *, rows=ROWS, dtype=np.float64, interleaved=True):
+    rng = np.random.default_rng(0)
+    site = rng.integers(states, size=rows)
+    site = site if interleaved else np.sort(site)
+    X = rng.normal(size=(rows, WIDTH)) + rng.normal(size=(states, WIDTH))[site] / 10
+    frame = pd.DataFrame(X.astype(dtype), columns=FEATURES)
+    return frame.assign(site=site.astype(str), y=rng.choice(["no", "yes"], rows), t=np.arange(rows))
+
+
+def ingested(location, frame, **options):
+    store = Store(location, **options)
+    store.ingest(frame, state_column="site", target="y", time_column="t")
+    return store
+
+
+def eigenvalues_of(frame):
+    return LIFE(1).fit(frame[FEATURES], frame["y"], states=frame["site"]).eigenvalues_
+
+
+def only_shard(location):
+    (shard,) = catalogue_of(location)[SHARDS].values()
+    return shard
+
+
+@pytest.fixture(scope="module")
+def mixed():
+    return table(STATES)
+
+
+@pytest.fixture
+def feature_bytes(monkeypatch):
+    """The sizes of all reads of stored rows."""
+    sizes = []
+
+    def counted(read):
+        def call(self, key, *more):
+            if "/features/" in key:
+                sizes.extend(len(one) for one in more if isinstance(one, memoryview))
+            return read(self, key, *more)
+
+        return call
+
+    for name in "read_into", "read_range":
+        monkeypatch.setattr(LocalBackend, name, counted(getattr(LocalBackend, name)))
+    return sizes
+
+
+def test_grouped_rows_are_read_back_in_the_inputs_order(tmp_path, mixed):
+    store = ingested(tmp_path, mixed)
+    shard = only_shard(tmp_path)
+    stored = xr.open_zarr(tmp_path / shard.folders["rows"], consolidated=False)
+    assert stored.sizes["run"] > 1
+    assert_array_equal(stored["features"], mixed[FEATURES].to_numpy()[stored["position"]])
+    assert_array_equal(stored["time"], stored["position"])
+
+    reader = ShardReader(Repository(str(tmp_path)), shard)
+    for start, stop in (0, ROWS), (17, 18), (30_001, 77_777):
+        batches = list(reader.batches(start, stop))
+        rows = mixed[start:stop]
+        assert_array_equal(np.concatenate([b.features for b in batches]), rows[FEATURES])
+        labels = np.concatenate([np.array(b.target.names)[b.target.codes] for b in batches])
+        assert_array_equal(labels, rows["y"])
+    assert store.verify().ok
+
+
+@pytest.mark.parametrize("options", [{"memory": "350MB"}, {"workers": 3}])
+def test_interleaved_states_are_read_about_once(tmp_path, mixed, feature_bytes, options):
+    ingested(tmp_path, mixed)
+    model = Store(tmp_path, **options).fit(1)
+    assert 1 <= sum(feature_bytes) / mixed[FEATURES].to_numpy().nbytes < 1.5
+    assert_allclose(model.eigenvalues, eigenvalues_of(mixed), rtol=1e-10)
+
+
+def test_a_gross_value_among_grouped_rows_is_named_by_its_row_in_the_input(tmp_path, mixed):
+    frame = mixed.copy()
+    frame.loc[54_320, "x3"] = 1e9
+    assert "'x3' in row 54,321" in " ".join(ingested(tmp_path, frame).fit(1).notes)
+
+
+@pytest.mark.parametrize("harm", ["flip", "cut", "delete"])
+def test_damage_to_grouped_rows_is_found_by_a_partial_read(tmp_path, mixed, harm):
+    store = ingested(tmp_path, mixed)
+    chunk = Path(tmp_path, only_shard(tmp_path).folders["rows"], "features/c/1/0")
+    data = bytearray(chunk.read_bytes())
+    data[1000] ^= 1
+    chunk.unlink() if harm == "delete" else chunk.write_bytes(data[:900] if harm == "cut" else data)
+    with pytest.raises(DamagedStoreError, match="features/c/1/0"):
+        store.fit(1)
+
+
+def test_a_state_is_forgotten_from_grouped_rows(tmp_path, mixed):
+    store = ingested(tmp_path, mixed)
+    store.forget(state="7")
+    assert not traces(tmp_path, mixed.loc[mixed["site"] == "7", "x5"][:3])
+    assert_allclose(store.fit(1).eigenvalues, eigenvalues_of(mixed[mixed["site"] != "7"]))
+    assert store.verify().ok
+
+
+@pytest.mark.parametrize("interleaved", [False, True])
+def test_a_first_fit_reads_no_rows(tmp_path, feature_bytes, interleaved):
+    frame = table(2, interleaved=interleaved)
+    frame.to_parquet(file := tmp_path / "rows.parquet")
+    store = ingested(tmp_path / "store", file, workers=2)
+    feature_bytes.clear()
+    model = store.fit(1)
+    assert not feature_bytes
+    assert_allclose(model.eigenvalues, eigenvalues_of(frame), rtol=1e-10)
+    assert store.verify().ok
+
+    store.ingest(frame[::-1])
+    assert len(catalogue_of(tmp_path / "store")[MOMENTS]) == 2
+    assert not unowned(tmp_path / "store")
+    store.forget(state="1")
+    assert not traces(tmp_path / "store", frame.loc[frame["site"] == "1", "x5"][:200])
+
+
+def test_a_state_with_a_gross_value_is_left_for_the_fit_to_name(tmp_path):
+    frame = table(2)
+    frame.loc[70_000, "x3"] = 1e9
+    store = ingested(tmp_path, frame, workers=2)
+    assert len(catalogue_of(tmp_path)[MOMENTS]) == 1
+    assert "'x3' in row 70,001" in " ".join(store.fit(1).notes)
+
+
+@pytest.mark.parametrize("collinear", [False, True])
+def test_float32_moments_are_kept_only_if_all_the_rows_suit_them(tmp_path, collinear):
+    frame = table(2, rows=2**18, dtype=np.float32, interleaved=False)
+    if collinear:  # the later rows lie almost on a line, and dwarf the first
+        frame.loc[200_000:, FEATURES] += 1000 * frame.loc[200_000:, ["x0"]].to_numpy()
+    ingested(tmp_path, frame, workers=2)
+    products = [record.product for record in catalogue_of(tmp_path)[MOMENTS].values()]
+    assert products == ([] if collinear else ["float32", "float32"])
