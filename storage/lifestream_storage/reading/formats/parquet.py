@@ -23,7 +23,7 @@ _PAGE_BYTES = 1 << 20
 _BUFFERS_PER_COLUMN = 3
 _OPEN_COLUMNS_BYTES = 110 << 20
 _HELD_BYTES = 128 << 20
-_COLUMNS_PER_PASS = 4  # Few enough that their pages stay in the cache.
+_COLUMNS_PER_PASS = 16
 _ROWS_AFTER_ONE = 1024
 _FEW_COLUMNS = 16
 
@@ -58,7 +58,7 @@ class ParquetSource(ArrowSource):
             elif rows > 1 and (floats := _floats_that_fit(parquet, names)):
                 yield from _read_by_group(parquet, floats, names, rows, self.threaded)
             else:
-                yield from _read_in_passes(parquet, names, rows)
+                yield from _read_in_passes(parquet, names, rows, self.threaded)
 
 
 def _floats_that_fit(parquet: pq.ParquetFile, names: list[str]) -> list[str]:
@@ -89,14 +89,14 @@ def _read_by_group(
 
 
 def _read_in_passes(
-    parquet: pq.ParquetFile, names: list[str], rows: int
+    parquet: pq.ParquetFile, names: list[str], rows: int, threaded: bool
 ) -> Iterator[pa.RecordBatch]:
     """Decode each row group a few columns at a time, and put its rows together again."""
     parts = [names[i : i + _COLUMNS_PER_PASS] for i in range(0, len(names), _COLUMNS_PER_PASS)]
     if rows == 1:
         # This is how a caller looks at the types. A whole group, row by row, would fill the memory.
         yield _joined([next(parquet.iter_batches(1, None, p, use_threads=False)) for p in parts])
-        rest = _read_in_passes(parquet, names, _ROWS_AFTER_ONE)
+        rest = _read_in_passes(parquet, names, _ROWS_AFTER_ONE, threaded)
         yield from chain([next(rest).slice(1)], rest)
         return
     with tempfile.TemporaryFile(prefix="lifestream-") as file:
@@ -108,7 +108,7 @@ def _read_in_passes(
             passes: list[deque[pa.RecordBatch | Callable[[], pa.RecordBatch]]] = []
             for some in parts:
                 passes.append(deque())
-                for part in parquet.iter_batches(rows, [group], some, use_threads=False):
+                for part in parquet.iter_batches(rows, [group], some, use_threads=threaded):
                     room -= part.get_total_buffer_size()
                     passes[-1].append(part if room >= 0 else _spill(file, part))
             while passes[0]:
