@@ -8,30 +8,13 @@ from typing import Annotated
 
 import typer
 
-from lifestream.cli import (
-    adapt,
-    check,
-    clean,
-    demo,
-    dismiss,
-    evaluate,
-    explain,
-    fit,
-    forget,
-    history,
-    hmm,
-    ingest,
-    models,
-    report,
-    run,
-    serve,
-    show,
-    status,
-    summarize,
-    transform,
-    verify,
-)
-from lifestream.cli.options import App
+from lifestream.cli import outputs, show
+from lifestream.cli.hmm import commands as hmm
+from lifestream.cli.learning import evaluate, explain, fit, ingest, summarize
+from lifestream.cli.parser import App
+from lifestream.cli.start import demo, run
+from lifestream.cli.upkeep import clean, forget, models, status, verify
+from lifestream.cli.watching import check, dismiss, history, report, serve
 from lifestream.core.errors import DataError
 from lifestream_storage.errors import DamagedStoreError, InputError, StoreError
 
@@ -59,9 +42,9 @@ _learn(fit.fit)
 _learn(evaluate.evaluate)
 _learn(explain.explain)
 
-_apply(adapt.predict)
-_apply(adapt.align)
-_apply(transform.transform)
+_apply(outputs.predict)
+_apply(outputs.align)
+_apply(outputs.transform)
 
 _monitor(check.check)
 _monitor(dismiss.dismiss)

@@ -2,21 +2,18 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
-from typer.core import TyperCommand, TyperGroup
 
 from lifestream.cli import show
-from lifestream.cli.declared import Given, declared
+from lifestream.cli.declared import Given
 from lifestream.core.options import Options
 from lifestream.core.options import option as declare
 from lifestream.pipeline import options
-from lifestream_storage.errors import InputError
 
 if TYPE_CHECKING:
     from lifestream.compute.runner import Compute
@@ -39,8 +36,8 @@ ModelOption = Annotated[
 ]
 
 
-def option(metavar: str | None, help: str, panel: str | None, *names: str, **more: Any) -> Any:
-    return typer.Option(*names, metavar=metavar, help=help, rich_help_panel=panel, **more)
+def option(metavar: str | None, help: str, *names: str) -> Any:
+    return typer.Option(*names, metavar=metavar, help=help)
 
 
 @dataclass(kw_only=True)
@@ -64,43 +61,6 @@ class _Computing(options.Computing, _Where): ...
 Resources = Annotated[Given, _Resources]
 Computing = Annotated[Given, _Computing]
 """For commands that may form moments."""
-
-
-def _plain_flags(parameters: list[Any]) -> list[Any]:
-    for parameter in parameters:
-        if getattr(parameter, "is_flag", False):
-            parameter.metavar = ""  # or the help shows "<bool>" beside it
-    return parameters
-
-
-class Group(TyperGroup):
-    def get_params(self, ctx: Any) -> list[Any]:
-        return _plain_flags(super().get_params(ctx))
-
-
-class Command(TyperCommand):
-    """An option that takes one value refuses a second, where typer would keep the last."""
-
-    def get_params(self, ctx: Any) -> list[Any]:
-        return _plain_flags(super().get_params(ctx))
-
-    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        _, _, given = self.make_parser(ctx).parse_args(args=list(args))
-        for parameter, count in Counter(given).items():
-            if count > 1 and not (parameter.multiple or getattr(parameter, "is_flag", True)):
-                raise InputError(f"{parameter.opts[-1]} takes one value, but was given {count}.")
-        return super().parse_args(ctx, args)
-
-
-class App(typer.Typer):
-    """Commands that may take declared options."""
-
-    def __init__(self, **how: Any) -> None:
-        super().__init__(cls=Group, **how)
-
-    def command(self, *name: Any, **how: Any) -> Callable[[Callable[..., None]], Any]:
-        register = super().command(*name, cls=Command, **how)
-        return lambda command: register(declared(command))
 
 
 @contextmanager

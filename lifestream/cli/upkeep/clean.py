@@ -14,7 +14,7 @@ from lifestream.core.wording import counted
 def clean(
     store: StoreArgument,
     grace_hours: Annotated[
-        float, option("HOURS", "Spare uncommitted data that is newer than this.", None)
+        float, option("HOURS", "Spare uncommitted data that is newer than this.")
     ] = 24,
     json: JsonOption = False,
 ) -> None:

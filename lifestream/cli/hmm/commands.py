@@ -8,9 +8,11 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from lifestream.cli import hmm_show, show
+from lifestream.cli import show
 from lifestream.cli.declared import Given
-from lifestream.cli.options import App, JsonOption, Resources, StoreArgument, opened, option
+from lifestream.cli.hmm import printing
+from lifestream.cli.options import JsonOption, Resources, StoreArgument, opened, option
+from lifestream.cli.parser import App
 from lifestream.pipeline.options import HMMOptions
 
 if TYPE_CHECKING:
@@ -25,18 +27,18 @@ app = App(
 
 Column = Annotated[
     list[str] | None,
-    option("NAME", "A feature of the model; can be repeated. Not needed with one model.", None),
+    option("NAME", "A feature of the model; can be repeated. Not needed with one model."),
 ]
 Sources = Annotated[
     list[str] | None,
     typer.Argument(metavar="FILE", help="Files, in order, in place of the store's rows."),
 ]
 DropOption = Annotated[
-    bool, option(None, "Drop the files' rows that lack a value.", None, "--drop-nonfinite")
+    bool, option(None, "Drop the files' rows that lack a value.", "--drop-nonfinite")
 ]
 Quantiles = Annotated[
     list[float] | None,
-    option("P", "A level; can be repeated. By default 0.05, 0.5, 0.95.", None, "--quantile"),
+    option("P", "A level; can be repeated. By default 0.05, 0.5, 0.95.", "--quantile"),
 ]
 
 
@@ -71,7 +73,7 @@ def fit(
     Rows are in the order of the store's time column, or else as they were ingested.
     """
     with _steps(store, computing) as steps:
-        _print(steps.fit(column, **options), json, hmm_show.fitted)
+        _print(steps.fit(column, **options), json, printing.fitted)
 
 
 @app.command()
@@ -80,13 +82,13 @@ def tag(
     computing: Resources,
     column: Column = None,
     overwrite: Annotated[
-        bool, option(None, "Also replace the states given at ingest.", None, "--overwrite")
+        bool, option(None, "Also replace the states given at ingest.", "--overwrite")
     ] = False,
     json: JsonOption = False,
 ) -> None:
     """Make each row's likeliest regime its state, for `lifestream fit` to learn from."""
     with _steps(store, computing) as steps:
-        _print(steps.tag(column, overwrite=overwrite), json, hmm_show.tagged)
+        _print(steps.tag(column, overwrite=overwrite), json, printing.tagged)
 
 
 @app.command()
@@ -95,10 +97,10 @@ def forecast(
     computing: Resources,
     files: Sources = None,
     column: Column = None,
-    steps: Annotated[int, option("N", "How many rows ahead.", None)] = 1,
+    steps: Annotated[int, option("N", "How many rows ahead.")] = 1,
     levels: Quantiles = None,
     sequence: Annotated[
-        str | None, option("NAME", "Which series. By default, the one that ends last.", None)
+        str | None, option("NAME", "Which series. By default, the one that ends last.")
     ] = None,
     drop: DropOption = False,
     json: JsonOption = False,
@@ -110,7 +112,7 @@ def forecast(
         result = hidden.forecast(
             *files or (), column=column, steps=steps, sequence=sequence, drop_nonfinite=drop
         )
-    (show.as_json if json else hmm_show.forecast)(result.to_dict(levels or QUANTILES))
+    (show.as_json if json else printing.forecast)(result.to_dict(levels or QUANTILES))
     show.notes(result.notes)
 
 
@@ -122,7 +124,7 @@ def score(
     column: Column = None,
     output: Annotated[
         str | None,
-        option("OUT", "A .parquet or .csv for each row's figures.", None, "-o", "--output"),
+        option("OUT", "A .parquet or .csv for each row's figures.", "-o", "--output"),
     ] = None,
     levels: Quantiles = None,
     drop: DropOption = False,
@@ -139,7 +141,7 @@ def score(
             quantiles=levels or QUANTILES,
             drop_nonfinite=drop,
         )
-    _print(result, json, hmm_show.scored)
+    _print(result, json, printing.scored)
 
 
 @app.command()
@@ -148,7 +150,7 @@ def check(
     computing: Resources,
     files: Sources = None,
     column: Column = None,
-    level: Annotated[float, option("P", "Each test's chance of a false alarm.", None)] = 0.01,
+    level: Annotated[float, option("P", "Each test's chance of a false alarm.")] = 0.01,
     drop: DropOption = False,
     json: JsonOption = False,
 ) -> None:
@@ -158,6 +160,6 @@ def check(
     """
     with _steps(store, computing) as steps:
         result = steps.check(*files or (), column=column, level=level, drop_nonfinite=drop)
-    _print(result, json, hmm_show.checked)
+    _print(result, json, printing.checked)
     if result.verdict in ("drift", "anomaly"):
         raise typer.Exit(3)

@@ -15,7 +15,7 @@ def report(
     store: StoreArgument,
     computing: Computing,
     output: Annotated[
-        str, option("OUT.html", "The file to write, or its URL.", None, "-o", "--output")
+        str, option("OUT.html", "The file to write, or its URL.", "-o", "--output")
     ] = "report.html",
     evaluate: Annotated[
         bool,

@@ -6,6 +6,7 @@ import shlex
 from typing import TYPE_CHECKING, Annotated
 
 import typer
+from rich import filesize
 
 from lifestream.cli import show
 from lifestream.cli.declared import Given
@@ -20,6 +21,7 @@ from lifestream.core.wording import counted
 from lifestream.pipeline.options import FitRequest
 
 if TYPE_CHECKING:
+    from lifestream.pipeline.models.estimate import Estimate
     from lifestream.pipeline.models.results import StoredModel
 
 _WORST = 5
@@ -44,10 +46,9 @@ def fit(
     with opened(store, computing) as context:
         arguments = with_states_split(context, options)
         if dry_run:
-            from lifestream.cli.estimate import show_estimate
             from lifestream.pipeline.models.estimate import estimate
 
-            show_estimate(estimate(context, **arguments), json)
+            _show_estimate(estimate(context, **arguments), json)
             return
         model = step(context, **arguments)
     if json:
@@ -79,6 +80,21 @@ def show_model(model: StoredModel) -> None:
         if rows:
             first = "Held-out state" if len(rows) == len(scores) else "Worst held-out states"
             show.table([first, "Predictor", "Not adapted", "Plain model"], rows)
+
+
+def _show_estimate(estimate: Estimate, json: bool) -> None:
+    if json:
+        show.as_json(estimate.to_dict())
+        return
+    rows = [
+        ("States", f"{estimate.states:,}"),
+        ("Rows without moments", f"{estimate.new_rows:,}, in {estimate.tasks:,} tasks"),
+        ("To read, at most", filesize.decimal(estimate.read)),
+        ("To write", filesize.decimal(estimate.written)),
+        ("Arithmetic", f"{estimate.operations / 1e9:,.1f} billion operations"),
+        ("Memory of one process", filesize.decimal(estimate.memory)),
+    ]
+    show.table(["This fit would take", ""], rows)
 
 
 def _next_steps(store: str, predicts: bool) -> dict[str, str]:

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from lifestream.cli import show
-from lifestream.cli.check import show_check
 from lifestream.cli.options import JsonOption
+from lifestream.cli.watching.check import show_check
 from lifestream.pipeline.options import FitOptions, IngestOptions
 from lifestream_storage.backends.urls import is_url
 from lifestream_storage.errors import InputError

@@ -8,7 +8,8 @@ import typer
 
 from lifestream.cli import show
 from lifestream.cli.declared import Given
-from lifestream.cli.options import App, JsonOption, ModelOption, StoreArgument, opened, option
+from lifestream.cli.options import JsonOption, ModelOption, StoreArgument, opened, option
+from lifestream.cli.parser import App
 from lifestream.core.wording import counted
 from lifestream.pipeline.outputs.options import ExportOptions
 
@@ -87,7 +88,7 @@ def rollback(store: StoreArgument, json: JsonOption = False) -> None:
 @app.command()
 def export(
     store: StoreArgument,
-    output: Annotated[str, option("OUT", "A .npz or .onnx to write.", None, "-o", "--output")],
+    output: Annotated[str, option("OUT", "A .npz or .onnx to write.", "-o", "--output")],
     options: Annotated[Given, ExportOptions],
     model: ModelOption = None,
     json: JsonOption = False,

@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from lifestream.cli import show
-from lifestream.cli.check import show_check
 from lifestream.cli.declared import Given
-from lifestream.cli.fit import show_model
-from lifestream.cli.ingest import show_ingested
+from lifestream.cli.learning.fit import show_model
+from lifestream.cli.learning.ingest import show_ingested
 from lifestream.cli.options import Computing, FilesArgument, JsonOption, StoreArgument
+from lifestream.cli.watching.check import show_check
 from lifestream.pipeline.options import FitOptions, IngestOptions
 from lifestream_storage.errors import InputError
 
@@ -62,7 +62,7 @@ def run(
         show.as_json(done.to_dict())
         show.notes([*(note for file in done.ingested.files for note in file.notes), *result.notes])
     else:
-        show_run(done)
+        _show_run(done)
     if isinstance(result, StoredModel):
         return
     in_force = repository.read()[MODELS][result.model].options
@@ -74,7 +74,7 @@ def run(
         raise typer.Exit(3)
 
 
-def show_run(done: Run) -> None:
+def _show_run(done: Run) -> None:
     from lifestream.pipeline.models.results import StoredModel
 
     show_ingested(done.ingested)

@@ -19,7 +19,7 @@ def verify(
     store: StoreArgument,
     computing: Computing,
     repair: Annotated[
-        bool, option(None, "Mend the log, and drop what can be computed again.", None, "--repair")
+        bool, option(None, "Mend the log, and drop what can be computed again.", "--repair")
     ] = False,
     json: JsonOption = False,
 ) -> None:

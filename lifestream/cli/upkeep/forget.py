@@ -14,8 +14,8 @@ from lifestream.core.wording import counted, listed
 def forget(
     store: StoreArgument,
     computing: Computing,
-    state: Annotated[str | None, option("NAME", "Forget this state.", None, "--state")] = None,
-    shard: Annotated[int | None, option("N", "Forget this shard.", None)] = None,
+    state: Annotated[str | None, option("NAME", "Forget this state.", "--state")] = None,
+    shard: Annotated[int | None, option("N", "Forget this shard.")] = None,
     keep_models: Annotated[
         bool, typer.Option("--keep-models", help="Only mark the models that learned from the rows.")
     ] = False,

@@ -32,14 +32,14 @@ def evaluate(
     computing: Computing,
     folds: Annotated[
         int | None,
-        option("N", "Groups of states to hold out in turn. By default 5, as in a fit.", None),
+        option("N", "Groups of states to hold out in turn. By default 5, as in a fit."),
     ] = None,
     forward: Annotated[
-        bool, option(None, "Learn only from earlier states in each fold.", None, "--forward")
+        bool, option(None, "Learn only from earlier states in each fold.", "--forward")
     ] = False,
     scoring: Annotated[
         str | None,
-        option("NAME", "accuracy, balanced_accuracy, roc_auc or r2. By default, what suits.", None),
+        option("NAME", "accuracy, balanced_accuracy, roc_auc or r2. By default, what suits."),
     ] = None,
     json: JsonOption = False,
 ) -> None:
@@ -59,7 +59,7 @@ def evaluate(
     if json:
         show.as_json(found.to_dict())
     else:
-        show_evaluation(found)
+        _show_evaluation(found)
         if found.recommended_k:
             show.line(f"\nTo use it: {_fit_command(store, found, scored)}")
         elif found.verdict == "keep_everything":
@@ -67,7 +67,7 @@ def evaluate(
     show.notes(found.notes)
 
 
-def show_evaluation(found: Evaluation) -> None:
+def _show_evaluation(found: Evaluation) -> None:
     from rich.console import Console
 
     from lifestream.core.wording import METRICS, format_score

@@ -5,13 +5,13 @@ from __future__ import annotations
 from typing import Annotated
 
 from lifestream.cli import show
-from lifestream.cli.check import OF_LIMIT, of_limit, styled
 from lifestream.cli.options import JsonOption, StoreArgument, opened, option
+from lifestream.cli.watching.check import OF_LIMIT, of_limit, styled
 
 
 def history(
     store: StoreArgument,
-    state: Annotated[str | None, option("NAME", "Only this state's verdicts.", None)] = None,
+    state: Annotated[str | None, option("NAME", "Only this state's verdicts.")] = None,
     json: JsonOption = False,
 ) -> None:
     """List the verdicts of all checks so far, newest first."""

@@ -15,7 +15,7 @@ from lifestream.pipeline.options import ReadOptions
 
 def summarize(
     files: FilesArgument,
-    output: Annotated[str, option("OUT.moments.npz", "The file to write.", None, "-o", "--output")],
+    output: Annotated[str, option("OUT.moments.npz", "The file to write.", "-o", "--output")],
     options: Annotated[Given, ReadOptions],
     computing: Computing,
     json: JsonOption = False,

@@ -32,7 +32,7 @@ def check(
     computing: Computing,
     floor: Annotated[
         float | None,
-        option("NATS", "Tolerate this much beyond noise, not what calibration found.", None),
+        option("NATS", "Tolerate this much beyond noise, not what calibration found."),
     ] = None,
     new_only: Annotated[
         bool, typer.Option("--new-only", help="Leave out the verdicts of earlier checks.")

@@ -19,7 +19,7 @@ def explain(
     store: StoreArgument,
     computing: Computing,
     directions: Annotated[
-        int, option("N", "How many directions to explain, from the most dependent down.", None)
+        int, option("N", "How many directions to explain, from the most dependent down.")
     ] = 10,
     model: ModelOption = None,
     json: JsonOption = False,

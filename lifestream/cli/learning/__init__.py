@@ -1,0 +1,1 @@
+"""The commands that take in rows, learn a model and judge it."""

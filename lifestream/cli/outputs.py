@@ -1,0 +1,136 @@
+"""`lifestream predict`, `align` and `transform`, which write files' rows through a model."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from lifestream.cli import show
+from lifestream.cli.declared import Given
+from lifestream.cli.options import (
+    FilesArgument,
+    JsonOption,
+    ModelOption,
+    Resources,
+    StoreArgument,
+    opened,
+    option,
+)
+from lifestream.core.wording import counted, listed, natural
+from lifestream.pipeline.options import ParseOptions
+from lifestream.pipeline.outputs.options import AlignOptions, PredictOptions
+
+if TYPE_CHECKING:
+    from lifestream.pipeline.outputs.align import Aligned
+    from lifestream.pipeline.outputs.predict import Predicted
+    from lifestream.pipeline.outputs.transform import Transformed
+
+_HELP = "A .parquet, .csv, .npy or .zarr. With {name} in it, one for each file."
+_Output = Annotated[str, option("OUT", _HELP, "-o", "--output")]
+
+
+def predict(
+    store: StoreArgument,
+    files: FilesArgument,
+    output: _Output,
+    options: Annotated[Given, PredictOptions],
+    computing: Resources,
+    model: ModelOption = None,
+    json: JsonOption = False,
+) -> None:
+    """Predict the target of the rows in these files, adapting to each of their states.
+
+    The files need no target, and are not added to the store.
+    """
+    from lifestream.pipeline.outputs.predict import predict as step
+
+    with opened(store, computing) as context:
+        result = step(context, *files, to=output, model=model, **options)
+    _show(result, json)
+    if not json:
+        adapted = listed(sorted(result.adapted, key=natural), 3)
+        show.line(
+            f"Adapted to {adapted}. " * bool(adapted) + f"In a new state, expect {result.expected}."
+        )
+    show.notes(result.notes)
+
+
+def align(
+    store: StoreArgument,
+    files: FilesArgument,
+    output: _Output,
+    options: Annotated[Given, AlignOptions],
+    computing: Resources,
+    model: ModelOption = None,
+    json: JsonOption = False,
+) -> None:
+    """Remove the batch effect: write these files' columns with each state moved onto the pool.
+
+    The files are not added to the store.
+    """
+    from lifestream.pipeline.outputs.align import align as step
+
+    with opened(store, computing) as context:
+        result = step(context, *files, to=output, model=model, **options)
+    _show(result, json)
+    if not json:
+        show.line(result.summary)
+        if rows := [(name, column, f"{by:+.2f}σ") for name, (column, by) in result.moved.items()]:
+            show.table(["State", "Column moved most", "By"], rows)
+    show.notes(result.notes)
+
+
+def transform(
+    store: StoreArgument,
+    files: FilesArgument,
+    output: Annotated[
+        str,
+        option(
+            "OUT",
+            "A .parquet, .csv, .npy, .zarr or .h5ad. With {name} in it, one for each file.",
+            "-o",
+            "--output",
+        ),
+    ],
+    parsing: Annotated[Given, ParseOptions],
+    computing: Resources,
+    keep: Annotated[
+        list[str] | None, option("COLUMN", "Pass this column through. Can be repeated.")
+    ] = None,
+    columns: Annotated[
+        bool,
+        typer.Option("--columns", help="Write the input's columns, with the dependence removed."),
+    ] = False,
+    model: ModelOption = None,
+    json: JsonOption = False,
+) -> None:
+    """Write the kept features of the rows in these files.
+
+    The files need no state, and are not added to the store.
+    """
+    from lifestream.pipeline.outputs.transform import transform as step
+
+    with opened(store, computing) as context:
+        result = step(
+            context,
+            *files,
+            to=output,
+            output="columns" if columns else "features",
+            keep=keep or (),
+            model=model,
+            **parsing,
+        )
+    _show(result, json, f" of {counted(result.columns, 'feature')}")
+    show.notes(result.notes)
+
+
+def _show(result: Predicted | Aligned | Transformed, json: bool, of: str = "") -> None:
+    if json:
+        show.as_json(result.to_dict())
+        return
+    where = result.outputs[0] if len(result.outputs) == 1 else f"{len(result.outputs):,} files"
+    dropped = f" Dropped {result.dropped:,} rows as not finite." if result.dropped else ""
+    show.line(
+        f"Wrote {counted(result.rows, 'row')}{of} to {where}, by model {result.model}.{dropped}"
+    )

@@ -1,0 +1,1 @@
+"""The commands that do several steps at once."""

@@ -1,0 +1,1 @@
+"""The commands that check new rows and tell of the verdicts."""
