@@ -245,6 +245,12 @@ class NonparametricHMM(Parameters, BaseEstimator):
         running = self._learned.running.without_rows()
         return state | {"_learned": replace(self._learned, running=running, withheld=usual)}
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_running" in state:  # from release 0.1.0, which had one channel
+            running, solved = state.pop("_running"), state.pop("_solved")
+            state["_learned"] = _Learned(running, (), (), solved, current=solved is not None)
+        super().__setstate__(state)
+
     def _settings(self) -> Settings:
         return Settings.of(self)
 

@@ -1,6 +1,8 @@
 """A pickled estimator holds no rows, and still checks and learns."""
 
+import lzma
 import pickle
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -70,3 +72,22 @@ def test_rows_too_few_for_a_model_are_not_saved():
         loaded = reloaded(NonparametricHMM().partial_fit([1.5, 2.5, 4.0]))
     with pytest.raises(NotFittedError):
         loaded.predict([1.0])
+
+
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.InconsistentVersionWarning")
+@pytest.mark.filterwarnings("ignore:.*outside the learned range")
+@pytest.mark.parametrize("name", ["polished", "spectral", "unsolved", "counted"])
+def test_a_pickle_of_the_first_release_gives_what_it_gave_and_goes_on(name):
+    """The file holds a pickle of four models, and their predictions of the first 100 values.
+
+    Three learned from these values, "unsolved" by `partial_fit`. "counted" learned from enough
+    others to freeze its cells.
+    """
+    values = np.random.default_rng(0).standard_normal(600) + 4 * (np.arange(600) // 50 % 2)
+    file = Path(__file__).parents[1] / "fixtures" / "hmm-0.1.0.pickle.xz"
+    models, predictions = pickle.loads(lzma.decompress(file.read_bytes()))
+    hmm = pickle.loads(models)[name]
+    for model in hmm, reloaded(hmm):
+        np.testing.assert_allclose(model.predict(values[:100]), predictions[name], atol=1e-6)
+    before = hmm.score(values + 1)
+    assert hmm.partial_fit(np.tile(values + 1, 5)).score(values + 1) > before
