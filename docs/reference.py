@@ -8,6 +8,7 @@ import inspect
 import re
 from importlib import import_module
 from pathlib import Path
+from typing import get_args
 
 import typer
 
@@ -137,8 +138,8 @@ def records(thing):
             if name == "return" or (inspect.isclass(owner) and not name.startswith("_")):
                 scope = vars(import_module(owner.__module__))
                 for word in re.findall(r"\w+", str(hint)):
-                    if dataclasses.is_dataclass(scope.get(word)):
-                        yield scope[word]
+                    kinds = get_args(scope.get(word)) or [scope.get(word)]  # it may name a union
+                    yield from filter(dataclasses.is_dataclass, kinds)
 
 
 def home(kind):

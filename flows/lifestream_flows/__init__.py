@@ -18,6 +18,10 @@ if TYPE_CHECKING:
 __all__ = ["check", "fit", "ingest", "moments", "run", "watch"]
 
 
+def __dir__() -> list[str]:
+    return __all__
+
+
 def __getattr__(name: str) -> Any:
     """Prefect is imported on first use, so that a command can start its server beforehand."""
     if name not in __all__:

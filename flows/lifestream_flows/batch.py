@@ -16,10 +16,7 @@ from lifestream.compute.progress import Progress, no_progress
 from lifestream.pipeline.checks.results import StoreCheck
 from lifestream.pipeline.ingest.step import Ingested
 from lifestream.pipeline.models.results import StoredModel
-from lifestream.pipeline.options import (
-    FitOptions,
-    IngestOptions,
-)
+from lifestream.pipeline.options import FitOptions, IngestOptions
 from lifestream.pipeline.records import row_status
 from lifestream.service.options import ComputeOptions
 from lifestream_flows import tasks

@@ -14,10 +14,7 @@ from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING
 
 from lifestream.compute.progress import Progress, no_progress
-from lifestream.pipeline.options import (
-    FitOptions,
-    IngestOptions,
-)
+from lifestream.pipeline.options import FitOptions, IngestOptions
 from lifestream.service.options import ComputeOptions
 from lifestream_flows.temporary import temporary_server
 
@@ -52,7 +49,7 @@ def launch(
 
 @contextmanager
 def any_server(progress: Progress = no_progress) -> Iterator[None]:
-    """For flows that are called in this process, which need no scheduler."""
+    """Use the configured server or a temporary one, for flows that this process calls itself."""
     with exiting_on_sigterm(), ExitStack() as stack:
         with progress("Starting Prefect", None):
             ours = (
@@ -73,7 +70,10 @@ def any_server(progress: Progress = no_progress) -> Iterator[None]:
 
 
 def replace_console(handler: logging.Handler) -> None:
-    """For good, as Prefect logs until the process exits. The server still gets each run's log."""
+    """Send what Prefect would print to this handler. The server still gets each run's log.
+
+    It is never undone, as Prefect logs until the process exits.
+    """
     from prefect.logging.handlers import PrefectConsoleHandler
 
     root = logging.getLogger()
@@ -83,7 +83,7 @@ def replace_console(handler: logging.Handler) -> None:
 
 @contextmanager
 def exiting_on_sigterm() -> Iterator[None]:
-    """Python's default is to die at once, which would leave a server of ours running."""
+    """Make SIGTERM unwind the stack, so that a server of ours is stopped."""
     before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
         yield

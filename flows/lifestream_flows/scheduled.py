@@ -110,7 +110,7 @@ def _tell(repository: Repository, config: Config, done: Pass) -> None:
 def _predict(
     stack: ExitStack, context: Context | None, config: Config, done: Pass
 ) -> Context | None:
-    """Gives the context, which is opened only if there is work."""
+    """Write the predictions that are due. Returns the context, which it opens only if any are."""
     if config.predictions and predictions.due(
         Repository(config.store).read(may_be_new=True), config
     ):

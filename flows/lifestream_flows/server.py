@@ -96,7 +96,7 @@ def reporting_to(server: Server) -> Iterator[None]:
 
 @contextmanager
 def environment(variables: dict[str, str]) -> Iterator[None]:
-    """For the processes of flow runs, in which the environment overrides Prefect's settings."""
+    """Set these variables meanwhile, since flow runs in other processes get no other settings."""
     before = {name: os.environ[name] for name in variables if name in os.environ}
     os.environ.update(variables)
     try:

@@ -52,7 +52,7 @@ def once(path: Path) -> Pass:
 
 
 def serve(path: Path, config: Config) -> None:
-    """Each pass is a process of its own, so that a crash or a leak ends with it."""
+    """Run passes until a signal comes, each in its own process so that no leak outlasts it."""
     replace_console(logs.console(config.logs.format, logging.WARNING, store=config.store))
     with (
         logs.sent_to(logs.console(config.logs.format, store=config.store)),
@@ -124,7 +124,10 @@ def _run(path: Path, config: Config) -> None:
 
 
 def _supervise(thread: threading.Thread, runner: Runner, deployment: UUID) -> None:
-    """Ticks are counted, and not seconds, so that a machine may sleep."""
+    """Wait for the runner to end, tidying its runs meanwhile, and fail if it stops polling.
+
+    Ticks are counted, and not seconds, so that a machine may sleep.
+    """
     polled, stalled = runner.last_polled, 0
     while True:
         thread.join(_TICK_SECONDS)
@@ -141,7 +144,7 @@ def _supervise(thread: threading.Thread, runner: Runner, deployment: UUID) -> No
 
 
 def _drop_backlog(deployment: UUID) -> None:
-    """Runs pile up behind a long pass or an outage, and the oldest does the work of them all."""
+    """Delete all overdue runs but the oldest, which does the work of them all."""
     overdue = FlowRunFilter.model_validate(
         {
             "state": {"type": {"any_": ["SCHEDULED"]}},
@@ -159,9 +162,9 @@ def _drop_backlog(deployment: UUID) -> None:
                 client.delete_flow_run(run.id)
 
 
-def _drop_old_runs(deployment: UUID, retention: timedelta = _RETENTION) -> None:
-    """Prefect keeps every run for ever, and a pass every five minutes is 100,000 a year."""
-    old = FlowRunFilter.model_validate({"end_time": {"before_": datetime.now(UTC) - retention}})
+def _drop_old_runs(deployment: UUID) -> None:
+    """Delete runs that ended long ago. Prefect would keep them all, 100,000 a year by default."""
+    old = FlowRunFilter.model_validate({"end_time": {"before_": datetime.now(UTC) - _RETENTION}})
     ours = DeploymentFilter.model_validate({"id": {"any_": [deployment]}})
     with get_client(sync_client=True) as client:
         for run in client.read_flow_runs(deployment_filter=ours, flow_run_filter=old, limit=50):

@@ -26,14 +26,14 @@ _RETRY_SECONDS = [2.0, 10.0]
 
 
 def _may_pass(_task: Any, _run: Any, state: State[Any]) -> bool:
-    """A store, a network or a cluster can recover. Bad input and damage do not."""
+    """Whether to retry. A store, a network or a cluster can recover, unlike bad input or damage."""
     error = state.data
     passing = isinstance(error, StoreError | OSError | CancelledError)
     return passing and not isinstance(error, DamagedStoreError)
 
 
 def step(name: str, function: Callable[P, T]) -> Task[P, T]:
-    """The store alone knows what is done already, so Prefect caches and keeps no result."""
+    """A task with retries. The store knows what is done already, so Prefect keeps no result."""
     return task(
         name=name,
         retries=len(_RETRY_SECONDS),

@@ -19,7 +19,7 @@ from lifestream_flows.server_process import HOST, Server, end_with_parent, start
 
 @contextmanager
 def temporary_server() -> Iterator[Server]:
-    """It is not yet ready on entry."""
+    """Start the server on a free port, without waiting for it to be ready."""
     with socket.create_server((HOST, 0)) as probe:
         port = probe.getsockname()[1]
     with started([__name__, str(port)], port, os.environ) as server:

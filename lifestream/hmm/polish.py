@@ -22,7 +22,7 @@ ITERATIONS = 200
 RANDOM_STARTS = 3
 SPECTRAL_DRAWS = 20
 FLOOR = 1e-4
-"""The uniform share of each distribution, which keeps every stream possible."""
+"""The uniform share of each distribution, so that no stream has a likelihood of zero."""
 _NARROWING = 0.6
 """The bandwidth suits a density in two dimensions, and an emission has only one."""
 

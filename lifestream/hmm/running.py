@@ -34,7 +34,7 @@ class Running:
     recent: Chunk = field(default_factory=lambda: Chunk.unbroken(np.empty(0)))
     counted: Triples | None = None
     withheld: int = 0
-    """The rows that were counted and then dropped. A draw from their model stands in for them."""
+    """How many rows pickling has dropped. A draw from their model stands in for them."""
 
     def extended(self, series: Series) -> Running:
         """Return the result of going on with `series`."""

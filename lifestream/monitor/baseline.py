@@ -19,12 +19,13 @@ _GROSS = np.array([GROSS_SHIFT**2, (GROSS_SHIFT - 1 / GROSS_SHIFT) ** 2 / 2])
 """Each part's divergence for such a shift, and for a scale of as many times."""
 _MOST_ASSUMED_TAILS = 4.0
 _UNSEEN = 9.0
-"""A new state lies up to three times as far from the mean of two as they do themselves."""
+"""A new state may lie three times as far from the mean of two states as they do, which is nine
+times their divergence."""
 
 
 @dataclass(frozen=True, eq=False)
 class Trial:
-    """One learning state before one model."""
+    """The divergence of one learning state, in the features of the model or of a refit."""
 
     rows: float
     cells: int
@@ -36,7 +37,7 @@ class Trial:
 
 @dataclass(frozen=True, eq=False)
 class Baseline:
-    """Harmless states under one test: with or without targets, and jointly or not."""
+    """The limits of one test of the kept features: with or without targets, jointly or not."""
 
     calibrated: bool
     """False if too few states could be held out, so that the limits catch only gross faults."""
@@ -87,7 +88,11 @@ def learn_baseline(
     model: Model,
     noises: tuple[Noise, Noise],
 ) -> Baseline:
-    """`noises` are those of the kept directions and of all."""
+    """Set each part's floor, and the features' weights, from the learning states' trials.
+
+    Unless `calibrated`, too few states were held out, and the floor admits all but gross faults.
+    `noises` is the sampling noise of the kept directions, and then that of all directions.
+    """
     k, calm = model.k, count_calm(model)
     even, none, (noise, all_noise) = np.ones(k), np.zeros(len(PARTS)), noises
     blank = Baseline(False, 0, (), noise, all_noise, _GROSS, none, even, even, joint)

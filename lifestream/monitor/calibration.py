@@ -60,14 +60,14 @@ class Calibration:
     """Each held-out state's plain divergence in the kept features, one by one."""
 
     def watch(self, conditional: bool) -> Watch:
-        mode = bool(conditional and self.conditional)
-        return self.watches[mode]
+        return self.watches[bool(conditional and self.conditional)]
 
     def baseline(
         self, conditional: bool, rows: float, cells: int, floor: float | None = None
     ) -> Baseline:
         """The test of the kept features that suits a window of this size, with its limits."""
-        joint, watch = self._joint(conditional), self.watch(conditional)
+        joint = self.conditional if conditional and self.conditional else self.marginal
+        watch = self.watch(conditional)
         small = replace(watch.separate, joint=False)
         added, _ = watch.added(rows)
         inflation = 1 + added / np.sum(small.limits(rows, cells), axis=0)
@@ -79,9 +79,6 @@ class Calibration:
             own = small
         own = own if floor is None else own.with_floor(floor)
         return replace(own, floor=own.floor + added)
-
-    def _joint(self, conditional: bool) -> Baseline:
-        return self.conditional if conditional and self.conditional else self.marginal
 
 
 def require_floor(floor: float | None) -> None:
@@ -95,7 +92,7 @@ _Trials = dict[tuple[bool, bool], dict[str, Trial]]
 """By whether the target was used and whether the test was joint, then by state."""
 
 
-def calibrate(model: Model, states: States, seed: int = 0) -> Calibration:
+def calibrate(model: Model, states: States) -> Calibration:
     """Measure sampling noise and the variation between harmless states.
 
     This costs up to ten refits, each without a fold of the states. Taking a state's term out of
@@ -107,14 +104,12 @@ def calibrate(model: Model, states: States, seed: int = 0) -> Calibration:
         The model to be deployed.
     states
         The states that it learned from, or those of them that remain.
-    seed
-        For the folds and the resampling.
     """
     if model.settings.method == "paper":
         raise DataError("Checks need directions in the data, which the paper's method lacks.")
     if foreign := sorted(set(states.rows) - set(model.states)):
         raise DataError(f"These are not the model's learning states: see {listed(foreign)}.")
-    states, rng = model.compared(states), np.random.default_rng(seed)
+    states, rng = model.compared(states), np.random.default_rng(0)
     names = rng.permutation(np.array(list(states.rows), object)).tolist()
     held_out, some = _hold_out(model, states, names), states.only(names[:MOST_HELD_OUT])
     compared = states.only(names[:_MOST_COMPARED])
@@ -158,8 +153,11 @@ def calibrate(model: Model, states: States, seed: int = 0) -> Calibration:
 
 
 def _graver(held_out: Trial, learned: Trial) -> Trial:
-    """A refit from few states can find calmer directions than the model has. Limits must still
-    pass the model's own states."""
+    """For each part, the larger of a state's divergences: when held out, and when learned.
+
+    A refit from few states can find calmer directions than the model has, and the limits must
+    still pass the model's own states.
+    """
     graver = learned.parts.sum(axis=1) > held_out.parts.sum(axis=1)
     return replace(held_out, parts=np.where(graver[:, None], learned.parts, held_out.parts))
 

@@ -28,9 +28,9 @@ class Changes:
     """The mean less what the pool expects, in the column's own units."""
     shift: Array
     scale: Array
-    faults: dict[int, tuple[Change, float | None]]
+    faults: _Findings
     """What is wrong with a column, and in what share of the rows."""
-    novel: dict[int, tuple[Change, float | None]]
+    novel: _Findings
     """The most unusual first."""
     outside: list[int]
     """Columns whose level lies clearly past that of every learning state, the farthest first."""
@@ -53,9 +53,10 @@ class Changes:
 def find_changes(
     calibration: Calibration, view: View, summary: Summary, floor: float | None
 ) -> Changes | None:
-    """None if the calibration does not know the columns, as behind a prefilter.
+    """Test each column of these rows for faults, and for values that no learning state had.
 
-    A change that a user's `floor` would tolerate in a kept feature is not novel in a column.
+    It gives None if the calibration does not know the columns, as behind a prefilter. A change
+    that a user's `floor` would tolerate in a kept feature is not novel in a column.
     """
     presence = Presence.of(summary)
     found = _in_values(calibration, view, summary, floor, presence.filled)
@@ -65,7 +66,7 @@ def find_changes(
     found = found or Changes(none, none, none + 1, {}, {}, [])
     faults: _Findings = {column: ("missing", share) for column, share in presence.missing.items()}
     novel: _Findings = {c: ("unseen", sum(own.values())) for c, own in presence.unseen.items()}
-    # What is first is told first, and these explain the other changes in their columns.
+    # These come first in the order, and replace any other finding on their columns.
     return replace(
         found,
         faults=faults | found.faults | faults,
@@ -82,11 +83,11 @@ def _in_values(
         return None
     moments, rows = summary.moments, summary.moments.count
     level, variance = view.columns(moments)
-    faults: dict[int, tuple[Change, float | None]] = {}
-    novel: dict[int, tuple[Change, float | None]] = {}
+    faults: _Findings = {}
+    novel: _Findings = {}
     outside: list[int] = []
 
-    def note(found: dict[int, tuple[Change, float | None]], kind: Change, shares: Array) -> None:
+    def note(found: _Findings, kind: Change, shares: Array) -> None:
         for column in np.argsort(-shares, kind="stable").tolist():
             if (share := float(shares[column])) != 0:
                 found.setdefault(column, (kind, None if np.isnan(share) else share))

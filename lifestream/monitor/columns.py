@@ -19,7 +19,8 @@ as much again."""
 _LEAST_CHANGE = np.sqrt(LEAST_FLOOR)
 """In standard deviations of a level, and in the logarithm of a spread."""
 _GROSS = 5.0
-"""In the pool's standard deviations. So far past every learning state is novel, however few."""
+"""In the pool's standard deviations. A column this far past every learning state is novel, even
+if the states are too few for Student's limit to say so."""
 
 
 def student_reach(states: int, tests: int) -> float:
@@ -73,7 +74,7 @@ class ColumnLimits:
 
 
 def learn_column_limits(states: States, view: View) -> ColumnLimits | None:
-    """None if fewer than two states can be seen in this view."""
+    """Measure how each column varies between these states. None if they are fewer than two."""
     found = states.total(partial(_measure, view), samples=True)
     if len(found) < 2:
         return None
@@ -95,7 +96,7 @@ def learn_column_limits(states: States, view: View) -> ColumnLimits | None:
 
 
 def _log_spread(variance: Array, within: Array, rows: float | Array) -> Array:
-    """So many rows cannot show a variance below `1 / rows` of the usual one."""
+    """The log of a spread over the usual one. Adding `1 / rows` keeps it finite for a constant."""
     return np.log(variance / np.where(within > 0, within, 1) + 1 / rows) / 2
 
 

@@ -8,7 +8,7 @@ from lifestream.core.model import Model
 from lifestream.core.moments import Moments
 from lifestream.core.wording import counted, listed
 from lifestream.monitor.baseline import Baseline
-from lifestream.monitor.results import ColumnChange, Part
+from lifestream.monitor.results import ColumnChange, Part, rounded
 from lifestream.monitor.view import count_cells, rows_needed, unseen_classes
 
 _NAMED = 4
@@ -26,8 +26,8 @@ def tell(changes: Mapping[str, ColumnChange], names: Sequence[str]) -> str:
 def kept_moved(parts: Mapping[str, Part]) -> str:
     moved = {name: part.score for name, part in parts.items() if part.score > 1}
     score = max(moved.values())
-    times = f"{score:,.0f}" if 10 <= score < 1e9 else f"{score:.2g}"
-    return f"The kept features' {' and '.join(moved)} moved, to {times} times the limit."
+    how_far = "just past" if rounded(score) == "1" else f"to {rounded(score)} times"
+    return f"The kept features' {' and '.join(moved)} moved, {how_far} the limit."
 
 
 def kept_held(parts: Mapping[str, Part]) -> str:

@@ -43,7 +43,10 @@ def predict_floor(excess: Array, noise: float, part: str) -> float:
 
 
 def prediction_limit(divergences: Array, level: float) -> float:
-    """Student's, on logarithms: real states have a longer tail than a χ² with their variance."""
+    """Student's upper limit for one more divergence, which is infinite with fewer than three.
+
+    It is taken on logarithms, as real states have a longer tail than a χ² with their variance.
+    """
     count = len(divergences)
     if count < 3:
         return np.inf

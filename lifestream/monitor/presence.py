@@ -19,7 +19,7 @@ _CERTAIN = 3.0
 
 @dataclass(frozen=True, eq=False)
 class Presence:
-    """Each finding is filed under the first feature of its column."""
+    """The gaps and new levels in some rows. A column goes by the position of its first feature."""
 
     filled: Array
     """For each feature, the share of the rows in which it was filled."""

@@ -36,8 +36,8 @@ class ColumnChange:
     kind : str
         A fault, which is a drift: "stuck", "missing", "varying" (it was constant) or "impossible".
         Novel: its "level", its "spread", the "range" of its values, or "unseen" levels of a
-        category. Otherwise "outside",
-        if its level is past that of every learning state, or just "moved".
+        category. Otherwise "outside", if its level is past that of every learning state, or
+        just "moved".
     shift : float
         How far its mean moved, in its standard deviations over the learning rows.
     scale : float
@@ -56,8 +56,8 @@ class ColumnChange:
 
     def __str__(self) -> str:
         rows = "" if self.share is None else f" in {self.share:.0%} of the rows"
-        moved = f"{'rose' if self.shift > 0 else 'fell'} by {_figure(abs(self.shift))}σ"
-        spread = f"has {_figure(self.scale)} times its usual spread"
+        moved = f"{'rose' if self.shift > 0 else 'fell'} by {rounded(abs(self.shift))}σ"
+        spread = f"has {rounded(self.scale)} times its usual spread"
         wider = not 0.8 < self.scale < 1.25
         plain = " and ".join([moved] * (abs(self.shift) >= 0.25) + [spread] * wider)
         return {
@@ -74,7 +74,8 @@ class ColumnChange:
         }[self.kind]
 
 
-def _figure(value: float) -> str:
+def rounded(value: float) -> str:
+    """To two significant digits, or to a whole number from 10."""
     return f"{value:,.0f}" if 10 <= value < 1e9 else f"{value:.2g}"
 
 
@@ -149,8 +150,8 @@ class StateCheck:
     verdict : {"ok", "absorbed", "drift", "undecided", "too_few_rows"}
         `ok`: like the learning pool in every direction. `absorbed`: different, but the kept
         features moved no more than between harmless states. `drift`: they moved more, a column is
-        broken, or the predictor fails.
-        `undecided`: no alarm, from a check too blunt to call the rows harmless.
+        broken, or the predictor fails. `undecided`: no alarm, from a check too blunt to call the
+        rows harmless. `too_few_rows`: under 10 rows, with no impossible value.
     rows : int
     explanation : str
         The finding in a sentence or two.

@@ -63,7 +63,7 @@ class Features:
 
     @classmethod
     def of(cls, model: Model, view: View) -> Features:
-        """`view` holds the kept directions. They stand for features that are not plain columns."""
+        """`view` holds the kept directions. Unless the features are plain columns, those serve."""
         if not model.keeps_columns:
             return cls(np.eye(model.k), np.eye(model.k))
         unit, components = np.sqrt(model.pool.covariance.diagonal().clip(0)), model.components
@@ -81,7 +81,7 @@ def sensitivity(
 ) -> Sensitivity:
     """What checks of this many rows can detect. By default, as many as a learning state has.
 
-    The rows are taken to have their targets, if the model is conditional, unless that is unset.
+    For a conditional model, `conditional` says whether the rows come with their targets.
     """
     require_floor(floor)
     embedder = model.pool.embedder
@@ -101,7 +101,7 @@ def sensitivity(
 def with_columns(
     found: Sensitivity, model: Model, calibration: Calibration, conditional: bool
 ) -> Sensitivity:
-    """Where the features are the columns themselves, the columns' own test may be the sharper."""
+    """The lesser of `found` and what the columns' own test detects, if features are columns."""
     watch = calibration.watch(conditional)
     if not model.keeps_columns or model.scale is None or (columns := watch.columns) is None:
         return found

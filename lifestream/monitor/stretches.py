@@ -68,7 +68,10 @@ def in_order(summary: Summary) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
 
 
 def measure_stretches(states: States, view: View, weights: Array) -> Stretches | None:
-    """None if no state has enough sampled rows. `view` holds the kept features."""
+    """Measure what the order of rows adds at half a state's length, a quarter, and so on.
+
+    `view` holds the kept features. The result is None if no state has enough sampled rows.
+    """
     whole = float(np.median(list(states.rows.values())))
     lengths = [n for n in (int(whole / 2**i) for i in range(24, 0, -1)) if n >= FEWEST_ROWS]
     cuts = states.total(partial(_cut, view, weights, lengths), samples=True)
@@ -93,7 +96,7 @@ def measure_stretches(states: States, view: View, weights: Array) -> Stretches |
 
 
 def _limit(divergences: Array) -> float:
-    """Two or three stretches set no finite prediction limit, and then their own top serves."""
+    """The prediction limit of these divergences, or their top quantile if they are too few."""
     predicted, seen = prediction_limit(divergences, LEVEL), float(np.quantile(divergences, LEVEL))
     return max(predicted, seen) if np.isfinite(predicted) else seen
 
@@ -101,9 +104,8 @@ def _limit(divergences: Array) -> float:
 def _adds(values: Array) -> NDArray[np.bool_]:
     """Whether the ordered stretches' mean is clearly above that of the shuffled ones."""
     ordered, shuffled = values
-    return np.mean(ordered - shuffled, axis=0) > _SIGNIFICANT * shuffled.std(axis=0) * np.sqrt(
-        2 / len(shuffled)
-    )
+    chance = _SIGNIFICANT * shuffled.std(axis=0) * np.sqrt(2 / len(shuffled))
+    return np.mean(ordered - shuffled, axis=0) > chance
 
 
 def _cut(

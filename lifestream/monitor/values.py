@@ -73,10 +73,11 @@ class Ranges:
 
     @property
     def _whole(self) -> Array:
-        """No learning state of about this size was constant, unless the run is infinite."""
-        return np.where(
-            np.isfinite(self.longest_run), np.maximum(self.rows, self.longest_run), np.inf
-        )
+        """The rows past which a constant window is stuck, even without a run twice the longest.
+
+        That is a learning state's size, or infinity if the column was constant in one of them.
+        """
+        return np.maximum(self.rows, self.longest_run)
 
     def impossible(self, summary: Summary) -> Array:
         """The share of each column's values that are impossible, if they are many; else 0.
@@ -98,9 +99,8 @@ class Ranges:
     def out_of_range(self, summary: Summary, added: Array | float) -> Array:
         """The share of each column's values beyond the learned range, if it is novel; else 0.
 
-        It is if that share is large, and that end of the values lies too far from where the
-        learning states had it.
-        That shows a small gain or offset in a column with a natural bound.
+        It is novel if that share is large, and that end of the values lies too far from where the
+        learning states had it. This shows a small gain or offset in a column with a natural bound.
         """
         if self.states < 3 or summary.sample is None or len(summary.sample) < _FEWEST_FOR_ENDS:
             return np.zeros(len(self.mean))
@@ -128,7 +128,7 @@ def is_constant(moments: Moments) -> Mask:
 
 
 def learn_ranges(states: States, mean: Array, spread: Array) -> Ranges:
-    """`mean` and `spread` are the pool's."""
+    """Measure each column's range and longest run. `mean` and `spread` are the pool's."""
     found = states.total(partial(_measure, mean, spread), samples=True)
     runs, reach, ends = zip(*(found[name] for name in sorted(found)), strict=True)
     seen = np.array([own for own in ends if own is not None] or [0 * reach[0]])

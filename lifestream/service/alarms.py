@@ -31,7 +31,10 @@ _MOST_TOLD = 3
 
 
 def checks(repository: Repository, config: Config, catalogue: Catalogue) -> Change:
-    """An alarm is news only in rows not yet reported: a new model judges the old ones again."""
+    """Raise the drifts, novel columns and undecided verdicts of the checks since the last call.
+
+    A new model judges old rows again, so an alarm is raised only for rows not yet reported.
+    """
     numbers, change = unseen(catalogue, CHECKS, SEEN_CHECKS)
     for number in numbers:
         record = catalogue[CHECKS][number]
@@ -103,6 +106,7 @@ def gaps(config: Config, catalogue: Catalogue) -> Change:
 
 
 def refits(config: Config, catalogue: Catalogue) -> Change:
+    """Raise one finding for each refit that the gate has passed or refused."""
     numbers, change = unseen(catalogue, REFITS, SEEN_REFITS)
     for number in numbers:
         record = catalogue[REFITS][number]

@@ -6,10 +6,9 @@ import json
 import os
 import re
 import tomllib
-from dataclasses import fields, replace
-from difflib import get_close_matches
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, get_args
+from typing import Annotated, Any, Literal, Self
 from zoneinfo import ZoneInfo
 
 import httpx
@@ -26,21 +25,13 @@ from pydantic import (
     model_validator,
 )
 
-from lifestream.core.options import Options
-from lifestream.pipeline.options import (
-    FitOptions,
-    IngestOptions,
-)
+from lifestream.pipeline.options import FitOptions, IngestOptions
 from lifestream.report.page import SUFFIXES
+from lifestream.service.config_messages import describe_faults
 from lifestream.service.options import ComputeOptions
 from lifestream_storage.backends.urls import is_url
 from lifestream_storage.errors import InputError
-from lifestream_storage.messages import Option, worded
 from lifestream_storage.reading.locations import normalise
-
-if TYPE_CHECKING:
-    from pydantic_core import ErrorDetails
-
 
 _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 
@@ -115,7 +106,7 @@ class HiddenChecks(Section):
 
 
 class Webhook(Section):
-    """No message may repeat the URL, as it is often the password."""
+    """Where findings are posted. No message may repeat the URL, as it is often the password."""
 
     url: SecretStr | None = None
     url_env: str | None = None
@@ -244,59 +235,6 @@ def load(path: str | os.PathLike[str]) -> Config:
         document = json.dumps(tables, default=str)
         config = Config.model_validate_json(document, strict=True, context={"folder": file.parent})
     except ValidationError as error:
-        faults: dict[str, str] = {}
-        for detail in error.errors():
-            faults.setdefault(*_fault(detail))  # each side of a union has its own complaint
-        lines = [f"{key}: {fault}." if key else f"{fault}." for key, fault in faults.items()]
-        raise InputError("\n  ".join([f"In {path}:", *lines])) from None
+        raise InputError("\n  ".join([f"In {path}:", *describe_faults(error, Config)])) from None
     config._fit_keys = tuple(tables.get("fit", ()))
     return config
-
-
-def as_keys(message: str) -> str:
-    """A step's message, with the options that it names spelt as the config's keys."""
-    return worded(message, _as_key)
-
-
-def _as_key(option: Option) -> str:
-    table = "ingest." * (option.name in _keys(IngestOptions))
-    if option.value is None:
-        return option.name
-    return f"{table}{option.name} = {json.dumps(option.value)}"
-
-
-def _fault(detail: ErrorDetails) -> tuple[str, str]:
-    """The dotted key, and what is wrong with it."""
-    table: Any = Config
-    keys: list[str] = []
-    known: list[str] = []
-    for part in map(str, detail["loc"]):
-        if table is None:
-            break
-        keys, known = [*keys, part], list(_keys(table))
-        table = _table(table, part)
-    key = ".".join(keys)
-    match detail["type"]:
-        case "extra_forbidden" | "unexpected_keyword_argument":
-            if near := get_close_matches(keys[-1], known, 1):
-                return key, f"unknown key; did you mean {near[0]}? The keys are {', '.join(known)}"
-            return key, f"unknown key. The keys are {', '.join(known)}"
-        case "missing":
-            return key, "missing"
-        case "value_error":
-            return key, as_keys(str(detail["ctx"]["error"])).rstrip(".")
-    wanted = "should be a table" if table else detail["msg"].removeprefix("Input ")
-    return key, wanted if keys[0] == "webhook" else f"{wanted}, not {detail['input']!r}"
-
-
-def _keys(table: Any) -> dict[str, Any]:
-    """With their types."""
-    if issubclass(table, BaseModel):
-        return {key: field.annotation for key, field in table.model_fields.items()}
-    return {field.name: None for field in fields(table)}
-
-
-def _table(parent: Any, key: str) -> type | None:
-    annotation = _keys(parent).get(key)
-    kinds = (kind for kind in (annotation, *get_args(annotation)) if isinstance(kind, type))
-    return next((kind for kind in kinds if issubclass(kind, BaseModel | Options)), None)

@@ -76,7 +76,7 @@ def _resumed(config: Config, catalogue: Catalogue) -> Change:
 
 
 def _silence(config: Config, catalogue: Catalogue) -> Change:
-    """Bad files and copies bring no rows, and so do not break a silence."""
+    """Raise one finding for a spell without new rows. Bad files and copies do not end it."""
     if (limit := config.inbox.silent_after) is None:
         return {}
     record = catalogue[SILENCE]

@@ -19,7 +19,8 @@ from lifestream.pipeline.context import Context
 from lifestream.pipeline.ingest.admission import IngestedFile
 from lifestream.pipeline.ingest.step import ingest_inputs
 from lifestream.service import findings, logs
-from lifestream.service.config import Config, Inbox, as_keys
+from lifestream.service.config import Config, Inbox
+from lifestream.service.config_messages import as_keys
 from lifestream.service.tables import INBOX, Taken
 from lifestream_storage.backends import s3
 from lifestream_storage.backends.opening import open_backend
@@ -59,6 +60,7 @@ class Listing:
 
 
 def scan(inbox: Inbox, catalogue: Catalogue) -> Listing:
+    """Sort the inbox's files by what is to be done with them, leaving out those taken in."""
     arrivals, unknown = list_inbox(inbox.path)
     found, latest = Listing([], [], [], unknown), time.time() - inbox.settle
     for arrival in sorted(arrivals, key=lambda one: (one.changed, one.name)):
@@ -134,6 +136,7 @@ def _of(arrivals: dict[str, Arrival], file: IngestedFile) -> Arrival:
 
 
 def list_inbox(root: str) -> tuple[list[Arrival], list[str]]:
+    """Every input in the inbox, and the names of the files of no known format."""
     local = not is_url(root)
     if local and not (Path(root).is_dir() and os.access(root, os.R_OK | os.X_OK)):
         raise StoreError(f"The inbox {root} is not a folder that can be read.")

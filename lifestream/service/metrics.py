@@ -29,7 +29,7 @@ _NORMS = ("frobenius", "spectral", "distance")
 
 
 def write_textfile(config: Config) -> None:
-    """For the textfile collector of Prometheus's node exporter."""
+    """Write the metrics for the node exporter's textfile collector, if the config asks."""
     if config.metrics and config.metrics.textfile:
         write_file(config.metrics.textfile, generate_latest(_registry(config)))
 
@@ -62,7 +62,7 @@ def _registry(config: Config) -> CollectorRegistry:
 
 
 class _Collector:
-    """No label holds a state's name, as there may be thousands of states."""
+    """Reads the metrics at each scrape. No label holds a state, as there may be thousands."""
 
     def __init__(self, config: Config) -> None:
         self._config, self._repository = config, Repository(config.store)

@@ -105,7 +105,7 @@ def post(webhook: Webhook, finding: Mapping[str, object]) -> None:
         with httpx.stream(
             "POST",
             webhook.address(),
-            content=json.dumps({"text": finding["summary"], **finding}),
+            content=json.dumps({"text": finding["summary"], **finding}),  # 0.1.0 stored no text
             headers=headers,
             timeout=webhook.timeout,
         ) as response:

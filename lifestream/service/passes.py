@@ -10,7 +10,7 @@ from lifestream.pipeline.checks.results import StoreCheck
 from lifestream.pipeline.ingest.admission import IngestedFile
 from lifestream.pipeline.models.results import StoredModel
 from lifestream.service import logs
-from lifestream.service.config import as_keys
+from lifestream.service.config_messages import as_keys
 from lifestream.service.inbox import Listing
 from lifestream_storage.errors import StoreError
 from lifestream_storage.format.catalogue import Json

@@ -22,11 +22,12 @@ def situation(catalogue: Catalogue, config: Config) -> str:
     shards = [(n, s.arrival, s.rows) for n, s in catalogue[SHARDS].items()]
     models = row_status.current_model(catalogue), [*catalogue[HMM_MODELS].values()]
     choices = config.model_dump(include={"fit", "refit", "hidden"})
-    return xxh3_64_hexdigest(ascii((shards, models, choices)).encode())
+    dismissed = sorted(row_status.dismissed(catalogue).items())
+    return xxh3_64_hexdigest(ascii((shards, models, choices, dismissed)).encode())
 
 
 def is_due(catalogue: Catalogue, config: Config) -> bool:
-    """If not, a pass starts no cluster and computes nothing."""
+    """Whether anything has changed since the last full pass. If not, a pass computes nothing."""
     return bool(catalogue[SHARDS]) and catalogue[DONE] != Done(situation(catalogue, config))
 
 
@@ -35,7 +36,7 @@ def mark_done(repository: Repository, digest: str) -> None:
 
 
 def claim_cleaning(repository: Repository) -> bool:
-    """True once a day. Killed passes leave data behind, and nobody else is there to remove it."""
+    """Whether this pass should run `clean`, as one a day does, for what killed passes left."""
     today = Cleaning(now()[:10])
     if repository.read()[CLEANED] == today:
         return False

@@ -15,7 +15,8 @@ from lifestream.pipeline.outputs.predict import predict
 from lifestream.pipeline.records import row_status
 from lifestream.pipeline.records.tables import MODELS
 from lifestream.service import logs
-from lifestream.service.config import Config, as_keys
+from lifestream.service.config import Config
+from lifestream.service.config_messages import as_keys
 from lifestream.service.inbox import Arrival, list_inbox
 from lifestream.service.tables import INBOX, PREDICTED, Taken
 from lifestream_storage.backends.urls import is_url

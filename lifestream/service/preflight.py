@@ -7,12 +7,10 @@ from pathlib import Path
 
 from lifestream.core.errors import DataError
 from lifestream.pipeline.models.fit import require_room
-from lifestream.pipeline.options import (
-    FitOptions,
-    IngestOptions,
-)
+from lifestream.pipeline.options import FitOptions, IngestOptions
 from lifestream.pipeline.records import row_status, schema
-from lifestream.service.config import Config, as_keys
+from lifestream.service.config import Config
+from lifestream.service.config_messages import as_keys
 from lifestream.service.inbox import scan
 from lifestream_storage.backends.urls import is_url
 from lifestream_storage.errors import InputError
@@ -30,7 +28,7 @@ def resolved_roles(repository: Repository, options: IngestOptions) -> Roles:
 def preflight(
     repository: Repository, files: Sequence[str], ingest: IngestOptions, fit: FitOptions
 ) -> None:
-    """Reads the start of the first file, and only if the run is to end in a fit."""
+    """Refuse options with which `run` could not fit. At most the first file's start is read."""
     roles = resolved_roles(repository, ingest)
     if row_status.current_model(repository.read(may_be_new=True)):
         return

@@ -16,7 +16,8 @@ from lifestream.hmm.settings import Settings as HMMSettings
 from lifestream.pipeline import options
 from lifestream.pipeline.hmm.accessor import HiddenStates
 from lifestream.pipeline.spelling import as_arguments, as_flag
-from lifestream.service.config import Config, _keys, _table, as_keys, load
+from lifestream.service.config import Config, load
+from lifestream.service.config_messages import as_keys, keys_of, table_of
 from lifestream_storage.messages import Message, Option, worded
 
 
@@ -59,8 +60,8 @@ def test_each_interface_has_every_option(kind, callers, commands, config):
             command = command.commands[word]
         assert {flag.key for flag in flags_of(kind)} <= {p.name for p in command.params}
     if config:
-        assert defaults.keys() <= _keys(_table(Config, config)).keys()
-        assert {name: getattr(_table(Config, config)(), name) for name in defaults} == defaults
+        assert defaults.keys() <= keys_of(table_of(Config, config)).keys()
+        assert {name: getattr(table_of(Config, config)(), name) for name in defaults} == defaults
 
 
 def test_one_choice_gives_one_model_through_every_interface(tmp_path, table, store, cli):

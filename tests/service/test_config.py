@@ -3,8 +3,8 @@ from pathlib import Path
 
 import pytest
 
-from lifestream.service import config as module
 from lifestream.service.config import Config, load
+from lifestream.service.config_messages import keys_of, table_of
 from lifestream_storage.errors import InputError
 from tests.service.plant import SECRET
 
@@ -96,8 +96,8 @@ def test_the_reference_lists_every_key_under_its_table():
     sections = {part.partition("\n")[0]: part for part in page.split("\n## ")}
 
     def visit(model, path):
-        for key in module._keys(model):
-            if table := module._table(model, key):
+        for key in keys_of(model):
+            if table := table_of(model, key):
                 visit(table, [*path, key])
             else:
                 assert f"`{key}`" in sections[f"`[{'.'.join(path)}]`" if path else "Top level"]

@@ -70,6 +70,16 @@ def test_a_rollback_is_not_undone(plant):
     assert follow(plant) is None
 
 
+def test_a_dismissal_lets_the_next_pass_refit_without_new_rows(plant):
+    plant.fitted().configure(ALWAYS)
+    plant.add(site("bad", x=3))
+    assert follow(plant) is None
+    policy.mark_done(plant.repository, policy.situation(plant.catalogue, plant.config))
+    plant.store.dismiss("bad")
+    assert policy.is_due(plant.catalogue, plant.config)
+    assert "bad" in follow(plant).states
+
+
 def test_work_is_due_after_any_change_to_rows_model_or_settings(plant):
     assert not policy.is_due(plant.catalogue, plant.config)
     for change in (plant.fitted, lambda: plant.store.fit(1), lambda: plant.configure(ALWAYS)):

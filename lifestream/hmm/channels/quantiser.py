@@ -8,30 +8,26 @@ from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
-from sklearn.cluster import KMeans
 
 from lifestream.core.arrays import axes
 from lifestream.core.errors import DataError
-from lifestream.hmm.cells import MISSING, N_CELLS, N_FEATURES, PILOT_ROWS, Cells, check_scale
+from lifestream.hmm.cells import MISSING, N_FEATURES, PILOT_ROWS, Cells, check_scale
 from lifestream.hmm.channels.directions import persistent_directions
+from lifestream.hmm.channels.mixture import (
+    LEAST_VARIANCE,
+    ROWS_PER_CELL,
+    fit_mixture,
+    log_joint,
+    to_probabilities,
+)
 from lifestream.hmm.chunks import Floats
 from lifestream.hmm.regimes.sample import sample_rows
 
-LEAST_CELL_ROWS = 5
-"""No cell is placed on fewer rows, so that no centre gives a row away."""
-_ROWS_PER_CELL = 15
 _ROWS_PER_DIRECTION = 3
-_PLACING_ROWS = 30_000
 _BATCH_ROWS = 2048
 """Their weights fit in a processor's cache."""
 _TRIED_ROWS = 10_000
-_ITERATIONS = 10
 _RIDGE = 1e-6
-_LEAST_VARIANCE = 1e-4
-"""Of a cell, or of a direction among the standardised channels."""
-_FINEST = 0.03
-"""Added to each cell's variance, as a share of the variance from one row to the next. Finer cells
-spend the regimes on faint differences between quiet stretches."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,10 +73,10 @@ class Quantiser:
             If the rows are too few, or no channel varies.
         """
         values = values[~np.isnan(values).all(axis=1)]
-        if len(values) < 2 * _ROWS_PER_CELL:
+        if len(values) < 2 * ROWS_PER_CELL:
             raise DataError(
                 f"Too few rows: the series has {len(values)} with a value, and a model of several "
-                f"channels needs {2 * _ROWS_PER_CELL}."
+                f"channels needs {2 * ROWS_PER_CELL}."
             )
         low, high = np.array([_range(channel) for channel in values.T]).T
         if not (varies := low < high).any():
@@ -89,7 +85,7 @@ class Quantiser:
         mean, scale = known.mean(axis=0).filled(0), np.where(varies, known.std(axis=0).filled(), 1)
         correlation = _correlation(((known - mean) / scale).filled(np.nan), varies)
         variances, vectors = np.linalg.eigh(correlation * np.outer(varies, varies))
-        kept = variances > _LEAST_VARIANCE
+        kept = variances > LEAST_VARIANCE
         # Whitened in as many directions as there are rows, all rows would be equally far apart.
         kept[: -(len(values) // _ROWS_PER_DIRECTION)] = False
         whitening = vectors[:, kept] / np.sqrt(variances[kept])
@@ -99,7 +95,7 @@ class Quantiser:
         for rows, _, filled, _ in whole._by_gaps(values):
             white[rows] = filled @ whitening
         rotation = persistent_directions(white, variances[kept])
-        centres, variances, shares = _mixture(white @ rotation)
+        centres, variances, shares = fit_mixture(white @ rotation)
         directions = whitening @ rotation
         cells = replace(
             whole, directions=directions, centres=centres, variances=variances, shares=shares
@@ -155,16 +151,15 @@ class Quantiser:
             left = np.clip(1 - lost, 1e-9, 1)
             points = filled @ self.directions @ turn / np.sqrt(left)
             spread = np.outer(self.variances, left) + (1 - left)
-            joint = _log_joint(points, self.centres @ turn * np.sqrt(left), spread, self.shares)
+            joint = log_joint(points, self.centres @ turn * np.sqrt(left), spread, self.shares)
             index[rows] = joint.argmax(axis=1)
-            evidence = _normalised(joint)
+            evidence = to_probabilities(joint)
             weights[rows] = joint
             if gaps.any():
                 draws = np.abs(1e4 * filled.sum(axis=1, keepdims=True)) % 1
                 index[rows] = np.count_nonzero(joint.cumsum(axis=1)[:, :-1] < draws, axis=1)
-            elsewhere = np.sum(filled @ self._precision * filled, axis=1) - np.sum(
-                points**2, axis=1
-            )
+            elsewhere = np.sum(filled @ self._precision * filled, axis=1)
+            elsewhere -= np.sum(points**2, axis=1)
             volume = self._log_determinant - np.linalg.slogdet(unknown)[1]
             volume += np.log(2 * np.pi * self.scale[~gaps] ** 2).sum()
             log_density[rows] = evidence - (elsewhere + volume) / 2
@@ -242,43 +237,3 @@ def _correlation(standard: Floats, varies: NDArray[np.bool_]) -> Floats:
         matrix, least = values.T @ values / counts, 1 / np.sqrt(np.median(counts))
     variances, vectors = np.linalg.eigh(matrix + np.diag(~varies))
     return vectors * np.maximum(variances, least) @ vectors.T
-
-
-def _mixture(points: Floats) -> tuple[Floats, Floats, Floats]:
-    """Fit round Gaussians by expectation–maximisation, from k-means."""
-    least = _LEAST_VARIANCE + _FINEST * np.mean(np.diff(points, axis=0) ** 2) / 2
-    if len(points) > _PLACING_ROWS:
-        points = np.random.default_rng(0).choice(points, _PLACING_ROWS, replace=False)
-    rows, width = points.shape
-    # On the rows as they are, k-means would spend most of the cells on a heavy tail.
-    norms = np.linalg.norm(points - np.median(points, axis=0), axis=1, keepdims=True) + _RIDGE
-    drawn_in = (points - np.median(points, axis=0)) * np.arcsinh(norms) / norms
-    size = min(N_CELLS, rows // _ROWS_PER_CELL, len(np.unique(drawn_in.round(6), axis=0)))
-    labels = KMeans(size, n_init=1, max_iter=20, random_state=0).fit_predict(drawn_in)
-    weights = np.eye(size)[labels]
-    for _ in range(_ITERATIONS):
-        weights = weights[:, weights.sum(axis=0) >= LEAST_CELL_ROWS]
-        counts = weights.sum(axis=0)
-        centres = weights.T @ points / counts[:, None]
-        variances = weights.T @ np.sum(points**2, axis=1) / counts - np.sum(centres**2, axis=1)
-        variances, shares = variances / width + least, counts / counts.sum()
-        weights = _log_joint(points, centres, np.outer(variances, np.ones(width)), shares)
-        _normalised(weights)
-    return centres, variances, shares
-
-
-def _log_joint(points: Floats, centres: Floats, variances: Floats, shares: Floats) -> Floats:
-    """Return log P(cell) + log p(point | cell), less the constant in 2π."""
-    constants = np.log(shares) - np.sum(centres**2 / variances + np.log(variances), axis=1) / 2
-    terms = np.column_stack([points, points**2, np.ones(len(points))])
-    return terms @ np.column_stack([centres / variances, -0.5 / variances, constants]).T
-
-
-def _normalised(joint: Floats) -> Floats:
-    """Turn each row of logarithms into probabilities, in place, and return the log of its sum."""
-    most = joint.max(axis=1, keepdims=True)
-    joint -= most
-    np.exp(np.maximum(joint, -60, out=joint), out=joint)
-    total = joint.sum(axis=1, keepdims=True)
-    joint /= total
-    return (most + np.log(total))[:, 0]

@@ -65,7 +65,7 @@ class Comparison:
 def compare(
     reference: Floats, other: Floats, block_rows: int, rank: int, thinning: float = 1.0
 ) -> Comparison | None:
-    """Test whether blocks of two streams could be dealt from one deck.
+    """Test whether blocks of two streams could have come from one law.
 
     Whole blocks change sides, so dependence within a block does no harm. If the reference's blocks
     resemble their neighbours, they are first joined into longer ones that do not.

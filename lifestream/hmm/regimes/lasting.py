@@ -26,9 +26,10 @@ _PATIENCE = 4
 _LEAST_GAIN = 1.5
 """In nats for each cell. Fitting noise gains under one."""
 _LEAST_LENGTH, _LEAST_INDEPENDENT = 8.0, 4.0
-"""Of `Stays`. Bands of a quick autoregression fail the first, and of a slow one the second."""
+"""The least `Stays.length` and `Stays.independent` of regimes that last. Bands of a quick
+autoregression fail the first, and those of a slow one the second."""
 _FAR_APART = 110.0
-"""The `separation` of two states that need not last. That of bands reaches about 100."""
+"""From this `Stays.separation`, two states are regimes even if brief. Bands reach about 100."""
 _MINOR_GAIN, _MINOR_INDEPENDENT = 0.1, 12.0
 """A regime that adds less than this share of the gain so far needs stays worth this much."""
 

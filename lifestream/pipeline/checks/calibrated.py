@@ -72,11 +72,9 @@ def load_reference(context: Context, current: CalibratedModel) -> CalibratedMode
     number = catalogue[MODELS][current.number].reference
     if number is None or number not in catalogue[MODELS] or catalogue[MODELS][number].lost:
         return None
-    return (
-        load_calibrated(context, catalogue, number)
-        if row_status.learned(catalogue, number)
-        else None
-    )
+    if not row_status.learned(catalogue, number):
+        return None
+    return load_calibrated(context, catalogue, number)
 
 
 def _calibrate(context: Context, catalogue: Catalogue, number: int, model: Model) -> Calibration:
@@ -91,10 +89,8 @@ def _calibrate(context: Context, catalogue: Catalogue, number: int, model: Model
 
     def decide(latest: Catalogue) -> Change:
         row_status.require_unchanged(catalogue, latest, row_status.shards_in(rows))
-        if latest[CALIBRATIONS].get(number) != catalogue[CALIBRATIONS].get(
-            number
-        ):  # from the same rows and seed
-            return {}
+        if latest[CALIBRATIONS].get(number) != catalogue[CALIBRATIONS].get(number):
+            return {}  # another process has stored the same one
         return CALIBRATIONS.put(number, OfModel({"calibration": path}))
 
     context.repository.commit_or_discard([path], decide)

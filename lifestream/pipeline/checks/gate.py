@@ -46,7 +46,10 @@ def objections(
 def _worse(
     context: Context, current: CalibratedModel, candidate: CalibratedModel, new: Selection
 ) -> str | None:
-    """Compare the two on the same states, each of which neither had learned when it was scored."""
+    """A reason if the candidate does worse than the current model on held-out states.
+
+    The two are compared state by state, each on a score from a fit that had not learned the state.
+    """
     learned = set(current.model.states)
     unseen = {state: shards for state, shards in new.items() if state not in learned}
     states = current.model.intake.over(current.gather(context, unseen)) if unseen else None
@@ -86,7 +89,7 @@ def _sure_rise(before: Mapping[str, float], after: Mapping[str, float]) -> float
 
 
 def _blind(context: Context, current: CalibratedModel, candidate: CalibratedModel) -> str | None:
-    """Replay the drifts that the store still holds."""
+    """A reason if the candidate would pass a stored drift that the current model catches."""
     drifted = [(s, w.drifted) for s, w in current.catalogue[WINDOWS].items() if w.drifted]
     drifted = sorted(drifted, key=lambda item: item[1][-1])[-_MOST_FAULTS:]
     turns = [dict(drifted)] + [
@@ -108,7 +111,7 @@ def _blind(context: Context, current: CalibratedModel, candidate: CalibratedMode
 
 
 def _is_clear(found: StateCheck) -> bool:
-    """A drift that is not one of the kept features only just past their limit."""
+    """Whether it is a drift, leaving out those whose score is only just over 1."""
     return found.verdict == "drift" and not 1 < (found.score or 0) < _CLEAR
 
 

@@ -85,6 +85,11 @@ def load_findings(
 def history(context: Context, state: str | None = None) -> xarray.Dataset:
     """Every verdict given so far, or those on one state, oldest first.
 
+    Parameters
+    ----------
+    state
+        A state's name. By default, all states.
+
     Returns
     -------
     xarray.Dataset

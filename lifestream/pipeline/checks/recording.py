@@ -12,13 +12,7 @@ from lifestream.pipeline.checks.running_sums import RunningSums
 from lifestream.pipeline.context import Context
 from lifestream.pipeline.records import row_status
 from lifestream.pipeline.records.row_status import Selection
-from lifestream.pipeline.records.tables import (
-    CHECKS,
-    RUNNING_SUMS,
-    WINDOWS,
-    CheckRecord,
-    Window,
-)
+from lifestream.pipeline.records.tables import CHECKS, RUNNING_SUMS, WINDOWS, CheckRecord, Window
 from lifestream_storage.errors import ConflictError
 from lifestream_storage.format.catalogue import Catalogue, Change, Folders, combine, now
 from lifestream_storage.format.shards import SHARDS
@@ -74,16 +68,12 @@ def commit_check(
     current: CalibratedModel,
     news: Findings,
     verdicts: Mapping[str, Window],
-    sums: RunningSums,
-    summed: bool,
+    sums: RunningSums | None,
     floor: float | None,
 ) -> None:
-    repository, catalogue, change, folders = (
-        context.repository,
-        current.catalogue,
-        WINDOWS.put_all(verdicts),
-        [],
-    )
+    """Store the new findings, the states' verdicts and, if they have changed, the running sums."""
+    repository, catalogue = context.repository, current.catalogue
+    change, folders = WINDOWS.put_all(verdicts), []
     shards = {shard for finding in news.findings for shard in finding.shards}
     if news.findings:
         folders.append(save_findings(repository, news))
@@ -98,7 +88,7 @@ def commit_check(
             folders={"findings": folders[-1]},
         )
         change = combine(change, catalogue.appended(CHECKS, record))
-    if summed:
+    if sums:
         folders.append(repository.save("tallies", sums))
         change = combine(change, RUNNING_SUMS.put(Folders({"tallies": folders[-1]})))
 

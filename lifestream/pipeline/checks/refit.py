@@ -65,7 +65,8 @@ def refit(
     Parameters
     ----------
     changes
-        Options of `fit`, by name, in place of the current model's.
+        Options of `fit`, by name, in place of the current model's. `n_components`, `rank` and
+        `conditional` change only to a number, True or False, and are never chosen anew.
     steady
         Give the very same features, unless others would halve their dependence on the state. The
         pool, the limits and the predictor are still learned anew.

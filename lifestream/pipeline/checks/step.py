@@ -16,12 +16,7 @@ from lifestream.pipeline.checks.windows import plan_windows
 from lifestream.pipeline.context import Context
 from lifestream.pipeline.moments import step as moments
 from lifestream.pipeline.records import row_status
-from lifestream.pipeline.records.tables import (
-    CHECKS,
-    MODELS,
-    WINDOWS,
-    Window,
-)
+from lifestream.pipeline.records.tables import CHECKS, MODELS, WINDOWS, Window
 
 
 def check(context: Context, *, floor: float | None = None, new_only: bool = False) -> StoreCheck:
@@ -38,6 +33,10 @@ def check(context: Context, *, floor: float | None = None, new_only: bool = Fals
         Rows that were judged under another floor are judged again.
     new_only
         Leave out the states that have had no new rows since their verdict.
+
+    Returns
+    -------
+    StoreCheck
     """
     require_floor(floor)
     own = None if floor is None else float(floor)
@@ -52,7 +51,16 @@ def sensitivity(
 ) -> Sensitivity:
     """The smallest shift and change of scale in each kept feature that `check` detects.
 
-    `rows` is the size of the state to be checked; by default, that of a learning state.
+    Parameters
+    ----------
+    rows
+        The size of the state to be checked. By default, that of a learning state.
+    floor
+        As for `check`.
+
+    Returns
+    -------
+    Sensitivity
     """
     current = context.repository.retrying(
         lambda: load_calibrated(context, context.repository.read())
@@ -82,7 +90,7 @@ def _check(context: Context, floor: float | None, new_only: bool) -> tuple[Store
     unrecorded = unrecorded_findings(catalogue, model, judged.findings)
     news = Findings(unrecorded, judged.calibrated, judged.notes, *sums.effects(current.model))
     if news.findings or summed:
-        commit_check(context, current, news, verdicts, sums, summed, floor)
+        commit_check(context, current, news, verdicts, sums if summed else None, floor)
 
     reported: dict[str, tuple[int | None, Finding]] = {}
     recorded = {(finding.state, finding.shards) for finding in news.findings}

@@ -31,6 +31,7 @@ class WindowPlan:
     """The shard to look at alone first, if it shares its window."""
 
     def windows(self, without_newest: bool) -> list[tuple[int, ...]]:
+        """Those with a shard to judge. The newest is left out if it was flagged on its own."""
         *earlier, last = self.groups
         groups = [*earlier, last[:-1] if without_newest else last]
         return [group for group in groups if not self.begun.issuperset(group)]
@@ -39,7 +40,7 @@ class WindowPlan:
 def plan_windows(
     catalogue: Catalogue, current: CalibratedModel, unlearned: Selection, floor: float | None
 ) -> dict[str, WindowPlan]:
-    """For each state with rows to judge."""
+    """The windows of each state that has rows without a verdict from this model and floor."""
     k = current.model.k
     quiet = k * (k + 3) / 2 / LEAST_FLOOR  # where the expected noise falls to the least floor
     full = max(min(quiet, current.calibration.typical_rows), rows_needed(k))
@@ -55,8 +56,7 @@ def plan_windows(
                 begun = latest
         groups = tuple(_groups(catalogue, state, begun + shards, full))
         *before, newest = groups[-1]
-        alone = bool(before)
-        plan[state] = WindowPlan(groups, frozenset(begun), newest if alone else None)
+        plan[state] = WindowPlan(groups, frozenset(begun), newest if before else None)
     return plan
 
 

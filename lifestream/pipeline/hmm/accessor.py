@@ -13,9 +13,7 @@ from lifestream.pipeline.context import Context
 from lifestream.pipeline.hmm import checking, fitting, predicting, tagging
 from lifestream.pipeline.hmm.files import Files
 from lifestream.pipeline.hmm.results import QUANTILES, Checked, Fitted, Forecast, Scored, Tagged
-from lifestream.pipeline.options import (
-    HMMOptions,
-)
+from lifestream.pipeline.options import HMMOptions
 
 
 class HiddenStates:
@@ -23,7 +21,7 @@ class HiddenStates:
 
     `column` is a name or a list of names, and may be left out when the store has one such model.
     `sources` are paths, globs, URLs or frames with the store's columns, in order; they are not
-    added to the store.
+    added to the store. With `drop_nonfinite`, their rows with a gap are dropped.
     """
 
     def __init__(self, context: Context) -> None:
@@ -51,8 +49,16 @@ class HiddenStates:
     def tag(self, column: str | Sequence[str] | None = None, *, overwrite: bool = False) -> Tagged:
         """Make each row's likeliest regime its state, for `Store.fit` to learn from.
 
-        Shards that this model has tagged are skipped. Those that were ingested with states keep
-        them, unless `overwrite` is set.
+        Shards that this model has tagged are skipped.
+
+        Parameters
+        ----------
+        overwrite
+            Also tag the shards that were ingested with states, which otherwise keep them.
+
+        Returns
+        -------
+        Tagged
         """
         return tagging.tag(self._context, column, overwrite)
 
@@ -66,7 +72,16 @@ class HiddenStates:
     ) -> Forecast:
         """Predict the steps after the last row of the sources, or of the store.
 
-        Of several sequences, the one that ends last is taken unless `sequence` names another.
+        Parameters
+        ----------
+        steps
+            How many, up to 100,000.
+        sequence
+            Which of several sequences to continue. By default, the one that ends last.
+
+        Returns
+        -------
+        Forecast
         """
         files = Files(sources, drop_nonfinite)
         return predicting.forecast(self._context, column, files, steps, sequence)
@@ -81,8 +96,16 @@ class HiddenStates:
     ) -> Scored:
         """Score the one-step predictions of the sources' rows, or of the store's.
 
-        Each row's prediction, with these `quantiles`, and its regime are written `to` a .parquet
-        or .csv file if one is named.
+        Parameters
+        ----------
+        to
+            A .parquet or .csv file, for each row's prediction and regime.
+        quantiles
+            The levels, between 0 and 1, of the quantiles in that file.
+
+        Returns
+        -------
+        Scored
         """
         files, output = Files(sources, drop_nonfinite), None if to is None else os.fspath(to)
         return predicting.score(self._context, column, files, output, quantiles)
@@ -96,6 +119,13 @@ class HiddenStates:
     ) -> Checked:
         """Judge the sources, or the rows ingested since the fit, against those learned from.
 
-        `level` is the chance of a false alarm that each of the two tests aims for.
+        Parameters
+        ----------
+        level
+            The chance of a false alarm that each of the two tests aims for, from 0.005 to 0.5.
+
+        Returns
+        -------
+        Checked
         """
         return checking.check(self._context, column, Files(sources, drop_nonfinite), level)

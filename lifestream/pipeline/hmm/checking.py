@@ -49,8 +49,8 @@ def check(context: Context, column: Named, files: Files, level: float) -> Checke
 def check_arrivals(context: Context, level: float = watch.LEVEL) -> dict[int, Checked]:
     """Judge, for each model, the rows that it has neither learned from nor been run on.
 
-    Each verdict is stored, and is returned by its number. Rows that are too
-    few for one wait for the next call. A store without a model gives nothing, and reads nothing.
+    Each verdict is stored, and is returned by its number. Rows that are too few for one wait for
+    the next call. A store without a model gives nothing, and reads nothing.
     """
     found: dict[int, Checked] = {}
     for column in context.repository.read()[HMM_MODELS]:

@@ -59,7 +59,7 @@ def meant_key(catalogue: Catalogue, named: Named) -> str:
 
 
 def choose_model(catalogue: Catalogue, named: Named) -> str:
-    """Return the same, or say why there is no such model."""
+    """Return the name of the stored model that is meant, or say why there is none."""
     models = catalogue[HMM_MODELS]
     if not models:
         raise InputError("The store has no hidden-state model. Run `lifestream hmm fit`.")

@@ -31,9 +31,7 @@ from lifestream.pipeline.hmm.results import Fitted
 from lifestream.pipeline.hmm.statistic import Ordering
 from lifestream.pipeline.hmm.timeline import Timeline, sampled
 from lifestream.pipeline.hmm.updating import UpdatedStatistic, order_notes, update_statistic
-from lifestream.pipeline.options import (
-    HMMOptions,
-)
+from lifestream.pipeline.options import HMMOptions
 from lifestream.pipeline.records.tables import HMM_MODELS, HMMRecord
 from lifestream_storage.errors import InputError
 from lifestream_storage.format.catalogue import COUNTERS, Catalogue, Change, Counter, now

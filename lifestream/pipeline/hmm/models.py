@@ -44,7 +44,7 @@ class Learned:
     shards: tuple[str, ...]
     """The `identity` of each that was learned from."""
     columns: tuple[str, ...] = ()
-    """If left out, it has one, which is the model's name."""
+    """Empty in a model that release 0.1.0 stored, whose one column is its name."""
     joint: JointModel | None = None
     lasting: Lasting | None = None
     numbers: tuple[int, ...] = ()
@@ -87,8 +87,8 @@ class Current:
     stale: bool
     learned: Learned
     folders: Mapping[str, str]
-    """The folder "usual" holds a `Reference`, and "sample" a `Sample` of several channels. Both go
-    if rows that they cover are removed."""
+    """The folder "usual" holds a `Reference`, and "sample" a `SeriesSample` of several channels.
+    Both go if rows that they cover are removed."""
 
     @classmethod
     def of(cls, repository: Repository, catalogue: Catalogue, named: Named) -> Current:
