@@ -72,12 +72,12 @@ def test_a_rollback_is_not_undone(plant):
 
 def test_a_dismissal_lets_the_next_pass_refit_without_new_rows(plant):
     plant.fitted().configure(ALWAYS)
-    plant.add(site("bad", x=3))
-    assert follow(plant) is None
+    plant.add(site("e", 2, rows=8000, x=0.1))
+    assert plant.store.check(floor=0).drifted == ("e",)
     policy.mark_done(plant.repository, policy.situation(plant.catalogue, plant.config))
-    plant.store.dismiss("bad")
+    plant.store.dismiss("e")
     assert policy.is_due(plant.catalogue, plant.config)
-    assert "bad" in follow(plant).states
+    assert "e" in follow(plant).states
 
 
 def test_work_is_due_after_any_change_to_rows_model_or_settings(plant):
