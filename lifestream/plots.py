@@ -37,7 +37,7 @@ def states(model: LIFE | Store) -> Figure:
 
     def draw(fitted: Model, learned: States) -> Figure:
         ranking = explain_model(fitted, learned, [""] * len(fitted.encoder.most_missing), 2)
-        return model_charts.landscape(fitted, fitted.intake.over(learned), ranking)
+        return model_charts.landscape(fitted, learned, ranking)
 
     if isinstance(model, StoredModel):
         raise DataError("A stored model does not hold its states. Pass the store.")

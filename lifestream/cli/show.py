@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 from rich.console import Console
-from rich.table import Column, Table
+from rich.table import Table
 from rich.text import Text
 
 from lifestream.display.text import visible
@@ -70,16 +70,19 @@ def _with_flags(value: Any) -> Any:
 def table(
     headers: Sequence[str], rows: Sequence[Sequence[Any]], most: int | None = MOST_ROWS
 ) -> None:
-    """Numbers are aligned to the right. A cell may be a `Text` from `plain`, to give it a style."""
+    """Print a table, without the columns that are empty in every row.
+
+    Numbers are aligned to the right. A cell may be a `Text` from `plain`, to give it a style.
+    """
     shown = rows[:most]
-    numeric = [any(_is_number(row[i]) for row in shown) for i in range(len(headers))]
-    columns = [
-        Column(plain(header), justify="right" if right else "left", overflow="fold")
-        for header, right in zip(headers, numeric, strict=True)
-    ]
-    grid = Table(*columns, box=None, pad_edge=False, header_style="bold")
-    for row in shown:
-        grid.add_row(*map(_cell, row))
+    cells = [list(map(_cell, row)) for row in shown]
+    filled = [i for i in range(len(headers)) if not cells or any(row[i] for row in cells)]
+    grid = Table(box=None, pad_edge=False, header_style="bold")
+    for i in filled:
+        numeric = any(_is_number(row[i]) for row in shown)
+        grid.add_column(plain(headers[i]), justify="right" if numeric else "left", overflow="fold")
+    for row in cells:
+        grid.add_row(*(row[i] for i in filled))
     console = Console()
     if not console.is_terminal:
         console.width = 10_000  # a log is not to be wrapped

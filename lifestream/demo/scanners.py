@@ -26,7 +26,7 @@ from lifestream_storage.errors import InputError
 STATE, TARGET, LAMP = "scanner", "digit", "lamp"
 LEARNING = ("A", "B", "C", "D")
 UNSEEN, FAULTY, LAMPS = "inverted", "faulty", "lamps"
-REPORT = "report.html"
+REPORT, LAMPS_REPORT = "report.html", "lamps-report.html"
 
 _STAMPS = {"A": 2.0, "B": 4.0, "C": 6.0, "D": 8.0, UNSEEN: -4.0, FAULTY: 4.0}
 _PIXELS = [f"pixel_{row}_{column}" for row in range(8) for column in range(8)]
@@ -78,7 +78,8 @@ def lay_out(folder: Path, table: pd.DataFrame, lamps: pd.DataFrame) -> Workspace
         raise InputError(f"{folder} is a file. Name a folder for the demo.")
     store, lamps_store = folder / "store", folder / "lamps-store"
     files, outputs = folder / "scans", folder / "outputs"
-    for path in filter(Path.exists, (store, lamps_store, files, outputs, folder / REPORT)):
+    reports = folder / REPORT, folder / LAMPS_REPORT
+    for path in filter(Path.exists, (store, lamps_store, files, outputs, *reports)):
         if not (folder / _MARKER).exists():
             raise InputError(f"{path} is not from an earlier demo. Name another folder.")
         if path.is_dir():

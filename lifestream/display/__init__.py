@@ -1,1 +1,1 @@
-"""What notebooks and the report share to show results as HTML. It knows no result's type."""
+"""What the terminal, notebooks and the report share to show results."""

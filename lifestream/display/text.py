@@ -22,6 +22,11 @@ def shortened(name: str, most: int = 48) -> str:
     return name if len(name) <= most else f"{name[: most // 2]}…{name[-(most - 1) // 2 :]}"
 
 
+def moment(iso: str) -> str:
+    """A store's timestamp, which is in UTC, to the minute."""
+    return f"{iso[:10]} {iso[11:16]} UTC"
+
+
 @cache
 def templates(package: str) -> Environment:
     """The templates in a package's `templates` folder."""
@@ -40,6 +45,6 @@ def templates(package: str) -> Environment:
         "commands": re.compile(r"`((?:lifestream|-k) [a-z0-9 ]+|forget)`").split,
         "leaders": lambda shares: leaders(shares, shortened),
         "number": lambda value, form=",": "" if value is None else format(value, form),
-        "moment": lambda iso: f"{iso[:10]} {iso[11:16]} UTC",
+        "moment": moment,
     }
     return environment

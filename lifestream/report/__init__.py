@@ -1,1 +1,1 @@
-"""What people look at: the HTML report, its charts, and displays for notebooks."""
+"""The HTML report and its charts."""

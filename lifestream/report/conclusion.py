@@ -39,12 +39,14 @@ class Point:
         return self.tone == "plain" and self.section in ("spectrum", "scores")
 
 
-def conclude(found: Contents) -> list[Point]:
+def conclude(found: Contents) -> tuple[list[Point], list[Point]]:
+    """The points that open the report, of which there is at least one, and its details."""
     points = [_monitor(found), _prediction(found), _alignment(found), _model(found)]
     if found.evaluation:
         points.append(_evaluation(found.evaluation, found.model))
     points += [_hidden(own, i) for i, own in enumerate(found.hidden)]
-    return sorted(filter(None, points), key=lambda point: _TONES.index(point.tone))
+    first, *rest = sorted(filter(None, points), key=lambda point: _TONES.index(point.tone))
+    return [first, *(p for p in rest if not p.is_detail)], [p for p in rest if p.is_detail]
 
 
 def _monitor(found: Contents) -> Point | None:
@@ -181,6 +183,11 @@ def _evaluation(found: Evaluation, model: StoredModel | None) -> Point:
     if (found.confounding or 0) > CONFOUNDED:
         tone = "caution"
         detail += " Read this with care: the target is confounded with the state."
+    if model and len(found.states) != model.n_states:
+        detail += (
+            f" These figures are over {counted(len(found.states), 'state')}, where the model "
+            f"learned from {model.n_states:,}."
+        )
     if found.verdict == "keep_everything" and found.metric:
         headline = "Dropping directions would not help a predictor."
     return Point(tone, "Features", "scores", headline, detail)

@@ -109,14 +109,14 @@ def _add_model(found: Contents, context: Context, catalogue: Catalogue, number: 
     entries = [entry for entry in found.checks.entries if entry.model == number]
     with found.section("states"):
         states = in_memory_if_small(learning_states(context, catalogue, number))
-        encoded = model.intake.over(states)
         if model.prefilter is None:
+            encoded = model.intake.over(states)
             checked = _last_checked(context, catalogue, entries)
             shifts = shifts_of(model, columns, encoded, checked and model.intake.over(checked))
         found.explanation = explain_model(model, states, columns, 5)
         if found.explanation.directions:
             found.charts["blame"] = model_charts.blame(found.explanation)
-        found.charts["states"] = model_charts.landscape(model, encoded, found.explanation)
+        found.charts["states"] = model_charts.landscape(model, states, found.explanation)
     found.columns = health_of(model, columns, entries, shifts)
     if shifts:
         shown = [column.name for column in found.columns[:MOST_COLUMNS]]

@@ -68,13 +68,13 @@ def report(context: Context, to: str | os.PathLike[str], *, evaluate: bool = Tru
         raise InputError(f"Cannot write {path}: its folder does not exist.")
     require_free(context.repository, [path])
     found = context.repository.retrying(lambda: collect(context, evaluate))
-    points = conclude(found)
-    page = _render(found, points).encode(errors="backslashreplace")
+    points, details = conclude(found)
+    page = _render(found, points, details).encode(errors="backslashreplace")
     write_file(path, page)
     return Report(path, len(page), tuple(point.headline for point in points), tuple(found.charts))
 
 
-def _render(found: Contents, points: list[Point]) -> str:
+def _render(found: Contents, points: list[Point], details: list[Point]) -> str:
     from plotly.offline import get_plotlyjs
 
     from lifestream.report.contents import MOST_COLUMNS
@@ -90,6 +90,7 @@ def _render(found: Contents, points: list[Point]) -> str:
             name=found.status.location.rstrip("/").rpartition("/")[2],
             written=now(),
             points=points,
+            details=details,
             most_columns=MOST_COLUMNS,
             kept=found.model and found.model._kept_dependence,
             findings=[*drifts, *others][:MOST_LISTED],

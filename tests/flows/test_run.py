@@ -149,6 +149,7 @@ def test_the_demo_needs_no_server_and_can_be_run_again(tmp_path, unconfigured, c
     assert verdicts == {"inverted": "absorbed", "faulty": "drift"}
     assert mine.exists()
     assert "Keep 64 of the 68 directions." in (mine.parent / "report.html").read_text()
+    assert "once aligned.</h1>" in (mine.parent / "lamps-report.html").read_text()
 
 
 def test_the_demo_leaves_a_store_of_the_users_alone(plant, cli):

@@ -9,6 +9,7 @@ from numpy.testing import assert_allclose
 
 from lifestream import LIFE, Store
 from tests.planted import frame
+from tests.report.stores import sites
 
 READERS = {
     "parquet": pd.read_parquet,
@@ -123,6 +124,24 @@ def test_states_are_listed_as_people_count_and_each_on_one_line(cli, tmp_path):
     lines = cli("status", tmp_path / "odd").out.splitlines()
     assert [line.split()[0] for line in lines[-3:]] == ["9", "10", "a\\nb"]
     assert not any("<bool>" in cli(*words, "--help").out for words in ([], ["hmm"], ["fit"]))
+
+
+def test_a_fit_leads_with_the_predictor_and_a_novel_verdict_says_so(cli, tmp_path):
+    table, path = sites(list("abcdefghi")), tmp_path / "sites"
+    store, new = Store(path), table.site == "i"
+    store.ingest(table[~new], state_column="site", target="y")
+    told = cli("fit", path).out
+    assert told.index("among 2 classes: '0', '1'") < told.index("The model keeps")
+
+    plain = Store(path := tmp_path / "plain")
+    table.loc[new, "c0"] += 25
+    plain.ingest(table[~new].drop(columns="y"), state_column="site")
+    plain.fit()
+    plain.ingest(table[new].drop(columns="y"))
+    assert "absorbed, novel" in cli("check", path).out
+    history = cli("history", path).out
+    assert "absorbed, novel" in history
+    assert "Predictor" not in history
 
 
 def test_help_and_status_stay_light_and_open_no_data(store, tmp_path):

@@ -57,3 +57,20 @@ def test_every_chart_is_drawn_offline_and_names_stay_text(browser, full, tmp_pat
 
     assert browser.complaints == []
     assert browser.requests == [page.as_uri()]
+
+
+def test_a_narrow_screen_shows_every_panel_and_finding_without_scrolling(browser, full, tmp_path):
+    full.report(page := tmp_path / "report.html")
+    screen = {"width": 400, "height": 800, "deviceScaleFactor": 1, "mobile": False}
+    browser.call("Emulation.setDeviceMetricsOverride", **screen)
+    try:
+        browser.open(page)
+        browser.run("drawn.then(() => null)")
+        boxes = "[...document.querySelectorAll(%r)].map(e => e.getBoundingClientRect().toJSON())"
+        assert max(box["right"] for box in browser.run(boxes % ".chart, .findings td")) <= 400
+        before, after = browser.run(boxes % "#chart-alignment .nsewdrag")
+        assert before["bottom"] < after["top"]
+        assert before["width"] == after["width"] > 250
+        assert browser.complaints == []
+    finally:
+        browser.call("Emulation.clearDeviceMetricsOverride")

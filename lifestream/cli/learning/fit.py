@@ -17,10 +17,11 @@ from lifestream.cli.options import (
     opened,
     with_states_split,
 )
-from lifestream.core.wording import counted
+from lifestream.core.wording import counted, listed
 from lifestream.pipeline.options import FitRequest
 
 if TYPE_CHECKING:
+    from lifestream.adaptation.predicting.predictor import Predictor
     from lifestream.pipeline.models.estimate import Estimate
     from lifestream.pipeline.models.results import StoredModel
 
@@ -60,26 +61,33 @@ def fit(
 
 
 def show_model(model: StoredModel) -> None:
-    kept = f"{model.k:,} of {counted(len(model.eigenvalues), 'direction')}"
     show.line(
-        f"Model {model.number} learned from {model.rows:,} rows in {model.n_states:,} states, "
-        f"and keeps {kept}.",
+        f"Model {model.number} learned from {model.rows:,} rows in {model.n_states:,} states.",
         "bold",
     )
+    if model._predictor:
+        _show_predictor(model._predictor)
+    show.line("\nThe features, for `transform` and `check`", "bold")
+    show.line(f"The model keeps {model.k:,} of {counted(len(model.eigenvalues), 'direction')}.")
     for sentence in model._brief:
         show.line(sentence)
-    if predictor := model._predictor:
-        show.line("\nThe predictor", "bold")
-        show.line(predictor.summary())
-        ways = predictor.expected, predictor.unadapted, predictor.plain
-        scores = predictor.expected.scores
-        rows = [
-            (name, *(f"{way.scores[name]:.3f}" if name in way.scores else "" for way in ways))
-            for name in sorted(scores, key=lambda name: scores[name])[:_WORST]
-        ]
-        if rows:
-            first = "Held-out state" if len(rows) == len(scores) else "Worst held-out states"
-            show.table([first, "Predictor", "Not adapted", "Plain model"], rows)
+
+
+def _show_predictor(predictor: Predictor) -> None:
+    classes = predictor.task.classes
+    among = f", among {len(classes):,} classes: {listed(classes, 5)}" if classes else ""
+    show.line(f"\nThe predictor{among}", "bold")
+    show.line(predictor.summary())
+    unadapted = {"Not adapted": predictor.unadapted} if predictor.adapts else {}
+    ways = {"Predictor": predictor.expected, **unadapted, "Plain model": predictor.plain}
+    scores = predictor.expected.scores
+    rows = [
+        (name, *(f"{way.scores[name]:.3f}" if name in way.scores else "" for way in ways.values()))
+        for name in sorted(scores, key=lambda name: scores[name])[:_WORST]
+    ]
+    if rows:
+        first = "Held-out state" if len(rows) == len(scores) else "Worst held-out states"
+        show.table([first, *ways], rows)
 
 
 def _show_estimate(estimate: Estimate, json: bool) -> None:

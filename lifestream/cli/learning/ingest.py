@@ -62,6 +62,7 @@ def show_ingested(result: Ingested) -> None:
     if result.roles:
         roles = [(role.capitalize(), _some(columns)) for role, columns in result.roles.items()]
         show.table(["Role", "Columns"], roles)
+        show.line("")
     rows = [
         (
             f.source,

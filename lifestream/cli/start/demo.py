@@ -40,7 +40,7 @@ def demo(
 
     table, root = scanners.scan(), Path(folder).expanduser()
     workspace = scanners.lay_out(root, table, scanners.scan_under_lamps())
-    store, files = Store(workspace.store), workspace.files
+    store, lamps, files = Store(workspace.store), Store(workspace.lamps_store), workspace.files
 
     def say(text: str, style: str = "") -> None:
         if not json:
@@ -72,7 +72,7 @@ def demo(
         unlabelled = IngestOptions(state_column=scanners.LAMP, exclude=[scanners.TARGET])
         run(workspace.lamps_store, [scanners.LAMPS], unlabelled)
         raw, out = files[scanners.LAMPS], workspace.outputs / "aligned.parquet"
-        say(Store(workspace.lamps_store).align(raw, to=out).summary)
+        say(lamps.align(raw, to=out).summary)
         before, after = scanners.guessed(raw), scanners.guessed(out)
         for name, remark in (scanners.LAMP, " Chance is 25%."), (scanners.TARGET, ""):
             change = f"{before[name]:.1%} of the time before, and {after[name]:.1%} after"
@@ -84,6 +84,7 @@ def demo(
         if not json and isinstance(checked.result, StoreCheck):
             show_check(checked.result)
     page = store.report(root / scanners.REPORT).path
+    lamps_page = lamps.report(root / scanners.LAMPS_REPORT).path
 
     if json:
         runs = {"fit": fitted.to_dict(), "check": checked.to_dict()}
@@ -93,4 +94,6 @@ def demo(
         show.as_json({**paths, "accuracy": accuracy, "guessed": guessed, **runs})
     else:
         status = f"lifestream status {shlex.quote(str(workspace.store))}"
-        show.steps({"Open the report": page, "Look around": status})
+        show.steps(
+            {"Open the report": page, "See the lamps aligned": lamps_page, "Look around": status}
+        )

@@ -33,11 +33,10 @@ def forget(
     if json:
         show.as_json(result.to_dict())
     elif result.rows:
-        show.line(
-            f"Forgot {result.rows:,} rows: removed {counted(len(result.removed), 'shard')}, and "
-            f"wrote {len(result.rewritten):,} again without them.",
-            "bold",
-        )
+        removed, rewritten = len(result.removed), len(result.rewritten)
+        done = [f"removed {counted(removed, 'shard')}"] * bool(removed)
+        done += [f"wrote {counted(rewritten, 'shard')} again without them"] * bool(rewritten)
+        show.line(f"Forgot {counted(result.rows, 'row')}: {', and '.join(done)}.", "bold")
     else:
         show.line("Finished the `forget` that was interrupted.", "bold")
     if not json and result.deleted_models:

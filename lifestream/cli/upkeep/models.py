@@ -11,6 +11,7 @@ from lifestream.cli.declared import Given
 from lifestream.cli.options import JsonOption, ModelOption, StoreArgument, opened, option
 from lifestream.cli.parser import App
 from lifestream.core.wording import counted
+from lifestream.display.text import moment
 from lifestream.pipeline.outputs.options import ExportOptions
 
 if TYPE_CHECKING:
@@ -34,7 +35,8 @@ def list_(store: StoreArgument, json: JsonOption = False) -> None:
         show.as_json({"models": [version.to_dict() for version in versions]})
         return
     rows = [
-        (v.number, v.fitted, v.k, v.dependence, v.n_states, v.rows, _remarks(v)) for v in versions
+        (v.number, moment(v.fitted), v.k, v.dependence, v.n_states, v.rows, _remarks(v))
+        for v in versions
     ]
     show.table(["Model", "Fitted", "k", "Dependence", "States", "Rows", ""], rows, most=None)
 

@@ -9,6 +9,7 @@ import typer
 from lifestream.cli import show
 from lifestream.cli.options import JsonOption, StoreArgument, opened
 from lifestream.core.wording import counted, listed
+from lifestream.display.text import moment
 
 
 def status(
@@ -36,9 +37,8 @@ def status(
         parts = (f"{k}: {v if isinstance(v, str) else ', '.join(v)}" for k, v in roles.items())
         show.line("; ".join(parts), "dim")
     if model := found.model:
-        show.line(
-            f"Model {model.number}, fitted {model.fitted}, keeps {counted(model.k, 'feature')}."
-        )
+        kept = counted(model.k, "feature")
+        show.line(f"Model {model.number}, fitted {moment(model.fitted)}, keeps {kept}.")
         show.notes(f"It learned from {what}. Fit again to be rid of it." for what in model.stale)
     else:
         show.line("No model is current. `lifestream fit` learns one.")
@@ -51,7 +51,7 @@ def status(
                 s.source,
                 s.rows,
                 s.n_states,
-                s.ingested,
+                moment(s.ingested),
                 "" if s.has_rows else "moments only",
             )
             for s in found.shards

@@ -55,12 +55,14 @@ def check(
         raise typer.Exit(3)
 
 
-def styled(verdict: str) -> Text:
+def styled(verdict: str, novel: bool) -> Text:
+    if novel:
+        return show.plain(f"{verdict}, novel", "yellow")
     return show.plain(verdict, _STYLES[verdict])
 
 
 def of_limit(score: float | None) -> float | None:
-    return score and round(score, 2)
+    return score and round(score, 2 if score < 10 else None)
 
 
 def show_check(found: StoreCheck) -> None:
@@ -73,7 +75,7 @@ def show_check(found: StoreCheck) -> None:
         rows = [
             (
                 name,
-                styled(state.verdict),
+                styled(state.verdict, bool(state.novel)),
                 state.rows,
                 of_limit(state.score),
                 listed(state.columns or state.novel, 2),

@@ -7,6 +7,7 @@ from typing import Annotated
 from lifestream.cli import show
 from lifestream.cli.options import JsonOption, StoreArgument, opened, option
 from lifestream.cli.watching.check import OF_LIMIT, of_limit, styled
+from lifestream.display.text import moment
 
 
 def history(
@@ -26,8 +27,11 @@ def history(
     else:
         rows = [
             (
-                *(row[name] for name in ("check", "time", "model", "state")),
-                styled(row["verdict"]),
+                row["check"],
+                moment(row["time"]),
+                row["model"],
+                row["state"],
+                styled(row["verdict"], bool(row["novel"])),
                 row["rows"],
                 of_limit(row["score"]),
                 row["predictor_score"] and round(row["predictor_score"], 3),

@@ -8,6 +8,8 @@ import numpy as np
 import plotly.graph_objects as go
 
 from lifestream.core.errors import DataError
+from lifestream.display.text import moment
+from lifestream.monitor import StateCheck
 from lifestream.report.charts import style
 from lifestream.report.charts.style import canvas, hover, label
 from lifestream.report.checks import CheckEntry
@@ -18,6 +20,7 @@ _VERDICTS = {
     "undecided": ("Undecided", style.FAINT, "circle-open"),
     "novel": ("Novel", style.COLOURS[1], "triangle-up"),
     "drift": ("Drift", style.ALARM, "diamond"),
+    "broken": ("Drift in a column or the score", style.ALARM, "x"),
 }
 _NAMED = 30
 
@@ -36,7 +39,7 @@ def checks(entries: Sequence[CheckEntry], *, perturbations: bool = True) -> go.F
         titles if any(effects) else titles[:1], 480 if any(effects) else 270, stacked=True
     )
     edges, x = [-0.5, count - 0.5], np.arange(count)
-    verdicts = np.array(["novel" if result.novel else result.verdict for result in results])
+    verdicts = np.array([_kind(result) for result in results])
     texts = np.array([_describe(entry) for entry in entries], object)
 
     def panel(row: int, values: list[float | None], title: str, limits: list[float | None]) -> None:
@@ -45,9 +48,8 @@ def checks(entries: Sequence[CheckEntry], *, perturbations: bool = True) -> go.F
         low = max(known.min(), known.max() * 1e-12)
         for verdict, (name, colour, symbol) in _VERDICTS.items():
             if (own := verdicts == verdict).any():
-                size = (12 if count <= _NAMED else 7 if count <= 300 else 4) + 2 * (
-                    verdict == "drift"
-                )
+                size = 12 if count <= _NAMED else 7 if count <= 300 else 4
+                size += 2 * (colour == style.ALARM)
                 figure.add_scatter(
                     x=x[own],
                     y=np.maximum(y[own], low),
@@ -96,20 +98,26 @@ def checks(entries: Sequence[CheckEntry], *, perturbations: bool = True) -> go.F
     ticks = x if count <= _NAMED else (np.arange(1, 12, 2) * count) // 12
     names = [label(entries[i].state, 16) for i in ticks]
     if count <= 8 or count > _NAMED:
-        names = [f"{name}<br>{when(entries[i])}" for name, i in zip(names, ticks, strict=True)]
+        names = [
+            f"{name}<br>{moment(entries[i].time)[:16]}"
+            for name, i in zip(names, ticks, strict=True)
+        ]
     figure.update_xaxes(tickvals=ticks, ticktext=names, range=edges, showgrid=False)
     return figure.update_layout(legend_traceorder="normal")
 
 
-def when(entry: CheckEntry) -> str:
-    return entry.time[:16].replace("T", " ")
+def _kind(result: StateCheck) -> str:
+    """A drift that lies under the threshold has a mark of its own."""
+    if result.verdict == "drift" and not result.moved:
+        return "broken"
+    return "novel" if result.novel else result.verdict
 
 
 def _describe(entry: CheckEntry) -> str:
     result = entry.result
     lines = [
         f"<b>{label(entry.state, 80)}</b>: {result.verdict}, {result.rows:,} rows",
-        f"Check {entry.check} of model {entry.model}, {when(entry)} UTC",
+        f"Check {entry.check} of model {entry.model}, {moment(entry.time)}",
     ]
     for name, part in ("Mean", result.mean), ("Covariance", result.covariance):
         if part:

@@ -11,6 +11,7 @@ from lifestream.core.arrays import Array
 from lifestream.core.errors import DataError
 from lifestream.core.model import Model
 from lifestream.core.states import States
+from lifestream.core.wording import natural
 from lifestream.evaluation import Explanation
 from lifestream.evaluation.landscape import Place, locate
 from lifestream.report.charts import style
@@ -54,12 +55,12 @@ def spectrum(model: Model) -> go.Figure:
         k + 0.5,
         line={"color": style.INK, "width": 1, "dash": "dot"},
         annotation={"text": f"<b> k = {k:,} </b>", "font": {"color": style.INK}},
-        annotation_position="top left" if k > len(nats) / 8 else "top right",
+        annotation_position="top",
     )
     figure.update_xaxes(title_text="Direction, least dependent first", range=edges, showgrid=False)
     figure.update_xaxes(dtick=1 if len(nats) <= 16 else None)
     figure.update_yaxes(title_text="Dependence (nats)", **style.log_axis(low, high))
-    return figure.update_layout(legend_itemsizing="constant")
+    return figure.update_layout(legend_itemsizing="constant", margin={"t": 24, "r": 24})
 
 
 def landscape(model: Model, states: States, explanation: Explanation) -> go.Figure:
@@ -72,7 +73,7 @@ def landscape(model: Model, states: States, explanation: Explanation) -> go.Figu
     drawn = explanation.directions[:2]
     ranked = sorted(model.states, key=lambda name: -sum(d.states[name] for d in drawn))
     named = ranked if len(ranked) <= len(style.COLOURS) else ranked[:5]
-    places = locate(model, states, directions, named)
+    places = locate(model, model.compared(states), directions, named)
 
     pair = "most dependent of those kept" if 2 <= k < rank else "least dependent"
     figure = canvas(["The two most dependent directions", f"The two {pair}"], 380)
@@ -82,7 +83,7 @@ def landscape(model: Model, states: States, explanation: Explanation) -> go.Figu
         if others := ranked[len(named) :]:
             for trace in _crowd({name: places[name] for name in others}, axes):
                 figure.add_trace(trace.update(showlegend=first and trace.mode == "markers"), **at)
-        for i, name in enumerate(sorted(named)):
+        for i, name in enumerate(sorted(named, key=natural)):
             place, colour = places[name], style.COLOURS[i]
             outline = _outline(place, axes)
             reach = max(reach, float(np.abs(outline).max()))
@@ -160,7 +161,7 @@ def blame(explanation: Explanation) -> go.Figure:
         for shares in (explanation.states, explanation.columns)
     ]
     count = max(map(len, sides))
-    figure = canvas(["States, by share of the dependence", "Columns, by share of the movement"])
+    figure = canvas(["Each state's share", "Each column's share"])
     for column, (shares, colour) in enumerate(
         zip(sides, (style.COLOURS[0], style.DISCARDED), strict=True), 1
     ):

@@ -10,9 +10,9 @@ import plotly.graph_objects as go
 from lifestream.adaptation.predicting.predictor import Predictor
 from lifestream.core.errors import DataError
 from lifestream.core.wording import natural
+from lifestream.display.text import moment
 from lifestream.report.alignment import BeforeAndAfter
 from lifestream.report.charts import style
-from lifestream.report.charts.checks import when
 from lifestream.report.charts.style import canvas, compact, hover, label
 from lifestream.report.checks import CheckEntry
 from lifestream.report.columns import Shifts
@@ -92,7 +92,10 @@ def columns(shifts: Shifts, names: Sequence[str]) -> go.Figure:
 
 
 def _figure(shift: float) -> str:
-    return "" if abs(shift) < 0.5 else f"{shift:+.1f}" if abs(shift) < 10 else f"{shift:+.2g}"
+    """Short enough for a cell, and empty for a small shift."""
+    if abs(shift) > 999:
+        return ">999" if shift > 0 else "<-999"
+    return "" if abs(shift) < 0.5 else f"{shift:+.{int(abs(shift) < 10)}f}"
 
 
 def performance(predictor: Predictor, entries: Sequence[CheckEntry]) -> go.Figure:
@@ -103,14 +106,18 @@ def performance(predictor: Predictor, entries: Sequence[CheckEntry]) -> go.Figur
     scored = [(entry, own) for entry in entries if (own := entry.result.performance)]
     figure = canvas(["Held-out learning states", "Checked since, oldest first"][: 1 + bool(scored)])
     names = sorted(expected.scores, key=natural)
-    ways = [("Plain model", predictor.plain, style.FAINT), ("Predictor", expected, style.KEPT)]
-    for way, own_scores, colour in ways:
+    size = 11 if len(names) <= MOST_STATES else 6
+    ways = [  # the plain model's dot is the larger, so that it shows where the two are level
+        ("Plain model", predictor.plain, {"color": style.FAINT, "size": 1.5 * size}),
+        ("Predictor", expected, {"color": style.KEPT, "size": size}),
+    ]
+    for way, own_scores, marker in ways:
         y = [own_scores.scores.get(name, np.nan) for name in names]
         figure.add_scatter(
             y=y,
             name=f"{way} (mean {own_scores.mean:.3f})",
             mode="markers",
-            marker={"color": colour, "size": 11 if len(names) <= MOST_STATES else 6},
+            marker=marker,
             **hover([f"{label(n, 80)}: {way} {v:.3f}" for n, v in zip(names, y, strict=True)]),
         )
     _name_ticks(figure, [label(name, 16) for name in names], {"row": 1, "col": 1})
@@ -138,7 +145,9 @@ def performance(predictor: Predictor, entries: Sequence[CheckEntry]) -> go.Figur
                         "symbol": symbol,
                         "size": 11 if len(scored) <= MOST_STATES else 6,
                     },
-                    **hover([f"{label(e.state, 80)}, {when(e)} UTC<br>{own}" for e, own in shown]),
+                    **hover(
+                        [f"{label(e.state, 80)}, {moment(e.time)}<br>{own}" for e, own in shown]
+                    ),
                     **at,
                 )
         _name_ticks(figure, [label(entry.state, 16) for entry, _ in scored], at)
