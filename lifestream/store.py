@@ -19,9 +19,7 @@ from lifestream.pipeline.maintenance import clean, forget, verify
 from lifestream.pipeline.models import compare, estimate, evaluate, explain, fit
 from lifestream.pipeline.models import versions as models
 from lifestream.pipeline.moments import step as moments
-from lifestream.pipeline.options import (
-    Computing,
-)
+from lifestream.pipeline.options import Computing
 from lifestream.pipeline.outputs import align, export, predict, transform
 from lifestream.report import page
 from lifestream_storage.errors import InputError, StoreError

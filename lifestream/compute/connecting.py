@@ -1,4 +1,4 @@
-"""Dask clusters as a config describes them, and a client for each."""
+"""Connecting to the Dask cluster that a config describes."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 _CONNECT_SECONDS = 10
 _OUTAGE_SECONDS = 120
-"""For later connections. A call may need a new one just as the network falters."""
+"""The timeout of later connections, which a call may need just as the network falters."""
 _QUEUE_SECONDS = 3600
 
 

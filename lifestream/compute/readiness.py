@@ -132,7 +132,7 @@ def _require_store(client: Client, workers: Collection[str], store: Repository) 
 
 @contextmanager
 def _witness(store: Repository) -> Iterator[str]:
-    """A key that no other store holds: a new one or, if we may only read, the newest commit."""
+    """A key for workers to read back: a new file or, in a read-only store, the newest commit."""
     key = f".{uuid.uuid4().hex}.tmp"
     try:
         store.backend.write(key, key.encode())

@@ -29,7 +29,10 @@ Item = TypeVar("Item")
 
 
 class Compute:
-    """Tasks must pickle and be safe to repeat. They read and write the store themselves."""
+    """Runs the steps' tasks, as many at a time as the memory budget allows.
+
+    Tasks must pickle and be safe to repeat. They read and write the store themselves.
+    """
 
     def __init__(
         self,
@@ -74,7 +77,7 @@ class Compute:
         need: int = 0,
         helpers: int = 0,
         advance: Advance | None = None,
-        size: Callable[[Item], float] = lambda item: 1,
+        size: Callable[[Item], float] = lambda item: 0,
     ) -> list[T]:
         """`task(item)` for each item. See `reduce` for the options."""
         groups = [[item] for item in items]
@@ -90,7 +93,7 @@ class Compute:
         need: int = 0,
         helpers: int = 0,
         advance: Advance | None = None,
-        size: Callable[[Item], float] = lambda item: 1,
+        size: Callable[[Item], float] = lambda item: 0,
     ) -> list[T]:
         """For each group `i`, `finish[i]` of its items' results, merged pairwise in order.
 

@@ -33,14 +33,17 @@ logger = logging.getLogger(__name__)
 
 @contextmanager
 def slurm_client(slurm: Slurm, tls: Tls | None, wait: float) -> Iterator[Client]:
-    """A login node has other users, so all traffic is mutual TLS, and there is no dashboard."""
+    """Submit the jobs, and give a client once one of them has connected.
+
+    A login node has other users, so all traffic is mutual TLS, and there is no dashboard.
+    """
     security = tls.security() if tls else None
     _require_plain([slurm.folder, *([tls.ca_file, tls.cert, tls.key] if tls else [])])
     try:
         from dask_jobqueue import SLURMCluster
     except ImportError:
         raise InputError(
-            "[compute.slurm] needs dask-jobqueue. Install lifestream with its `slurm` extra."
+            "[compute.slurm] needs dask-jobqueue. Install it with `pip install dask-jobqueue`."
         ) from None
     if not shutil.which("sbatch"):
         raise InputError("[compute.slurm] needs `sbatch`. Run this on a login node.")
@@ -124,7 +127,7 @@ def _job_class() -> Any:
 
 
 def _submit(cluster: Any, jobs: int) -> list[str]:
-    """Gives the jobs' numbers."""
+    """Submit so many jobs, and return their numbers."""
 
     async def scaled() -> None:
         cluster.scale(jobs=jobs)

@@ -27,7 +27,7 @@ class StepOptions(Options):
 
 @dataclass(kw_only=True)
 class ParseOptions(StepOptions):
-    """How cells become numbers."""
+    """The options that say how cells become numbers."""
 
     drop_nonfinite: bool = option(
         False,
@@ -51,7 +51,7 @@ class ParseOptions(StepOptions):
 
 @dataclass(kw_only=True)
 class ReadOptions(ParseOptions):
-    """The columns' roles too."""
+    """The options for reading users' files: parsing, and the columns' roles."""
 
     state_column: str | Sequence[str] | None = option(
         None,
@@ -110,7 +110,7 @@ class ReadOptions(ParseOptions):
 
 @dataclass(kw_only=True)
 class IngestOptions(ReadOptions):
-    """And what only a store has to decide."""
+    """The options of `ingest`: reading, and what to do about rows that the store already has."""
 
     no_state: bool = option(False, "The state is hidden: see `lifestream hmm`.", None, _STATE)
     sequence_column: str | None = option(
@@ -166,13 +166,13 @@ class FitOptions(Settings, StepOptions):
     )
 
     def keywords(self) -> dict[str, Any]:
-        """Those that differ from the defaults."""
+        """The options that differ from their defaults."""
         return {f.name: v for f in fields(self) if (v := getattr(self, f.name)) != f.default}
 
 
 @dataclass(kw_only=True)
 class TrainingOptions(FitOptions):
-    """With the states to learn from."""
+    """A fit's lasting options, and the states to learn from."""
 
     states: Sequence[str] | None = option(
         None,
@@ -192,7 +192,7 @@ class TrainingOptions(FitOptions):
 
 @dataclass(kw_only=True)
 class FitRequest(TrainingOptions):
-    """With what holds for one fit only."""
+    """All the options of `fit`, including those that hold for one call only."""
 
     accept: Sequence[str] = option(
         (),
@@ -252,7 +252,7 @@ class Resources(StepOptions):
 
 @dataclass(kw_only=True)
 class Computing(Resources):
-    """For steps that may form moments."""
+    """The resources and the precision of the steps that may form moments."""
 
     precision: Literal["auto", "float32", "float64"] = option(
         "auto",

@@ -11,9 +11,9 @@ T = TypeVar("T")
 
 
 def ahead(items: Generator[T, None, None]) -> Generator[T, None, None]:
-    """The same items, none of them None. A thread makes the next while the caller uses this one.
+    """The same items, with the next one made on a thread while the caller uses this one.
 
-    An error comes in its turn, after the items before it.
+    No item may be None. An error is raised in its turn, after the items before it.
     """
     with closing(items), ThreadPoolExecutor(1) as thread:
         coming = thread.submit(next, items, None)

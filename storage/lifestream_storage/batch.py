@@ -40,9 +40,9 @@ class Batch:
     carried: pa.Table | None = None
     """Columns that the caller asked to pass through untouched. They are never stored."""
     levels: Levels = field(default_factory=dict, kw_only=True)
-    """Those of the features that are categories, whose cells hold their `level_codes`."""
+    """The levels of the features that are categories. Their cells hold the `level_codes`."""
     places: NDArray[np.int64] | int = field(default=0, kw_only=True)
-    """In the shard that they were read from: that of each row, or else of the first."""
+    """For stored rows, their places in the shard's input: one for each, or that of the first."""
 
     def __len__(self) -> int:
         return len(self.features)

@@ -13,7 +13,7 @@ MAX_DENSE_FEATURES = 8_192
 MAX_STATES = 100_000
 MAX_CLASSES = 10_000
 MAX_LEVELS = 1_000
-"""Of one category in one input."""
+"""The most levels of one category in one input."""
 
 
 def _too_many(where: str, limit: int, need: str, numbers: int, *remedy: str | Option) -> InputError:

@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from lifestream import Align, InputError, LIFEClassifier, Store
 from lifestream.cli import main
-from lifestream.pipeline.outputs import by_state
+from lifestream.pipeline.outputs import state_summaries
 from tests.adaptation.worlds import classes, misfit, types
 
 COLUMNS = list("abcde")
@@ -71,7 +71,7 @@ def test_states_may_span_files_and_be_too_many_for_one_pass(world, tmp_path, mon
     store.predict(file, to=tmp_path / "whole.npy")
     new[:250].assign(extra="x").to_parquet(tmp_path / "a.parquet")
     new[250:].to_parquet(tmp_path / "b.parquet")
-    monkeypatch.setattr(by_state, "_SUMMARY_BYTES", 1)
+    monkeypatch.setattr(state_summaries, "_SUMMARY_BYTES", 1)
     store.predict(tmp_path / "[ab].parquet", to=tmp_path / "parts.csv")
     parts = pd.read_csv(tmp_path / "parts.csv")
     assert_allclose(parts.filter(like="probability_"), np.load(tmp_path / "whole.npy"), atol=1e-6)

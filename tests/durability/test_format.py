@@ -18,7 +18,7 @@ from tests.fixtures import make_store
 
 ROOT = Path(__file__).parents[2]
 V1, V2 = VERSIONS = [ROOT / "tests/fixtures" / name for name in ("v1", "v2")]
-STORES = [V1 / "store", V1 / "wide", V2 / "store", V2 / "wide", V2 / "gaps"]
+STORES = [V1 / "store", V1 / "wide", V2 / "store", V2 / "wide", V2 / "gaps", V2 / "grouped"]
 PAGE = (ROOT / "docs/store-format.md").read_text()
 
 
@@ -55,6 +55,16 @@ def test_a_store_is_sound_and_can_be_carried_on(tmp_path, version):
     assert store.forget(state="Zürich").rows == 1320
     assert store.fit(1).states == tuple(sorted(set(store.status().states) - {"odd"}))
     assert store.verify().damage == ()
+
+
+def test_grouped_rows_of_version_2_are_read_in_pieces_and_in_order(tmp_path):
+    (rows,) = (V2 / "grouped").glob("data/shards/*")
+    assert xr.open_zarr(rows, consolidated=False).sizes["run"] > 1
+    grouped, plain = Store(shutil.copytree(V2 / "grouped", tmp_path / "g")), Store(tmp_path / "p")
+    plain.ingest(make_store.interleaved(), **make_store.ROLES)
+    fits = [store.fit(1, states=["a", "d"]).eigenvalues for store in (grouped, plain)]
+    np.testing.assert_allclose(*fits, rtol=1e-9)
+    assert grouped.verify().damage == ()  # which hashes the rows in the input's order
 
 
 def test_a_version_1_summary_gives_the_moments_of_its_rows(tmp_path):

@@ -1,5 +1,7 @@
 """What only large inputs meet: rows grouped by state, and moments formed during the ingest."""
 
+import threading
+import tracemalloc
 from pathlib import Path
 
 import numpy as np
@@ -153,3 +155,48 @@ def test_float32_moments_are_kept_only_if_all_the_rows_suit_them(tmp_path, colli
     ingested(tmp_path, frame, workers=2)
     products = [record.product for record in catalogue_of(tmp_path)[MOMENTS].values()]
     assert products == ([] if collinear else ["float32", "float32"])
+
+
+def test_a_float64_file_after_a_float32_one_is_aligned_in_float64(tmp_path):
+    store = ingested(tmp_path / "store", table(3, rows=3000))
+    store.fit(1)
+    files = tmp_path / "a.parquet", tmp_path / "b.parquet"
+    table(1, rows=40_000, dtype=np.float32).assign(site="a").to_parquet(files[0])
+    large = table(1, rows=2000).assign(site="b")
+    large[FEATURES] *= 1e19  # whose squares overflow in float32
+    large.to_parquet(files[1])
+    store.align(*files, to=tmp_path / "auto.npy")
+    Store(store.location, precision="float64").align(*files, to=tmp_path / "exact.npy")
+    assert_array_equal(np.load(tmp_path / "auto.npy"), np.load(tmp_path / "exact.npy"))
+
+
+def test_the_many_targets_of_grouped_rows_are_held_a_few_at_a_time(tmp_path):
+    rng = np.random.default_rng(0)
+    X, y = rng.normal(size=(30_000, WIDTH)), rng.normal(size=(30_000, 200))
+    data = {"x": X, "y": y, "site": rng.integers(STATES, size=len(X))}
+    Store(tmp_path).ingest(data, state_column="site", target="y")
+    assert (tmp_path / only_shard(tmp_path).folders["rows"] / "position").exists()
+    reader = ShardReader(Repository(str(tmp_path)), only_shard(tmp_path), any_order=True)
+    tracemalloc.start()
+    try:
+        for batch in reader.batches(states=["7"]):
+            assert_array_equal(batch.target, y[batch.places])
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < y.nbytes
+
+
+@pytest.mark.parametrize("step", ["write_keys", "product_for"])
+def test_an_interrupted_ingest_leaves_no_folder_and_no_thread(tmp_path, monkeypatch, step):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    module = "staging" if step == "write_keys" else "early_moments"
+    monkeypatch.setattr(f"lifestream.pipeline.ingest.{module}.{step}", interrupt)
+    table(1, rows=40_000, dtype=np.float32).to_parquet(file := tmp_path / "rows.parquet")
+    threads = set(threading.enumerate())
+    with pytest.raises(KeyboardInterrupt):
+        ingested(tmp_path / "store", file, workers=2)
+    assert not (tmp_path / "store").exists()
+    assert set(threading.enumerate()) <= threads

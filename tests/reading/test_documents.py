@@ -66,3 +66,13 @@ def test_json_lines_as_python_writes_them_with_a_mixed_column_left_out(csv_file)
 def test_faults_in_json_lines_are_named(csv_file, last, cause):
     path = csv_file('{"a": 1}\n\n{"a": 2}\n' + last, "t.jsonl")
     mentions(refusal(path), "t.jsonl, line 4", cause)
+
+
+def test_a_list_that_later_lines_give_as_one_number_is_refused(csv_file, monkeypatch):
+    monkeypatch.setattr("lifestream_storage.reading.formats.json_lines._CHUNK_BYTES", 1)
+    mentions(refusal(csv_file('{"e": [1.5, 2.5]}\n{"e": 3.5}\n', "t.jsonl")), "t.jsonl")
+
+
+def test_columns_joined_by_commas_are_answered_with_the_repeated_option(csv_file):
+    path = csv_file("a,b,c\n1,2,3\n")
+    mentions(refusal(path, categorical=("a,b",)), "To name several", "('a', 'b')")

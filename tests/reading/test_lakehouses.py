@@ -61,7 +61,7 @@ def test_a_missing_extra_is_named(tmp_path, monkeypatch):
     delta_table(tmp_path)
     monkeypatch.setitem(sys.modules, "deltalake", None)
     monkeypatch.delitem(sys.modules, "lifestream_storage.reading.formats.delta", raising=False)
-    mentions(refusal(tmp_path), 'pip install "lifestream[delta]"')
+    mentions(refusal(tmp_path), "pip install deltalake")
 
 
 @pytest.mark.parametrize(

@@ -100,7 +100,8 @@ def test_the_output_is_as_wide_as_its_widest_input(tmp_path):
 def test_a_killed_writer_leaves_no_rows_behind(tmp_path):
     code = """if True:
         import os, sys, numpy
-        from lifestream_storage.writing import Batch, write_table
+        from lifestream_storage.batch import Batch
+        from lifestream_storage.writing import write_table
         def batches():
             yield from [Batch(numpy.ones((100_000, 1)))] * 2
             print(os.path.getsize(os.listdir()[0] + "/new"), flush=True)

@@ -42,13 +42,13 @@ class IngestedFile:
     message: str = ""
     notes: tuple[str, ...] = ()
     unavailable: bool = False
-    """It was refused for a fault of a disk, a network or permissions, and may well be sound."""
+    """Whether it was refused only because it could not be reached, so that a retry may work."""
     replaced: tuple[int, ...] = ()
     """The shards that were deleted in its favour."""
 
 
 class Admission:
-    """Admits inputs one after another, towards a single commit after `catalogue`."""
+    """Decides on staged inputs in turn, and gathers in `change` the one commit that admits them."""
 
     def __init__(
         self, catalogue: Catalogue, options: IngestOptions, index: RowIndex, restore: bool
@@ -59,7 +59,7 @@ class Admission:
         self._options, self._index, self._copies = options, index, Copies(catalogue)
 
     def admit(self, staged: Staged, seen: Delivery | None, fingerprint: str) -> IngestedFile:
-        """`seen` is the last delivery of the input's path, as it was when the input was read."""
+        """Add, skip or refuse one input. `seen` was its path's last delivery when it was read."""
         shard = staged.shard
         whole = staged.grown or Delivery(shard.contents, shard.rows, shard.dropped)
         last = self._catalogue[DELIVERIES].get(shard.source or "")
@@ -166,7 +166,7 @@ class Admission:
             )
 
     def _refuse_overlap(self, staged: Staged, gone: Sequence[int], last: Delivery) -> list[str]:
-        """Returns a note on an overlap that is small, or that the user allows."""
+        """Refuse a large overlap with stored rows. One that is small or allowed gives a note."""
         overlap = find_overlap(self._index, self._catalogue, staged, gone)
         if overlap is None:
             return []

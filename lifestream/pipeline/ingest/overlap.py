@@ -40,7 +40,7 @@ def find_overlap(
     shards, keys = catalogue[SHARDS], catalogue[ROW_KEYS]
 
     def chance(numbers: Collection[int]) -> float:
-        """That two rows are equal, going by the pairs within the input and these shards."""
+        """The chance that two rows are equal, from the pairs in the input and these shards."""
         possible = comb(new.rows, 2) + sum(comb(shards[n].rows, 2) for n in numbers)
         return (own.pairs + sum(keys[n].pairs for n in numbers)) / max(possible, 1)
 

@@ -15,7 +15,8 @@ import numpy as np
 
 from lifestream.compute.progress import tick
 from lifestream.pipeline.context import Context
-from lifestream.pipeline.ingest.staging import keys_record, write_all
+from lifestream.pipeline.ingest.staging import keys_record
+from lifestream.pipeline.new_folders import write_all
 from lifestream.pipeline.records.tables import ROW_INDEX, ROW_KEYS, IndexRecord, KeysRecord
 from lifestream_storage.errors import DamagedStoreError
 from lifestream_storage.format.catalogue import Catalogue, Change, combine
@@ -30,7 +31,7 @@ _FEWEST_MERGED, _MOST_MERGED = 8, 64
 _MOST_SHARDS = (int(LABEL) + 1) // _MOST_MERGED
 """A folder of more shards is merged no further, as the labels could not tell them all apart."""
 _SMALL = 2048
-"""Keys. Smaller folders cost no less to search."""
+"""Folders of up to so many keys count as one size, since smaller ones are no quicker to search."""
 
 
 class _Run(NamedTuple):

@@ -2,21 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field, replace
-from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
-from lifestream.compute.progress import Advance, tick
-from lifestream.compute.runner import Compute
 from lifestream.core.summarising.precision import Precision
-from lifestream.pipeline.context import Context
 from lifestream.pipeline.ingest.early_moments import EarlyMoments
+from lifestream.pipeline.new_folders import discarded_on_error
 from lifestream.pipeline.records.tables import KeysRecord, MomentsRecord
+from lifestream.pipeline.streaming import ticked
 from lifestream_storage.ahead import ahead
 from lifestream_storage.batch import Batch
-from lifestream_storage.errors import StoreError
 from lifestream_storage.format.deliveries import Delivery
 from lifestream_storage.format.identity import Identity
 from lifestream_storage.format.repository import Repository
@@ -25,28 +22,8 @@ from lifestream_storage.format.shards import Shard, write_shard
 from lifestream_storage.reading import Table
 from lifestream_storage.roles import Roles
 
-T = TypeVar("T")
-Item = TypeVar("Item")
-
-BLOCKS_HELD = 12
-"""By a file's reader and the writer behind it."""
-HELPERS = 3
-"""The threads beside a task that reads ahead. They decode, convert and write."""
 _PROBES = 1024
 """The keys of an input that are looked up. Its smallest are a random sample."""
-_LEAST_BLOCK, _USUAL_BLOCK = 4 << 20, 32 << 20
-
-
-def block_size(compute: Compute) -> tuple[int, int]:
-    """The bytes in which to read users' files, and the memory that such a task then takes."""
-    share = compute.budget.share(BLOCKS_HELD * _LEAST_BLOCK)
-    block_bytes = min(share.each // BLOCKS_HELD, _USUAL_BLOCK)
-    return block_bytes, BLOCKS_HELD * block_bytes
-
-
-def has_spare_cores(compute: Compute, tasks: int) -> bool:
-    """Whether so few tasks leave cores idle, on which they could read ahead."""
-    return tasks < compute.budget.threads
 
 
 @dataclass(frozen=True)
@@ -60,7 +37,7 @@ class Reading:
     drop_unlabelled: bool = False
     read_ahead: bool = False
     precision: Precision | None = None
-    """With one, a large input's moments are formed as it is stored."""
+    """If it is given, a large input's moments are formed while its rows are stored."""
 
     def open(self, source: Any) -> Table:
         return Table(
@@ -76,18 +53,21 @@ class Reading:
 
 @dataclass(frozen=True)
 class Staged:
+    """An input whose folders are written, and which a commit may now admit to the store."""
+
     shard: Shard
     roles: Roles
     """As the input was read, with its features."""
     classes: list[str]
     notes: list[str] = field(default_factory=list)
     keys: KeysRecord | None = None
-    """A summary file has none."""
+    """The hashes of its rows. A summary file has none."""
     hashed: Hashed | None = None
-    """With only the keys that are to be looked up in the store."""
+    """What the search for overlaps needs. Of the keys, it holds only those to look up."""
     grown: Delivery | None = None
     """The whole file, if `shard` holds only the rows that were appended to it."""
     moments: Sequence[MomentsRecord] = ()
+    """The summaries that were formed on the way, for the cache."""
 
     @property
     def folders(self) -> dict[str, str]:
@@ -105,7 +85,7 @@ class NewRows:
     def __init__(self, table: Table, earlier: Delivery | None) -> None:
         self.table, self._earlier = table, earlier
 
-    def batches(self) -> Iterator[Batch]:
+    def batches(self) -> Generator[Batch, None, None]:
         earlier, rows = self._earlier, 0
         self._whole = Identity(self.table.roles.features or ())
         for batch in self.table.batches():
@@ -122,8 +102,11 @@ class NewRows:
         if earlier and rows <= earlier.rows:
             raise NotGrownError
 
-    def counted(self, batches: Iterable[Batch]) -> Iterator[Batch]:
-        """Hash those batches as the task takes them, which another thread may have read."""
+    def hashed(self, batches: Iterable[Batch]) -> Iterator[Batch]:
+        """Pass on what `batches()` gave, hashing the rows and reporting progress.
+
+        This runs in the task's own thread, while `batches()` may run ahead in another.
+        """
         self._hasher = RowHasher()
         for batch in ticked(batches):
             self._hasher.add(batch)
@@ -132,11 +115,8 @@ class NewRows:
     def staged(self, repository: Repository, shard: Shard, classes: list[str]) -> Staged:
         """Complete the shard that was written from these batches, and write its keys."""
         table, earlier, hashed = self.table, self._earlier, self._hasher.finish()
-        try:
+        with discarded_on_error(repository, shard.folders):
             keys = keys_record(repository, hashed)
-        except StoreError:
-            repository.discard(shard.folders.values())
-            raise
         dropped = max(table.dropped - (earlier.dropped if earlier else 0), 0)
         grown = earlier and Delivery(self._whole.contents, earlier.rows + shard.rows, table.dropped)
         hashed = replace(hashed, keys=hashed.keys[:_PROBES].copy())
@@ -152,19 +132,18 @@ class NewRows:
 def stage_rows(
     repository: Repository, reading: Reading, source: Any, earlier: Delivery | None
 ) -> Staged:
+    """Write an input's rows: all of them, or those that follow its `earlier` delivery."""
     rows = NewRows(reading.open(source), earlier)
-    features = rows.table.roles.features or ()
-    early = EarlyMoments(reading.precision)
-    watched = early.watch(rows.batches())
-    with closing(
-        ahead(watched) if reading.read_ahead and reading.precision else watched
-    ) as batches:
-        staged = rows.staged(repository, *write_shard(repository, features, rows.counted(batches)))
-    try:
+    features, batches = rows.table.roles.features or (), rows.batches()
+    early = EarlyMoments(reading.precision) if reading.precision else None
+    if early:
+        batches = ahead(early.watch(batches)) if reading.read_ahead else early.watch(batches)
+    with closing(batches):
+        staged = rows.staged(repository, *write_shard(repository, features, rows.hashed(batches)))
+    if not early:
+        return staged
+    with discarded_on_error(repository, staged.folders):
         return replace(staged, moments=early.save(repository, staged.shard, len(features)))
-    except StoreError:
-        repository.discard(staged.folders.values())
-        raise
 
 
 def keys_record(repository: Repository, hashed: Hashed) -> KeysRecord:
@@ -176,46 +155,3 @@ def keys_record(repository: Repository, hashed: Hashed) -> KeysRecord:
         digest=hashed.digest,
         folders={"keys": write_keys(repository, [hashed.keys])},
     )
-
-
-def write_all(
-    context: Context,
-    task: Callable[[Item], T],
-    items: Sequence[Item],
-    memory: int,
-    advance: Advance,
-    helpers: int = 0,
-) -> list[T]:
-    """Run tasks whose results own new `folders`.
-
-    If the store fails one of them, all are deleted, so that a full disk is left as it was found.
-    """
-    results = context.compute.map(
-        partial(_attempt, task),
-        items,
-        need=memory,
-        helpers=helpers,
-        advance=advance,
-        size=lambda item: 0,
-    )
-    written = [result for result in results if not isinstance(result, StoreError)]
-    for error in results:
-        if isinstance(error, StoreError):
-            for result in written:
-                context.repository.discard(getattr(result, "folders", {}).values())
-            raise error
-    return written
-
-
-def _attempt(task: Callable[[Item], T], item: Item) -> T | StoreError:
-    try:
-        return task(item)
-    except StoreError as error:
-        return type(error)(*error.args)  # without its frames, which hold blocks of rows
-
-
-def ticked(batches: Iterable[Batch]) -> Iterator[Batch]:
-    """Report progress. Only the task's own thread can."""
-    for batch in batches:
-        tick(len(batch))
-        yield batch

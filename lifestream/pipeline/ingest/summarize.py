@@ -113,6 +113,7 @@ def summarize(
 
 
 def _joined(shards: list[Shard]) -> Shard:
+    """One record that stands for all these shards. Its states are filled in later."""
     bare = [shard.source or "" for shard in shards if not shard.labelled]
     if 0 < len(bare) < len(shards):
         raise InputError(

@@ -25,7 +25,7 @@ from lifestream.core.states import Summary
 from lifestream.core.wording import listed
 from lifestream.pipeline.ingest.staging import Staged
 from lifestream.pipeline.ingest.without_rows import save_summaries
-from lifestream.pipeline.moments.summarising import summary_folders
+from lifestream.pipeline.new_folders import discarded_on_error
 from lifestream_storage.backends.opening import write_file
 from lifestream_storage.errors import DamagedStoreError, InputError, StoreError
 from lifestream_storage.format import codec
@@ -50,7 +50,7 @@ _SHARD_FIELDS = "dtype", "contents", "dropped"
 def write_summary_file(
     location: str, roles: Roles, shard: Shard, states: Iterator[tuple[str, Moments]]
 ) -> int:
-    """Gives the file's size. One state at a time is in memory."""
+    """Write the states' moments, one state at a time, and return the file's size."""
     header = {name: getattr(shard, name) for name in _SHARD_FIELDS}
     header |= {"format": _FORMAT, "roles": asdict(roles), "states": []}
     with tempfile.TemporaryFile() as file:
@@ -77,7 +77,7 @@ def write_summary_file(
 
 
 def is_summary_file(source: object) -> bool:
-    """By its name or, as a download may have been renamed, by its header."""
+    """Whether `summarize` made it, going by its name or, if it was renamed, by its header."""
     if not isinstance(source, str) or split_name(source)[1] != "npz":
         return False
     if source.lower().endswith(SUFFIX):
@@ -89,7 +89,8 @@ def is_summary_file(source: object) -> bool:
 
 def stage_summary_file(repository: Repository, wanted: Roles, source: str) -> Staged:
     """Copy the moments into new folders, with their columns in the store's order."""
-    with _opened(source) as archive, summary_folders(repository) as folders:
+    folders: dict[str, str] = {}
+    with _opened(source) as archive, discarded_on_error(repository, folders):
         with _readable(source):
             header = _header(source, _array(archive.read(f"{_HEADER}.npy")).tobytes())
             own, states = codec.from_json(Roles, header["roles"]), header["states"]

@@ -11,10 +11,12 @@ from lifestream.core.gross import GrossValues
 from lifestream.core.states import Summary
 from lifestream.core.summarising.kernel import Coded, Product, Summariser
 from lifestream.core.summarising.running import WAITING_ROWS
-from lifestream.pipeline.ingest.staging import BLOCKS_HELD, NewRows, Reading, Staged
+from lifestream.pipeline.ingest.staging import NewRows, Reading, Staged
+from lifestream.pipeline.moments.memory import kernel_memory, state_memory
 from lifestream.pipeline.moments.prefilter import WIDE
-from lifestream.pipeline.moments.summarising import summary_folders, target_of
-from lifestream.pipeline.moments.workplan import kernel_memory
+from lifestream.pipeline.moments.summarising import target_of
+from lifestream.pipeline.new_folders import discarded_on_error
+from lifestream.pipeline.streaming import BLOCKS_HELD
 from lifestream_storage.errors import InputError
 from lifestream_storage.format.deliveries import Delivery
 from lifestream_storage.format.repository import Repository
@@ -23,7 +25,7 @@ from lifestream_storage.messages import Message, Option
 
 _BLOCK_BYTES = 4 << 20
 _USUAL_MEMORY = 10**9
-"""More than for stored rows, since each further pass has to parse the file again."""
+"""What a task aims for without a budget. It is large, as each pass parses the file again."""
 
 
 def summary_memory(budget: Budget, width: int) -> int:
@@ -49,10 +51,8 @@ def stage_moments(
         _BLOCK_BYTES if budget.given else max(min(reading.block_bytes, spare), _BLOCK_BYTES)
     )
     table = replace(reading, block_bytes=block_bytes).open(source)
-    name, width = (
-        source if isinstance(source, str) else "The input",
-        len(table.roles.features or ()),
-    )
+    name = source if isinstance(source, str) else "The input"
+    width = len(table.roles.features or ())
     if width > WIDE:
         raise InputError(
             Message(
@@ -63,7 +63,8 @@ def stage_moments(
             )
         )
     room = summary_memory(budget, width) - _working_memory(width, block_bytes)
-    with summary_folders(repository) as folders:
+    folders: dict[str, str] = {}
+    with discarded_on_error(repository, folders):
         first, gross, rows = None, GrossValues(), NewRows(table, earlier)
         while first is None or len(folders) < len(first.states):
             classes = len(first.classes) if first else 0
@@ -92,9 +93,10 @@ def _one_pass(
     classes: int,
     done: dict[str, str],
 ) -> Iterator[tuple[str, Summary]]:
+    """Read every row, and summarise as many of the states that are not `done` as fit in `room`."""
     chosen: set[str] = set()
     summariser, seen, row = Summariser(product, chosen, sampled=False), 0, 0
-    for batch in rows.counted(rows.batches()):
+    for batch in rows.hashed(rows.batches()):
         assert batch.state is not None
         counts.add(batch)
         width, itemsize = batch.features.shape[1], batch.features.itemsize
@@ -118,7 +120,7 @@ def _one_pass(
 def save_summaries(
     repository: Repository, folders: dict[str, str], summaries: Iterable[tuple[str, Summary]]
 ) -> GrossValues:
-    """Gives the gross values that the summaries leave out."""
+    """Write each summary and enter it in `folders`. Returns the gross values left out of them."""
     gross = GrossValues()
     for state, summary in summaries:
         folders[f"summary:{state}"] = repository.save("summaries", summary)
@@ -127,8 +129,8 @@ def save_summaries(
 
 
 def _state_memory(width: int, itemsize: int, classes: int) -> int:
-    """Running products, sums by class, and the rows that wait for a full block."""
-    return 8 * width * (width + classes) + WAITING_ROWS * (width * itemsize + 64)
+    """No sample is kept. The sums by class and the waiting rows' tags are counted too."""
+    return state_memory(width, itemsize, WAITING_ROWS) + 8 * width * classes + 64 * WAITING_ROWS
 
 
 def _working_memory(width: int, block_bytes: int = _BLOCK_BYTES) -> int:

@@ -48,7 +48,7 @@ class Forgotten:
     """The files that the rows came from, which are left as they are."""
     deleted_models: tuple[int, ...] = ()
     deleted_hidden_models: tuple[str, ...] = ()
-    """By column."""
+    """By their names."""
     model: int | None = None
     """The model that was fitted in place of the current one."""
     notes: tuple[str, ...] = ()
@@ -172,7 +172,7 @@ def _forget_state(context: Context, state: str, keep_models: bool) -> Forgotten:
 def _forgetting(
     repository: Repository, removal: Removal, state: str | None, keep: bool, result: Forgotten
 ) -> tuple[Change, Forgotten]:
-    """The removal's change, with the models that go too; and the result, which names them."""
+    """The change that removes the rows and their models, and `result` with those models named."""
     catalogue, change = removal.catalogue, removal.change()
     if keep:
         stale = tuple(n for n, model in catalogue[MODELS].items() if model.learned_from(removal))
@@ -226,7 +226,7 @@ def _basis_learned_from(removal: Removal, number: int) -> bool:
 
 
 def _heirs(repository: Repository, removal: Removal, going: Sequence[int]) -> Iterator[int]:
-    """Refits whose origin is an earlier model's mean, unless that model is known to be clean."""
+    """The refits that may have kept, as their origin, the mean of a model of the removed rows."""
     catalogue, clean = removal.catalogue, set()
     first = min(catalogue[SHARDS][shard].arrival for shard in removal.shrunk)
     others = {number: record for number, record in catalogue[MODELS].items() if number not in going}

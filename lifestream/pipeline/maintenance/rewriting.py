@@ -12,7 +12,8 @@ import numpy as np
 
 from lifestream.compute.progress import tick
 from lifestream.pipeline.context import Context
-from lifestream.pipeline.ingest.staging import keys_record, write_all
+from lifestream.pipeline.ingest.staging import keys_record
+from lifestream.pipeline.new_folders import write_all
 from lifestream.pipeline.records.schema import columns_of
 from lifestream.pipeline.records.tables import ROW_KEYS, KeysRecord
 from lifestream_storage.batch import Batch, Labels
@@ -21,18 +22,12 @@ from lifestream_storage.format.chunks import CHUNK_BYTES
 from lifestream_storage.format.repository import Repository
 from lifestream_storage.format.row_keys import LABEL, KeyReader, RowHasher, state_labels, write_keys
 from lifestream_storage.format.shard_reader import ShardReader
-from lifestream_storage.format.shards import (
-    SHARDS,
-    LabelWriter,
-    Shard,
-    count_states,
-    write_shard,
-)
+from lifestream_storage.format.shards import SHARDS, LabelWriter, Shard, count_states, write_shard
 
 
 @dataclass(frozen=True)
 class Rewritten:
-    """A shard less a state. It keeps its `contents`, so its file does not bring the state back."""
+    """A shard without one state. It keeps its `contents`, so its file is still a duplicate."""
 
     before: Shard
     shard: Shard
@@ -40,7 +35,7 @@ class Rewritten:
 
     @property
     def folders(self) -> dict[str, str]:
-        """Those that are new."""
+        """The folders that were written for it."""
         own = self.shard.folders if self.shard.has_rows else {}
         return own | (self.keys.folders if self.keys else {})
 

@@ -19,12 +19,7 @@ from lifestream_storage.format.chunks import CHUNK_BYTES
 from lifestream_storage.format.folder import Folder
 from lifestream_storage.format.repository import Repository
 from lifestream_storage.format.shard_reader import ShardReader
-from lifestream_storage.format.shards import (
-    SHARDS,
-    RowCounts,
-    Shard,
-    count_states,
-)
+from lifestream_storage.format.shards import SHARDS, RowCounts, Shard, count_states
 from lifestream_storage.format.sweep import sweep_superseded
 
 _Faults = list[tuple[str, str]]
@@ -171,10 +166,8 @@ def _disagreement(
     elif role == "tags":
         counted = count_states(folder) == shard.states
     else:
-        counted = (
-            repository.load(folder.path, Summary).rows
-            == shard.states[role.removeprefix("summary:")]
-        )
+        state = role.removeprefix("summary:")
+        counted = repository.load(folder.path, Summary).rows == shard.states[state]
     return None if counted else "does not hold as many rows as its record says"
 
 

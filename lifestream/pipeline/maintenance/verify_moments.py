@@ -12,8 +12,7 @@ from lifestream.core.states import Summary
 from lifestream.pipeline.context import Context
 from lifestream.pipeline.moments.cache import SummaryRequest, read_summary
 from lifestream.pipeline.moments.prefilter import Prefilter, frozen_basis, model_basis
-from lifestream.pipeline.moments.spans import length
-from lifestream.pipeline.moments.summarising import merge_partitions, summarise_partition
+from lifestream.pipeline.moments.summarising import run_plan
 from lifestream.pipeline.moments.workplan import plan_work
 from lifestream.pipeline.records.schema import columns_of
 from lifestream.pipeline.records.tables import MODELS, MOMENTS
@@ -73,37 +72,23 @@ def _compare(
     width = basis.width if basis else columns
     plan = plan_work(compute, list(cached.values()), catalogue[SHARDS], columns, width)
     paths = {request: path for path, request in cached.items()}
-    total = sum(length(partition) for group in plan.state_groups for partition in group.partitions)
-    with compute.progress("Checking moments", total) as advance:
-        wrong = compute.reduce(
-            partial(summarise_partition, repository, "float64", basis),
-            [
-                [(group.requests, partition) for partition in group.partitions]
-                for group in plan.state_groups
-            ],
-            [
-                partial(_differing, repository, [(paths[n], n) for n in b.requests])
-                for b in plan.state_groups
-            ],
-            merge=merge_partitions,
-            need=plan.task_memory,
-            advance=advance,
-            size=lambda work: length(work[1]),
-        )
+    differing = partial(_differing, repository, paths)
+    wrong = run_plan(context, "Checking moments", plan, "float64", basis, differing)
     return [path for some in wrong for path in some]
 
 
 def _differing(
     repository: Repository,
-    cached: Sequence[tuple[str, SummaryRequest]],
+    paths: Mapping[SummaryRequest, str],
+    requests: Sequence[SummaryRequest],
     read: Mapping[str, Summary],
 ) -> list[str]:
     wrong = []
-    for i, (path, request) in enumerate(cached):
+    for i, request in enumerate(requests):
+        path = paths[request]
         parts = [read[str(i)].unscreened().moments] if request.unread else []
-        parts += (
-            [read_summary(repository, request.parts).unscreened().moments] if request.parts else []
-        )
+        if request.parts:
+            parts.append(read_summary(repository, request.parts).unscreened().moments)
         try:
             stored = read_summary(repository, [path], samples=False).unscreened().moments
         except DamagedStoreError:

@@ -15,11 +15,10 @@ from lifestream.pipeline.models.fit import prepare
 from lifestream.pipeline.moments.cache import SummaryCache
 from lifestream.pipeline.moments.prefilter import Prefilter, frozen_basis
 from lifestream.pipeline.moments.principal_axes import PASSES, basis_memory
+from lifestream.pipeline.moments.spans import length
 from lifestream.pipeline.moments.stored import reducer_memory, summaries_held
 from lifestream.pipeline.moments.workplan import plan_work
-from lifestream.pipeline.options import (
-    FitRequest,
-)
+from lifestream.pipeline.options import FitRequest
 from lifestream.pipeline.records import row_status
 from lifestream.pipeline.records.schema import columns_of
 from lifestream_storage.format.shards import SHARDS
@@ -36,7 +35,7 @@ class Estimate:
     new_rows: int
     """The rows that have no moments yet."""
     read: int
-    """Of rows, at most: chunks that hold none of a task's states are skipped."""
+    """The most bytes of rows that are read. A task skips much that holds none of its states."""
     written: int
     operations: int
     memory: int
@@ -81,11 +80,7 @@ def estimate(context: Context, options: FitRequest) -> Estimate:
     peaks = [held + peak(*reducer_memory(width, conditional), n_states)]
     if requests:
         plan = plan_work(context.compute, requests, shards, columns, width)
-        partitions = [partition for group in plan.state_groups for partition in group.partitions]
-        read, tasks = (
-            sum(stop - start for partition in partitions for _, start, stop in partition),
-            len(partitions),
-        )
+        read, tasks = sum(map(length, plan.partitions)), len(plan.partitions)
         peaks.append(plan.task_memory * plan.tasks_at_once)
     kept = sum(
         min(row_status.count_rows(catalogue, n.state, n.shards), capacity(width)) for n in requests

@@ -22,10 +22,7 @@ from lifestream.pipeline.moments.prefilter import frozen_basis, model_basis
 from lifestream.pipeline.moments.principal_axes import learn_basis
 from lifestream.pipeline.moments.step import gather
 from lifestream.pipeline.moments.stored import in_memory_if_small, reducer_memory
-from lifestream.pipeline.options import (
-    FitRequest,
-    TrainingOptions,
-)
+from lifestream.pipeline.options import FitRequest, TrainingOptions
 from lifestream.pipeline.records import row_status
 from lifestream.pipeline.records.schema import columns_of
 from lifestream.pipeline.records.tables import EVALUATIONS, MODELS, EvaluationRecord

@@ -32,7 +32,8 @@ from lifestream_storage.format import codec
 from lifestream_storage.format.catalogue import Catalogue, Change, combine, now
 
 _SAME = "shrinkage", "priors"
-"""`turned_onto` sees the other settings, as they were settled, in the models."""
+"""The settings that must match for one model to be turned onto another. `turned_onto` compares
+the rest itself."""
 
 Review = Callable[
     [Catalogue, ModelRecord, Model, States],

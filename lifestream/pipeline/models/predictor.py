@@ -23,18 +23,16 @@ def predictor_for(catalogue: Catalogue, states: States, model: Model) -> Predict
     """The predictor of a model that was just fitted on these states, if they have a target."""
     from lifestream.adaptation.predicting.search import NoTargetError, learn_predictor
 
+    if not roles_of(catalogue).target:
+        return None
     try:
-        return (
-            learn_predictor(model.intake.over(states), model)
-            if roles_of(catalogue).target
-            else None
-        )
+        return learn_predictor(model.intake.over(states), model)
     except NoTargetError:
         return None
 
 
 def load_predictor(repository: Repository, catalogue: Catalogue, number: int) -> Predictor | None:
-    """None if the model has no target, or is older than predictors are.
+    """A model's predictor. None if it has no target, or was fitted by lifestream 0.1.
 
     It takes the same features as the model: the columns, or those after its `prefilter`.
     """
@@ -57,7 +55,7 @@ def on_columns(rule: Linear, prefilter: Array | None) -> Linear:
 
 
 def class_labels(predictor: Predictor) -> Rows:
-    """A store keeps classes as text. Whole numbers go back to being numbers."""
+    """The classes as outputs give them: numbers if all are whole numbers, and otherwise text."""
     names = predictor.task.classes
     whole = all(re.fullmatch("0|-?[1-9][0-9]{0,17}", name) for name in names)
     return np.array(list(map(int, names)) if whole else names, object)

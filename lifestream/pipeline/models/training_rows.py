@@ -11,9 +11,7 @@ from lifestream.core.summarising.gross_states import gross_state_notes, gross_st
 from lifestream.core.wording import counted, listed
 from lifestream.pipeline.moments.gross import gross_notes
 from lifestream.pipeline.moments.stored import StoredStates
-from lifestream.pipeline.options import (
-    FitRequest,
-)
+from lifestream.pipeline.options import FitRequest
 from lifestream.pipeline.records import row_status
 from lifestream.pipeline.records.row_status import Selection
 from lifestream.pipeline.records.schema import columns_of

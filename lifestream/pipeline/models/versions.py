@@ -113,6 +113,13 @@ def resolve_number(catalogue: Catalogue, number: int | None) -> int:
     return number
 
 
+def stale_notes(catalogue: Catalogue, number: int) -> list[str]:
+    return [
+        f"Model {number} learned from {what}. Fit again to be rid of it."
+        for what in catalogue[MODELS][number].stale
+    ]
+
+
 def load_model(repository: Repository, catalogue: Catalogue, number: int) -> Model:
     return repository.load(catalogue[MODELS][number].folders["model"], Model)
 

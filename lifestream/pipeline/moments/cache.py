@@ -24,7 +24,7 @@ class SummaryRequest:
 
     state: str
     shards: tuple[int, ...]
-    """All that it covers. Either all have targets, or none has."""
+    """All the shards that it covers. Either all have targets, or none has."""
     parts: tuple[str, ...]
     """Folders with summaries of some of the shards."""
     unread: tuple[int, ...]
@@ -32,7 +32,7 @@ class SummaryRequest:
     exact: bool = True
     """Whether all the parts come from float64 products."""
     gross: GrossValues = GrossValues()
-    """Those in the parts."""
+    """The gross values that the parts leave out."""
 
     @property
     def is_cached(self) -> bool:
@@ -50,7 +50,7 @@ class SummaryCache:
                 self._by_state.setdefault(cached.state, {})[key] = cached
 
     def requests(self, state: str, shards: Sequence[int], *, exact: bool) -> list[SummaryRequest]:
-        """Labelled and unlabelled rows are kept apart, since their sum has no targets."""
+        """One request for the labelled shards and one for the rest, as their sum has no targets."""
         records = self._catalogue[SHARDS]
         split = [[n for n in shards if records[n].labelled == b] for b in (True, False)]
         return [self._request(state, same, exact) for same in split if same]

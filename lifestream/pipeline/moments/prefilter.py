@@ -32,13 +32,8 @@ def basis_width(columns: int, rank: int | None) -> int | None:
     """How many axes the prefilter for this fit has. None if there is no prefilter."""
     if rank is not None and columns > WIDE:
         if rank > WIDE // 2:
-            raise InputError(
-                Message(
-                    f"With {columns:,} features, ",
-                    Option("rank"),
-                    f" can be at most {WIDE // 2:,}.",
-                )
-            )
+            most = f" can be at most {WIDE // 2:,}."
+            raise InputError(Message(f"With {columns:,} features, ", Option("rank"), most))
         return rank + max(rank // 4, 16)  # spare axes make the leading ones converge
     if columns > MAX_DENSE_FEATURES:
         raise InputError(
@@ -47,7 +42,7 @@ def basis_width(columns: int, rank: int | None) -> int | None:
                 Option("rank"),
                 " (try ",
                 Option("rank", 128),
-                f"): one covariance would take {8 * columns**2 / 1000000000.0:,.1f} GB.",
+                f"): one covariance would take {8 * columns**2 / 1e9:,.1f} GB.",
             )
         )
     return None

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 from lifestream.core.gross import GrossValues
 from lifestream.core.summarising.kernel import Product
@@ -14,14 +13,8 @@ from lifestream.pipeline.context import Context
 from lifestream.pipeline.moments.cache import SummaryCache, SummaryRequest
 from lifestream.pipeline.moments.gross import unsquarable
 from lifestream.pipeline.moments.prefilter import WIDE, Prefilter, model_basis
-from lifestream.pipeline.moments.spans import length
 from lifestream.pipeline.moments.stored import StoredStates
-from lifestream.pipeline.moments.summarising import (
-    merge_partitions,
-    product_for,
-    summarise_partition,
-    write_summaries,
-)
+from lifestream.pipeline.moments.summarising import product_for, run_plan, write_summaries
 from lifestream.pipeline.moments.workplan import plan_work
 from lifestream.pipeline.records import row_status
 from lifestream.pipeline.records.schema import columns_of
@@ -138,25 +131,9 @@ def _summarise(
     if unread and context.precision == "auto" and not basis:
         (product,) = compute.map(partial(product_for, repository, "auto", columns), [unread])
 
-    partitions = [
-        [(group.requests, partition) for partition in group.partitions]
-        for group in plan.state_groups
-    ]
-    total = sum(length(partition) for group in plan.state_groups for partition in group.partitions)
     try:
-        with compute.progress("Computing moments", total) as advance:
-            written = compute.reduce(
-                partial(summarise_partition, repository, product, basis),
-                partitions,
-                [
-                    partial(write_summaries, repository, group.requests)
-                    for group in plan.state_groups
-                ],
-                merge=merge_partitions,
-                need=plan.task_memory,
-                advance=advance,
-                size=_partition_rows,
-            )
+        write = partial(write_summaries, repository)
+        written = run_plan(context, "Computing moments", plan, product, basis, write)
     except UnsquarableError as error:
         raise unsquarable(catalogue, error, basis is not None) from None
     made = {
@@ -175,7 +152,3 @@ def _summarise(
     sweep_superseded(repository, grace=0)
     repository.commit_or_discard(made, decide)
     return made
-
-
-def _partition_rows(work: Any) -> int:
-    return length(work[1])

@@ -43,7 +43,7 @@ class StoredStates:
     """The folders whose summaries add up to each state's."""
     features: int
     gross: GrossValues
-    """Those that the summaries leave out."""
+    """The gross values that the summaries leave out."""
 
     def total(self, term: Callable[[str, Summary], T], *, samples: bool = False) -> T:
         compute, states = self.context.compute, [(name, self.parts[name]) for name in self.rows]
@@ -63,7 +63,7 @@ class StoredStates:
 
 
 def in_memory_if_small(states: StoredStates) -> States:
-    """For work of many passes: opening a small summary takes longer than using it."""
+    """Load the summaries if they are small, since reopening them would dominate many passes."""
     if not summaries_held(states.context, states.features, states.rows.values()):
         return states
     return StatesInMemory(states.total(_itself, samples=True))

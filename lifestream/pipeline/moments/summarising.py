@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import TypeVar
 
 import numpy as np
 
@@ -13,16 +14,18 @@ from lifestream.core.gross import GrossValues
 from lifestream.core.states import Summary
 from lifestream.core.summarising.kernel import Coded, Product, Summariser, Target
 from lifestream.core.summarising.precision import Precision, choose_product
+from lifestream.pipeline.context import Context
 from lifestream.pipeline.moments.cache import SummaryRequest, read_summary
 from lifestream.pipeline.moments.prefilter import Prefilter
 from lifestream.pipeline.moments.spans import Span, length
-from lifestream.pipeline.moments.workplan import MIXED_BLOCK_BYTES
+from lifestream.pipeline.moments.workplan import MIXED_BLOCK_BYTES, WorkPlan
 from lifestream_storage.batch import Batch, Labels
-from lifestream_storage.errors import StoreError
 from lifestream_storage.format.chunks import CHUNK_BYTES
 from lifestream_storage.format.repository import Repository
 from lifestream_storage.format.shard_reader import ShardReader
 from lifestream_storage.format.shards import Shard
+
+T = TypeVar("T")
 
 _PILOT_PLACES = 4
 
@@ -30,6 +33,31 @@ _PILOT_PLACES = 4
 def target_of(batch: Batch) -> Target:
     target = batch.target
     return Coded(target.codes, target.names) if isinstance(target, Labels) else target
+
+
+def run_plan(
+    context: Context,
+    label: str,
+    plan: WorkPlan,
+    product: Product,
+    basis: Prefilter | None,
+    finish: Callable[[Sequence[SummaryRequest], Mapping[str, Summary]], T],
+) -> list[T]:
+    """Read and summarise the plan's rows. Returns what `finish` gives for each group of states.
+
+    It gets the group's requests, and the summary of each one's unread rows under `str(position)`.
+    """
+    groups = plan.state_groups
+    with context.compute.progress(label, sum(map(length, plan.partitions))) as advance:
+        return context.compute.reduce(
+            partial(summarise_partition, context.repository, product, basis),
+            [[(group.requests, partition) for partition in group.partitions] for group in groups],
+            [partial(finish, group.requests) for group in groups],
+            merge=_merge_partitions,
+            need=plan.task_memory,
+            advance=advance,
+            size=lambda work: length(work[1]),
+        )
 
 
 def summarise_partition(
@@ -61,17 +89,13 @@ def summarise_partition(
             names = names or [wanted.get(name, "") for name in batch.state.names]
             states = Coded(batch.state.codes, names)
             summariser.add(
-                batch.features,
-                states,
-                target_of(batch),
-                places=batch.places,
-                levels=batch.levels,
+                batch.features, states, target_of(batch), places=batch.places, levels=batch.levels
             )
             tick(len(batch))
     return dict(summariser.finish())
 
 
-def merge_partitions(first: dict[str, Summary], second: dict[str, Summary]) -> dict[str, Summary]:
+def _merge_partitions(first: dict[str, Summary], second: dict[str, Summary]) -> dict[str, Summary]:
     shared = {key: first[key] + second[key] for key in first.keys() & second.keys()}
     return first | second | shared
 
@@ -90,18 +114,6 @@ def write_summaries(
         paths[repository.save("moments", summary)] = summary.gross_values
         tick(0)
     return paths
-
-
-@contextmanager
-def summary_folders(repository: Repository) -> Iterator[dict[str, str]]:
-    """For the paths of new folders, which are deleted again if the block raises."""
-    folders: dict[str, str] = {}
-    try:
-        yield folders
-    except BaseException:
-        with suppress(StoreError):
-            repository.discard(folders.values())
-        raise
 
 
 def product_for(

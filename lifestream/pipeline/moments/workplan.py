@@ -2,7 +2,7 @@
 
 States are gathered into groups, as many at once as a task has room for. A group's rows are
 cut into partitions, which run in parallel and are then merged. Rows that mix the states of several
-groups are read once for each.
+groups are read once for each, unless the shard stores them grouped by state.
 """
 
 from __future__ import annotations
@@ -14,10 +14,8 @@ from math import ceil
 import numpy as np
 
 from lifestream.compute.runner import Compute
-from lifestream.core.sample import capacity
-from lifestream.core.summarising.kernel import block_rows
-from lifestream.core.summarising.running import WAITING_ROWS
 from lifestream.pipeline.moments.cache import SummaryRequest
+from lifestream.pipeline.moments.memory import kernel_memory, state_memory
 from lifestream.pipeline.moments.spans import Span, divide
 from lifestream_storage.format.chunks import CHUNK_BYTES
 from lifestream_storage.format.shards import Shard
@@ -25,7 +23,7 @@ from lifestream_storage.format.shards import Shard
 MIXED_BLOCK_BYTES = 4 * CHUNK_BYTES
 """Rows of many states are read in larger blocks, to spread the cost of sorting them out."""
 _PARTITION_BYTES = 16 * 2**20, 4 * 2**30
-"""The least that is worth a task, and the most that a lost worker should cost."""
+"""The fewest bytes of rows that are worth a task, and the most that a lost worker should cost."""
 
 
 @dataclass(frozen=True)
@@ -39,7 +37,11 @@ class WorkPlan:
     state_groups: list[StateGroup]
     task_memory: int
     tasks_at_once: int
-    """In one process."""
+    """How many tasks one process runs at a time."""
+
+    @property
+    def partitions(self) -> list[list[Span]]:
+        return [partition for group in self.state_groups for partition in group.partitions]
 
 
 def plan_work(
@@ -49,12 +51,13 @@ def plan_work(
     columns: int,
     width: int,
 ) -> WorkPlan:
-    """`width` is that of the moments: the columns, or fewer behind a prefilter."""
+    """Divide the requests' unread rows among tasks. `width` is `columns`, or the prefilter's."""
     itemsize = max(
         (np.dtype(shards[n].dtype).itemsize for x in requests for n in x.unread), default=4
     )
     rows = [sum(shards[n].states[request.state] for n in request.unread) for request in requests]
-    costs = [state_memory(n, width, itemsize if width == columns else 8) for n in rows]
+    # A request with no rows to read holds nothing, but still needs a place in a group.
+    costs = [state_memory(width, itemsize if width == columns else 8, n) if n else 1 for n in rows]
     fixed = _working_memory(columns, width)
     share = compute.budget.share(fixed + max(costs))
     slots = compute.slots(fixed + max(costs))
@@ -92,18 +95,6 @@ def _pack(costs: Sequence[int], room: int, count: int) -> list[list[int]]:
         groups[-1].append(i)
         used, total = used + cost, total + cost
     return groups
-
-
-def state_memory(rows: int, width: int, itemsize: int) -> int:
-    """Finished moments, the rows that wait for a full block, and the sample."""
-    if not rows:
-        return 1
-    return 8 * width**2 + min(rows, WAITING_ROWS + capacity(width)) * width * itemsize
-
-
-def kernel_memory(width: int) -> int:
-    """A block as picked and as centred, and the matrices of one merge."""
-    return 16 * block_rows(width) * width + 32 * width**2
 
 
 def _working_memory(columns: int, width: int) -> int:

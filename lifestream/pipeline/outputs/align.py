@@ -25,6 +25,7 @@ from lifestream.pipeline.outputs import by_state
 from lifestream.pipeline.outputs.jobs import plan_jobs
 from lifestream.pipeline.outputs.options import AlignOptions
 from lifestream.pipeline.outputs.pool import ModelAlignment
+from lifestream.pipeline.outputs.state_summaries import per_state
 from lifestream.pipeline.records.schema import columns_of
 from lifestream_storage.batch import Batch
 from lifestream_storage.errors import InputError
@@ -82,11 +83,11 @@ def align(
     """
     catalogue = context.repository.read()
     number = resolve_number(catalogue, model)
-    jobs = plan_jobs(context, catalogue, sources, to, bool(options.keep))
+    jobs = plan_jobs(context, sources, to, bool(options.keep))
     inputs = by_state.Inputs.of(context, catalogue, options, stateless=False)
     pool = context.repository.retrying(lambda: ModelAlignment.of(context, number, options))
     files, learned = [file for _, own in jobs for file in own], pool.states.rows
-    found = by_state.per_state(
+    found = per_state(
         context,
         inputs,
         files,

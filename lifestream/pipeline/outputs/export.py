@@ -21,7 +21,7 @@ from lifestream.pipeline.context import Context
 from lifestream.pipeline.guard import require_free
 from lifestream.pipeline.models import versions
 from lifestream.pipeline.models.predictor import class_labels, on_columns, require_predictor
-from lifestream.pipeline.outputs.jobs import stale_notes
+from lifestream.pipeline.models.versions import stale_notes
 from lifestream.pipeline.outputs.options import ExportOptions
 from lifestream.pipeline.outputs.pool import one_state, stored_map
 from lifestream.pipeline.records.schema import columns_of

@@ -1,32 +1,39 @@
-"""Which inputs go to which output."""
+"""Jobs, each of which streams some inputs into one output: planning them, and running them."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 from lifestream.core.wording import listed
 from lifestream.pipeline.context import Context
 from lifestream.pipeline.guard import require_free
-from lifestream.pipeline.records.tables import MODELS
+from lifestream.pipeline.streaming import HELPERS, ticked
+from lifestream_storage.batch import Batch
 from lifestream_storage.errors import InputError
-from lifestream_storage.format.catalogue import Catalogue
-from lifestream_storage.reading import expand
+from lifestream_storage.reading import Table, expand
 from lifestream_storage.reading.locations import normalise, split_name
-from lifestream_storage.writing import check_output
+from lifestream_storage.writing import check_output, write_table
 
 Job = tuple[str, list[str]]
 """An output, with its inputs."""
 
 
+class Written(NamedTuple):
+    rows: int
+    dropped: int
+    notes: list[str]
+    """Those of the files' readers."""
+
+
 def plan_jobs(
     context: Context,
-    catalogue: Catalogue,
     sources: Sequence[str | os.PathLike[str]],
     to: str | os.PathLike[str],
     carry: bool,
 ) -> list[Job]:
-    """Refuses, before any work is done, outputs that cannot or must not be written."""
+    """Pair the outputs with their inputs. Refuses those that cannot or must not be written."""
     files, pattern = expand([os.fspath(source) for source in sources]), os.fspath(to)
     if not files:
         raise InputError("Name at least one file to read.")
@@ -42,8 +49,32 @@ def plan_jobs(
     return list(jobs.items())
 
 
-def stale_notes(catalogue: Catalogue, number: int) -> list[str]:
-    return [
-        f"Model {number} learned from {what}. Fit again to be rid of it."
-        for what in catalogue[MODELS][number].stale
-    ]
+def run_jobs(
+    context: Context, label: str, task: Callable[[Job], Written], jobs: Sequence[Job], memory: int
+) -> Written:
+    """Run the jobs in parallel, and add up what they wrote."""
+    with context.compute.progress(label, None) as advance:
+        done = context.compute.map(task, jobs, need=memory, helpers=HELPERS, advance=advance)
+    rows, dropped, notes = zip(*done, strict=True)
+    return Written(sum(rows), sum(dropped), [note for some in notes for note in some])
+
+
+def write_output(
+    path: str,
+    names: Sequence[str],
+    tables: Iterable[Table],
+    convert: Callable[[Table, Batch], Batch],
+    like: Iterable[Batch],
+    about: Mapping[str, str] | None = None,
+) -> Written:
+    """Write the tables' batches, converted, as one output. See `write_table` for the rest."""
+    dropped, notes = 0, []
+
+    def batches() -> Iterator[Batch]:
+        nonlocal dropped
+        for table in tables:
+            yield from (convert(table, batch) for batch in ticked(table.batches()))
+            dropped += table.dropped
+            notes.extend(table.notes)
+
+    return Written(write_table(path, names, batches(), like, about), dropped, notes)

@@ -20,10 +20,11 @@ from lifestream.core.states import Summary
 from lifestream.core.wording import listed
 from lifestream.pipeline.context import Context
 from lifestream.pipeline.models.predictor import class_labels, on_columns, require_predictor
-from lifestream.pipeline.models.versions import load_model, resolve_number
+from lifestream.pipeline.models.versions import load_model, resolve_number, stale_notes
 from lifestream.pipeline.outputs import by_state
-from lifestream.pipeline.outputs.jobs import plan_jobs, stale_notes
+from lifestream.pipeline.outputs.jobs import plan_jobs
 from lifestream.pipeline.outputs.options import PredictOptions
+from lifestream.pipeline.outputs.state_summaries import per_state
 from lifestream.pipeline.records.schema import roles_of
 from lifestream_storage.batch import Batch
 from lifestream_storage.format import codec
@@ -77,14 +78,14 @@ def predict(
     number = resolve_number(catalogue, model)
     predictor = require_predictor(context.repository, catalogue, number)
     intake = load_model(context.repository, catalogue, number).intake
-    jobs = plan_jobs(context, catalogue, sources, to, bool(options.keep))
+    jobs = plan_jobs(context, sources, to, bool(options.keep))
     adapts = predictor.adapts and not options.no_state
     inputs = by_state.Inputs.of(context, catalogue, options, stateless=not adapts)
     fixed = predictor.rule()
     rules: dict[str, Linear | None] = {by_state.ONE_STATE: None}
     if adapts:
         files = [file for _, own in jobs for file in own]
-        rules = by_state.per_state(context, inputs, files, intake, partial(_rule, predictor))
+        rules = per_state(context, inputs, files, intake, partial(_rule, predictor))
     maps = {
         name: partial(_applied, intake, on_columns(rule or fixed, intake.prefilter))
         for name, rule in rules.items()

@@ -13,18 +13,15 @@ import numpy as np
 from lifestream.core.model import Projection
 from lifestream.core.options import with_keywords
 from lifestream.pipeline.context import Context
-from lifestream.pipeline.ingest.staging import HELPERS, block_size, has_spare_cores, ticked
-from lifestream.pipeline.models.versions import load_model, resolve_number
-from lifestream.pipeline.options import (
-    ParseOptions,
-)
-from lifestream.pipeline.outputs.jobs import Job, plan_jobs, stale_notes
+from lifestream.pipeline.models.versions import load_model, resolve_number, stale_notes
+from lifestream.pipeline.options import ParseOptions
+from lifestream.pipeline.outputs.jobs import Job, Written, plan_jobs, run_jobs, write_output
 from lifestream.pipeline.records.schema import roles_of
+from lifestream.pipeline.streaming import block_size, has_spare_cores
 from lifestream_storage.batch import Batch
-from lifestream_storage.reading import open_tables
-from lifestream_storage.reading.locations import annotations_of
+from lifestream_storage.reading import Table, open_tables
+from lifestream_storage.reading.opening import annotations_of
 from lifestream_storage.roles import Roles
-from lifestream_storage.writing import write_table
 
 
 @dataclass(frozen=True)
@@ -82,24 +79,15 @@ def transform(
         else fitted.encoder.names(roles.features or ())
     )
     keep = [keep] if isinstance(keep, str) else list(keep)
-    jobs = plan_jobs(context, catalogue, sources, to, bool(keep))
+    jobs = plan_jobs(context, sources, to, bool(keep))
     block_bytes, memory = block_size(context.compute)
     reading = vars(options) | {"carry": keep, "block_bytes": block_bytes}
     reading["read_ahead"] = has_spare_cores(context.compute, len(jobs))
     task = partial(_transform, roles, reading, projection, names)
-    with context.compute.progress("Transforming rows", None) as advance:
-        written = context.compute.map(
-            task, jobs, need=memory, helpers=HELPERS, advance=advance, size=lambda job: 0
-        )
-    rows, dropped, notes = zip(*written, strict=True)
-    return Transformed(
-        number,
-        tuple(path for path, _ in jobs),
-        sum(rows),
-        len(names),
-        sum(dropped),
-        (*stale_notes(catalogue, number), *(note for some in notes for note in some)),
-    )
+    rows, dropped, notes = run_jobs(context, "Transforming rows", task, jobs, memory)
+    notes = stale_notes(catalogue, number) + notes
+    outputs = tuple(path for path, _ in jobs)
+    return Transformed(number, outputs, rows, len(names), dropped, tuple(notes))
 
 
 def _transform(
@@ -108,23 +96,17 @@ def _transform(
     projection: Projection,
     names: Sequence[str],
     job: Job,
-) -> tuple[int, int, list[str]]:
+) -> Written:
     path, files = job
     if path.lower().endswith(".h5ad"):
         options = options | {"carry": [*annotations_of(files), *options["carry"]]}
-    dropped, notes = 0, []
 
-    def batches() -> Iterator[Batch]:
-        nonlocal dropped
-        for _, table in open_tables(files, roles, features_only=True, **options):
-            for batch in ticked(table.batches()):
-                yield Batch(projection(batch.features), carried=batch.carried)
-            dropped += table.dropped
-            notes.extend(table.notes)
+    def tables() -> Iterator[Table]:
+        return (table for _, table in open_tables(files, roles, features_only=True, **options))
 
-    def first_rows() -> Iterator[Batch]:
-        for _, table in open_tables(files, roles, features_only=True, **options):
-            batch = table.first_row()
-            yield Batch(projection(np.zeros_like(batch.features)), carried=batch.carried)
+    def projected(table: Table, batch: Batch) -> Batch:
+        return Batch(projection(batch.features), carried=batch.carried)
 
-    return write_table(path, names, batches(), first_rows() if files[1:] else ()), dropped, notes
+    firsts = (table.first_row() for table in tables()) if files[1:] else ()
+    like = (Batch(projection(np.zeros_like(one.features)), carried=one.carried) for one in firsts)
+    return write_output(path, names, tables(), projected, like)

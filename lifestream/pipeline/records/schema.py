@@ -9,7 +9,7 @@ from lifestream.pipeline.records.tables import ROLES, RolesRecord
 from lifestream_storage.errors import ConflictError, InputError
 from lifestream_storage.format.catalogue import Catalogue, Change
 from lifestream_storage.messages import Message, Option
-from lifestream_storage.roles import Roles, matching
+from lifestream_storage.roles import Roles, loose, matching
 
 
 def stored_roles(catalogue: Catalogue) -> Roles | None:
@@ -51,32 +51,18 @@ def resolve(stored: Roles | None, given: Roles, *, stateless: bool) -> Roles:
     roles = given if stored is None else _overlay(stored, given, stateless)
     roles.check()
     if stateless and names_state(given):
-        raise InputError(
-            Message(
-                Option("no_state", True),
-                " contradicts ",
-                Option("state_column"),
-                ", ",
-                Option("state"),
-                " and ",
-                Option("state_from"),
-                ".",
-            )
-        )
+        others = Option("state_column"), ", ", Option("state"), " and ", Option("state_from")
+        raise InputError(Message(Option("no_state", True), " contradicts ", *others, "."))
     if not stateless and not names_state(roles):
-        raise InputError(
-            Message(
-                "Say where each row's state comes from: ",
-                Option("state_column"),
-                ", ",
-                Option("state"),
-                " or ",
-                Option("state_from", "filename"),
-                ". If the state is hidden, pass ",
-                Option("no_state", True),
-                ".",
-            )
+        ways = (
+            Option("state_column"),
+            ", ",
+            Option("state"),
+            " or ",
+            Option("state_from", "filename"),
         )
+        hidden = ". If the state is hidden, pass ", Option("no_state", True), "."
+        raise InputError(Message("Say where each row's state comes from: ", *ways, *hidden))
     return roles
 
 
@@ -106,24 +92,15 @@ def names_state(roles: Roles) -> bool:
 
 
 def _overlay(stored: Roles, given: Roles, stateless: bool) -> Roles:
-    if given.target and stored.target and _loose(given.target) != _loose(stored.target):
-        raise InputError(
-            Message(
-                f"The store's target is {listed(stored.target)}, not "
-                f"{listed(given.target)}. Leave ",
-                Option("target"),
-                " out, or use a new store.",
-            )
-        )
+    """The stored roles with the given ones laid over them. Refuses those that cannot change."""
+    remedy = " out, or use a new store."
+    asked, known = ([loose(name) for name in roles.target] for roles in (given, stored))
+    if asked and known and asked != known:
+        problem = f"The store's target is {listed(stored.target)}, not {listed(given.target)}."
+        raise InputError(Message(problem, " Leave ", Option("target"), remedy))
     if given.target_type and stored.target_type not in (None, given.target_type):
-        raise InputError(
-            Message(
-                f"The store's target is of type {stored.target_type}, not "
-                f"{given.target_type}. Leave ",
-                Option("target_type"),
-                " out, or use a new store.",
-            )
-        )
+        problem = f"The store's target is of type {stored.target_type}, not {given.target_type}."
+        raise InputError(Message(problem, " Leave ", Option("target_type"), remedy))
     state = given if stateless or names_state(given) else stored
     unused = [name for name in stored.state_columns if name not in state.state_columns]
     features = stored.features or ()
@@ -156,7 +133,3 @@ def _overlay(stored: Roles, given: Roles, stateless: bool) -> Roles:
         date_format=given.date_format or stored.date_format,
         roles_from=given.roles_from,
     )
-
-
-def _loose(names: tuple[str, ...]) -> list[str]:
-    return [name.strip().casefold() for name in names]

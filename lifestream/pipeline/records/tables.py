@@ -107,7 +107,7 @@ class MomentsRecord(Folders):
     basis: str | None = None
     product: Product = "float64"
     gross: GrossValues | None = None
-    """None if the rows were not screened, so that the summary is not to be used."""
+    """None if lifestream 0.1 made it, with no screening for gross values. It is then not used."""
 
     def invalidated(self, key: str, removal: Removal) -> Self | None:
         return None if removal.touches(self.state, self.shards) else self

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 _CREATE_ATTEMPTS = 4
 _CONFLICT_ATTEMPTS = 10
-"""After a 409, which means that another put of the key is under way. They span about a minute."""
+"""Tries after a 409, which says that another put of the key is under way. They take a minute."""
 
 _conditional: set[tuple[str, str]] = set()
 """The endpoints and buckets that have shown this process a conditional put."""

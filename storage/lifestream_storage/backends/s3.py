@@ -1,4 +1,4 @@
-"""S3 clients: their credentials, their patience, and what their errors mean."""
+"""S3 clients: their credentials, their retries, and what their errors mean."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 FIRST_CONTACT = timedelta(seconds=4)
 """How long failures are retried before an endpoint has ever answered. It may be misspelt."""
 OUTAGE = timedelta(minutes=4)
-"""And after. Retries keep their signature, which may lapse in five."""
+"""How long they are retried afterwards. A retry keeps its signature, which lasts five minutes."""
 
 _KEYS = "AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"
 _ENDPOINTS = ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT")
@@ -36,7 +36,7 @@ class Object(NamedTuple):
 
 
 def endpoint() -> str:
-    """Empty for AWS itself."""
+    """The server's URL, or nothing for AWS itself."""
     url = next(filter(None, map(os.environ.get, _ENDPOINTS)), "")
     url = url or _session(_variables()).get_scoped_config().get("endpoint_url", "")
     if url and not re.fullmatch(r"https?://[^@?\s]+", url):

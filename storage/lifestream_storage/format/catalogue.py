@@ -34,13 +34,13 @@ class Removal:
     """Rows that are about to leave the store, or to change their states."""
 
     catalogue: Catalogue
-    """As it is beforehand."""
+    """The store before the removal."""
     rows: Mapping[str, Collection[int]]
-    """By state, the shards that lose it."""
+    """For each state, the shards that lose their rows of it."""
     shrunk: Collection[int]
     """The shards that lose rows."""
     emptied: Collection[int]
-    """The shards that lose all their states: to new tags, or if also `shrunk`, altogether."""
+    """The shards that lose all their states. They are deleted if also `shrunk`, else retagged."""
     reason: str
     """Completes "it learned from …"."""
 
@@ -159,7 +159,7 @@ class Catalogue:
     version: int = 0
     tables: Mapping[str, Mapping[str, Json]] = field(default_factory=dict)
     id: str = ""
-    """That of the commit, if this is what the log holds and not only a plan."""
+    """The commit's random ID. It is empty for a catalogue from `after`, which is not committed."""
     format: int = 0
     """The store format of that commit."""
     _parsed: dict[Table[Any, Any], dict[Any, Any]] = field(default_factory=dict, compare=False)

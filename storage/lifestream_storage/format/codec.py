@@ -17,16 +17,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import MISSING, fields, is_dataclass
 from functools import cache
 from types import NoneType, UnionType
-from typing import (
-    Any,
-    Literal,
-    NamedTuple,
-    TypeVar,
-    Union,
-    get_args,
-    get_origin,
-    get_type_hints,
-)
+from typing import Any, Literal, NamedTuple, TypeVar, Union, get_args, get_origin, get_type_hints
 
 import numpy as np
 
@@ -126,7 +117,7 @@ def _unpack(hint: Any, value: Any, prefix: str, arrays: ArraySource) -> Any:
 
 
 def _fit(hint: Any, value: Any) -> float:
-    """How well one member of a union suits a JSON value. Any member that leaves it be scores 0."""
+    """How well one member of a union suits a JSON value. One that takes it as it is scores 0."""
     origin = get_origin(hint)
     if isinstance(value, dict) and isinstance(hint, type) and is_dataclass(hint):
         return 1 + sum(field.stored in value for field in stored_fields(hint))

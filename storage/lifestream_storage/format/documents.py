@@ -13,7 +13,7 @@ FORMAT = 2
 
 
 def with_checksum(document: dict[str, Any]) -> dict[str, Any]:
-    """The document, in today's format unless it names its own."""
+    """The document with its checksum, and with today's format number unless it has its own."""
     body = {"format": FORMAT, **document}
     return {**body, "checksum": _checksum(body)}
 

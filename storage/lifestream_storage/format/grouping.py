@@ -22,17 +22,17 @@ from lifestream_storage.format.folder import Folder, FolderWriter
 Numbers: TypeAlias = NDArray[np.int64]
 
 _PIECE_BYTES = 32 << 10
-"""About the least size of a piece. None ends in the middle of a state's rows."""
+"""About the least size of a piece. Within a run, a state's rows are never split between two."""
 _LEAST_BATCH_BYTES = 1 << 20
 _LEAST_STATES = 5
 _CROWDED_BYTES = 16 << 10
-"""If one row of each state takes this much, their sums and samples near a task's memory."""
+"""The size of one row of each state together, past which their summaries may not fit one task."""
 _MOST_FEATURES = 4096
 """Wider rows are projected, after which their sums are small."""
 
 
 def needs_grouping(first: Batch) -> bool:
-    """Judged by a shard's first batch. A small table stays in its order."""
+    """Whether a shard that begins with this batch is large, and has many interleaved states."""
     if first.state is None or first.features.nbytes < _LEAST_BATCH_BYTES:
         return False
     codes, row = first.state.codes, first.features[0]
@@ -43,7 +43,10 @@ def needs_grouping(first: Batch) -> bool:
 
 
 def grouped(folder: FolderWriter, batch: Batch, start: int, states: Sequence[str]) -> Batch:
-    """The batch in order of `states`, for the caller to write. `start` rows came before it."""
+    """Sort a batch into the order of `states`, as the run that begins at row `start`.
+
+    This writes the run's positions and pieces. The caller writes the sorted rows.
+    """
     assert batch.state is not None
     rank = {name: i for i, name in enumerate(states)}
     ranks = np.array([rank.get(name, 0) for name in batch.state.names])[batch.state.codes]
@@ -85,7 +88,7 @@ class InInputOrder:
         return out
 
     def _run(self, run: int) -> tuple[NDArray[Any], NDArray[np.intp]]:
-        """Its rows as they are stored, and where among them each of the input's lies."""
+        """A run's rows as they are stored, and the indexes that put them in the input's order."""
         if self._cached is None or self._cached[0] != run:
             span, self._cached = self._edges[run : run + 2].tolist(), None
             self._cached = run, self._array.read(*span), np.argsort(self._positions.read(*span))
@@ -105,7 +108,7 @@ class Pieces:
         return int(self._edges[min(int(self._edges.searchsorted(row)), len(self._checksums))])
 
     def blocks(self, rows: NDArray[np.intp], most: int) -> Iterator[tuple[Numbers, Numbers]]:
-        """The pieces in which these rows lie, with all their rows, up to `most` rows at a time."""
+        """The pieces that hold these rows, and all their rows' numbers, about `most` at a time."""
         left = np.unique(self._edges.searchsorted(rows, "right") - 1)
         while len(left):
             ends = np.cumsum(sizes := self._edges[left + 1] - self._edges[left])
@@ -115,7 +118,7 @@ class Pieces:
             left = left[count:]
 
     def read(self, pieces: Numbers, out: NDArray[Any] | None) -> NDArray[Any]:
-        """Their rows, in `out` if it has the room. Neighbours are fetched together."""
+        """The features in these pieces, in `out` if they fit. Neighbours are fetched together."""
         layout, done = self._features.layout, 0
         count = int(np.sum(self._edges[pieces + 1] - self._edges[pieces]))
         if out is None or len(out) < count:

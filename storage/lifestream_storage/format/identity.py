@@ -35,7 +35,7 @@ class Identity:
 
     @property
     def contents(self) -> dict[str, str]:
-        """The content, with the tags as its value."""
+        """One entry, from the hash of the content to the hash of the tags."""
         return {self._joined("features", "time", "sequence"): self._joined("state", "target")}
 
     def _joined(self, *parts: str) -> str:

@@ -32,7 +32,7 @@ class Garbage(Record):
     since: float | None = None
     """When it lost its record, in Unix time."""
     fenced: bool = False
-    """It was never committed, and now never may be."""
+    """It was never committed. This record stops its writer from committing it after all."""
 
 
 GARBAGE = Table("garbage", str, Garbage)

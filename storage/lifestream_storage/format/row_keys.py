@@ -21,7 +21,7 @@ Keys: TypeAlias = NDArray[np.uint64]
 
 LABEL = np.uint64(0xFFFF)
 MOST_KEYS = 1 << 20
-"""Of one shard. A larger one keeps its smallest keys, which are a random sample of its rows."""
+"""The most keys of one shard. A larger one keeps its smallest, which are a random sample."""
 _PAGE = 1 << 14
 _SAMPLED = 1024
 _FINE_BITS = 32
@@ -32,7 +32,7 @@ class Hashed:
     """What is known of an input from its keys."""
 
     keys: Keys
-    """Ascending, of the rows that occur only once in it."""
+    """The keys of the rows that occur only once in it, ascending."""
     share: float
     """The keys cover this share of all hashes, from zero up."""
     pairs: float
@@ -176,7 +176,7 @@ def _mixed(words: Keys) -> Keys:
 
 
 def _resolution(rows: NDArray[Any]) -> float:
-    """In bits, summed over the columns: how many of the smallest steps span the quartiles."""
+    """How finely the values are spaced: the sum over columns of log2(IQR / smallest step)."""
     with np.errstate(all="ignore"):
         ordered = np.sort(rows.astype(np.float32), axis=0).astype(np.float64)
         steps = np.diff(ordered, axis=0)

@@ -19,13 +19,15 @@ from lifestream_storage.levels import Levels
 
 _BESIDE = "state", "target", "time", "sequence"
 _SCANNED_ROWS = 1 << 18
+"""In a grouped shard, the tags of so many rows are read at a time, to choose the pieces."""
 
 
 class ShardReader:
     """One reader serves one thread.
 
-    With `any_order`, rows are numbered and given as they are stored. Only each state's own rows
-    are then sure to be in the input's order, but other states' rows can more often be skipped.
+    Rows come in the input's order. With `any_order` they are numbered and given as they are
+    stored, which for a grouped shard keeps only the order within each state, and lets `batches`
+    skip the rows of most other states.
     """
 
     def __init__(self, repository: Repository, shard: Shard, *, any_order: bool = False) -> None:
@@ -73,8 +75,9 @@ class ShardReader:
     ) -> Iterator[Batch]:
         """The rows, in blocks of about `block_bytes`.
 
-        Much that holds none of `states` is skipped unread. With a `buffer` of bytes, at least
-        as large as a block, each block's features overwrite the last one's.
+        Blocks and pieces that hold none of `states` are skipped, but rows of other states may
+        still be among those given. With a `buffer` of bytes, at least as large as a block, each
+        block's features overwrite the last one's.
         """
         layout = self.features.layout
         stop = self.shard.rows if stop is None else min(stop, self.shard.rows)
@@ -116,9 +119,12 @@ class ShardReader:
         states: Collection[str] | None,
         out: NDArray[Any] | None,
     ) -> Iterator[Batch]:
-        """A piece goes with the span of rows in which it begins."""
-        for edge in range(start, stop, _SCANNED_ROWS):
-            first, last = pieces.edge(edge), pieces.edge(min(edge + _SCANNED_ROWS, stop))
+        """The pieces that begin in `start:stop` and hold rows of these states, each one whole."""
+        # Many numeric targets make long rows too, so no more than a chunk of them is held.
+        chunks = [self._arrays[part].layout.chunk_rows for part in _BESIDE if part in self._arrays]
+        scanned = min(_SCANNED_ROWS, *chunks)
+        for edge in range(start, stop, scanned):
+            first, last = pieces.edge(edge), pieces.edge(min(edge + scanned, stop))
             beside = [self.column(part, first, last) for part in _BESIDE]
             places = self._rows.arrays["position"].read(first, last)
             wanted = _among(beside[0], self.shard.states if states is None else states)

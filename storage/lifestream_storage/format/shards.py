@@ -48,13 +48,13 @@ class Shard(Record):
     """The least and the greatest time, as stored."""
     source: str | None = None
     dropped: int = 0
-    """Rows of the source that were left out as not finite."""
+    """Rows of the source that were left out, for a missing or infinite value."""
     gaps: dict[str, int] = field(default_factory=dict)
     """The columns that most of those rows lacked, each with how many did."""
     forgotten: list[str] = field(default_factory=list)
     """States of the source that have been removed."""
     remains: dict[str, str] | None = None
-    """What `contents` would be for the rows that were left after that."""
+    """If any were, the identity of the rows that are left, in the form of `contents`."""
     ingested: str = ""
     arrival: int = 0
     """The commit in which the rows got their states."""
@@ -220,7 +220,9 @@ def write_shard(
         written, grouping = 0, False
         for batch in filter(len, batches):
             counts.add(batch)
-            if grouping := grouping if written else needs_grouping(batch):
+            if not written:
+                grouping = needs_grouping(batch)
+            if grouping:
                 batch = grouped(folder, batch, written, list(counts.states))
             written += len(batch)
             for j, names in batch.levels.items():

@@ -20,6 +20,9 @@ from lifestream_storage.reading.messages import names, quote, refusal
 from lifestream_storage.reading.source import Block, Field, Source
 from lifestream_storage.roles import loose, matching
 
+_REPEATED = "state_column", "target", "include", "exclude", "categorical", "keep"
+"""The options that take several columns."""
+
 
 class Column(NamedTuple):
     """One value in each row: a scalar field, or an element of a vector field."""
@@ -124,7 +127,10 @@ class ColumnIndex:
         if found := self.find(name):
             return found
         close = difflib.get_close_matches(loose(name), list(self._loose)[:10_000])
-        if near := [real for key in close for real in self._loose[key]]:
+        hint: str
+        if option in _REPEATED and all(map(self.find, parts := name.split(","))):
+            hint = Message("To name several, pass ", Option(option, tuple(parts)), ".")
+        elif near := [real for key in close for real in self._loose[key]]:
             hint = f"Did you mean {' or '.join(map(quote, near))}?"
         else:
             hint = f"Its columns are {names([column.name for column in self.columns])}."

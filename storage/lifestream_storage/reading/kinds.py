@@ -98,7 +98,7 @@ def _use(source: Source, column: Column, counts: Counter[str]) -> Use:
 
 
 def require_empty(source: Source, column: Column) -> None:
-    """For a feature that holds numbers in the store, and is of another type in this table."""
+    """Refuse a column that is numeric in the store and of another type here, unless it is empty."""
     counts: Counter[str] = Counter()
     if column.field.kind == "text":
         _count(source, {column: counts})
@@ -108,7 +108,7 @@ def require_empty(source: Source, column: Column) -> None:
 
 
 def _not_numbers(source: Source, column: Column, cell: str | None, *, is_first: bool) -> InputError:
-    """The refusal of a column that should hold numbers, with a cell that is none if it has one."""
+    """The error for a column that should hold numbers. It locates `cell`, which is not one."""
     name, where = column.name, source.label
     problem = "holds dates" if column.field.kind == "time" else "is not stored as numbers"
     if cell is not None:

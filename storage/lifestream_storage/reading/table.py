@@ -19,16 +19,12 @@ from lifestream_storage.reading import labels
 from lifestream_storage.reading.beside import Beside
 from lifestream_storage.reading.conversion import Converter, select_rows
 from lifestream_storage.reading.exclusions import skipping
+from lifestream_storage.reading.fingerprints import fingerprint
 from lifestream_storage.reading.formats.objects import open_object
-from lifestream_storage.reading.locations import fingerprint, normalise, open_location, split_name
-from lifestream_storage.reading.messages import (
-    DROP_NONFINITE,
-    NoRowsError,
-    quote,
-    reading,
-    refusal,
-)
+from lifestream_storage.reading.locations import normalise, split_name
+from lifestream_storage.reading.messages import DROP_NONFINITE, NoRowsError, quote, reading, refusal
 from lifestream_storage.reading.missing import DROP_UNLABELLED, MissingCounts, incomplete_rows
+from lifestream_storage.reading.opening import open_location
 from lifestream_storage.reading.source import Block
 from lifestream_storage.roles import Roles
 
@@ -129,7 +125,7 @@ class Table:
 
     @property
     def others(self) -> list[str]:
-        """The names of the source's columns that are not numeric features."""
+        """The names of the source's columns other than its numeric features."""
         features = self._convert.features
         used = {c.field for j, c in enumerate(features.columns) if j not in features.levels}
         return [field.name for field in self._source.fields if field not in used and field.name]

@@ -15,22 +15,22 @@ class Format(NamedTuple):
     suffixes: tuple[str, ...]
     reader: str
     """The `module:callable` that opens a location. It is imported when first needed."""
-    extra: str | None = None
-    """The extra that installs its library, if lifestream does not depend on that."""
+    package: str | None = None
+    """The package that it needs, if lifestream does not depend on that."""
     marker: str | None = None
     """For a format whose tables are folders of any name, a glob that only such a folder matches."""
     is_searched: bool = True
-    """Whether folders are searched for its suffixes, which they are not if notes may have them."""
+    """Whether a search of folders takes its files. It does not take .txt, which may be a README."""
 
     def open(self, location: str) -> Source:
         try:
             return resolve_name(f"{__name__}.{self.reader}")(location)
         except ModuleNotFoundError as error:
-            if not self.extra:
+            if not self.package:
                 raise
             raise UnavailableError(
                 f"Reading {location} needs {error.name}. Install it with "
-                f'`pip install "lifestream[{self.extra}]"`.'
+                f"`pip install {self.package}`."
             ) from None
 
 
@@ -38,14 +38,14 @@ FORMATS = {
     "parquet": Format((".parquet", ".pq"), "parquet:ParquetSource"),
     "text": Format((".csv", ".tsv", ".csv.gz", ".tsv.gz"), "text:TextSource"),
     "spaced text": Format((".txt", ".dat", ".txt.gz"), "text:SpacedTextSource", is_searched=False),
-    "Excel": Format((".xlsx",), "excel:ExcelSource", "excel"),
+    "Excel": Format((".xlsx",), "excel:ExcelSource", "python-calamine"),
     "JSON Lines": Format((".jsonl", ".ndjson", ".jsonl.gz"), "json_lines:JsonLinesSource"),
     "Arrow": Format((".arrow", ".arrows", ".feather"), "feather:open_feather"),
     "AnnData": Format((".h5ad",), "anndata:open_anndata", "anndata"),
     "npy": Format((".npy",), "npy:open_npy"),
     "npz": Format((".npz",), "npy:open_npz"),
     "zarr": Format((".zarr",), "zarr:open_zarr"),
-    "Delta": Format((), "delta:open_delta", "delta", marker="_delta_log/*.json"),
+    "Delta": Format((), "delta:open_delta", "deltalake", marker="_delta_log/*.json"),
     "Hugging Face": Format((), "feather:open_hugging_face", marker="data-00000-of-*.arrow"),
     "Hudi": Format((), "unsupported:hudi", marker=".hoodie/hoodie.properties"),
     "Iceberg": Format((), "unsupported:iceberg", marker="metadata/[v0][0-9]*.metadata.json"),

@@ -2,28 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import cache, partial
-from pathlib import Path
 from typing import Any
 
 import h5py
 import numpy as np
 import pandas as pd
-import pyarrow as pa
-from anndata.io import read_elem, sparse_dataset, write_elem
+from anndata.io import read_elem, sparse_dataset
 from anndata.utils import make_index_unique
 from numpy.typing import NDArray
 
-from lifestream_storage.batch import Batch
-from lifestream_storage.errors import InputError
 from lifestream_storage.reading.exclusions import is_skipped
 from lifestream_storage.reading.files import File
 from lifestream_storage.reading.formats.arrays import Array, ArraySource, wrap
-from lifestream_storage.reading.formats.arrow import kind_of, plain
 from lifestream_storage.reading.formats.zarr import check_chunks, open_node
-from lifestream_storage.reading.messages import quote
 
 CELL_NAMES = "obs_names"
 
@@ -62,52 +56,10 @@ def from_anndata(data: Any) -> ArraySource:
     return _source("The AnnData", data.obs, data.var_names, arrays)[0]
 
 
-def write_h5ad(
-    path: Path, names: Sequence[str], batches: Iterator[Batch], about: dict[str, str]
-) -> None:
-    """Write the features as `X`, a batch at a time, and the carried columns as `obs`."""
-    with h5py.File(path, "w", locking=False) as file:
-        carried, X = [], None
-        for batch in batches:
-            if X is None:
-                shape, most = (0, len(names)), (None, len(names))
-                X = file.create_dataset("X", shape, batch.features.dtype, maxshape=most)
-            X.resize(len(X) + len(batch), axis=0)
-            X[len(X) - len(batch) :] = batch.features
-            carried += [] if batch.carried is None else [batch.carried]
-        table = pa.concat_tables(carried) if carried else pa.table({})
-        columns = {name: _annotation(name, table[name]) for name in table.column_names}
-        cells = columns.pop(CELL_NAMES, range(len(file["X"])))
-        obs = pd.DataFrame(columns, pd.Index(list(map(str, cells)), dtype=object))
-        write_elem(file, "obs", obs)
-        write_elem(file, "uns", about)
-        write_elem(file, "var", pd.DataFrame(index=pd.Index(names, dtype=object)))
-        for node, kind, version in ((file, "anndata", "0.1.0"), (file["X"], "array", "0.2.0")):
-            node.attrs.update({"encoding-type": kind, "encoding-version": version})
-
-
-def _annotation(name: str, values: pa.Array) -> Any:
-    """A column in a type that AnnData can store. Text and times become categories."""
-    values = plain(values)
-    if pa.types.is_nested(values.type):
-        raise InputError(
-            f"The column {quote(name)} holds several values in each row, which obs cannot. "
-            "Write .parquet instead."
-        )
-    if (kind := kind_of(values.type)[0]) == "bool" and values.null_count:
-        return pd.array(values.to_pylist(), "boolean")
-    if kind in ("number", "bool"):
-        is_exact = pa.types.is_primitive(values.type) and not pa.types.is_null(values.type)
-        return (values if is_exact else values.cast(pa.float64())).to_numpy(zero_copy_only=False)
-    coded = values.cast(pa.large_string()).dictionary_encode()
-    levels = pd.Index(coded.dictionary.to_pylist(), dtype=object)
-    return pd.Categorical.from_codes(coded.indices.fill_null(-1).to_numpy(), levels)
-
-
 def _source(
     label: str, obs: pd.DataFrame, genes: Any, matrices: Mapping[str, Array | None]
 ) -> tuple[ArraySource, dict[str, str]]:
-    """The table, and the path of each matrix by its name: its key, unless that is taken."""
+    """The table, and each matrix's path by its name. That is its key or, if taken, its path."""
     given = pd.Index(list(genes), dtype=object).map(str)
     genes = tuple(make_index_unique(given))
     arrays: dict[str, Array] = {}

@@ -189,7 +189,7 @@ class ArrowBlock(Block):
 
 
 class _BatchBlock(ArrowBlock):
-    """Arrow gathers its floats itself. A call for each column would keep other threads waiting."""
+    """Lets Arrow copy many float columns in one call, since a loop over them would hold the GIL."""
 
     def __init__(self, label: str, start: int, batch: pa.RecordBatch) -> None:
         super().__init__(label, start, len(batch), lambda field: batch.column(field.name))
@@ -197,7 +197,8 @@ class _BatchBlock(ArrowBlock):
 
     def numbers(self, fields: Sequence[Field], dtype: DTypeLike) -> NDArray[Any]:
         columns = self._batch.select([field.name for field in fields])
-        if not set(columns.schema.types) <= {pa.float32(), pa.float64()}:
+        floats = set(columns.schema.types) <= {pa.float32(), pa.float64()}
+        if not floats or any(field.width for field in fields):
             return super().numbers(fields, dtype)
         out = np.empty(columns.shape, dtype)
         for left in range(0, len(fields), _TILE):

@@ -62,7 +62,7 @@ class ParquetSource(ArrowSource):
 
 
 def _floats_that_fit(parquet: pq.ParquetFile, names: list[str]) -> list[str]:
-    """The columns of floats, if the others are few and any row group's can be held at once."""
+    """The float columns, if a whole row group of them fits in memory and the others are few."""
     types = {column.name: column.type for column in parquet.schema_arrow}
     floats = [name for name in names if pa.types.is_floating(types[name])]
     most = max(parquet.metadata.row_group(g).num_rows for g in range(parquet.num_row_groups))

@@ -24,11 +24,7 @@ from lifestream_storage.limits import MAX_FEATURES, check_features
 from lifestream_storage.reading.files import File
 from lifestream_storage.reading.formats.text_block import TextBlock
 from lifestream_storage.reading.formats.text_header import find_header
-from lifestream_storage.reading.formats.text_numbers import (
-    MISSING,
-    NumberParser,
-    is_number,
-)
+from lifestream_storage.reading.formats.text_numbers import MISSING, NumberParser, is_number
 from lifestream_storage.reading.messages import quote
 from lifestream_storage.reading.source import Block, Field, Kind, Source
 
