@@ -75,4 +75,4 @@ def test_a_list_that_later_lines_give_as_one_number_is_refused(csv_file, monkeyp
 
 def test_columns_joined_by_commas_are_answered_with_the_repeated_option(csv_file):
     path = csv_file("a,b,c\n1,2,3\n")
-    mentions(refusal(path, categorical=("a,b",)), "To name several", "('a', 'b')")
+    mentions(refusal(path, categorical=("a,b",)), "--categorical a --categorical b")
