@@ -77,7 +77,7 @@ def emit(finding: Json) -> None:
 
 def _verdicts(check: StoreCheck) -> list[str]:
     states = sorted(check.states.items(), key=lambda item: item[1].gravity, reverse=True)
-    lines = [f"{name}: {s.verdict} ({s.rows:,} rows). {s.explanation}" for name, s in states]
+    lines = [f"{name}: {state}" for name, state in states]
     return [f"Against model {check.model}. {check.advice}", *check.notes, *lines]
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 from lifestream.core.model import Model
 from lifestream.core.moments import Moments
@@ -15,10 +15,16 @@ _NAMED = 4
 _FEW_STATES = 5
 
 
-def tell(changes: Mapping[str, ColumnChange], names: Sequence[str]) -> str:
-    """A sentence on the first few of these columns."""
-    told = [f"{name!r} {changes[name]}" for name in names[:_NAMED]]
-    if more := len(names) - len(told):
+def tell(changes: Mapping[str, ColumnChange]) -> str:
+    """A sentence on the first few columns, which names those with the same finding together."""
+    alike: dict[str, list[str]] = {}
+    for name in list(changes)[:_NAMED]:
+        alike.setdefault(str(changes[name]), []).append(name)
+    told = [
+        f"{first!r} {what}" + f", and likewise {listed(others)}" * bool(others)
+        for what, (first, *others) in alike.items()
+    ]
+    if (more := len(changes) - _NAMED) > 0:
         told.append(f"and {counted(more, 'more column')} changed")
     return "; ".join(told) + "."
 
@@ -43,7 +49,7 @@ def undecided(baseline: Baseline, rows: int, shift: float) -> str:
         )
     return (
         f"The kept features stayed within their limit, but with {rows:,} rows and these learning "
-        f"states a feature could move by {shift:,.1f}σ unseen."
+        f"states a feature could move by {rounded(shift)}σ unseen."
     )
 
 

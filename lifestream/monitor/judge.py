@@ -103,7 +103,7 @@ class Judge:
                 blamed = blame_extrapolation(pushes, changes.outside, baseline, parts["mean"])
             blamed = blamed or blame(model, view, view(moments).state)
         elif (blunt > GROSS_SHIFT and self.floor is None) or not baseline.calibrated:
-            verdict, why = "undecided", explanations.undecided(baseline, rows, float(blunt))
+            verdict, why = "undecided", explanations.undecided(baseline, rows, float(shifts[-1]))
         elif differs:
             verdict, why = "absorbed", explanations.kept_held(parts)
         else:
@@ -134,7 +134,7 @@ class Judge:
             verdict = "absorbed"
         told = list(dict.fromkeys([*blamed, *novel])) or changes.outside[:_MOST_DESCRIBED]
         described = changes.describe(told, self._name)
-        sentences = [explanations.tell(described, list(described))] if described else []
+        sentences = [explanations.tell(described)] if described else []
         if verdict == "drift" and not blamed:
             sentences.append("No single column stands out.")
         if verdict == found.verdict:

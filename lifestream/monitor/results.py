@@ -240,6 +240,10 @@ class StateCheck:
         parts = {"mean": self.mean, "covariance": self.covariance}
         return {name: part for name, part in parts.items() if part}
 
+    def __str__(self) -> str:
+        novel = ", novel" * bool(self.novel)
+        return f"{self.verdict}{novel} ({self.rows:,} rows). {self.explanation}"
+
     def to_dict(self) -> dict[str, Any]:
         """Plain values for JSON, none of them NaN or infinite."""
         derived = {"score": self.score, "divergence": self.divergence, "moved": list(self.moved)}
@@ -331,6 +335,6 @@ class Check:
     def __str__(self) -> str:
         lines = []
         for name, state in self.states.items():
-            lines.append(f"{name}: {state.verdict} ({state.rows:,} rows). {state.explanation}")
+            lines.append(f"{name}: {state}")
             lines.extend(f"  {note}" for note in state.notes)
         return "\n".join([*lines, self.advice, *self.notes])

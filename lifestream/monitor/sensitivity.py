@@ -11,6 +11,7 @@ from lifestream.core.errors import DataError
 from lifestream.core.model import Model
 from lifestream.monitor.baseline import Baseline
 from lifestream.monitor.calibration import Calibration, require_floor
+from lifestream.monitor.results import rounded
 from lifestream.monitor.view import View, rows_needed
 
 _SURE = 1.645  # the normal distribution's 95th percentile
@@ -47,8 +48,8 @@ class Sensitivity:
 
     def __str__(self) -> str:
         return (
-            f"With {self.rows:,} rows, a check catches a shift of {self.shift.max():.2f}σ or a "
-            f"scale of {self.scale.max():.2f}× in any one kept feature."
+            f"With {self.rows:,} rows, a check catches a shift of {rounded(self.shift.max())}σ in "
+            f"any one kept feature, or {rounded(self.scale.max())} times its usual spread."
         )
 
 

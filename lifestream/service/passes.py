@@ -48,9 +48,8 @@ class Pass:
     def checked(self, found: StoreCheck) -> None:
         self.check = found
         for name, state in found.states.items():
-            message = f"{name!r}: {state.verdict} ({state.rows:,} rows). {state.explanation}"
             fields = {"state": name, "verdict": state.verdict, "score": state.score}
-            logs.info("verdict", message, **fields, rows=state.rows, model=found.model)
+            logs.info("verdict", f"{name!r}: {state}", **fields, rows=state.rows, model=found.model)
 
     def fitted(self, model: StoredModel) -> None:
         self.model = model

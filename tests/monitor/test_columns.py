@@ -9,6 +9,8 @@ from scipy.signal import lfilter
 from lifestream import LIFE
 from lifestream.core.states import StatesInMemory, Summary
 from lifestream.monitor import check_states
+from lifestream.monitor.explanations import tell
+from lifestream.monitor.results import ColumnChange, rounded
 from tests.monitor.worlds import draw, fitted, summaries
 
 pytestmark = pytest.mark.filterwarnings("ignore::lifestream.LifestreamWarning")
@@ -152,4 +154,12 @@ def test_a_check_that_could_miss_five_sigma_is_undecided(rng):
     life = learn([rng.standard_normal((300, 2)) + 30 * rng.standard_normal(2) for _ in range(3)])
     found = judge(life, rng.standard_normal((300, 2)) + life.mean_)
     assert (found.verdict, found.harmless) == ("undecided", False)
-    assert f"could move by {found.detectable_shift:,.1f}σ unseen" in found.explanation
+    assert f"could move by {rounded(found.detectable_shift)}σ unseen" in found.explanation
+
+
+def test_columns_with_the_same_finding_are_named_together():
+    stuck, woken = ColumnChange("stuck", share=1), ColumnChange("varying")
+    assert tell({"a": stuck, "b": woken, "c": stuck, "d": stuck, "e": stuck}) == (
+        "'a' is stuck at one value, and likewise 'c', 'd'; 'b' was constant while learning, and "
+        "now varies; and 1 more column changed."
+    )

@@ -60,7 +60,7 @@ def with_gaps(found: StateCheck, shards: Sequence[Shard], usual: float) -> State
         name: ColumnChange("missing", share=min(n, dropped) / read)
         for name, n in counts.most_common()
     }
-    told = f"{tell(changes, list(changes))} " if changes else ""
+    told = f"{tell(changes)} " if changes else ""
     found = found.as_drift(f"{told}Of {read:,} rows, {dropped:,} were dropped for missing values.")
     columns = {name: counts[name] / counts.total() for name in changes}
     return replace(found, columns=columns or found.columns, changes=found.changes | changes)
