@@ -51,9 +51,9 @@ def test_without_a_model_it_is_conditional_and_its_advice_can_be_run(store, tabl
     assert (model.k, model.conditional, model.settings["shrinkage"]) == (5, True, 0.1)
 
 
-def test_a_fit_says_first_what_it_dropped_and_agrees_with_evaluate(store, table, cli):
+def test_a_fit_says_what_it_dropped_and_agrees_with_evaluate(store, table, cli):
     found = store.evaluate()
-    lines = cli("fit", store.location).out.splitlines()
+    lines = cli("fit", store.location).out.partition("and `check`\n")[2].splitlines()
     assert "keeps 5 of 10" in lines[0]
     assert "Dropped 5 directions" in lines[1]
     assert "variance" in lines[2]
