@@ -66,7 +66,7 @@ class Portable:
         try:
             from onnx import TensorProto, helper, numpy_helper
         except ImportError:
-            raise DataError("ONNX needs an extra: pip install 'lifestream[onnx]'.") from None
+            raise DataError("Writing ONNX needs one more package: pip install onnx.") from None
 
         arrays, nodes = self._arrays(), list[Any]()
 

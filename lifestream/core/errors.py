@@ -1,4 +1,4 @@
-"""Errors and warnings of the mathematics, and the wording that messages share."""
+"""Errors and warnings of the mathematics."""
 
 
 class DataError(ValueError):

@@ -15,7 +15,7 @@ from lifestream.core.coding.intake import Intake
 from lifestream.core.errors import DataError
 from lifestream.core.pool import Pool
 from lifestream.core.settings import Settings
-from lifestream.core.states import Completed, States
+from lifestream.core.states import States, completed
 from lifestream.core.subspace import Null, nearest_to_columns, reciprocal
 from lifestream.core.summarising.precision import suits_float32
 
@@ -110,7 +110,7 @@ class Model:
 
     def compared(self, states: States) -> States:
         """States as this model compares them with its pool."""
-        return Completed(self.intake.over(states))
+        return completed(self.intake.over(states))
 
     def columns(self, names: Sequence[str]) -> list[str]:
         """For each encoded column, the name of the user's column that it comes from."""

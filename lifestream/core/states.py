@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial, reduce
+from operator import methodcaller
 from typing import Any, Protocol, TypeVar
 
 import numpy as np
@@ -27,7 +28,7 @@ class Summary:
     moments: Moments
     sample: Sample | None = None
     gross: GrossRows | None = None
-    """The few rows that neither includes, as they hold a gross value."""
+    """The few rows that were left out of the moments and the sample for a gross value."""
 
     def __add__(self, other: Summary) -> Summary:
         samples = [s for s in (self.sample, other.sample) if s is not None]
@@ -98,7 +99,7 @@ def add(a: Any, b: Any) -> Any:
 
 
 def summed(terms: Iterable[T]) -> T:
-    """The terms' sum by `add`. Arrays are added in place, once the sum has its own."""
+    """The terms' sum by `add`. After the first addition has made new arrays, they are reused."""
     total = next(rest := iter(terms))
     for count, term in enumerate(rest):
         total = _add_into(total, term) if count else add(total, term)
@@ -144,42 +145,37 @@ class StatesInMemory:
 
 
 @dataclass(frozen=True)
-class Unscreened:
-    """States as they are, gross values and all, for a fit that wants the exact figures."""
+class Mapped:
+    """States whose summaries each pass through `change` as they are visited. It must pickle."""
 
     states: States
+    change: Callable[[Summary], Summary]
 
     @property
     def rows(self) -> Mapping[str, int]:
         return self.states.rows
 
     def total(self, term: Callable[[str, Summary], T], *, samples: bool = False) -> T:
-        return self.states.total(partial(_unscreened, term), samples=samples)
+        return self.states.total(partial(_changed, self.change, term), samples=samples)
 
-    def only(self, names: Iterable[str]) -> Unscreened:
-        return Unscreened(self.states.only(names))
-
-
-@dataclass(frozen=True)
-class Completed:
-    """States as they are compared: a column that is empty in one does not set it apart."""
-
-    states: States
-
-    @property
-    def rows(self) -> Mapping[str, int]:
-        return self.states.rows
-
-    def total(self, term: Callable[[str, Summary], T], *, samples: bool = False) -> T:
-        return self.states.total(partial(_completed, term), samples=samples)
-
-    def only(self, names: Iterable[str]) -> Completed:
-        return Completed(self.states.only(names))
+    def only(self, names: Iterable[str]) -> Mapped:
+        return Mapped(self.states.only(names), self.change)
 
 
-def _completed(term: Callable[[str, Summary], T], name: str, summary: Summary) -> T:
-    return term(name, summary.completed())
+def _changed(
+    change: Callable[[Summary], Summary],
+    term: Callable[[str, Summary], T],
+    name: str,
+    summary: Summary,
+) -> T:
+    return term(name, change(summary))
 
 
-def _unscreened(term: Callable[[str, Summary], T], name: str, summary: Summary) -> T:
-    return term(name, summary.unscreened())
+def unscreened(states: States) -> States:
+    """The states with their gross rows put back, for a fit that wants the exact figures."""
+    return Mapped(states, methodcaller("unscreened"))
+
+
+def completed(states: States) -> States:
+    """The states as they are compared, so that a column that is empty in one is no difference."""
+    return Mapped(states, methodcaller("completed"))

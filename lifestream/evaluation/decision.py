@@ -19,7 +19,7 @@ from lifestream.core.errors import DataError
 from lifestream.core.model import Decision, HeldOutScore, Model
 from lifestream.core.settings import Settings, keeps_independent
 from lifestream.core.solving.solver import as_learned, solve, solve_within, survey_states
-from lifestream.core.states import Completed, States
+from lifestream.core.states import States, completed
 from lifestream.core.subspace import find_subspace
 from lifestream.core.wording import listed
 from lifestream.evaluation.metrics import standard_error
@@ -54,7 +54,7 @@ def _fit(states: States, settings: Settings) -> Model:
 def decide(model: Model, states: States) -> Model:
     """The conditional `model` with the k that is worth keeping, the reason, and its score."""
     rank = model.pool.rank
-    if count := count_shortcuts(model, Completed(states)):
+    if count := count_shortcuts(model, completed(states)):
         return scored(replace(model, k=rank - count, decision=Decision("shortcut")), states)
     validation = Validation(states, model.settings)
     model = replace(model, k=rank, decision=Decision("nothing"))

@@ -103,7 +103,7 @@ def state_term(model: Model, moments: Moments) -> Array | None:
         return None
     state, V = model.pool.standardise(moments), model.eigenvectors
     try:
-        block, _ = ratio_block(state)
+        block = ratio_block(state)
     except np.linalg.LinAlgError:
         return None
     term = block + state.H + state.G @ state.G.T - np.eye(len(block))

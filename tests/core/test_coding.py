@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lifestream.core.coding.learning import learn_encoding
-from lifestream.core.states import Completed, StatesInMemory, add
+from lifestream.core.states import StatesInMemory, add, completed
 from lifestream.core.summarising.kernel import Coded, Summariser
 from lifestream_storage.levels import level_codes
 
@@ -64,10 +64,10 @@ def test_completion_restores_what_filling_takes(share):
     X[(site == 2) & (rng.random(60_000) < share), 1] = np.nan
     raw = StatesInMemory(summaries(X, site, Coded(y, "ny")))
     states = learn_encoding(raw).over(raw)
-    filled, completed = (moments_of(own)["c"] for own in (states, Completed(states)))
+    filled, restored = (moments_of(own)["c"] for own in (states, completed(states)))
     assert np.abs(filled.means - whole.means).max() > 0.1
-    assert np.allclose(completed.means, whole.means, atol=0.02)
-    assert np.allclose(completed.scatter / 20_000, whole.scatter / 20_000, atol=0.03)
+    assert np.allclose(restored.means, whole.means, atol=0.02)
+    assert np.allclose(restored.scatter / 20_000, whole.scatter / 20_000, atol=0.03)
 
 
 def test_a_gross_value_is_found_among_gaps_and_a_rare_level_is_none():

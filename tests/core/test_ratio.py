@@ -8,7 +8,7 @@ from scipy.linalg import sqrtm
 from lifestream.algebra import Embedding
 from lifestream.core.settings import Settings
 from lifestream.core.solving import terms
-from lifestream.core.solving.ratio import ratio_block
+from lifestream.core.solving.ratio import ratio_block, ratio_triangle
 from lifestream.core.solving.solver import solve
 from lifestream.core.states import StatesInMemory
 from lifestream.core.summarising.kernel import summarise
@@ -24,7 +24,7 @@ def test_the_term_equals_that_of_the_known_root(spread, means):
     G = rng.normal(size=(size, {"one": 1, "three": 3, "many": 30}.get(means, 2)))
     G = {"zero": 0 * G, "equal": G[:, [0, 0]], "axis": np.eye(size)[:, :1]}.get(means, G)
     H, root = vectors * values @ vectors.T, vectors / np.sqrt(values) @ vectors.T
-    block, whitener = ratio_block(Embedding(H, G))
+    block, whitener = ratio_block(Embedding(H, G)), ratio_triangle(Embedding(H, G))[1]
     expected = root @ (np.eye(size) + G @ G.T) @ root
     error = 1e-12 + 1e-14 * values[-1] / values[0]
     assert_allclose(block, expected, rtol=0, atol=error * expected.max())

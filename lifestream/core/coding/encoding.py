@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
-from typing import Any, TypeVar
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,10 +15,8 @@ from lifestream.core.errors import DataError
 from lifestream.core.gross import GrossRows
 from lifestream.core.indicators import Indicator
 from lifestream.core.moments import Moments
-from lifestream.core.states import States, Summary
+from lifestream.core.states import Mapped, States, Summary
 from lifestream_storage.levels import level_codes
-
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -102,7 +99,7 @@ class Encoding:
 
     def over(self, states: States) -> States:
         """The states as the mathematics takes them: filled and encoded."""
-        return _Encoded(states, self)
+        return Mapped(states, self.summary)
 
     def summary(self, raw: Summary) -> Summary:
         """One state's summary, filled and encoded."""
@@ -170,23 +167,3 @@ class Filled(Summary):
             return self
         moments = reference.completed(self.moments, self.encoding.gaps(self.raw.moments))
         return replace(self, moments=moments, is_completed=True)
-
-
-@dataclass(frozen=True)
-class _Encoded:
-    states: States
-    encoding: Encoding
-
-    @property
-    def rows(self) -> Mapping[str, int]:
-        return self.states.rows
-
-    def total(self, term: Callable[[str, Summary], T], *, samples: bool = False) -> T:
-        return self.states.total(partial(_encoded, self.encoding, term), samples=samples)
-
-    def only(self, names: Iterable[str]) -> _Encoded:
-        return _Encoded(self.states.only(names), self.encoding)
-
-
-def _encoded(encoding: Encoding, term: Any, name: str, summary: Summary) -> Any:
-    return term(name, encoding.summary(summary))

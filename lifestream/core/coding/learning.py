@@ -14,11 +14,11 @@ from lifestream.core.coding.completion import learn_reference
 from lifestream.core.coding.encoding import Category, Encoding
 from lifestream.core.indicators import Indicator
 from lifestream.core.moments import Moments
-from lifestream.core.states import States, Summary
+from lifestream.core.states import States, Summary, pooled
 from lifestream_storage.levels import Levels, level_codes
 
 FEWEST_ROWS = 5
-"""A level with fewer gets no feature: it would be a name for those rows, and no more."""
+"""A level with fewer rows gets no feature, which would only single those rows out."""
 MOST_LEVELS = 100
 
 
@@ -58,10 +58,8 @@ class Census:
         for one, count in self.indicators.items():
             if one.level is not None:
                 levels.setdefault(one.column, {})[one.level] = count
-        categories, fills = (
-            [],
-            [[mean] for mean in self.sums / np.where(self.observed > 0, self.observed, np.inf)],
-        )
+        means = self.sums / np.where(self.observed > 0, self.observed, np.inf)
+        categories, fills = [], [[mean] for mean in means]
         for column, counts in sorted(levels.items()):
             categories.append(category := _category(column, counts))
             known = sum(counts[level] for level in category.known)
@@ -82,15 +80,11 @@ def learn_encoding(states: States) -> Encoding | None:
 
 
 def any_encoding(states: States) -> Encoding:
-    """The learned one or, for plain numbers, one for the gaps that may come later."""
+    """The learned encoding or, for plain numbers, one that fills the gaps of later rows."""
     if encoding := learn_encoding(states):
         return encoding
-    total = states.total(_marginal)
+    total = pooled(states)
     return Encoding.plain(total.mean, total.covariance)
-
-
-def _marginal(name: str, summary: Summary) -> Moments:
-    return summary.moments.marginal()
 
 
 def _category(column: int, counts: Mapping[str, float]) -> Category:

@@ -1,4 +1,4 @@
-"""One state's term of the expected ratio, which is most of the reducer's work.
+"""One state's term of the expected ratio, which is most of the solver's work.
 
 `Dₗ = H^-½ (I + G Gᵀ) H^-½` is `H⁻¹` plus the square of `H^-½ G`. A Cholesky factor gives the first
 and Lanczos's method the second, together in a fraction of the time of an eigendecomposition.
@@ -28,17 +28,16 @@ def tolerance_for(product_eps: float) -> float:
     return max(_TOLERANCE, 1e-2 * product_eps)
 
 
-def ratio_block(state: Embedding) -> tuple[Array, Array]:
-    """`Dₗ` of a standardised state, and a lower triangular `L` with `L H Lᵀ = I`.
-
-    Raises `LinAlgError` unless `H` is positive definite beyond rounding.
-    """
-    lower, whitener = ratio_triangle(state)
-    return mirrored(lower), whitener
+def ratio_block(state: Embedding) -> Array:
+    """`Dₗ` of a standardised state, as a symmetric matrix."""
+    return mirrored(ratio_triangle(state)[0])
 
 
 def ratio_triangle(state: Embedding, tolerance: float = _TOLERANCE) -> tuple[Array, Array]:
-    """As `ratio_block`, with zeros above the diagonal. Their sum is mirrored only once."""
+    """The lower triangle of `Dₗ`, and a lower triangular `L` with `L H Lᵀ = I`.
+
+    Raises `LinAlgError` unless `H` is positive definite beyond rounding.
+    """
     H, G = state.H, state.G
     whitener = inverse_factor(H)
     block = gram(whitener)
@@ -52,8 +51,9 @@ def ratio_triangle(state: Embedding, tolerance: float = _TOLERANCE) -> tuple[Arr
 def root_times(
     lower: Array, G: Array, tolerance: float, metric: Array | None = None
 ) -> Array | None:
-    """`(A M)^½ G`, from the lower triangles of `A` and of `M`, the `metric`, which is by default
-    the identity. None if an eigendecomposition would be quicker.
+    """`(A M)^½ G`, or None if an eigendecomposition would be quicker.
+
+    `lower` and `metric` are the lower triangles of `A` and `M`. By default `M` is the identity.
     """
     most = len(G) // max(G.shape[1], 2)
     if len(G) < SMALL or most < _LEAST_STEPS:

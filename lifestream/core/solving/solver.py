@@ -1,4 +1,4 @@
-"""The reducer: three passes over the states, then one small eigenproblem."""
+"""The solver: three passes over the states, then one small eigenproblem."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from lifestream.core.settings import Settings, keeps_independent, state_priors
 from lifestream.core.solving.denoising import LEAST_RANK, denoise, find_dependent, target_effects
 from lifestream.core.solving.selection import SamplingNoise, count_independent, widest_gap
 from lifestream.core.solving.terms import expected_ratio
-from lifestream.core.states import Completed, States, Summary, Unscreened
+from lifestream.core.states import States, Summary, completed, unscreened
 from lifestream.core.subspace import Subspace, deviations, find_subspace
 from lifestream.core.survey import Survey, survey
 from lifestream.core.wording import listed
@@ -35,8 +35,8 @@ def solve(states: States, settings: Settings) -> Model:
 
 
 def as_learned(states: States, settings: Settings) -> States:
-    """The states as the passes below are to see them."""
-    return Completed(Unscreened(states) if settings.shrinkage == 0 else states)
+    """The states as a fit sees them: with gaps completed and, for an exact fit, gross rows too."""
+    return completed(unscreened(states) if settings.shrinkage == 0 else states)
 
 
 def survey_states(states: States, settings: Settings) -> Survey:

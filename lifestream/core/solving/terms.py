@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 
@@ -17,10 +17,10 @@ from lifestream.core.states import States, Summary
 from lifestream.core.triangular import SMALL, add_outer, gram, inverse_factor, mirrored, times
 from lifestream.core.wording import listed
 
-_Term = tuple[Array | float, float, list[str]]
-"""A lower triangle and a kurtosis, both times the prior; or else the name of a singular state."""
+_Term = tuple[Array, float]
+"""The lower triangle of a state's term, and its kurtosis, both times its prior."""
 
-# When the terms are summed first and whitened afterwards.
+# Limits within which the terms are summed first, and whitened afterwards.
 _LEAST_STATES = 8
 _MOST_MEANS = 4
 """Each column of `G` then costs half as much again."""
@@ -34,7 +34,7 @@ def expected_ratio(states: States, pool: Pool, priors: Mapping[str, float]) -> t
     """`D` in the pool's whitened coordinates, and the states' mean kurtosis."""
     plain = _Unwhitened.of(pool, states.rows)
     term = partial(plain.term, priors) if plain else partial(_whitened_term, pool, priors)
-    terms, kappa, singular = states.total(term, samples=True)
+    terms, kappa, singular = states.total(partial(_unless_singular, term), samples=True)
     if singular:
         raise DataError(
             f"Some direction does not vary within {listed(sorted(singular))} (too few rows, or a "
@@ -45,21 +45,28 @@ def expected_ratio(states: States, pool: Pool, priors: Mapping[str, float]) -> t
     return symmetric(pool.colouring.T @ D @ pool.colouring) if plain else D, kappa
 
 
-def _whitened_term(pool: Pool, priors: Mapping[str, float], name: str, summary: Summary) -> _Term:
-    state, p, eps = pool.standardise(summary.moments), priors[name], summary.moments.product_eps
+def _unless_singular(
+    term: Callable[[str, Summary], _Term], name: str, summary: Summary
+) -> tuple[Array | float, float, list[str]]:
+    """The state's term, or zeros and its name if its covariance cannot be inverted."""
     try:
-        block, factor = ratio_triangle(state, tolerance_for(eps))
+        return *term(name, summary), []
     except np.linalg.LinAlgError:
         return 0.0, 0.0, [name]
+
+
+def _whitened_term(pool: Pool, priors: Mapping[str, float], name: str, summary: Summary) -> _Term:
+    state, p, eps = pool.standardise(summary.moments), priors[name], summary.moments.product_eps
+    block, factor = ratio_triangle(state, tolerance_for(eps))
     # A variance this far below the pool's is rounding error, even where it is the only one.
     if 1 / np.einsum("ij,ij->j", factor, factor).max() < pool.rank * eps * 1e-2:
-        return 0.0, 0.0, [name]
+        raise np.linalg.LinAlgError("the matrix is not positive definite")
 
     def whiten(rows: Array) -> Array:
         return times(factor, pool.whiten(rows), lower=True, right=True)
 
     block *= p
-    return block, p * kurtosis(pool, summary, whiten, p), []
+    return block, p * kurtosis(pool, summary, whiten, p)
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,7 +83,7 @@ class _Unwhitened:
 
     @classmethod
     def of(cls, pool: Pool, rows: Mapping[str, int]) -> _Unwhitened | None:
-        """None if it would be slower, or less accurate."""
+        """None if whitening each state would be quicker, or more accurate."""
         T, C = pool.whitener, pool.colouring
         if (
             not SMALL <= pool.rank == len(C)
@@ -100,4 +107,4 @@ class _Unwhitened:
         add_outer(block, T.T @ inverse_root(T @ H @ T.T) @ G if shifts is None else shifts)
         block *= p
         whiten = partial(times, factor, lower=True, right=True)
-        return block, p * kurtosis(pool, summary, whiten, p), []
+        return block, p * kurtosis(pool, summary, whiten, p)

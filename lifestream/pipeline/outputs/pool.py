@@ -15,7 +15,7 @@ from lifestream.adaptation.aligning.settings import AlignSettings
 from lifestream.adaptation.aligning.state_map import StateMap
 from lifestream.core.coding.intake import Intake
 from lifestream.core.moments import Moments
-from lifestream.core.states import Completed, States, Summary
+from lifestream.core.states import States, Summary, completed
 from lifestream.core.wording import listed
 from lifestream.pipeline.context import Context
 from lifestream.pipeline.models.explain import learning_states
@@ -50,7 +50,7 @@ class ModelAlignment:
             raise InputError(Message(Option("covariates"), problem))
         if options.covariates and model.prefilter is not None:
             raise InputError(Message(Option("covariates"), " cannot be kept in rows this wide."))
-        learned = Completed(model.intake.over(learning_states(context, catalogue, number)))
+        learned = model.compared(learning_states(context, catalogue, number))
         states = _controls(learned, options.control)
         if options.control is not None:
             settings = replace(settings, mix="same")
@@ -66,7 +66,7 @@ def stored_map(context: Context, number: int, state: str, options: PoolOptions) 
         return pool.states.only([state]).total(partial(_learned_map, pool.alignment), samples=True)[
             state
         ]
-    later = _controls(Completed(one_state(context, catalogue, number, state)), options.control)
+    later = _controls(completed(one_state(context, catalogue, number, state)), options.control)
     return later.total(partial(_later_map, pool.alignment), samples=True)[state]
 
 
