@@ -19,6 +19,12 @@ class GrossValues:
     cells: tuple[tuple[int, int, int], ...] = ()
     """Each is a shard's number (0 for an array), a row of it and a column."""
 
+    @classmethod
+    def of(cls, cells: Sequence[Sequence[int]]) -> GrossValues:
+        """From one cell of each such row."""
+        first = sorted(map(tuple, cells))[:_NAMED]
+        return cls(len(cells), tuple((shard, row, column) for shard, row, column in first))
+
     def __add__(self, other: GrossValues) -> GrossValues:
         cells = sorted({*self.cells, *other.cells})[:_NAMED]
         return GrossValues(self.rows + other.rows, tuple(cells))
@@ -30,7 +36,7 @@ class GrossValues:
         *,
         learned: bool = False,
     ) -> list[str]:
-        """`place` names a shard's row. `learned` is for a fit that takes such rows as they are."""
+        """What to tell the user. `place` names a shard's row; `learned` says a fit kept them."""
         if not self.rows:
             return []
         cells = [f"{str(columns[c])!r} in {place(shard, row)}" for shard, row, c in self.cells]
@@ -44,9 +50,11 @@ class GrossValues:
 
 @dataclass(frozen=True, eq=False)
 class GrossRows:
+    """Where the gross rows are, and their moments, so that an exact fit can put them back."""
+
     values: GrossValues
     moments: Moments | None = None
-    """Of those rows, except any that are too large to square."""
+    """Without any rows that are too large to square."""
 
     def __add__(self, other: GrossRows) -> GrossRows:
         a, b = self.moments, other.moments

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import os
-import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, Self
+from pathlib import Path
+from typing import ClassVar, Self
 
 import numpy as np
+import pandas as pd
 from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator, OneToOneFeatureMixin, TransformerMixin
 from sklearn.utils import Tags
@@ -22,15 +23,14 @@ from lifestream.adaptation.export import Portable
 from lifestream.adaptation.predicting.search import learn_predictor
 from lifestream.core.arrays import Array, Rows
 from lifestream.core.coding.learning import any_encoding
-from lifestream.core.errors import DataError, LifestreamWarning
+from lifestream.core.errors import DataError
 from lifestream.core.options import documented
 from lifestream.core.states import StatesInMemory, Summary
 from lifestream.core.summarising.kernel import Coded, Target
-from lifestream.core.summarising.tags import encode_target, infer_target_type
 from lifestream.core.wording import as_text, listed
 from lifestream.estimators import blocks, inputs, tagged
+from lifestream.estimators.base import warn
 from lifestream.estimators.covariates import Covariates
-from lifestream_storage.levels import Levels
 
 _FLOATS = [np.float64, np.float32]
 _ROUTED = {"states": True, "covariates": True, "controls": True}
@@ -100,7 +100,7 @@ class Align(AlignParameters, OneToOneFeatureMixin, TransformerMixin, BaseEstimat
         """
         settings = AlignSettings.of(self)
         given = self._given(X, reset=True)
-        rows = given.rows
+        rows, width = given.rows.shape
         if states is None:
             tagged.warn_of_no_states("there is nothing to align")
         self._covariates = Covariates.of(covariates)
@@ -109,22 +109,18 @@ class Align(AlignParameters, OneToOneFeatureMixin, TransformerMixin, BaseEstimat
         if self._controlled:
             settings = replace(settings, mix="same")
         elif y is not None and self._tagged and settings.mix == "auto":
-            target = encode_target(y, infer_target_type(y))
-            tagged.require_length("y", target, len(rows))
-        joined, tags = (
-            self._covariates.after(rows, covariates),
-            tagged.state_tags(states, len(rows)),
-        )
-        raw = self._summaries(joined, given.levels, tags, controls, target, sample_weight)
+            target = tagged.target_of(y, rows, "auto")
+        joined, tags = self._joined(given, states, covariates)
+        raw = self._summaries(joined, tags, controls, target, sample_weight)
         self._encoding = any_encoding(StatesInMemory(raw))
         filled = {name: self._encoding.summary(own) for name, own in raw.items()}
         summaries = {name: own.completed() for name, own in filled.items()}
         predictor = None if target is None else learn_predictor(StatesInMemory(filled))
-        preserved = np.flatnonzero(self._encoding.sources >= rows.shape[1]).tolist()
+        preserved = np.flatnonzero(self._encoding.sources >= width).tolist()
         self._alignment = learn_alignment(StatesInMemory(summaries), settings, preserved, predictor)
         self._maps = {name: self._alignment.map(own, name) for name, own in summaries.items()}
         self.match_, self.summary_ = self._alignment.match, self._alignment.summary()
-        _warn(self._maps)
+        _warn_of_refusals(self._maps)
         return self
 
     def transform(
@@ -133,7 +129,7 @@ class Align(AlignParameters, OneToOneFeatureMixin, TransformerMixin, BaseEstimat
         states: ArrayLike | None = None,
         covariates: ArrayLike | None = None,
         controls: ArrayLike | None = None,
-    ) -> Rows:
+    ) -> Rows | pd.DataFrame:
         """The aligned rows. A state that is not among `states_` is aligned from its rows in `X`.
 
         Parameters
@@ -145,16 +141,14 @@ class Align(AlignParameters, OneToOneFeatureMixin, TransformerMixin, BaseEstimat
 
         Returns
         -------
-        (rows, features) array
+        (rows, features) array or data frame
+            A data frame if `X` has categories or lists, and otherwise an array.
         """
         check_is_fitted(self)
         given = self._given(X, reset=False)
-        joined, tags = (
-            self._covariates.after(given.rows, covariates),
-            self._tags(states, len(given.rows)),
-        )
-        maps = self._maps | self._new_maps(joined, given.levels, tags, controls)
-        return self._applied(maps.__getitem__, joined, tags, given)
+        joined, tags = self._joined(given, states, covariates)
+        maps = self._maps | self._new_maps(joined, tags, controls)
+        return self._like(X, given, self._applied(maps.__getitem__, joined, tags, given.rows))
 
     def fit_transform(
         self,
@@ -164,7 +158,7 @@ class Align(AlignParameters, OneToOneFeatureMixin, TransformerMixin, BaseEstimat
         covariates: ArrayLike | None = None,
         controls: ArrayLike | None = None,
         sample_weight: ArrayLike | None = None,
-    ) -> Rows:
+    ) -> Rows | pd.DataFrame:
         """`fit`, and then `transform` the same rows."""
         fitted = self.fit(X, y, states, covariates, controls, sample_weight)
         return fitted.transform(X, states, covariates, controls)
@@ -191,16 +185,13 @@ class Align(AlignParameters, OneToOneFeatureMixin, TransformerMixin, BaseEstimat
         """
         check_is_fitted(self)
         given = self._given(X, reset=False)
-        joined, tags = (
-            self._covariates.after(given.rows, covariates),
-            self._tags(states, len(given.rows)),
-        )
-        self._maps = self._maps | self._new_maps(joined, given.levels, tags, controls)
+        joined, tags = self._joined(given, states, covariates)
+        self._maps = self._maps | self._new_maps(joined, tags, controls)
         return self
 
     def inverse_transform(
         self, X: ArrayLike, states: ArrayLike | None = None, covariates: ArrayLike | None = None
-    ) -> Rows:
+    ) -> Rows | pd.DataFrame:
         """Aligned rows as they would be in the given states, which must be among `states_`.
 
         Parameters
@@ -210,7 +201,8 @@ class Align(AlignParameters, OneToOneFeatureMixin, TransformerMixin, BaseEstimat
 
         Returns
         -------
-        (rows, features) array
+        (rows, features) array or data frame
+            A data frame if `X` has categories or lists, and otherwise an array.
         """
         check_is_fitted(self)
         if hasattr(self, "_roles"):
@@ -219,11 +211,9 @@ class Align(AlignParameters, OneToOneFeatureMixin, TransformerMixin, BaseEstimat
             given = inputs.Given(check_array(X, dtype=_FLOATS, ensure_all_finite="allow-nan"))
             if (width := given.rows.shape[1]) != self.n_features_in_:
                 raise DataError(f"X has {width} features, not {self.n_features_in_}.")
-        joined, tags = (
-            self._covariates.after(given.rows, covariates),
-            self._tags(states, len(given.rows)),
-        )
-        return self._applied(lambda name: self._known(name).inverse, joined, tags, given)
+        joined, tags = self._joined(given, states, covariates)
+        out = self._applied(lambda name: self._known(name).inverse, joined, tags, given.rows)
+        return self._like(X, given, out)
 
     def export(self, path: str | os.PathLike[str], state: object) -> None:
         """Write one state's map as a file that needs no lifestream.
@@ -238,7 +228,8 @@ class Align(AlignParameters, OneToOneFeatureMixin, TransformerMixin, BaseEstimat
             One of `states_`.
         """
         columns = [*inputs.column_names(self), *self._covariates.names]
-        tagged.write(Portable(columns, self._known(as_text(state)), encoding=self._encoding), path)
+        portable = Portable(columns, self._known(as_text(state)), encoding=self._encoding)
+        Path(path).write_bytes(portable.encoded(os.fspath(path)))
 
     @property
     def states_(self) -> list[str]:
@@ -247,30 +238,43 @@ class Align(AlignParameters, OneToOneFeatureMixin, TransformerMixin, BaseEstimat
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.transformer_tags.preserves_dtype = ["float64", "float32"]
-        return inputs.accept_all(tags)
+        return inputs.with_gaps_and_sparse(tags)
 
     def _given(self, X: ArrayLike, *, reset: bool) -> inputs.Given:
         given = inputs.validated(self, X, reset=reset, dtype=_FLOATS)
         blocks.refuse_infinity(rows := blocks.dense(given.rows))
         return replace(given, rows=rows)
 
+    def _joined(
+        self, given: inputs.Given, states: ArrayLike | None, covariates: ArrayLike | None
+    ) -> tuple[inputs.Given, Coded]:
+        """The rows followed by their covariates, and each row's state."""
+        joined = inputs.Given(self._covariates.after(given.rows, covariates), given.levels)
+        if states is None and self._tagged:
+            raise DataError("Align needs the state of each row: pass states=.")
+        return joined, tagged.state_tags(states, len(given.rows))
+
     def _applied(
         self,
         maps: Callable[[str], Callable[[Rows], Array]],
-        joined: Rows,
+        joined: inputs.Given,
         tags: Coded,
-        given: inputs.Given,
-    ) -> Any:
-        out, encoding = np.empty_like(given.rows), self._encoding
+        like: Rows,
+    ) -> Rows:
+        out, encoding = np.empty_like(like), self._encoding
         for name, own in tagged.by_state(tags):
-            rows = joined[own]
+            rows = joined.rows[own]
             out[own] = encoding.decoded(maps(name)(encoding(rows)), rows)[:, : out.shape[1]]
-        return inputs.with_values(self, given.frame, out) if hasattr(self, "_roles") else out
+        return out
 
-    def _tags(self, states: ArrayLike | None, rows: int) -> Coded:
-        if states is None and self._tagged:
-            raise DataError("Align needs the state of each row: pass states=.")
-        return tagged.state_tags(states, rows)
+    def _like(self, X: ArrayLike, given: inputs.Given, rows: Rows) -> Rows | pd.DataFrame:
+        """The rows as a frame with the labels of `X`, if it has more than plain numbers."""
+        if not hasattr(self, "_roles"):
+            return rows
+        frame = inputs.with_values(self, given.frame, rows)
+        if isinstance(X, pd.DataFrame):
+            frame.index, frame.columns = X.index, X.columns
+        return frame
 
     def _known(self, name: str) -> StateMap:
         if name not in self._maps:
@@ -279,43 +283,40 @@ class Align(AlignParameters, OneToOneFeatureMixin, TransformerMixin, BaseEstimat
 
     def _summaries(
         self,
-        rows: Rows,
-        levels: Levels,
+        given: inputs.Given,
         tags: Coded,
         controls: ArrayLike | None,
         target: Target = None,
         weights: ArrayLike | None = None,
     ) -> dict[str, Summary]:
         if not self._controlled:
-            return tagged.summaries_of(rows, tags, target, weights, levels=levels)
+            return tagged.summaries_of(given, tags, target, weights)
         mask = np.asarray(controls)
-        if mask.dtype != bool or mask.shape != (len(rows),):
+        if mask.dtype != bool or mask.shape != (len(given.rows),):
             raise DataError("controls must hold True or False for each row, as it did in `fit`.")
         if lacking := [name for name, own in tagged.by_state(tags) if not mask[own].any()]:
             raise DataError(f"There are no control rows in {listed(lacking)}.")
         weights = None if weights is None else np.asarray(weights)[mask]
-        return tagged.summaries_of(
-            rows[mask], Coded(tags.codes[mask], tags.names), None, weights, levels=levels
-        )
+        return tagged.summaries_of(given[mask], tags[mask], None, weights)
 
     def _new_maps(
-        self, rows: Rows, levels: Levels, tags: Coded, controls: ArrayLike | None
+        self, given: inputs.Given, tags: Coded, controls: ArrayLike | None
     ) -> dict[str, StateMap]:
+        """The maps of the states that have none yet. Only one is summarised at a time."""
         maps = {}
+        mask = np.asarray(controls)
+        whole = mask.shape == (len(given.rows),)
         for name, own in tagged.by_state(tags):
             if name not in self._maps:
-                alone = Coded(np.zeros(len(own), int), [name])
-                whole = controls is not None and np.shape(controls) == (len(rows),)
-                mask = np.asarray(controls)[own] if whole else None
-                raw = self._summaries(rows[own], levels, alone, mask)[name]
+                alone = tagged.state_tags(None, len(own), default=name)
+                raw = self._summaries(given[own], alone, mask[own] if whole else None)[name]
                 maps[name] = self._alignment.map(self._encoding.summary(raw).completed())
-        _warn(maps)
+        _warn_of_refusals(maps)
         return maps
 
 
 Align.__doc__ = documented(Align.__doc__, AlignParameters)
 
 
-def _warn(maps: Mapping[str, StateMap]) -> None:
-    for note in refusal_notes([name for name, found in maps.items() if found.refused]):
-        warnings.warn(note, LifestreamWarning, stacklevel=3)
+def _warn_of_refusals(maps: Mapping[str, StateMap]) -> None:
+    warn(refusal_notes([name for name, found in maps.items() if found.refused]))

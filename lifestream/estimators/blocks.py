@@ -34,9 +34,18 @@ def is_xarray(X: Any) -> bool:
 
 
 def from_xarray(X: Any) -> Any:
-    """The array within. One that is still on disk becomes a Dask array."""
+    """A DataArray's own array. One that is still on disk becomes a Dask array."""
     values = X.variable
     return (values if values.chunks is not None or values._in_memory else values.chunk("auto")).data
+
+
+def like_xarray(X: Any, values: Any, components: Rows | None) -> Any:
+    """`values` as a DataArray with the rows of `X`, and its columns or else these `components`."""
+    if components is None:
+        return X.copy(data=values)
+    rows, columns = X.dims
+    coords = {name: c for name, c in X.coords.items() if columns not in c.dims}
+    return type(X)(values, dims=(rows, "component"), coords=coords | {"component": components})
 
 
 def row_blocks(X: Any) -> Any:
@@ -67,7 +76,7 @@ def summarise_any(
         before = dict(zip(states.names, seen.tolist(), strict=True))
         task = partial(
             _summarise_block,
-            states=_cut(states, rows),
+            states=states[rows],
             target=_cut(target, rows),
             product=product,
             start=start,
@@ -137,10 +146,8 @@ def _pilot(X: Any, rows: int) -> Rows:
     return dense(X[:: max(X.shape[0] // rows, 1)])
 
 
-def _cut(column: Any, rows: slice) -> Any:
-    if isinstance(column, Coded):
-        return Coded(column.codes[rows], column.names)
-    return None if column is None else column[rows]
+def _cut(target: Target, rows: slice) -> Target:
+    return None if target is None else target[rows]
 
 
 def _summarise_block(
@@ -158,7 +165,7 @@ def _summarise_block(
     summariser.start_shard(seen)
     try:
         for rows, block in dense_blocks(X):
-            parts = block, _cut(states, rows), _cut(target, rows), partition, partitions
+            parts = block, states[rows], _cut(target, rows), partition, partitions
             summariser.add(*parts, places=start + rows.start, levels=levels)
         return dict(summariser.finish())
     except DataError:

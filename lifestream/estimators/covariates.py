@@ -51,11 +51,7 @@ class Covariates:
 
 
 def _frame(covariates: ArrayLike | None) -> pd.DataFrame:
-    frame = (
-        covariates.to_pandas()
-        if covariates is not None and hasattr(covariates, "to_pandas")
-        else covariates
-    )
+    frame = getattr(covariates, "to_pandas", lambda: covariates)()
     return pd.DataFrame(frame).infer_objects().rename(columns=str)
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import warnings
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -10,12 +10,13 @@ from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator, clone
 
 from lifestream.core.coding.learning import learn_encoding
-from lifestream.core.errors import DataError, LifestreamWarning
-from lifestream.core.states import StatesInMemory
+from lifestream.core.errors import DataError
+from lifestream.core.summarising.gross_states import gross_notes, sound_states
 from lifestream.core.summarising.tags import encode
 from lifestream.core.wording import METRICS, as_text
-from lifestream.estimators import blocks
-from lifestream.estimators.life import LIFE, sound_states
+from lifestream.estimators import blocks, inputs
+from lifestream.estimators.base import warn
+from lifestream.estimators.life import LIFE
 from lifestream.estimators.scoring import EstimatorScorer, Scoring
 from lifestream.evaluation import Evaluation, evaluate_states
 
@@ -72,14 +73,16 @@ def evaluate(
     # A conditional estimator keeps the target in its summaries, which the scores need.
     reader = clone(life).set_params(conditional=life.conditional or y is not None)
     summaries, kind = reader._summarise(X, y, states, None, reset=True)
-    sound = StatesInMemory(sound_states(summaries, settings).summaries)
+    sound, gross = sound_states(summaries, settings)
+    sound = replace(sound, threaded=False)
     named = scoring if isinstance(scoring, str) and scoring in METRICS else None
     scorer, order = None, None
     if y is None and (scoring is not None or estimator is not None):
         raise DataError("scoring and estimator need a target: pass y.")
     if estimator is not None or scoring != named:
-        rows, tags = blocks.dense(reader._validate(X, reset=False).rows), encode(states, "states")
+        rows = blocks.dense(inputs.validated_lazily(reader, X, reset=False).rows)
         rows = encoding(rows) if (encoding := learn_encoding(sound)) else rows
+        tags = encode(states, "states")
         scorer = EstimatorScorer(estimator, scoring, rows, np.asarray(y), tags, kind == "class")
     if forward:
         column = states if isinstance(states, pd.Series | pd.Categorical) else np.ravel(states)
@@ -87,6 +90,6 @@ def evaluate(
         names = map(as_text, np.asarray(pd.factorize(column, sort=True)[1]))
         order = [name for name in dict.fromkeys(names) if name in sound.summaries]
     found = evaluate_states(sound, settings, folds, scoring=named, order=order, scorer=scorer)
-    for note in found.notes:
-        warnings.warn(note, LifestreamWarning, stacklevel=2)
-    return found
+    notes = (*found.notes, *gross_notes(summaries, gross, settings, inputs.column_names(reader)))
+    warn(notes)
+    return replace(found, notes=notes)

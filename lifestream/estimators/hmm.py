@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import warnings
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
@@ -14,16 +13,16 @@ from numpy.typing import ArrayLike, NDArray
 from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_is_fitted
 
-from lifestream.core.errors import DataError, LifestreamWarning
+from lifestream.core.errors import DataError
 from lifestream.core.options import documented
 from lifestream.core.wording import counted
+from lifestream.estimators.base import SolvedOnDemand, warn
 from lifestream.hmm.channels.fitting import check_settings
 from lifestream.hmm.checks import watch
 from lifestream.hmm.checks.profile import WINDOW_ROWS, profile
 from lifestream.hmm.checks.watch import Reference, StreamCheck
 from lifestream.hmm.chunks import Floats
 from lifestream.hmm.describing import Regime, describe, regime_names
-from lifestream.hmm.explicit import StateModel
 from lifestream.hmm.fitting import Fit
 from lifestream.hmm.model import Filtered
 from lifestream.hmm.polish import stream_expectations
@@ -45,10 +44,10 @@ class _Learned:
     current: bool = False
     """Whether `solved` covers every row."""
     withheld: Reference | None = None
-    """That of the rows which pickling dropped."""
+    """What `check` compares with, for the rows that pickling dropped."""
 
 
-class NonparametricHMM(Parameters, BaseEstimator):
+class NonparametricHMM(Parameters, SolvedOnDemand, BaseEstimator):
     """A hidden Markov model of one channel or several, learned from one pass over them.
 
     Every method takes the series `X` as an array or frame of shape (rows,) or (rows, channels), in
@@ -88,17 +87,17 @@ class NonparametricHMM(Parameters, BaseEstimator):
     True
     """
 
-    def fit(self, X: Any, lengths: ArrayLike | None = None) -> Self:
+    def fit(self, X: ArrayLike, lengths: ArrayLike | None = None) -> Self:
         """Learn the model, forgetting any earlier one."""
         settings, series = self._settings(), Series(X, lengths)
-        learned = self._begun(series)
+        learned = self._empty(series)
         running = learned.running.extended(series)
         solved = running.solve(settings, None, partial(stream_expectations, chunks=series))
         self._learned: _Learned = replace(learned, running=running, solved=solved, current=True)
-        _warn(watch.cautions(profile(solved.model, running.recent.split()).scores))
+        warn(watch.cautions(profile(solved.model, running.recent.split()).scores))
         return self
 
-    def partial_fit(self, X: Any, lengths: ArrayLike | None = None) -> Self:
+    def partial_fit(self, X: ArrayLike, lengths: ArrayLike | None = None) -> Self:
         """Add rows that follow on from those seen so far, or new sequences if `lengths` is given.
 
         The model is solved when a result is next needed. The cells freeze once 100,000 rows have
@@ -106,19 +105,31 @@ class NonparametricHMM(Parameters, BaseEstimator):
         """
         if self._settings().refine:
             raise DataError("Refining reads every row again, so it needs `fit`. Set refine=0.")
-        learned = self._learned if hasattr(self, "_learned") else self._begun(Series(X, lengths))
+        learned = self._learned if hasattr(self, "_learned") else self._empty(Series(X, lengths))
         running = learned.running.extended(_read(learned, X, lengths))
         self._learned = replace(learned, running=running, current=False)
         return self
 
     def predict(
         self,
-        X: Any,
+        X: ArrayLike,
         lengths: ArrayLike | None = None,
         *,
         statistic: Literal["mean", "mode"] = "mean",
     ) -> Floats:
-        """Predict each value from those before it: element `t` uses only `X[:t]`."""
+        """Predict each value from those before it: element `t` uses only `X[:t]`.
+
+        Parameters
+        ----------
+        X, lengths
+            The series.
+        statistic : "mean" or "mode"
+            Which value of the predictive density to give.
+
+        Returns
+        -------
+        (rows,) or (rows, channels) array
+        """
         if statistic not in ("mean", "mode"):
             raise DataError(f"The statistic must be 'mean' or 'mode', not {statistic!r}.")
         return self._each_row(
@@ -126,51 +137,77 @@ class NonparametricHMM(Parameters, BaseEstimator):
         )
 
     def predict_quantiles(
-        self, X: Any, levels: ArrayLike = (0.05, 0.5, 0.95), lengths: ArrayLike | None = None
+        self, X: ArrayLike, levels: ArrayLike = (0.05, 0.5, 0.95), lengths: ArrayLike | None = None
     ) -> Floats:
-        """Return quantiles of each value given those before it, with `levels` as the last axis."""
+        """Return quantiles of each value, given those before it.
+
+        Parameters
+        ----------
+        X, lengths
+            The series.
+        levels : (levels,) array
+            Probabilities, from 0 to 1.
+
+        Returns
+        -------
+        (rows, levels) or (rows, channels, levels) array
+        """
         return self._each_row(X, lengths, lambda rows: rows.predictive.quantiles(levels))
 
-    def predict_density(self, X: Any, lengths: ArrayLike | None = None) -> Densities:
+    def predict_density(self, X: ArrayLike, lengths: ArrayLike | None = None) -> Densities:
         """Return the whole density of each value given those before it, at 1 KiB a value."""
         return self._fit.model.predictive(
             self._each_row(X, lengths, lambda rows: rows.beliefs[:-1])
         )
 
-    def forecast(self, X: Any, steps: int = 1) -> Densities:
+    def forecast(self, X: ArrayLike, steps: int = 1) -> Densities:
         """Return the `density`, `mean`, `mode` and `quantiles` of each of the steps after `X`."""
         return self._fit.model.forecast(self._series(X), steps)
 
-    def score_samples(self, X: Any, lengths: ArrayLike | None = None) -> Floats:
+    def score_samples(self, X: ArrayLike, lengths: ArrayLike | None = None) -> Floats:
         """Return the log-density of each row given those before it, and NaN for an empty row."""
         return self._each_row(X, lengths, lambda rows: rows.log_density)
 
-    def score(self, X: Any, lengths: ArrayLike | None = None) -> float:
+    def score(self, X: ArrayLike, lengths: ArrayLike | None = None) -> float:
         """Return the log of the joint density of the values."""
         return self._fit.model.log_likelihood(self._series(X, lengths))
 
-    def predict_proba(self, X: Any, lengths: ArrayLike | None = None) -> Floats:
+    def predict_proba(self, X: ArrayLike, lengths: ArrayLike | None = None) -> Floats:
         """Return each row's probability of each state given the whole series, (rows, states)."""
         series = self._series(X, lengths)
-        return _gather(series, (posterior for _, posterior in self._explicit.smooth(series)))
+        return _gather(series, (posterior for _, posterior in self._fit.regimes.smooth(series)))
 
-    def decode(self, X: Any, lengths: ArrayLike | None = None) -> NDArray[np.intp]:
+    def decode(self, X: ArrayLike, lengths: ArrayLike | None = None) -> NDArray[np.intp]:
         """Return the likeliest hidden state of each row, given the whole series."""
         series = self._series(X, lengths)
-        return _gather(series, (rows.argmax(axis=1) for _, rows in self._explicit.smooth(series)))
+        return _gather(
+            series, (rows.argmax(axis=1) for _, rows in self._fit.regimes.smooth(series))
+        )
 
     def sample(
         self, n_samples: int = 1, random_state: int | np.random.Generator | None = None
     ) -> tuple[Floats, NDArray[np.intp]]:
-        """Draw a series from the model, and return its values and its hidden states."""
-        return self._explicit.sample(n_samples, np.random.default_rng(random_state))
+        """Draw a series from the model.
+
+        Parameters
+        ----------
+        n_samples : int
+            Its number of rows.
+        random_state : int or Generator, optional
+
+        Returns
+        -------
+        values : (n_samples,) or (n_samples, channels) array
+        states : (n_samples,) array of int
+        """
+        return self._fit.regimes.sample(n_samples, np.random.default_rng(random_state))
 
     def check(
         self,
-        X: Any,
+        X: ArrayLike,
         lengths: ArrayLike | None = None,
         *,
-        reference: Any = None,
+        reference: ArrayLike | None = None,
         window: int = WINDOW_ROWS,
         block: int | None = None,
         level: float = watch.LEVEL,
@@ -179,6 +216,8 @@ class NonparametricHMM(Parameters, BaseEstimator):
 
         Parameters
         ----------
+        X, lengths
+            The new series.
         reference : array, optional
             The series to compare with. By default, up to 250,000 rows that were learned from.
             A model that has been pickled needs one for any `window` or `block` of your own.
@@ -189,6 +228,10 @@ class NonparametricHMM(Parameters, BaseEstimator):
             memory, and at least 250.
         level : float
             The chance of a false alarm that each of the two tests aims for.
+
+        Returns
+        -------
+        StreamCheck
         """
         solved = self._fit
         if reference is None:
@@ -203,20 +246,20 @@ class NonparametricHMM(Parameters, BaseEstimator):
 
     @property
     def regimes_(self) -> tuple[Regime, ...]:
-        model = self._explicit
+        model = self._fit.regimes
         return describe(model, regime_names(range(model.n_states)), self._channels)
 
     @property
     def transmat_(self) -> Floats:
-        return self._explicit.transition.T.copy()
+        return self._fit.regimes.transition.T.copy()
 
     @property
     def startprob_(self) -> Floats:
-        return self._explicit.initial.copy()
+        return self._fit.regimes.initial.copy()
 
     @property
     def emissions_(self) -> Densities:
-        return self._explicit.emissions
+        return self._fit.regimes.emissions
 
     @property
     def bandwidth_(self) -> float:
@@ -240,7 +283,7 @@ class NonparametricHMM(Parameters, BaseEstimator):
         try:
             usual = self._reference(WINDOW_ROWS, None)
         except DataError as error:
-            _warn([f"The estimator is saved unfitted, as it has no model yet. {error}"])
+            warn([f"The estimator is saved unfitted, as it has no model yet. {error}"])
             return state
         running = self._learned.running.without_rows()
         return state | {"_learned": replace(self._learned, running=running, withheld=usual)}
@@ -254,14 +297,14 @@ class NonparametricHMM(Parameters, BaseEstimator):
     def _settings(self) -> Settings:
         return Settings.of(self)
 
-    def _begun(self, series: Series) -> _Learned:
+    def _empty(self, series: Series) -> _Learned:
         if not series.row_shape:
             return _Learned(Running(), (), ())
         check_settings(self._settings())
         running = RunningChannels(SeriesSample.empty(series.row_shape))
         return _Learned(running, series.row_shape, series.names)
 
-    def _series(self, X: Any, lengths: ArrayLike | None = None) -> Series:
+    def _series(self, X: ArrayLike, lengths: ArrayLike | None = None) -> Series:
         check_is_fitted(self)
         return _read(self._learned, X, lengths)
 
@@ -291,12 +334,8 @@ class NonparametricHMM(Parameters, BaseEstimator):
         self._learned = replace(learned, solved=solved, current=True)
         return solved
 
-    @property
-    def _explicit(self) -> StateModel:
-        return self._fit.regimes
-
     def _each_row(
-        self, X: Any, lengths: ArrayLike | None, read: Callable[[Filtered], Floats]
+        self, X: ArrayLike, lengths: ArrayLike | None, read: Callable[[Filtered], Floats]
     ) -> Floats:
         model, series, outside = self._fit.model, self._series(X, lengths), 0
 
@@ -307,11 +346,11 @@ class NonparametricHMM(Parameters, BaseEstimator):
                 yield read(filtered)
 
         result = _gather(series, parts())
-        _warn(watch.range_cautions(outside / series.rows), stacklevel=4)
+        warn(watch.range_cautions(outside / series.rows))
         return result
 
 
-def _read(learned: _Learned, X: Any, lengths: ArrayLike | None) -> Series:
+def _read(learned: _Learned, X: ArrayLike, lengths: ArrayLike | None) -> Series:
     series = Series(X, lengths, learned.names)
     if series.row_shape != learned.row_shape:
         expected, given = math.prod(learned.row_shape), math.prod(series.row_shape)
@@ -335,8 +374,3 @@ def _gather(series: Series, parts: Iterable[NDArray[Any]]) -> NDArray[Any]:
 
 
 NonparametricHMM.__doc__ = documented(NonparametricHMM.__doc__, Parameters)
-
-
-def _warn(cautions: list[str], stacklevel: int = 3) -> None:
-    for caution in cautions:
-        warnings.warn(caution, LifestreamWarning, stacklevel=stacklevel)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,8 +13,10 @@ from sklearn.utils import Tags
 from sklearn.utils.validation import _check_feature_names_in, validate_data
 
 from lifestream.core.arrays import Rows
-from lifestream.core.errors import DataError, LifestreamWarning
+from lifestream.core.errors import DataError
 from lifestream.core.wording import listed
+from lifestream.estimators import blocks
+from lifestream.estimators.base import warn
 from lifestream_storage.errors import InputError
 from lifestream_storage.levels import Levels
 from lifestream_storage.messages import as_keyword, worded
@@ -26,11 +27,16 @@ _IN_A_FRAME = {"categorical": "it with the dtype 'category'", "exclude": "DataFr
 
 @dataclass(frozen=True)
 class Given:
+    """The user's `X`, checked."""
+
     rows: Any
-    """A NumPy array, or a sparse one in CSR form."""
+    """A NumPy array, a sparse one in CSR form, or a Dask array in blocks of whole rows."""
     levels: Levels = field(default_factory=dict)
     frame: pd.DataFrame | None = None
     """The data frame, if it has columns that are not plain numbers."""
+
+    def __getitem__(self, rows: Rows) -> Given:
+        return Given(self.rows[rows], self.levels)
 
 
 def validated(
@@ -71,13 +77,28 @@ def validated(
     if (reset and len(_numeric(frame)) < frame.shape[1]) or (learning and known):
         estimator._roles = table.roles
     if reset and (left := table.roles.exclude):
-        note = f"Left out {listed(left)}: neither numbers nor a category with few levels."
-        warnings.warn(note, LifestreamWarning, stacklevel=4)
+        warn([f"Left out {listed(left)}: neither numbers nor a category with few levels."])
     return Given(np.concatenate([batch.features for batch in batches]), batches[-1].levels, frame)
 
 
+def validated_lazily(estimator: Any, X: Any, *, reset: bool, learning: bool = False) -> Given:
+    """As `validated`, except that a Dask array, or a DataArray on disk, is not read."""
+    if blocks.is_xarray(X):
+        if X.ndim == 2 and X.dims[1] in X.indexes:
+            header = X[:0].to_pandas()  # so that named features are checked like a frame's
+            validate_data(estimator, header, reset=reset, skip_check_array=True)
+            rows = blocks.from_xarray(X)
+            return Given(blocks.row_blocks(rows) if blocks.is_lazy(rows) else rows)
+        X = blocks.from_xarray(X)
+    if blocks.is_lazy(X):
+        X = blocks.row_blocks(X)
+        validate_data(estimator, np.empty((0, X.shape[1])), reset=reset, skip_check_array=True)
+        return Given(X)
+    return validated(estimator, X, reset=reset, learning=learning)
+
+
 def column_names(estimator: Any, input_features: Any = None) -> Any:
-    """Those of the rows. A list column `e` gives `e_0`, `e_1` and so on."""
+    """The name of each column of `Given.rows`. A list column `e` gives `e_0`, `e_1` and so on."""
     names, roles = _check_feature_names_in(estimator, input_features), vars(estimator).get("_roles")
     return names if roles is None else np.array(roles.features, object)
 
@@ -97,7 +118,7 @@ def with_values(estimator: Any, frame: pd.DataFrame, rows: Rows) -> pd.DataFrame
     return out
 
 
-def accept_all(tags: Tags) -> Tags:
+def with_gaps_and_sparse(tags: Tags) -> Tags:
     tags.input_tags.allow_nan = tags.input_tags.sparse = True
     return tags
 

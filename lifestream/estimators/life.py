@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import os
-import warnings
 from collections.abc import Mapping
 from contextlib import suppress
 from copy import deepcopy
 from dataclasses import KW_ONLY, dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
 
@@ -15,31 +15,36 @@ import numpy as np
 from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator, TransformerMixin
 from sklearn.utils import Tags
-from sklearn.utils.validation import check_array, check_is_fitted, validate_data
+from sklearn.utils.validation import check_array, check_is_fitted
 
 from lifestream.adaptation.export import features_file
 from lifestream.adaptation.predicting.search import learn_predictor
 from lifestream.adaptation.predicting.watch import PredictorWatch
 from lifestream.core.arrays import Array, Rows
-from lifestream.core.errors import DataError, LifestreamWarning
+from lifestream.core.errors import DataError
 from lifestream.core.model import HeldOutScore, Model, Output
 from lifestream.core.options import documented
 from lifestream.core.settings import Parameters, Settings
 from lifestream.core.solving.remarks import remarks, summary
 from lifestream.core.states import StatesInMemory, Summary, add, gross_values
-from lifestream.core.summarising.gross_states import gross_state_notes, gross_states
-from lifestream.core.summarising.kernel import Coded, Target
+from lifestream.core.summarising.gross_states import gross_notes, sound_states
+from lifestream.core.summarising.kernel import Coded
 from lifestream.core.summarising.precision import Precision
-from lifestream.core.summarising.tags import TargetType, encode, encode_target, infer_target_type
+from lifestream.core.summarising.tags import TargetType
 from lifestream.core.summarising.withholding import without_rows
 from lifestream.core.wording import counted
 from lifestream.estimators import blocks, inputs, tagged
+from lifestream.estimators.base import SolvedOnDemand, warn
 from lifestream.evaluation import Explanation, explain_model, fit_model, scored
 from lifestream.monitor import Calibration, Check, Sensitivity, calibrate, check_states, sensitivity
 
+_CACHED = ("_gross_states", "_held_out", "_calibration", "_watch")
+"""What goes with one solution, and so is dropped when more rows come."""
+_LEARNED = ("_summaries", "_target_type", "_withheld", "_roles", "_solved", *_CACHED)
+
 
 @dataclass(eq=False, repr=False)
-class LIFE(Parameters, TransformerMixin, BaseEstimator):
+class LIFE(Parameters, SolvedOnDemand, TransformerMixin, BaseEstimator):
     """Linearly Independent Feature Extraction: the features that depend least on the state.
 
     Parameters
@@ -122,17 +127,16 @@ class LIFE(Parameters, TransformerMixin, BaseEstimator):
         -------
         self
         """
-        settings = self._settings()
+        self._settings()
         for name in [name for name in vars(self) if name.endswith("_") or name in _LEARNED]:
             delattr(self, name)
         summaries, target_type = self._summarise(X, y, states, None, sample_weight, reset=True)
         if sum(own.moments.count for own in summaries.values()) == 1:
             raise DataError("LIFE compares states and needs at least two, but X has only 1 sample.")
-        self._solved: Model | None = fit_model(sound_states(summaries, settings), settings)
+        self._solve(summaries)
         self._summaries: dict[str, Summary] = summaries
         self._target_type = target_type
-        for note in self.notes_:
-            warnings.warn(note, LifestreamWarning, stacklevel=2)
+        warn(self.notes_)
         return self
 
     def partial_fit(
@@ -158,17 +162,18 @@ class LIFE(Parameters, TransformerMixin, BaseEstimator):
             y = None
         summaries, self._target_type = self._summarise(X, y, states, known, reset=first)
         self._summaries = add({} if first else self._summaries, summaries)
-        self._solved = None
+        self._solved: Model | None = None
+        for name in _CACHED:
+            self.__dict__.pop(name, None)
         if withheld := self.__dict__.pop("_withheld", 0):
-            warnings.warn(
+            note = (
                 f"The model goes on without {counted(withheld, 'earlier row')}. A pickle holds no "
-                "row, nor the mean of one that is alone in its state and class.",
-                LifestreamWarning,
-                stacklevel=2,
+                "row, nor the mean of one that is alone in its state and class."
             )
+            warn([note])
         return self
 
-    def transform(self, X: Any) -> Any:
+    def transform(self, X: ArrayLike) -> Any:
         """The kept features, or the cleaned columns.
 
         Parameters
@@ -181,15 +186,11 @@ class LIFE(Parameters, TransformerMixin, BaseEstimator):
             A Dask array gives a lazy Dask array, and a DataArray gives a DataArray.
         """
         projection = self._model.projection(self.output)
-        out = blocks.project_any(self._validate(X, reset=False).rows, projection)
+        out = blocks.project_any(inputs.validated_lazily(self, X, reset=False).rows, projection)
         if not blocks.is_xarray(X):
             return out
-        if self.output == "columns":
-            return X.copy(data=out)
-        rows, columns = X.dims
-        coords = {name: c for name, c in X.coords.items() if columns not in c.dims}
-        coords["component"] = self.get_feature_names_out()
-        return type(X)(out, dims=(rows, "component"), coords=coords)
+        names = None if self.output == "columns" else self.get_feature_names_out()
+        return blocks.like_xarray(X, out, names)
 
     def inverse_transform(self, X: ArrayLike) -> Array:
         """The rows that these features stand for, with the dropped directions at their mean.
@@ -224,7 +225,12 @@ class LIFE(Parameters, TransformerMixin, BaseEstimator):
         Path(path).write_bytes(features_file(self._model, inputs.column_names(self), str(path)))
 
     def check(
-        self, X: Any, y: Any = None, states: Any = None, *, floor: float | None = None
+        self,
+        X: ArrayLike,
+        y: ArrayLike | None = None,
+        states: ArrayLike | None = None,
+        *,
+        floor: float | None = None,
     ) -> Check:
         """Did a shift in these rows reach the kept features? The model does not change.
 
@@ -247,28 +253,29 @@ class LIFE(Parameters, TransformerMixin, BaseEstimator):
         Check
             Its `verdict` is "ok", "absorbed", "undecided", "drift" or "too_few_rows".
         """
-        model = self._model
-        given = self._validate(X, reset=False)
-        rows = given.rows.shape[0]
-        tags = Coded(np.zeros(rows, int), ("new",)) if states is None else encode(states, "states")
-        tagged.require_length("states", tags, rows)
-        target: Target = None
-        if y is not None and self._target_type is not None:
-            y = np.asarray(y) if blocks.is_lazy(y) or blocks.is_xarray(y) else y
-            target = encode_target(y, self._target_type)
-            tagged.require_length("y", target, rows)
-        new = StatesInMemory(
-            blocks.summarise_any(given.rows, tags, target, self.precision, given.levels)
+        model, given = self._model, inputs.validated_lazily(self, X, reset=False)
+        rows, kind, columns = given.rows.shape[0], self._target_type, inputs.column_names(self)
+        tags = tagged.state_tags(states, rows, default="new")
+        target = None if y is None or kind is None else tagged.target_of(y, rows, kind)
+        new = tagged.summaries_of(given, tags, target, precision=self.precision)
+        found = check_states(
+            model, self._calibration, StatesInMemory(new), columns, floor, self._watch
         )
-        columns = inputs.column_names(self)
-        found = check_states(model, self._calibration, new, columns, floor, self._watch)
-        gross = gross_values(new.summaries.values()).notes(columns)
-        return replace(found, notes=(*found.notes, *gross))
+        return replace(found, notes=(*found.notes, *gross_values(new.values()).notes(columns)))
 
     def sensitivity(self, rows: int | None = None, *, floor: float | None = None) -> Sensitivity:
         """The smallest shift and change of scale in each kept feature that `check` detects.
 
-        `rows` is the size of the state to be checked; by default, that of a learning state.
+        Parameters
+        ----------
+        rows : int, optional
+            The size of the state to be checked. By default it is that of a learning state.
+        floor : float, optional
+            As for `check`.
+
+        Returns
+        -------
+        Sensitivity
         """
         return sensitivity(self._model, self._calibration, rows, floor)
 
@@ -289,11 +296,10 @@ class LIFE(Parameters, TransformerMixin, BaseEstimator):
 
     def get_feature_names_out(self, input_features: ArrayLike | None = None) -> Rows:
         """`life0`, `life1`…, or the input's names if `output="columns"`."""
-        k = self._model.width
-        columns = self._model.encoder.names(inputs.column_names(self, input_features))
+        model, columns = self._model, inputs.column_names(self, input_features)
         if self.output == "columns":
-            return np.array(columns, dtype=object)
-        return np.array([f"life{i}" for i in range(k)], dtype=object)
+            return np.array(model.encoder.names(columns), dtype=object)
+        return np.array([f"life{i}" for i in range(model.width)], dtype=object)
 
     @property
     def components_(self) -> Array:
@@ -330,7 +336,7 @@ class LIFE(Parameters, TransformerMixin, BaseEstimator):
 
     @property
     def held_out_(self) -> HeldOutScore | None:
-        return scored(self._model, self._states).score
+        return self._held_out
 
     @property
     def states_(self) -> Rows:
@@ -339,18 +345,15 @@ class LIFE(Parameters, TransformerMixin, BaseEstimator):
     @property
     def notes_(self) -> list[str]:
         model, columns = self._model, inputs.column_names(self)
-        gross = gross_values(self._summaries.values())
-        notes = remarks(model, columns) + gross.notes(columns, learned=self.shrinkage == 0)
-        if self._summaries.keys() - model.states:
-            notes += gross_state_notes(gross_states(StatesInMemory(self._summaries)), columns)
-        return notes
+        gross = gross_notes(self._summaries, self._gross_states, model.settings, columns)
+        return remarks(model, columns) + gross
 
     def __getstate__(self) -> dict[str, Any]:
-        """A pickle holds no rows, so the solution and its calibration are found first."""
+        """A pickle holds no rows, so whatever needs them is worked out first."""
         if not hasattr(self, "_summaries"):
             return super().__getstate__()
         with suppress(DataError):  # as when only one state has come so far
-            _ = self._calibration, self._watch
+            _ = self._calibration, self._watch, self._held_out
         encoding = self._solved.encoding if self._solved else None
         state, kept = dict(super().__getstate__()), without_rows(self._summaries, encoding)
         rows = [sum(summary.rows for summary in own.values()) for own in (self._summaries, kept)]
@@ -361,7 +364,7 @@ class LIFE(Parameters, TransformerMixin, BaseEstimator):
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "whiten" not in state:  # from release 0.1.0, whose settings meant this
             k = "independent" if state["n_components"] == "auto" else state["n_components"]
-            state = state | {"whiten": True, "n_components": k}
+            state = state | {"whiten": True, "n_components": k, "_gross_states": {}}
             state.pop("_calibrated", None)
         super().__setstate__(state)
 
@@ -378,7 +381,7 @@ class LIFE(Parameters, TransformerMixin, BaseEstimator):
         tags = super().__sklearn_tags__()
         tags.target_tags.required = self.conditional not in (False, "auto")
         tags.transformer_tags.preserves_dtype = ["float64", "float32"]
-        return inputs.accept_all(tags)
+        return inputs.with_gaps_and_sparse(tags)
 
     @property
     def _states(self) -> StatesInMemory:
@@ -389,30 +392,30 @@ class LIFE(Parameters, TransformerMixin, BaseEstimator):
     @property
     def _model(self) -> Model:
         check_is_fitted(self)
-        if self._solved is None:
-            settings = self._settings()
-            self._solved = fit_model(sound_states(self._summaries, settings), settings)
-        return self._solved
+        return self._solved or self._solve(self._summaries)
 
-    @property
+    @cached_property
+    def _held_out(self) -> HeldOutScore | None:
+        return scored(self._model, self._states).score
+
+    @cached_property
     def _calibration(self) -> Calibration:
-        model = self._model
-        if not hasattr(self, "_calibrated") or self._calibrated[0] is not model:
-            calibration = calibrate(model, self._states)
-            self._calibrated: tuple[Model, Calibration] = model, calibration
-        return self._calibrated[1]
+        return calibrate(self._model, self._states)
 
-    @property
+    @cached_property
     def _watch(self) -> PredictorWatch | None:
         """A conditional model's checks also score the predictor that a store would fit with it."""
         model = self._model
         if not model.settings.conditional:
             return None
-        if not hasattr(self, "_watched") or self._watched[0] is not model:
-            predictor = learn_predictor(model.intake.over(self._states), model)
-            watch = PredictorWatch(predictor, self._calibration.typical_rows)
-            self._watched: tuple[Model, PredictorWatch] = model, watch
-        return self._watched[1]
+        predictor = learn_predictor(model.intake.over(self._states), model)
+        return PredictorWatch(predictor, self._calibration.typical_rows)
+
+    def _solve(self, summaries: Mapping[str, Summary]) -> Model:
+        settings = self._settings()
+        states, self._gross_states = sound_states(summaries, settings)
+        self._solved = fit_model(states, settings)
+        return self._solved
 
     def _settings(self) -> Settings:
         if self.output not in ("features", "columns"):
@@ -423,70 +426,28 @@ class LIFE(Parameters, TransformerMixin, BaseEstimator):
             )
         return Settings.of(self)
 
-    def _validate(self, X: Any, *, reset: bool, learning: bool = False) -> inputs.Given:
-        if blocks.is_xarray(X):
-            if X.ndim == 2 and X.dims[1] in X.indexes:
-                header = X[:0].to_pandas()  # so that named features are checked like a frame's
-                validate_data(self, header, reset=reset, skip_check_array=True)
-                rows = blocks.from_xarray(X)
-                return inputs.Given(blocks.row_blocks(rows) if blocks.is_lazy(rows) else rows)
-            X = blocks.from_xarray(X)
-        if blocks.is_lazy(X):
-            X = blocks.row_blocks(X)
-            validate_data(self, np.empty((0, X.shape[1])), reset=reset, skip_check_array=True)
-            return inputs.Given(X)
-        return inputs.validated(self, X, reset=reset, learning=learning)
-
     def _summarise(
         self,
-        X: Any,
-        y: Any,
-        states: Any,
-        target_type: TargetType | None,
-        weights: Any = None,
+        X: ArrayLike,
+        y: ArrayLike | None,
+        states: ArrayLike | None,
+        kind: TargetType | None,
+        weights: ArrayLike | None = None,
         *,
         reset: bool,
     ) -> tuple[dict[str, Summary], TargetType | None]:
+        """Each state's summary, and the kind of target. `kind` is that of any earlier batch."""
         if states is None:
-            raise DataError(
-                "LIFE needs the state of each row: call fit(X, y, states=...). In a Pipeline, "
-                "call sklearn.set_config(enable_metadata_routing=True) and pass states= to its fit."
-            )
-        if y is None and (target_type or self.conditional not in (False, "auto")):
+            raise DataError(f"LIFE needs the state of each row. {tagged.HOW_TO_GIVE_STATES}")
+        if y is None and (kind or self.conditional not in (False, "auto")):
             raise DataError("A conditional LIFE requires y to be passed, but the target y is None.")
-        given = self._validate(X, reset=reset, learning=True)
-        X, tags = given.rows, encode(states, "states")
-        tagged.require_length("states", tags, X.shape[0])
-        target: Target = None
+        given = inputs.validated_lazily(self, X, reset=reset, learning=True)
+        rows = given.rows.shape[0]
+        tags, target = tagged.state_tags(states, rows), None
         if self.conditional and y is not None:
-            y = np.asarray(y) if blocks.is_lazy(y) or blocks.is_xarray(y) else y
-            if target_type is None:
-                asked = self.target_type
-                target_type = infer_target_type(y) if asked == "auto" else asked
-            target = encode_target(y, target_type)
-            tagged.require_length("y", target, X.shape[0])
-        if weights is not None:
-            if blocks.is_lazy(X):
-                raise DataError("sample_weight needs X in memory, not a lazy array.")
-            return tagged.summaries_of(X, tags, target, weights, levels=given.levels), target_type
-        return blocks.summarise_any(X, tags, target, self.precision, given.levels), target_type
+            target = tagged.target_of(y, rows, kind or self.target_type)
+            kind = "class" if isinstance(target, Coded) else "numeric"
+        return tagged.summaries_of(given, tags, target, weights, precision=self.precision), kind
 
 
 LIFE.__doc__ = documented(LIFE.__doc__, Parameters)
-_LEARNED = (
-    "_summaries",
-    "_target_type",
-    "_solved",
-    "_calibrated",
-    "_watched",
-    "_withheld",
-    "_roles",
-)
-
-
-def sound_states(summaries: Mapping[str, Summary], settings: Settings) -> StatesInMemory:
-    """The states to learn from: all but the gross ones, unless the fit is to be exact."""
-    states = StatesInMemory(summaries, threaded=True)
-    if settings.shrinkage == 0:
-        return states
-    return states.only(summaries.keys() - gross_states(states).keys())

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import os
-import warnings
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, ClassVar, Literal, Self
+from pathlib import Path
+from typing import ClassVar, Literal, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -13,11 +13,7 @@ from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
 from sklearn.metrics import accuracy_score, r2_score
 from sklearn.utils import Tags
 from sklearn.utils.multiclass import check_classification_targets
-from sklearn.utils.validation import (
-    check_consistent_length,
-    check_is_fitted,
-    validate_data,
-)
+from sklearn.utils.validation import check_is_fitted, validate_data
 
 from lifestream.adaptation.aligning.state_map import StateMap
 from lifestream.adaptation.export import Portable
@@ -25,12 +21,12 @@ from lifestream.adaptation.linear import Linear, softmax
 from lifestream.adaptation.predicting.search import learn_predictor
 from lifestream.core.arrays import Array, Rows
 from lifestream.core.coding.learning import any_encoding
-from lifestream.core.errors import LifestreamWarning
 from lifestream.core.settings import Settings
-from lifestream.core.states import Summary, gross_values
+from lifestream.core.states import Summary
+from lifestream.core.summarising.gross_states import gross_notes, sound_states
 from lifestream.core.summarising.kernel import Coded
 from lifestream.estimators import blocks, inputs, tagged
-from lifestream.estimators.life import sound_states
+from lifestream.estimators.base import warn
 from lifestream.evaluation import fit_model
 
 _SHARED = """
@@ -66,7 +62,7 @@ class _Predictor(BaseEstimator):
     __metadata_request__predict: ClassVar = {"states": True}
     __metadata_request__score: ClassVar = {"states": True}
 
-    estimator: Any = None
+    estimator: BaseEstimator | None = None
     _: KW_ONLY
     n_components: int | Literal["auto", "all"] = "auto"
 
@@ -94,17 +90,13 @@ class _Predictor(BaseEstimator):
         self
         """
         settings = Settings(self.n_components, conditional=True)
-        target, given = self._checked(y), inputs.validated(self, X, reset=True)
-        check_consistent_length(
-            rows := given.rows, target.codes if isinstance(target, Coded) else target
-        )
+        target, given = self._target(y), inputs.validated(self, X, reset=True)
+        tagged.require_length("y", target, rows := given.rows.shape[0])
         if states is None:
             tagged.warn_of_no_states("the model can neither adapt nor say what score to expect")
-        tags, own = tagged.state_tags(states, rows.shape[0]), self.estimator is not None
-        summaries = tagged.summaries_of(
-            rows, tags, target, sample_weight, levels=given.levels, all_rows=own
-        )
-        learning = sound_states(summaries, settings)
+        tags, own = tagged.state_tags(states, rows), self.estimator is not None
+        summaries = tagged.summaries_of(given, tags, target, sample_weight, all_rows=own)
+        learning, gross = sound_states(summaries, settings)
         varies = len(target.names) > 1 if isinstance(target, Coded) else np.ptp(target, 0).all()
         model = None
         if len(learning.rows) > 1 and varies and self.n_components != "all":
@@ -113,8 +105,7 @@ class _Predictor(BaseEstimator):
         self._predictor = learn_predictor(self._encoding.over(learning), model, self.estimator)
         self.expected_, self.unadapted_ = self._predictor.expected, self._predictor.unadapted
         self.plain_, self.summary_ = self._predictor.plain, self._predictor.summary()
-        for note in gross_values(summaries.values()).notes(inputs.column_names(self)):
-            warnings.warn(note, LifestreamWarning, stacklevel=2)
+        warn(gross_notes(summaries, gross, settings, inputs.column_names(self)))
         return self
 
     def export(self, path: str | os.PathLike[str], X: ArrayLike | None = None) -> None:
@@ -131,20 +122,21 @@ class _Predictor(BaseEstimator):
         check_is_fitted(self)
         summary = None if X is None else self._summary(inputs.validated(self, X, reset=False))
         found, classes = StateMap(self._predictor.rule(summary)), self._learned_classes()
-        tagged.write(Portable(inputs.column_names(self), found, classes, {}, self._encoding), path)
+        portable = Portable(inputs.column_names(self), found, classes, encoding=self._encoding)
+        Path(path).write_bytes(portable.encoded(os.fspath(path)))
 
     def __sklearn_tags__(self) -> Tags:
-        return inputs.accept_all(super().__sklearn_tags__())
+        return inputs.with_gaps_and_sparse(super().__sklearn_tags__())
 
     def _summary(self, state: inputs.Given) -> Summary:
         tags = tagged.state_tags(None, state.rows.shape[0])
-        (raw,) = tagged.summaries_of(state.rows, tags, levels=state.levels).values()
+        (raw,) = tagged.summaries_of(state, tags).values()
         return self._encoding.summary(raw)
 
     def _applied(self, rule: Linear, rows: Rows) -> Array:
         return blocks.applied(lambda block: rule(self._encoding(block)), rows)
 
-    def _checked(self, y: ArrayLike) -> Coded | Array:
+    def _target(self, y: ArrayLike) -> Coded | Array:
         raise NotImplementedError
 
     def _learned_classes(self) -> Rows | None:
@@ -156,11 +148,10 @@ class _Predictor(BaseEstimator):
         tags = tagged.state_tags(states, given.rows.shape[0])
         if states is None or not predictor.adapts:
             return self._applied(predictor.rule(), given.rows)
-        outputs = np.empty(
-            (len(tags.codes), len(predictor.task.classes or predictor.task.variances))
-        )
+        task = predictor.task
+        outputs = np.empty((len(tags.codes), len(task.classes or task.variances)))
         for _, own in tagged.by_state(tags):
-            state = inputs.Given(given.rows[own], given.levels)
+            state = given[own]
             outputs[own] = self._applied(predictor.rule(self._summary(state)), state.rows)
         return outputs
 
@@ -215,10 +206,11 @@ class LIFEClassifier(ClassifierMixin, _Predictor):
         """The accuracy of `predict(X, states)`."""
         return accuracy_score(y, self.predict(X, states), sample_weight=sample_weight)
 
-    def _checked(self, y: ArrayLike) -> Coded | Array:
+    def _target(self, y: ArrayLike) -> Coded | Array:
         labels = validate_data(self, y=y)
         check_classification_targets(labels)
         self.classes_, codes = np.unique(labels, return_inverse=True)
+        # Each class is named by its place in `classes_`, padded so that names sort as places do.
         return Coded(codes, [f"{i:09}" for i in range(len(self.classes_))])
 
     def _learned_classes(self) -> Rows:
@@ -260,7 +252,7 @@ class LIFERegressor(RegressorMixin, _Predictor):
         tags.target_tags.multi_output = True
         return tags
 
-    def _checked(self, y: ArrayLike) -> Coded | Array:
+    def _target(self, y: ArrayLike) -> Coded | Array:
         numbers = validate_data(self, y=y, multi_output=True, y_numeric=True)
         self._one_target = numbers.ndim == 1
         return np.asarray(numbers, float).reshape(len(numbers), -1)

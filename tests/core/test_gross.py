@@ -4,8 +4,9 @@ import warnings
 
 import numpy as np
 import pytest
+from sklearn.linear_model import Ridge
 
-from lifestream import LIFE, DataError, LifestreamWarning
+from lifestream import LIFE, DataError, LIFERegressor, LifestreamWarning, evaluate
 from lifestream.core.summarising.kernel import Coded, summarise
 from lifestream.core.summarising.screening import gross_cells
 
@@ -47,11 +48,12 @@ def test_a_gross_value_neither_raises_an_alarm_nor_hides_one():
     assert life.check(new).verdict == "drift"
 
 
-def test_shrinkage_zero_gives_the_exact_figures():
+@pytest.mark.parametrize("weights", [None, np.ones(2 * ROWS)])
+def test_shrinkage_zero_gives_the_exact_figures(weights):
     X, site = draw(0, states=2)
     X[7, 3] = -999
     with pytest.warns(LifestreamWarning, match="takes in 1 row"):
-        life = LIFE(2, shrinkage=0).fit(X, states=site)
+        life = LIFE(2, shrinkage=0).fit(X, states=site, sample_weight=weights)
     (m0, c0), (m1, c1) = ((x.mean(0), np.cov(x.T, bias=True)) for x in (X[:ROWS], X[ROWS:]))
     gap = np.outer(m0 - m1, m0 - m1)
     both_ways = np.trace(np.linalg.solve(c0, c1 + gap) + np.linalg.solve(c1, c0 + gap)) / 2 - 5
@@ -91,3 +93,26 @@ def test_a_state_on_another_scale_is_named_and_leaves_the_others_sane(fault):
         life = LIFE(output="columns").fit(X, states=site)
     assert np.allclose(life.transform(X[site != 1]), clean.transform(X[site != 1]))
     assert life.check(X[site == 1]).verdict == "drift"
+
+
+@pytest.mark.parametrize(
+    "learn",
+    [
+        lambda X, y, site: LIFE().fit(X, y, states=site, sample_weight=1 + site),
+        lambda X, y, site: LIFERegressor().fit(X, y, states=site),
+        lambda X, y, site: LIFERegressor(Ridge()).fit(X, y, states=site),
+        lambda X, y, site: evaluate(LIFE(), X, y, states=site),
+    ],
+    ids=["weighted", "predictor", "own estimator", "evaluate"],
+)
+def test_whatever_leaves_out_a_row_or_a_state_names_it(learn):
+    X, site = (part[::20].copy() for part in draw(0))
+    y = X[:, 1] + np.random.default_rng(1).normal(size=len(X))
+    X[site == 1, 2] *= 1e6
+    X[700, 3] = -999
+    with pytest.warns(LifestreamWarning) as caught:
+        learn(X, y, site)
+    said = " ".join(str(warning.message) for warning in caught)
+    assert "'x3' in row 700" in said
+    assert "Left out state '1'" in said
+    assert {warning.filename for warning in caught} == {__file__}

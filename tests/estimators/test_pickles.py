@@ -76,3 +76,12 @@ def test_a_pickle_of_the_first_release_gives_what_it_gave_and_goes_on():
     assert life.check(X + np.array([0, 20, 0])).verdict == "drift"
     twice = LIFE(2, True, whiten=True).fit(np.tile(X, (2, 1)), [*y, *y], states=[*site, *site])
     assert np.allclose(life.partial_fit(X, y, states=site).transform(X), twice.transform(X))
+
+
+def test_the_held_out_score_survives_pickling_and_follows_new_rows():
+    X, y, site = draw(0)
+    X[:, 1] += y
+    life = LIFE(3).fit(X, y, states=site)
+    loaded = pickle.loads(pickle.dumps(life))
+    assert loaded.held_out_ == LIFE(3).fit(X, y, states=site).held_out_
+    assert life.partial_fit(X, 1 - y, states=site).held_out_.raw < loaded.held_out_.raw - 0.1

@@ -122,3 +122,10 @@ def test_other_forms_give_what_a_dense_array_gives(kind, monkeypatch):
     aligned = Align().fit_transform(given, states=SITE)
     aligned = np.column_stack([np.stack(aligned.e), aligned.f]) if kind == "lists" else aligned
     assert np.allclose(aligned, Align().fit_transform(dense, states=SITE), atol=1e-4)
+
+
+def test_an_aligned_frame_keeps_its_labels():
+    numbered = X.set_axis(range(X.shape[1]), axis=1).rename_axis(index="patient")
+    aligned = Align().fit_transform(numbered, states=SITE)
+    pd.testing.assert_index_equal(aligned.index, numbered.index)
+    pd.testing.assert_index_equal(aligned.columns, numbered.columns)

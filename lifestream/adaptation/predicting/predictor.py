@@ -178,7 +178,7 @@ class Predictor:
             return f"{text} Adapting did not help on held-out states, and is not done."
         text += f" Without adapting it is {self.unadapted.mean:.3f}."
         text += f" To adapt: {usual}." if usual else ""
-        if self.gate:
+        if self.gate and unusual != usual:
             text += f" With an unusual mix of classes: {unusual or 'do not adapt'}."
         return text
 

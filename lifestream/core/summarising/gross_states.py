@@ -11,7 +11,8 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from lifestream.core.arrays import Array
-from lifestream.core.states import States, Summary
+from lifestream.core.settings import Settings
+from lifestream.core.states import States, StatesInMemory, Summary, gross_values
 
 GROSS_RATIO = 1e3
 
@@ -38,6 +39,26 @@ def gross_states(states: States) -> dict[str, tuple[int, float]]:
     if len(gross) > few:
         return {}
     return {names[i]: (int(ratios[i].argmax()), float(ratios[i].max())) for i in gross}
+
+
+def sound_states(
+    summaries: Mapping[str, Summary], settings: Settings
+) -> tuple[StatesInMemory, dict[str, tuple[int, float]]]:
+    """The states to learn from, and the `gross_states` that are left out. An exact fit has none."""
+    states = StatesInMemory(summaries, threaded=True)
+    gross = {} if settings.shrinkage == 0 else gross_states(states)
+    return states.only(summaries.keys() - gross.keys()), gross
+
+
+def gross_notes(
+    summaries: Mapping[str, Summary],
+    gross: Mapping[str, tuple[int, float]],
+    settings: Settings,
+    columns: Sequence[str],
+) -> list[str]:
+    """What to tell the user of the gross values in these summaries, and of the `gross` states."""
+    values = gross_values(summaries.values()).notes(columns, learned=settings.shrinkage == 0)
+    return values + gross_state_notes(gross, columns)
 
 
 def gross_state_notes(gross: Mapping[str, tuple[int, float]], columns: Sequence[str]) -> list[str]:

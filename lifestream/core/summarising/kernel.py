@@ -22,8 +22,10 @@ Product = Literal["float32", "float64"]
 
 
 def block_rows(width: int) -> int:
-    """Long enough to hide the work that follows each product; short enough that a float32 sum
-    loses little, and that the centred block is still in cache when the BLAS reads it.
+    """How many rows go into one matrix product.
+
+    Enough that the work after each product hardly counts. Few enough that a float32 sum loses
+    little, and that the centred block is still in cache when the BLAS reads it.
     """
     return 4096 * min(max(256 // max(width, 1), 1), 4)
 
@@ -34,6 +36,9 @@ class Coded:
 
     codes: NDArray[Any]
     names: Sequence[str]
+
+    def __getitem__(self, rows: slice | Rows) -> Coded:
+        return Coded(self.codes[rows], self.names)
 
 
 Target = Coded | Array | None
@@ -76,7 +81,6 @@ class Summariser:
         self._levels: dict[int, dict[float, str]] = {}
         self._scratch = Scratch(np.dtype(product))
         self._only = only
-        self._prefilter = self._intake.prefilter
         self._running: dict[str, RunningSummary] = {}
         self._seen: dict[str, int] = {}
         self._shard = 0
@@ -99,17 +103,22 @@ class Summariser:
     ) -> None:
         """Add rows, in which a gap is NaN. The caller may overwrite `X` afterwards.
 
-        The rows, in order of state, are cut into equal `partitions`, and only one is added. So
-        summarisers that work side by side have few states in common. `places` name the rows
-        that hold gross values: the place in its shard of each row, or of the first. `levels` are
-        those of the categories.
+        Parameters
+        ----------
+        partition, partitions
+            The rows are put in order of state and cut into equal partitions, and only this one is
+            added. So summarisers that work side by side have few states in common.
+        places
+            Each row's number in its shard, or that of the first. Gross rows are named by it.
+        levels
+            The levels of each column that is a category.
         """
         targets: Any = np.empty((len(X), 0)) if target is None else target
         if isinstance(target, Coded):
             known = [self._classes.setdefault(name, len(self._classes)) for name in target.names]
             targets = np.array(known)[target.codes]
-        gross = None
-        if self._prefilter is not None:  # a projection would hide which column is at fault
+        prefilter, gross = self._intake.prefilter, None
+        if prefilter is not None:  # a projection would hide which column is at fault
             gross = gross_columns(X, levels or ())
         else:
             for column, names in (levels or {}).items():
@@ -136,9 +145,9 @@ class Summariser:
                 features = X[where]
                 keys = row_keys(features[:, 0], self._seen[name])
                 self._seen[name] += len(picked)
-                if self._prefilter is not None:
+                if prefilter is not None:
                     with np.errstate(over="ignore", invalid="ignore"):
-                        features = self._intake.encoded(features) @ self._prefilter
+                        features = self._intake.encoded(features) @ prefilter
                 block = Block(
                     features,
                     keys,

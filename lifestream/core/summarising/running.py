@@ -16,13 +16,13 @@ from lifestream.core.indicators import with_indicators
 from lifestream.core.moments import Moments, pooled_eps
 from lifestream.core.sample import Reservoir, Sample
 from lifestream.core.states import Summary
-from lifestream.core.summarising.screening import MOST_SQUARABLE, extremes, gross_cells
+from lifestream.core.summarising.screening import extremes, gross_cells, squarable
 from lifestream.core.summarising.sums import Scratch, ShiftedSums
 
 WAITING_ROWS = 1024
 """Where states are interleaved, each one's rows wait until there are this many."""
 _CONTEXT_ROWS = 64
-_SOUND = -1
+SOUND = -1
 
 
 class UnsquarableError(DataError):
@@ -70,15 +70,17 @@ class Block:
 def gross_columns(
     X: Rows, skip: Collection[int], ends: tuple[Rows, Rows] | None = None
 ) -> NDArray[np.intp]:
-    """For each row, a column in which it holds a gross value, or -1."""
-    found, (rows, columns) = np.full(len(X), _SOUND), gross_cells(X, skip, ends)
+    """For each row, a column in which it holds a gross value, or `SOUND`."""
+    found, (rows, columns) = np.full(len(X), SOUND), gross_cells(X, skip, ends)
     found[rows] = columns
     return found
 
 
 class RunningSummary:
-    """Blocks with gaps or categories differ in their indicators, so their moments are merged.
-    All others share one set of sums.
+    """The summary of one state's rows so far.
+
+    Blocks of plain numbers share one set of sums. Blocks with gaps or categories differ in their
+    indicators, so each gets its own moments, which are merged.
 
     `classes` gives each class's code, and `levels` the categories' levels by column and code. The
     caller adds to both as it meets more.
@@ -158,14 +160,14 @@ class RunningSummary:
                 columns = gross_columns(np.concatenate([earlier, X]), self._levels)[-len(X) :]
             else:
                 columns = gross_columns(X, self._levels, ends)
-        gross = columns != _SOUND
+        gross = columns != SOUND
         if not gross.any() or (earlier is None and gross.all()):
             return block
         aside = block[gross]
         cells = np.column_stack([aside.shards, aside.places, columns[gross]]).tolist()
-        usable = aside[~np.any(np.abs(aside.X, dtype=np.float64) >= MOST_SQUARABLE, axis=1)]
+        usable = aside[squarable(aside.X)]
         found = GrossRows(
-            GrossValues() + GrossValues(len(aside), tuple(map(tuple, cells))),
+            GrossValues.of(cells),
             self._apart(usable, Scratch(np.dtype(np.float64))) if len(usable) else None,
         )
         self._gross = self._gross + found if self._gross else found

@@ -8,16 +8,15 @@ are never gross: they are a fault for the monitor to raise, or part of the data.
 from __future__ import annotations
 
 from collections.abc import Collection
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from lifestream.core.arrays import Rows, folded
 
-MOST_SQUARABLE = 1e150
+_MOST_SQUARABLE = 1e150
 _LEAST_ROWS = 20
-_GLANCE_ROWS = 64
+_SAMPLED_ROWS = 64
 _TAIL_ROWS = 32
 _SURPRISE = 12
 """In a power-law tail, the gaps between the logarithms of the largest values are exponential. One
@@ -29,6 +28,11 @@ _LEAST_GAP, _MOST_GAP, _SPARSE_GAP = 6.0, 15.0, 100.0
 def most_gross(rows: int) -> int:
     """How many values of one column still count as a few."""
     return max(rows // 200, min(3, rows // 50), 1)
+
+
+def squarable(X: Rows) -> Rows:
+    """Whether each row is small enough to be squared in float64."""
+    return ~np.any(np.abs(X, dtype=np.float64) >= _MOST_SQUARABLE, axis=1)
 
 
 def gross_cells(
@@ -61,15 +65,18 @@ def gross_cells(
 
 
 def _beyond_fences(X: Rows, low: Rows, high: Rows) -> tuple[Rows, Rows, Rows]:
-    """The rows and columns of far values, and how many times too far each is, in whole columns."""
+    """The rows and columns of far values, and how many times too far each is.
+
+    Columns with gaps are passed over.
+    """
     none = np.empty(0, np.intp)
     if len(X) < _LEAST_ROWS:
-        rows, columns = np.nonzero(np.isfinite(X) & (np.abs(X, dtype=np.float64) > MOST_SQUARABLE))
+        rows, columns = np.nonzero(np.isfinite(X) & (np.abs(X, dtype=np.float64) > _MOST_SQUARABLE))
         return rows, columns, np.full(len(rows), np.inf)
     with np.errstate(all="ignore"):
-        glance = np.sort(X[:: -(-len(X) // _GLANCE_ROWS)].T.astype(np.float64, order="C"))
-        median, trim = glance[:, glance.shape[1] // 2], min(3, len(X) // 20)
-        inner = np.maximum(glance[:, -1 - trim] - median, median - glance[:, trim])
+        sampled = np.sort(X[:: -(-len(X) // _SAMPLED_ROWS)].T.astype(np.float64, order="C"))
+        median, trim = sampled[:, sampled.shape[1] // 2], min(3, len(X) // 20)
+        inner = np.maximum(sampled[:, -1 - trim] - median, median - sampled[:, trim])
         farthest = np.maximum(high - median, median - low)
         suspects = np.flatnonzero((farthest > _LEAST_GAP * inner) & np.isfinite(farthest))
         if not len(suspects):
@@ -86,8 +93,11 @@ def extremes(X: Rows) -> tuple[Rows, Rows]:
     return long.min(axis=0).reshape(-1, m).min(axis=0), long.max(axis=0).reshape(-1, m).max(axis=0)
 
 
-def _fences(distances: Rows) -> Any:
-    """For each column, given as a row, the largest ordinary distance if some lie far beyond it."""
+def _fences(distances: Rows) -> Rows:
+    """Each column's largest ordinary distance from its median, or infinity if all are ordinary.
+
+    `distances` has a row for each column.
+    """
     n = distances.shape[1]
     few, tail = most_gross(n), min(_TAIL_ROWS, n // 4)
     ordered = np.sort(distances)[:, ::-1]

@@ -19,6 +19,7 @@ MOST_INFERRED_CLASSES = 32
 
 
 def encode(values: Any, what: str) -> Coded:
+    """States or classes as codes of sorted names. `what` names them in an error."""
     array = _array(values)
     if array.ndim == 2 and array.shape[1] == 1:
         array = array[:, 0]
