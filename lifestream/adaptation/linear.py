@@ -78,7 +78,7 @@ def power(matrix: Array, exponent: float) -> Array:
     return vectors * np.maximum(values, 1e-12 * values[-1] + 1e-100) ** exponent @ vectors.T
 
 
-def deviations(mean: Array, covariance: Array) -> Array:
+def scales_of(mean: Array, covariance: Array) -> Array:
     """Each column's standard deviation, or 1 where it is constant up to rounding."""
     spread = np.sqrt(np.maximum(covariance.diagonal(), 0))
     return np.where(spread > 1e-12 * np.abs(mean), spread, 1.0)

@@ -11,7 +11,7 @@ from typing import Literal
 
 import numpy as np
 
-from lifestream.adaptation.linear import Linear, deviations, power
+from lifestream.adaptation.linear import Linear, power, scales_of
 from lifestream.core.arrays import Array, axes
 from lifestream.core.moments import Moments
 
@@ -36,7 +36,7 @@ class Shape:
 
     @property
     def scale(self) -> Array:
-        return deviations(self.mean, self.covariance)
+        return scales_of(self.mean, self.covariance)
 
 
 def matched(state: Shape, goal: Shape, match: Match) -> Linear:
@@ -58,7 +58,7 @@ def stretching(state: Shape, goal: Shape, match: Match) -> Array:
         return np.ones(m)
     wanted = goal.covariance / np.outer(scale, scale)
     own = state.covariance / np.outer(scale, scale)
-    # One row of the goal's keeps a column that is constant in the state from a ratio of zero.
+    # One more row, with the goal's variance, keeps a constant column's ratio above zero.
     ratios = np.where(wanted.diagonal() > 0.5, (n * np.maximum(own.diagonal(), 0) + 1) / n, 1)
     factors = np.exp(-_shrunk(np.log(ratios), 2 / (n - 1)) / 2)
     if match == "scales":
@@ -72,7 +72,7 @@ def stretching(state: Shape, goal: Shape, match: Match) -> Array:
 
 
 def _shrunk(differences: Array, noise: float) -> Array:
-    """Columns share one estimate of their signal, save those that stand out from all noise."""
+    """James–Stein shrinkage of all columns together. One far above the noise is shrunk less."""
     squares = differences**2
     alone = squares - noise * (1 + 2 * np.log(len(squares)))
     signal = np.maximum(max(squares.mean() - noise, 0), alone)

@@ -96,7 +96,7 @@ class Model:
     """None if it learned from numbers without gaps."""
     origin: Array | None = axes("column", default=None)
     turn: Array | None = axes("output", "output_2", default=None)
-    """A refit keeps an earlier model's origin, and rotates its features onto that model's."""
+    """A refit keeps an earlier model's `origin`, and `turn` maps its features onto that model's."""
 
     @cached_property
     def encoder(self) -> Encoding:
@@ -239,7 +239,7 @@ class Projection:
                 self._map(self.encoding(rows), into)
                 continue
             self._map(rows, into)
-            if np.isnan(into[:, 0]).any():  # a gap reaches every feature, which spares a search
+            if np.isnan(into[:, 0]).any():  # a gap makes every feature NaN, so one will tell
                 self._map(self.encoding(rows), into)
         return out
 

@@ -24,7 +24,7 @@ class Survey:
     """The features' moments in the prior-weighted mixture of the states."""
     embedder: Embedder
     support: dict[str, Array]
-    """Per state and column of `G`: the rows behind that column, over its weight."""
+    """For each state and column of `G`, the rows behind it, divided by its class's share."""
     confounding: float
     """The share of the target's variation that the state alone explains. 0 if unconditional."""
 

@@ -1,7 +1,7 @@
 """What a fit with a target drops: a clear shortcut, or directions that hurt on held-out states.
 
 `fit` and `evaluate` both ask here. The best of thirty noisy scores is nearly always above the raw
-columns', so being best is no ground: a gain must pass a test that allows for the search.
+columns', so being best is not enough: a gain must pass a test that allows for the search.
 """
 
 from __future__ import annotations
@@ -28,7 +28,7 @@ from lifestream.evaluation.validation import Split, Validation
 
 LEVEL = 0.05
 NEGLIGIBLE = 0.005
-"""A difference in score that is worth no direction."""
+"""A gain in score that is too small to drop a direction for."""
 MOST_KS = 32
 
 
@@ -61,8 +61,8 @@ def decide(model: Model, states: States) -> Model:
     ks = [k for k in grid(rank, {model.independent}) if k >= model.independent]
     if len(states.rows) > 2 and len(ks) > 1:
         choose = partial(best_k, model, ks, validation.raw, len(validation.splits))
-        # Directions that were found with the held-out states' help are flattered. If even they
-        # gain nothing, the refits can be spared.
+        # Directions that the held-out states helped to find score too well. If even they gain
+        # nothing, there is no need to refit without those states.
         if choose(validation.by_k(lambda _: model.directions, ks)):
             try:
                 scores = validation.by_k(lambda split: refit(model, states, split).directions, ks)
@@ -112,7 +112,7 @@ def best_k(model: Model, ks: Sequence[int], raw: Array, folds: int, scores: Arra
     if known.sum() < 3:
         return None
     scores = scores[known]
-    # What a rank cut gains by itself is no credit to LIFE.
+    # With a rank, LIFE must beat the leading axes alone as well as the raw columns.
     whole = max(raw[known, None], scores[:, -1:], key=np.mean)
     merit = _merit(scores) - _merit(whole)
     clear = is_clear(scores - whole, int(model.rows.sum()), folds) & (merit > 0)
@@ -142,7 +142,7 @@ def is_clear(gains: Array, rows: int, folds: int) -> np.ndarray:
 
 
 def _merit(scores: Array) -> Array:
-    """Half the mean, half the worst tenth: among many small states the very worst is luck."""
+    """The average of the mean score and of the worst tenth's. The very worst is too noisy."""
     worst = np.sort(scores, axis=0)[: ceil(len(scores) / 10)]
     return (scores.mean(axis=0) + worst.mean(axis=0)) / 2
 

@@ -124,11 +124,8 @@ def _parts(
     term = state_term(model, summary.moments)
     if term is None:
         raise DataError(f"The rows of {name!r} are no longer those that were learned. Fit again.")
-    state, V, p = (
-        model.pool.standardise(summary.moments),
-        model.eigenvectors[:, chosen],
-        priors[name],
-    )
+    state = model.pool.standardise(summary.moments)
+    V, p = model.eigenvectors[:, chosen], priors[name]
     spread = state.H @ V
     return (
         {name: p * (term.diagonal()[chosen] - 1).clip(0) / 2},

@@ -59,6 +59,8 @@ class FoldReference:
 
 @dataclass(frozen=True, eq=False)
 class Fold:
+    """All that was fitted without one fold's states. Calling it scores one of those states."""
+
     methods: dict[str, FeatureMap]
     expectation: Expectation
     reference: FoldReference

@@ -71,9 +71,9 @@ def evaluate_states(
     advised = decide(model, states) if decides and not model.decision else model
     automatic = model.independent or min(widest_gap(model.eigenvalues), rank)
     ks = grid(rank, {model.k, advised.k, automatic}, _FEWER_KS if scorer else MOST_KS)
-    glimpses = states.total(partial(_glimpse, state_priors(settings, states.rows)), samples=True)
-    reference = _reference(glimpses, bool(settings.conditional))
-    labelled = [name for name in names if glimpses[name].labelled]
+    excerpts = states.total(partial(_excerpt, state_priors(settings, states.rows)), samples=True)
+    reference = _reference(excerpts, bool(settings.conditional))
+    labelled = [name for name in names if excerpts[name].labelled]
     validation = Validation(states.only(labelled), settings, scoring) if len(labelled) > 1 else None
     metrics = validation.metrics if validation else ()
     metrics = scorer.metrics(metrics) if scorer else metrics
@@ -99,7 +99,7 @@ def evaluate_states(
         on_fold(1)
 
     def table(method: str, which: int) -> Array:
-        """By state, with NaN for those that were never held out."""
+        """The task scores (0) or the guesses (1) by state, and NaN if it was never held out."""
         blank = np.nan * next(iter(scores.values()))[method][which]
         return np.array([scores[s][method][which] if s in scores else blank for s in names])
 
@@ -124,7 +124,7 @@ def evaluate_states(
         rows=sum(states.rows.values()),
         folds=len(splits),
         confounding=confounding if scored else None,
-        simulated=tuple(name for name in names if not glimpses[name].real),
+        simulated=tuple(name for name in names if not excerpts[name].has_rows),
         life=life,
         pca=curve("pca", ks, slice(-1)),
         raw=raw,
@@ -136,12 +136,12 @@ def evaluate_states(
         predictor=scorer.name if scorer else None,
     )
 
-    # A shortcut is no matter of scores. Otherwise a fit's own rule is applied to these.
+    # A shortcut is dropped whatever the scores. Otherwise a fit's own test is applied to them.
     shortcut = advised.decision is not None and advised.decision.reason == "shortcut"
     if shortcut or (decides and not (folds or order or scoring or scorer)):
         k = advised.k if advised.k < rank else None
     else:
-        # Another metric has no natural unit, so that of the whole gain over guessing stands in.
+        # The test's margins are shares. Any other metric is scaled by its gain over guessing.
         gain = Interval.of(raw.scores[:, 0] - table(TRIVIAL, 0)[:, 0, 0]).mean
         unit = 1.0 if draft.metric in METRICS else abs(gain) or 1.0
         k = best_k(model, ks, raw.scores[:, 0] / unit, len(splits), life.scores / unit)
@@ -177,39 +177,40 @@ def _rescore(scores: Scores, scorer: Scorer, split: Split, fold: Fold, model: Mo
 
 
 @dataclass(frozen=True, eq=False)
-class _Glimpse:
+class _Excerpt:
+    """What the evaluation keeps of each state between folds."""
+
     rows: Sample
     """The state's share of the reference."""
     mean: Array
     labelled: bool
-    real: bool
+    has_rows: bool
 
 
-def _glimpse(priors: Mapping[str, float], name: str, summary: Summary) -> dict[str, _Glimpse]:
+def _excerpt(priors: Mapping[str, float], name: str, summary: Summary) -> dict[str, _Excerpt]:
     moments, rows = summary.moments, rows_of(name, summary)
     # No state may have so little of the reference that none is left when a large one is held out.
     share = max(priors[name], 0.25 / len(priors))
     picked = rows[np.arange(min(ceil(share * _REFERENCE_ROWS), len(rows)))]
     mean = moments.mean[: moments.n_features]
-    return {name: _Glimpse(picked, mean, moments.labelled, has_rows(summary))}
+    return {name: _Excerpt(picked, mean, moments.labelled, has_rows(summary))}
 
 
-def _reference(glimpses: Mapping[str, _Glimpse], conditional: bool) -> FoldReference:
-    names = sorted(glimpses)
-    samples = [glimpses[name].rows for name in names]
+def _reference(excerpts: Mapping[str, _Excerpt], conditional: bool) -> FoldReference:
+    names = sorted(excerpts)
+    samples = [excerpts[name].rows for name in names]
     sizes = [len(sample) for sample in samples]
 
     def joined(part: str) -> np.ndarray | None:
         parts = [getattr(sample, part) for sample in samples]
         return np.concatenate(parts) if conditional and parts[0] is not None else None
 
-    keys, features = (
-        np.concatenate([getattr(s, p) for s in samples]) for p in ("keys", "features")
-    )
+    keys = np.concatenate([sample.keys for sample in samples])
+    features = np.concatenate([sample.features for sample in samples])
     return FoldReference(
         Sample(keys, features, joined("labels"), joined("targets")),
         np.repeat(np.array(names, object), sizes),
-        np.repeat([glimpses[name].mean for name in names], sizes, axis=0),
+        np.repeat([excerpts[name].mean for name in names], sizes, axis=0),
     )
 
 

@@ -11,10 +11,10 @@ from lifestream.core.arrays import Array
 from lifestream.core.wording import METRICS, counted, format_score
 from lifestream.evaluation.decision import NEGLIGIBLE, is_clear
 from lifestream.evaluation.metrics import standard_error
-from lifestream.evaluation.results import METHODS, Curve, Evaluation
+from lifestream.evaluation.results import METHODS, Evaluation
 
 GUESSABLE = 0.6
-"""Below this guess from the raw features, there is too little to hide to tell if it is hidden."""
+"""If the raw features reveal the state less often than this, there is too little to hide."""
 HIDDEN_SHARE = 0.25
 """Hidden features leave at most this share of the raw features' advantage over chance."""
 _TWO_STATES = (
@@ -155,12 +155,8 @@ def _keep(found: Evaluation, gains: Array, hiding: int | None) -> Evaluation:
             f"k = {life.k[hiding]:,} hides the state, and has a mean of "
             f"{format_score(life.mean[hiding], metric)}."
         )
-    rival = _rival(found, max(raw, life, key=_last_mean).scores[:, -1])
+    rival = _rival(found, max(raw, life, key=lambda curve: curve.mean[-1]).scores[:, -1])
     return _worded(found, "keep_everything", "Keep everything.", *sentences, rival)
-
-
-def _last_mean(curve: Curve) -> float:
-    return float(curve.mean[-1])
 
 
 def _scores(found: Evaluation, i: int) -> str:

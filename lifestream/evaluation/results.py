@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -25,7 +26,7 @@ METHODS = {
 }
 
 
-def over_states(values: Array, reduce: Any = np.mean) -> Array:
+def _over_states(values: Array, reduce: Callable[..., Array] = np.mean) -> Array:
     """For each k, `reduce` over the states that have a value; NaN if none has."""
     known = values[np.isfinite(values).all(axis=1)]
     return reduce(known, axis=0) if len(known) else np.full(values.shape[1], np.nan)
@@ -54,17 +55,17 @@ class Curve:
     @property
     def mean(self) -> Array:
         """The mean task score for each k. Every state counts equally."""
-        return over_states(self.scores)
+        return _over_states(self.scores)
 
     @property
     def worst(self) -> Array:
         """The lowest task score of any state, for each k."""
-        return over_states(self.scores, np.min)
+        return _over_states(self.scores, np.min)
 
     @property
     def guess(self) -> Array:
         """The mean of `guesses` for each k."""
-        return over_states(self.guesses)
+        return _over_states(self.guesses)
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,7 @@ def generator(name: str) -> np.random.Generator:
 
 
 def has_rows(summary: Summary) -> bool:
-    """Whether the sample can stand for the state. That of a part of its rows cannot."""
+    """Whether the sample stands for the whole state, which it does not if some rows had none."""
     moments = summary.moments
     wanted = min(round(moments.count), capacity(moments.n_features))
     return summary.sample is not None and len(summary.sample) >= wanted

@@ -37,7 +37,7 @@ _ROWS_PER_AXIS = 8
 _ROWS_PER_FURTHER_AXIS = 32
 """For the ranks between, where a leak would otherwise pass for a wider margin."""
 _SAME = 0.5**0.5
-"""The cosine past which a direction is more the same as another than not."""
+"""Two directions count as the same shortcut above this cosine, which is that of 45°."""
 _BACKFITS = 50
 
 
@@ -69,7 +69,7 @@ def count_shortcuts(model: Model, states: States) -> int:
 
 
 def fit_leading_axes(states: States, settings: Settings, overview: Survey) -> Model | None:
-    """For wide rows, a model without a shortcut that shows in their leading principal axes.
+    """For wide rows, a model that drops a shortcut which shows in their leading principal axes.
 
     Among many faint axes a shortcut is lost in the noise, or leaks through its estimate's error.
     So it is sought in the first few, and then followed through twice as many, and so on. The rank

@@ -5,6 +5,7 @@ import pytest
 from numpy.testing import assert_allclose
 from scipy.linalg import sqrtm
 
+from lifestream import DataError
 from lifestream.algebra import Embedding
 from lifestream.core.settings import Settings
 from lifestream.core.solving import terms
@@ -61,3 +62,13 @@ def test_terms_summed_before_whitening_equal_those_whitened_first(classes, shrin
     D, kappa = terms.expected_ratio(states, pool, priors)
     assert_allclose(D, expected, rtol=0, atol=1e-10 * expected.max())
     assert kappa == pytest.approx(states.total(partial(terms._whitened_term, pool, priors))[1])
+
+
+def test_a_state_that_cannot_be_inverted_is_named_when_terms_are_summed_first():
+    rng, tags = np.random.default_rng(0), np.repeat(np.arange(9), 200)
+    states = StatesInMemory(summarise(rng.normal(size=(len(tags), 160)), encode(tags, "states")))
+    model = solve(states, Settings(shrinkage=1e-3))
+    assert terms._Unwhitened.of(model.pool, states.rows)
+    states.summaries["4"].moments.scatter[0, 0] = -1  # as rounding leaves a constant column
+    with pytest.raises(DataError, match="does not vary within '4'"):
+        terms.expected_ratio(states, model.pool, dict(zip(model.states, model.priors, strict=True)))

@@ -22,12 +22,12 @@ from lifestream.evaluation.rows import has_rows, rows_of
 from lifestream_storage.messages import Message, Option
 
 FEWEST_TO_ALIGN = 3
-"""Fewer rows would be aligned by erasing them, and their map would give them away."""
+"""Aligning fewer rows would erase their differences, and their map would reveal their values."""
 
 
 @dataclass(frozen=True, eq=False)
 class Types:
-    """The pool as a mixture."""
+    """The pool as a mixture of types of rows, in the user's columns."""
 
     mixture: Mixture
     centres: Array
@@ -40,7 +40,7 @@ class Types:
     """The offsets that were found together with the mixture."""
 
     def placing(self, name: str | None, rows: Array, shape: Shape, pool: Shape) -> Placing | None:
-        """Where a state has the types, or None if they cannot be recognised."""
+        """Where the types lie in one state, or None if they cannot be recognised."""
         mixture, U = self.mixture, self.mixture.axes(rows)
         if name is not None and name in self.starts:
             return mixture.place(U, self.starts[name])
@@ -74,6 +74,8 @@ class Types:
 
 @dataclass(frozen=True, eq=False)
 class Alignment:
+    """What states are moved onto, and how. It holds no rows."""
+
     match: Match
     design: Design
     goals: tuple[Shape, ...]
@@ -111,6 +113,7 @@ class Alignment:
         return self.design.restored(found)
 
     def _whole(self, name: str | None, shape: Shape) -> StateMap:
+        """One map for all the rows, onto the nearest goal that the state may be merged with."""
         goals = sorted(self.goals, key=lambda g: np.sum(((g.mean - shape.mean) / g.scale) ** 2))
         if name is not None and name in self.homes:
             alone = len(goals) > 1 and list(self.homes.values()).count(self.homes[name]) == 1
@@ -152,7 +155,7 @@ class Alignment:
         return Shape(count, shares, np.diag(shares) - np.outer(shares, shares))
 
     def _unmixed(self, shape: Shape) -> Shape:
-        """The target's mean that leaves the predictor's reading of the state as it is."""
+        """The target's mean in a state, chosen so that aligning it changes no mean prediction."""
         assert self.predictor is not None
         design = self.design
         reading = self.predictor.rule().matrix[design.free]

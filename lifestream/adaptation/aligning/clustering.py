@@ -11,7 +11,7 @@ import numpy as np
 from lifestream.adaptation.aligning.kinship import alike, groups
 from lifestream.adaptation.aligning.mixture import PRIOR_ROWS, Mixture, gate
 from lifestream.adaptation.aligning.patterns import Pattern, k_means
-from lifestream.adaptation.linear import Linear, deviations, power, softmax
+from lifestream.adaptation.linear import Linear, power, scales_of, softmax
 from lifestream.adaptation.matching import Shape
 from lifestream.core.arrays import Array, Rows
 
@@ -79,7 +79,7 @@ def _leading_axes(X: Array) -> Linear:
     from sklearn.utils.extmath import randomized_svd
 
     mean = X.mean(axis=0)
-    scale = deviations(mean, np.diag(X.var(axis=0)))
+    scale = scales_of(mean, np.diag(X.var(axis=0)))
     most = min(_MOST_AXES, max(len(X) // _ROWS_PER_AXIS, 2))
     basis = np.eye(len(mean)) if len(mean) <= most else None
     if basis is None:

@@ -9,7 +9,7 @@ from functools import partial
 import numpy as np
 
 from lifestream.adaptation.aligning.state_map import StateMap
-from lifestream.adaptation.linear import Linear, deviations
+from lifestream.adaptation.linear import Linear, scales_of
 from lifestream.adaptation.matching import Shape
 from lifestream.core.arrays import Array, Rows
 from lifestream.core.moments import Moments
@@ -78,7 +78,7 @@ def learn_design(
     total, within = states.total(partial(_term, classes, labelled))
     known = np.array([*preserved, *range(width, len(within))], int)
     mixed = within + _BETWEEN * total.scatter
-    scale = deviations(total.mean, total.covariance)[known, None]
+    scale = scales_of(total.mean, total.covariance)[known, None]
     inner = mixed[np.ix_(known, known)] / scale / scale.T
     slopes = np.linalg.pinv(inner, 1e-10, True) @ (mixed[np.ix_(known, free)] / scale) / scale
     residual = None
@@ -103,9 +103,7 @@ def _joint(classes: tuple[str, ...], labelled: bool, moments: Moments) -> Moment
         return moments.marginal()
     if classes:
         indicators = positions(moments.classes, classes)[:, None] == np.arange(len(classes))
-        means, scatter = (
-            np.hstack([moments.means, indicators]),
-            np.pad(moments.scatter, (0, len(classes))),
-        )
+        means = np.hstack([moments.means, indicators])
+        scatter = np.pad(moments.scatter, (0, len(classes)))
         return replace(moments, means=means, scatter=scatter).without_classes()
     return replace(moments, n_targets=0)

@@ -19,7 +19,7 @@ _APART = 6.0
 _SWITCHED = 0.05
 """The share of columns that may be constant in one state only, as a silent gene is."""
 _UNLIKE = 0.1
-"""One less the cosine between two states' correlations."""
+"""The most that two states' correlations may differ, as one minus their cosine."""
 
 
 def narrowed(shape: Shape) -> Shape:
@@ -33,11 +33,9 @@ def akin(a: Shape, b: Shape) -> bool:
 
 
 def overlapping(a: Shape, b: Shape) -> bool:
-    """Along the line between their means, in columns of equal spread."""
-    within, gap = (
-        (a.count * a.covariance + b.count * b.covariance) / (a.count + b.count),
-        a.mean - b.mean,
-    )
+    """Whether they overlap along the line between their means, in standardised columns."""
+    within = (a.count * a.covariance + b.count * b.covariance) / (a.count + b.count)
+    gap = a.mean - b.mean
     variances = within.diagonal() + gap**2 / 4
     line = np.divide(gap, variances, out=np.zeros_like(gap), where=variances > 0)
     noise = (1 / a.count + 1 / b.count) * np.count_nonzero(variances)
@@ -45,7 +43,7 @@ def overlapping(a: Shape, b: Shape) -> bool:
 
 
 def alike(a: Shape, b: Shape) -> bool:
-    """Whether their correlations agree, beyond what sampling noise would part."""
+    """Whether their correlations agree, apart from sampling noise."""
     varies = [shape.covariance.diagonal() / shape.scale**2 > 0.5 for shape in (a, b)]
     if min(a.count, b.count) < 3 or np.mean(varies[0] != varies[1]) > _SWITCHED:
         return False

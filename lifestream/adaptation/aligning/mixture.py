@@ -1,8 +1,8 @@
-"""Types of rows that states share, such as cell types, and where one state has them.
+"""Types of rows that states share, such as cell types, and where they lie in one state.
 
 The model is a Gaussian mixture with one covariance. Each state has its own shares of the
-components, an offset, and a further shrunk offset for each component. Components that no clear
-valley parts are one type. As shares are free, another mix of types is not taken for an offset.
+components, an offset, and a further shrunk offset for each component. Components with no clear
+valley between them are one type. As shares are free, another mix of types is not taken for an offset.
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ _NEAR = 0.7
 
 @dataclass(frozen=True, eq=False)
 class Placing:
-    """Where one state has the components."""
+    """Where the components lie in one state, and which of its rows belong to each."""
 
     offset: Array
     centres: Array

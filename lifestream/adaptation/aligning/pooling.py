@@ -13,9 +13,9 @@ from lifestream.adaptation.aligning.clustering import Clustering, cluster, two_w
 from lifestream.adaptation.aligning.design import Design, learn_design
 from lifestream.adaptation.aligning.kinship import akin, groups, narrowed
 from lifestream.adaptation.aligning.settings import AlignSettings
-from lifestream.adaptation.linear import deviations, power
+from lifestream.adaptation.linear import power, scales_of
 from lifestream.adaptation.matching import Match, Shape, matched
-from lifestream.adaptation.predicting.learner import allowance, in_random_order
+from lifestream.adaptation.predicting.learner import in_random_order, rows_per_state
 from lifestream.adaptation.predicting.predictor import Predictor
 from lifestream.core.arrays import Array
 from lifestream.core.errors import DataError
@@ -45,7 +45,7 @@ def learn_alignment(
     if settings.reference is not None and settings.reference not in states.rows:
         known = f" names no learning state. They are {listed(states.rows)}."
         raise DataError(Message(Option("reference", settings.reference), known))
-    kinds = states.total(_kind)
+    kinds = states.total(_width_and_target)
     width = next(iter(kinds.values()))[0]
     if len(preserved) == width:
         raise DataError("Every column is a covariate, so there is nothing to align.")
@@ -64,16 +64,16 @@ def learn_alignment(
 
     usable = [name for name, rows in states.rows.items() if rows >= FEWEST_TO_ALIGN]
     names = sorted(in_random_order(usable, settings.reference)[:_MOST_STATES])
-    least: Match = "scales"
+    simplest: Match = "scales"
     if len(names) > 1:
         some = states.only(names)
-        each = allowance(some.rows, min(_MOST_ROWS, max(_MOST_VALUES // width, 1024)))
-        shapes, samples = some.total(partial(_glimpse, design, each), samples=True)
+        each = rows_per_state(some.rows, min(_MOST_ROWS, max(_MOST_VALUES // width, 1024)))
+        shapes, samples = some.total(partial(_shape_and_rows, design, each), samples=True)
         if guarded and not predictor:
-            found, least = _by_kinship(found, states, dict(sorted(shapes.items())), samples)
+            found, simplest = _by_kinship(found, states, dict(sorted(shapes.items())), samples)
         else:
-            least = _least_match(list(shapes.values()))
-    return replace(found, match=least if settings.match == "auto" else settings.match)
+            simplest = _simplest_match(list(shapes.values()))
+    return replace(found, match=simplest if settings.match == "auto" else settings.match)
 
 
 def _by_kinship(
@@ -91,7 +91,7 @@ def _by_kinship(
     group = groups(len(names), lambda i, j: akin(shapes[names[i]], shapes[names[j]]))
     found = replace(found, homes=dict(zip(names, group.tolist(), strict=True)))
     if not group.any():
-        return found, _least_match(list(shapes.values()))
+        return found, _simplest_match(list(shapes.values()))
     members = [[name for name in names if found.homes[name] == g] for g in range(group.max() + 1)]
     goals = tuple(
         found.goals[0] if found.reference in own else _goal(states.only(own), found.design)
@@ -100,11 +100,11 @@ def _by_kinship(
     return replace(found, goals=goals), "means"
 
 
-def _kind(name: str, summary: Summary) -> dict[str, tuple[int, bool]]:
+def _width_and_target(name: str, summary: Summary) -> dict[str, tuple[int, bool]]:
     return {name: (summary.moments.n_features, summary.moments.labelled)}
 
 
-def _bare(design: Design, summary: Summary) -> Shape:
+def _without_effects(design: Design, summary: Summary) -> Shape:
     """A state without the effects of its covariates and target."""
     shape = Shape.of(design.residuals(Summary(summary.moments)).moments)
     if len(design.effects) and summary.moments.labelled:
@@ -112,17 +112,17 @@ def _bare(design: Design, summary: Summary) -> Shape:
     return shape
 
 
-def _glimpse(
+def _shape_and_rows(
     design: Design, most_rows: int, name: str, summary: Summary
 ) -> tuple[dict[str, Shape], dict[str, Array]]:
     rows = {}
     if has_rows(summary):
         rows[name] = np.array(rows_of(name, design.residuals(summary)).features[:most_rows], float)
-    return {name: narrowed(_bare(design, summary))}, rows
+    return {name: narrowed(_without_effects(design, summary))}, rows
 
 
 def _sums(design: Design, name: str, summary: Summary) -> tuple[float, Array, Array]:
-    shape = _bare(design, summary)
+    shape = _without_effects(design, summary)
     return shape.count, shape.count * shape.mean, shape.count * shape.covariance
 
 
@@ -131,8 +131,8 @@ def _goal(states: States, design: Design) -> Shape:
     return Shape(count, sums / count, scatter / count)
 
 
-def _least_match(shapes: Sequence[Shape]) -> Match:
-    """The least match that leaves under a tenth of the states' squared differences from the pool.
+def _simplest_match(shapes: Sequence[Shape]) -> Match:
+    """The simplest match that leaves under a tenth of the states' squared distance from the pool.
 
     A covariance is only matched where a typical state has ten rows for each column.
     """
@@ -179,7 +179,7 @@ def _types(
         i = names.index(reference)
         means, residuals = centres[i], residuals[i : i + 1]
     R, X = np.vstack(residuals), np.vstack(samples)
-    scale = deviations(X.mean(axis=0), np.diag(X.var(axis=0)))
+    scale = scales_of(X.mean(axis=0), np.diag(X.var(axis=0)))
     turn = mixture.axes.weights * scale[:, None]
     back = power(turn.T @ turn, -0.5)
     within = Shape(len(R), X.mean(axis=0), R.T @ R / len(R))

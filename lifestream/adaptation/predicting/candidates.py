@@ -8,8 +8,8 @@ from itertools import product
 
 import numpy as np
 
-from lifestream.adaptation.predicting.predictor import Alignment, Choice
-from lifestream.adaptation.predicting.scores import calibration, sure
+from lifestream.adaptation.predicting.predictor import Adjustment, Choice
+from lifestream.adaptation.predicting.scores import logit_factor, lower_bound
 from lifestream.adaptation.predicting.trials import Trials
 from lifestream.core.arrays import Array
 
@@ -19,9 +19,11 @@ _MOST_FOR_COVARIANCE = 128
 _STRENGTHS = (1e5, 1e4, 1e3, 100, 10, 1, 0.1, 0.01)
 """Logistic penalties, as multiples of the plain model's."""
 _SHRINKAGES = tuple(10.0**power for power in range(1, -7, -1))
-"""Ridges of the discriminant. `_RIDGES` are those of least squares."""
+"""Ridges of the discriminant."""
 _RIDGES = tuple(10.0 ** (power / 2) for power in (8, 4, 3, 2, 1, 0, -1, -2, -3, -4, -6, -8, -12))
+"""Ridges of least squares."""
 _LEVELS = tuple(product((0.0, 0.5, 1.0), (1e6, 1.0, 0.1, 0.01)))
+"""Values of `Choice.level`."""
 _SLIGHT = 0.002
 """A gain in the Brier score that is worth about a tenth of a point of accuracy."""
 _GOOD_ENOUGH = 0.998
@@ -30,7 +32,7 @@ _GOOD_ENOUGH = 0.998
 
 def candidates(trials: Trials, adapt: bool) -> tuple[list[Choice], list[Choice]]:
     """The choices that need no adapting, and those that adapt."""
-    alignments: list[Alignment] = ["means", "scales"]
+    alignments: list[Adjustment] = ["means", "scales"]
     rows = np.median([episode.state.shape.count for episode in trials.whole])
     if 1 < trials.width <= min(_MOST_FOR_COVARIANCE, rows / 2):
         alignments.append("covariance")
@@ -38,23 +40,23 @@ def candidates(trials: Trials, adapt: bool) -> tuple[list[Choice], list[Choice]]
     return search(trials, alignments if adapt else [])
 
 
-def _for_numbers(trials: Trials, aligned: list[Alignment]) -> tuple[list[Choice], list[Choice]]:
+def _for_numbers(trials: Trials, aligned: list[Adjustment]) -> tuple[list[Choice], list[Choice]]:
     def within_states(choice: Choice) -> Array:
         pairs = zip(trials.try_once(choice), trials.whole, strict=True)
         return np.mean([np.var(f - e.truth, axis=0) / trials.task.variances for f, e in pairs], 1)
 
-    unaligned: list[Alignment] = ["none", "offsets"] if aligned else ["none"]
+    unaligned: list[Adjustment] = ["none", "offsets"] if aligned else ["none"]
     if trials.problem.dropping:
         unaligned.append("dropped")
     fixed = [Choice(*pair) for pair in product(unaligned, _RIDGES)]
     if trials.own:
         levels = [level for level in _LEVELS if level[1] != 0.01]
         return [Choice()], [Choice(a, 0.1, level=level) for a in aligned for level in levels]
-    tuned = [_downhill([Choice(a, r) for r in _RIDGES], 7, within_states) for a in aligned]
+    tuned = [_descend([Choice(a, r) for r in _RIDGES], 7, within_states) for a in aligned]
     return fixed, [replace(choice, level=level) for choice in tuned for level in _LEVELS]
 
 
-def _for_classes(trials: Trials, aligned: list[Alignment]) -> tuple[list[Choice], list[Choice]]:
+def _for_classes(trials: Trials, aligned: list[Adjustment]) -> tuple[list[Choice], list[Choice]]:
     few = len(trials.task.classes) <= MOST_CLASSES
     if trials.own:
         own = Choice(ridge=0.1)
@@ -76,7 +78,7 @@ def _for_classes(trials: Trials, aligned: list[Alignment]) -> tuple[list[Choice]
     return fixed, adapted
 
 
-def _tuned(trials: Trials, alignment: Alignment, like: Choice | None, logistic: bool) -> Choice:
+def _tuned(trials: Trials, alignment: Adjustment, like: Choice | None, logistic: bool) -> Choice:
     """Logistic regression and a discriminant, blended, by the held-out Brier score.
 
     It starts from the plain model, and leaves it only for a gain beyond the states' noise. The
@@ -87,33 +89,33 @@ def _tuned(trials: Trials, alignment: Alignment, like: Choice | None, logistic: 
 
     def brier(choice: Choice) -> Array:
         if choice not in tried:
-            tried[choice] = calibration(trials.try_once(choice), truths)
+            tried[choice] = logit_factor(trials.try_once(choice), truths)
         return tried[choice][1]
 
     start = _SHRINKAGES.index(like.ridge) if like else 2
-    best = first = _downhill([Choice(alignment, ridge) for ridge in _SHRINKAGES], start, brier)
+    best = first = _descend([Choice(alignment, ridge) for ridge in _SHRINKAGES], start, brier)
     if logistic:
         penalties = [like.penalty] if like else [trials.plain_penalty * f for f in _STRENGTHS]
         path = [Choice(alignment, first.ridge, p, (0.0, 1.0)) for p in penalties]
-        second = _downhill(path, 0 if like else _STRENGTHS.index(1), brier, _SLIGHT)
+        second = _descend(path, 0 if like else _STRENGTHS.index(1), brier, _SLIGHT)
         factors = tried[first][0], tried[second][0]
         path = [replace(second, blend=(factors[0] * w, factors[1] * (1 - w))) for w in (0.5, 1)]
-        best = _downhill([second, *path], 0, brier, _SLIGHT)
+        best = _descend([second, *path], 0, brier, _SLIGHT)
     return replace(best, blend=(best.blend[0] * tried[best][0], best.blend[1] * tried[best][0]))
 
 
-def _downhill(
+def _descend(
     path: Sequence[Choice], start: int, losses: Callable[[Choice], Array], least: float = 0.0
 ) -> Choice:
     """Walk along the path from `start`, either way, while the states' losses fall.
 
-    With `least`, each step must surely gain that much.
+    With `least`, the `lower_bound` of each step's gain must exceed it.
     """
     at, current = start, losses(path[start])
     for step in (-1, 1):
         while 0 <= at + step < len(path):
             gains = current - (found := losses(path[at + step]))
-            if (sure(gains) if least else gains.mean()) <= max(least, 1e-5):
+            if (lower_bound(gains) if least else gains.mean()) <= max(least, 1e-5):
                 break
             at, current = at + step, found
         if at != start:

@@ -32,8 +32,8 @@ class ClassModel:
         assert path.shares is not None
         basis = path.vectors
         if len(basis) > _MOST_AXES:
-            telling = np.hstack([head.weights, path.effects])[:, :_MOST_AXES]
-            spanned, sizes, _ = np.linalg.svd(telling, full_matrices=False)
+            separating = np.hstack([head.weights, path.effects])[:, :_MOST_AXES]
+            spanned, sizes, _ = np.linalg.svd(separating, full_matrices=False)
             wanted = np.hstack([spanned[:, sizes > 1e-8 * sizes[0]], basis[:, ::-1]])
             basis = np.linalg.qr(wanted[:, :_MOST_AXES])[0]
         turned = path.vectors.T @ basis
@@ -69,7 +69,7 @@ class ClassModel:
         return Linear(self.basis @ weights, bias - origin @ self.basis @ weights)
 
     def signs(self, rows: Array, logits: Array) -> Array:
-        """Four signs of an unusual mix of classes.
+        """Four numbers that are large or small when a state's mix of classes is unusual.
 
         Two say how far the predicted shares are from the usual ones, before and after following
         the classes. Two say how widely the rows spread among the classes, wherever they lie.

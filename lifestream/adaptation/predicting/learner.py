@@ -1,4 +1,4 @@
-"""Learning any choice's recipe from one set of labelled states."""
+"""Fitting any `Choice` to one set of labelled states, which gives a `Recipe`."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from lifestream.adaptation.linear import Linear
 from lifestream.adaptation.matching import Shape, matched
 from lifestream.adaptation.predicting.classes import ClassModel
 from lifestream.adaptation.predicting.heads import Foreign, RidgePath, logistic
-from lifestream.adaptation.predicting.predictor import Alignment, Choice, Recipe
+from lifestream.adaptation.predicting.predictor import Adjustment, Choice, Recipe
 from lifestream.adaptation.predicting.scores import Task
 from lifestream.core.arrays import Array, Rows
 from lifestream.core.moments import Moments
@@ -23,12 +23,12 @@ from lifestream.core.states import States, Summary
 from lifestream.evaluation.rows import positions, rows_of
 
 
-class Glimpse(Summary):
+class Trimmed(Summary):
     """A summary whose sample was cut short on purpose, and still stands for its state."""
 
 
 def sample_of(name: str, summary: Summary) -> Sample:
-    cut = summary.sample if isinstance(summary, Glimpse) else None
+    cut = summary.sample if isinstance(summary, Trimmed) else None
     return rows_of(name, summary) if cut is None else cut
 
 
@@ -113,10 +113,10 @@ class Learner:
     ) -> None:
         self.goal = pooled.goal
         self._states, self._task, self._own = states, problem.task, problem.own
-        each = allowance(states.rows, most_rows)
+        each = rows_per_state(states.rows, most_rows)
         self._term = partial(_align, front, pooled.moments, self.goal, problem, each)
-        self._aligned: dict[Alignment, _Aligned] = {}
-        self._heads: dict[tuple[Alignment, float], Linear] = {}
+        self._aligned: dict[Adjustment, _Aligned] = {}
+        self._heads: dict[tuple[Adjustment, float], Linear] = {}
 
     def recipe(self, choice: Choice, *, with_classes: bool = False) -> Recipe:
         aligned, head = self._align(choice.alignment), self._head(choice)
@@ -146,7 +146,7 @@ class Learner:
             return self._heads[key]
         return aligned.path(choice.ridge or 1).scaled(first) + self._heads[key].scaled(second)
 
-    def _align(self, alignment: Alignment) -> _Aligned:
+    def _align(self, alignment: Adjustment) -> _Aligned:
         if alignment not in self._aligned:
             moments, parts = self._states.total(partial(self._term, alignment), samples=True)
             ordered = zip(*(parts[name] for name in sorted(parts)), strict=True)
@@ -156,11 +156,11 @@ class Learner:
 
 
 def in_random_order(names: Iterable[str], first: str | None = None) -> list[str]:
-    """Shuffled by a hash, so that one more state changes the leading few as little as can be."""
+    """Sorted by a hash, so that one more state hardly changes which come first."""
     return sorted(names, key=lambda name: (name != first, crc32(name.encode(errors="replace"))))
 
 
-def allowance(rows: Mapping[str, int], most: int) -> int:
+def rows_per_state(rows: Mapping[str, int], most: int) -> int:
     """How many rows each state may give, if small states leave their share to the others."""
     sizes = sorted(rows.values())
     for i, size in enumerate(sizes):
@@ -176,10 +176,11 @@ def _align(
     goal: Shape,
     problem: PredictionProblem,
     most_rows: int,
-    alignment: Alignment,
+    alignment: Adjustment,
     name: str,
     summary: Summary,
 ) -> tuple[Moments, dict[str, tuple[Rows, ...]]]:
+    """One state after `alignment`: its moments, and its part of each array of `_Aligned`."""
     moments, rows = front.moments(summary.moments), sample_of(name, summary)[:most_rows]
     X, means = front(rows.features), moments.mean[None]
     if alignment == "dropped":
@@ -209,7 +210,10 @@ def _offset(moments: Moments, pooled: Moments) -> Array:
 
 
 def _level(aligned: _Aligned, head: Linear, share: float, ridge: float) -> Linear:
-    """From a state's mean to its target's level: `share` of the head, and a fit over states."""
+    """The map from a state's mean features to its mean target.
+
+    It is `share` times the head, plus a ridge regression over states of what that leaves.
+    """
     m, path = len(aligned.path.mean), aligned.path
     offsets, levels = aligned.means[:, :m] - path.mean, aligned.means[:, m:] - path.target_mean
     weights = share * head.weights

@@ -9,7 +9,7 @@ from itertools import combinations_with_replacement
 import numpy as np
 
 from lifestream.adaptation.predicting.predictor import FEWEST_ROWS, Choice, Gate
-from lifestream.adaptation.predicting.scores import sure
+from lifestream.adaptation.predicting.scores import lower_bound
 from lifestream.adaptation.predicting.trials import Blend, Episode, Trials
 from lifestream.core.arrays import Array
 
@@ -18,12 +18,14 @@ _THRESHOLDS = (0.0, -1.0, 1.0, -2.0, 2.0, -4.0, 4.0, -1e9, 1e9)
 """On the gate's log odds. Of equally good ones, the first is taken."""
 _SLIGHT = 0.001
 """A tenth of a point, which counts as neither gain nor loss."""
-_UPSET_WEIGHT = 0.5
-"""What a state with an upset mix counts for, beside one that was really seen."""
+_REBALANCED_WEIGHT = 0.5
+"""What a rebalanced state counts for, beside one that was really seen."""
 
 
 @dataclass(frozen=True, eq=False)
 class Plan:
+    """The choices that will become a `Predictor`, whose fields these mirror."""
+
     base: Choice
     """The head whose predictions the gate reads."""
     fixed: Blend
@@ -43,12 +45,12 @@ def choose(
 ) -> Plan:
     """The plan that does best on these episodes. It adapts only for a gain beyond their noise."""
     whole = [episode for episode in episodes if episode.kind == "whole"]
-    upset = [episode for episode in episodes if episode.kind != "whole"]
+    rebalanced = [episode for episode in episodes if episode.kind != "whole"]
     most = 1 if trials.own else _AVERAGED
 
     def best(choices: list[Choice], against: Blend) -> list[Choice]:
         baseline = trials.utilities(against, whole)
-        gains = {c: sure(trials.utilities(((c, 1),), whole) - baseline) for c in choices}
+        gains = {c: lower_bound(trials.utilities(((c, 1),), whole) - baseline) for c in choices}
         return sorted((c for c in choices if gains[c] > _SLIGHT), key=lambda c: -gains[c])[:most]
 
     if trials.task.classes:
@@ -57,27 +59,31 @@ def choose(
         ranked = sorted(fixed, key=lambda choice: -trials.utilities(((choice, 1),), whole).mean())
         unadapted = trials.averaged(ranked[:most])
     helpful = best(adapted, unadapted)
-    # Where few candidates help, the evidence is thin, and the unadapted model makes up the number.
+    # If few candidates help, the evidence is thin, so the unadapted model fills the other places.
     spare = [unadapted[0][0]] * (most - len(helpful))
     usual = trials.averaged(helpful + spare) if helpful else unadapted
     if not trials.task.classes:
         return Plan(fixed[0], unadapted, usual, usual)
-    if not upset or not adapted:  # nothing shows that adapting would be safe
+    if not rebalanced or not adapted:  # nothing shows that adapting would be safe
         return Plan(fixed[0], unadapted, unadapted, unadapted)
     cautious = [trials.averaged([c]) for c in adapted if not c.aligns and "shares" in c.refinement]
-    return _gated(trials, Plan(fixed[0], unadapted, usual, unadapted), cautious, whole, upset)
+    return _gated(trials, Plan(fixed[0], unadapted, usual, unadapted), cautious, whole, rebalanced)
 
 
 def _gated(
-    trials: Trials, plan: Plan, cautious: list[Blend], whole: list[Episode], upset: list[Episode]
+    trials: Trials,
+    plan: Plan,
+    cautious: list[Blend],
+    whole: list[Episode],
+    rebalanced: list[Episode],
 ) -> Plan:
     """Choose the gate's thresholds, and what to do beyond them.
 
-    States with few classes must lose nothing on average, and nor must whole ones.
+    Adapting must cost nothing on average, either in whole states or in those cut to few classes.
     """
     from scipy.special import ndtr
 
-    episodes = [*whole, *upset]
+    episodes = [*whole, *rebalanced]
     kinds = np.array([episode.kind for episode in episodes])
     real, few = kinds == "whole", kinds == "few classes"
     signs = np.array([trials.signs(plan.base, episode) for episode in episodes])
@@ -96,9 +102,11 @@ def _gated(
         for pair in combinations_with_replacement(_THRESHOLDS, 2):
             low, high = sorted(pair)
             gains = below[low] * usual + (1 - below[high]) * unusual
-            if min(sure(gains[few]), sure(gains[real])) < -_SLIGHT:
+            if min(lower_bound(gains[few]), lower_bound(gains[real])) < -_SLIGHT:
                 continue
-            if (worth := sure(gains[real]) + _UPSET_WEIGHT * sure(gains[~real])) > most:
+            if (
+                worth := lower_bound(gains[real]) + _REBALANCED_WEIGHT * lower_bound(gains[~real])
+            ) > most:
                 first = plan.usual if low > min(_THRESHOLDS) else plan.fixed
                 last = blend if high < max(_THRESHOLDS) else plan.fixed
                 gate = Gate(low, high, weights, centre)

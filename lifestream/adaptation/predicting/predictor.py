@@ -18,9 +18,10 @@ from lifestream.evaluation.rows import rows_of
 FEWEST_ROWS = 16
 """A state with fewer rows is not adapted to."""
 
-Alignment = Literal["none", "dropped", "offsets", "means", "scales", "covariance"]
-"""What is done to each state. Two touch the learning states only: "dropped" takes away the
-directions that LIFE would drop, and "offsets" aligns them by their targets."""
+Adjustment = Literal["none", "dropped", "offsets", "means", "scales", "covariance"]
+"""What is done to each state before the head sees it. "dropped" removes the directions that LIFE
+would drop, and "offsets" centres each state given its targets: both apply only while learning. The
+last three match a new state to the pool as well."""
 Refinement = Literal["none", "shares", "classes", "classes and shares"]
 Mix = Literal["usual", "unsure", "unusual"]
 
@@ -33,9 +34,9 @@ _REFINED = {
 
 @dataclass(frozen=True)
 class Choice:
-    """One way to predict."""
+    """One way to predict: what is done to a state, and the head's settings."""
 
-    alignment: Alignment = "none"
+    alignment: Adjustment = "none"
     ridge: float = 0.0
     """Of the discriminant or of least squares."""
     penalty: float = 0.0
@@ -43,8 +44,9 @@ class Choice:
     blend: tuple[float, float] = (1.0, 0.0)
     """The weights of those two heads."""
     refinement: Refinement = "none"
+    """What is estimated again from a new state's unlabelled rows."""
     level: tuple[float, float] | None = None
-    """How a state's mean sets its target's level: a share of the head, and a ridge for the rest."""
+    """The `share` and `ridge` with which a state's mean features predict its mean target."""
 
     @property
     def aligns(self) -> bool:
@@ -97,7 +99,7 @@ class Recipe:
 
 @dataclass(frozen=True, eq=False)
 class Gate:
-    """Tells a usual mix of classes from an unusual one, by a discriminant of four signs."""
+    """Tells a usual mix of classes from an unusual one, by a discriminant of `ClassModel.signs`."""
 
     low: float
     high: float

@@ -49,13 +49,13 @@ class Task:
         return _auc(outputs, truth) if self.metric == "auc" else _accuracy(outputs, truth)
 
     def utility(self, outputs: Array, truth: Rows) -> float:
-        """What choices go by. Two classes must be both ranked well and cut at the right place."""
+        """What the search maximises: the score, or for two classes, the accuracy plus the AUC."""
         if len(self.classes) != 2:
             return self.score(outputs, truth)
         return _accuracy(outputs, truth) + float(np.nan_to_num(_auc(outputs, truth), nan=0.5))
 
 
-def calibration(logits: Sequence[Array], truths: Sequence[Rows]) -> tuple[float, Array]:
+def logit_factor(logits: Sequence[Array], truths: Sequence[Rows]) -> tuple[float, Array]:
     """The factor on these states' logits that gives the least Brier score, and each one's score."""
     stacked, sizes = np.vstack(logits), np.array([len(truth) for truth in truths])
     hits = np.concatenate(truths) == np.arange(stacked.shape[1])[:, None]
@@ -74,8 +74,8 @@ def calibration(logits: Sequence[Array], truths: Sequence[Rows]) -> tuple[float,
     return factor, least
 
 
-def sure(gains: Array) -> float:
-    """The mean of these states' gains, as far as it is three to one that it holds."""
+def lower_bound(gains: Array) -> float:
+    """A one-sided 75% confidence bound on the mean of these states' gains."""
     from scipy.special import stdtrit
 
     if (n := len(gains)) < 2:

@@ -17,13 +17,13 @@ import numpy as np
 from lifestream.adaptation.linear import Linear
 from lifestream.adaptation.predicting.candidates import MOST_CLASSES, candidates
 from lifestream.adaptation.predicting.learner import (
-    Glimpse,
     Learner,
     OwnModel,
     Pooled,
     PredictionProblem,
-    allowance,
+    Trimmed,
     in_random_order,
+    rows_per_state,
 )
 from lifestream.adaptation.predicting.plan import Plan, choose
 from lifestream.adaptation.predicting.predictor import Choice, Predictor, Recipe
@@ -86,7 +86,7 @@ def learn_predictor(states: States, model: Model | None = None, estimator: Any =
     def trials_for(
         front: Linear, problem: PredictionProblem
     ) -> tuple[Trials | None, tuple[str, ...]]:
-        term = partial(_glimpse, front, allowance(some.rows, most_rows))
+        term = partial(_trimmed, front, rows_per_state(some.rows, most_rows))
         summaries, simulated = some.total(term, samples=True)
         parts = summaries if several else _split(summaries[names[0]])
         return Trials(parts, problem) if len(parts) > 1 else None, tuple(sorted(simulated))
@@ -133,11 +133,11 @@ def learn_predictor(states: States, model: Model | None = None, estimator: Any =
 def _search(trials: Trials, adapt: bool) -> tuple[Plan, dict[str, float], dict[str, float]]:
     """The plan, and each state's score with and without adapting.
 
-    A state is scored by the plan that the other folds' scores would choose, as the best of many
-    candidates flatters itself.
+    A state is scored by the plan that the other folds' scores would choose, because the best of
+    many candidates has an optimistic score.
     """
     fixed, adapted = candidates(trials, adapt)
-    episodes = trials.whole + (trials.upset() if adapted and trials.task.classes else [])
+    episodes = trials.whole + (trials.rebalanced() if adapted and trials.task.classes else [])
     with_adapting, without = {}, {}
     for fold in range(len(trials.learners)):
         plan = choose(trials, fixed, adapted, [e for e in episodes if e.fold != fold])
@@ -199,11 +199,8 @@ def _fronts(total: Moments, model: Model | None, bounded: bool) -> tuple[Linear,
     optional = model.decision is not None and model.decision.reason == "helps"
     if (optional or model.k == model.pool.rank) and not model.cut:
         return plain, plain
-    return within(
-        np.linalg.qr(
-            scale[:, None] * model.directions[:, : model.pool.rank if optional else model.k]
-        )[0]
-    ), plain
+    kept = model.directions[:, : model.pool.rank if optional else model.k]
+    return within(np.linalg.qr(scale[:, None] * kept)[0]), plain
 
 
 def _row_weights(model: Model) -> dict[str, float]:
@@ -214,15 +211,14 @@ def _if_labelled(name: str, summary: Summary) -> list[str]:
     return [name] if summary.moments.labelled else []
 
 
-def _glimpse(
+def _trimmed(
     front: Linear, most_rows: int, name: str, summary: Summary
 ) -> tuple[dict[str, Summary], list[str]]:
     rows = rows_of(name, summary)
     picked = rows[np.arange(min(most_rows, len(rows)))]
     sample = replace(picked, features=front(picked.features))
-    return {name: Glimpse(front.moments(summary.moments), sample)}, [] if has_rows(summary) else [
-        name
-    ]
+    simulated = [] if has_rows(summary) else [name]
+    return {name: Trimmed(front.moments(summary.moments), sample)}, simulated
 
 
 def _split(summary: Summary) -> Mapping[str, Summary]:

@@ -1,4 +1,4 @@
-"""Trying choices on held-out states, whole and with their mix of classes upset."""
+"""Trying choices on held-out states, whole and with some of their classes thinned out."""
 
 from __future__ import annotations
 
@@ -13,13 +13,13 @@ from lifestream.adaptation.linear import Linear
 from lifestream.adaptation.matching import Shape
 from lifestream.adaptation.predicting.learner import Learner, Pooled, PredictionProblem, sample_of
 from lifestream.adaptation.predicting.predictor import FEWEST_ROWS, Choice, Recipe, Unlabelled
-from lifestream.adaptation.predicting.scores import calibration
+from lifestream.adaptation.predicting.scores import logit_factor
 from lifestream.core.arrays import Array, Rows
 from lifestream.core.states import StatesInMemory, Summary
 
 FOLDS = 5
-_LEAST_UPSET = 20
-"""Few states are each upset several times, with other classes, to give about this many."""
+_LEAST_REBALANCED = 20
+"""If states are few, each is rebalanced in several ways, to give about this many."""
 Kind = Literal["whole", "few classes", "thinned"]
 Blend = tuple[tuple[Choice, float], ...]
 """Choices, each with the weight of its outputs in a sum."""
@@ -65,10 +65,10 @@ class Trials:
         self._signs: dict[Episode, Array] = {}
         self._factors: dict[Choice, float] = {}
 
-    def upset(self) -> list[Episode]:
-        """Each state with a third of its classes, and with half of them thinned to a fifth."""
+    def rebalanced(self) -> list[Episode]:
+        """Each state cut to a third of its classes, and with half its classes thinned to a fifth."""
         found = []
-        draws = min(-(-_LEAST_UPSET // len(self.whole)), 3, len(self.task.classes))
+        draws = min(-(-_LEAST_REBALANCED // len(self.whole)), 3, len(self.task.classes))
         for (i, whole), draw in product(enumerate(self.whole), range(draws)):
             rng = np.random.default_rng(i)
             present = rng.permutation(np.unique(whole.truth))
@@ -106,18 +106,18 @@ class Trials:
         return np.array([self._utilities[blend, episode] for episode in episodes])
 
     def averaged(self, choices: Sequence[Choice]) -> Blend:
-        """The mean of these choices, with logits first made as confident as they are right."""
+        """The mean of these choices, after the logits of each have been calibrated."""
         for choice in choices:
             if choice not in self._factors:
                 self._factors[choice] = self.factor(((choice, 1.0),), self.whole)
         return tuple((choice, self._factors[choice] / len(choices)) for choice in choices)
 
     def factor(self, blend: Blend, episodes: Sequence[Episode]) -> float:
-        """What calibrates a blend's logits on these episodes."""
+        """The factor that calibrates a blend's logits on these episodes."""
         if not self.task.classes or self.own or not episodes:
             return 1.0
         logits = [self.outputs(blend, episode) for episode in episodes]
-        return calibration(logits, [episode.truth for episode in episodes])[0]
+        return logit_factor(logits, [episode.truth for episode in episodes])[0]
 
     def signs(self, base: Choice, episode: Episode) -> Array:
         if episode not in self._signs:

@@ -48,9 +48,9 @@ class PredictorWatch:
         return _auc(chances[:, 1]) if task.metric == "auc" else float(chances.max(axis=1).mean())
 
     def _limit(self, summary: Summary) -> float | None:
-        """Below the worst held-out state by their standard deviation and by sampling error.
+        """The worst held-out score, less the scores' standard deviation and sampling error.
 
-        The worst alone would be passed by one harmless state in as many as were held out.
+        Of `n` held-out states, the worst score alone would fail one harmless new state in `n + 1`.
         """
         scores = np.array(list(self.predictor.expected.scores.values()))
         if len(scores) < FEWEST_HELD_OUT:

@@ -20,7 +20,7 @@ from lifestream.core.states import States, Summary
 from lifestream.core.subspace import Subspace
 
 NOISE_ALLOWANCE = 1.5
-"""Noise over its Gaussian value. Skew correlates the errors of means and covariances, up to 2."""
+"""How much larger sampling errors are taken to be than for Gaussian rows. Skew can double them."""
 LEAST_RANK = 20
 """Each direction's prior has five parameters, which fewer coordinates cannot fit."""
 MOST_DIRECTIONS = 64
@@ -30,8 +30,9 @@ FAINT_MARGIN = 3.0
 WEAK = 4.0
 """Below this many noise floors, an eigenvector is too noisy to locate a shortcut well."""
 _MOST_EXCESS = 2
+"""The most that the measured noise may be, as a multiple of its Gaussian value."""
 _LEAST_CHANGE = 100
-"""A change of effect, squared and times the rows, that sizes the balance to within 7%."""
+"""`_balance` needs this much squared change of effect, times the rows, to be good to 7%."""
 _STEPS = 50
 _CHANCE = 9.0
 """Three standard errors, squared."""
@@ -254,7 +255,7 @@ def _shrink(observed: Array, noise: Array, targets: Array, sizes: Array) -> tupl
         precision = 1 / (np.sum(weights * shapes, axis=0) + noise)
         information = np.sum(precision * targets**2, axis=0)
         beta = np.sum(precision * targets * observed, axis=0) / information
-        # A garrote: a direction unrelated to the target must not be drawn towards it by chance.
+        # A direction unrelated to the target must not be drawn towards it by chance.
         beta *= 1 - _CHANCE / np.maximum(beta**2 * information, _CHANCE)
         score = precision * (observed - beta * targets)
         gain = np.sum(shapes * score**2, axis=1) / np.sum(shapes * precision, axis=1)

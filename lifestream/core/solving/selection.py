@@ -13,7 +13,7 @@ from lifestream.core.states import Summary
 
 FLOOR_MARGIN = 1.5
 _KURTOSIS_ROWS = 256, 1024
-"""The least and the most of one state."""
+"""The fewest and the most rows of one state that measure its kurtosis."""
 _KURTOSIS_TOTAL = 32 * 1024
 
 
@@ -82,7 +82,7 @@ class SamplingNoise:
         return float(max(kappa, 1.0) * of_covariances + 2 * of_means)
 
     def bias(self, rank: int) -> float:
-        """Their mean `λ − 1`."""
+        """The mean `λ − 1` that noise gives such directions."""
         return float((rank + 1) * self.of_covariances.sum() + self.of_means.sum())
 
     @property

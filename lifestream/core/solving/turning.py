@@ -10,6 +10,7 @@ from lifestream.core.arrays import Array
 from lifestream.core.model import Model
 
 _WORTH_MOVING = 0.5
+"""The share of the features' dependence that a new subspace must remove."""
 
 
 def turned_onto(model: Model, earlier: Model, *, steady: bool = False) -> Model:

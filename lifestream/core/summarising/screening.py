@@ -1,6 +1,6 @@
 """Finding gross values: the odd −999 or 1e300, which alone would outweigh a column's variance.
 
-A value is gross if a wide gap parts it from all the column's others. How wide depends on the
+A value is gross if a wide gap separates it from all the column's others. How wide depends on the
 column's own tail, so that a heavy tail is not mistaken for errors. Values that many rows share
 are never gross: they are a fault for the monitor to raise, or part of the data.
 """

@@ -16,7 +16,7 @@ from lifestream.core.states import Summary
 def without_rows(
     summaries: Mapping[str, Summary], encoding: Encoding | None = None
 ) -> dict[str, Summary]:
-    """The moments alone, less what is a row by another name.
+    """The moments alone, without any from which a row could be worked out.
 
     The mean of a class with one row in a state is that row. Two rows can be had from their mean
     and covariance, if they are all that their state has.
@@ -36,7 +36,7 @@ def without_rows(
 
 
 def unmarked(moments: Moments, encoding: Encoding | None = None) -> Moments:
-    """Less what indicators give away: an indicator's covariances sum the rows that it marks.
+    """The moments without what indicators reveal: their covariances sum the rows that they mark.
 
     A level, or a category's gap, that only one row holds is counted with the column's commonest.
     Gaps in numbers can single a row out in many ways, so they are made to seem unrelated to all
