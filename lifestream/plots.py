@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from lifestream.core.errors import DataError
 from lifestream.core.model import Model
-from lifestream.core.states import States, StatesInMemory
+from lifestream.core.states import States
 from lifestream.evaluation import Evaluation, Explanation, explain_model
 from lifestream.pipeline.models.explain import learning_states
 from lifestream.pipeline.models.results import StoredModel
@@ -42,7 +42,7 @@ def states(model: LIFE | Store) -> Figure:
     if isinstance(model, StoredModel):
         raise DataError("A stored model does not hold its states. Pass the store.")
     if not isinstance(model, Store):
-        return draw(model._model, StatesInMemory(model._summaries))
+        return draw(model._model, model._states)
     context = model._context
 
     def attempt() -> Figure:

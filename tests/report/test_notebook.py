@@ -77,3 +77,12 @@ def test_displays_hold_the_facts_and_no_markup_of_the_users(full, tmp_path):
     for markup in ("<img", "<script", "</script", "<b>", "<br>", "<i>"):
         assert markup not in store + model + check + found
     assert "There is no store" in Store(tmp_path / "none")._repr_html_()
+
+
+def test_a_state_that_the_fit_left_out_is_not_drawn():
+    site = np.repeat(["a", "b", "c", "other units"], 100)
+    X = np.random.default_rng(0).normal(size=(400, 3))
+    X[site == "other units", 0] *= 1e6
+    drawn = {trace.name for trace in plots.states(LIFE(2).fit(X, states=site)).data}
+    assert "a" in drawn
+    assert "other units" not in drawn

@@ -2,7 +2,8 @@
 
 The model is a Gaussian mixture with one covariance. Each state has its own shares of the
 components, an offset, and a further shrunk offset for each component. Components with no clear
-valley between them are one type. As shares are free, another mix of types is not taken for an offset.
+valley between them are one type. As shares are free, another mix of types is not taken for an
+offset.
 """
 
 from __future__ import annotations

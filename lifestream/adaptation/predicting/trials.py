@@ -66,7 +66,7 @@ class Trials:
         self._factors: dict[Choice, float] = {}
 
     def rebalanced(self) -> list[Episode]:
-        """Each state cut to a third of its classes, and with half its classes thinned to a fifth."""
+        """Each state cut to a third of its classes, and with half of them thinned to a fifth."""
         found = []
         draws = min(-(-_LEAST_REBALANCED // len(self.whole)), 3, len(self.task.classes))
         for (i, whole), draw in product(enumerate(self.whole), range(draws)):
