@@ -113,8 +113,11 @@ def _prediction(found: Contents) -> Point | None:
     )
     if found.model and (why := found.model._model.decision) and why.reason == "shortcut":
         detail += " The predictor gives up a shortcut that a new state might not share."
-    detail += " `lifestream predict` writes the predictions."
     headline = f"In a new state, expect {metric} of {expected.mean:.3f}."
+    if expected.metric == "r2" and expected.mean <= 0:
+        detail += " At 0 or less, the predictions are too far off to be of use in a new state."
+        return Point("caution", "Prediction", "performance", headline, detail)
+    detail += " `lifestream predict` writes the predictions."
     return Point("plain", "Prediction", "performance", headline, detail)
 
 

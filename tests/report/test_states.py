@@ -90,3 +90,12 @@ def test_the_conclusion_leaves_the_details_and_unchecked_columns_alone(tmp_path)
     assert told.endswith("once aligned.")
     assert "The model keeps 3 of 5 directions." in words(page)
     assert "raised an alarm" not in words(page)
+
+
+def test_a_predictor_that_does_not_transfer_is_called_useless(tmp_path):
+    table, store = sites(NAMES[:4]), Store(tmp_path / "store")
+    table["y"] = np.random.default_rng(1).normal(size=600) + np.repeat([-3, 3, -1, 1], 150)
+    store.ingest(table.drop(columns=["c0", "c1"]), state_column="site", target="y")
+    assert store.fit().expected.mean < 0
+    store.report(page := tmp_path / "report.html", evaluate=False)
+    assert "too far off to be of use" in words(page)
