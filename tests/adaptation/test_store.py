@@ -1,6 +1,7 @@
 """`predict`, `align` and `export` over a store give what the estimators give."""
 
 import json
+import shutil
 
 import numpy as np
 import onnxruntime
@@ -181,3 +182,21 @@ def test_each_version_has_its_own_predictor_of_numbers(tmp_path):
         assert_allclose(
             pd.read_parquet(tmp_path / "p.parquet").predicted_y, sign * X[:, 0], atol=0.05
         )
+
+
+@pytest.mark.parametrize("step", ["align", "predict"])
+def test_an_anndata_output_holds_the_same_numbers(world, tmp_path, step):
+    store, _, new, file = world
+    for name in "out.h5ad", "out.npy":
+        getattr(store, step)(file, to=tmp_path / name)
+    out = pytest.importorskip("anndata").read_h5ad(tmp_path / "out.h5ad")
+    assert_array_equal(out.X, np.load(tmp_path / "out.npy"))
+    assert list(out.obs["site"]) == list(new.site)
+
+
+def test_a_stale_model_predicts_with_a_note_and_refuses_to_align(world, tmp_path):
+    store, file = Store(shutil.copytree(world[0].location, tmp_path / "store")), world[3]
+    store.forget(state="s0", keep_models=True)
+    assert "since forgotten" in store.predict(file, to=tmp_path / "out.npy").notes[0]
+    with pytest.raises(ValueError, match=r"since forgotten\. Fit again"):
+        store.align(file, to=tmp_path / "out.npy")

@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import xarray as xr
+from distributed import Client
 from numpy.testing import assert_allclose, assert_array_equal
 
 from lifestream import LIFE, Store
@@ -94,6 +95,16 @@ def test_interleaved_states_are_read_about_once(tmp_path, mixed, feature_bytes, 
     model = Store(tmp_path, **options).fit(1)
     assert 1 <= sum(feature_bytes) / mixed[FEATURES].to_numpy().nbytes < 1.5
     assert_allclose(model.eigenvalues, eigenvalues_of(mixed), rtol=1e-10)
+
+
+def test_grouped_rows_give_the_same_fit_on_a_cluster(tmp_path, mixed):
+    mixed.to_parquet(file := tmp_path / "rows.parquet")
+    with Client(
+        n_workers=1, threads_per_worker=2, host="127.0.0.1", dashboard_address="127.0.0.1:0"
+    ) as dask:
+        store = ingested(tmp_path / "store", file, client=dask, memory="350MB")
+        assert_allclose(store.fit(1).eigenvalues, eigenvalues_of(mixed), rtol=1e-10)
+    assert list(tmp_path.glob("store/data/shards/*/position"))
 
 
 def test_a_gross_value_among_grouped_rows_is_named_by_its_row_in_the_input(tmp_path, mixed):

@@ -71,10 +71,10 @@ def align(
     sources
         Files, folders, globs and URLs.
     to
-        A .parquet, .csv, .npy or .zarr. If it holds `{name}`, each file is written to its own
-        output, with its name in that place, in parallel.
+        A .parquet, .csv, .npy, .zarr or .h5ad. If it holds `{name}`, each file is written to its
+        own output, with its name in that place, in parallel.
     model
-        A version. By default the current one.
+        A version, which must not be stale. By default the current one.
     {options}
 
     Returns
