@@ -89,16 +89,16 @@ def test_any_name_will_do_and_neighbours_are_left_alone(s3, name):
     assert s3.get(neighbour) == b"theirs"
 
 
-def test_part_of_a_file_is_read_or_else_found_short(s3):
-    backend, part = open_backend(s3.url()), memoryview(bytearray(3))
+def test_parts_of_a_file_are_read_or_else_found_short(s3):
+    backend, (first, second) = open_backend(s3.url()), (memoryview(bytearray(n)) for n in (2, 3))
     backend.write("file", b"0123456789")
-    backend.read_range("file", 7, part)
-    assert part == b"789"
+    backend.read_ranges("file", {1: first, 7: second})
+    assert (first, second) == (b"12", b"789")
     for offset in 8, 10, 50:
         with pytest.raises(EOFError):
-            backend.read_range("file", offset, part)
+            backend.read_ranges("file", {1: first, offset: second})
     with pytest.raises(FileNotFoundError):
-        backend.read_range("none", 0, part)
+        backend.read_ranges("none", {0: first})
 
 
 def test_a_lost_or_altered_chunk_is_damage(s3):

@@ -61,12 +61,12 @@ def feature_bytes(monkeypatch):
     def counted(read):
         def call(self, key, *more):
             if "/features/" in key:
-                sizes.extend(len(one) for one in more if isinstance(one, memoryview))
+                sizes.extend(map(len, more[0].values() if isinstance(more[0], dict) else more))
             return read(self, key, *more)
 
         return call
 
-    for name in "read_into", "read_range":
+    for name in "read_into", "read_ranges":
         monkeypatch.setattr(LocalBackend, name, counted(getattr(LocalBackend, name)))
     return sizes
 

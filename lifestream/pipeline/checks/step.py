@@ -14,9 +14,10 @@ from lifestream.pipeline.checks.results import StoreCheck
 from lifestream.pipeline.checks.running_sums import sums_after
 from lifestream.pipeline.checks.windows import plan_windows
 from lifestream.pipeline.context import Context
+from lifestream.pipeline.models.versions import stale_notes
 from lifestream.pipeline.moments import step as moments
 from lifestream.pipeline.records import row_status
-from lifestream.pipeline.records.tables import CHECKS, MODELS, WINDOWS, Window
+from lifestream.pipeline.records.tables import CHECKS, WINDOWS, Window
 
 
 def check(context: Context, *, floor: float | None = None, new_only: bool = False) -> StoreCheck:
@@ -106,9 +107,8 @@ def _check(context: Context, floor: float | None, new_only: bool) -> tuple[Store
     reported = dict(sorted(reported.items()))
 
     sources = [judged, *earlier.values()]
-    stale = catalogue[MODELS][model].stale
     notes = [note for source in sources for note in source.notes]
-    notes += [f"Model {model} learned from {what}. Fit again to be rid of it." for what in stale]
+    notes += stale_notes(catalogue, model)
     windows = {**catalogue[WINDOWS], **verdicts}
     calm = [state for state, (_, f) in reported.items() if f.result.verdict != "drift"]
     if held := [state for state in calm if windows.get(state, Window()).drifted]:

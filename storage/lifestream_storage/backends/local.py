@@ -6,7 +6,7 @@ import errno
 import os
 import shutil
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from mmap import mmap
 from pathlib import Path
@@ -44,11 +44,12 @@ class LocalBackend:
                 file.readinto(buffer)
             return os.fstat(file.fileno()).st_size
 
-    def read_range(self, key: str, offset: int, buffer: memoryview) -> None:
+    def read_ranges(self, key: str, buffers: Mapping[int, memoryview]) -> None:
         with _reported("read", self._root / key) as path, path.open("rb") as file:
-            file.seek(offset)
-            if file.readinto(buffer) < len(buffer):
-                raise EOFError(key)
+            for offset, buffer in buffers.items():
+                file.seek(offset)
+                if file.readinto(buffer) < len(buffer):
+                    raise EOFError(key)
 
     def write(self, key: str, *parts: Any) -> None:
         with _writing(self._root / key) as path:

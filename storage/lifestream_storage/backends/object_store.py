@@ -5,7 +5,7 @@ from __future__ import annotations
 import random
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any
 
@@ -54,15 +54,19 @@ class ObjectBackend:
             buffer[: len(part)] = part
         return size
 
-    def read_range(self, key: str, offset: int, buffer: memoryview) -> None:
+    def read_ranges(self, key: str, buffers: Mapping[int, memoryview]) -> None:
+        starts, lengths = list(buffers), list(map(len, buffers.values()))
+        parts: list[Any]
         try:
-            with self._reported("read", key) as path:
-                part = memoryview(self._store.get_range(path, start=offset, length=len(buffer)))
+            with self._reported("read", key) as path:  # the requests run side by side
+                parts = self._store.get_ranges(path, starts=starts, lengths=lengths, coalesce=0)
         except StoreError:  # S3 refuses a range that begins past the end
-            part = memoryview(self.read(key))[offset : offset + len(buffer)]
-        if len(part) < len(buffer):
-            raise EOFError(key)
-        buffer[:] = part
+            whole = memoryview(self.read(key))
+            parts = [whole[offset : offset + len(buffer)] for offset, buffer in buffers.items()]
+        for buffer, part in zip(buffers.values(), parts, strict=True):
+            if len(part) < len(buffer):
+                raise EOFError(key)
+            buffer[:] = memoryview(part)
 
     def write(self, key: str, *parts: Any) -> None:
         if key.startswith("data/"):  # before the upload, rather than at its commit

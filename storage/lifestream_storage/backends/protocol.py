@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple, Protocol
 
 
@@ -22,8 +22,8 @@ class Backend(Protocol):
     def read_into(self, key: str, *buffers: memoryview) -> int:
         """Fill the buffers in turn from the start of `key`, and give its whole size."""
 
-    def read_range(self, key: str, offset: int, buffer: memoryview) -> None:
-        """Fill the buffer from this byte of `key`. Raises `EOFError` if there are too few."""
+    def read_ranges(self, key: str, buffers: Mapping[int, memoryview]) -> None:
+        """Fill each buffer from its offset in `key`. Raises `EOFError` if that is too short."""
 
     def write(self, key: str, *parts: Any) -> None:
         """Write a key that nobody reads yet. It is durable once its folder is synced."""

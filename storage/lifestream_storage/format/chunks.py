@@ -9,7 +9,6 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -109,25 +108,32 @@ class StoredArray:
         return out
 
     def read_pieces(
-        self, edges: Sequence[int], checksums: Sequence[int], out: NDArray[Any]
+        self, starts: NDArray[Any], stops: NDArray[Any], checksums: Sequence[int], out: NDArray[Any]
     ) -> None:
-        """Read the rows `edges[0]:edges[-1]` alone, and not the whole of their chunks.
+        """Read some ascending spans of rows into `out`, and not the whole of their chunks.
 
-        The rows from each edge to the next are checked against their own CRC-32C instead.
+        Each span is checked against its own CRC-32C instead. Neighbours are fetched together.
         """
-        start, stop, size = edges[0], edges[-1], self.layout.chunk_rows
-        for index in range(start // size, -(-stop // size)):
-            first, last = max(index * size, start), min((index + 1) * size, stop)
-            into, offset = out[first - start : last - start], (first % size) * out[0].nbytes
+        size, apart, done = self.layout.chunk_rows, starts[1:] != stops[:-1], 0
+        joined = starts[np.append(True, apart)].tolist(), stops[np.append(apart, True)].tolist()
+        wanted: dict[int, dict[int, memoryview]] = {}
+        for start, stop in zip(*joined, strict=True):
+            for index in range(start // size, -(-stop // size)):
+                first, last = max(index * size, start), min((index + 1) * size, stop)
+                into, done = out[done : done + last - first], done + last - first
+                wanted.setdefault(index, {})[first % size * out[0].nbytes] = as_bytes(into).data
+        for index, buffers in wanted.items():
             try:
-                self._backend.read_range(self._key(index), offset, as_bytes(into).data)
+                self._backend.read_ranges(self._key(index), buffers)
             except (FileNotFoundError, EOFError):
                 self._chunk(index)  # which says what is wrong with it
                 raise self._damaged(self._key(index), "changed while it was read") from None
-        for (first, last), checksum in zip(pairwise(edges), checksums, strict=True):
-            if crc32c(as_bytes(out[first - start : last - start])) != checksum:
-                self.read(first, last)  # which names the chunk at fault
-                raise self._damaged(self._key(first // size), "does not match its checksum")
+        done = 0
+        for start, stop, checksum in zip(starts.tolist(), stops.tolist(), checksums, strict=True):
+            if crc32c(as_bytes(out[done : done + stop - start])) != checksum:
+                self.read(start, stop)  # which names the chunk at fault
+                raise self._damaged(self._key(start // size), "does not match its checksum")
+            done += stop - start
 
     def _key(self, index: int) -> str:
         return f"{self._path}/{self.layout.chunk_key(index)}"

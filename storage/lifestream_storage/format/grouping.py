@@ -118,13 +118,10 @@ class Pieces:
             left = left[count:]
 
     def read(self, pieces: Numbers, out: NDArray[Any] | None) -> NDArray[Any]:
-        """The features in these pieces, in `out` if they fit. Neighbours are fetched together."""
-        layout, done = self._features.layout, 0
-        count = int(np.sum(self._edges[pieces + 1] - self._edges[pieces]))
+        """The features in these pieces, in `out` if they fit."""
+        layout, starts, stops = self._features.layout, self._edges[pieces], self._edges[pieces + 1]
+        count = int(np.sum(stops - starts))
         if out is None or len(out) < count:
             out = np.empty((count, layout.shape[1]), layout.dtype)
-        for together in np.split(pieces, np.flatnonzero(np.diff(pieces) > 1) + 1):
-            edges = self._edges[together[0] : together[-1] + 2].tolist()
-            into = out[done : (done := done + edges[-1] - edges[0])]
-            self._features.read_pieces(edges, self._checksums[together].tolist(), into)
+        self._features.read_pieces(starts, stops, self._checksums[pieces].tolist(), out)
         return out[:count]
