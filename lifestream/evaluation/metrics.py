@@ -8,7 +8,6 @@ import numpy as np
 
 from lifestream.core.arrays import Array, Rows
 from lifestream.core.moments import Moments
-from lifestream.core.wording import format_score
 
 SKEWED = 0.75
 """Where one class has this share of the rows, accuracy mostly measures that share."""
@@ -73,9 +72,3 @@ class Interval:
         least, most = (0, 1) if metric in _SHARES else (-np.inf, 1 if metric == "r2" else np.inf)
         low, high = np.clip([known.mean() - half, known.mean() + half], least, most).tolist()
         return cls(float(known.mean()), low, high)
-
-    def worded(self, metric: str) -> str:
-        mean, low, high = (format_score(value, metric) for value in vars(self).values())
-        if np.isnan(self.mean):
-            return ""
-        return f"{mean} ({low} to {high})" if np.isfinite(self.low) and low != high else mean

@@ -11,7 +11,8 @@ from lifestream.core.arrays import Array
 from lifestream.core.wording import METRICS, counted, format_score
 from lifestream.evaluation.decision import NEGLIGIBLE, is_clear
 from lifestream.evaluation.metrics import standard_error
-from lifestream.evaluation.results import METHODS, Evaluation
+from lifestream.evaluation.results import Evaluation
+from lifestream.evaluation.tables import METHODS
 
 GUESSABLE = 0.6
 """If the raw features reveal the state less often than this, there is too little to hide."""

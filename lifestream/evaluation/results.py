@@ -10,20 +10,13 @@ import numpy as np
 
 from lifestream.core.arrays import Array, axes
 from lifestream.core.settings import Settings
-from lifestream.core.wording import METRICS, counted, format_score
+from lifestream.core.wording import counted
 from lifestream.display.notebook import render
 from lifestream.evaluation.metrics import Interval
+from lifestream.evaluation.tables import METHODS, method_table, score_table
 
 if TYPE_CHECKING:
     import pandas as pd
-
-METHODS = {
-    "life": "LIFE",
-    "pca": "PCA",
-    "raw": "Raw features",
-    "erased": "State means erased",
-    "centred": "Each state centred",
-}
 
 
 def _over_states(values: Array, reduce: Callable[..., Array] = np.mean) -> Array:
@@ -174,24 +167,6 @@ class Evaluation:
         linear = "ridge regression" if self.metric == "r2" else "a regularised linear discriminant"
         return f"{text} The predictor is {self.predictor or linear}."
 
-    def score_table(self) -> tuple[list[str], list[list[str]]]:
-        """`scores` as text: the headers, and a row for each metric."""
-        k = self.recommended_k or self.fitted_k
-        headers = [
-            "Mean (95% interval)",
-            "Constant guess",
-            "Raw features",
-            f"LIFE, k = {k:,}",
-            "Gain",
-        ]
-        return headers, [
-            [
-                METRICS.get(own.metric, own.metric),
-                *(part.worded(own.metric) for part in (own.trivial, own.raw, own.life, own.gain)),
-            ]
-            for own in self.scores
-        ]
-
     def to_frame(self) -> pd.DataFrame:
         """One row for each method and k. `low` and `high` are the mean's 95% interval."""
         import pandas as pd
@@ -256,19 +231,7 @@ class Evaluation:
         ]
 
     def _repr_html_(self) -> str:
-        k, metric, rows = self.recommended_k or self.fitted_k, self.metric, []
-        for method, own in self.to_dict()["methods"].items():
-            row = next((row for row in own if row["k"] == k), own[0])
-            units = {"mean": metric, "worst": metric} if metric else {}
-            cells = [
-                "" if row[name] is None else format_score(row[name], unit)
-                for name, unit in (units | {"guess": None, "variance": None}).items()
-            ]
-            rows.append([METHODS[method], row["k"], *cells])
-        scores = [f"Mean {METRICS.get(metric, metric)}", "Worst state"] if metric else []
-        return render(
-            "evaluation", self, ["Method", "k", *scores, "State guessed", "Variance"], rows
-        )
+        return render("evaluation", self, *score_table(self), *method_table(self))
 
     def __str__(self) -> str:
         return "\n".join([self.conclusion, *self.notes])

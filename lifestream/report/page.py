@@ -77,6 +77,7 @@ def report(context: Context, to: str | os.PathLike[str], *, evaluate: bool = Tru
 def _render(found: Contents, points: list[Point], details: list[Point]) -> str:
     from plotly.offline import get_plotlyjs
 
+    from lifestream.evaluation.tables import score_table
     from lifestream.report.contents import MOST_COLUMNS
 
     entries = found.checks.entries[::-1]
@@ -92,6 +93,7 @@ def _render(found: Contents, points: list[Point], details: list[Point]) -> str:
             points=points,
             details=details,
             most_columns=MOST_COLUMNS,
+            score_table=score_table,
             kept=found.model and found.model._kept_dependence,
             findings=[*drifts, *others][:MOST_LISTED],
             figures={name: json.loads(chart.to_json()) for name, chart in found.charts.items()},

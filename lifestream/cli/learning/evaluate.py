@@ -71,12 +71,12 @@ def _show_evaluation(found: Evaluation) -> None:
     from rich.console import Console
 
     from lifestream.core.wording import METRICS, format_score
-    from lifestream.evaluation.results import METHODS
+    from lifestream.evaluation.tables import METHODS, score_table
 
     show.line(found.headline, "bold")
     Console().print(show.plain(found.grounds), end="\n\n")
     if found.scores:
-        show.table(*found.score_table())
+        show.table(*score_table(found))
         show.line("")
 
     ks, methods = found.life.k, found.to_dict()["methods"]
