@@ -1,4 +1,4 @@
-"""False alarms and sensor faults on real subjects, beside Evidently and Kolmogorov–Smirnov.
+"""False alarms and sensor faults on real subjects, beside Kolmogorov–Smirnov tests.
 
 Three folds each learn from 20 subjects and check the other 10: as they are, then under each fault.
 Every sensor axis has ten summary columns, and a fault changes those as it would change the signal.
@@ -8,10 +8,8 @@ The magnitude columns cannot be recomputed from summaries, so they stay as they 
 from __future__ import annotations
 
 import argparse
-import os
 import warnings
 from collections import defaultdict
-from functools import cache
 from itertools import combinations
 from pathlib import Path
 
@@ -74,53 +72,25 @@ class Life:
 
 
 class Kolmogorov:
-    """Any column below 1% after Bonferroni; or, calibrated, farther than any learning subject."""
+    """Any column below 1% after Bonferroni; or, calibrated, farther than any learning state."""
 
-    def __init__(self, learning, X, calibrated):
+    def __init__(self, X, states, calibrated):
         self.X, self.calibrated = X, calibrated
         if calibrated:
-            own = [learning.subject == name for name in learning.subject.unique()]
+            own = [states == name for name in np.unique(states)]
             self.limit = max(ks_2samp(X[~o], X[o], method="asymp").statistic.max() for o in own)
 
-    def _flagged(self, X):
+    def flagged(self, X):
         test = ks_2samp(self.X[X.columns], X, method="asymp")
-        flagged = test.statistic > self.limit if self.calibrated else test.pvalue < 0.01 / 80
+        level = 0.01 / self.X.shape[1]
+        flagged = test.statistic > self.limit if self.calibrated else test.pvalue < level
         return pd.Series(flagged, X.columns)
 
     def subject(self, X, y):
-        clean = self._flagged(X)
+        clean = self.flagged(X)
         return lambda changed, axes: bool(
-            clean.drop(changed.columns).any() or (axes and self._flagged(changed).any())
+            clean.drop(changed.columns).any() or (axes and self.flagged(changed).any())
         )
-
-
-class Evidently:
-    """At its defaults: an alarm when half of the columns have drifted."""
-
-    def __init__(self, X):
-        self.X = X
-
-    def _count(self, X):
-        os.environ["DO_NOT_TRACK"] = "1"
-        from evidently import Report
-        from evidently.metrics import DriftedColumnsCount
-
-        with np.errstate(invalid="ignore"):  # it correlates the stuck columns
-            run = Report([DriftedColumnsCount()]).run(X, self.X[X.columns])
-        return run.dict()["metrics"][0]["value"]["count"]
-
-    def subject(self, X, y):
-        # It tests each column alone, so only the changed ones need testing again.
-        whole, half = self._count(X), X.shape[1] / 2
-        before = cache(lambda axis: self._count(X[of_axis(X, axis)]))
-
-        def flags(changed, axes):
-            others = whole - sum(map(before, axes))
-            if others >= half or others + changed.shape[1] < half:
-                return others >= half
-            return others + self._count(changed) >= half
-
-        return flags
 
 
 def measure(data, options):
@@ -134,11 +104,9 @@ def measure(data, options):
         monitors = {name: Life(learning, X, settings) for name, settings in models}
         for name, monitor in monitors.items():
             fitted[name].append(monitor)
-        monitors["KS, Bonferroni"] = Kolmogorov(learning, X, calibrated=False)
+        monitors["KS, Bonferroni"] = Kolmogorov(X, learning.subject, calibrated=False)
         if not options.quick:
-            monitors["KS, calibrated"] = Kolmogorov(learning, X, calibrated=True)
-        if options.evidently:
-            monitors["Evidently"] = Evidently(X)
+            monitors["KS, calibrated"] = Kolmogorov(X, learning.subject, calibrated=True)
         for subject in fold[: 1 if options.quick else None]:
             own = features[data.subject == subject]
             cases = [("harmless", [], own[[]]), *faults(own)]
@@ -187,7 +155,6 @@ def report(flagged, fitted):
 def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, required=True, help="the folder that holds activity/")
-    parser.add_argument("--evidently", action="store_true", help="needs monitor-benchmarks")
     parser.add_argument("--quick", action="store_true", help="a small run, to see that it works")
     options = parser.parse_args(arguments)
     files = sorted((options.data / "activity").glob("*.parquet"))

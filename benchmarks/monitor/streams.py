@@ -7,6 +7,8 @@ from __future__ import annotations
 
 import argparse
 import warnings
+from functools import partial
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -58,19 +60,19 @@ def runs_of(path):
     return {name: (channels.loc[run.index], run.target) for name, run in data.groupby("state")}
 
 
-def tennessee_eastman(folder, quick):
+def plant_windows(folder, size):
     """The normal runs are cut into learning states. A faulty run's first 160 rows are harmless."""
     runs = {
         name: X for name, (X, _) in runs_of(folder / "series/tennessee_eastman.parquet").items()
     }
-    normal = [runs.pop("d00_train"), runs.pop("d00_te")]
+    learning = [w for name in ("d00_train", "d00_te") for w in cut(runs.pop(name), size)]
+    harmless = [w for run in runs.values() for w in cut(run[:ONSET], size)]
+    faulty = [run[ONSET:] for name, run in runs.items() if name not in UNDETECTABLE]
+    return learning, harmless, [w for run in faulty for w in cut(run, size)]
 
-    def windows(size):
-        harmless = [w for run in runs.values() for w in cut(run[:ONSET], size)]
-        faulty = [run[ONSET:] for name, run in runs.items() if name not in UNDETECTABLE]
-        learning = [w for run in normal for w in cut(run, size)]
-        return learning, harmless, [w for run in faulty for w in cut(run, size)]
 
+def tennessee_eastman(folder, quick):
+    windows = partial(plant_windows, folder)
     rows = []
     sizes = [(160, 160), (80, 80), (40, 40), (160, 40), (480, 160), (480, 40), (480, 20)]
     for learned, size in sizes[: 1 if quick else None]:
@@ -89,14 +91,18 @@ def tennessee_eastman(folder, quick):
     print(f"After learning any one more normal run: at most {max(after)} of 20 false alarms.\n")
 
 
-def skab(folder, quick):
-    """Learn from the rows before the fault in eight valve runs, and check the 12 later ones."""
+def skab_runs(folder):
+    """The rows before the fault in eight valve runs; and before and during it in 12 later ones."""
     runs = runs_of(folder / "series/skab.parquet")
     names = [f"valve1/{i}" for i in range(16)] + [f"valve2/{i}" for i in range(4)]
     fault = {name: runs[name][1].astype(int).to_numpy() == 1 for name in names}
     before = [runs[name][0][: fault[name].argmax()] for name in names]
-    life, later = learn(before[:8]), before[8:]
-    during = [runs[name][0][fault[name]] for name in names[8:]]
+    return before[:8], before[8:], [runs[name][0][fault[name]] for name in names[8:]]
+
+
+def skab(folder, quick):
+    learning, later, during = skab_runs(folder)
+    life = learn(learning)
     rows = []
     for size in (None, 200, 60, 20)[: 1 if quick else None]:
         calm, bad = (
@@ -114,20 +120,28 @@ def skab(folder, quick):
     table([*header, "Harmless but undecided"], rows)
 
 
-def activity(folder, quick):
-    """Three folds each learn from 20 subjects and check the other 10."""
+def subject_folds(folder):
+    """Three times, the rows of 20 subjects to learn from and of 10 others; and all the labels."""
     files = sorted((folder / "activity").glob("*.parquet"))
     data = pd.concat(map(pd.read_parquet, files), ignore_index=True)
-    X, y = data.drop(columns=["subject", "activity"]), data.activity
+    subjects = [own.drop(columns=["subject", "activity"]) for _, own in data.groupby("subject")]
+    for at in 0, 10, 20:
+        yield subjects[:at] + subjects[at + 10 :], subjects[at : at + 10], data.activity
+
+
+def with_gain(rows):
+    """As if the accelerometer's x axis read a tenth too high."""
+    return rows.assign(**next(new for kind, _, new in faults(rows) if kind == "ax gain 1.1"))
+
+
+def activity(folder, quick):
     found = {labelled: {"harmless": [], "gain": [], "stuck": []} for labelled in (True, False)}
-    for fold in np.array_split(np.unique(data.subject), 3)[: 1 if quick else None]:
-        learning = ~data.subject.isin(fold)
-        life = LIFE().fit(X[learning], y[learning], states=data.subject[learning])
-        own = [X[data.subject == subject] for subject in fold]
-        gain = [next(new for kind, _, new in faults(w) if kind == "ax gain 1.1") for w in own]
+    for learning, own, y in islice(subject_folds(folder), 1 if quick else None):
+        X, states = stack(learning)
+        life = LIFE().fit(X, y[X.index], states=states)
         cases = {
             "harmless": own,
-            "gain": [w.assign(**new) for w, new in zip(own, gain, strict=True)],
+            "gain": list(map(with_gain, own)),
             # Each fold sticks every column once, at a subject's own median.
             "stuck": [
                 (w := own[i % len(own)]).assign(**{column: w[column].median()})
