@@ -8,6 +8,8 @@ import pytest
 
 from lifestream import InputError, Store
 from lifestream.core.solving.turning import turned_onto
+from lifestream.monitor.results import ColumnChange, Part, Performance, StateCheck
+from lifestream.pipeline.checks import gate
 from lifestream.service import findings, outbox
 from tests.monitor.worlds import draw, fitted
 from tests.service.plant import Plant, site
@@ -73,6 +75,13 @@ def test_a_refit_that_would_miss_a_known_fault_is_refused(plant):
     assert (refit.model, len(plant.store.models())) == (None, 1)
     assert "It would miss the drift in 'fault'" in refit.reasons[-1]
     assert kinds(plant) == ["drift", "refit_refused"]
+
+
+def test_a_marginal_score_does_not_excuse_a_broken_column_or_predictor():
+    marginal = StateCheck("drift", 100, "", mean=Part(1.2, 0.5, 0.5))
+    assert not gate._is_clear(replace(marginal, changes={"x": ColumnChange("moved")}))
+    assert gate._is_clear(replace(marginal, changes={"x": ColumnChange("stuck")}))
+    assert gate._is_clear(replace(marginal, performance=Performance("auc", 0.5, False, 0.9, 0.8)))
 
 
 def test_the_fixed_reference_catches_what_refits_have_grown_used_to(plant):

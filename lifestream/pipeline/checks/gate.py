@@ -26,6 +26,7 @@ _LEAST_GROWTH = np.log(1.25)
 """Of a divergence."""
 _CLEAR = 1.5
 """A drift with a lower score may fall under any refit's limit by chance."""
+_FAULTS = "stuck", "missing", "varying", "impossible"
 _MOST_FAULTS = 50
 _MOST_REPLAYED = 5
 """Of one state's drifted shards: the first, which are the mildest of a ramp."""
@@ -111,8 +112,10 @@ def _blind(context: Context, current: CalibratedModel, candidate: CalibratedMode
 
 
 def _is_clear(found: StateCheck) -> bool:
-    """Whether it is a drift, leaving out those whose score is only just over 1."""
-    return found.verdict == "drift" and not 1 < (found.score or 0) < _CLEAR
+    """Whether it is a drift, for some other cause than a score that is only just over 1."""
+    broken = any(change.kind in _FAULTS for change in found.changes.values())
+    failing = found.performance is not None and found.performance.too_low
+    return found.verdict == "drift" and (broken or failing or not 1 < (found.score or 0) < _CLEAR)
 
 
 def _score(predictor: Predictor, name: str, summary: Summary) -> dict[str, float]:
