@@ -18,6 +18,7 @@ from lifestream.pipeline.moments.cache import SummaryRequest
 from lifestream.pipeline.moments.memory import kernel_memory, state_memory
 from lifestream.pipeline.moments.spans import Span, divide
 from lifestream_storage.format.chunks import CHUNK_BYTES
+from lifestream_storage.format.identity import name_order
 from lifestream_storage.format.shards import Shard
 
 MIXED_BLOCK_BYTES = 4 * CHUNK_BYTES
@@ -52,6 +53,8 @@ def plan_work(
     width: int,
 ) -> WorkPlan:
     """Divide the requests' unread rows among tasks. `width` is `columns`, or the prefilter's."""
+    # Grouped rows lie in this order, so that a task's share of them is in one stretch.
+    requests = sorted(requests, key=lambda request: name_order(request.state))
     itemsize = max(
         (np.dtype(shards[n].dtype).itemsize for x in requests for n in x.unread), default=4
     )

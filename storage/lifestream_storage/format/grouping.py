@@ -8,7 +8,7 @@ order, and `position` gives each row's place in the input.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 from lifestream_storage.batch import Batch
 from lifestream_storage.format.chunks import as_bytes
 from lifestream_storage.format.folder import Folder, FolderWriter
+from lifestream_storage.format.identity import name_order
 
 Numbers: TypeAlias = NDArray[np.int64]
 
@@ -42,14 +43,14 @@ def needs_grouping(first: Batch) -> bool:
     return bool(crowded and interleaved and len(row) <= _MOST_FEATURES)
 
 
-def grouped(folder: FolderWriter, batch: Batch, start: int, states: Sequence[str]) -> Batch:
-    """Sort a batch into the order of `states`, as the run that begins at row `start`.
+def grouped(folder: FolderWriter, batch: Batch, start: int) -> Batch:
+    """Sort a batch by its states' names, as the run that begins at row `start`.
 
     This writes the run's positions and pieces. The caller writes the sorted rows.
     """
     assert batch.state is not None
-    rank = {name: i for i, name in enumerate(states)}
-    ranks = np.array([rank.get(name, 0) for name in batch.state.names])[batch.state.codes]
+    rank = {name: i for i, name in enumerate(sorted(batch.state.names, key=name_order))}
+    ranks = np.array([rank[name] for name in batch.state.names])[batch.state.codes]
     order = np.argsort(ranks, stable=True)
     batch = batch.take(order)
     firsts = np.append(0, np.flatnonzero(np.diff(ranks[order])) + 1)

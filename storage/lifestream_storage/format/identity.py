@@ -20,7 +20,7 @@ class Identity:
     """
 
     def __init__(self, features: Sequence[str]) -> None:
-        order = sorted(range(len(features)), key=lambda i: _natural(features[i]))
+        order = sorted(range(len(features)), key=lambda i: name_order(features[i]))
         self._order = None if order == sorted(order) else np.array(order)
         self._parts: dict[str, xxh3_128] = {}
 
@@ -53,8 +53,8 @@ def features_hash(content: str) -> str:
     return content.partition("/")[0]
 
 
-def _natural(name: str) -> list[Any]:
-    """Puts x2 before x10, so that the columns of an embedding are hashed without a copy."""
+def name_order(name: str) -> list[Any]:
+    """The key by which a store sorts names. With x2 before x10, most are in order already."""
     parts = re.split(r"([0-9]+)", " ".join(name.split()).casefold())
     return [[(len(part), part) if i % 2 else part for i, part in enumerate(parts)], name]
 

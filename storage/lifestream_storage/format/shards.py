@@ -223,7 +223,7 @@ def write_shard(
             if not written:
                 grouping = needs_grouping(batch)
             if grouping:
-                batch = grouped(folder, batch, written, list(counts.states))
+                batch = grouped(folder, batch, written)
             written += len(batch)
             for j, names in batch.levels.items():
                 held = np.isin(level_codes(names), batch.features[:, j])
