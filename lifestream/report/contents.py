@@ -41,7 +41,7 @@ if TYPE_CHECKING:
     from lifestream.report.hmm import Hidden
 
 MOST_HIDDEN = 12
-MOST_COLUMNS = 12
+MOST_COLUMNS = 16
 
 
 @dataclass

@@ -41,6 +41,8 @@ class Batch:
     """Columns that the caller asked to pass through untouched. They are never stored."""
     levels: Levels = field(default_factory=dict, kw_only=True)
     """The levels of the features that are categories. Their cells hold the `level_codes`."""
+    indicators: int = field(default=0, kw_only=True)
+    """How many levels, and columns with gaps, a table's reader has met. Each widens the moments."""
     places: NDArray[np.int64] | int = field(default=0, kw_only=True)
     """For stored rows, their places in the shard's input: one for each, or that of the first."""
 

@@ -2,6 +2,7 @@
 
 import threading
 import tracemalloc
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +13,9 @@ from distributed import Client
 from numpy.testing import assert_allclose, assert_array_equal
 
 from lifestream import LIFE, Store
+from lifestream.compute.runner import Compute
+from lifestream.pipeline.moments.cache import SummaryRequest
+from lifestream.pipeline.moments.workplan import plan_work
 from lifestream.pipeline.records.tables import MOMENTS
 from lifestream_storage.backends.local import LocalBackend
 from lifestream_storage.errors import DamagedStoreError
@@ -105,6 +109,19 @@ def test_grouped_rows_give_the_same_fit_on_a_cluster(tmp_path, mixed):
         store = ingested(tmp_path / "store", file, client=dask, memory="350MB")
         assert_allclose(store.fit(1).eigenvalues, eigenvalues_of(mixed), rtol=1e-10)
     assert list(tmp_path.glob("store/data/shards/*/position"))
+
+
+def test_a_task_holds_fewer_states_if_gaps_widen_their_moments(tmp_path, mixed):
+    gappy = mixed[:6000].copy()
+    gappy.loc[:50, FEATURES[:40]] = np.nan
+    ingested(tmp_path / "gappy", gappy.assign(kind=np.resize(list("abc"), len(gappy))))
+    ingested(tmp_path / "whole", mixed[:6000])
+    shards = [only_shard(tmp_path / name) for name in ("whole", "gappy")]
+    assert [shard.indicators for shard in shards] == [0, 43]
+    requests = [SummaryRequest(state, (1,), (), (1,)) for state in shards[0].states]
+    wide = [replace(shards[0], indicators=count) for count in (0, 1024)]
+    plans = [plan_work(Compute(workers=1), requests, {1: one}, 1024, 1024) for one in wide]
+    assert len(plans[1].state_groups) > 3 * len(plans[0].state_groups)
 
 
 def test_a_gross_value_among_grouped_rows_is_named_by_its_row_in_the_input(tmp_path, mixed):

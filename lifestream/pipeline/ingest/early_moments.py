@@ -72,7 +72,7 @@ class EarlyMoments:
         ]
 
     def _add(self, batch: Batch, labels: Labels, rows: int) -> None:
-        X, width = batch.features, batch.features.shape[1]
+        X, width = batch.features, batch.features.shape[1] + batch.indicators
         self._states.update(labels.names)
         if kernel_memory(width) + len(self._states) * state_memory(width, X.itemsize) > ROOM:
             self._summariser = None

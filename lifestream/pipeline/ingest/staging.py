@@ -107,9 +107,10 @@ class NewRows:
 
         This runs in the task's own thread, while `batches()` may run ahead in another.
         """
-        self._hasher = RowHasher()
+        self._hasher, self._indicators = RowHasher(), 0
         for batch in ticked(batches):
             self._hasher.add(batch)
+            self._indicators = batch.indicators
             yield batch
 
     def staged(self, repository: Repository, shard: Shard, classes: list[str]) -> Staged:
@@ -125,6 +126,7 @@ class NewRows:
             dropped=dropped,
             gaps=table.gaps if dropped else {},
             offset=earlier.rows if earlier else 0,
+            indicators=self._indicators,
         )
         return Staged(shard, table.roles, classes, list(table.notes), keys, hashed, grown)
 

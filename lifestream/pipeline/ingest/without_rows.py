@@ -99,7 +99,7 @@ def _one_pass(
     for batch in rows.hashed(rows.batches()):
         assert batch.state is not None
         counts.add(batch)
-        width, itemsize = batch.features.shape[1], batch.features.itemsize
+        width, itemsize = batch.features.shape[1] + batch.indicators, batch.features.itemsize
         most = max(room // _state_memory(width, itemsize, max(classes, len(counts.classes))), 1)
         # A state can be taken up only in the block that holds its first row.
         if len(chosen) < most and seen < len(counts.states):

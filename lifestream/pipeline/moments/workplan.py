@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from math import ceil
 
 import numpy as np
@@ -55,13 +56,17 @@ def plan_work(
     """Divide the requests' unread rows among tasks. `width` is `columns`, or the prefilter's."""
     # Grouped rows lie in this order, so that a task's share of them is in one stretch.
     requests = sorted(requests, key=lambda request: name_order(request.state))
-    itemsize = max(
-        (np.dtype(shards[n].dtype).itemsize for x in requests for n in x.unread), default=4
-    )
+    unread = [shards[n] for request in requests for n in request.unread]
+    itemsize = max((np.dtype(shard.dtype).itemsize for shard in unread), default=4)
     rows = [sum(shards[n].states[request.state] for n in request.unread) for request in requests]
+    if width == columns:
+        wide = width + max((shard.indicators for shard in unread), default=0)
+        each, fixed = partial(state_memory, wide, itemsize), _working_memory(wide)
+    else:
+        each = partial(state_memory, width, 8)
+        fixed = _working_memory(width) + 8 * columns * width + 2 * MIXED_BLOCK_BYTES
     # A request with no rows to read holds nothing, but still needs a place in a group.
-    costs = [state_memory(width, itemsize if width == columns else 8, n) if n else 1 for n in rows]
-    fixed = _working_memory(columns, width)
+    costs = [each(n) if n else 1 for n in rows]
     share = compute.budget.share(fixed + max(costs))
     slots = compute.slots(fixed + max(costs))
 
@@ -100,6 +105,5 @@ def _pack(costs: Sequence[int], room: int, count: int) -> list[list[int]]:
     return groups
 
 
-def _working_memory(columns: int, width: int) -> int:
-    prefilter = 0 if width == columns else 8 * columns * width + 2 * MIXED_BLOCK_BYTES
-    return MIXED_BLOCK_BYTES + CHUNK_BYTES + kernel_memory(width) + prefilter
+def _working_memory(width: int) -> int:
+    return MIXED_BLOCK_BYTES + CHUNK_BYTES + kernel_memory(width)

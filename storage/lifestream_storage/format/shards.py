@@ -62,6 +62,8 @@ class Shard(Record):
     """If it replaced a shard, that shard's position in the order of files."""
     offset: int = 0
     """If its rows were appended to a file, how many came before them."""
+    indicators: int = 0
+    """How many levels, and columns with gaps, its rows have at most. Each widens their moments."""
     number: int = field(default=0, metadata={"stored": KEY})
 
     @property

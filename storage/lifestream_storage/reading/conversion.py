@@ -61,6 +61,7 @@ class Converter:
         self._state = _constant_state(source.label, location, roles)
         self._columns = columns = assign(index, roles, [*ignored, *carry])
         self.features, self.target = FeatureReader(columns.features), columns.target
+        self._gappy = np.zeros(len(self.features.columns), bool)
         self._carried = {name: _find_carried(name, index) for name in carry}
         # Cells of a text file pass through as text, so that 007 stays 007, unless they are known
         # to be quantities.
@@ -140,6 +141,7 @@ class Converter:
         features = self.features.read(block)
         if not (good := np.isfinite(features)).all():
             empty = np.isnan(features)
+            self._gappy |= empty.any(axis=0)
             features[empty] = np.nan  # one pattern of bits, so that equal rows hash alike
             if (bad := ~good & ~empty if self._keep_gaps else ~good).any():
                 gaps.append((self.features.columns, bad))
@@ -165,7 +167,9 @@ class Converter:
         if self._carried:
             carried = pa.table({name: self._carry(block, c) for name, c in self._carried.items()})
         levels = self.features.levels
-        return Batch(features, state, target, time, sequence, carried, levels=levels), gaps
+        indicators = int(self._gappy.sum()) + sum(map(len, levels.values()))
+        parts = features, state, target, time, sequence, carried
+        return Batch(*parts, levels=levels, indicators=indicators), gaps
 
     def _carry(self, block: Block, column: Column) -> pa.Array:
         if column in self._parsed and column.field.constant is None:
@@ -216,4 +220,5 @@ def select_rows(batch: Batch, keep: NDArray[np.bool_]) -> Batch:
     carried = None if batch.carried is None else batch.carried.filter(keep)
     parts = batch.features, batch.state, batch.target, batch.time, batch.sequence
     features, state, target, time, sequence = map(rows, parts)
-    return Batch(features, state, target, time, sequence, carried, levels=batch.levels)
+    kept = Batch(features, state, target, time, sequence, carried)
+    return replace(kept, levels=batch.levels, indicators=batch.indicators)
