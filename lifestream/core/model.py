@@ -198,6 +198,8 @@ class Model:
 
     def projection(self, output: Output = "features") -> Projection:
         encoding = replace(self.encoder, reference=None)
+        if output == "features" and self.scale is not None and self.keeps_columns:
+            return Projection(encoding, self.mean, reciprocal(self.scale))
         if output == "features":
             return Projection(encoding, self.mean, self.components.T, weights32=self._weights32)
         if output != "columns":
@@ -217,13 +219,21 @@ class Projection:
     """It gives `x` from a row."""
     mean: Array
     weights: Array
+    """With one dimension, each scales its own column, and a 0 drops it."""
     loadings: Array | None = None
     weights32: Rows | None = None
     """The weights in float32, if that is accurate enough for float32 rows."""
 
     @property
     def width(self) -> int:
+        if self.weights.ndim == 1:
+            return int(np.count_nonzero(self.weights))
         return self.weights.shape[1] if self.loadings is None else len(self.mean)
+
+    @property
+    def mixes(self) -> bool:
+        """Whether each output is a sum over all columns, so that it shows a NaN in any of them."""
+        return self.weights.ndim == 2 and self.loadings is None
 
     @staticmethod
     def dtype(given: np.dtype[Any]) -> np.dtype[Any]:
@@ -235,11 +245,11 @@ class Projection:
         step = min(_BLOCK_ROWS, max(2**23 // X.shape[1], 1))
         for start in range(0, len(X), step):
             rows, into = X[start : start + step], out[start : start + step]
-            if self.encoding.categories or self.loadings is not None:
+            if self.encoding.categories or not self.mixes:
                 self._map(self.encoding(rows), into)
                 continue
             self._map(rows, into)
-            if np.isnan(into[:, 0]).any():  # a gap makes every feature NaN, so one will tell
+            if np.isnan(into[:, 0]).any():  # which spares a search for gaps
                 self._map(self.encoding(rows), into)
         return out
 
@@ -248,6 +258,9 @@ class Projection:
             centre, offset = self._rounded_mean
             np.matmul(np.subtract(block, centre, dtype=np.float32), self.weights32, out=into)
             into += offset
+        elif self.weights.ndim == 1:
+            kept = slice(None) if self.weights.all() else self.weights > 0
+            np.multiply((block - self.mean)[:, kept], self.weights[kept], out=into)
         elif self.loadings is None:
             np.matmul(block - self.mean, self.weights, out=into)
         else:

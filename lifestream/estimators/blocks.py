@@ -180,7 +180,7 @@ def _project_part(X: Rows, projection: Projection, out: Rows, part: int, parts: 
         rows = slice(start, min(start + _PROJECTED_ROWS, end))
         with np.errstate(invalid="ignore"):
             features = projection(X[rows], out[rows])
-        if not np.isfinite(features[:, 0]).all():  # an infinity reaches every feature of its row
+        if not (projection.mixes and np.isfinite(features[:, 0]).all()):
             refuse_infinity(X[rows], start)
 
 

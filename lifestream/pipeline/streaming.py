@@ -12,6 +12,8 @@ BLOCKS_HELD = 12
 """How many blocks of rows a task holds at most, between its reader and its writer."""
 HELPERS = 3
 """The threads that such a task may keep busy beside its own. They decode, convert and write."""
+_PRODUCT_BOUND = 1024
+"""From this width, a product outlasts the reading and writing, and needs every core."""
 _LEAST_BLOCK, _USUAL_BLOCK = 4 << 20, 32 << 20
 
 
@@ -25,6 +27,11 @@ def block_size(compute: Compute) -> tuple[int, int]:
 def has_spare_cores(compute: Compute, tasks: int) -> bool:
     """Whether so few tasks leave cores idle, on which they could read ahead."""
     return tasks < compute.budget.threads
+
+
+def helpers_beside(width: int) -> int:
+    """The cores to keep from the BLAS, if each row meets a matrix of this many columns."""
+    return HELPERS if width < _PRODUCT_BOUND else 0
 
 
 def ticked(batches: Iterable[Batch]) -> Iterator[Batch]:

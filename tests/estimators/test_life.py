@@ -122,6 +122,21 @@ def test_bad_calls_say_what_is_wrong(options, change, message):
         LIFE(**options).fit(X, **({"states": states} | change))
 
 
+@pytest.mark.parametrize("output", ["features", "columns"])
+def test_a_model_that_drops_nothing_fills_gaps_and_refuses_infinity_in_any_column(output):
+    X = np.random.default_rng(0).normal(3, [1, 0, 5, 2], size=(400, 4))
+    life = LIFE("all", output=output).fit(X, states=np.arange(400) % 2)
+    new = X[:3].copy()
+    new[1, 2] = np.nan
+    filled = np.where(np.isnan(new), X.mean(axis=0), new)
+    expected = ((filled - X.mean(axis=0))[:, [0, 2, 3]]) / X.std(axis=0)[[0, 2, 3]]
+    expected = expected if output == "features" else filled
+    np.testing.assert_allclose(life.transform(new), expected, atol=1e-12)
+    new[2, 3] = np.inf
+    with pytest.raises(ValueError, match="infinity in row 2, column 3"):
+        life.transform(new)
+
+
 def test_an_infinity_is_located():
     X, states, _ = mixed_rows(0)
     X[77, 4] = np.inf

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from lifestream.core.wording import listed
 from lifestream.pipeline.context import Context
 from lifestream.pipeline.guard import require_free
-from lifestream.pipeline.streaming import HELPERS, ticked
+from lifestream.pipeline.streaming import helpers_beside, ticked
 from lifestream_storage.batch import Batch
 from lifestream_storage.errors import InputError
 from lifestream_storage.reading import Table, expand
@@ -50,11 +50,18 @@ def plan_jobs(
 
 
 def run_jobs(
-    context: Context, label: str, task: Callable[[Job], Written], jobs: Sequence[Job], memory: int
+    context: Context,
+    label: str,
+    task: Callable[[Job], Written],
+    jobs: Sequence[Job],
+    memory: int,
+    width: int = 0,
 ) -> Written:
-    """Run the jobs in parallel, and add up what they wrote."""
+    """Run the jobs in parallel, and add up what they wrote. `width` is for `helpers_beside`."""
     with context.compute.progress(label, None) as advance:
-        done = context.compute.map(task, jobs, need=memory, helpers=HELPERS, advance=advance)
+        done = context.compute.map(
+            task, jobs, need=memory, helpers=helpers_beside(width), advance=advance
+        )
     rows, dropped, notes = zip(*done, strict=True)
     return Written(sum(rows), sum(dropped), [note for some in notes for note in some])
 

@@ -24,7 +24,7 @@ from lifestream.core.summarising.precision import Precision, product_for_stream
 from lifestream.pipeline.context import Context
 from lifestream.pipeline.moments.memory import state_memory
 from lifestream.pipeline.outputs.by_state import Inputs
-from lifestream.pipeline.streaming import HELPERS, has_spare_cores, ticked
+from lifestream.pipeline.streaming import has_spare_cores, helpers_beside, ticked
 from lifestream_storage.batch import Batch, Labels
 from lifestream_storage.errors import InputError
 from lifestream_storage.reading import Table
@@ -74,7 +74,7 @@ def per_state(
                 [partial(_finished, intake, finish)],
                 merge=partial(_merge, most),
                 need=inputs.memory + _SUMMARY_BYTES,
-                helpers=HELPERS,
+                helpers=helpers_beside(width),
                 advance=advance,
             )[0]
 

@@ -84,7 +84,8 @@ def transform(
     reading = vars(options) | {"carry": keep, "block_bytes": block_bytes}
     reading["read_ahead"] = has_spare_cores(context.compute, len(jobs))
     task = partial(_transform, roles, reading, projection, names)
-    rows, dropped, notes = run_jobs(context, "Transforming rows", task, jobs, memory)
+    width = projection.weights[0].size
+    rows, dropped, notes = run_jobs(context, "Transforming rows", task, jobs, memory, width)
     notes = stale_notes(catalogue, number) + notes
     outputs = tuple(path for path, _ in jobs)
     return Transformed(number, outputs, rows, len(names), dropped, tuple(notes))
