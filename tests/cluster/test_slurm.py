@@ -114,7 +114,8 @@ def test_every_port_is_on_loopback_or_demands_a_certificate(slurm, tmp_path):
     )
     script = """
 import psutil, sys
-from lifestream.compute.connecting import connected, describe
+from lifestream.compute.config import describe
+from lifestream.compute.connecting import connected
 with connected(describe(sys.argv[1])) as client:
     workers = client.scheduler_info()["workers"]
     print(client.scheduler.address, *workers, *(w["nanny"] for w in workers.values()))

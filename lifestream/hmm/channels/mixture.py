@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import numpy as np
-from sklearn.cluster import KMeans
 
 from lifestream.hmm.cells import N_CELLS
 from lifestream.hmm.chunks import Floats
@@ -22,6 +21,8 @@ spend the regimes on faint differences between quiet stretches."""
 
 def fit_mixture(points: Floats) -> tuple[Floats, Floats, Floats]:
     """Return the centres, variances and shares, by expectation–maximisation from k-means."""
+    from sklearn.cluster import KMeans  # slow to import, and most commands do without
+
     least = LEAST_VARIANCE + _FINEST * np.mean(np.diff(points, axis=0) ** 2) / 2
     if len(points) > _PLACING_ROWS:
         points = np.random.default_rng(0).choice(points, _PLACING_ROWS, replace=False)

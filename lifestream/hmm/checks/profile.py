@@ -155,7 +155,12 @@ def _windows(size: int, found: dict[str, list[Floats]], channels: int) -> Window
 
 
 def profile(
-    model: Model, chunks: Iterable[Chunk], window: int = WINDOW_ROWS, block: int | None = None
+    model: Model,
+    chunks: Iterable[Chunk],
+    window: int = WINDOW_ROWS,
+    block: int | None = None,
+    *,
+    windowed: bool = True,
 ) -> Profile:
     """Filter a stream once. Memory grows only by a few numbers for each window.
 
@@ -169,6 +174,8 @@ def profile(
         Values in a window of the anomaly score. A sequence's last may overlap the one before.
     block
         Pairs in a block of the permutation test; by default `block_rows(model)`.
+    windowed
+        Without it no windows are kept, and memory does not grow with the stream.
     """
     block = block_rows(model) if block is None else block
     if not (2 <= window <= 100_000 and 2 <= block <= 100_000):
@@ -201,7 +208,7 @@ def profile(
         position[chunk.sequence] = first + len(chunk)
         surprise = np.where(np.isnan(values).any(axis=1), np.nan, -np.log(filtered.likelihood))
         items = np.column_stack([first + np.arange(len(chunk)), chunk.starts, surprise, values])
-        if len(full := windows.add(chunk.sequence, items[known])):
+        if windowed and len(full := windows.add(chunk.sequence, items[known])):
             found[chunk.sequence].append(_summaries(full))
         cells = np.column_stack([filtered.index, previous])[linked.all(axis=1)].astype(np.uint8)
         reservoir.add(blocks.add(chunk.sequence, cells))

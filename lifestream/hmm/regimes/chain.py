@@ -5,7 +5,6 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 import numpy as np
-from sklearn.cluster import KMeans
 
 from lifestream.hmm import kernels
 from lifestream.hmm.chunks import Floats
@@ -35,6 +34,8 @@ class Chain:
         Cells of one lasting state lie together in the leading eigenvectors of the pairs. Their
         clusters start expectation–maximisation of the pairs as `O A Oᵀ`.
         """
+        from sklearn.cluster import KMeans  # slow to import, and most commands do without
+
         both = pairs + pairs.T + 1e-9
         totals = both.sum(axis=0)
         vectors = np.linalg.eigh(both / np.sqrt(np.outer(totals, totals)))[1][:, -n_states:]

@@ -70,7 +70,7 @@ def score(
             stream = timeline.stream()
             passes = 1 if output is None else 4 if current.learned.regimes else 2
             with context.compute.progress("Scoring", passes * stream.rows) as bar, ticking(bar):
-                scores = profile(model, stream).scores
+                scores = profile(model, stream, windowed=False).scores
                 if output is not None:
                     names = ["value", "mean", "mode", *(f"q{level}" for level in levels)]
                     if len(current.columns) > 1:
