@@ -24,7 +24,7 @@ class Bench:
     """1 GB of float32 rows, as `wide` or `narrow` ones. Each input is made when first needed."""
 
     def __init__(self, scratch, quick):
-        self.scratch, self.repeats = scratch, 1 if quick else 2
+        self.scratch, self.repeats = scratch, 1 if quick else 3
         self.wide, self.narrow, self.rows = (16, 8, 2000) if quick else (512, 64, 500_000)
         self.many = 5 if quick else 200
         self._names, self._made = itertools.count(), {}
