@@ -243,14 +243,14 @@ class Projection:
         """Computed block by block, so that the centred rows are still in cache."""
         out = np.empty((len(X), self.width), self.dtype(X.dtype)) if out is None else out
         step = min(_BLOCK_ROWS, max(2**23 // X.shape[1], 1))
+        # Where gaps are not expected, a NaN among the outputs is the cheaper way to find one.
+        encoding = self.encoding
+        encodes_first = bool(encoding.categories) or encoding.most_missing.any() or not self.mixes
         for start in range(0, len(X), step):
             rows, into = X[start : start + step], out[start : start + step]
-            if self.encoding.categories or not self.mixes:
-                self._map(self.encoding(rows), into)
-                continue
-            self._map(rows, into)
-            if np.isnan(into[:, 0]).any():  # which spares a search for gaps
-                self._map(self.encoding(rows), into)
+            self._map(encoding(rows) if encodes_first else rows, into)
+            if not encodes_first and np.isnan(into[:, 0]).any():
+                self._map(encoding(rows), into)
         return out
 
     def _map(self, block: Rows, into: Rows) -> None:
