@@ -101,6 +101,7 @@ def test_a_worker_that_is_killed_while_it_writes_costs_no_row(tmp_path):
         store = Store(location, client)
         client.run(die_after_writing, "shards")
         store.ingest(files)
+        client.wait_for_workers(2, timeout=60)  # or the restarted one would write, and not die
         client.run(die_after_writing, "moments")
         model = store.fit(1, shrinkage=0)
     assert helpers.stored_rows(location) == helpers.rows_of(*frames)
