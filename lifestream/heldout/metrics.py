@@ -1,0 +1,173 @@
+"""What is predicted, how a state is scored, and what score to expect in a new one.
+
+Outputs are (rows, outputs): a logit for each class, or a value for each numeric target.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from lifestream.core.arrays import Array, Rows
+from lifestream.core.errors import DataError
+from lifestream.core.moments import Moments
+from lifestream.core.sample import Sample
+from lifestream.core.states import States, Summary
+from lifestream.core.wording import METRICS, listed
+from lifestream.heldout.bounds import next_value
+from lifestream.heldout.rows import positions
+from lifestream_storage.messages import Message, Option
+
+SKEWED = 0.75
+"""Where one class has this share of the rows, accuracy mostly measures that share."""
+ABSENT = -1e3
+"""The logit of a class that no learning row has."""
+
+
+@dataclass(frozen=True)
+class Task:
+    """A target, and the one metric that every part of a fit reports for it."""
+
+    metric: str
+    """One of `METRICS`."""
+    classes: tuple[str, ...] = ()
+    variances: tuple[float, ...] = ()
+    """Of each numeric target, among the learning rows."""
+    shares: tuple[float, ...] = ()
+    """Of each class, among the learning rows."""
+
+    @classmethod
+    def of(cls, states: States, metric: str | None = None) -> Task:
+        """The task of these labelled states, by one pass over them.
+
+        The metric is R² for numbers and accuracy for classes. Skewed classes get the AUC if they
+        are two and else balanced accuracy, provided that two states each have several classes.
+        """
+        targets, mixed = states.total(_targets)
+        task = cls("r2", targets.classes).learned_from(targets)
+        if task.classes:
+            skewed = max(task.shares) >= SKEWED and mixed >= 2
+            telling = "roc_auc" if len(task.classes) == 2 else "balanced_accuracy"
+            task = replace(task, metric=telling if skewed else "accuracy")
+        if metric is not None and metric not in task.metrics:
+            text = f" must be one of {listed(task.metrics)} for this target, not {metric!r}."
+            raise DataError(Message(Option("scoring"), text))
+        return replace(task, metric=metric or task.metric)
+
+    def learned_from(self, pooled: Moments) -> Task:
+        """With the classes' shares, or the targets' variances, of these learning rows."""
+        if self.classes:
+            shares = np.zeros(len(self.classes))
+            shares[positions(pooled.classes, self.classes)] = pooled.counts / pooled.count
+            return replace(self, shares=tuple(shares.tolist()))
+        variances = pooled.scatter.diagonal()[pooled.n_features :] / pooled.count
+        return replace(self, variances=tuple(np.where(variances > 0, variances, 1).tolist()))
+
+    @property
+    def metrics(self) -> tuple[str, ...]:
+        """All that suit the target, with `metric` first."""
+        if not self.classes:
+            return ("r2",)
+        suitable = ["accuracy", "balanced_accuracy", *["roc_auc"] * (len(self.classes) == 2)]
+        return tuple(sorted(suitable, key=lambda name: name != self.metric))
+
+    def truth(self, rows: Sample) -> Rows:
+        """Each row's targets, or the number of its class. A class never seen is -1."""
+        return positions(rows.labels, self.classes) if self.classes else np.asarray(rows.targets)
+
+    def score(
+        self, outputs: Array, truth: Rows, metric: str | None = None, weights: Array | None = None
+    ) -> float:
+        """One state's score, in which each row counts `weights` times.
+
+        Balanced accuracy is that of the likeliest class if all were equally common. The AUC of
+        one class is NaN.
+        """
+        metric = metric or self.metric
+        if metric == "r2":
+            return self.explained(np.average((outputs - truth) ** 2, axis=0, weights=weights))
+        if metric == "roc_auc":
+            return area_under_curve(outputs[:, 1] - outputs[:, 0], truth == 1, weights)
+        if metric == "accuracy":
+            return float(np.average(outputs.argmax(axis=1) == truth, weights=weights))
+        even = outputs - np.log([share or 1 for share in self.shares])
+        right, sizes = even.argmax(axis=1) == truth, np.bincount(truth + 1, weights)
+        hits = np.bincount(truth + 1, right if weights is None else right * weights)
+        return float(np.mean(hits[sizes > 0] / sizes[sizes > 0]))
+
+    def explained(self, errors: Array) -> float:
+        """R² from each target's mean squared error, as `1 − error / learning variance`.
+
+        The state's own variance would make the score of a narrow state arbitrarily bad.
+        """
+        return float(1 - np.mean(errors / self.variances))
+
+
+def _targets(name: str, summary: Summary) -> tuple[Moments, int]:
+    """The moments of a state's target alone, and whether it has several classes."""
+    moments, m = summary.moments, summary.moments.n_features
+    means, scatter = moments.means[:, m:], moments.scatter[m:, m:]
+    alone = Moments(moments.counts, means, scatter, moments.classes, moments.n_targets)
+    return alone, int(len(moments.classes) > 1)
+
+
+def area_under_curve(scores: Array, positive: Rows, weights: Array | None = None) -> float:
+    """How often a positive row outscores a negative one. Ties count half.
+
+    `positive` may also be each row's chance of being so, which gives the AUC to expect.
+    """
+    places, counts = np.unique(scores, return_inverse=True)[1], 1.0 if weights is None else weights
+    positives, negatives = (np.bincount(places, counts * p) for p in (positive, 1 - positive))
+    pairs = positives.sum() * negatives.sum()
+    return float(positives @ (np.cumsum(negatives) - negatives / 2) / pairs) if pairs else np.nan
+
+
+def log_shares(shares: Array) -> Array:
+    return np.log(shares, out=np.full(len(shares), ABSENT), where=shares > 0)
+
+
+def score_range(metric: str | None) -> tuple[float, float]:
+    """The least and the most that a metric can be."""
+    if metric not in METRICS:
+        return -np.inf, np.inf
+    return -np.inf if metric == "r2" else 0, 1
+
+
+@dataclass(frozen=True)
+class Expected:
+    """The score to expect in a new state.
+
+    Attributes
+    ----------
+    metric
+        "accuracy", "balanced_accuracy", "roc_auc" or "r2", which is
+        `1 − mean squared error / learning variance`.
+    mean
+        The mean over the held-out states. NaN if none could be held out.
+    low, high
+        A Student interval that should hold one new state's score nine times in ten.
+    scores
+        Each held-out state's score.
+    """
+
+    metric: str
+    mean: float
+    low: float
+    high: float
+    scores: Mapping[str, float]
+
+    @classmethod
+    def of(cls, metric: str, scores: Mapping[str, float]) -> Expected:
+        """States whose score is NaN are left out."""
+        scores = {name: score for name, score in sorted(scores.items()) if np.isfinite(score)}
+        values = np.array(list(scores.values()))
+        low, high = np.clip(next_value(values, 0.05), *score_range(metric)).tolist()
+        return cls(metric, float(values.mean()) if scores else np.nan, low, high, scores)
+
+    def __str__(self) -> str:
+        name = METRICS.get(self.metric, self.metric)
+        if not self.scores:
+            return f"{name} unknown"
+        return f"{name} {self.mean:.3f} ({self.low:.3f} to {self.high:.3f} in 9 states of 10)"
