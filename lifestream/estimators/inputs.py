@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
+import narwhals.stable.v2 as nw
 import numpy as np
 import pandas as pd
 import pyarrow as pa
@@ -45,13 +46,14 @@ def validated(
     """scikit-learn's `validate_data`, which also takes categories, lists and bfloat16.
 
     The first call, with `reset`, settles what each column of a frame is, by the rules for files.
+    Later values never change that, so a row is read the same whatever rows come with it.
     While `learning`, a column that has been empty so far may still prove to be a category.
     """
     if reset:
         vars(estimator).pop("_roles", None)
-    X = _from_tensor(_named(X))
+    X = _from_tensor(_as_pandas(X))
     known: Roles | None = getattr(estimator, "_roles", None)
-    if (frame := _mixed_frame(X, always=known is not None)) is None:
+    if not isinstance(X, pd.DataFrame) or (known is None and len(_numeric(X)) == X.shape[1]):
         if known is not None:
             raise DataError("X must be a data frame with the same columns as in `fit`.")
         # Types are left as they are, and gaps are found by the kernel: no copy, no extra pass.
@@ -61,6 +63,8 @@ def validated(
     from lifestream_storage.reading import Table
 
     validate_data(estimator, X, reset=reset, skip_check_array=True)
+    given = X.rename(columns=str).rename_axis(index=[None] * X.index.nlevels)
+    frame = _with_numbers(given, known, reset=reset)
     if reset:  # Numbers are named outright, so that none is left out as a row number.
         roles = Roles(include=("*", *_numeric(frame)))
     elif known is None:
@@ -78,7 +82,7 @@ def validated(
         estimator._roles = table.roles
     if reset and (left := table.roles.exclude):
         warn([f"Left out {listed(left)}: neither numbers nor a category with few levels."])
-    return Given(np.concatenate([batch.features for batch in batches]), batches[-1].levels, frame)
+    return Given(np.concatenate([batch.features for batch in batches]), batches[-1].levels, given)
 
 
 def validated_lazily(estimator: Any, X: Any, *, reset: bool, learning: bool = False) -> Given:
@@ -124,17 +128,19 @@ def with_gaps_and_sparse(tags: Tags) -> Tags:
 
 
 def _numeric(frame: pd.DataFrame) -> list[str]:
-    return [name for name, column in frame.items() if column.dtype.kind in "biuf"]
+    return [name for name, dtype in frame.dtypes.items() if dtype.kind in "biuf"]
 
 
-def _named(X: Any) -> Any:
-    """A table in a form in which scikit-learn sees its names, and so does not go by position."""
-    offers = dir(type(X))
-    if "map_partitions" in offers:  # a Dask frame
+def _as_pandas(X: Any) -> Any:
+    """Any library's data frame as that of pandas, so that none is read by position."""
+    if isinstance(X, pd.DataFrame):
+        return X
+    if hasattr(type(X), "map_partitions"):  # Dask, for which narwhals needs a plugin
         return X.compute()
-    if "collect_schema" in offers and "collect" in offers:  # a lazy Polars frame
-        return X.collect()
-    return X.to_pandas() if isinstance(X, pa.Table | pa.RecordBatch) else X
+    frame = nw.from_native(pa.table(X) if isinstance(X, pa.RecordBatch) else X, pass_through=True)
+    if isinstance(frame, nw.LazyFrame):
+        frame = frame.collect()
+    return frame.to_pandas() if isinstance(frame, nw.DataFrame) else X
 
 
 def _from_tensor(X: Any) -> Any:
@@ -145,21 +151,30 @@ def _from_tensor(X: Any) -> Any:
     return np.asarray(X).astype(np.float32) if narrow else X
 
 
-def _mixed_frame(X: Any, *, always: bool) -> pd.DataFrame | None:
-    """A pandas, Polars or Arrow table as a pandas frame, unless all its columns hold numbers."""
-    if not isinstance(X, pd.DataFrame):
-        if not hasattr(type(X), "columns") or not hasattr(type(X), "__arrow_c_stream__"):
-            return None
-        X, plain = pa.table(X), (pa.types.is_floating, pa.types.is_integer, pa.types.is_boolean)
-        if not always and all(any(test(own) for test in plain) for own in X.schema.types):
-            return None
-        X = X.to_pandas()
-    if not (odd := [j for j, own in enumerate(X.dtypes) if own.kind not in "biuf"]) and not always:
-        return None
-    frame = X.rename(columns=str).rename_axis(index=[None] * X.index.nlevels)
-    for j in odd:
-        column = frame.iloc[:, j]
-        if column.dtype.kind == "O" and not isinstance(column.dtype, pd.CategoricalDtype):
-            with suppress(ValueError, TypeError):  # numbers as objects or as text
-                frame.isetitem(j, pd.to_numeric(column))
+def _with_numbers(frame: pd.DataFrame, roles: Roles | None, *, reset: bool) -> pd.DataFrame:
+    """The frame with its quantities as numbers, if they came as objects or as text.
+
+    Values decide only for a column whose kind is not settled. Otherwise the `roles` do, and
+    without any, every column is a quantity.
+    """
+    from lifestream_storage.reading.formats.text_numbers import MISSING
+    from lifestream_storage.reading.kinds import are_quantities
+
+    frame = frame.copy(deep=False)
+    for j, (name, column) in enumerate(frame.items()):
+        if column.dtype.kind != "O" or (roles and name in roles.exclude):
+            continue
+        is_text = any(isinstance(value, str) for value in column)
+        if is_text and column.dtype == object:  # A spreadsheet gives 1, 2 and "1A".
+            frame.isetitem(j, column := column.astype("string"))
+        if roles and name in roles.categorical:
+            continue
+        if reset or (roles and name in roles.blank):
+            if isinstance(column.dtype, pd.CategoricalDtype):
+                continue
+            if is_text and not are_quantities(column.value_counts().to_dict()):
+                continue
+        gaps = column.isna() | (column.str.lower().isin(MISSING) if is_text else False)
+        with suppress(ValueError, TypeError):  # The reader names the cell.
+            frame.isetitem(j, column.astype(object).mask(gaps, np.nan).astype(float))
     return frame

@@ -37,6 +37,8 @@ class Roles:
     """Once there are `features`, the names of all that are categories."""
     blank: tuple[str, ...] = ()
     """Features that have held no value so far, and so may still prove to be of either kind."""
+    padded: tuple[str, ...] = ()
+    """Categories with levels such as 01, which a column of numbers cannot hold."""
     date_format: str | None = None
     """Of times that are not in ISO 8601, as `strptime` takes it."""
     roles_from: str | None = None
@@ -49,7 +51,7 @@ class Roles:
 
     def of_features(self) -> Roles:
         """Without the state, target, time and sequence."""
-        kept = "exclude", "features", "include", "categorical", "blank"
+        kept = "exclude", "features", "include", "categorical", "blank", "padded"
         return Roles(**{name: getattr(self, name) for name in kept})
 
     def check(self) -> None:

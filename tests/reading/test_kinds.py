@@ -177,3 +177,10 @@ def test_an_excluded_column_is_never_opened(tmp_path, kind):
         read(source)
     for name in "bad", "b*":
         assert read(source, Roles(exclude=(name,)))[1].tolist() == [[0], [1], [2]]
+
+
+@pytest.mark.parametrize("name", ["a.csv", "a.parquet"])
+@pytest.mark.parametrize("codes", [["01", "02", "1A"], ["1", "2", "1A"], ["01", "02", "10"]])
+def test_a_few_repeated_codes_are_a_category(tmp_path, name, codes):
+    table, _, batches = read(saved(pd.DataFrame({"code": codes * 30, "a": 0.5}), tmp_path / name))
+    assert (table.roles.categorical, batches[-1].levels) == (("code",), {0: tuple(codes)})

@@ -130,6 +130,7 @@ def _overlay(stored: Roles, given: Roles, stateless: bool) -> Roles:
         include=stored.include,
         categorical=tuple(dict.fromkeys([*stored.categorical, *marked])),
         blank=stored.blank,
+        padded=tuple(dict.fromkeys([*stored.padded, *given.padded])),
         date_format=given.date_format or stored.date_format,
         roles_from=given.roles_from,
     )

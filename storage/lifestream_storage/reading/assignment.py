@@ -117,6 +117,8 @@ def _as_before(source: Source, roles: Roles, columns: dict[Column, str]) -> dict
         if column.field.constant is not None:
             uses[column] = "empty"
         elif name in categorical:
+            if name in roles.padded and column.field.is_numeric and not source.is_text:
+                kinds.refuse_unpadded(source, column)
             uses[column] = "category"
         elif (use := judged.get(column, "numbers")) in kinds.LEFT_OUT:
             source.note(f"took {names([name])} as empty, as it holds {kinds.LEFT_OUT[use]}.")

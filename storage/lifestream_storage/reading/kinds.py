@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import closing, suppress
 from typing import Literal
 
@@ -13,7 +13,7 @@ import numpy as np
 from lifestream_storage.errors import InputError
 from lifestream_storage.messages import Option
 from lifestream_storage.reading.columns import Column, Matrix
-from lifestream_storage.reading.formats.text_numbers import is_number
+from lifestream_storage.reading.formats.text_numbers import MISSING, PADDED, is_number
 from lifestream_storage.reading.labels import to_levels
 from lifestream_storage.reading.messages import excluding, quote, refusal
 from lifestream_storage.reading.source import Field, Source
@@ -72,6 +72,23 @@ def _count(source: Source, counts: dict[Column, Counter[str]]) -> None:
                 return
 
 
+def _are_few(counts: Mapping[str, int]) -> bool:
+    """Whether values with these counts are few and repeat, as a category's levels do."""
+    distinct, total = len(counts), sum(counts.values())
+    return distinct <= MOST_LEVELS and (2 * distinct <= total or distinct < total < 20)
+
+
+def are_quantities(counts: Mapping[str, int]) -> bool:
+    """Whether numerals that are stored as text, with these counts, measure something.
+
+    They are codes instead if they are few and repeat, if any is padded with zeros, or if all are
+    long and of one length, as postal codes are.
+    """
+    lengths = {len(value) if value.isdigit() else 0 for value in counts}
+    are_codes = any(map(PADDED.fullmatch, counts)) or (len(lengths) == 1 and min(lengths) >= 5)
+    return not (are_codes or _are_few(counts))
+
+
 def _use(source: Source, column: Column, counts: Counter[str]) -> Use:
     if not counts:
         return "empty"
@@ -80,11 +97,15 @@ def _use(source: Source, column: Column, counts: Counter[str]) -> Use:
     def mostly(matches: list[str]) -> bool:
         return 2 * sum(counts[value] for value in matches) > total
 
-    repeats = 2 * len(counts) <= total or len(counts) < total < 20 or field.is_dictionary
-    few = len(counts) <= MOST_LEVELS and repeats
+    few = _are_few(counts) or (field.is_dictionary and len(counts) <= MOST_LEVELS)
     numerals = [value for value in counts if is_number(value)]
     if field.is_dictionary and (few or field.is_numeric):
         return "category" if few else "numbers"
+    # Among numerals, a word that occurs once is a slip. Words that repeat are codes, as 1A is.
+    words = [v for v in counts if not is_number(v) and v.lower() not in {*MISSING, "true", "false"}]
+    repeated = any(counts[word] > 1 for word in words)
+    if few and mostly(numerals) and (repeated or any(map(PADDED.fullmatch, numerals))):
+        return "category"
     if source.is_text and (mostly(numerals) or counts.keys() <= {"True", "False"}):
         return "numbers"  # The parser names any cell that is not one.
     if mostly([value for value in counts if _DATE.fullmatch(value) and not is_number(value)]):
@@ -105,6 +126,17 @@ def require_empty(source: Source, column: Column) -> None:
     if counts or column.field.kind != "text":
         odd = next((value for value in counts if not is_number(value)), None)
         raise _not_numbers(source, column, odd, is_first=False)
+
+
+def refuse_unpadded(source: Source, column: Column) -> None:
+    """Refuse numbers in a category with levels such as 01, as they would match none of those."""
+    counts: Counter[str] = Counter()
+    _count(source, {column: counts})
+    if counts:
+        raise InputError(
+            f"{source.label}: column {quote(column.name)} is stored as numbers, but its levels are "
+            "codes with leading zeros, which numbers lose. Read or store it as text."
+        )
 
 
 def _not_numbers(source: Source, column: Column, cell: str | None, *, is_first: bool) -> InputError:

@@ -29,7 +29,7 @@ class Field:
     is_index: bool = False
     """Whether it annotates rows, as an index does. It may take a role, but is no feature."""
     example: str | None = None
-    """In a text file, a first cell that is no number; or "" if its first cells are all empty."""
+    """In a text file, an early cell that is no plain number; or "" if they are all empty."""
     is_dictionary: bool = False
     elements: Sequence[str] | None = None
     """The names of the vector's values, if it has its own, as genes do."""

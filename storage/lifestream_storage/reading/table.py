@@ -21,6 +21,7 @@ from lifestream_storage.reading.conversion import Converter, select_rows
 from lifestream_storage.reading.exclusions import skipping
 from lifestream_storage.reading.fingerprints import fingerprint
 from lifestream_storage.reading.formats.objects import open_object
+from lifestream_storage.reading.formats.text_numbers import PADDED
 from lifestream_storage.reading.locations import normalise, split_name
 from lifestream_storage.reading.messages import DROP_NONFINITE, NoRowsError, quote, reading, refusal
 from lifestream_storage.reading.missing import DROP_UNLABELLED, MissingCounts, incomplete_rows
@@ -179,7 +180,12 @@ class Table:
         self._check_unchanged()
         if 2 * self.dropped > missing.rows:
             self._source.note(dropping, " dropped most of its rows. ", missing.losses())
-        self.roles = replace(self.roles, blank=tuple(named[j] for j in blank))
+        padded = [named[j] for j, names in levels.items() if any(map(PADDED.fullmatch, names))]
+        self.roles = replace(
+            self.roles,
+            blank=tuple(named[j] for j in blank),
+            padded=tuple(dict.fromkeys([*self.roles.padded, *padded])),
+        )
         spelt = {f"levels of {quote(named[j])}": own for j, own in levels.items()}
         self._note_labels({"states": states, "classes": classes, **spelt})
 

@@ -24,7 +24,7 @@ from lifestream_storage.limits import MAX_FEATURES, check_features
 from lifestream_storage.reading.files import File
 from lifestream_storage.reading.formats.text_block import TextBlock
 from lifestream_storage.reading.formats.text_header import find_header
-from lifestream_storage.reading.formats.text_numbers import MISSING, NumberParser, is_number
+from lifestream_storage.reading.formats.text_numbers import MISSING, PADDED, NumberParser, is_number
 from lifestream_storage.reading.messages import quote
 from lifestream_storage.reading.source import Block, Field, Kind, Source
 
@@ -213,4 +213,5 @@ def _kind(cells: Sequence[str]) -> tuple[Kind, str | None, int | None]:
             return "number", None, len(values)
     # An accountant's (1.5) and 1.5- are numbers, which the parser will ask to have rewritten.
     text = [cell for cell in present if not (is_number(cell) or is_number(cell.strip("()-")))]
-    return ("text", text[0], None) if 2 * len(text) > len(present) else ("number", None, None)
+    example = next(chain(text, filter(PADDED.fullmatch, present)), None)
+    return "text" if 2 * len(text) > len(present) else "number", example, None

@@ -17,6 +17,8 @@ MISSING = frozenset(
     | {"#n/a", "#div/0!", "#value!", "#ref!", "#num!", "#name?", "#null!"}
 )
 """How tools write a missing number, in lower case."""
+PADDED = re.compile(r"0[0-9]+")
+"""A code such as 007, which is not the number 7."""
 
 _EXPONENT = r"(e[+-]?[0-9]+)?"
 _SPACES = "[ '’\u00a0\u202f]"
