@@ -3,6 +3,8 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from lifestream import released
+
 if TYPE_CHECKING:
     from lifestream.core.errors import DataError, LifestreamWarning
     from lifestream.estimators.align import Align
@@ -53,3 +55,6 @@ def __getattr__(name: str) -> Any:
 
 def __dir__() -> list[str]:
     return sorted(__all__)
+
+
+released.install()

@@ -15,13 +15,14 @@ from sklearn.base import BaseEstimator, OneToOneFeatureMixin, TransformerMixin
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_array, check_is_fitted
 
-from lifestream.adaptation.aligning.alignment import refusal_notes
+from lifestream.adaptation.aligning.alignment import Alignment, refusal_notes
 from lifestream.adaptation.aligning.pooling import learn_alignment
 from lifestream.adaptation.aligning.settings import AlignParameters, AlignSettings
 from lifestream.adaptation.aligning.state_map import StateMap
 from lifestream.adaptation.export import Portable
 from lifestream.adaptation.predicting.search import learn_predictor
 from lifestream.core.arrays import Array, Rows
+from lifestream.core.coding.encoding import Encoding
 from lifestream.core.coding.learning import any_encoding
 from lifestream.core.errors import DataError
 from lifestream.core.options import documented
@@ -31,13 +32,15 @@ from lifestream.core.wording import as_text, listed
 from lifestream.estimators import blocks, inputs, tagged
 from lifestream.estimators.base import warn
 from lifestream.estimators.covariates import Covariates
+from lifestream.estimators.pickling import Pickled
+from lifestream_storage.roles import Roles
 
 _FLOATS = [np.float64, np.float32]
 _ROUTED = {"states": True, "covariates": True, "controls": True}
 
 
 @dataclass(eq=False, repr=False)
-class Align(AlignParameters, OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
+class Align(AlignParameters, Pickled, OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
     """Move each state's rows onto the pool of all states, in the user's own columns.
 
     The pool is frozen by `fit`. A state that comes later is aligned from its own rows.
@@ -67,6 +70,14 @@ class Align(AlignParameters, OneToOneFeatureMixin, TransformerMixin, BaseEstimat
     __metadata_request__fit: ClassVar = _ROUTED
     __metadata_request__transform: ClassVar = _ROUTED
     __metadata_request__inverse_transform: ClassVar = {"states": True, "covariates": True}
+    stored_as: ClassVar = "Align"
+    _stored: ClassVar = {
+        "_roles": Roles,
+        "_covariates": Covariates,
+        "_encoding": Encoding,
+        "_alignment": Alignment,
+        "_maps": dict[str, StateMap],
+    }
 
     def fit(
         self,

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -17,12 +17,15 @@ from lifestream.core.errors import DataError
 from lifestream.core.options import documented
 from lifestream.core.wording import counted
 from lifestream.estimators.base import SolvedOnDemand, warn
+from lifestream.estimators.pickling import Pickled
 from lifestream.hmm.channels.fitting import check_settings
+from lifestream.hmm.channels.model import JointModel
 from lifestream.hmm.checks import watch
 from lifestream.hmm.checks.profile import WINDOW_ROWS, profile
 from lifestream.hmm.checks.watch import Reference, StreamCheck
 from lifestream.hmm.chunks import Floats
 from lifestream.hmm.describing import Regime, describe, regime_names
+from lifestream.hmm.explicit import ExplicitModel
 from lifestream.hmm.fitting import Fit
 from lifestream.hmm.model import Filtered
 from lifestream.hmm.polish import stream_expectations
@@ -31,6 +34,7 @@ from lifestream.hmm.regimes.sample import SeriesSample
 from lifestream.hmm.running import Running, RunningChannels
 from lifestream.hmm.series import Series
 from lifestream.hmm.settings import Parameters, Settings
+from lifestream.hmm.spectral import SpectralModel
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,7 +51,19 @@ class _Learned:
     """What `check` compares with, for the rows that pickling dropped."""
 
 
-class NonparametricHMM(Parameters, SolvedOnDemand, BaseEstimator):
+@dataclass(frozen=True, eq=False)
+class _StoredFit(Fit):
+    """Tells the codec which kinds of model there are."""
+
+    model: ExplicitModel | JointModel | SpectralModel
+
+
+@dataclass(frozen=True, eq=False)
+class _StoredLearned(_Learned):
+    solved: _StoredFit | None = None
+
+
+class NonparametricHMM(Parameters, SolvedOnDemand, Pickled, BaseEstimator):
     """A hidden Markov model of one channel or several, learned from one pass over them.
 
     Every method takes the series `X` as an array or frame of shape (rows,) or (rows, channels), in
@@ -86,6 +102,9 @@ class NonparametricHMM(Parameters, SolvedOnDemand, BaseEstimator):
     >>> bool(np.mean(hmm.decode(series) == regime) > 0.99)
     True
     """
+
+    stored_as: ClassVar = "NonparametricHMM"
+    _stored: ClassVar = {"_learned": _StoredLearned}
 
     def fit(self, X: ArrayLike, lengths: ArrayLike | None = None) -> Self:
         """Learn the model, forgetting any earlier one."""
@@ -276,8 +295,8 @@ class NonparametricHMM(Parameters, SolvedOnDemand, BaseEstimator):
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "_learned")
 
-    def __getstate__(self) -> dict[str, Any]:
-        state = {k: v for k, v in super().__getstate__().items() if k != "_learned"}
+    def _attributes_to_pickle(self) -> dict[str, Any]:
+        state = {k: v for k, v in vars(self).items() if k != "_learned"}
         if not hasattr(self, "_learned"):
             return state
         try:
@@ -287,12 +306,6 @@ class NonparametricHMM(Parameters, SolvedOnDemand, BaseEstimator):
             return state
         running = self._learned.running.without_rows()
         return state | {"_learned": replace(self._learned, running=running, withheld=usual)}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        if "_running" in state:  # from release 0.1.0, which had one channel
-            running, solved = state.pop("_running"), state.pop("_solved")
-            state["_learned"] = _Learned(running, (), (), solved, current=solved is not None)
-        super().__setstate__(state)
 
     def _settings(self) -> Settings:
         return Settings.of(self)

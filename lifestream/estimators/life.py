@@ -35,8 +35,10 @@ from lifestream.core.summarising.withholding import without_rows
 from lifestream.core.wording import counted
 from lifestream.estimators import blocks, inputs, tagged
 from lifestream.estimators.base import SolvedOnDemand, warn
+from lifestream.estimators.pickling import Pickled
 from lifestream.evaluation import Explanation, explain_model, fit_model, scored
 from lifestream.monitor import Calibration, Check, Sensitivity, calibrate, check_states, sensitivity
+from lifestream_storage.roles import Roles
 
 _CACHED = ("_gross_states", "_held_out", "_calibration", "_watch")
 """What goes with one solution, and so is dropped when more rows come."""
@@ -44,7 +46,7 @@ _LEARNED = ("_summaries", "_target_type", "_withheld", "_roles", "_solved", *_CA
 
 
 @dataclass(eq=False, repr=False)
-class LIFE(Parameters, SolvedOnDemand, TransformerMixin, BaseEstimator):
+class LIFE(Parameters, SolvedOnDemand, Pickled, TransformerMixin, BaseEstimator):
     """Linearly Independent Feature Extraction: the features that depend least on the state.
 
     Parameters
@@ -96,6 +98,16 @@ class LIFE(Parameters, SolvedOnDemand, TransformerMixin, BaseEstimator):
 
     __metadata_request__fit: ClassVar = {"states": True}
     __metadata_request__partial_fit: ClassVar = {"states": True}
+    stored_as: ClassVar = "LIFE"
+    _stored: ClassVar = {
+        "_roles": Roles,
+        "_summaries": dict[str, Summary],
+        "_gross_states": dict[str, tuple[int, float]],
+        "_solved": Model,
+        "_held_out": HeldOutScore,
+        "_calibration": Calibration,
+        "_watch": PredictorWatch,
+    }
 
     _: KW_ONLY
     output: Output = "features"
@@ -348,25 +360,18 @@ class LIFE(Parameters, SolvedOnDemand, TransformerMixin, BaseEstimator):
         gross = gross_notes(self._summaries, self._gross_states, model.settings, columns)
         return remarks(model, columns) + gross
 
-    def __getstate__(self) -> dict[str, Any]:
+    def _attributes_to_pickle(self) -> dict[str, Any]:
         """A pickle holds no rows, so whatever needs them is worked out first."""
         if not hasattr(self, "_summaries"):
-            return super().__getstate__()
+            return dict(vars(self))
         with suppress(DataError):  # as when only one state has come so far
             _ = self._calibration, self._watch, self._held_out
         encoding = self._solved.encoding if self._solved else None
-        state, kept = dict(super().__getstate__()), without_rows(self._summaries, encoding)
+        state, kept = dict(vars(self)), without_rows(self._summaries, encoding)
         rows = [sum(summary.rows for summary in own.values()) for own in (self._summaries, kept)]
         if withheld := state.get("_withheld", 0) + rows[0] - rows[1]:
             state["_withheld"] = withheld
         return state | {"_summaries": kept}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        if "whiten" not in state:  # from release 0.1.0, whose settings meant this
-            k = "independent" if state["n_components"] == "auto" else state["n_components"]
-            state = state | {"whiten": True, "n_components": k, "_gross_states": {}}
-            state.pop("_calibrated", None)
-        super().__setstate__(state)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         """A copy stays in this process, and so keeps everything."""

@@ -18,8 +18,11 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from lifestream.adaptation.aligning.state_map import StateMap
 from lifestream.adaptation.export import Portable
 from lifestream.adaptation.linear import Linear, softmax
+from lifestream.adaptation.predicting.predictor import Predictor
+from lifestream.adaptation.predicting.scores import Expected
 from lifestream.adaptation.predicting.search import learn_predictor
 from lifestream.core.arrays import Array, Rows
+from lifestream.core.coding.encoding import Encoding
 from lifestream.core.coding.learning import any_encoding
 from lifestream.core.settings import Settings
 from lifestream.core.states import Summary
@@ -27,7 +30,9 @@ from lifestream.core.summarising.gross_states import gross_notes, sound_states
 from lifestream.core.summarising.kernel import Coded
 from lifestream.estimators import blocks, inputs, tagged
 from lifestream.estimators.base import warn
+from lifestream.estimators.pickling import Pickled
 from lifestream.evaluation import fit_model
+from lifestream_storage.roles import Roles
 
 _SHARED = """
 
@@ -57,10 +62,17 @@ _SHARED = """
 
 
 @dataclass(eq=False, repr=False)
-class _Predictor(BaseEstimator):
+class _Predictor(Pickled, BaseEstimator):
     __metadata_request__fit: ClassVar = {"states": True}
     __metadata_request__predict: ClassVar = {"states": True}
     __metadata_request__score: ClassVar = {"states": True}
+    stored_as: ClassVar = "LIFEPredictor"
+    _stored: ClassVar = {
+        "_roles": Roles,
+        "_encoding": Encoding,
+        "_predictor": Predictor,
+        **dict.fromkeys(["expected_", "unadapted_", "plain_"], Expected),
+    }
 
     estimator: BaseEstimator | None = None
     _: KW_ONLY

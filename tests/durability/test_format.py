@@ -29,8 +29,8 @@ def flat(value, path=""):
     return {k: v for key, item in items for k, v in flat(item, f"{path}/{key}").items()}
 
 
-def test_today_s_format_has_a_fixture():
-    assert VERSIONS[-1].name == f"v{FORMAT}"
+def test_every_earlier_format_has_a_fixture():
+    assert {f"v{number}" for number in range(1, FORMAT)} <= {path.name for path in VERSIONS}
 
 
 @pytest.mark.parametrize("version", VERSIONS, ids=lambda path: path.name)

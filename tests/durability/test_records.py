@@ -105,7 +105,32 @@ def test_stored_values_outlive_changes_to_their_class(tmp_path):
     with pytest.raises(StoreError, match="lacks scales"):
         repository.load(path, Renamed)
     later = {"inner": {"size": 2, "added": 3}}
-    assert codec.from_json(Before, later, lambda name: np.ones(1)).inner == Inner(2)
+    assert codec.from_json(Before, later | {"weights": np.ones(1)}).inner == Inner(2)
+
+
+def test_an_older_document_is_migrated_at_any_depth_with_its_arrays(tmp_path, monkeypatch):
+    @dataclass(frozen=True)
+    class Total:
+        stored_as = "total"
+        total: float
+
+    @dataclass(frozen=True)
+    class Older:
+        parts: dict[str, Before]
+
+    @dataclass(frozen=True)
+    class Newer:
+        parts: dict[str, Total]
+
+    repository = Repository(str(tmp_path))
+    parts = {"1": Before(None, np.ones(2)), "0": Before(None, np.ones(3))}
+    path = repository.save("things", Older(parts))
+    summed = 99, "total", lambda before: {"total": before["weights"].sum()}
+    monkeypatch.setattr(migrations, "DOCUMENTS", [summed])
+    monkeypatch.setattr(documents, "FORMAT", 99)
+    newer = Newer({"1": Total(2), "0": Total(3)})
+    assert repository.load(path, Newer) == newer
+    assert repository.load(repository.save("things", newer), Newer) == newer
 
 
 def test_unknown_fields_are_ignored_and_outlive_a_rewrite(store):

@@ -1,14 +1,22 @@
 """A pickled estimator holds no rows, and goes on working."""
 
 import copy
+import lzma
 import pickle
+import pickletools
+import subprocess
+import sys
 import warnings
 from pathlib import Path
 
 import numpy as np
 import pytest
 
-from lifestream import LIFE, LifestreamWarning
+from lifestream import LIFE, DataError, LIFERegressor, LifestreamWarning
+from tests.fixtures.make_pickles import output
+
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+RELEASED = pickle.loads(lzma.decompress((FIXTURES / "estimators-v2.pickle.xz").read_bytes()))
 
 
 def draw(seed, rows=900):
@@ -70,7 +78,7 @@ def test_a_pickle_of_the_first_release_gives_what_it_gave_and_goes_on():
     rng, site = np.random.default_rng(0), np.arange(240) % 4
     y = rng.integers(0, 2, 240)
     X = rng.normal(size=(240, 3)) * [1, 2, 3] + np.outer(site, [2, 0, 0]) + y[:, None]
-    file = Path(__file__).parents[1] / "fixtures" / "life-0.1.0.pickle"
+    file = FIXTURES / "life-0.1.0.pickle"
     life, features = pickle.loads(file.read_bytes())
     assert np.allclose(life.transform(X), features)
     assert life.check(X + np.array([0, 20, 0])).verdict == "drift"
@@ -85,3 +93,68 @@ def test_the_held_out_score_survives_pickling_and_follows_new_rows():
     loaded = pickle.loads(pickle.dumps(life))
     assert loaded.held_out_ == LIFE(3).fit(X, y, states=site).held_out_
     assert life.partial_fit(X, 1 - y, states=site).held_out_.raw < loaded.held_out_.raw - 0.1
+
+
+def modules_named(data):
+    words = {word for _, word, _ in pickletools.genops(data) if isinstance(word, str)}
+    return {word for word in words if word.startswith(("lifestream.", "lifestream_storage."))}
+
+
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.InconsistentVersionWarning")
+@pytest.mark.filterwarnings("ignore::lifestream.LifestreamWarning")
+@pytest.mark.parametrize("name", RELEASED)
+def test_a_pickle_of_format_2_gives_what_it_gave_and_so_does_a_new_one_of_it(name):
+    data, calls = RELEASED[name]
+    loaded = pickle.loads(data)
+    again = pickle.dumps(loaded)
+    assert modules_named(again) == {type(loaded).__module__}
+    assert len(again) < 2 * len(data)
+    for estimator in loaded, pickle.loads(again):
+        for *call, expected in calls:
+            if isinstance(expected, str):
+                assert output(estimator, *call) == expected
+            else:
+                np.testing.assert_allclose(output(estimator, *call), expected, atol=1e-6)
+
+
+def test_released_objects_load_when_their_class_or_module_is_gone():
+    """After a first load, one module loses its class, and no other can be found."""
+    program = """
+import lzma, pickle, sys
+import lifestream, lifestream.estimators.covariates as kept
+cases = [data for data, _ in pickle.load(lzma.open(sys.argv[1])).values()]
+kinds = [type(pickle.loads(data)) for data in cases]
+vars(lifestream).update({kind.__name__: kind for kind in kinds})
+vars(kept).pop("Covariates", None)
+for name in [name for name in sys.modules if name.startswith("lifestream.")]:
+    if name != kept.__name__:
+        del sys.modules[name]
+lifestream.__path__.clear()
+assert [type(pickle.loads(data)) for data in cases] == kinds
+assert not hasattr(sys.modules["lifestream.core.model"], "__file__")
+"""
+    subprocess.run(
+        [sys.executable, "-c", program, FIXTURES / "estimators-v2.pickle.xz"], check=True
+    )
+
+
+class Annotated(LIFE):
+    pass
+
+
+def test_a_subclass_and_the_user_s_own_attributes_survive():
+    X, _, site = draw(0)
+    life = Annotated(3).set_output(transform="pandas").fit(X, states=site)
+    life.owner = ("Ann", 1)
+    loaded = pickle.loads(pickle.dumps(life))
+    assert (type(loaded), loaded.owner) == (Annotated, ("Ann", 1))
+    assert loaded.transform(X).equals(life.transform(X))
+    assert pickle.loads(pickle.dumps(LIFERegressor(life))).estimator.owner == ("Ann", 1)
+
+
+def test_a_pickle_of_a_newer_format_is_refused(monkeypatch):
+    with monkeypatch.context() as newer:
+        newer.setattr("lifestream.estimators.pickling.FORMAT", 99)
+        data = pickle.dumps(LIFE())
+    with pytest.raises(DataError, match="in format 99"):
+        pickle.loads(data)

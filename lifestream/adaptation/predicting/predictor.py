@@ -10,6 +10,7 @@ from typing import Literal, cast, get_args
 from lifestream.adaptation.linear import Linear, softmax
 from lifestream.adaptation.matching import Match, Shape, matched
 from lifestream.adaptation.predicting.classes import ClassModel, share_shift
+from lifestream.adaptation.predicting.heads import Foreign
 from lifestream.adaptation.predicting.scores import Expected, Task
 from lifestream.core.arrays import Array, Rows, axes
 from lifestream.core.states import Summary
@@ -78,7 +79,7 @@ class Recipe:
     """A choice, with all that was learned for it."""
 
     choice: Choice
-    head: Linear
+    head: Linear | Foreign
     classes: ClassModel | None = None
     level: Linear | None = None
     weight: float = 1.0

@@ -14,7 +14,7 @@ from lifestream.core.wording import natural
 from lifestream.monitor import Perturbation, StateCheck
 from lifestream.pipeline.context import Context
 from lifestream.pipeline.records.tables import CHECKS
-from lifestream_storage.format import codec
+from lifestream_storage.format import codec, migrations
 from lifestream_storage.format.catalogue import Catalogue
 from lifestream_storage.format.repository import Repository
 
@@ -79,7 +79,7 @@ def load_findings(
     texts = zip(folder["state"], folder["detail"], strict=True)
     wanted = [json.loads(text) for state, text in texts if states is None or state in states]
     wanted.sort(key=lambda finding: natural(finding["state"]))  # a state's windows keep their order
-    return codec.from_json(Findings, {**folder.values, "findings": wanted})
+    return migrations.decoded(Findings, {**folder.values, "findings": wanted}, folder.format)
 
 
 def history(context: Context, state: str | None = None) -> xarray.Dataset:

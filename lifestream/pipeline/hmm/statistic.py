@@ -125,7 +125,9 @@ class Statistic:
 
         inside: Triples | Pairs[Quantiser]
         if "cells" in folder.values:
-            cells = from_json(Quantiser, folder.values["cells"], folder.__getitem__)
+            cells = from_json(
+                Quantiser, folder.values["cells"] | {n: folder[n] for n in folder.arrays}
+            )
             inside = Pairs(cells, folder["singles"], folder["pairs"])
         else:
             edges = CellMap(folder["edges"])

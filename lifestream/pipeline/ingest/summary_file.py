@@ -185,7 +185,7 @@ def _moments(archive: zipfile.ZipFile, index: int, state: Mapping[str, Any]) -> 
     scatter, upper = np.empty((size, size)), _upper(size)
     scatter[upper] = scatter.T[upper] = arrays["scatter"]
     arrays["scatter"] = scatter
-    return codec.from_json(Moments, state["moments"], arrays.get)
+    return codec.from_json(Moments, state["moments"] | arrays)
 
 
 def _upper(size: int) -> Any:

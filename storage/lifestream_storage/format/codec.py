@@ -1,5 +1,6 @@
-"""Frozen dataclasses as JSON and named arrays.
+"""Frozen dataclasses as documents: dictionaries, lists, scalars and NumPy arrays.
 
+A pickle holds the document as it is, and a store holds it as JSON and named arrays.
 The store never names a class: reading follows the type hints of the class that the caller expects.
 Stored fields that the class lacks are ignored, and fields that the store lacks take their
 defaults. A field's `metadata` may hold:
@@ -8,12 +9,19 @@ defaults. A field's `metadata` may hold:
 - `"stored"`: its name in the store, if that is not its name in Python. A test pins every stored
   name, so a field that is renamed must give its old name here.
 - `"older"`: its value in data that was stored before the field existed, if not its default.
+
+A class may have these class variables:
+
+- `stored_as`: the name under which `migrations.DOCUMENTS` is given its older documents.
+- `stored_kinds`: on the base of a family, its members by name. Each is stored with that name as
+  its `"kind"`, and a field of the base's type is read back as that member.
 """
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping
+from copy import deepcopy
 from dataclasses import MISSING, fields, is_dataclass
 from functools import cache
 from types import NoneType, UnionType
@@ -25,8 +33,8 @@ T = TypeVar("T")
 
 Arrays = dict[str, tuple[tuple[str, ...], Any]]
 """By dotted path, each array with the names of its dimensions."""
-ArraySource = Callable[[str], Any]
-"""Gives the array at a dotted path, or None if there is none."""
+Upgrade = Callable[[str, dict[str, Any]], dict[str, Any]]
+"""Given a class's `stored_as` and an older document of it, gives today's."""
 
 
 class MissingFieldError(ValueError):
@@ -55,7 +63,7 @@ def stored_fields(kind: type[Any]) -> list[StoredField]:
             field.default is MISSING and field.default_factory is MISSING,
             _is_plain(hints[field.name]),
         )
-        for field in fields(kind)
+        for field in (fields(kind) if is_dataclass(kind) else ())
     ]
 
 
@@ -64,7 +72,7 @@ def to_json(value: Any, arrays: Arrays | None = None, prefix: str = "") -> Any:
     if isinstance(value, str | int):
         return value
     if is_dataclass(value):
-        packed = {}
+        packed = _kind_of(value)
         for field in fields(value):
             name, part = field.metadata.get("stored", field.name), getattr(value, field.name)
             if "dims" not in field.metadata:
@@ -81,37 +89,76 @@ def to_json(value: Any, arrays: Arrays | None = None, prefix: str = "") -> Any:
     return str(value) if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def from_json(kind: type[T], value: Any, arrays: ArraySource = lambda path: None) -> T:
-    """The inverse of `to_json`. Raises `MissingFieldError`."""
-    return _unpack(kind, value, "", arrays)
+def to_document(value: Any) -> Any:
+    """A value as a document. A field of type `Any`, such as a user's estimator, stays as it is."""
+    if is_dataclass(value):
+        document = _kind_of(value)
+        kind: Any = type(value)
+        for field in stored_fields(kind):
+            part = getattr(value, field.name)
+            document[field.stored] = part if field.plain else to_document(part)
+        return document
+    if isinstance(value, Mapping):
+        return {key: to_document(item) for key, item in value.items()}
+    return [to_document(item) for item in value] if isinstance(value, tuple | list) else value
 
 
-def _unpack(hint: Any, value: Any, prefix: str, arrays: ArraySource) -> Any:
-    if value is None:
-        return None
-    if isinstance(hint, type) and is_dataclass(hint):
+def with_arrays(json: dict[str, Any], arrays: Mapping[str, Any]) -> dict[str, Any]:
+    """The document of what `to_json` gave: each array is put back at its dotted path."""
+    document = deepcopy(json)
+    for path, array in arrays.items():
+        *steps, name = path.split(".")
+        part: Any = document
+        for step in steps:
+            if step.isdigit():
+                part = (list(part.values()) if isinstance(part, dict) else part)[int(step)]
+            else:
+                part = part[step]
+        part[name] = array
+    return document
+
+
+def from_json(kind: type[T], value: Any, upgrade: Upgrade | None = None) -> T:
+    """The value of a document, or of JSON that needs no arrays. Raises `MissingFieldError`."""
+    return _unpack(kind, value, "", upgrade)
+
+
+def _kind_of(value: Any) -> dict[str, Any]:
+    family = getattr(value, "stored_kinds", {})
+    names = [name for name, member in family.items() if member is type(value)]
+    return {"kind": names[0]} if names else {}
+
+
+def _unpack(hint: Any, value: Any, prefix: str, upgrade: Upgrade | None) -> Any:
+    if value is None or isinstance(value, np.ndarray):
+        return value
+    origin, arguments = get_origin(hint), get_args(hint)
+    if _is_record(kind := origin or hint):
+        if upgrade and hasattr(kind, "stored_as"):
+            value = upgrade(kind.stored_as, value)
+        if hasattr(kind, "stored_kinds") and "kind" in value:
+            kind = kind.stored_kinds[value["kind"]]
         parts = {}
-        for name, stored, own, metadata, required, plain in stored_fields(hint):
-            if "dims" in metadata and (array := arrays(prefix + stored)) is not None:
-                parts[name] = array
-            elif stored in value:
+        for name, stored, inner, metadata, required, plain in stored_fields(kind):
+            if stored in value:
+                if isinstance(inner, TypeVar):
+                    inner = arguments[kind.__parameters__.index(inner)]
                 part = value[stored]
-                parts[name] = part if plain else _unpack(own, part, f"{prefix}{stored}.", arrays)
+                parts[name] = part if plain else _unpack(inner, part, f"{prefix}{stored}.", upgrade)
             elif "older" in metadata:
                 parts[name] = metadata["older"]
             elif required:
                 raise MissingFieldError(prefix + stored)
-        return hint(**parts)
-    origin, arguments = get_origin(hint), get_args(hint)
+        return kind(**parts)
     if origin in (Union, UnionType):
-        return _unpack(max(arguments, key=lambda one: _fit(one, value)), value, prefix, arrays)
+        return _unpack(max(arguments, key=lambda one: _fit(one, value)), value, prefix, upgrade)
     if isinstance(value, dict) and arguments:
         items = enumerate(value.items())
-        return {k: _unpack(arguments[-1], v, f"{prefix}{i}.", arrays) for i, (k, v) in items}
+        return {k: _unpack(arguments[-1], v, f"{prefix}{i}.", upgrade) for i, (k, v) in items}
     if isinstance(value, list) and arguments:
         fixed = origin is tuple and arguments[-1] is not Ellipsis
         pairs = zip(arguments if fixed else arguments[:1] * len(value), value, strict=True)
-        unpacked = [_unpack(h, item, f"{prefix}{i}.", arrays) for i, (h, item) in enumerate(pairs)]
+        unpacked = [_unpack(h, item, f"{prefix}{i}.", upgrade) for i, (h, item) in enumerate(pairs)]
         return tuple(unpacked) if origin is tuple else unpacked
     return float(value) if hint is float else value
 
@@ -119,13 +166,19 @@ def _unpack(hint: Any, value: Any, prefix: str, arrays: ArraySource) -> Any:
 def _fit(hint: Any, value: Any) -> float:
     """How well one member of a union suits a JSON value. One that takes it as it is scores 0."""
     origin = get_origin(hint)
-    if isinstance(value, dict) and isinstance(hint, type) and is_dataclass(hint):
-        return 1 + sum(field.stored in value for field in stored_fields(hint))
+    if _is_record(kind := origin or hint):
+        if not isinstance(value, dict):
+            return -1
+        return 1 + sum(field.stored in value for field in stored_fields(kind))
     if isinstance(value, dict | list) and isinstance(origin, type):
         return 1 if issubclass(origin, Mapping) == isinstance(value, dict) else -1
     if hint is float:
         return 1 if value in ("inf", "-inf", "nan") else -0.5
-    return -1 if is_dataclass(hint) or isinstance(origin, type) else 0
+    return -1 if isinstance(origin, type) else 0
+
+
+def _is_record(hint: Any) -> bool:
+    return isinstance(hint, type) and (is_dataclass(hint) or hasattr(hint, "stored_kinds"))
 
 
 def _is_plain(hint: Any) -> bool:

@@ -9,7 +9,7 @@ from google_crc32c import value as crc32c
 
 from lifestream_storage.errors import DamagedStoreError, StoreError
 
-FORMAT = 2
+FORMAT = 3
 
 
 def with_checksum(document: dict[str, Any]) -> dict[str, Any]:

@@ -35,6 +35,7 @@ class Folder:
         except DamagedStoreError as error:
             raise damaged(key, error.problem) from None
         self._manifest = manifest
+        self.format: int = manifest["format"]
         self.values: dict[str, Any] = manifest["values"]
         self.arrays = {
             name: StoredArray(backend, f"{path}/{name}", from_json(Layout, layout), damaged)

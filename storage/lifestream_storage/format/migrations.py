@@ -1,19 +1,27 @@
-"""How a store of an older format is brought up to date.
+"""How what was stored or pickled in an older format is brought up to date.
 
 Most changes to the format need no migration. A new table needs none, and nor does a new field
 with a default, even one that differs for older data (see the codec). For anything else, add a
-function here. Reading applies it in memory, and the next commit stores its change. It works on
-plain JSON, since the record types move on and it must not.
+function here: to `MIGRATIONS` for the catalogue, and to `DOCUMENTS` for a model or an estimator.
+Each works on plain data, since the classes move on and it must not.
+
+Reading applies them in memory. The next commit stores the catalogue's change; folders stay as they
+were written.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
+from typing import Any, TypeVar
 
-from lifestream_storage.format import documents
+from lifestream_storage.format import codec, documents
 from lifestream_storage.format.catalogue import Catalogue, Change, Json, combine
 
+T = TypeVar("T")
+
+Document = dict[str, Any]
 Migration = Callable[[Mapping[str, Mapping[str, Json]]], Change]
 
 
@@ -46,3 +54,45 @@ def migrated(catalogue: Catalogue) -> tuple[Catalogue, Change]:
             change = combine(change, step)
             catalogue = replace(catalogue, tables=catalogue.after(step).tables, _parsed={})
     return catalogue, change
+
+
+def _life_settings(life: Document) -> Document:
+    """In format 1 features were always whitened, and "auto" kept the independent directions."""
+    if "whiten" in life:
+        return life
+    kept = "independent" if life["n_components"] == "auto" else life["n_components"]
+    life.pop("_calibrated", None)
+    return life | {"whiten": True, "n_components": kept, "_gross_states": {}}
+
+
+def _hmm_channels(hmm: Document) -> Document:
+    """In format 1 there was one channel, without a name."""
+    if "_running" in hmm:
+        running, solved = hmm.pop("_running"), hmm.pop("_solved")
+        learned = {"running": running, "solved": solved, "current": solved is not None}
+        hmm["_learned"] = learned | {"row_shape": [], "names": []}
+    return hmm
+
+
+DOCUMENTS: list[tuple[int, str, Callable[[Document], Document]]] = [
+    (2, "LIFE", _life_settings),
+    (2, "NonparametricHMM", _hmm_channels),
+]
+"""In order, each with the format that it leads to and the `stored_as` of the class that it serves.
+
+It is given every older document of that class, in a folder or a pickle and at any depth, before
+those inside it. Pickles of formats 1 and 2 do not say which they are, so both count as format 1.
+"""
+
+
+def upgraded(name: str, document: Document, written_in: int) -> Document:
+    """A document of the class that is stored as `name`, in today's format."""
+    for target, served, migration in DOCUMENTS:
+        if served == name and written_in < target:
+            document = migration(dict(document))
+    return document
+
+
+def decoded(kind: type[T], document: Any, written_in: int) -> T:
+    """The value of a document that was written in the format `written_in`."""
+    return codec.from_json(kind, document, partial(upgraded, written_in=written_in))

@@ -17,7 +17,7 @@ from lifestream_storage.format import codec
 from lifestream_storage.format.catalogue import Catalogue, Change, Record, Table, combine, owned
 from lifestream_storage.format.folder import Folder, FolderWriter
 from lifestream_storage.format.log import FOLDERS, Log
-from lifestream_storage.format.migrations import migrated
+from lifestream_storage.format.migrations import decoded, migrated
 
 T = TypeVar("T")
 
@@ -143,10 +143,9 @@ class Repository:
         """The dataclass in a folder. Fields in `skip` are not read, and take their defaults."""
         folder = self.folder(path)
         values = {name: value for name, value in folder.values.items() if name not in skip}
+        arrays = {name: folder[name] for name in folder.arrays if name.split(".")[0] not in skip}
         try:
-            return codec.from_json(
-                kind, values, lambda n: folder[n] if n in folder.arrays else None
-            )
+            return decoded(kind, codec.with_arrays(values, arrays), folder.format)
         except codec.MissingFieldError as error:
             raise StoreError(f"{path} lacks {error}, which this lifestream needs.") from None
 
