@@ -110,6 +110,7 @@ class Portable:
 
 def features_file(model: Model, columns: Sequence[str], name: str, /, **about: int) -> bytes:
     """The content of a file with a model's features, `(X - mean) @ components.T`."""
+    model.feature_map.require_linear("Exporting")
     if not name.lower().endswith(".npz"):
         linear = Linear(model.components.T, -model.components @ model.mean)
         return Portable(columns, StateMap(linear), None, about, model.encoder).encoded(name)

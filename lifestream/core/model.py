@@ -9,10 +9,11 @@ from typing import Any, Literal
 
 import numpy as np
 
-from lifestream.core.arrays import EPS, Array, Rows, axes
+from lifestream.core.arrays import Array, Rows, axes
 from lifestream.core.coding.encoding import Encoding
-from lifestream.core.coding.intake import Intake
 from lifestream.core.errors import DataError
+from lifestream.core.features.feature_map import FeatureMap
+from lifestream.core.features.step import Step
 from lifestream.core.pool import Pool
 from lifestream.core.settings import Settings
 from lifestream.core.states import States, completed
@@ -58,8 +59,8 @@ class Decision:
 class Model:
     """The solution of one fit.
 
-    "Features" are the coordinates of the moments. They are the user's columns after any
-    `encoding`, unless wide rows were then projected onto a `prefilter`.
+    "Features" are the coordinates of the moments, which its `feature_map` gives. "Columns" are
+    what its weights apply to: the user's own, encoded, unless that map is nonlinear.
     """
 
     settings: Settings
@@ -87,7 +88,7 @@ class Model:
     After denoising they are still orthonormal, but only near the eigenvectors of `D`.
     """
     prefilter: Array | None = axes("column", "feature", default=None)
-    """Orthonormal columns."""
+    """With `encoding` and `steps`, the parts of the `feature_map`."""
     scale: Array | None = axes("feature", default=None)
     """Each feature's standard deviation, or 0 if it is constant. None for whitened output."""
     decision: Decision | None = None
@@ -97,24 +98,36 @@ class Model:
     origin: Array | None = axes("column", default=None)
     turn: Array | None = axes("output", "output_2", default=None)
     """A refit keeps an earlier model's `origin`, and `turn` maps its features onto that model's."""
+    steps: tuple[Step, ...] = ()
+
+    def behind(self, feature_map: FeatureMap) -> Model:
+        """This model of summaries that were made with `feature_map`, as a model of the rows."""
+        if feature_map.by_column:  # the fit learned its own encoding
+            return self
+        encoding, prefilter, steps = feature_map.encoding, feature_map.prefilter, feature_map.steps
+        return replace(self, encoding=encoding, prefilter=prefilter, steps=steps)
+
+    @cached_property
+    def feature_map(self) -> FeatureMap:
+        return replace(self._learned_map, encoding=self.encoder)
+
+    @property
+    def _learned_map(self) -> FeatureMap:
+        return FeatureMap(self.encoding, self.prefilter, self.steps)
 
     @cached_property
     def encoder(self) -> Encoding:
         """The `encoding` or, failing that, one for the gaps that later rows may have."""
-        covariance = self.pool.covariance if self.prefilter is None else None
+        covariance = self.pool.covariance if self._learned_map.by_column else None
         return self.encoding or Encoding.plain(self.mean, covariance)
-
-    @property
-    def intake(self) -> Intake:
-        return Intake(self.encoder, self.prefilter)
 
     def compared(self, states: States) -> States:
         """States as this model compares them with its pool."""
-        return completed(self.intake.over(states))
+        return completed(self.feature_map.over(states))
 
     def columns(self, names: Sequence[str]) -> list[str]:
-        """For each encoded column, the name of the user's column that it comes from."""
-        return self.encoder.columns(names)
+        """For each of the model's columns, the name of the user's column that it comes from."""
+        return self.feature_map.sources(names)
 
     @cached_property
     def directions(self) -> Array:
@@ -125,7 +138,7 @@ class Model:
     def cut(self) -> bool:
         """Whether a rank left out directions that vary."""
         spanned = self.pool.rank + self.null.directions + len(self.null.constant)
-        return self.prefilter is not None or spanned < len(self.pool.mean)
+        return self._learned_map.folded is not None or spanned < len(self.pool.mean)
 
     @property
     def keeps_columns(self) -> bool:
@@ -173,13 +186,7 @@ class Model:
 
     @cached_property
     def _deviations(self) -> Array:
-        """Of the user's columns. With a prefilter, of the part of each that it can see."""
-        if self.prefilter is not None:
-            variance = np.sum(self.prefilter @ self.pool.covariance * self.prefilter, axis=1)
-            return np.sqrt(variance * (variance > EPS**2 * variance.max()))
-        variance = self.pool.covariance.diagonal().copy()
-        variance[list(self.null.constant)] = 0
-        return np.sqrt(variance)
+        return self._learned_map.column_deviations(self.pool.covariance, self.null.constant)
 
     @cached_property
     def mean(self) -> Array:
@@ -187,35 +194,36 @@ class Model:
         return self.to_columns(self.pool.mean) if self.origin is None else self.origin
 
     def to_columns(self, vectors: Array) -> Array:
-        """Vectors over the features, as vectors over the user's columns."""
-        return vectors if self.prefilter is None else self.prefilter @ vectors
+        """Vectors over the features, as vectors over the columns."""
+        return self._learned_map.to_columns(vectors)
 
     @cached_property
     def _weights32(self) -> Rows | None:
-        if self.prefilter is None and suits_float32(self.components.T, self.pool.covariance):
+        if self.feature_map.by_column and suits_float32(self.components.T, self.pool.covariance):
             return self.components.T.astype(np.float32)
         return None
 
     def projection(self, output: Output = "features") -> Projection:
-        encoding = replace(self.encoder, reference=None)
+        front = replace(self.feature_map.front, encoding=replace(self.encoder, reference=None))
         if output == "features" and self.scale is not None and self.keeps_columns:
-            return Projection(encoding, self.mean, reciprocal(self.scale))
+            return Projection(front, self.mean, reciprocal(self.scale))
         if output == "features":
-            return Projection(encoding, self.mean, self.components.T, weights32=self._weights32)
+            return Projection(front, self.mean, self.components.T, weights32=self._weights32)
         if output != "columns":
             raise DataError(f"The output must be 'features' or 'columns', not {output!r}.")
         if self.settings.method == "paper":
             raise DataError("The paper's method has no directions in the data to remove.")
+        self.feature_map.require_linear("Cleaning the columns")
         dependent = self.to_columns(self.directions[:, self.k :])
         loadings = self.to_columns(self.pool.colouring @ self.eigenvectors[:, self.k :])
-        return Projection(encoding, self.mean, dependent, loadings)
+        return Projection(front, self.mean, dependent, loadings)
 
 
 @dataclass(frozen=True, eq=False)
 class Projection:
     """`(x − mean) @ weights`, or with loadings, `x − (x − mean) @ weights @ loadings.T`."""
 
-    encoding: Encoding
+    front: FeatureMap
     """It gives `x` from a row."""
     mean: Array
     weights: Array
@@ -233,7 +241,7 @@ class Projection:
     @property
     def mixes(self) -> bool:
         """Whether each output is a sum over all columns, so that it shows a NaN in any of them."""
-        return self.weights.ndim == 2 and self.loadings is None
+        return self.weights.ndim == 2 and self.loadings is None and self.front.linear
 
     @staticmethod
     def dtype(given: np.dtype[Any]) -> np.dtype[Any]:
@@ -244,13 +252,14 @@ class Projection:
         out = np.empty((len(X), self.width), self.dtype(X.dtype)) if out is None else out
         step = min(_BLOCK_ROWS, max(2**23 // X.shape[1], 1))
         # Where gaps are not expected, a NaN among the outputs is the cheaper way to find one.
-        encoding = self.encoding
-        encodes_first = bool(encoding.categories) or encoding.most_missing.any() or not self.mixes
+        front, encoding = self.front, self.front.encoding
+        gaps_expected = encoding and (encoding.categories or encoding.most_missing.any())
+        encodes_first = gaps_expected or not self.mixes
         for start in range(0, len(X), step):
             rows, into = X[start : start + step], out[start : start + step]
-            self._map(encoding(rows) if encodes_first else rows, into)
+            self._map(front(rows) if encodes_first else rows, into)
             if not encodes_first and np.isnan(into[:, 0]).any():
-                self._map(encoding(rows), into)
+                self._map(front(rows), into)
         return out
 
     def _map(self, block: Rows, into: Rows) -> None:

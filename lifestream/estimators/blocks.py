@@ -12,6 +12,7 @@ from scipy.sparse import issparse
 
 from lifestream.core.arrays import Rows
 from lifestream.core.errors import DataError
+from lifestream.core.features.feature_map import FeatureMap
 from lifestream.core.model import Projection
 from lifestream.core.states import Summary, add
 from lifestream.core.summarising.kernel import Coded, Product, Summariser, Target
@@ -58,12 +59,19 @@ def row_blocks(X: Any) -> Any:
 
 
 def summarise_any(
-    X: Any, states: Coded, target: Target, precision: Precision, levels: Levels | None = None
+    X: Any,
+    states: Coded,
+    target: Target,
+    precision: Precision,
+    levels: Levels | None = None,
+    features: FeatureMap | None = None,
 ) -> dict[str, Summary]:
     """Each state's summary, from a NumPy array, a CSR matrix or a Dask array of whole rows."""
+    if features and not features.by_column and precision == "auto":
+        precision = "float64"  # the rows cannot show what their features need
     product = choose_product(precision, X.dtype, X.shape, partial(_pilot, X))
     if not is_lazy(X):
-        whole = partial(_summarise_block, X, states, target, product, 0, {}, levels)
+        whole = partial(_summarise_block, X, states, target, product, 0, {}, levels, features)
         most = 1 if issparse(X) else X.size // _LEAST_PARTITION
         return reduce(add, in_partitions(whole, most, X.shape[1]))
 
@@ -82,6 +90,7 @@ def summarise_any(
             start=start,
             seen=before,
             levels=None,
+            features=features,
         )
         parts.append(delayed(task, traverse=False)(block))
         start, seen = start + size, seen + np.bincount(states.codes[rows], minlength=len(seen))
@@ -158,10 +167,11 @@ def _summarise_block(
     start: int,
     seen: dict[str, int],
     levels: Levels | None,
+    features: FeatureMap | None,
     partition: int = 0,
     partitions: int = 1,
 ) -> dict[str, Summary]:
-    summariser = Summariser(product)
+    summariser = Summariser(product, None, features)
     summariser.start_shard(seen)
     try:
         for rows, block in dense_blocks(X):

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from copy import deepcopy
 from dataclasses import KW_ONLY, dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
 
@@ -22,6 +22,7 @@ from lifestream.adaptation.predicting.search import learn_predictor
 from lifestream.adaptation.predicting.watch import PredictorWatch
 from lifestream.core.arrays import Array, Rows
 from lifestream.core.errors import DataError
+from lifestream.core.features.feature_map import FeatureMap, space_for
 from lifestream.core.model import HeldOutScore, Model, Output
 from lifestream.core.options import documented
 from lifestream.core.settings import Parameters, Settings
@@ -42,7 +43,15 @@ from lifestream_storage.roles import Roles
 
 _CACHED = ("_gross_states", "_held_out", "_calibration", "_watch")
 """What goes with one solution, and so is dropped when more rows come."""
-_LEARNED = ("_summaries", "_target_type", "_withheld", "_roles", "_solved", *_CACHED)
+_LEARNED = (
+    "_summaries",
+    "_target_type",
+    "_withheld",
+    "_roles",
+    "_solved",
+    "_feature_map",
+    *_CACHED,
+)
 
 
 @dataclass(eq=False, repr=False)
@@ -104,10 +113,14 @@ class LIFE(Parameters, SolvedOnDemand, Pickled, TransformerMixin, BaseEstimator)
         "_summaries": dict[str, Summary],
         "_gross_states": dict[str, tuple[int, float]],
         "_solved": Model,
+        "_feature_map": FeatureMap,
         "_held_out": HeldOutScore,
         "_calibration": Calibration,
         "_watch": PredictorWatch,
     }
+
+    _feature_map = FeatureMap()
+    """What the summaries were made with. The first rows freeze it."""
 
     _: KW_ONLY
     output: Output = "features"
@@ -220,6 +233,7 @@ class LIFE(Parameters, SolvedOnDemand, Pickled, TransformerMixin, BaseEstimator)
         model = self._model
         if self.output == "columns":
             raise DataError("The cleaned columns are in the input's units already.")
+        model.feature_map.require_linear("inverse_transform")
         features, components = check_array(X), model.components
         if features.shape[1] != len(components):
             raise DataError(f"X has {features.shape[1]} features, not {len(components)}.")
@@ -269,7 +283,9 @@ class LIFE(Parameters, SolvedOnDemand, Pickled, TransformerMixin, BaseEstimator)
         rows, kind, columns = given.rows.shape[0], self._target_type, inputs.column_names(self)
         tags = tagged.state_tags(states, rows, default="new")
         target = None if y is None or kind is None else tagged.target_of(y, rows, kind)
-        new = tagged.summaries_of(given, tags, target, precision=self.precision)
+        new = tagged.summaries_of(
+            given, tags, target, precision=self.precision, features=self._feature_map
+        )
         found = check_states(
             model, self._calibration, StatesInMemory(new), columns, floor, self._watch
         )
@@ -413,13 +429,13 @@ class LIFE(Parameters, SolvedOnDemand, Pickled, TransformerMixin, BaseEstimator)
         model = self._model
         if not model.settings.conditional:
             return None
-        predictor = learn_predictor(model.intake.over(self._states), model)
+        predictor = learn_predictor(model.feature_map.over(self._states), model)
         return PredictorWatch(predictor, self._calibration.typical_rows)
 
     def _solve(self, summaries: Mapping[str, Summary]) -> Model:
         settings = self._settings()
         states, self._gross_states = sound_states(summaries, settings)
-        self._solved = fit_model(states, settings)
+        self._solved = fit_model(states, settings).behind(self._feature_map)
         return self._solved
 
     def _settings(self) -> Settings:
@@ -452,7 +468,12 @@ class LIFE(Parameters, SolvedOnDemand, Pickled, TransformerMixin, BaseEstimator)
         if self.conditional and y is not None:
             target = tagged.target_of(y, rows, kind or self.target_type)
             kind = "class" if isinstance(target, Coded) else "numeric"
-        return tagged.summaries_of(given, tags, target, weights, precision=self.precision), kind
+        summarise = partial(
+            tagged.summaries_of, given, tags, target, weights, precision=self.precision
+        )
+        if reset and (space := space_for(settings := self._settings(), given.rows.shape[1])[0]):
+            self._feature_map = FeatureMap().into(space, StatesInMemory(summarise()), settings)
+        return summarise(features=self._feature_map), kind
 
 
 LIFE.__doc__ = documented(LIFE.__doc__, Parameters)

@@ -11,6 +11,7 @@ from sklearn.utils.validation import _check_sample_weight
 
 from lifestream.core.arrays import Array, Rows
 from lifestream.core.errors import DataError
+from lifestream.core.features.feature_map import FeatureMap
 from lifestream.core.states import Summary
 from lifestream.core.summarising.kernel import Coded, Target
 from lifestream.core.summarising.precision import Precision
@@ -71,10 +72,11 @@ def summaries_of(
     *,
     precision: Precision = "float64",
     all_rows: bool = False,
+    features: FeatureMap | None = None,
 ) -> dict[str, Summary]:
     """Each state's summary. With `all_rows`, its sample has as many rows as the state."""
     if sample_weight is None and not all_rows:
-        return blocks.summarise_any(given.rows, tags, target, precision, given.levels)
+        return blocks.summarise_any(given.rows, tags, target, precision, given.levels, features)
     if blocks.is_lazy(given.rows):
         raise DataError("sample_weight needs X in memory, not a lazy array.")
     blocks.refuse_infinity(X := blocks.dense(given.rows))
@@ -83,8 +85,11 @@ def summaries_of(
         raise DataError("Every sample weight is zero, so there is nothing to learn from.")
     # Weights that sum to 1 must not make all the rows count as a single one.
     weights = weights / min(weights[weights > 0].mean(), 1)
+    levels = given.levels
+    if features and not features.by_column:
+        X, levels = features(X), {}
     return {
-        name: weighted_summary(X, target, weights, counted, given.levels, all_rows=all_rows)
+        name: weighted_summary(X, target, weights, counted, levels, all_rows=all_rows)
         for name, rows in by_state(tags)
         if len(counted := rows[weights[rows] > 0])
     }

@@ -78,7 +78,7 @@ def scored(model: Model, states: States, validation: Validation | None = None) -
     """`model` with the held-out score of a predictor on its own features, if it has a target."""
     if model.score or not model.settings.conditional:
         return model
-    validation = validation or Validation(model.intake.over(states), model.settings)
+    validation = validation or Validation(model.feature_map.over(states), model.settings)
     dropped, scores = model.k < model.pool.rank, validation.raw
     if dropped or model.cut:
         scores = validation.by_k(lambda _: model.directions, [model.k])[:, 0]

@@ -64,7 +64,7 @@ def evaluate_states(
     scores. `on_fold(1)` is called as each fold ends.
     """
     model = fit_model(states, settings)
-    states = model.intake.over(states)
+    states = model.feature_map.over(states)
     settings, names, rank = model.settings, list(states.rows), model.pool.rank
     splits = split_states(order or names, folds, forward=order is not None)
     decides = settings.conditional and settings.method != "paper"

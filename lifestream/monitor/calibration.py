@@ -114,7 +114,7 @@ def calibrate(model: Model, states: States) -> Calibration:
     held_out, some = _hold_out(model, states, names), states.only(names[:MOST_HELD_OUT])
     compared = states.only(names[:_MOST_COMPARED])
     learned = _try(model, some)
-    by_column = model.prefilter is None
+    by_column = model.feature_map.by_column
 
     joint, watches = {}, []
     for mode in _modes(model):

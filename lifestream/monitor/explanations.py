@@ -85,7 +85,7 @@ def caveats(model: Model, baseline: Baseline, own_floor: bool) -> list[str]:
             "scaled to the learning states. Heavy tails, or rows that are correlated in time, can "
             "raise false alarms in small states."
         )
-    if model.prefilter is not None:
+    if model.feature_map.folded is not None:
         notes.append("The rows are too wide to watch each column. Their leading axes are watched.")
     if own_floor:
         return notes

@@ -47,7 +47,7 @@ def check_states(
     if not rows:
         return Check({})
     term = partial(_term, judge, further, prior_masses(model, rows))
-    found, sums, notes, uncalibrated = model.intake.over(states).total(term, samples=True)
+    found, sums, notes, uncalibrated = model.feature_map.over(states).total(term, samples=True)
     if len(found) == 1:
         effects = dict.fromkeys(sums, next(iter(found.values())).perturbation)
     else:

@@ -17,7 +17,7 @@ from lifestream.pipeline.models.explain import learning_states
 from lifestream.pipeline.models.predictor import load_predictor
 from lifestream.pipeline.models.results import StoredModel
 from lifestream.pipeline.models.versions import describe, load_model
-from lifestream.pipeline.moments.prefilter import WIDE
+from lifestream.pipeline.moments.basis import WIDE
 from lifestream.pipeline.moments.step import gather
 from lifestream.pipeline.moments.stored import in_memory_if_small
 from lifestream.pipeline.outputs.options import PoolOptions
@@ -109,10 +109,10 @@ def _add_model(found: Contents, context: Context, catalogue: Catalogue, number: 
     entries = [entry for entry in found.checks.entries if entry.model == number]
     with found.section("states"):
         states = in_memory_if_small(learning_states(context, catalogue, number))
-        if model.prefilter is None:
-            encoded = model.intake.over(states)
+        if model.feature_map.by_column:
+            encoded = model.feature_map.over(states)
             checked = _last_checked(context, catalogue, entries)
-            shifts = shifts_of(model, columns, encoded, checked and model.intake.over(checked))
+            shifts = shifts_of(model, columns, encoded, checked and model.feature_map.over(checked))
         found.explanation = explain_model(model, states, columns, 5)
         if found.explanation.directions:
             found.charts["blame"] = model_charts.blame(found.explanation)
@@ -144,9 +144,8 @@ def _last_checked(
 
 def _add_alignment(found: Contents, context: Context, catalogue: Catalogue, number: int) -> None:
     assert found.model is not None
-    pool, names = ModelAlignment.of(context, number, PoolOptions()), found.model.encoded
-    if (prefilter := pool.intake.prefilter) is not None:
-        names = tuple(f"principal axis {i + 1}" for i in range(prefilter.shape[1]))
+    pool = ModelAlignment.of(context, number, PoolOptions())
+    names = tuple(pool.feature_map.names(found.model.columns))
     found.alignment = before_and_after(pool.alignment, pool.states, names)
     found.charts["alignment"] = state_charts.alignment(found.alignment)
 

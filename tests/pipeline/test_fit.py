@@ -10,8 +10,7 @@ from numpy.testing import assert_allclose
 
 from lifestream import LIFE, DataError, InputError, Store
 from lifestream.compute.budget import BASELINE, MB
-from lifestream.pipeline.moments import prefilter as basis
-from lifestream.pipeline.moments import workplan
+from lifestream.pipeline.moments import basis, workplan
 from lifestream_storage.format import folder
 from tests.planted import degrees, frame, mixed_rows, plain_spectrum
 

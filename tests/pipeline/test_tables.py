@@ -105,7 +105,8 @@ def test_forgetting_a_state_forgets_its_levels(tmp_path):
 
 
 def test_wide_rows_are_filled_before_their_prefilter(store, monkeypatch):
-    monkeypatch.setattr("lifestream.pipeline.models.fit.basis_width", lambda columns, rank: 6)
+    for module in ("basis", "freezing"):
+        monkeypatch.setattr(f"lifestream.pipeline.moments.{module}.prefilter_width", lambda *_: 6)
     model = store.fit(3, conditional=False)
     filled = LIFE(3).fit(by_hand(TABLE, TABLE), states=TABLE.site)
     assert np.allclose(model.eigenvalues, filled.eigenvalues_, rtol=1e-6)

@@ -31,11 +31,11 @@ from lifestream.adaptation.predicting.scores import Expected, Task
 from lifestream.adaptation.predicting.trials import FOLDS, Blend, Episode, Trials
 from lifestream.core.arrays import Array
 from lifestream.core.errors import DataError
+from lifestream.core.features.feature_map import FeatureMap
 from lifestream.core.model import Model
 from lifestream.core.moments import Moments
 from lifestream.core.sample import Sample
 from lifestream.core.states import States, Summary
-from lifestream.core.subspace import deviations
 from lifestream.core.summarising.kernel import Coded, summarise
 from lifestream.evaluation.rows import has_rows, rows_of
 
@@ -179,10 +179,7 @@ def _budget(width: int, task: Task) -> tuple[int, int]:
 def _fronts(total: Moments, model: Model | None, bounded: bool) -> tuple[Linear, Linear]:
     """The maps to the predictor's standardised features, and to the plain model's."""
     covariance = total.covariance
-    scale = deviations(total)
-    scale[scale == 0] = np.abs(total.mean[scale == 0]) + 1  # whose rounding must not be magnified
-    if model and model.prefilter is not None:  # principal axes: to scale each would be to whiten
-        scale = np.full(len(scale), np.sqrt(np.mean(scale**2)))
+    scale = (model.feature_map if model else FeatureMap()).scaling(total).scale
     standard = Linear(1 / scale, -total.mean / scale)
 
     def within(basis: Array | None) -> Linear:

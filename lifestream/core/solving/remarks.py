@@ -142,7 +142,7 @@ def _about_k(model: Model) -> list[str]:
 
 def _null_directions(model: Model, columns: Sequence[str]) -> list[str]:
     null, columns = model.null, model.columns(columns)
-    if model.prefilter is not None:
+    if not model.feature_map.by_column:
         return []
     found = []
     if null.constant:

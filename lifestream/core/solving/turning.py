@@ -27,6 +27,8 @@ def turned_onto(model: Model, earlier: Model, *, steady: bool = False) -> Model:
     """
     if _kind(model) != _kind(earlier) or model.settings.method == "paper":
         return model
+    if not model.feature_map.has_columns_of(earlier.feature_map):
+        return model
     if model.keeps_columns:
         return replace(model, origin=earlier.mean, scale=earlier.scale)
     if steady and (held := _within(model, earlier)):
@@ -40,7 +42,7 @@ def turned_onto(model: Model, earlier: Model, *, steady: bool = False) -> Model:
 def _within(model: Model, earlier: Model) -> Model | None:
     """The model with the earlier one's kept subspace, or None if its own is much better."""
     kept = earlier.to_columns(earlier.directions[:, : earlier.k])
-    kept = kept if model.prefilter is None else model.prefilter.T @ kept
+    kept = model.feature_map.from_columns(kept)
     V, excess, k = model.eigenvectors, model.eigenvalues - 1, model.k
     basis = np.linalg.qr((model.pool.colouring @ V).T @ kept, mode="complete").Q
     dependence = float(np.sum(excess @ basis[:, :k] ** 2))
@@ -58,6 +60,5 @@ def _kind(model: Model) -> tuple[object, ...]:
 
 def _covariance(model: Model, first: Array, second: Array) -> Array:
     """Between two sets of features, each given as (features, columns), over the model's pool."""
-    if model.prefilter is not None:
-        first, second = first @ model.prefilter, second @ model.prefilter
-    return first @ model.pool.covariance @ second.T
+    seen = model.feature_map.from_columns
+    return seen(first.T).T @ model.pool.covariance @ seen(second.T)

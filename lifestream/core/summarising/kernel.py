@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lifestream.core.arrays import Array, Rows
-from lifestream.core.coding.intake import Intake
+from lifestream.core.features.feature_map import FeatureMap
 from lifestream.core.sample import row_keys
 from lifestream.core.states import Summary
 from lifestream.core.summarising.running import Block, RunningSummary, gross_columns
@@ -63,8 +63,8 @@ class Summariser:
         The type in which each block's product is formed.
     only
         The states to summarise. Rows of other states are skipped.
-    intake
-        If it has a prefilter, rows are encoded and projected first.
+    feature_map
+        Applied to the rows first, unless it only encodes them: see `FeatureMap.summary`.
     sampled
         Whether to keep a sample of each state's rows.
     """
@@ -73,11 +73,11 @@ class Summariser:
         self,
         product: Product,
         only: Collection[str] | None = None,
-        intake: Intake | None = None,
+        feature_map: FeatureMap | None = None,
         *,
         sampled: bool = True,
     ) -> None:
-        self._sampled, self._intake = sampled, intake or Intake()
+        self._sampled, self._feature_map = sampled, feature_map or FeatureMap()
         self._levels: dict[int, dict[float, str]] = {}
         self._scratch = Scratch(np.dtype(product))
         self._only = only
@@ -117,8 +117,8 @@ class Summariser:
         if isinstance(target, Coded):
             known = [self._classes.setdefault(name, len(self._classes)) for name in target.names]
             targets = np.array(known)[target.codes]
-        prefilter, gross = self._intake.prefilter, None
-        if prefilter is not None:  # a projection would hide which column is at fault
+        mapped, gross = not self._feature_map.by_column, None
+        if mapped:  # the map would hide which column is at fault
             gross = gross_columns(X, levels or ())
         else:
             for column, names in (levels or {}).items():
@@ -145,9 +145,9 @@ class Summariser:
                 features = X[where]
                 keys = row_keys(features[:, 0], self._seen[name])
                 self._seen[name] += len(picked)
-                if prefilter is not None:
+                if mapped:
                     with np.errstate(over="ignore", invalid="ignore"):
-                        features = self._intake.encoded(features) @ prefilter
+                        features = self._feature_map(features)
                 block = Block(
                     features,
                     keys,

@@ -14,7 +14,7 @@ from lifestream.monitor import Calibration, Check, calibrate, check_states
 from lifestream.pipeline.context import Context
 from lifestream.pipeline.models.predictor import load_predictor
 from lifestream.pipeline.models.versions import load_model, resolve_number
-from lifestream.pipeline.moments.prefilter import Prefilter, model_basis
+from lifestream.pipeline.moments.basis import FrozenMap, model_basis
 from lifestream.pipeline.moments.step import gather
 from lifestream.pipeline.moments.stored import StoredStates
 from lifestream.pipeline.records import row_status
@@ -31,7 +31,7 @@ class CalibratedModel:
     model: Model
     calibration: Calibration
     predictor: Predictor | None
-    basis: Prefilter | None
+    basis: FrozenMap | None
 
     def check(self, states: States, floor: float | None = None) -> Check:
         """The verdicts on these states, with the predictor's score if there is a predictor."""

@@ -53,7 +53,7 @@ def _worse(
     """
     learned = set(current.model.states)
     unseen = {state: shards for state, shards in new.items() if state not in learned}
-    states = current.model.intake.over(current.gather(context, unseen)) if unseen else None
+    states = current.model.feature_map.over(current.gather(context, unseen)) if unseen else None
     if current.predictor and candidate.predictor:
         before, after = current.predictor.expected, candidate.predictor.expected
         if before.metric == after.metric:

@@ -18,7 +18,7 @@ from lifestream.pipeline.models.predictor import load_predictor
 from lifestream.pipeline.models.results import StoredModel
 from lifestream.pipeline.models.training_rows import choose_rows
 from lifestream.pipeline.models.versions import load_model, resolve_number
-from lifestream.pipeline.moments.prefilter import model_basis
+from lifestream.pipeline.moments.basis import model_basis
 from lifestream.pipeline.options import FitRequest
 from lifestream.pipeline.records import row_status
 from lifestream.pipeline.records.tables import (

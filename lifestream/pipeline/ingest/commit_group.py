@@ -22,7 +22,7 @@ from lifestream.pipeline.ingest.row_index import RowIndex, update_index
 from lifestream.pipeline.ingest.staging import NotGrownError, Reading, Staged, stage_rows
 from lifestream.pipeline.ingest.summary_file import SUFFIX, is_summary_file, stage_summary_file
 from lifestream.pipeline.ingest.without_rows import stage_moments, summary_memory
-from lifestream.pipeline.moments.prefilter import WIDE
+from lifestream.pipeline.moments.basis import WIDE
 from lifestream.pipeline.new_folders import write_all
 from lifestream.pipeline.options import IngestOptions
 from lifestream.pipeline.records import schema

@@ -12,8 +12,8 @@ from lifestream.core.states import Summary
 from lifestream.core.summarising.kernel import Coded, Product, Summariser
 from lifestream.core.summarising.running import WAITING_ROWS
 from lifestream.pipeline.ingest.staging import NewRows, Reading, Staged
+from lifestream.pipeline.moments.basis import WIDE
 from lifestream.pipeline.moments.memory import kernel_memory, state_memory
-from lifestream.pipeline.moments.prefilter import WIDE
 from lifestream.pipeline.moments.summarising import target_of
 from lifestream.pipeline.new_folders import discarded_on_error
 from lifestream.pipeline.streaming import BLOCKS_HELD

@@ -10,8 +10,8 @@ import numpy as np
 from lifestream.core.moments import Moments
 from lifestream.core.states import Summary
 from lifestream.pipeline.context import Context
+from lifestream.pipeline.moments.basis import FrozenMap, model_basis, store_basis
 from lifestream.pipeline.moments.cache import SummaryRequest, read_summary
-from lifestream.pipeline.moments.prefilter import Prefilter, frozen_basis, model_basis
 from lifestream.pipeline.moments.summarising import run_plan
 from lifestream.pipeline.moments.workplan import plan_work
 from lifestream.pipeline.records.schema import columns_of
@@ -39,14 +39,14 @@ def wrong_moments(context: Context, damaged: Collection[str]) -> tuple[int, list
     return compared, wrong
 
 
-def _bases(catalogue: Catalogue, damaged: Collection[str]) -> list[Prefilter | None]:
+def _bases(catalogue: Catalogue, damaged: Collection[str]) -> list[FrozenMap | None]:
     models = [number for number, record in catalogue[MODELS].items() if not record.lost]
-    found = [*(model_basis(catalogue, number) for number in models), frozen_basis(catalogue, 0)]
+    found = [*(model_basis(catalogue, number) for number in models), store_basis(catalogue)]
     return [None, *{b.name: b for b in found if b and b.folder not in damaged}.values()]
 
 
 def _rounds(
-    catalogue: Catalogue, basis: Prefilter | None, damaged: Collection[str]
+    catalogue: Catalogue, basis: FrozenMap | None, damaged: Collection[str]
 ) -> list[_Round]:
     shards = catalogue[SHARDS]
     unsound = {n for n, s in shards.items() if any(p in damaged for p in s.folders.values())}
@@ -66,7 +66,7 @@ def _rounds(
 
 
 def _compare(
-    context: Context, catalogue: Catalogue, basis: Prefilter | None, cached: _Round
+    context: Context, catalogue: Catalogue, basis: FrozenMap | None, cached: _Round
 ) -> list[str]:
     repository, compute, columns = context.repository, context.compute, len(columns_of(catalogue))
     width = basis.width if basis else columns

@@ -37,12 +37,12 @@ def compare(context: Context, first: int, second: int | None = None) -> Comparis
     catalogue = context.repository.read()
     numbers = resolve_number(catalogue, first), resolve_number(catalogue, second)
     a, b = (load_model(context.repository, catalogue, number) for number in numbers)
+    if not a.feature_map.has_columns_of(b.feature_map):
+        raise DataError(f"Models {numbers[0]} and {numbers[1]} were fitted in different spaces.")
     scale = np.sqrt(np.maximum(a.pool.covariance.diagonal(), np.finfo(float).tiny))
     values, vectors = np.linalg.eigh(a.pool.covariance / scale / scale[:, None])
     root = np.sqrt(np.maximum(values, 0))[:, None] * vectors.T * scale
-    spans = [
-        m.components.T if a.prefilter is None else a.prefilter.T @ m.components.T for m in (a, b)
-    ]
+    spans = [a.feature_map.from_columns(model.components.T) for model in (a, b)]
     angles = np.degrees(subspace_angles(root @ spans[0], root @ spans[1]))
     if not len(angles):
         raise DataError(

@@ -13,7 +13,6 @@ from lifestream.core.sample import capacity
 from lifestream.pipeline.context import Context
 from lifestream.pipeline.models.fit import prepare
 from lifestream.pipeline.moments.cache import SummaryCache
-from lifestream.pipeline.moments.prefilter import Prefilter, frozen_basis
 from lifestream.pipeline.moments.principal_axes import PASSES, basis_memory
 from lifestream.pipeline.moments.spans import length
 from lifestream.pipeline.moments.stored import reducer_memory, summaries_held
@@ -55,13 +54,9 @@ def estimate(context: Context, options: FitRequest) -> Estimate:
     Estimate
     """
     catalogue, budget = context.repository.read(), context.compute.budget
-    learning, thin = prepare(catalogue, options)
+    learning, basis = prepare(catalogue, options)
     shards, columns = catalogue[SHARDS], len(columns_of(catalogue))
-    basis = frozen_basis(catalogue, thin) if thin and not options.new_basis else None
-    width = basis.width if basis else thin or columns
-    cache = SummaryCache(
-        catalogue, Prefilter("yet to be found", "", thin) if thin and not basis else basis
-    )
+    width, cache = basis.width if basis else columns, SummaryCache(catalogue, basis)
     exact = context.precision == "float64"
     requests = [
         n for s, rows in learning.rows.items() for n in cache.requests(s, rows, exact=exact)
@@ -85,11 +80,11 @@ def estimate(context: Context, options: FitRequest) -> Estimate:
     kept = sum(
         min(row_status.count_rows(catalogue, n.state, n.shards), capacity(width)) for n in requests
     )
-    written = 8 * width**2 * (len(requests) + 5) + kept * width * (8 if thin else itemsize)
-    per_row = width**2 + (2 * columns * width if thin else 0)
-    if thin:
-        written += 8 * columns * width * (1 if basis else 2)
-    if thin and not basis:
+    written = 8 * width**2 * (len(requests) + 5) + kept * width * (8 if basis else itemsize)
+    per_row = width**2 + (2 * columns * width if basis else 0)
+    if basis:
+        written += 8 * columns * width * (1 if basis.folder else 2)
+    if basis and not basis.folder:
         read, per_row = read + PASSES * sum(rows), per_row + 4 * PASSES * columns * width
         peaks.append(peak(*basis_memory(columns, width), budget.threads))
     rank = min(learning.settings.rank or width, width)

@@ -18,8 +18,8 @@ from lifestream.evaluation.validation import split_states
 from lifestream.pipeline.context import Context
 from lifestream.pipeline.models.fit import prepare
 from lifestream.pipeline.models.training_rows import TrainingRows, without_gross
-from lifestream.pipeline.moments.prefilter import frozen_basis, model_basis
-from lifestream.pipeline.moments.principal_axes import learn_basis
+from lifestream.pipeline.moments.basis import FrozenMap, basis_for, model_basis
+from lifestream.pipeline.moments.freezing import learned_basis
 from lifestream.pipeline.moments.step import gather
 from lifestream.pipeline.moments.stored import in_memory_if_small, reducer_memory
 from lifestream.pipeline.options import FitRequest, TrainingOptions
@@ -103,7 +103,7 @@ class _Question:
     key: str
     """The same for the same options and release, whatever the rows."""
     learning: TrainingRows
-    width: int | None
+    basis: FrozenMap | None
     folds: int | None
     forward: bool
     scoring: str | None
@@ -128,8 +128,8 @@ def _ask(
     how = folds, forward, scoring
     asked = json.dumps(codec.to_json([options, how, release("lifestream")]), sort_keys=True)
     key = sha256(asked.encode()).hexdigest()[:16]
-    learning, width = prepare(catalogue, FitRequest(**options))
-    return _Question(key, learning, width, *how)
+    learning, basis = prepare(catalogue, FitRequest(**options))
+    return _Question(key, learning, basis, *how)
 
 
 def _inherited(
@@ -160,16 +160,15 @@ def _in_time_order(catalogue: Catalogue, learning: TrainingRows) -> list[str]:
 
 
 def _run(context: Context, catalogue: Catalogue, question: _Question) -> Evaluation:
-    repository, learning, width = context.repository, question.learning, question.width
-    memory, beside = reducer_memory(width or len(columns_of(catalogue)))
+    repository, learning = context.repository, question.learning
+    columns, number = len(columns_of(catalogue)), row_status.current_model(catalogue)
+    in_use = model_basis(catalogue, number) if number else None
+    basis = basis_for(columns, learning.settings, in_use, question.basis)
+    memory, beside = reducer_memory(basis.width if basis else columns)
     context.compute.slots(memory, 3 * beside)  # a fold holds two models, and each rival's weights
-    notes, basis = [], None
-    if width:
-        number = row_status.current_model(catalogue)
-        basis = model_basis(catalogue, number) if number else None
-        if basis is None or basis.width < width:
-            basis = frozen_basis(catalogue, width)
-        basis = basis or learn_basis(context, catalogue, learning.rows, width)
+    basis = learned_basis(context, catalogue, learning.rows, learning.settings, basis)
+    notes = []
+    if basis and not basis.space:
         notes.append(
             f"The rows are wide, so “raw” stands for their {basis.width:,} leading principal axes, "
             "which may have been found with the held-out states among the rows."

@@ -6,7 +6,7 @@ from lifestream.core.errors import DataError
 from lifestream.evaluation.explanation import Explanation, explain_model
 from lifestream.pipeline.context import Context
 from lifestream.pipeline.models.versions import load_model, resolve_number
-from lifestream.pipeline.moments.prefilter import model_basis
+from lifestream.pipeline.moments.basis import model_basis
 from lifestream.pipeline.moments.step import gather
 from lifestream.pipeline.moments.stored import StoredStates
 from lifestream.pipeline.records import row_status

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from lifestream.core.errors import DataError
+from lifestream.core.features.feature_map import space_for
 from lifestream.core.model import Model
 from lifestream.core.options import taking
 from lifestream.core.settings import Settings
@@ -18,8 +19,8 @@ from lifestream.pipeline.models.predictor import predictor_for
 from lifestream.pipeline.models.results import StoredModel
 from lifestream.pipeline.models.training_rows import TrainingRows, choose_rows, without_gross
 from lifestream.pipeline.models.versions import describe, load_model, made_current
-from lifestream.pipeline.moments.prefilter import basis_width, frozen_basis
-from lifestream.pipeline.moments.principal_axes import learn_basis
+from lifestream.pipeline.moments.basis import FrozenMap, basis_for, store_basis
+from lifestream.pipeline.moments.freezing import learned_basis
 from lifestream.pipeline.moments.step import gather
 from lifestream.pipeline.moments.stored import in_memory_if_small, reducer_memory
 from lifestream.pipeline.options import FitOptions, FitRequest
@@ -75,14 +76,16 @@ def refit(context: Context, earlier: ModelRecord) -> StoredModel:
 
 def prepare(
     catalogue: Catalogue, options: FitRequest, among: Selection | None = None
-) -> tuple[TrainingRows, int | None]:
-    """The rows to learn from, and the width of the prefilter if there is to be one."""
+) -> tuple[TrainingRows, FrozenMap | None]:
+    """The rows to learn from, and the basis if one is needed, which may be yet to be learned."""
     columns = len(columns_of(catalogue))
     require_room(options, columns)
-    return choose_rows(catalogue, options, among), basis_width(columns, options.rank)
+    reusable = None if options.new_basis else store_basis(catalogue)
+    return choose_rows(catalogue, options, among), basis_for(columns, options, reusable)
 
 
 def require_room(settings: Settings, columns: int) -> None:
+    columns = space_for(settings, columns)[1]
     most = min(columns, settings.rank or columns)
     if isinstance(settings.n_components, int) and settings.n_components > most:
         limit = f"the store has only {most}" if most == columns else f"the rank is {most}"
@@ -99,23 +102,19 @@ def fit_once(
     """One attempt, which another process's commit can make fail with a `ConflictError`."""
     repository = context.repository
     catalogue = repository.read()
-    learning, width = prepare(catalogue, options, among)
+    learning, basis = prepare(catalogue, options, among)
     columns = columns_of(catalogue)
     conditional = bool(learning.settings.conditional)
     # This refuses before the long part.
-    context.compute.slots(*reducer_memory(width or len(columns), conditional))
-    basis = None
-    if width:
-        basis = None if options.new_basis else frozen_basis(catalogue, width)
-        basis = basis or learn_basis(context, catalogue, learning.rows, width)
+    context.compute.slots(*reducer_memory(basis.width if basis else len(columns), conditional))
+    basis = learned_basis(context, catalogue, learning.rows, learning.settings, basis)
 
     states = gather(context, catalogue, learning.rows, basis, merge=options.promote)
     learning, states = without_gross(catalogue, learning, states, options.accept)
     visited = in_memory_if_small(states) if conditional else states
     model = scored(fit_model(visited, learning.settings), visited)
     if basis:
-        intake = basis.read(repository)
-        model = replace(model, prefilter=intake.prefilter, encoding=intake.encoding)
+        model = model.behind(basis.read(repository))
     if among is None:
         model = scored(_turned(context, catalogue, model, options, bool(review), steady), visited)
     path = repository.save("models", model)
@@ -132,7 +131,7 @@ def fit_once(
         window=options.window,
         left_out=learning.left_out,
         accepted=list(options.accept),
-        basis=Basis(basis.name, basis.width) if basis else None,
+        basis=Basis(basis.name, basis.width, basis.space) if basis else None,
         k=model.k,
         dependence=model.dependence,
         n_states=len(model.states),

@@ -8,7 +8,8 @@ import numpy as np
 
 from lifestream.adaptation.linear import Linear
 from lifestream.adaptation.predicting.predictor import Predictor
-from lifestream.core.arrays import Array, Rows
+from lifestream.core.arrays import Rows
+from lifestream.core.features.feature_map import FeatureMap
 from lifestream.core.model import Model
 from lifestream.core.states import States
 from lifestream.pipeline.records.schema import roles_of
@@ -26,7 +27,7 @@ def predictor_for(catalogue: Catalogue, states: States, model: Model) -> Predict
     if not roles_of(catalogue).target:
         return None
     try:
-        return learn_predictor(model.intake.over(states), model)
+        return learn_predictor(model.feature_map.over(states), model)
     except NoTargetError:
         return None
 
@@ -34,7 +35,7 @@ def predictor_for(catalogue: Catalogue, states: States, model: Model) -> Predict
 def load_predictor(repository: Repository, catalogue: Catalogue, number: int) -> Predictor | None:
     """A model's predictor. None if it has no target, or was fitted by lifestream 0.1.
 
-    It takes the same features as the model: the columns, or those after its `prefilter`.
+    It takes the same features as the model: those of its `feature_map`.
     """
     path = catalogue[MODELS][number].folders.get("predictor")
     return repository.load(path, Predictor) if path else None
@@ -49,9 +50,9 @@ def require_predictor(repository: Repository, catalogue: Catalogue, number: int)
     raise InputError(Message(advice, Option("target"), "."))
 
 
-def on_columns(rule: Linear, prefilter: Array | None) -> Linear:
-    """A map of a model's features, as a map of the user's columns."""
-    return rule if prefilter is None else Linear(rule.times(prefilter), rule.bias)
+def on_columns(rule: Linear, feature_map: FeatureMap) -> Linear:
+    """A map of a model's features, as a map of what its `feature_map.front` gives."""
+    return rule if (axes := feature_map.folded) is None else Linear(rule.times(axes), rule.bias)
 
 
 def class_labels(predictor: Predictor) -> Rows:

@@ -111,7 +111,7 @@ class StoredModel(ModelVersion):
     @property
     def encoded(self) -> tuple[str, ...]:
         """The columns of `components`. A category has several, such as `smoker=daily`."""
-        return tuple(self._model.encoder.names(self.columns))
+        return tuple(self._model.feature_map.front.names(self.columns))
 
     @property
     def components(self) -> Array:

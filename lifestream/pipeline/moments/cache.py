@@ -11,8 +11,9 @@ from pathlib import PurePosixPath
 from lifestream.core.gross import GrossValues
 from lifestream.core.states import Summary
 from lifestream.core.summarising.kernel import Product
-from lifestream.pipeline.moments.prefilter import Prefilter
+from lifestream.pipeline.moments.basis import FrozenMap
 from lifestream.pipeline.records.tables import MOMENTS, MomentsRecord
+from lifestream_storage.errors import InputError
 from lifestream_storage.format.catalogue import Catalogue, Change, combine
 from lifestream_storage.format.repository import Repository
 from lifestream_storage.format.shards import SHARDS
@@ -42,7 +43,7 @@ class SummaryRequest:
 class SummaryCache:
     """The cached summaries in one basis."""
 
-    def __init__(self, catalogue: Catalogue, basis: Prefilter | None) -> None:
+    def __init__(self, catalogue: Catalogue, basis: FrozenMap | None) -> None:
         self._catalogue, self._basis = catalogue, basis.name if basis else None
         self._by_state: dict[str, dict[str, MomentsRecord]] = {}
         for key, cached in catalogue[MOMENTS].items():
@@ -68,6 +69,10 @@ class SummaryCache:
         unread = []
         for number in sorted(left):
             if given := self._catalogue[SHARDS][number].folders.get(f"summary:{state}"):
+                if self._basis:
+                    raise InputError(
+                        f"These features need the rows of {state!r}, which came as a summary."
+                    )
                 parts.append(given)
             else:
                 unread.append(number)

@@ -15,16 +15,13 @@ import numpy as np
 from lifestream.compute.progress import tick
 from lifestream.core.arrays import Array, Rows, input_eps
 from lifestream.core.coding.encoding import Encoding
-from lifestream.core.coding.intake import Intake
 from lifestream.core.coding.learning import Census
+from lifestream.core.features.feature_map import FeatureMap
 from lifestream.core.summarising.screening import gross_cells
 from lifestream.pipeline.context import Context
-from lifestream.pipeline.moments.prefilter import Prefilter, model_basis
 from lifestream.pipeline.moments.spans import Span, divide, length
-from lifestream.pipeline.records import row_status
 from lifestream.pipeline.records.schema import columns_of, roles_of
-from lifestream.pipeline.records.tables import BASIS, MOMENTS, BasisRecord
-from lifestream_storage.format.catalogue import Catalogue, Change
+from lifestream_storage.format.catalogue import Catalogue
 from lifestream_storage.format.chunks import CHUNK_BYTES
 from lifestream_storage.format.repository import Repository
 from lifestream_storage.format.shard_reader import ShardReader
@@ -44,10 +41,10 @@ def basis_memory(columns: int, width: int) -> tuple[int, int]:
     return 2 * thin + 3 * _BLOCK_BYTES + CHUNK_BYTES, 3 * thin
 
 
-def learn_basis(
+def find_prefilter(
     context: Context, catalogue: Catalogue, rows: Mapping[str, Sequence[int]], width: int
-) -> Prefilter:
-    """Find a basis from these rows and make it the store's, retiring moments in unused ones."""
+) -> FeatureMap:
+    """The map that encodes these rows and projects them onto `width` leading axes."""
     repository, compute = context.repository, context.compute
     columns, shards = len(columns_of(catalogue)), catalogue[SHARDS]
     states: dict[int, set[str]] = {}
@@ -69,7 +66,7 @@ def learn_basis(
             )
         return totals[0]
 
-    def iterate(shift: Array, encoding: Encoding | None) -> Intake | None:
+    def iterate(shift: Array, encoding: Encoding | None) -> FeatureMap | None:
         """None if the rows prove to have gaps, and there is no encoding to fill them."""
         axes = np.random.default_rng(0).standard_normal((len(shift), width))
         for _ in range(PASSES):
@@ -80,29 +77,14 @@ def learn_basis(
             del axes
             axes = _orthonormal(product)
             del product
-        return Intake(encoding or Encoding.plain(shift + sums / count), axes)
+        return FeatureMap(encoding or Encoding.plain(shift + sums / count), axes)
 
-    intake = None if roles_of(catalogue).categorical else iterate(shift, None)
-    if intake is None:
+    feature_map = None if roles_of(catalogue).categorical else iterate(shift, None)
+    if feature_map is None:
         encoding = over_rows(_census).encoding()
-        intake = iterate(encoding.fill, encoding)
-    path = repository.save("bases", intake)
-    basis = Prefilter(path.rpartition("/")[2].removesuffix(".zarr"), path, width)
-
-    def decide(now: Catalogue) -> Change:
-        row_status.require_unchanged(catalogue, now, states)
-        model = row_status.current_model(now)
-        in_use = model_basis(now, model) if model else None
-        keep = (None, in_use and in_use.name)
-        folders = {"basis": basis.folder}
-        record = BasisRecord(
-            name=basis.name, width=width, version=catalogue.version, folders=folders
-        )
-        unused = [key for key, cached in now[MOMENTS].items() if cached.basis not in keep]
-        return BASIS.put(record) | now.dropped(MOMENTS, unused)
-
-    repository.commit_or_discard([basis.folder], decide)
-    return basis
+        feature_map = iterate(encoding.fill, encoding)
+    assert feature_map is not None
+    return feature_map
 
 
 def _orthonormal(matrix: Array) -> Array:

@@ -10,9 +10,9 @@ from lifestream.core.gross import GrossValues
 from lifestream.core.summarising.kernel import Product
 from lifestream.core.summarising.running import UnsquarableError
 from lifestream.pipeline.context import Context
+from lifestream.pipeline.moments.basis import WIDE, FrozenMap, model_basis
 from lifestream.pipeline.moments.cache import SummaryCache, SummaryRequest
 from lifestream.pipeline.moments.gross import unsquarable
-from lifestream.pipeline.moments.prefilter import WIDE, Prefilter, model_basis
 from lifestream.pipeline.moments.stored import StoredStates
 from lifestream.pipeline.moments.summarising import product_for, run_plan, write_summaries
 from lifestream.pipeline.moments.workplan import plan_work
@@ -58,7 +58,7 @@ def gather(
     context: Context,
     catalogue: Catalogue,
     rows: Mapping[str, Sequence[int]],
-    basis: Prefilter | None = None,
+    basis: FrozenMap | None = None,
     *,
     merge: bool = False,
 ) -> StoredStates:
@@ -117,7 +117,7 @@ def _summarise(
     context: Context,
     catalogue: Catalogue,
     requests: Sequence[SummaryRequest],
-    basis: Prefilter | None,
+    basis: FrozenMap | None,
 ) -> dict[str, SummaryRequest]:
     """Summarise each requested state's rows and commit the summaries. Returns them by folder."""
     if not requests:

@@ -15,8 +15,8 @@ from lifestream.core.states import Summary
 from lifestream.core.summarising.kernel import Coded, Product, Summariser, Target
 from lifestream.core.summarising.precision import Precision, choose_product
 from lifestream.pipeline.context import Context
+from lifestream.pipeline.moments.basis import FrozenMap
 from lifestream.pipeline.moments.cache import SummaryRequest, read_summary
-from lifestream.pipeline.moments.prefilter import Prefilter
 from lifestream.pipeline.moments.spans import Span, length
 from lifestream.pipeline.moments.workplan import MIXED_BLOCK_BYTES, WorkPlan
 from lifestream_storage.batch import Batch, Labels
@@ -40,7 +40,7 @@ def run_plan(
     label: str,
     plan: WorkPlan,
     product: Product,
-    basis: Prefilter | None,
+    basis: FrozenMap | None,
     finish: Callable[[Sequence[SummaryRequest], Mapping[str, Summary]], T],
 ) -> list[T]:
     """Read and summarise the plan's rows. Returns what `finish` gives for each group of states.
@@ -63,7 +63,7 @@ def run_plan(
 def summarise_partition(
     repository: Repository,
     product: Product,
-    basis: Prefilter | None,
+    basis: FrozenMap | None,
     work: tuple[Sequence[SummaryRequest], Sequence[Span]],
 ) -> dict[str, Summary]:
     """The summaries of the requests' unread rows in one partition, by each request's position."""
@@ -71,8 +71,8 @@ def summarise_partition(
     owner = {
         (request.state, n): str(i) for i, request in enumerate(requests) for n in request.unread
     }
-    intake = basis.read(repository) if basis else None
-    summariser = Summariser(product, set(owner.values()), intake)
+    feature_map = basis.read(repository) if basis else None
+    summariser = Summariser(product, set(owner.values()), feature_map)
     buffer = np.empty(MIXED_BLOCK_BYTES, np.uint8)
     for shard, start, stop in partition:
         reader = ShardReader(repository, shard, any_order=True)

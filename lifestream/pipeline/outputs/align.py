@@ -14,7 +14,6 @@ import pyarrow as pa
 from lifestream.adaptation.aligning.alignment import Alignment, refusal_notes
 from lifestream.adaptation.aligning.state_map import StateMap
 from lifestream.core.arrays import Array, Rows
-from lifestream.core.coding.intake import Intake
 from lifestream.core.options import with_keywords
 from lifestream.core.states import Summary, pooled
 from lifestream.core.wording import listed, natural
@@ -91,7 +90,7 @@ def align(
         context,
         inputs,
         files,
-        pool.intake,
+        pool.feature_map,
         partial(_map_and_move, pool.alignment, None),
         learned,
         options.control,
@@ -104,12 +103,12 @@ def align(
     if known := found.keys() & learned:
         mapped |= pool.states.only(known).total(partial(_learned, pool.alignment), samples=True)
     maps = {name: state_map for name, (state_map, _) in mapped.items()}
-    applied = {name: partial(_in_columns, own, pool.intake) for name, own in maps.items()}
+    applied = {name: partial(pool.feature_map.moved, own) for name, own in maps.items()}
     writer = partial(_aligned, applied, columns_of(catalogue), inputs.roles.categorical)
     rows, dropped, notes = by_state.write_all(context, inputs, jobs, number, writer)
     refused = sorted(name for name, own in maps.items() if own.refused)
-    if (prefilter := pool.intake.prefilter) is not None:
-        notes.append(f"Wide rows are aligned along {prefilter.shape[1]} principal axes only.")
+    if (axes := pool.feature_map.folded) is not None:
+        notes.append(f"Wide rows are aligned along {axes.shape[1]} principal axes only.")
     return Aligned(
         number,
         tuple(path for path, _ in jobs),
@@ -141,24 +140,15 @@ def _learned(
 def _largest_moves(
     pool: ModelAlignment, columns: Sequence[str], moves: Mapping[str, Array]
 ) -> dict[str, tuple[str, float]]:
-    if pool.intake.prefilter is not None:
+    if not pool.feature_map.by_column:
         return {}
-    spread, encoding = np.sqrt(pooled(pool.states).covariance.diagonal()), pool.intake.encoding
+    spread, encoding = np.sqrt(pooled(pool.states).covariance.diagonal()), pool.feature_map.encoding
     if encoding:
         columns = encoding.columns(columns)
         spread *= [level is None for level in encoding.levels]  # categories are not aligned
     shifts = {name: move / np.where(spread > 0, spread, np.inf) for name, move in moves.items()}
     most = {name: int(np.abs(shifts[name]).argmax()) for name in sorted(shifts, key=natural)}
     return {name: (columns[i], float(shifts[name][i])) for name, i in most.items()}
-
-
-def _in_columns(state_map: StateMap, intake: Intake, rows: Rows) -> Array:
-    X, prefilter = intake.encoded(rows), intake.prefilter
-    if prefilter is None:
-        aligned = state_map(X)
-    else:
-        aligned = X + (state_map(Z := X @ prefilter) - Z) @ prefilter.T
-    return aligned if X is rows or not intake.encoding else intake.encoding.decoded(aligned, rows)
 
 
 def _aligned(

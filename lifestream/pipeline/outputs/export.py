@@ -14,7 +14,7 @@ from lifestream.adaptation.aligning.state_map import StateMap
 from lifestream.adaptation.export import Portable
 from lifestream.adaptation.linear import Linear
 from lifestream.adaptation.predicting.predictor import Predictor
-from lifestream.core.arrays import Array
+from lifestream.core.features.feature_map import FeatureMap
 from lifestream.core.options import with_keywords
 from lifestream.core.states import Summary
 from lifestream.pipeline.context import Context
@@ -74,7 +74,8 @@ def export(
         return Exported(number, path, tuple(stale_notes(catalogue, number)))
 
     fitted = versions.load_model(context.repository, catalogue, number)
-    prefilter = fitted.prefilter
+    feature_map = fitted.feature_map
+    feature_map.require_linear("Exporting")
     classes = None
     if options.what == "predictor":
         predictor = require_predictor(context.repository, catalogue, number)
@@ -82,14 +83,14 @@ def export(
         if options.state is not None:
             states = one_state(context, catalogue, number, options.state)
             (rule,) = states.total(partial(_rule, predictor), samples=True)
-        found = StateMap(on_columns(rule, prefilter))
+        found = StateMap(on_columns(rule, feature_map))
         classes = class_labels(predictor) if predictor.task.classes else None
     elif options.state is None:
         raise InputError(
             Message("An alignment is one state's. Name it with ", Option("state"), ".")
         )
     else:
-        found = _of_columns(stored_map(context, number, options.state, options), prefilter)
+        found = _of_columns(stored_map(context, number, options.state, options), feature_map)
     portable = Portable(columns_of(catalogue), found, classes, {"model": number}, fitted.encoder)
     write_file(path, portable.encoded(path))
     notes = refusal_notes([options.state] if found.refused and options.state else [])
@@ -100,13 +101,13 @@ def _rule(predictor: Predictor, name: str, summary: Summary) -> list[Linear]:
     return [predictor.rule(summary)]
 
 
-def _of_columns(found: StateMap, prefilter: Array | None) -> StateMap:
+def _of_columns(found: StateMap, feature_map: FeatureMap) -> StateMap:
     """Wide rows move along the prefilter's axes only."""
-    if prefilter is None:
+    if (prefilter := feature_map.folded) is None:
         return found
     change = prefilter @ (found.linear.matrix - np.eye(prefilter.shape[1])) @ prefilter.T
     linear = Linear(np.eye(len(prefilter)) + change, prefilter @ found.linear.bias)
     offsets = None if found.offsets is None else found.offsets @ prefilter.T
     return StateMap(
-        linear, found.gate and on_columns(found.gate, prefilter), offsets, found.refused
+        linear, found.gate and on_columns(found.gate, feature_map), offsets, found.refused
     )

@@ -13,7 +13,7 @@ from lifestream.adaptation.aligning.alignment import Alignment
 from lifestream.adaptation.aligning.pooling import learn_alignment
 from lifestream.adaptation.aligning.settings import AlignSettings
 from lifestream.adaptation.aligning.state_map import StateMap
-from lifestream.core.coding.intake import Intake
+from lifestream.core.features.feature_map import FeatureMap
 from lifestream.core.moments import Moments
 from lifestream.core.states import States, Summary, completed
 from lifestream.core.wording import listed
@@ -21,7 +21,7 @@ from lifestream.pipeline.context import Context
 from lifestream.pipeline.models.explain import learning_states
 from lifestream.pipeline.models.predictor import load_predictor
 from lifestream.pipeline.models.versions import load_model
-from lifestream.pipeline.moments.prefilter import model_basis
+from lifestream.pipeline.moments.basis import model_basis
 from lifestream.pipeline.moments.step import gather
 from lifestream.pipeline.outputs.options import PoolOptions
 from lifestream.pipeline.records import row_status
@@ -38,7 +38,7 @@ class ModelAlignment:
     alignment: Alignment
     states: States
     """The learning states, or their control rows."""
-    intake: Intake
+    feature_map: FeatureMap
 
     @classmethod
     def of(cls, context: Context, number: int, options: PoolOptions) -> ModelAlignment:
@@ -48,7 +48,8 @@ class ModelAlignment:
         if unknown := [name for name in options.covariates if name not in columns]:
             problem = f" must be among the store's features, and {listed(unknown)} is not."
             raise InputError(Message(Option("covariates"), problem))
-        if options.covariates and model.prefilter is not None:
+        model.feature_map.require_linear("Aligning")
+        if options.covariates and not model.feature_map.by_column:
             raise InputError(Message(Option("covariates"), " cannot be kept in rows this wide."))
         learned = model.compared(learning_states(context, catalogue, number))
         states = _controls(learned, options.control)
@@ -56,7 +57,9 @@ class ModelAlignment:
             settings = replace(settings, mix="same")
         preserved = [i for i, c in enumerate(model.columns(columns)) if c in options.covariates]
         predictor = load_predictor(context.repository, catalogue, number)
-        return cls(learn_alignment(states, settings, preserved, predictor), states, model.intake)
+        return cls(
+            learn_alignment(states, settings, preserved, predictor), states, model.feature_map
+        )
 
 
 def stored_map(context: Context, number: int, state: str, options: PoolOptions) -> StateMap:
@@ -75,7 +78,7 @@ def one_state(context: Context, catalogue: Catalogue, number: int, state: str) -
     if state not in (rows := row_status.everything(catalogue)):
         raise InputError(f"There is no state {state!r}, only {listed(sorted(rows))}.")
     raw = gather(context, catalogue, {state: rows[state]}, model_basis(catalogue, number))
-    return load_model(context.repository, catalogue, number).intake.over(raw)
+    return load_model(context.repository, catalogue, number).feature_map.over(raw)
 
 
 def _learned_map(alignment: Alignment, name: str, summary: Summary) -> dict[str, StateMap]:

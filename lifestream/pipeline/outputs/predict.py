@@ -14,7 +14,7 @@ from lifestream.adaptation.linear import Linear, softmax
 from lifestream.adaptation.predicting.predictor import FEWEST_ROWS, Predictor
 from lifestream.adaptation.predicting.scores import Expected
 from lifestream.core.arrays import Array, Rows
-from lifestream.core.coding.intake import Intake
+from lifestream.core.features.feature_map import FeatureMap
 from lifestream.core.options import with_keywords
 from lifestream.core.states import Summary
 from lifestream.core.wording import listed
@@ -77,7 +77,7 @@ def predict(
     catalogue = context.repository.read()
     number = resolve_number(catalogue, model)
     predictor = require_predictor(context.repository, catalogue, number)
-    intake = load_model(context.repository, catalogue, number).intake
+    feature_map = load_model(context.repository, catalogue, number).feature_map
     jobs = plan_jobs(context, sources, to, bool(options.keep))
     adapts = predictor.adapts and not options.no_state
     inputs = by_state.Inputs.of(context, catalogue, options, stateless=not adapts)
@@ -85,9 +85,9 @@ def predict(
     rules: dict[str, Linear | None] = {by_state.ONE_STATE: None}
     if adapts:
         files = [file for _, own in jobs for file in own]
-        rules = per_state(context, inputs, files, intake, partial(_rule, predictor))
+        rules = per_state(context, inputs, files, feature_map, partial(_rule, predictor))
     maps = {
-        name: partial(_applied, intake, on_columns(rule or fixed, intake.prefilter))
+        name: partial(_applied, feature_map.front, on_columns(rule or fixed, feature_map))
         for name, rule in rules.items()
     }
     writer = partial(_predictions, maps, roles_of(catalogue).target, class_labels(predictor))
@@ -109,8 +109,8 @@ def _rule(predictor: Predictor, summary: Summary) -> Linear | None:
     return predictor.rule(summary) if summary.moments.count >= FEWEST_ROWS else None
 
 
-def _applied(intake: Intake, rule: Linear, X: Rows) -> Array:
-    return rule(intake.encoded(X))
+def _applied(feature_map: FeatureMap, rule: Linear, X: Rows) -> Array:
+    return rule(feature_map(X))
 
 
 def _predictions(

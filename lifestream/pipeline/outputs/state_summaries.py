@@ -15,8 +15,8 @@ from typing import Any, TypeVar
 import numpy as np
 
 from lifestream.core.arrays import Rows
-from lifestream.core.coding.intake import Intake
 from lifestream.core.errors import DataError
+from lifestream.core.features.feature_map import FeatureMap
 from lifestream.core.sample import capacity
 from lifestream.core.states import Summary, add
 from lifestream.core.summarising.kernel import Coded, Summariser
@@ -41,7 +41,7 @@ def per_state(
     context: Context,
     inputs: Inputs,
     files: Sequence[str],
-    intake: Intake,
+    feature_map: FeatureMap,
     finish: Callable[[Summary], T],
     known: Collection[str] = (),
     control: str | None = None,
@@ -51,19 +51,17 @@ def per_state(
     With `control`, only the rows of that class are summarised. The result is None for a state
     that has no such rows, and for the `known` states, which are not summarised.
     """
-    columns, prefilter = len(inputs.roles.features or ()), intake.prefilter
-    width = columns if prefilter is None else prefilter.shape[1]
-    itemsize = 8
-    if prefilter is None:
+    width, itemsize = feature_map.width(len(inputs.roles.features or ())), 8
+    if feature_map.by_column:
         itemsize = max(table.first_row().features.itemsize for table in inputs.tables(files))
     # While two tasks' results are merged, a state has a finished summary beside its running one.
     each = state_memory(width, itemsize) + state_memory(width, itemsize, capacity(width))
     most, cluster = max(_SUMMARY_BYTES // each, 1), context.compute.cluster
     inputs = replace(inputs, read_ahead=has_spare_cores(context.compute, 1))
     # "auto" goes by the first rows, which do not show that a later file is in float64.
-    exact = prefilter is not None or (itemsize == 8 and context.precision == "auto")
+    exact = not feature_map.by_column or (itemsize == 8 and context.precision == "auto")
     precision = "float64" if exact else context.precision
-    task = partial(_summarise, inputs, intake, precision, control, frozenset(known), most)
+    task = partial(_summarise, inputs, feature_map, precision, control, frozenset(known), most)
 
     def read(wanted: frozenset[str] | None, some: Sequence[str]) -> _Found:
         count = min(cluster.processes() if cluster else 1, len(some))  # one set of sums a process
@@ -71,7 +69,7 @@ def per_state(
             return context.compute.reduce(
                 partial(task, wanted),
                 [[some[i::count] for i in range(count)]],
-                [partial(_finished, intake, finish)],
+                [partial(_finished, feature_map, finish)],
                 merge=partial(_merge, most),
                 need=inputs.memory + _SUMMARY_BYTES,
                 helpers=helpers_beside(width),
@@ -89,7 +87,7 @@ def per_state(
 
 def _summarise(
     inputs: Inputs,
-    intake: Intake,
+    feature_map: FeatureMap,
     precision: Precision,
     control: str | None,
     known: frozenset[str],
@@ -113,7 +111,7 @@ def _summarise(
                     crowded = len(chosen) > most
                 if not crowded and chosen:
                     summariser = summariser or Summariser(
-                        product_for_stream(precision, batch.features), chosen, intake
+                        product_for_stream(precision, batch.features), chosen, feature_map
                     )
                     rows = slice(None) if control is None else _of_class(batch, control)
                     states = Coded(batch.state.codes[rows], batch.state.names)
@@ -140,8 +138,8 @@ def _merge(most: int, first: _Found, second: _Found) -> _Found:
     return places, add(first[1], second[1])
 
 
-def _finished(intake: Intake, finish: Callable[[Summary], Any], found: _Found) -> _Found:
+def _finished(feature_map: FeatureMap, finish: Callable[[Summary], Any], found: _Found) -> _Found:
     places, summaries = found
     return places, summaries and {
-        name: finish(intake.summary(own)) for name, own in summaries.items()
+        name: finish(feature_map.summary(own)) for name, own in summaries.items()
     }

@@ -77,18 +77,20 @@ class IndexRecord(Folders):
 
 @dataclass(frozen=True)
 class Basis:
-    """Names a prefilter for wide rows."""
+    """Names the feature map that a model's moments were formed under."""
 
     name: str
     width: int
+    space: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
 class BasisRecord(Folders):
-    """The prefilter that new fits use."""
+    """The frozen feature map that new fits reuse."""
 
     name: str
     width: int
+    space: str | None = None
     version: int
     """The commit whose rows it was found from."""
 
