@@ -4,17 +4,14 @@ from __future__ import annotations
 
 import io
 import sys
+from collections.abc import Callable
 from typing import Annotated
 
 import typer
 
-from lifestream.cli import outputs, show
+from lifestream.cli import evaluate, learning, models, outputs, show, start, upkeep, watching
 from lifestream.cli.hmm import commands as hmm
-from lifestream.cli.learning import evaluate, explain, fit, ingest, summarize
 from lifestream.cli.parser import App
-from lifestream.cli.start import demo, run
-from lifestream.cli.upkeep import clean, forget, models, status, verify
-from lifestream.cli.watching import check, dismiss, history, report, serve
 from lifestream.core.errors import DataError
 from lifestream_storage.errors import DamagedStoreError, InputError, StoreError
 
@@ -27,36 +24,28 @@ app = App(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 
-_start = app.command(rich_help_panel="Start here")
-_learn = app.command(rich_help_panel="Learn from your states")
-_apply = app.command(rich_help_panel="Predict, or remove a batch effect")
-_monitor = app.command(rich_help_panel="Watch a stream")
-_maintain = app.command(rich_help_panel="Look after a store")
-
-_start(demo.demo)
-_start(run.run)
-
-_learn(ingest.ingest)
-_learn(summarize.summarize)
-_learn(fit.fit)
-_learn(evaluate.evaluate)
-_learn(explain.explain)
-
-_apply(outputs.predict)
-_apply(outputs.align)
-_apply(outputs.transform)
-
-_monitor(check.check)
-_monitor(dismiss.dismiss)
-_monitor(serve.serve)
-_monitor(history.history)
-_monitor(report.report)
-
-_maintain(status.status)
-_maintain(verify.verify)
-_maintain(forget.forget)
-_maintain(clean.clean)
-
+_PANELS: dict[str, list[Callable[..., None]]] = {
+    "Start here": [start.demo, start.run],
+    "Learn from your states": [
+        learning.ingest,
+        learning.summarize,
+        learning.fit,
+        evaluate.evaluate,
+        learning.explain,
+    ],
+    "Predict, or remove a batch effect": [outputs.predict, outputs.align, outputs.transform],
+    "Watch a stream": [
+        watching.check,
+        watching.dismiss,
+        watching.serve,
+        watching.history,
+        watching.report,
+    ],
+    "Look after a store": [upkeep.status, upkeep.verify, upkeep.forget, upkeep.clean],
+}
+for _panel, _commands in _PANELS.items():
+    for _command in _commands:
+        app.command(rich_help_panel=_panel)(_command)
 app.add_typer(hmm.app, rich_help_panel="Watch a stream")
 app.add_typer(models.app, rich_help_panel="Look after a store")
 

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from lifestream.pipeline.outputs.predict import Predicted
     from lifestream.pipeline.outputs.transform import Transformed
 
-_HELP = "A .parquet, .csv, .npy or .zarr. With {name} in it, one for each file."
+_HELP = "A .parquet, .csv, .npy, .zarr or .h5ad. With {name} in it, one for each file."
 _Output = Annotated[str, option("OUT", _HELP, "-o", "--output")]
 
 
@@ -84,15 +84,7 @@ def align(
 def transform(
     store: StoreArgument,
     files: FilesArgument,
-    output: Annotated[
-        str,
-        option(
-            "OUT",
-            "A .parquet, .csv, .npy, .zarr or .h5ad. With {name} in it, one for each file.",
-            "-o",
-            "--output",
-        ),
-    ],
+    output: _Output,
     parsing: Annotated[Given, ParseOptions],
     computing: Resources,
     keep: Annotated[

@@ -54,11 +54,11 @@ def compare(
     from lifestream.pipeline.models.compare import compare as step
 
     with opened(store) as context:
-        found = step(context, first, second)
+        result = step(context, first, second)
     if json:
-        show.as_json(found.to_dict())
+        show.as_json(result.to_dict())
         return
-    (a, b), (k_a, k_b), angles = found.models, found.k, found.angles
+    (a, b), (k_a, k_b), angles = result.models, result.k, result.angles
     show.line(
         f"Models {a} (k = {k_a}) and {b} (k = {k_b}): the largest angle is {angles[0]:.2f}°, "
         f"and the median {angles[len(angles) // 2]:.2f}°."

@@ -1,1 +1,0 @@
-"""The commands that take in rows, learn a model and judge it."""

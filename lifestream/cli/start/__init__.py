@@ -1,1 +1,0 @@
-"""The commands that do several steps at once."""

@@ -1,1 +1,0 @@
-"""The commands that check new rows and tell of the verdicts."""
