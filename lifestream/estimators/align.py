@@ -28,6 +28,7 @@ from lifestream.core.errors import DataError
 from lifestream.core.options import documented
 from lifestream.core.states import StatesInMemory, Summary
 from lifestream.core.summarising.kernel import Coded, Target
+from lifestream.core.summarising.small_groups import small_groups_rounded
 from lifestream.core.wording import as_text, listed
 from lifestream.estimators import blocks, inputs, tagged
 from lifestream.estimators.base import warn
@@ -123,8 +124,9 @@ class Align(AlignParameters, Pickled, OneToOneFeatureMixin, TransformerMixin, Ba
             target = tagged.target_of(y, rows, "auto")
         joined, tags = self._joined(given, states, covariates)
         raw = self._summaries(joined, tags, controls, target, sample_weight)
-        self._encoding = any_encoding(StatesInMemory(raw))
-        filled = {name: self._encoding.summary(own) for name, own in raw.items()}
+        learning = small_groups_rounded(StatesInMemory(raw))
+        self._encoding = any_encoding(learning)
+        filled = learning.total(lambda name, own: {name: self._encoding.summary(own)})
         summaries = {name: own.completed() for name, own in filled.items()}
         predictor = None if target is None else learn_predictor(StatesInMemory(filled))
         preserved = np.flatnonzero(self._encoding.sources >= width).tolist()

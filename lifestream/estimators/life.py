@@ -27,10 +27,11 @@ from lifestream.core.model import HeldOutScore, Model, Output
 from lifestream.core.options import documented
 from lifestream.core.settings import Parameters, Settings
 from lifestream.core.solving.remarks import remarks, summary
-from lifestream.core.states import StatesInMemory, Summary, add, gross_values
+from lifestream.core.states import States, StatesInMemory, Summary, add, gross_values
 from lifestream.core.summarising.gross_states import gross_notes, sound_states
 from lifestream.core.summarising.kernel import Coded
 from lifestream.core.summarising.precision import Precision
+from lifestream.core.summarising.small_groups import small_groups_rounded
 from lifestream.core.summarising.tags import TargetType
 from lifestream.core.summarising.withholding import without_rows
 from lifestream.core.wording import counted
@@ -405,10 +406,10 @@ class LIFE(Parameters, SolvedOnDemand, Pickled, TransformerMixin, BaseEstimator)
         return inputs.with_gaps_and_sparse(tags)
 
     @property
-    def _states(self) -> StatesInMemory:
+    def _states(self) -> States:
         """Those that the model learned from."""
         learned = self._summaries.keys() & self._model.states
-        return StatesInMemory(self._summaries, threaded=True).only(learned)
+        return small_groups_rounded(StatesInMemory(self._summaries, threaded=True).only(learned))
 
     @property
     def _model(self) -> Model:
@@ -435,7 +436,7 @@ class LIFE(Parameters, SolvedOnDemand, Pickled, TransformerMixin, BaseEstimator)
     def _solve(self, summaries: Mapping[str, Summary]) -> Model:
         settings = self._settings()
         states, self._gross_states = sound_states(summaries, settings)
-        self._solved = fit_model(states, settings).behind(self._feature_map)
+        self._solved = fit_model(small_groups_rounded(states), settings).behind(self._feature_map)
         return self._solved
 
     def _settings(self) -> Settings:

@@ -28,6 +28,7 @@ from lifestream.core.settings import Settings
 from lifestream.core.states import Summary
 from lifestream.core.summarising.gross_states import gross_notes, sound_states
 from lifestream.core.summarising.kernel import Coded
+from lifestream.core.summarising.small_groups import small_groups_rounded
 from lifestream.estimators import blocks, inputs, tagged
 from lifestream.estimators.base import warn
 from lifestream.estimators.pickling import Pickled
@@ -108,7 +109,8 @@ class _Predictor(Pickled, BaseEstimator):
             tagged.warn_of_no_states("the model can neither adapt nor say what score to expect")
         tags, own = tagged.state_tags(states, rows), self.estimator is not None
         summaries = tagged.summaries_of(given, tags, target, sample_weight, all_rows=own)
-        learning, gross = sound_states(summaries, settings)
+        sound, gross = sound_states(summaries, settings)
+        learning = small_groups_rounded(sound)
         varies = len(target.names) > 1 if isinstance(target, Coded) else np.ptp(target, 0).all()
         model = None
         if len(learning.rows) > 1 and varies and self.n_components != "all":

@@ -12,6 +12,7 @@ from lifestream.adaptation.aligning.alignment import Alignment
 from lifestream.core.arrays import Array
 from lifestream.core.errors import DataError
 from lifestream.core.states import States, Summary, pooled
+from lifestream.core.summarising.small_groups import SMALLEST_GROUP
 from lifestream.core.wording import natural
 from lifestream.evaluation.rows import has_rows
 
@@ -48,7 +49,10 @@ def before_and_after(alignment: Alignment, states: States, names: Sequence[str])
     before, after, moves, varied, refused = map(np.array, zip(*found.values(), strict=True))
     moves = moves / unit
     axes = np.lexsort((-moves.mean(axis=0), ~varied.any(axis=0)))[:2].tolist()
-    drawn = np.array(list(found), object)[np.argsort(-moves[:, axes].sum(axis=1))[:MOST_STATES]]
+    ranked = np.array(list(found), object)[np.argsort(-moves[:, axes].sum(axis=1))]
+    drawn = [name for name in ranked if states.rows[name] >= SMALLEST_GROUP][:MOST_STATES]
+    if not drawn:
+        raise DataError("A picture of states of one or two rows would give those rows away.")
     rows = partial(_rows, alignment, axes, _POINTS // len(drawn))
     points = states.only(drawn).total(rows, samples=True)
     centre, scale = pool.mean[axes], unit[axes]

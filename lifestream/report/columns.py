@@ -12,6 +12,7 @@ import numpy as np
 from lifestream.core.arrays import Array
 from lifestream.core.model import Model
 from lifestream.core.states import States, Summary, pooled
+from lifestream.core.summarising.small_groups import SMALLEST_GROUP
 from lifestream.core.wording import natural
 from lifestream.report.checks import CheckEntry
 
@@ -53,7 +54,7 @@ def shifts_of(
 
     def by_column(states: States) -> dict[str, Array]:
         means, found = states.total(_mean), {}
-        for name in sorted(means, key=natural):
+        for name in sorted((s for s in means if states.rows[s] >= SMALLEST_GROUP), key=natural):
             shift = (means[name] - pool.mean) / unit
             ascending = np.argsort(np.abs(shift))
             found[name] = np.zeros(len(columns))

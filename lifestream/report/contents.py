@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from lifestream.adaptation.predicting.predictor import Predictor
 from lifestream.core.errors import DataError
 from lifestream.core.states import States
+from lifestream.core.summarising.small_groups import small_groups_rounded
 from lifestream.evaluation import Evaluation, Explanation, explain_model
 from lifestream.pipeline.context import Context
 from lifestream.pipeline.models.evaluate import recent_evaluation
@@ -109,6 +110,7 @@ def _add_model(found: Contents, context: Context, catalogue: Catalogue, number: 
     entries = [entry for entry in found.checks.entries if entry.model == number]
     with found.section("states"):
         states = in_memory_if_small(learning_states(context, catalogue, number))
+        states = small_groups_rounded(states)
         if model.feature_map.by_column:
             encoded = model.feature_map.over(states)
             checked = _last_checked(context, catalogue, entries)
@@ -117,6 +119,7 @@ def _add_model(found: Contents, context: Context, catalogue: Catalogue, number: 
         if found.explanation.directions:
             found.charts["blame"] = model_charts.blame(found.explanation)
         found.charts["states"] = model_charts.landscape(model, states, found.explanation)
+    shifts = shifts if shifts and shifts.learned else None
     found.columns = health_of(model, columns, entries, shifts)
     if shifts:
         shown = [column.name for column in found.columns[:MOST_COLUMNS]]

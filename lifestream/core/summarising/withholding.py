@@ -10,7 +10,8 @@ import numpy as np
 from lifestream.core.coding.encoding import Encoding
 from lifestream.core.gross import GrossRows
 from lifestream.core.moments import Moments
-from lifestream.core.states import Summary
+from lifestream.core.states import StatesInMemory, Summary
+from lifestream.core.summarising.small_groups import revealing_cells, small_groups_rounded
 
 
 def without_rows(
@@ -22,10 +23,10 @@ def without_rows(
     and covariance, if they are all that their state has.
     """
     kept = {}
-    for name, summary in summaries.items():
+    rounded = small_groups_rounded(StatesInMemory(summaries))
+    for name, summary in rounded.total(lambda name, summary: {name: summary}).items():
         moments = unmarked(summary.moments, encoding)
-        shared = moments.counts > 1
-        if moments.counts[shared].sum() > 2:
+        if (shared := ~revealing_cells(moments)).any():
             classes = tuple(c for c, keep in zip(moments.classes, shared, strict=False) if keep)
             counts, means = moments.counts[shared], moments.means[shared]
             gross = summary.gross and GrossRows(summary.gross.values)

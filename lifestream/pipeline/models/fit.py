@@ -13,6 +13,7 @@ from lifestream.core.settings import Settings
 from lifestream.core.solving.remarks import remarks
 from lifestream.core.solving.turning import turned_onto
 from lifestream.core.states import States
+from lifestream.core.summarising.small_groups import small_groups_rounded
 from lifestream.evaluation import fit_model, scored
 from lifestream.pipeline.context import Context
 from lifestream.pipeline.models.predictor import predictor_for
@@ -27,7 +28,7 @@ from lifestream.pipeline.options import FitOptions, FitRequest
 from lifestream.pipeline.records import row_status
 from lifestream.pipeline.records.row_status import Selection
 from lifestream.pipeline.records.schema import columns_of
-from lifestream.pipeline.records.tables import MODELS, Basis, ModelRecord
+from lifestream.pipeline.records.tables import CLASSES, MODELS, Basis, ModelRecord
 from lifestream_storage.errors import DamagedStoreError
 from lifestream_storage.format import codec
 from lifestream_storage.format.catalogue import Catalogue, Change, combine, now
@@ -112,6 +113,7 @@ def fit_once(
     states = gather(context, catalogue, learning.rows, basis, merge=options.promote)
     learning, states = without_gross(catalogue, learning, states, options.accept)
     visited = in_memory_if_small(states) if conditional else states
+    visited = small_groups_rounded(visited, has_classes=bool(catalogue[CLASSES]))
     model = scored(fit_model(visited, learning.settings), visited)
     if basis:
         model = model.behind(basis.read(repository))

@@ -16,6 +16,7 @@ from lifestream.adaptation.aligning.state_map import StateMap
 from lifestream.core.features.feature_map import FeatureMap
 from lifestream.core.moments import Moments
 from lifestream.core.states import States, Summary, completed
+from lifestream.core.summarising.small_groups import small_groups_rounded
 from lifestream.core.wording import listed
 from lifestream.pipeline.context import Context
 from lifestream.pipeline.models.explain import learning_states
@@ -51,7 +52,7 @@ class ModelAlignment:
         model.feature_map.require_linear("Aligning")
         if options.covariates and not model.feature_map.by_column:
             raise InputError(Message(Option("covariates"), " cannot be kept in rows this wide."))
-        learned = model.compared(learning_states(context, catalogue, number))
+        learned = model.compared(small_groups_rounded(learning_states(context, catalogue, number)))
         states = _controls(learned, options.control)
         if options.control is not None:
             settings = replace(settings, mix="same")

@@ -11,6 +11,7 @@ from lifestream.core.arrays import Array
 from lifestream.core.errors import DataError
 from lifestream.core.model import Model
 from lifestream.core.states import States
+from lifestream.core.summarising.small_groups import SMALLEST_GROUP
 from lifestream.core.wording import natural
 from lifestream.evaluation import Explanation
 from lifestream.evaluation.landscape import Place, locate
@@ -71,7 +72,10 @@ def landscape(model: Model, states: States, explanation: Explanation) -> go.Figu
     calm = (k - 1, k - 2) if 2 <= k < rank else (0, 1)
     directions = [rank - 1, rank - 2, *calm]
     drawn = explanation.directions[:2]
-    ranked = sorted(model.states, key=lambda name: -sum(d.states[name] for d in drawn))
+    shown = [name for name in model.states if states.rows[name] >= SMALLEST_GROUP]
+    if not shown:
+        raise DataError("A picture of states of one or two rows would give those rows away.")
+    ranked = sorted(shown, key=lambda name: -sum(d.states[name] for d in drawn))
     named = ranked if len(ranked) <= len(style.COLOURS) else ranked[:5]
     places = locate(model, model.compared(states), directions, named)
 
