@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from lifestream.core.arrays import Array, Rows
+from lifestream_storage.limits import check_encoded
 
 Entries = Sequence[tuple[int, int, float]]
 """A sparse linear map. Each entry is a new variable, an old one, and the old one's weight in it."""
@@ -58,6 +59,7 @@ def with_indicators(
 
 def widening(columns: int, own: Sequence[Indicator], wanted: Sequence[Indicator]) -> Entries:
     """The map to variables with the `wanted` indicators and their fills. They include `own`."""
+    check_encoded("A state", columns, len(wanted))  # Each file may bring other levels.
     place = {indicator: i for i, indicator in enumerate(wanted)}
     entries = [(j, j, 1.0) for j in range(columns)]
     for old, indicator in enumerate(own, columns):

@@ -9,6 +9,7 @@ from __future__ import annotations
 import inspect
 import textwrap
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, fields
 from functools import cache, wraps
 from math import inf
@@ -132,6 +133,10 @@ def _taken(hint: Any, declared: Declaration, value: Any) -> list[Any]:
     if value is None:
         return [None] if hint is NoneType else []
     several = isinstance(value, Iterable) and not isinstance(value, str | bytes)
+    if hint == Sequence[float]:
+        with suppress(TypeError, ValueError):
+            return [tuple(map(float, value if several else [value]))]
+        return []
     if origin is Sequence:
         return [tuple(map(as_text, value if several else [value]))]
     if hint is str:
@@ -152,6 +157,8 @@ def _within(declared: Declaration, value: Any) -> bool:
 def _wanted(hint: Any, declared: Declaration) -> list[str]:
     if get_origin(hint) is Literal:
         return list(map(repr, get_args(hint)))
+    if hint == Sequence[float]:
+        return ["numbers"]
     limits = {" from": declared.least, " above": declared.above, " to": declared.most}
     span = "".join(f"{word} {limit:g}" for word, limit in limits.items() if limit is not None)
     words: dict[Any, list[str]] = {

@@ -71,7 +71,10 @@ class ReadOptions(ParseOptions):
     )
     time_column: str | None = option(None, "When each row was taken.", "COLUMN", _COLUMNS)
     date_format: str | None = option(
-        None, "How times are written, such as %d/%m/%Y, if they do not show it.", "FORMAT", _COLUMNS
+        None,
+        "How times are written, such as %d/%m/%Y, or serial for a spreadsheet's day numbers.",
+        "FORMAT",
+        _COLUMNS,
     )
     include: str | Sequence[str] = option(
         (),
@@ -90,10 +93,20 @@ class ReadOptions(ParseOptions):
     )
     roles_from: str | None = option(
         None,
-        "A second file with the same rows, which holds the state or other roles' columns. {name} "
-        "stands for each input's name.",
+        "A second file, such as a sample sheet, which holds the state or other roles' columns. "
+        "{name} stands for each input's name.",
         "FILE",
         _COLUMNS,
+    )
+    key_column: str | None = option(
+        None,
+        "What identifies a row. It is stored, and joins the second file, in which case it is "
+        "found by default.",
+        "COLUMN",
+        _COLUMNS,
+    )
+    missing_values: Sequence[float] = option(
+        (), "Numbers that stand for a missing value, such as -999.", "NUMBER", _READING
     )
     drop_unlabelled: bool = option(
         False,

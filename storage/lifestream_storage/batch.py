@@ -39,6 +39,8 @@ class Batch:
     sequence: Labels | None = None
     carried: pa.Table | None = None
     """Columns that the caller asked to pass through untouched. They are never stored."""
+    key: pa.Array | None = field(default=None, kw_only=True)
+    """What identifies each row, as text. It is null where the input has none."""
     levels: Levels = field(default_factory=dict, kw_only=True)
     """The levels of the features that are categories. Their cells hold the `level_codes`."""
     indicators: int = field(default=0, kw_only=True)
@@ -53,4 +55,5 @@ class Batch:
         """Some of the rows, by a slice or by position, without any carried columns."""
         parts = {n: getattr(self, n) for n in ("features", "state", "target", "time", "sequence")}
         taken = {name: part[rows] for name, part in parts.items() if part is not None}
-        return replace(self, carried=None, **taken)
+        key = None if self.key is None else self.key.take(np.arange(len(self))[rows])
+        return replace(self, carried=None, key=key, **taken)

@@ -14,6 +14,8 @@ MAX_STATES = 100_000
 MAX_CLASSES = 10_000
 MAX_LEVELS = 1_000
 """The most levels of one category in one input."""
+MOST_USED_LEVELS = 100
+"""The most levels of one category to which a model gives features."""
 
 
 def _too_many(where: str, limit: int, need: str, numbers: int, *remedy: str | Option) -> InputError:
@@ -27,6 +29,17 @@ def check_features(where: str, features: int) -> None:
         where = f"{where} has {features:,} features"
         remedy = "Transpose it if it has one row per feature, or use ", Option("exclude"), "."
         raise _too_many(where, MAX_FEATURES, "One covariance matrix", features**2, *remedy)
+
+
+def check_encoded(where: str, columns: int, indicators: int) -> None:
+    """Refuse columns whose levels and gaps would make their moments too large.
+
+    Columns that are many by themselves are projected first, and so need no indicators.
+    """
+    if columns <= MAX_DENSE_FEATURES // 2 and (width := columns + indicators) > MAX_DENSE_FEATURES:
+        where = f"{where} has at least {width:,} columns once its categories are encoded"
+        remedy = "Group their levels, or leave some out with ", Option("exclude"), "."
+        raise _too_many(where, MAX_DENSE_FEATURES, "One covariance matrix", width**2, *remedy)
 
 
 def check_states(where: str, states: int, features: int) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from lifestream_storage.errors import InputError
@@ -40,9 +40,17 @@ class Roles:
     padded: tuple[str, ...] = ()
     """Categories with levels such as 01, which a column of numbers cannot hold."""
     date_format: str | None = None
-    """Of times that are not in ISO 8601, as `strptime` takes it."""
+    """Of times that are not in ISO 8601, as `strptime` takes it; or "serial", for day numbers."""
     roles_from: str | None = None
-    """A second table with the same rows. `{name}` stands for the first one's name."""
+    """A second table about the same rows. `{name}` stands for the first one's name."""
+    key_column: str | None = None
+    """What identifies a row. It joins the second table, is stored, and is never a feature."""
+    missing_values: tuple[float, ...] = ()
+    """Numbers that stand for a gap in features and targets, such as -999."""
+    common_levels: dict[str, list[str]] | None = None
+    """If the first table had too many levels, those that each large category keeps apart."""
+    classes: tuple[str, ...] = field(default=(), compare=False)
+    """The classes that are known, whose spelling later tables follow."""
 
     @property
     def state_columns(self) -> tuple[str, ...]:
@@ -50,8 +58,9 @@ class Roles:
         return (columns,) if isinstance(columns, str) else tuple(columns or ())
 
     def of_features(self) -> Roles:
-        """Without the state, target, time and sequence."""
-        kept = "exclude", "features", "include", "categorical", "blank", "padded"
+        """Without the state, target, time, sequence and key."""
+        kept: tuple[str, ...] = "exclude", "features", "include", "categorical", "blank", "padded"
+        kept += "missing_values", "common_levels"
         return Roles(**{name: getattr(self, name) for name in kept})
 
     def check(self) -> None:

@@ -76,3 +76,28 @@ def test_a_list_that_later_lines_give_as_one_number_is_refused(csv_file, monkeyp
 def test_columns_joined_by_commas_are_answered_with_the_repeated_option(csv_file):
     path = csv_file("a,b,c\n1,2,3\n")
     mentions(refusal(path, categorical=("a,b",)), "--categorical a --categorical b")
+
+
+def test_a_decimal_comma_is_for_cells_of_text_and_not_of_numbers(workbook):
+    path = workbook(data=[["site", "a"], [1.5, 1.234], [1.5, "1.234,5"], [2, "2,5"], [2, 1e-20]])
+    table = read(path, state_column="site", decimal=",")
+    assert table.features.ravel().tolist() == [1.234, 1234.5, 2.5, 1e-20]
+    assert table.state == ["1.5", "1.5", "2", "2"]
+
+
+def test_merged_cells_give_their_value_to_all_that_they_cover(workbook):
+    rows = [["Results"], ["site", "a", "b"], ["p", 1.5, 2.5], [None, None, 3.5], ["q", 4.5, None]]
+    book = openpyxl.load_workbook(path := workbook(data=rows))
+    for cells in "A1:C1", "A3:A4", "B3:B4", "B5:C5":
+        book["data"].merge_cells(cells)
+    book.save(path)
+    table = read(path, state_column="site")
+    assert table.state == ["p", "p", "q"]
+    assert table.features.tolist() == [[1.5, 2.5], [1.5, 3.5], [4.5, 4.5]]
+
+
+@pytest.mark.parametrize("first", [3.0, "=A2*2"])
+def test_a_formula_without_a_value_is_no_gap(workbook, first):
+    path = workbook(data=[["a", "b"], [1.5, first], [2.5, "=A3*2"]])
+    mentions(refusal(path), "cell B3", "'b' has no stored value")
+    assert read(path, exclude=("b",)).features.tolist() == [[1.5], [2.5]]

@@ -134,6 +134,10 @@ def test_roles_come_from_a_second_file_with_the_same_rows(frame, tmp_path):
     assert table.roles.features == ("age",)
     assert [int(b.state.names[code]) for b in batches for code in b.state.codes] == [*frame.stage]
     assert np.concatenate([b.target for b in batches]).ravel().tolist() == [*meta.y]
+    main = saved(frame[["age", "late"]], main)
+    meta = meta.assign(late=frame.late.fillna("no")).drop(columns="id")
+    saved(meta, path)
+    assert np.concatenate([b.target for b in read(main, roles)[2]]).ravel().tolist() == [*meta.y]
     for wrong, said in (meta[:-1], "fewer rows"), (meta[::-1], "same order"):
         saved(wrong, path)
         with pytest.raises(InputError, match=said):

@@ -16,10 +16,10 @@ from lifestream.core.indicators import Indicator
 from lifestream.core.moments import Moments
 from lifestream.core.states import States, Summary, pooled
 from lifestream_storage.levels import Levels, level_codes
+from lifestream_storage.limits import MOST_USED_LEVELS
 
 FEWEST_ROWS = 5
 """A level with fewer rows gets no feature, which would only single those rows out."""
-MOST_LEVELS = 100
 
 
 @dataclass(frozen=True, eq=False)
@@ -89,7 +89,7 @@ def any_encoding(states: States) -> Encoding:
 
 def _category(column: int, counts: Mapping[str, float]) -> Category:
     commonest, *others = sorted(counts, key=lambda level: (-counts[level], level))
-    levels = [level for level in others[: MOST_LEVELS - 1] if counts[level] >= FEWEST_ROWS]
+    levels = [level for level in others[: MOST_USED_LEVELS - 1] if counts[level] >= FEWEST_ROWS]
     rare = tuple(sorted(others[len(levels) :]))
     if not levels:  # a constant feature stands for the column, as for a constant number
         return Category(column, (commonest,), None, rare)

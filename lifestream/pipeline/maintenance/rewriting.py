@@ -115,6 +115,7 @@ def _other_rows(
         def others() -> Iterator[Batch]:
             start = 0
             for batch in original.batches():
+                batch = replace(batch, key=original.keys(start, start + len(batch)))
                 states = current.column("state", start, start + len(batch))
                 named: Any = states if state in shard.states else batch.state
                 keep = np.flatnonzero(named.codes != named.names.index(state))

@@ -80,6 +80,7 @@ def write_output(
     def batches() -> Iterator[Batch]:
         nonlocal dropped
         for table in tables:
+            table.require_identifiable()
             yield from (convert(table, batch) for batch in ticked(table.batches()))
             dropped += table.dropped
             notes.extend(table.notes)

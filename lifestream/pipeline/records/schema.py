@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from lifestream.core.wording import listed
-from lifestream.pipeline.records.tables import ROLES, RolesRecord
+from lifestream.pipeline.records.tables import CLASSES, ROLES, RolesRecord
 from lifestream_storage.errors import ConflictError, InputError
 from lifestream_storage.format.catalogue import Catalogue, Change
 from lifestream_storage.messages import Message, Option
@@ -14,7 +14,8 @@ from lifestream_storage.roles import Roles, loose, matching
 
 def stored_roles(catalogue: Catalogue) -> Roles | None:
     record = catalogue[ROLES]
-    return Roles(**vars(record)) if record else None
+    classes = tuple(known.names) if (known := catalogue[CLASSES]) else ()
+    return replace(Roles(**vars(record)), classes=classes) if record else None
 
 
 def roles_of(catalogue: Catalogue) -> Roles:
@@ -37,6 +38,7 @@ def by_role(roles: Roles) -> dict[str, tuple[str, ...]]:
         "target": roles.target,
         "time": (roles.time_column,),
         "sequence": (roles.sequence_column,),
+        "key": (roles.key_column,),
         "numbers": tuple(name for name in roles.features or () if name not in other),
         "categories": roles.categorical,
         "empty so far": tuple(name for name in roles.blank if name not in roles.categorical),
@@ -84,7 +86,7 @@ def remember(catalogue: Catalogue, read: Roles) -> Change:
             exclude = tuple(name for name in roles.exclude if name not in stored.state_columns)
             ways = {"state_column": stored.state_column, "state_from": stored.state_from}
             roles = replace(roles, exclude=exclude, **ways)  # type: ignore[arg-type]
-    return {} if roles == stored else ROLES.put(RolesRecord(**vars(roles)))
+    return {} if roles == stored else ROLES.put(RolesRecord(**vars(replace(roles, classes=()))))
 
 
 def names_state(roles: Roles) -> bool:
@@ -133,4 +135,8 @@ def _overlay(stored: Roles, given: Roles, stateless: bool) -> Roles:
         padded=tuple(dict.fromkeys([*stored.padded, *given.padded])),
         date_format=given.date_format or stored.date_format,
         roles_from=given.roles_from,
+        key_column=given.key_column or stored.key_column,
+        missing_values=tuple(dict.fromkeys([*stored.missing_values, *given.missing_values])),
+        common_levels=stored.common_levels,
+        classes=stored.classes,
     )

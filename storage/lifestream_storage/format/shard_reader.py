@@ -64,6 +64,22 @@ class ShardReader:
             self._names[part] = tuple(folder[f"{part}_names"])
         return Labels(values, self._names[part])
 
+    def keys(self, start: int, stop: int) -> Any:
+        """The keys of the input's rows `start:stop`, as Arrow text; None if it had none.
+
+        They are always in the input's order, to which `Batch.places` refers.
+        """
+        import pyarrow as pa
+        import pyarrow.compute as pc
+
+        if (ends := self._rows.arrays.get("key_end")) is None:
+            return None
+        edges = ends.read(start - 1, stop) if start else np.append(0, ends.read(0, stop))
+        text = self._rows.arrays["key_text"].read(int(edges[0]), int(edges[-1]))
+        offsets = (edges - edges[0]).astype(np.int32)
+        keys = pa.StringArray.from_buffers(len(edges) - 1, *map(pa.py_buffer, (offsets, text)))
+        return pc.if_else(pc.equal(keys, ""), None, keys)
+
     def batches(
         self,
         start: int = 0,

@@ -211,6 +211,18 @@ class RowCounts:
         return Shard(self._rows, self.states, self._labelled, self._dtype, contents, folders, times)
 
 
+def _append_keys(folder: FolderWriter, keys: Any, start: int) -> int:
+    """Write keys as UTF-8, end to end from byte `start`, and return where they end.
+
+    An array of text would have to be held whole, as it is a single chunk.
+    """
+    _, offsets, text = (keys := keys.fill_null("")).buffers()
+    edges = np.frombuffer(offsets, np.int32)[keys.offset :][: len(keys) + 1].astype(np.int64)
+    folder.append("key_text", ["key_byte"], np.frombuffer(text, np.uint8)[edges[0] : edges[-1]])
+    folder.append("key_end", ["input_row"], start + edges[1:] - edges[0])
+    return start + int(edges[-1] - edges[0])
+
+
 def write_shard(
     repository: Repository, features: Sequence[str], batches: Iterable[Batch]
 ) -> tuple[Shard, list[str]]:
@@ -219,9 +231,11 @@ def write_shard(
     with repository.new_folder("shards") as folder:
         labels = {part: LabelWriter(folder, part) for part in ("state", "target", "sequence")}
         levels: dict[tuple[int, str], None] = {}
-        written, grouping = 0, False
+        written, key_bytes, grouping = 0, 0, False
         for batch in filter(len, batches):
             counts.add(batch)
+            if batch.key is not None:
+                key_bytes = _append_keys(folder, batch.key, key_bytes)
             if not written:
                 grouping = needs_grouping(batch)
             if grouping:

@@ -16,7 +16,7 @@ from lifestream_storage.reading.messages import EXCLUDE, names, refusal
 from lifestream_storage.reading.source import Field, Source
 from lifestream_storage.roles import Roles
 
-_UNNAMED = re.compile(r"Unnamed: \d+(\.\d+)?|__index_level_\d+__|__null_dask_index__|")
+UNNAMED = re.compile(r"Unnamed: \d+(\.\d+)?|__index_level_\d+__|__null_dask_index__|")
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,7 @@ class Assignment:
     target: list[Column]
     time: Column | None
     sequence: Column | None
+    key: Column | None
 
 
 def assign(index: ColumnIndex, roles: Roles, also_used: Sequence[str]) -> Assignment:
@@ -40,10 +41,14 @@ def assign(index: ColumnIndex, roles: Roles, also_used: Sequence[str]) -> Assign
     state = [c for name in roles.state_columns if (c := index.require_one(name, "state_column"))]
     time = index.require_one(roles.time_column, "time_column")
     sequence = index.require_one(roles.sequence_column, "sequence_column")
-    target = []
+    key, target = None, []
+    if roles.key_column and (first or index.find(roles.key_column)):
+        key = index.require_one(roles.key_column, "key_column")
+    elif roles.key_column:
+        source.note(f"lacks {names([roles.key_column])}, so its rows have no keys.")
     if first or any(map(index.find, roles.target)):
         target = [c for name in roles.target for c in index.require(name, "target")]
-    taken = {c for c in (*state, time, sequence, *target) if c is not None}
+    taken = {c for c in (*state, time, sequence, key, *target) if c is not None}
     excluded = index.select(roles.exclude, "exclude" if first else None)
     expected = taken.union(excluded, *map(index.find, also_used))
     free = [c for c in index.columns if c not in expected]
@@ -71,7 +76,7 @@ def assign(index: ColumnIndex, roles: Roles, also_used: Sequence[str]) -> Assign
         said = f", as there are no numbers or categories in {names(unusable)}" if unusable else ""
         problem = f"{source.label} has no column left to be a feature{said}. Check it, and "
         raise refusal(problem, EXCLUDE, ".")
-    return Assignment(features, feature_names, unusable, state, target, time, sequence)
+    return Assignment(features, feature_names, unusable, state, target, time, sequence, key)
 
 
 def _choose(index: ColumnIndex, roles: Roles, free: Sequence[Column]) -> dict[Column, Use]:
@@ -136,7 +141,7 @@ def _without_indexes(
     source: Source, columns: Sequence[Column], named: Collection[Column] = ()
 ) -> list[Column]:
     indexes = {
-        c: None for c in columns if c.field.is_index or _UNNAMED.fullmatch(c.name) if c not in named
+        c: None for c in columns if c.field.is_index or UNNAMED.fullmatch(c.name) if c not in named
     }
     if indexes:
         left = names(list({column.field.name: None for column in indexes}))

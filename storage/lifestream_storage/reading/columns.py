@@ -39,10 +39,12 @@ class Column(NamedTuple):
 
 
 class Matrix:
-    """Reads some numeric columns of each block as one array."""
+    """Reads some numeric columns of each block as one array, with NaN for the `missing` ones."""
 
-    def __init__(self, columns: Sequence[Column], dtype: Any = None) -> None:
-        self.columns = list(columns)
+    def __init__(
+        self, columns: Sequence[Column], dtype: Any = None, missing: Sequence[float] = ()
+    ) -> None:
+        self.columns, self._missing = list(columns), missing
         starts: dict[Field, int] = {}
         width = 0
         for column in columns:
@@ -56,6 +58,9 @@ class Matrix:
 
     def read(self, block: Block) -> NDArray[Any]:
         numbers = block.numbers(self._fields, self.dtype)
+        with np.errstate(over="ignore"):
+            for code in self._missing:  # A float32 column holds the code rounded, even if widened.
+                numbers[(numbers == code) | (numbers == np.float32(code))] = np.nan
         return numbers if self._order is None else numbers.take(self._order, axis=1)
 
 

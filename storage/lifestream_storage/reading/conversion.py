@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from lifestream_storage.batch import Batch, Labels
 from lifestream_storage.errors import InputError
 from lifestream_storage.messages import Option, decodable
-from lifestream_storage.reading import labels
+from lifestream_storage.reading import kinds, labels
 from lifestream_storage.reading.assignment import assign
 from lifestream_storage.reading.columns import Column, ColumnIndex, Matrix
 from lifestream_storage.reading.features import FeatureReader
@@ -22,7 +22,7 @@ from lifestream_storage.reading.locations import folder_values, split_name
 from lifestream_storage.reading.messages import names, no_rows, quote, refusal
 from lifestream_storage.reading.missing import Gap
 from lifestream_storage.reading.source import Block, Field, Source
-from lifestream_storage.reading.times import TimeReader, periods
+from lifestream_storage.reading.times import SERIAL, TimeReader, periods, serial_format
 from lifestream_storage.roles import Roles
 
 _FIRST_BLOCK_ROWS = 65_536
@@ -54,13 +54,20 @@ class Converter:
         quantities = roles.target if roles.target_type == "numeric" else ()
         ignored: list[str] = []
         if features_only:
-            named = *roles.state_columns, roles.time_column, roles.sequence_column
+            named = *roles.state_columns, roles.time_column, roles.sequence_column, roles.key_column
             ignored = [*filter(None, named), *roles.target]
             roles = roles.of_features()
         roles.check()
         self._state = _constant_state(source.label, location, roles)
-        self._columns = columns = assign(index, roles, [*ignored, *carry])
-        self.features, self.target = FeatureReader(columns.features), columns.target
+        columns = assign(index, roles, [*ignored, *carry])
+        is_first = roles.features is None
+        if is_first:
+            categories = [c for c, use in columns.features.items() if use == "category"]
+            roles = replace(roles, common_levels=kinds.common_levels(source, categories))
+        roles = replace(roles, features=columns.feature_names)
+        self.features, self._classes = FeatureReader(columns.features, roles), set(roles.classes)
+        self.target = columns.target if _has_labels(source, columns.target) else []
+        self._columns = columns = replace(columns, target=self.target)
         self._gappy = np.zeros(len(self.features.columns), bool)
         self._carried = {name: _find_carried(name, index) for name in carry}
         # Cells of a text file pass through as text, so that 007 stays 007, unless they are known
@@ -68,27 +75,36 @@ class Converter:
         numeric = {c for c, use in columns.features.items() if use == "numbers"}
         numeric.update(*map(index.find, quantities))
         self._parsed = numeric & {*self._carried.values()} if source.is_text else set()
-        others = *columns.state, columns.time, columns.sequence, *self._carried.values()
+        others = (
+            *columns.state,
+            columns.time,
+            columns.sequence,
+            columns.key,
+            *self._carried.values(),
+        )
         self.fields = (
             _stored([*self.features.stored, *columns.target, *others]) or source.fields[:1]
         )
         source.check(self.fields)
 
         first = self._first_block(_stored([columns.time]))
+        if columns.time and not roles.date_format:
+            roles = replace(roles, date_format=serial_format(source, columns.time, first, is_first))
         self._time = (
             TimeReader(source, columns.time, first, roles.date_format) if columns.time else None
         )
         if self._time and self._time.is_number and roles.state_from not in (None, "filename"):
-            problem = " needs dates, but the time column holds plain numbers. Convert it to dates."
-            raise refusal(f"{source.label}: ", Option("state_from", roles.state_from), problem)
-        known = set(roles.categorical if roles.features else ())
+            problem = " needs dates, but the time column holds plain numbers. Convert it to dates"
+            serial = " or, for a spreadsheet's day numbers, pass ", Option("date_format", SERIAL)
+            given = Option("state_from", roles.state_from)
+            raise refusal(f"{source.label}: ", given, problem, *serial)
+        known = set(roles.categorical if not is_first else ())
         uses = zip(columns.feature_names, columns.features.values(), strict=True)
         self.roles = replace(
             roles,
             exclude=(*roles.exclude, *columns.unusable),
             categorical=tuple(name for name, use in uses if use == "category" or name in known),
             date_format=roles.date_format or (self._time.format if self._time else None),
-            features=columns.feature_names,
             target=roles.target if columns.target else (),
             target_type=self._target_type(roles) if columns.target else None,
         )
@@ -113,7 +129,7 @@ class Converter:
             raise refusal(problem, "Convert it, or pass ", _AS_CLASSES, ".")
         if roles.target_type or len(target) > 1:
             return roles.target_type or "numeric"
-        if target[0].field.kind != "number":
+        if target[0].field.kind != "number" or target[0].field.classes:
             return "class"
         fields = [target[0].field]
         with closing(self._source.blocks(fields, _rows(fields))) as blocks:
@@ -148,10 +164,12 @@ class Converter:
         target: Labels | NDArray[np.float64] | None = None
         state = time = sequence = carried = None
         if self.roles.target_type == "numeric":
-            target = finite(Matrix(columns.target, np.float64))
+            target = finite(Matrix(columns.target, np.float64, self.roles.missing_values))
         elif columns.target:
             (column,) = columns.target
-            target = labels.to_classes(column.values(block), column.field.kind)
+            kind = "text" if column.field.classes else column.field.kind
+            target = labels.to_classes(column.values(block), kind, self.roles.missing_values)
+            target = labels.respelt(target, self._classes, column.field.classes)
             note(column, target.codes < 0)
         if columns.time and self._time:
             time, missing = self._time.read(block)
@@ -169,7 +187,8 @@ class Converter:
         levels = self.features.levels
         indicators = int(self._gappy.sum()) + sum(map(len, levels.values()))
         parts = features, state, target, time, sequence, carried
-        return Batch(*parts, levels=levels, indicators=indicators), gaps
+        key = labels.to_keys(columns.key.values(block)) if columns.key else None
+        return Batch(*parts, key=key, levels=levels, indicators=indicators), gaps
 
     def _carry(self, block: Block, column: Column) -> pa.Array:
         if column in self._parsed and column.field.constant is None:
@@ -181,6 +200,14 @@ def _rows(fields: Sequence[Field]) -> int:
     """The rows of a block that is read only to judge these fields."""
     width = sum(field.width or 1 for field in fields)
     return max(1, min(_FIRST_BLOCK_ROWS, (4 << 20) // width))
+
+
+def _has_labels(source: Source, target: Sequence[Column]) -> bool:
+    """False for a `ClassLabel` that is -1 throughout, as in a test split."""
+    if len(target) != 1 or not (field := target[0].field).classes:
+        return True
+    with closing(source.blocks([field], _FIRST_BLOCK_ROWS)) as blocks:
+        return any(block.values(field).null_count < block.rows for block in blocks)
 
 
 def _constant_state(label: str, location: str, roles: Roles) -> str | None:
@@ -221,4 +248,5 @@ def select_rows(batch: Batch, keep: NDArray[np.bool_]) -> Batch:
     parts = batch.features, batch.state, batch.target, batch.time, batch.sequence
     features, state, target, time, sequence = map(rows, parts)
     kept = Batch(features, state, target, time, sequence, carried)
-    return replace(kept, levels=batch.levels, indicators=batch.indicators)
+    key = None if batch.key is None else batch.key.filter(keep)
+    return replace(kept, key=key, levels=batch.levels, indicators=batch.indicators)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import sys
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import closing, suppress
@@ -11,11 +12,12 @@ from typing import Literal
 import numpy as np
 
 from lifestream_storage.errors import InputError
+from lifestream_storage.limits import MAX_DENSE_FEATURES, MAX_LEVELS, MOST_USED_LEVELS
 from lifestream_storage.messages import Option
 from lifestream_storage.reading.columns import Column, Matrix
 from lifestream_storage.reading.formats.text_numbers import MISSING, PADDED, is_number
 from lifestream_storage.reading.labels import to_levels
-from lifestream_storage.reading.messages import excluding, quote, refusal
+from lifestream_storage.reading.messages import excluding, names, quote, refusal
 from lifestream_storage.reading.source import Field, Source
 
 Use = Literal["numbers", "category", "empty", "dates", "text", "other", "counter"]
@@ -27,9 +29,11 @@ LEFT_OUT: dict[Use, str] = {
 }
 
 MOST_LEVELS = 50
+OTHER_LEVELS = "(other)"
+_MOST_LEVELS_IN_ALL = MAX_DENSE_FEATURES // 4
 _ROWS_TO_JUDGE, _BLOCK_ROWS = 200_000, 16_384
 _ROWS_TO_COUNT = 64
-_DATE = re.compile(r"\d{4}-\d\d\b.*|\d{1,4}([/. -])(\d\d?|[A-Za-z]{3,9})\1\d{1,4}\b.*|\d+:\d\d.*")
+DATE = re.compile(r"\d{4}-\d\d\b.*|\d{1,4}([/. -])(\d\d?|[A-Za-z]{3,9})\1\d{1,4}\b.*|\d+:\d\d.*")
 _WITH_UNIT = re.compile(r"[$€£¥<>≤≥~(\[]?\s*[-+−]?\d[\d.,' ]*(e[-+]?\d+)?\s*[^\d\s]{0,6}")
 
 
@@ -57,8 +61,35 @@ def judge(source: Source, columns: Sequence[Column]) -> dict[Column, Use]:
     return {c: uses.get(c) or _use(source, c, counts[c]) for c in columns}
 
 
-def _count(source: Source, counts: dict[Column, Counter[str]]) -> None:
-    """Count each column's values, until it has shown enough of them."""
+def common_levels(source: Source, categories: Sequence[Column]) -> dict[str, list[str]] | None:
+    """The levels that a model would use of each large category, if there are too many in all.
+
+    Moments hold an indicator for every level, so thousands of levels must be pooled beforehand.
+    """
+    if len(categories) * MAX_LEVELS <= _MOST_LEVELS_IN_ALL:
+        return None
+    counts: dict[Column, Counter[str]] = {column: Counter() for column in categories}
+    _count(source, counts, MAX_LEVELS, rows=sys.maxsize)
+    if sum(map(len, counts.values())) <= _MOST_LEVELS_IN_ALL:
+        return None
+    common = {
+        column.name: sorted(tally, key=lambda v: (-tally[v], v))[: MOST_USED_LEVELS - 1]
+        for column, tally in counts.items()
+        if len(tally) > MOST_USED_LEVELS
+    }
+    if common:
+        kept = f"kept the {MOST_USED_LEVELS - 1} commonest levels of {names(list(common))}, "
+        source.note(kept, f"and pooled the rest as {OTHER_LEVELS!r}.")
+    return common or None
+
+
+def _count(
+    source: Source,
+    counts: dict[Column, Counter[str]],
+    most: int = MOST_LEVELS,
+    rows: int = _ROWS_TO_JUDGE,
+) -> None:
+    """Count each column's values, until it has over `most`, or has any after so many `rows`."""
     open_ = list(counts)
     with closing(source.blocks([column.field for column in counts], _BLOCK_ROWS)) as blocks:
         for block in blocks:
@@ -66,8 +97,8 @@ def _count(source: Source, counts: dict[Column, Counter[str]]) -> None:
                 found = to_levels(column.values(block))
                 times = np.bincount(found.codes + 1, minlength=len(found.names) + 1)[1:]
                 counts[column].update(dict(zip(found.names, times.tolist(), strict=True)))
-            enough = block.start + block.rows >= _ROWS_TO_JUDGE
-            open_ = [c for c in open_ if len(counts[c]) <= (0 if enough else MOST_LEVELS)]
+            enough = block.start + block.rows >= rows
+            open_ = [c for c in open_ if len(counts[c]) <= (0 if enough else most)]
             if not open_:
                 return
 
@@ -99,6 +130,8 @@ def _use(source: Source, column: Column, counts: Counter[str]) -> Use:
 
     few = _are_few(counts) or (field.is_dictionary and len(counts) <= MOST_LEVELS)
     numerals = [value for value in counts if is_number(value)]
+    if field.classes:
+        return "category" if len(field.classes) <= MAX_LEVELS else "text"
     if field.is_dictionary and (few or field.is_numeric):
         return "category" if few else "numbers"
     # Among numerals, a word that occurs once is a slip. Words that repeat are codes, as 1A is.
@@ -108,7 +141,7 @@ def _use(source: Source, column: Column, counts: Counter[str]) -> Use:
         return "category"
     if source.is_text and (mostly(numerals) or counts.keys() <= {"True", "False"}):
         return "numbers"  # The parser names any cell that is not one.
-    if mostly([value for value in counts if _DATE.fullmatch(value) and not is_number(value)]):
+    if mostly([value for value in counts if DATE.fullmatch(value) and not is_number(value)]):
         return "dates"
     if len(numerals) == len(counts) and (few or all(map(str.isdigit, numerals))):
         return "category" if few else "text"

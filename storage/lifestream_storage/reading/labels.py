@@ -76,11 +76,11 @@ def _boolean_class(text: str) -> str:
     return "" if text.lower() in MISSING else text
 
 
-def to_classes(values: pa.Array, kind: Kind) -> Labels:
+def to_classes(values: pa.Array, kind: Kind, missing: Sequence[float] = ()) -> Labels:
     """Like `to_labels`, but the spellings of one number or truth value are one class."""
-    if kind == "number":
-        return to_labels(values, _numeric_class)
-    return to_labels(values, _boolean_class if kind == "bool" else str)
+    spell = {"number": _numeric_class, "bool": _boolean_class}.get(kind, str)
+    codes = {_numeric_class(str(code)) for code in missing}
+    return to_labels(values, lambda text: "" if _numeric_class(text) in codes else spell(text))
 
 
 def _level(text: str) -> str:
@@ -94,6 +94,37 @@ def _level(text: str) -> str:
 def to_levels(values: pa.Array) -> Labels:
     """The levels of a category. A gap has the code -1."""
     return to_labels(values, _level)
+
+
+def to_keys(values: pa.Array) -> pa.Array:
+    """Identifiers as text, in which the float 7.0 is 7 and 007 is itself. An empty one is null."""
+    values = plain(values)
+    if not (pa.types.is_integer(values.type) or pa.types.is_string(values.type)):
+        labels = to_labels(values)
+        values = pa.array([*labels.names, ""]).take(labels.codes % (len(labels.names) + 1))
+    text = pc.utf8_trim_whitespace(values.cast(pa.string()))
+    text = pc.replace_substring_regex(text, _ZEROS.pattern, r"\1")
+    return pc.if_else(pc.equal(text, ""), None, text)
+
+
+def respelt(classes: Labels, known: set[str], numbered: Sequence[str] | None) -> Labels:
+    """Classes under the names that are `known`, to which the new ones are added.
+
+    A class may be written as its name or as its number. `numbered` lists the names in the order
+    of their numbers, and is False and True by default.
+    """
+    numbers = {name.lower(): str(i) for i, name in enumerate(numbered or ("False", "True"))}
+    words = {number: name.capitalize() for name, number in numbers.items() if not numbered}
+    names: dict[str, int] = {}
+    codes = []
+    for name in classes.names:
+        if known and known <= set(numbers.values()):
+            name = numbers.get(name.lower(), name)
+        elif known and known <= set(words.values()):
+            name = words.get(name, name)
+        known.add(name)
+        codes.append(names.setdefault(name, len(names)))
+    return Labels(np.array([*codes, -1], np.int32)[classes.codes], tuple(names))
 
 
 def crossed(parts: Sequence[Labels]) -> Labels:

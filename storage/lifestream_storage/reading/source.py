@@ -35,6 +35,8 @@ class Field:
     """The names of the vector's values, if it has its own, as genes do."""
     period: str | None = None
     """The frequency, if it holds pandas Periods. Their values are text, such as 2024-03."""
+    classes: Sequence[str] | None = None
+    """The name of each number, if it is a Hugging Face `ClassLabel`. Its values are the names."""
     constant: str | None = None
     """Its value in every row, if it comes from a `key=value` folder and not from the file."""
 
@@ -73,6 +75,8 @@ class Source(ABC):
     """Whether the columns have no names of their own, and so may be matched by position."""
     is_text = False
     """Whether every cell is text, whatever it stands for."""
+    is_ordered = True
+    """Whether the format promises an order of rows."""
     skipped: Sequence[str] = ()
     """The excluded arrays that were not opened, and so are not among the fields."""
     decimal: str | None = None

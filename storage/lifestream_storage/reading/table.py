@@ -16,12 +16,12 @@ from lifestream_storage.batch import Batch, Labels
 from lifestream_storage.errors import InputError
 from lifestream_storage.messages import Option
 from lifestream_storage.reading import labels
-from lifestream_storage.reading.beside import Beside
 from lifestream_storage.reading.conversion import Converter, select_rows
 from lifestream_storage.reading.exclusions import skipping
 from lifestream_storage.reading.fingerprints import fingerprint
 from lifestream_storage.reading.formats.objects import open_object
 from lifestream_storage.reading.formats.text_numbers import PADDED
+from lifestream_storage.reading.joining import joined
 from lifestream_storage.reading.locations import normalise, split_name
 from lifestream_storage.reading.messages import DROP_NONFINITE, NoRowsError, quote, reading, refusal
 from lifestream_storage.reading.missing import DROP_UNLABELLED, MissingCounts, incomplete_rows
@@ -96,6 +96,7 @@ class Table:
         self.dropped = 0
         self.gaps: dict[str, int] = {}
         self._drop, self._drop_unlabelled = drop_nonfinite, drop_unlabelled
+        self._carries = bool(carry)
         self._is_first = roles.features is None
         self._location = self._fingerprint = ""
         self._label = "The input"
@@ -109,11 +110,12 @@ class Table:
                 )
             self._source.skipped = list(skipped)
             self._source.decimal, self._source.threaded = decimal, read_ahead
+            sheet = None
             if second := second_table(roles, self._location):
                 with reading(second):
-                    other = open_location(second)
-                other.decimal = decimal
-                self._source = Beside(self._source, other)
+                    sheet = open_location(second)
+                sheet.decimal = decimal
+            self._source, roles = joined(self._source, sheet, roles)
             self._label, self.notes = self._source.label, self._source.notes
             self._convert = Converter(
                 self._source, self._location, roles, carry, features_only, not drop_nonfinite
@@ -139,6 +141,12 @@ class Table:
             if column.element is not None and not self._source.is_bare:
                 found.setdefault(column.field.name, {})[column.element] = place
         return {name: [own[i] for i in sorted(own)] for name, own in found.items()}
+
+    def require_identifiable(self) -> None:
+        """Refuse an output whose rows could be matched to these only by an order that they lack."""
+        if not (self._source.is_ordered or self._carries):
+            problem = f"The rows of {self._label} have no fixed order. Write them to a table, and "
+            raise refusal(problem, "pass an identifier through with ", Option("keep"), ".")
 
     def batches(self) -> Iterator[Batch]:
         """The rows in order, in non-empty batches. Each call starts from the first row."""
@@ -166,6 +174,7 @@ class Table:
                         raise self._refuse_missing(missing, blocks)
                     batch = select_rows(batch, ~incomplete_rows(gaps))
                     self.dropped, self.gaps = missing.incomplete, missing.emptiest()
+                limits.check_encoded(self._label, len(features), batch.indicators)
                 if batch.state is not None:
                     states.update(batch.state.names)
                     limits.check_states(self._label, len(states), len(features))

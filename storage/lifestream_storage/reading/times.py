@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import re
 import warnings
+import zoneinfo
+from datetime import datetime, timedelta
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -20,6 +23,10 @@ from lifestream_storage.reading.formats.text_numbers import MISSING
 from lifestream_storage.reading.messages import cause, quote, refusal
 from lifestream_storage.reading.source import Block, Source
 
+SERIAL = "serial"
+"""The format of a spreadsheet's dates: days since 30 December 1899, with any time as a fraction."""
+_RECENT_SERIALS = 25_569, 54_789  # 1970 to 2050
+_ZONE = r"^(?P<time>.*[0-9mM]) (?P<zone>[A-Z]{3,5})$"
 _ISO = "ISO8601"
 _UNITS = {"hour": "h", "day": "D", "month": "M"}
 _ADVICE = "Write times in ISO 8601, such as 2024-03-01 or 2024-03-01T14:30:00Z."
@@ -34,7 +41,14 @@ class TimeReader:
         self._whole = False
         values = plain(column.values(first))
         self.is_number = column.field.kind == "number"
-        if known and column.field.kind in ("number", "text") and _fits(source, values, known):
+        if known == SERIAL:
+            known = SERIAL if self.is_number else None
+        elif not self.is_number and column.field.kind == "text":
+            values = self._without_zones(first, values)[0]
+            known = known and known.removesuffix(" %Z")
+        if known == SERIAL:
+            self._format, self.is_number = SERIAL, False
+        elif known and column.field.kind in ("number", "text") and _fits(source, values, known):
             self._format, self.is_number = known, False
         elif self.is_number and pa.types.is_string(values.type):
             # Fractions may follow whole numbers, so floats are safer unless they would round.
@@ -86,7 +100,11 @@ class TimeReader:
                 values = pc.if_else(pc.equal(values, ""), None, values)
             missing = values.is_null().to_numpy(zero_copy_only=False)
             return values.cast(pa.int64()).fill_null(0).to_numpy(), missing
-        if self._column.field.kind == "time":
+        if self._format == SERIAL:
+            days = np.clip(Matrix([self._column], np.float64).read(block)[:, 0], -1e6, 1e6)
+            since = np.round(days * 86_400_000).astype("timedelta64[ms]")
+            times = _nanoseconds(np.datetime64("1899-12-30") + since)
+        elif self._column.field.kind == "time":
             times = _nanoseconds(values.to_numpy(zero_copy_only=False))
         elif frequency := self._column.field.period:
             import pandas as pd
@@ -94,7 +112,8 @@ class TimeReader:
             starts = pd.PeriodIndex(values.to_pylist(), freq=frequency).start_time
             times = _nanoseconds(starts.to_numpy())
         else:
-            times = _parse(values.cast(pa.string()).to_numpy(zero_copy_only=False), self._format)
+            local, offsets = self._without_zones(block, values)
+            times = _parse(local.to_numpy(zero_copy_only=False), self._format) - offsets
         missing = np.isnat(times)
         for row in np.flatnonzero(missing).tolist():
             if values[row].is_valid and not _is_missing(text := str(values[row])):
@@ -103,6 +122,50 @@ class TimeReader:
                     f"which is not a time from 1678 to 2261 in the column's format. {_ADVICE}"
                 )
         return times, missing
+
+    def _without_zones(self, block: Block, values: pa.Array) -> tuple[pa.Array, NDArray[Any]]:
+        """The times less any zone's name, such as CEST, and how far each is ahead of UTC."""
+        values, offsets = values.cast(pa.string()), np.zeros(len(values), "timedelta64[s]")
+        parts = pc.extract_regex(values, _ZONE)
+        zones = pc.struct_field(parts, "zone")
+        for zone in zones.unique().drop_null().to_pylist():
+            named = pc.equal(zones, zone).fill_null(False)
+            if len(meanings := _zone_offsets().get(zone, set())) > 1:
+                row = pc.index(named, True).as_py()
+                raise InputError(
+                    f"{block.where(row)}: the zone {zone} in column {quote(self._column.name)} is "
+                    "ambiguous, as several zones have that name. Write its offset, such as -06:00."
+                )
+            for offset in meanings:
+                offsets[named.to_numpy(zero_copy_only=False)] = offset
+                values = pc.if_else(named, pc.struct_field(parts, "time"), values)
+        return values, offsets
+
+
+@cache
+def _zone_offsets() -> dict[str, set[timedelta | None]]:
+    """What each abbreviation has meant lately, in winter and summer, by the tz database."""
+    offsets: dict[str, set[timedelta | None]] = {}
+    for zone in map(zoneinfo.ZoneInfo, zoneinfo.available_timezones()):
+        for time in (datetime(2024, month, 15, tzinfo=zone) for month in (1, 7)):
+            offsets.setdefault(time.tzname() or "", set()).add(time.utcoffset())
+    return offsets
+
+
+def serial_format(source: Source, column: Column, first: Block, is_first: bool) -> str | None:
+    """`SERIAL` if a store's first table has a column named as dates, with recent day numbers."""
+    if column.field.kind != "number":
+        return None
+    numbers, (low, high) = Matrix([column], np.float64).read(first), _RECENT_SERIALS
+    if np.isnan(numbers).all() or (numbers < low).any() or (numbers > high).any():
+        return None
+    if is_first and "date" in column.name.lower().replace("update", ""):
+        source.note(f"read {quote(column.name)} as a spreadsheet's serial dates.")
+        return SERIAL
+    if is_first:
+        took = f"took {quote(column.name)} as plain numbers. If they are a spreadsheet's dates, "
+        source.note(took, "start a new store with ", Option("date_format", SERIAL))
+    return None
 
 
 def _texts(values: pa.Array) -> list[str]:

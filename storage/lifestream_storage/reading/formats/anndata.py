@@ -64,10 +64,10 @@ def _source(
     genes = tuple(make_index_unique(given))
     arrays: dict[str, Array] = {}
     paths, taken = {}, set(genes)
-    columns = {f"obs/{key}": wrap(obs[key]) for key in obs} | {
+    annotations = {f"obs/{key}": wrap(obs[key]) for key in obs} | {
         CELL_NAMES: wrap(obs.index.to_series())
     }
-    for path, array in {"X": None, **columns, **matrices}.items():
+    for path, array in {"X": None, **annotations, **matrices}.items():
         if array is not None:
             key = path.split("/", 1)[-1]
             name = path if key in taken or key in arrays else key
@@ -76,9 +76,11 @@ def _source(
                 paths[name] = path
     source = ArraySource(label, arrays, indexes=set(arrays) - {"X"})
     for i, field in enumerate(source.fields):
-        if field.name in paths and not paths[field.name].startswith("obsm/"):
-            own = genes if field.name == "X" else tuple(f"{field.name}:{gene}" for gene in genes)
-            source.fields[i] = replace(field, elements=own)
+        if field.name in paths:
+            columns = arrays[field.name].columns if paths[field.name].startswith("obsm/") else genes
+            prefix = "" if field.name == "X" else f"{field.name}:"
+            elements = columns and tuple(prefix + column for column in columns)
+            source.fields[i] = replace(field, elements=elements)
     if not given.is_unique:
         source.note("some genes share a name, so the later ones were given -1, -2 and so on.")
     return source, paths
@@ -89,11 +91,13 @@ def _stored(element: Any) -> Array | None:
     if element.attrs.get("encoding-type") in ("csr_matrix", "csc_matrix"):
         return _by_rows(sparse_dataset(element))
     if element.attrs.get("encoding-type") == "dataframe":
-        return wrap(read_elem(element))
+        return _by_rows(read_elem(element))
     return wrap(element) if hasattr(element, "shape") else None
 
 
 def _by_rows(matrix: Any) -> Array:
+    if isinstance(matrix, pd.DataFrame):
+        return replace(wrap(matrix), columns=tuple(map(str, matrix.columns)))
     if getattr(matrix, "format", None) == "csr" and hasattr(matrix, "group"):
         return Array(matrix.shape, np.dtype(matrix.dtype), partial(_csr_slices, matrix))
     if getattr(matrix, "format", None) != "csc":

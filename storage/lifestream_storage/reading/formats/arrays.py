@@ -34,6 +34,8 @@ class Array:
     dtype: np.dtype[Any]
     slices: Callable[[int], Iterator[NDArray[Any]]]
     """Yields consecutive slices of the given number of rows; the last may be shorter."""
+    columns: Sequence[str] | None = None
+    """The names of its columns, if it was a data frame."""
 
     def member(self, name: str) -> Array:
         """One member of a structured array."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable, Generator, Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -85,6 +86,22 @@ def _period(column: pa.Field) -> str | None:
     return None
 
 
+def _class_names(schema: pa.Schema) -> dict[str, tuple[str, ...]]:
+    """The names of each `ClassLabel`'s numbers, as Hugging Face records them in a schema."""
+    about = json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
+    return {
+        column: tuple(feature["names"])
+        for column, feature in about.get("info", {}).get("features", {}).items()
+        if isinstance(feature, dict) and feature.get("_type") == "ClassLabel"
+        if feature.get("names")
+    }
+
+
+def _labelled(numbers: pa.Array) -> pa.Array:
+    """A `ClassLabel`'s numbers, with null for the -1 that marks a row without a label."""
+    return pc.if_else(pc.less(numbers, 0), None, numbers)
+
+
 class ArrowSource(Source):
     """A table whose `read(columns, rows)` gives record batches, at best of that many rows."""
 
@@ -101,6 +118,13 @@ class ArrowSource(Source):
             describe(column, position, self._width(column), column.name in indexes)
             for position, column in enumerate(schema)
             if not (is_list(column.type) and is_skipped(column.name))
+        ]
+        classes = _class_names(schema)
+        self.fields = [
+            replace(field, classes=classes[field.name], is_dictionary=True)
+            if field.name in classes and field.kind == "number"
+            else field
+            for field in self.fields
         ]
 
     @classmethod
@@ -140,6 +164,8 @@ class ArrowBlock(Block):
 
     def values(self, field: Field) -> pa.Array:
         values = self._column(field)
+        if field.classes:
+            return pa.array(field.classes).take(_labelled(values))
         if not field.period:
             return values
         import pandas as pd
@@ -161,7 +187,8 @@ class ArrowBlock(Block):
                 self._copy_lists(field, out[:, done : done + field.width])
                 done += field.width
                 continue
-            tile[held] = _floats(self._column(field))
+            values = self._column(field)
+            tile[held] = _floats(_labelled(values) if field.classes else values)
             held += 1
             if held == _TILE or i + 1 == len(fields) or fields[i + 1].width:
                 out[:, done : done + held] = tile[:held].T

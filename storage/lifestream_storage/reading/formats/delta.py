@@ -14,6 +14,10 @@ from lifestream_storage.backends.urls import is_url
 from lifestream_storage.reading.formats.arrow import ArrowSource
 
 
+class _DeltaSource(ArrowSource):
+    is_ordered = False  # Any update or compaction moves rows, and engines scan them as they like.
+
+
 def open_delta(location: str) -> ArrowSource:
     """The live rows of the latest version, with the oldest file's first."""
     table = DeltaTable(location, storage_options=s3.settings() if is_url(location) else None)
@@ -21,11 +25,9 @@ def open_delta(location: str) -> ArrowSource:
         dataset = table.to_pyarrow_dataset()
     except DeltaProtocolError:  # Only its own engine knows deletion vectors and renamed columns.
         schema = pa.RecordBatchReader.from_stream(table.scan()).schema
-        source = ArrowSource(
+        return _DeltaSource(
             location, schema, lambda names, _: pa.RecordBatchReader.from_stream(table.scan(names))
         )
-        source.note("its rows come in no fixed order, so match outputs up by an identifier.")
-        return source
     added = pa.table(table.get_add_actions()).select(["path", "modification_time"]).to_pylist()
     written = {PurePosixPath(file["path"]).name: file["modification_time"] for file in added}
     files = sorted(
@@ -38,4 +40,4 @@ def open_delta(location: str) -> ArrowSource:
                 dataset.schema, names, batch_size=rows, batch_readahead=1, use_threads=False
             )
 
-    return ArrowSource(location, dataset.schema, read)
+    return _DeltaSource(location, dataset.schema, read)

@@ -26,7 +26,7 @@ from lifestream_storage.reading.formats.text_block import TextBlock
 from lifestream_storage.reading.formats.text_header import find_header
 from lifestream_storage.reading.formats.text_numbers import MISSING, PADDED, NumberParser, is_number
 from lifestream_storage.reading.messages import quote
-from lifestream_storage.reading.source import Block, Field, Kind, Source
+from lifestream_storage.reading.source import Field, Kind, Source
 
 _BLOCK_CHARACTERS = 4 << 20
 _SAMPLE_LINES = 200
@@ -89,7 +89,7 @@ class TextSource(Source):
                     f"{self.label} is not UTF-8 text. Save it again as CSV in UTF-8."
                 ) from error
 
-    def blocks(self, fields: Sequence[Field], rows: int) -> Generator[Block, None, None]:
+    def blocks(self, fields: Sequence[Field], rows: int) -> Generator[TextBlock, None, None]:
         # pyarrow's cost for each column of a chunk would dominate if a wide one had few rows.
         size = min(max(_BLOCK_CHARACTERS, 1024 * self._header.width), 4 * _BLOCK_CHARACTERS)
         start, earlier = 0, ""

@@ -34,13 +34,15 @@ class TextBlock(Block):
     ) -> None:
         super().__init__(label, start, len(lines))
         self._parser, self._cells, self._lines = parser, cells, lines
+        self.numerals = cells
+        """The cells as they are parsed, if that is not as they are shown."""
 
     def where(self, row: int) -> str:
         return f"{self.label}, row {self.start + row + 1} (line {self._lines[row]})"
 
-    def _take(self, fields: Sequence[Field]) -> pa.Array:
+    def _take(self, fields: Sequence[Field], table: pa.Table) -> pa.Array:
         """The trimmed cells of these fields, one field after another."""
-        chunks = [chunk for field in fields for chunk in self._cells[field.position].chunks]
+        chunks = [chunk for field in fields for chunk in table[field.position].chunks]
         cells = pa.concat_arrays(chunks)
         # Most files have no space to trim. As int8, each byte of one is at most 32.
         is_trim = np.frombuffer(cells.buffers()[-1] or b"", np.int8).min(initial=33) > 32
@@ -49,7 +51,7 @@ class TextBlock(Block):
     def values(self, field: Field) -> pa.Array:
         if field.width:
             return pa.FixedSizeListArray.from_arrays(self._lists(field).ravel(), field.width)
-        return self._take([field])
+        return self._take([field], self._cells)
 
     def numbers(self, fields: Sequence[Field], dtype: DTypeLike) -> NDArray[Any]:
         parts: list[NDArray[Any]] = []
@@ -61,7 +63,7 @@ class TextBlock(Block):
 
     def _lists(self, field: Field) -> NDArray[np.float64]:
         """Cells such as `[1, 2]`, as Python and JSON write them, or `[1 2]`, as NumPy does."""
-        cells = self._take([field])
+        cells = self._take([field], self._cells)
         missing = pc.is_in(pc.utf8_lower(cells), pa.array([*MISSING, "[]"]))
         rows = np.flatnonzero(~missing.to_numpy(zero_copy_only=False))
         inner = pc.utf8_trim(pc.replace_substring(cells.take(rows), ",", " "), "[] \n")
@@ -83,7 +85,7 @@ class TextBlock(Block):
         return out
 
     def _scalars(self, fields: Sequence[Field]) -> NDArray[np.float64]:
-        cells = self._take(fields)
+        cells = self._take(fields, self.numerals)
         try:
             return self._parser.parse(cells).reshape(-1, self.rows).T
         except CellError as error:
