@@ -1,12 +1,19 @@
-"""What every step takes first."""
+"""What steps have in common: their first argument, their result, and starting again."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import wraps
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from lifestream.compute.runner import Compute
 from lifestream.core.summarising.precision import Precision
+from lifestream_storage.format import codec
 from lifestream_storage.format.repository import Repository
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -20,3 +27,21 @@ class Context:
     def __post_init__(self) -> None:
         if self.compute.cluster:
             self.compute.cluster.store = self.repository
+
+
+class Result:
+    """The base of the dataclass that a step returns."""
+
+    def to_dict(self) -> dict[str, Any]:
+        """What the command prints with `--json`."""
+        return codec.to_json(self)
+
+
+def retried(step: Callable[Concatenate[Context, P], T]) -> Callable[Concatenate[Context, P], T]:
+    """Start the step again if another process changed or deleted what it was using."""
+
+    @wraps(step)
+    def attempts(context: Context, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        return context.repository.retrying(lambda: step(context, *args, **kwargs))
+
+    return attempts

@@ -6,12 +6,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from lifestream.core.wording import natural
-from lifestream.pipeline.context import Context
+from lifestream.pipeline.context import Context, Result
 from lifestream.pipeline.models.results import ModelVersion
 from lifestream.pipeline.models.versions import versions
 from lifestream.pipeline.records import row_status, schema
 from lifestream.pipeline.records.tables import HMM_MODELS
-from lifestream_storage.format import codec
 from lifestream_storage.format.catalogue import Catalogue
 from lifestream_storage.format.shards import SHARDS
 
@@ -41,7 +40,7 @@ class ShardStatus:
 
 
 @dataclass(frozen=True)
-class Status:
+class Status(Result):
     location: str
     commit: int
     rows: int
@@ -54,9 +53,6 @@ class Status:
     """The columns that have a hidden-state model."""
     states: dict[str, StateStatus] = field(repr=False)
     shards: tuple[ShardStatus, ...] = field(repr=False)
-
-    def to_dict(self) -> dict[str, Any]:
-        return codec.to_json(self)
 
 
 def status(context: Context) -> Status:

@@ -124,8 +124,7 @@ def set_aside(repository: Repository, inbox: Inbox) -> list[str]:
         except (StoreError, OSError) as error:
             stuck.append(f"Cannot set {arrival.location} aside: {error}")
             continue
-        change = INBOX.put(arrival.location, None)
-        repository.commit(lambda _, change=change: change)  # type: ignore[misc]
+        repository.commit(INBOX.put(arrival.location, None))
         place = f"{inbox.path}/{folder}/{arrival.name}"
         logs.info("set_aside", f"Moved {arrival.name} to {place}.", file=arrival.location, to=place)
     return stuck

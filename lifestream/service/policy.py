@@ -32,7 +32,7 @@ def is_due(catalogue: Catalogue, config: Config) -> bool:
 
 
 def mark_done(repository: Repository, digest: str) -> None:
-    repository.commit(lambda _: DONE.put(Done(digest)))
+    repository.commit(DONE.put(Done(digest)))
 
 
 def claim_cleaning(repository: Repository) -> bool:
@@ -40,7 +40,7 @@ def claim_cleaning(repository: Repository) -> bool:
     today = Cleaning(now()[:10])
     if repository.read()[CLEANED] == today:
         return False
-    repository.commit(lambda _: CLEANED.put(today))
+    repository.commit(CLEANED.put(today))
     return True
 
 

@@ -58,6 +58,5 @@ def write(context: Context, config: Config) -> list[str]:
         else:
             message = " ".join([f"Wrote {path}.", *map(as_keys, done.notes)])
             logs.info("predictions", message, file=arrival.location, path=path, model=done.model)
-        change = PREDICTED.put(arrival.location, Taken(arrival.token))
-        context.repository.commit(lambda _, change=change: change)  # type: ignore[misc]
+        context.repository.commit(PREDICTED.put(arrival.location, Taken(arrival.token)))
     return problems

@@ -33,7 +33,7 @@ def commit_rows(repository):
     with repository.new_folder("rows") as folder:
         folder.append("x", ["row", "column"], ROWS)
     record = {"folders": {"rows": folder.path}}
-    repository.commit_or_discard([folder.path], lambda c: count(c) | {"kept": {"1": record}})
+    repository.commit(lambda c: count(c) | {"kept": {"1": record}}, [folder.path])
     return folder.path
 
 

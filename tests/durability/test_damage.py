@@ -188,7 +188,7 @@ def test_a_sound_chunk_in_the_wrong_place_is_found_by_the_content_hash(store):
 def test_a_wrong_count_is_found(store):
     record = helpers.catalogue_of(store.location)[SHARDS][3]
     record = replace(record, states={"a": 31, "d": 29})
-    Repository(store.location).commit(lambda _: SHARDS.put(3, record))
+    Repository(store.location).commit(SHARDS.put(3, record))
     (damage,) = store.verify().damage
     assert (damage.shard, "as many rows" in damage.problem) == (3, True)
 
@@ -201,7 +201,7 @@ def test_wrong_moments_with_right_checksums_are_found(store, frames, part):
     summary = repository.load(cached.folders["summary"], Summary)
     getattr(summary.moments, part)[0, 0] += 1e-5
     wrong = replace(cached, folders={"summary": repository.save("moments", summary)})
-    repository.commit(lambda _: MOMENTS.put(key, wrong))
+    repository.commit(MOMENTS.put(key, wrong))
 
     (damage,) = store.verify(repair=True).damage
 

@@ -143,29 +143,29 @@ def test_a_step_outlives_another_just_before_each_of_its_commits(
     store, frames, step, other, monkeypatch
 ):
     store.fit(1, states=["a", "b"])
-    new, commit, waiting = table(7, "ae"), Repository.commit_or_discard, {}
+    new, commit, waiting = table(7, "ae"), Repository.commit, {}
 
-    def interrupted(repository, folders, decide):
-        if waiting.setdefault(decide.__qualname__, True):
+    def interrupted(repository, decide, folders=()):
+        if folders and waiting.setdefault(decide.__qualname__, True):
             waiting[decide.__qualname__] = False
             with monkeypatch.context() as plain:
-                plain.setattr(Repository, "commit_or_discard", commit)
+                plain.setattr(Repository, "commit", commit)
                 second = Store(store.location)
                 if other == "clean":
                     second.clean(0)
                 elif "c" in second.status().states and len(waiting) == last:
                     second.forget(state="c")
-        return commit(repository, folders, decide)
+        return commit(repository, decide, folders)
 
     last = 2 if step == "fit" else 1
-    monkeypatch.setattr(Repository, "commit_or_discard", interrupted)
+    monkeypatch.setattr(Repository, "commit", interrupted)
     {
         "ingest": lambda: store.ingest(new),
         "fit": lambda: store.fit(1),
         "check": store.check,
         "forget": lambda: store.forget(state="b"),
     }[step]()
-    monkeypatch.setattr(Repository, "commit_or_discard", commit)
+    monkeypatch.setattr(Repository, "commit", commit)
 
     gone = {"c"} if other == "forget" else set()
     gone |= {"b"} if step == "forget" else set()

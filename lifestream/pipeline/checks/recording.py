@@ -98,4 +98,4 @@ def commit_check(
             raise ConflictError("Another process gave or released verdicts meanwhile.")
         return change
 
-    repository.commit_or_discard(folders, decide)
+    repository.commit(decide, folders)

@@ -12,7 +12,7 @@ from lifestream.core.states import States
 from lifestream.monitor import calibrate
 from lifestream.pipeline.checks.calibrated import CalibratedModel, load_calibrated
 from lifestream.pipeline.checks.gate import objections
-from lifestream.pipeline.context import Context
+from lifestream.pipeline.context import Context, retried
 from lifestream.pipeline.models.fit import fit_once
 from lifestream.pipeline.models.predictor import load_predictor
 from lifestream.pipeline.models.results import StoredModel
@@ -53,6 +53,7 @@ class _RefusedError(Exception):
     """Its arguments are the reasons."""
 
 
+@retried
 def refit(
     context: Context, changes: Mapping[str, Any] | None = None, *, steady: bool = True
 ) -> Refit:
@@ -75,7 +76,7 @@ def refit(
     -------
     Refit
     """
-    return context.repository.retrying(partial(_refit, context, changes or {}, steady))
+    return _refit(context, changes or {}, steady)
 
 
 def _has_news(catalogue: Catalogue, number: int, request: FitRequest) -> bool:

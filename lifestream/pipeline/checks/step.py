@@ -13,7 +13,7 @@ from lifestream.pipeline.checks.recording import commit_check, earlier_findings,
 from lifestream.pipeline.checks.results import StoreCheck
 from lifestream.pipeline.checks.running_sums import sums_after
 from lifestream.pipeline.checks.windows import plan_windows
-from lifestream.pipeline.context import Context
+from lifestream.pipeline.context import Context, retried
 from lifestream.pipeline.models.versions import stale_notes
 from lifestream.pipeline.moments import step as moments
 from lifestream.pipeline.records import row_status
@@ -41,12 +41,13 @@ def check(context: Context, *, floor: float | None = None, new_only: bool = Fals
     """
     require_floor(floor)
     own = None if floor is None else float(floor)
-    found, scattered = context.repository.retrying(lambda: _check(context, own, new_only))
+    found, scattered = _check(context, own, new_only)
     if scattered:
         moments.update(context)  # merges the cached summaries of finished windows
     return found
 
 
+@retried
 def sensitivity(
     context: Context, rows: int | None = None, *, floor: float | None = None
 ) -> Sensitivity:
@@ -63,12 +64,11 @@ def sensitivity(
     -------
     Sensitivity
     """
-    current = context.repository.retrying(
-        lambda: load_calibrated(context, context.repository.read())
-    )
+    current = load_calibrated(context, context.repository.read())
     return state_sensitivity(current.model, current.calibration, rows, floor)
 
 
+@retried
 def _check(context: Context, floor: float | None, new_only: bool) -> tuple[StoreCheck, bool]:
     """The check, and whether a state that it judged has many separately cached summaries."""
     catalogue = context.repository.read()

@@ -103,7 +103,7 @@ class CommitGroup:
             return admission.change
 
         folders = [path for one in staged.values() for path in one.folders.values()]
-        repository.commit_or_discard(folders, decide)
+        repository.commit(decide, folders)
         return [done[i] for i in range(len(sources))]
 
     def _stage(self, reading: Reading, jobs: list[_Job]) -> list[Staged | InputError]:

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Literal
 
 from lifestream.core.options import with_keywords
 from lifestream.core.wording import counted
-from lifestream.pipeline.context import Context
+from lifestream.pipeline.context import Context, Result
 from lifestream.pipeline.ingest.admission import IngestedFile
 from lifestream.pipeline.ingest.commit_group import CommitGroup
 from lifestream.pipeline.ingest.staging import Reading
@@ -30,7 +30,7 @@ _MESSAGES_SHOWN = 5
 
 
 @dataclass(frozen=True)
-class Ingested:
+class Ingested(Result):
     """What became of each input, in the order given."""
 
     files: tuple[IngestedFile, ...]
@@ -65,8 +65,7 @@ class Ingested:
         raise InputError(joined("\n", messages))
 
     def to_dict(self) -> dict[str, Any]:
-        files = [asdict(file) for file in self.files]
-        return {"rows": self.rows, "files": files, "roles": self.roles}
+        return {"rows": self.rows} | super().to_dict()
 
 
 def _excluded(message: str) -> tuple[str, ...]:

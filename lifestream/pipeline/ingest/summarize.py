@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,7 @@ from lifestream.core.moments import Moments
 from lifestream.core.summarising.precision import Precision
 from lifestream.core.summarising.withholding import unmarked
 from lifestream.core.wording import listed
-from lifestream.pipeline.context import Context
+from lifestream.pipeline.context import Context, Result
 from lifestream.pipeline.guard import require_free
 from lifestream.pipeline.ingest.step import ingest
 from lifestream.pipeline.ingest.summary_file import SUFFIX, write_summary_file
@@ -33,7 +33,7 @@ _FEW_ROWS = 10
 
 
 @dataclass(frozen=True)
-class Summarized:
+class Summarized(Result):
     output: str
     bytes: int
     files: int
@@ -42,9 +42,6 @@ class Summarized:
     features: int
     states: dict[str, int]
     notes: tuple[str, ...]
-
-    def to_dict(self) -> dict[str, Any]:
-        return asdict(self)
 
 
 def summarize(

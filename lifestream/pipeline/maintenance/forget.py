@@ -4,13 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
 
 from lifestream.core.errors import DataError
 from lifestream.core.wording import listed
-from lifestream.pipeline.context import Context
+from lifestream.pipeline.context import Context, Result
 from lifestream.pipeline.maintenance.redaction import redacted
 from lifestream.pipeline.maintenance.rewriting import Holders, rewrite_mixed
 from lifestream.pipeline.models.fit import refit
@@ -34,7 +33,7 @@ from lifestream_storage.messages import Message, Option
 
 
 @dataclass(frozen=True)
-class Forgotten:
+class Forgotten(Result):
     """What left the store. It counts no rows if the call only finished one that was interrupted."""
 
     rows: int = 0
@@ -52,9 +51,6 @@ class Forgotten:
     model: int | None = None
     """The model that was fitted in place of the current one."""
     notes: tuple[str, ...] = ()
-
-    def to_dict(self) -> dict[str, Any]:
-        return asdict(self)
 
 
 def forget(
@@ -163,9 +159,7 @@ def _forget_state(context: Context, state: str, keep_models: bool) -> Forgotten:
             erasure(what),
         )
 
-    repository.commit_or_discard(
-        [p for new in fresh.values() for p in new.folders.values()], decide
-    )
+    repository.commit(decide, [p for new in fresh.values() for p in new.folders.values()])
     return result
 
 

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 from lifestream.compute.progress import tick
 from lifestream.core.states import Summary
-from lifestream.pipeline.context import Context
+from lifestream.pipeline.context import Context, Result
 from lifestream.pipeline.maintenance.verify_moments import wrong_moments
 from lifestream.pipeline.records.schema import stored_roles
 from lifestream.pipeline.records.tables import MODELS
@@ -40,7 +40,7 @@ class Damage:
 
 
 @dataclass(frozen=True)
-class Verified:
+class Verified(Result):
     """What was checked, and what was wrong."""
 
     commits: int
@@ -56,7 +56,7 @@ class Verified:
         return all(damage.repaired for damage in self.damage)
 
     def to_dict(self) -> dict[str, Any]:
-        return {"ok": self.ok, **asdict(self)}
+        return {"ok": self.ok} | super().to_dict()
 
 
 def verify(context: Context, *, repair: bool = False) -> Verified:

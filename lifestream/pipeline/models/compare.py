@@ -8,13 +8,12 @@ from typing import Any
 import numpy as np
 
 from lifestream.core.errors import DataError
-from lifestream.pipeline.context import Context
+from lifestream.pipeline.context import Context, Result
 from lifestream.pipeline.models.versions import load_model, resolve_number
-from lifestream_storage.format import codec
 
 
 @dataclass(frozen=True)
-class Comparison:
+class Comparison(Result):
     """How far two models' kept features lie apart."""
 
     models: tuple[int, int]
@@ -27,7 +26,7 @@ class Comparison:
     """
 
     def to_dict(self) -> dict[str, Any]:
-        return codec.to_json(self) | {"angle": self.angles[0]}
+        return super().to_dict() | {"angle": self.angles[0]}
 
 
 def compare(context: Context, first: int, second: int | None = None) -> Comparison:

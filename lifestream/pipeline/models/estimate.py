@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict, dataclass
-from typing import Any
+from dataclasses import dataclass
 
 import numpy as np
 
 from lifestream.compute.budget import BASELINE
 from lifestream.core.options import taking
 from lifestream.core.sample import capacity
-from lifestream.pipeline.context import Context
+from lifestream.pipeline.context import Context, Result
 from lifestream.pipeline.models.fit import prepare
 from lifestream.pipeline.moments.cache import SummaryCache
 from lifestream.pipeline.moments.principal_axes import PASSES, basis_memory
@@ -27,7 +26,7 @@ _REDUCER_CUBES = 16
 
 
 @dataclass(frozen=True)
-class Estimate:
+class Estimate(Result):
     """Predictions, in bytes and floating-point operations."""
 
     states: int
@@ -40,9 +39,6 @@ class Estimate:
     memory: int
     """The peak of the largest process."""
     tasks: int
-
-    def to_dict(self) -> dict[str, Any]:
-        return asdict(self)
 
 
 @taking(FitRequest)

@@ -53,5 +53,5 @@ def _freeze(
         unused = [key for key, cached in now[MOMENTS].items() if cached.basis not in keep]
         return BASIS.put(record) | now.dropped(MOMENTS, unused)
 
-    context.repository.commit_or_discard([folder], decide)
+    context.repository.commit(decide, [folder])
     return FrozenMap(name, folder, width, space)

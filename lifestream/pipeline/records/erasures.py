@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import uuid
 from dataclasses import asdict, dataclass
-from typing import Any
 
+from lifestream.pipeline.context import Result
 from lifestream.pipeline.records.tables import ERASURES, Erasure
 from lifestream_storage.format.catalogue import Change
 from lifestream_storage.format.repository import Repository
@@ -13,14 +13,11 @@ from lifestream_storage.format.sweep import sweep
 
 
 @dataclass(frozen=True)
-class Cleaned:
+class Cleaned(Result):
     folders: int
     bytes: int
     spared: int
     """Uncommitted folders that were left, as their writer may still be at work."""
-
-    def to_dict(self) -> dict[str, Any]:
-        return asdict(self)
 
 
 def erasure(what: str) -> Change:

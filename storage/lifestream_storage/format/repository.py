@@ -70,13 +70,28 @@ class Repository:
                 )
         return catalogue
 
-    def commit(self, decide: Callable[[Catalogue], Change]) -> Catalogue:
+    def commit(
+        self, decide: Callable[[Catalogue], Change] | Change, new_folders: Collection[str] = ()
+    ) -> Catalogue:
         """Atomically apply `decide(newest catalogue)`, and give the catalogue after it.
 
         `decide` is called again whenever another writer commits first. It must check that what
-        the caller worked from still holds, and raise `ConflictError` if not. Folders that lose
-        their record become garbage, for `sweep`.
+        the caller worked from still holds, and raise `ConflictError` if not. A change that holds
+        whatever the catalogue says may be given as it is.
+
+        Folders that lose their record become garbage, for `sweep`. Those of `new_folders` that
+        gain none are deleted, unless an error leaves it unknown whether the commit landed.
         """
+        try:
+            catalogue = self._commit(decide if callable(decide) else lambda _: decide)
+        except (ConflictError, DamagedStoreError, ValueError):
+            self.discard(new_folders)
+            raise
+        if new_folders:
+            self.discard(set(new_folders) - catalogue.folders())
+        return catalogue
+
+    def _commit(self, decide: Callable[[Catalogue], Change]) -> Catalogue:
         while True:
             catalogue, migration = migrated(self._read(may_be_new=True))
             change = combine(decide(catalogue))
@@ -101,17 +116,7 @@ class Repository:
     def commit_or_discard(
         self, folders: Iterable[str], decide: Callable[[Catalogue], Change]
     ) -> Catalogue:
-        """`commit`, then delete whichever of these new folders were not taken up.
-
-        After an error that leaves it unknown whether the commit landed, they are left for `sweep`.
-        """
-        try:
-            catalogue = self.commit(decide)
-        except (ConflictError, DamagedStoreError, ValueError):
-            self.discard(folders)
-            raise
-        self.discard(set(folders) - catalogue.folders())
-        return catalogue
+        return self.commit(decide, list(folders))
 
     def discard(self, folders: Iterable[str]) -> None:
         """Delete folders that were never committed."""
@@ -133,10 +138,10 @@ class Repository:
             for name, (dims, array) in arrays.items():
                 # Two parts of one value may use a dimension's name for different lengths.
                 shape = zip(dims, array.shape, strict=True)
-                own = [
+                names = [
                     dim if sizes.setdefault(dim, n) == n else f"{name}.{dim}" for dim, n in shape
                 ]
-                folder.append(name, own, array)
+                folder.append(name, names, array)
         return folder.path
 
     def load(self, path: str, kind: type[T], *, skip: Collection[str] = ()) -> T:
