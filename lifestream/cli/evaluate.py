@@ -71,7 +71,7 @@ def _show_evaluation(found: Evaluation) -> None:
     from rich.console import Console
 
     from lifestream.core.wording import METRICS, format_score
-    from lifestream.evaluation.tables import METHODS, score_table
+    from lifestream.evaluation.results import METHODS, score_table
 
     show.line(found.headline, "bold")
     Console().print(show.plain(found.grounds), end="\n\n")

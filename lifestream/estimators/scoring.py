@@ -15,8 +15,8 @@ from lifestream.core.arrays import Array, Rows
 from lifestream.core.errors import DataError
 from lifestream.core.summarising.kernel import Coded
 from lifestream.core.wording import METRICS
-from lifestream.evaluation.metrics import balanced_accuracy
-from lifestream.evaluation.validation import Split
+from lifestream.heldout.folds import Split
+from lifestream.heldout.metrics import Task
 
 Scoring: TypeAlias = str | Callable[[BaseEstimator, Rows, Rows], float]
 
@@ -53,15 +53,15 @@ class EstimatorScorer:
             return tuple(
                 name for name in usual if ranks or name != "roc_auc" or name == self.scoring
             )
-        own = self.scoring
-        return (own if isinstance(own, str) else getattr(own, "__name__", "score"),)
+        scoring = self.scoring
+        return (scoring if isinstance(scoring, str) else getattr(scoring, "__name__", "score"),)
 
     def __call__(
         self, split: Split, weights: Array, centred: bool, metrics: tuple[str, ...]
     ) -> dict[str, Array]:
         features = {name: self.X[self.rows[name]] @ weights for name in split.learning + split.held}
         if centred:
-            features = {name: own - own.mean(axis=0) for name, own in features.items()}
+            features = {name: X - X.mean(axis=0) for name, X in features.items()}
         learning = np.vstack([features[name] for name in split.learning])
         y = np.concatenate([self.y[self.rows[name]] for name in split.learning])
         origin = learning.mean(axis=0)
@@ -80,10 +80,11 @@ class EstimatorScorer:
             return np.array([get_scorer(self.scoring)(fitted, X, y)], float)
         predicted = fitted.predict(X)
         if metrics == ("r2",):
-            errors = np.mean((predicted - y) ** 2, axis=0)
-            return np.array([1 - np.mean(errors / learned.var(axis=0))])
-        right = predicted == y
-        found = {"accuracy": right.mean(), "balanced_accuracy": balanced_accuracy(right, y)}
+            task = Task("r2", variances=tuple(np.atleast_1d(learned.var(axis=0))))
+            return np.array([task.score(predicted, y)])
+        classes, truth = np.unique([*y, *predicted], return_inverse=True)
+        task, outputs = Task("accuracy", shares=(1,)), (predicted[:, None] == classes) * 1.0
+        scores = {m: task.score(outputs, truth[: len(y)], m) for m in metrics if m != "roc_auc"}
         if "roc_auc" in metrics and len(fitted.classes_) == 2 and np.any(y != y[0]):
-            found["roc_auc"] = get_scorer("roc_auc")(fitted, X, y)
-        return np.array([found.get(metric, np.nan) for metric in metrics])
+            scores["roc_auc"] = get_scorer("roc_auc")(fitted, X, y)
+        return np.array([scores.get(metric, np.nan) for metric in metrics])

@@ -3,8 +3,8 @@
 from lifestream.evaluation.decision import fit_model, scored
 from lifestream.evaluation.explanation import Direction, Explanation, explain_model
 from lifestream.evaluation.holdout import evaluate_states
-from lifestream.evaluation.metrics import Interval
 from lifestream.evaluation.results import Curve, Evaluation, Score
+from lifestream.heldout.bounds import Interval
 
 __all__ = [
     "Curve",

@@ -12,7 +12,7 @@ from lifestream.core.arrays import Array
 from lifestream.core.model import Model
 from lifestream.core.moments import Moments
 from lifestream.core.states import States, Summary
-from lifestream.evaluation.rows import Expectation
+from lifestream.evaluation.guessing import Expectation
 
 POINTS = 150
 

@@ -10,9 +10,8 @@ import numpy as np
 from lifestream.core.arrays import Array
 from lifestream.core.wording import METRICS, counted, format_score
 from lifestream.evaluation.decision import NEGLIGIBLE, is_clear
-from lifestream.evaluation.metrics import standard_error
-from lifestream.evaluation.results import Evaluation
-from lifestream.evaluation.tables import METHODS
+from lifestream.evaluation.results import METHODS, Evaluation
+from lifestream.heldout.bounds import standard_error
 
 GUESSABLE = 0.6
 """If the raw features reveal the state less often than this, there is too little to hide."""
@@ -24,40 +23,40 @@ _TWO_STATES = (
 )
 
 
-def recommend(found: Evaluation, automatic: int, k: int | None, shortcut: bool) -> Evaluation:
-    """`found` with its verdict.
+def recommend(evaluation: Evaluation, automatic: int, k: int | None, shortcut: bool) -> Evaluation:
+    """`evaluation` with its verdict.
 
     `k` is what the scores or a `shortcut` call for, if anything. Without a target the guesses
     decide, and `automatic`, the k that the spectrum suggests, wins ties.
     """
-    raw_guess, guess = found.raw.guess[0], found.life.guess
+    raw_guess, guess = evaluation.raw.guess[0], evaluation.life.guess
     hidden = guess <= 0.5 + HIDDEN_SHARE * (raw_guess - 0.5)
-    hidden &= _is_guessable(found.raw.guesses[:, 0])
+    hidden &= _is_guessable(evaluation.raw.guesses[:, 0])
     # Any one or two features hide the state fairly well, by holding little of anything.
-    hidden &= np.array(found.life.k) >= automatic / 2
+    hidden &= np.array(evaluation.life.k) >= automatic / 2
     hidden[-1] = False
-    if len(found.states) == 2 and k is None:
-        return _two_states(found)
-    if found.metric is None:
-        return _without_target(found, hidden, automatic)
+    if len(evaluation.states) == 2 and k is None:
+        return _two_states(evaluation)
+    if evaluation.metric is None:
+        return _without_target(evaluation, hidden, automatic)
 
-    scored = np.isfinite(found.life.scores).all(axis=1)
-    life, raw = found.life.scores[scored], found.raw.scores[scored]
+    scored = np.isfinite(evaluation.life.scores).all(axis=1)
+    life, raw = evaluation.life.scores[scored], evaluation.raw.scores[scored]
     gains = life - max(raw, life[:, -1:], key=np.mean)
     if k is None:
-        return _keep(found, gains, _choose(found, hidden, automatic) if hidden.any() else None)
-    return _use(found, k, shortcut, gains[:, found.life.k.index(k)])
+        return _keep(evaluation, gains, _choose(evaluation, hidden, automatic) if hidden.any() else None)
+    return _use(evaluation, k, shortcut, gains[:, evaluation.life.k.index(k)])
 
 
 def _worded(
-    found: Evaluation,
+    evaluation: Evaluation,
     verdict: Literal["helps", "stable", "keep_everything", "undecided"],
     headline: str,
     *grounds: str,
     k: int | None = None,
 ) -> Evaluation:
     text = " ".join(filter(None, grounds))
-    return replace(found, verdict=verdict, recommended_k=k, headline=headline, grounds=text)
+    return replace(evaluation, verdict=verdict, recommended_k=k, headline=headline, grounds=text)
 
 
 def _is_guessable(guesses: Array) -> bool:
@@ -65,53 +64,53 @@ def _is_guessable(guesses: Array) -> bool:
     return len(known) > 1 and known.mean() > max(GUESSABLE, 0.5 + 2 * float(standard_error(known)))
 
 
-def _choose(found: Evaluation, among: np.ndarray, automatic: int) -> int:
+def _choose(evaluation: Evaluation, among: np.ndarray, automatic: int) -> int:
     places = np.flatnonzero(among).tolist()
-    return next((i for i in places if found.life.k[i] == automatic), places[-1])
+    return next((i for i in places if evaluation.life.k[i] == automatic), places[-1])
 
 
-def _without_target(found: Evaluation, hidden: np.ndarray, automatic: int) -> Evaluation:
-    life, raw = found.life, found.raw.guess[0]
+def _without_target(evaluation: Evaluation, hidden: np.ndarray, automatic: int) -> Evaluation:
+    life, raw = evaluation.life, evaluation.raw.guess[0]
     if np.isnan(raw):
         text = "There is no target, and no state has enough rows to guess."
-        return _worded(found, "undecided", "Nothing can be scored.", text)
+        return _worded(evaluation, "undecided", "Nothing can be scored.", text)
     if raw <= GUESSABLE:
         text = (
             "Even from all the features, a held-out state can hardly be told from the others "
             f"({raw:.0%} right, where chance is 50%)."
         )
-        return _worded(found, "keep_everything", "Keep everything.", text)
-    i = _choose(found, hidden, automatic) if hidden.any() else life.k.index(found.fitted_k)
+        return _worded(evaluation, "keep_everything", "Keep everything.", text)
+    i = _choose(evaluation, hidden, automatic) if hidden.any() else life.k.index(evaluation.fitted_k)
     figures = (
-        f"{_guessed(found, i)} Those directions hold {life.variance[i]:.0%} of the variance. "
+        f"{_guessed(evaluation, i)} Those directions hold {life.variance[i]:.0%} of the variance. "
         "Without a target, nothing shows whether what is dropped matters to you."
     )
     if not hidden.any():
-        return _worded(found, "undecided", "No k reliably hides a new state.", figures)
+        return _worded(evaluation, "undecided", "No k reliably hides a new state.", figures)
     headline = f"Keep {life.k[i]:,} of the {life.k[-1]:,} directions to hide the state."
-    return _worded(found, "stable", headline, figures, k=life.k[i])
+    return _worded(evaluation, "stable", headline, figures, k=life.k[i])
 
 
-def _two_states(found: Evaluation) -> Evaluation:
-    i = found.life.k.index(found.fitted_k)
+def _two_states(evaluation: Evaluation) -> Evaluation:
+    i = evaluation.life.k.index(evaluation.fitted_k)
     return _worded(
-        found,
+        evaluation,
         "undecided",
         "Two states cannot show whether LIFE helps.",
         _TWO_STATES,
-        f"With the predictor trained on the other state, {_scores(found, i)}."
-        if found.metric
+        f"With the predictor trained on the other state, {_scores(evaluation, i)}."
+        if evaluation.metric
         else "",
-        _guessed(found, i),
+        _guessed(evaluation, i),
     )
 
 
-def _use(found: Evaluation, k: int, shortcut: bool, gains: Array) -> Evaluation:
-    life, i, two = found.life, found.life.k.index(k), len(found.states) == 2
+def _use(evaluation: Evaluation, k: int, shortcut: bool, gains: Array) -> Evaluation:
+    life, i, two = evaluation.life, evaluation.life.k.index(k), len(evaluation.states) == 2
     clear = not shortcut or (
-        len(gains) > 2 and is_clear(gains[:, None], found.rows, found.folds)[0]
+        len(gains) > 2 and is_clear(gains[:, None], evaluation.rows, evaluation.folds)[0]
     )
-    sentences = [f"On held-out states, {_scores(found, i)}."]
+    sentences = [f"On held-out states, {_scores(evaluation, i)}."]
     if shortcut:
         sentences.insert(
             0,
@@ -130,18 +129,18 @@ def _use(found: Evaluation, k: int, shortcut: bool, gains: Array) -> Evaluation:
             "all directions."
         )
     return _worded(
-        found,
+        evaluation,
         "helps" if clear else "stable",
         f"Keep {k:,} of the {life.k[-1]:,} directions.",
         *sentences,
-        _guessed(found, i),
-        _rival(found, life.scores[:, i]),
+        _guessed(evaluation, i),
+        _rival(evaluation, life.scores[:, i]),
         k=k,
     )
 
 
-def _keep(found: Evaluation, gains: Array, hiding: int | None) -> Evaluation:
-    life, raw, metric = found.life, found.raw, found.metric
+def _keep(evaluation: Evaluation, gains: Array, hiding: int | None) -> Evaluation:
+    life, raw, metric = evaluation.life, evaluation.raw, evaluation.metric
     cut = f" within the rank of {life.k[-1]:,}" if life.k[-1] < raw.k[0] else ""
     sentences = [f"On held-out states, no k does reliably better than all the features{cut}."]
     if cut:
@@ -149,51 +148,51 @@ def _keep(found: Evaluation, gains: Array, hiding: int | None) -> Evaluation:
     if len(life.k) > 1:
         i = int(np.argmax(life.mean[:-1]))
         luck = ", which could be chance" if gains[:, i].mean() > NEGLIGIBLE else ""
-        sentences.append(f"At best, {_scores(found, i)}{luck}.")
+        sentences.append(f"At best, {_scores(evaluation, i)}{luck}.")
     if hiding is not None:
         sentences.append(
             "If you expect the features that depend on the state to fail in other states, "
             f"k = {life.k[hiding]:,} hides the state, and has a mean of "
             f"{format_score(life.mean[hiding], metric)}."
         )
-    rival = _rival(found, max(raw, life, key=lambda curve: curve.mean[-1]).scores[:, -1])
-    return _worded(found, "keep_everything", "Keep everything.", *sentences, rival)
+    rival = _rival(evaluation, max(raw, life, key=lambda curve: curve.mean[-1]).scores[:, -1])
+    return _worded(evaluation, "keep_everything", "Keep everything.", *sentences, rival)
 
 
-def _scores(found: Evaluation, i: int) -> str:
-    life, raw = found.life, found.raw
+def _scores(evaluation: Evaluation, i: int) -> str:
+    life, raw = evaluation.life, evaluation.raw
     mean, raw_mean, worst, raw_worst = (
-        format_score(value, found.metric)
+        format_score(value, evaluation.metric)
         for value in (life.mean[i], raw.mean[0], life.worst[i], raw.worst[0])
     )
-    name = METRICS.get(found.metric or "", found.metric)
+    name = METRICS.get(evaluation.metric or "", evaluation.metric)
     return (
         f"the mean {name} is {mean} at k = {life.k[i]:,} against "
         f"{raw_mean} with the raw features (worst state: {worst} against {raw_worst})"
     )
 
 
-def _guessed(found: Evaluation, i: int) -> str:
-    if np.isnan(guess := found.life.guess[i]):
+def _guessed(evaluation: Evaluation, i: int) -> str:
+    if np.isnan(guess := evaluation.life.guess[i]):
         return ""
     return (
-        f"At k = {found.life.k[i]:,} the state is guessed {guess:.0%} of the time, against "
-        f"{found.raw.guess[0]:.0%} from the raw features (chance is 50%)."
+        f"At k = {evaluation.life.k[i]:,} the state is guessed {guess:.0%} of the time, against "
+        f"{evaluation.raw.guess[0]:.0%} from the raw features (chance is 50%)."
     )
 
 
-def _rival(found: Evaluation, advised: Array) -> str:
+def _rival(evaluation: Evaluation, advised: Array) -> str:
     """A simpler method that beats the advice by the same test that LIFE has to pass."""
     rivals = [
         (method, curve, i)
         for method in ("pca", "erased", "centred")
-        if (curve := getattr(found, method))
+        if (curve := getattr(evaluation, method))
         for i in range(len(curve.k))
     ]
     gains = np.column_stack([curve.scores[:, i] - advised for _, curve, i in rivals])
     gains = gains[np.isfinite(gains).all(axis=1)]
-    if len(gains) < 3 or not (clear := is_clear(gains, found.rows, found.folds)).any():
+    if len(gains) < 3 or not (clear := is_clear(gains, evaluation.rows, evaluation.folds)).any():
         return ""
     method, curve, i = rivals[np.argmax(np.where(clear, gains.mean(axis=0), -np.inf))]
     name = f"PCA at k = {curve.k[i]:,}" if method == "pca" else METHODS[method].lower()
-    return f"A simpler method does better ({name}: {format_score(curve.mean[i], found.metric)})."
+    return f"A simpler method does better ({name}: {format_score(curve.mean[i], evaluation.metric)})."

@@ -1,22 +1,34 @@
-"""What an evaluation found."""
+"""What an evaluation found, as values and as tables of text."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
+from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
 from lifestream.core.arrays import Array, axes
 from lifestream.core.settings import Settings
-from lifestream.core.wording import counted
+from lifestream.core.wording import METRICS, counted, format_score
 from lifestream.display.notebook import render
-from lifestream.evaluation.metrics import Interval
-from lifestream.evaluation.tables import METHODS, method_table, score_table
+from lifestream.heldout.bounds import Interval
+from lifestream.heldout.metrics import score_range
 
 if TYPE_CHECKING:
     import pandas as pd
+
+Table = tuple[list[str], list[list[str]]]
+"""Headers and rows."""
+
+METHODS = {
+    "life": "LIFE",
+    "pca": "PCA",
+    "raw": "Raw features",
+    "erased": "State means erased",
+    "centred": "Each state centred",
+}
 
 
 def _over_states(values: Array, reduce: Callable[..., Array] = np.mean) -> Array:
@@ -85,8 +97,8 @@ class Score:
     @classmethod
     def of(cls, metric: str, trivial: Array, raw: Array, life: Array) -> Score:
         """From each state's scores."""
-        own = (Interval.of(values, metric) for values in (trivial, raw, life))
-        return cls(metric, next(own), next(own), next(own), Interval.of((life - raw).round(12)))
+        mean = partial(Interval.of, limits=score_range(metric))
+        return cls(metric, mean(trivial), mean(raw), mean(life), Interval.of((life - raw).round(12)))
 
 
 @dataclass(frozen=True, eq=False)
@@ -171,8 +183,8 @@ class Evaluation:
         """One row for each method and k. `low` and `high` are the mean's 95% interval."""
         import pandas as pd
 
-        rows = [{"method": m} | row for m, own in self.to_dict()["methods"].items() for row in own]
-        return pd.DataFrame(rows)
+        methods = self.to_dict()["methods"]
+        return pd.DataFrame([{"method": name} | row for name in methods for row in methods[name]])
 
     def to_dict(self) -> dict[str, Any]:
         """Plain values for JSON, none of them NaN."""
@@ -185,12 +197,12 @@ class Evaluation:
             "grounds": self.grounds,
             "metric": self.metric,
             "scores": {
-                own.metric: {
+                score.metric: {
                     name: {end: _plain(value) for end, value in vars(part).items()}
-                    for name, part in vars(own).items()
+                    for name, part in vars(score).items()
                     if name != "metric"
                 }
-                for own in self.scores
+                for score in self.scores
             },
             "forward": self.forward,
             "predictor": self.predictor,
@@ -215,7 +227,7 @@ class Evaluation:
 
     def _rows(self, curve: Curve) -> list[dict[str, Any]]:
         mean, worst, guess = curve.mean, curve.worst, curve.guess
-        intervals = [Interval.of(own, self.metric) for own in curve.scores.T]
+        intervals = [Interval.of(scores, score_range(self.metric)) for scores in curve.scores.T]
         return [
             {
                 "k": k,
@@ -239,3 +251,34 @@ class Evaluation:
 
 def _plain(value: float) -> float | None:
     return float(value) if np.isfinite(value) else None
+
+
+def score_table(evaluation: Evaluation) -> Table:
+    """A row for each metric."""
+    life = f"LIFE, k = {evaluation.recommended_k or evaluation.fitted_k:,}"
+    rows = []
+    for score in evaluation.scores:
+        intervals = score.trivial, score.raw, score.life, score.gain
+        cells = [_interval(interval, score.metric) for interval in intervals]
+        rows.append([METRICS.get(score.metric, score.metric), *cells])
+    return ["Mean (95% interval)", "Constant guess", "Raw features", life, "Gain"], rows
+
+
+def method_table(evaluation: Evaluation) -> Table:
+    """A row for each method, at the recommended k or else the fitted one."""
+    k, metric, rows = evaluation.recommended_k or evaluation.fitted_k, evaluation.metric, []
+    units = dict.fromkeys(["mean", "worst"] if metric else [], metric)
+    units |= {"guess": None, "variance": None}
+    for method, curve in evaluation.to_dict()["methods"].items():
+        row = next((row for row in curve if row["k"] == k), curve[0])
+        cells = ["" if row[n] is None else format_score(row[n], unit) for n, unit in units.items()]
+        rows.append([METHODS[method], str(row["k"]), *cells])
+    scores = [f"Mean {METRICS.get(metric, metric)}", "Worst state"] if metric else []
+    return ["Method", "k", *scores, "State guessed", "Variance"], rows
+
+
+def _interval(interval: Interval, metric: str) -> str:
+    if np.isnan(interval.mean):
+        return ""
+    mean, low, high = (format_score(value, metric) for value in vars(interval).values())
+    return f"{mean} ({low} to {high})" if np.isfinite(interval.low) and low != high else mean

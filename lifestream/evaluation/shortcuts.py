@@ -96,8 +96,8 @@ def fit_leading_axes(states: States, settings: Settings, overview: Survey) -> Mo
     def holds(wider: Model) -> bool:
         """Whether the same shortcut still leads, with no rival such as a rarely used column."""
         overlap = filters.T @ wider.pool.colouring @ wider.eigenvectors[:, -count:]
-        rival, own = wider.eigenvalues[-count - 1 :][:2] - 1
-        alone = rival < max(QUIET * wider.noise_floor, own / NARROW_GAP)
+        rival, weakest = wider.eigenvalues[-count - 1 :][:2] - 1
+        alone = rival < max(QUIET * wider.noise_floor, weakest / NARROW_GAP)
         return bool(alone and np.linalg.svd(overlap, compute_uv=False)[-1] > _SAME)
 
     for rank in [*ranks[1:], *[None] * (features * _ROWS_PER_AXIS <= rows)]:
@@ -117,7 +117,7 @@ def _margin(count: int, model: Model) -> float:
     # Noise lengthens the estimated effect, and so does what the covariance's error lets leak.
     noise = (kept.size + len(kept) * np.sum(effects[-count:] ** 2)) / rows
     length = np.linalg.norm(kept)
-    # An estimated covariance also fits its own rows too well.
+    # An estimated covariance also fits its suspects rows too well.
     return float((length - noise / length) * (1 - len(kept) / rows))
 
 
@@ -133,8 +133,8 @@ def _changes_effect(model: Model, states: States, count: int, others: float, str
     change must also be mostly one of strength, and twice any offset.
     """
     embedder, filters = model.pool.embedder, model.directions[:, ::-1][:, :count]
-    found = states.total(partial(_shifts, embedder, filters))
-    shifts, variances = (np.array([found[name][i] for name in model.states]) for i in (0, 1))
+    by_state = states.total(partial(_shifts, embedder, filters))
+    shifts, variances = (np.array([by_state[name][i] for name in model.states]) for i in (0, 1))
     p, usual = model.priors, filters.T @ embedder.reference
     if embedder.shares is None:
         changes, offsets, usual = shifts[..., :-1], shifts[..., -1], usual[:, :-1]
@@ -148,13 +148,13 @@ def _changes_effect(model: Model, states: States, count: int, others: float, str
 
     # A direction that mostly moves all classes alike may stand beside a shortcut, but is not one.
     values, vectors = np.linalg.eigh(offset - 2 * change)
-    own = vectors[:, values < model.noise_floor]
-    changed = np.trace(own.T @ change @ own)
-    noise = np.repeat((p * (1 - p))[:, None] * variances, own.shape[1])
-    if not (own.size and _beyond_noise(max(changed, 0), noise)):
+    suspects = vectors[:, values < model.noise_floor]
+    changed = np.trace(suspects.T @ change @ suspects)
+    noise = np.repeat((p * (1 - p))[:, None] * variances, suspects.shape[1])
+    if not (suspects.size and _beyond_noise(max(changed, 0), noise)):
         return False
-    within = np.eye(own.shape[1]) - own.T @ (change + offset) @ own
-    carried = own.T @ (usual @ usual.T + change) @ own
+    within = np.eye(suspects.shape[1]) - suspects.T @ (change + offset) @ suspects
+    carried = suspects.T @ (usual @ usual.T + change) @ suspects
     if np.trace(np.linalg.pinv(within, hermitian=True) @ carried) < TENTH * others:
         return False
     of_strength = p @ np.tensordot(changes, usual, 2) ** 2

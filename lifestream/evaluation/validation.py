@@ -1,69 +1,40 @@
-"""Cross-validation over states: the folds, the predictor's penalty, and scores for each k."""
+"""The linear predictor on held-out states: its penalty, and its scores for each k."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
 from functools import partial, reduce
-from math import ceil
 
 import numpy as np
 
 from lifestream.core.arrays import Array
-from lifestream.core.errors import DataError
 from lifestream.core.moments import Moments
 from lifestream.core.settings import Settings, state_priors
 from lifestream.core.states import States, Summary, add
-from lifestream.core.wording import METRICS, listed
-from lifestream.evaluation.metrics import metrics_for
-from lifestream.evaluation.predictors import Predictors, Regression
-from lifestream.evaluation.rows import rows_of
-from lifestream_storage.messages import Message, Option
+from lifestream.core.subspace import deviations
+from lifestream.heldout.folds import Split, out_of_fold, split_states
+from lifestream.heldout.metrics import Task
+from lifestream.heldout.ridge import Path, Ridge
 
-FOLDS = 5
 PENALTIES = (10, 1, 0.1, 1e-2, 1e-3, 1e-4, 1e-6)
-"""From the strongest, which wins ties."""
+"""As shares of a column's variance, from the strongest, which wins ties."""
 
 
-@dataclass(frozen=True)
-class Split:
-    learning: tuple[str, ...]
-    held: tuple[str, ...]
-
-
-def split_states(
-    names: Sequence[str], folds: int | None = None, forward: bool = False
-) -> list[Split]:
-    """Folds that leave two states to learn from, unless there are only two.
-
-    With `forward`, `names` are in time order, and each fold learns only from those before it.
-    """
-    if folds is not None and not (isinstance(folds, int | np.integer) and folds >= 2):
-        raise DataError(f"The number of folds must be a whole number from 2, not {folds!r}.")
-    count = min(len(names), folds or FOLDS)
-    if forward:
-        if len(names) < 3:
-            raise DataError("Folds that run forward need three states: two to learn, one to test.")
-        first = max(len(names) // (count + 1), 2)
-        blocks = [b for b in np.array_split(np.arange(first, len(names)), count) if len(b)]
-        return [Split(tuple(names[: b[0]]), tuple(names[b[0] : b[-1] + 1])) for b in blocks]
-    if len(names) - ceil(len(names) / count) < 2:
-        count = len(names)
-    # Dealt at random, as names in order often follow a cycle, such as the days of the week.
-    dealt = np.random.default_rng(0).permutation(len(names)) % count
-    every = np.array(sorted(names), object)
-    return [Split(tuple(every[dealt != i]), tuple(every[dealt == i])) for i in range(count)]
+def standardised_ridge(pooled: Moments, task: Task) -> Ridge | None:
+    """The ridge on these rows' standardised columns. None if a numeric target does not vary."""
+    m = pooled.n_features
+    if np.any(pooled.scatter.diagonal()[m:] / pooled.count <= (1e-12 * pooled.mean[m:]) ** 2):
+        return None
+    return Ridge.of(pooled, task, deviations(pooled.marginal()))
 
 
 class Validation:
     """A linear predictor's scores on states that it did not learn from. All must have a target.
 
-    It holds one features² matrix for each fold. Making it takes two passes over the states.
+    It holds one features² matrix for each fold.
 
     Attributes
     ----------
-    metrics : tuple of str
-        Those that suit the target. The first is the one that is scored here.
     raw, trivial : (states,) array
         The scores from all the columns, and from the target's distribution alone. NaN where a
         state cannot be scored.
@@ -71,29 +42,15 @@ class Validation:
 
     def __init__(self, states: States, settings: Settings, metric: str | None = None) -> None:
         self.states, self.names = states, list(states.rows)
-        self.splits = split_states(self.names)
+        self.task, self.splits = Task.of(states, metric), split_states(states)
         weigh = partial(_weighted, state_priors(settings, states.rows))
-        parts = [states.only(split.held).total(weigh) for split in self.splits]
-        self._parts = [moments for moments, _ in parts]
-        self.metrics = metrics_for(reduce(add, self._parts))
-        if metric is not None and metric not in self.metrics:
-            raise DataError(
-                Message(
-                    Option("scoring"),
-                    f" must be one of {listed(self.metrics)} for this target, not {metric!r}.",
-                )
-            )
-        if metric is None and sum(mixed for _, mixed in parts) < 2:
-            # The AUC and a balance need several classes within a state.
-            metric = next(name for name in METRICS if name in self.metrics)
-        self.metrics = tuple(sorted(self.metrics, key=lambda name: name != metric))
-
-        scores = self._scores(lambda _, own: own.by_penalty(PENALTIES), len(PENALTIES) + 1)
-        self._by_penalty, self.trivial = scores[:, :-1], scores[:, -1]
+        self._held = {split: states.only(split.held).total(weigh) for split in self.splits}
+        scores = self._scores(lambda _, ridge: ridge.by_penalty(PENALTIES), 1 + len(PENALTIES))
+        self.trivial, self._by_penalty = scores[:, 0], scores[:, 1:]
         self.raw = np.empty(len(self.names))
         for split in self.splits:
             held = self._among(split.held)
-            self.raw[held] = scores[held, PENALTIES.index(self.penalty(split.learning))]
+            self.raw[held] = self._by_penalty[held, PENALTIES.index(self.penalty(split.learning))]
 
     def penalty(self, learning: Collection[str]) -> float:
         """The penalty under which these states scored best when each was held out."""
@@ -102,27 +59,23 @@ class Validation:
     def by_k(self, directions: Callable[[Split], Array], ks: Sequence[int]) -> Array:
         """(states, ks): the scores from the first k of each fold's `directions`."""
         return self._scores(
-            lambda split, own: own.by_k(directions(split), ks, self.penalty(split.learning)),
+            lambda split, ridge: ridge.by_k(directions(split), ks, self.penalty(split.learning)),
             len(ks),
         )
 
-    def _scores(self, fit: Callable[[Split, Regression], Predictors], count: int) -> Array:
-        found: dict[str, Array] = {}
-        for i, split in enumerate(self.splits):
-            if regression := Regression.of(reduce(add, self._parts[:i] + self._parts[i + 1 :])):
-                term = partial(_score, fit(split, regression), self.metrics[0])
-                found |= self.states.only(split.held).total(term, samples=self.metrics[0] != "r2")
-        return np.array([found.get(name, np.full(count, np.nan)) for name in self.names])
+    def _scores(self, fit: Callable[[Split, Ridge], Path], count: int) -> Array:
+        def learn(split: Split) -> Callable[[Summary], Array] | None:
+            pooled = reduce(add, (part for other, part in self._held.items() if other != split))
+            ridge = standardised_ridge(pooled, self.task)
+            return fit(split, ridge).scores if ridge else None
+
+        scores = out_of_fold(self.states, self.splits, learn, samples=bool(self.task.classes))
+        return np.vstack([scores.get(name, np.full(count, np.nan)) for name in self.names])
 
     def _among(self, names: Collection[str]) -> np.ndarray:
         wanted = set(names)
         return np.array([name in wanted for name in self.names])
 
 
-def _weighted(priors: Mapping[str, float], name: str, summary: Summary) -> tuple[Moments, int]:
-    return summary.moments.weighted(priors[name]), int(len(summary.moments.classes) > 1)
-
-
-def _score(predictors: Predictors, metric: str, name: str, summary: Summary) -> dict[str, Array]:
-    rows = rows_of(name, summary) if predictors.classes else None
-    return {name: predictors.score(summary.moments, rows, [metric])[0]}
+def _weighted(priors: Mapping[str, float], name: str, summary: Summary) -> Moments:
+    return summary.moments.weighted(priors[name])

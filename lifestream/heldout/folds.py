@@ -126,8 +126,15 @@ def out_of_fold(
     results: dict[str, T] = {}
     for split in splits:
         if (learned := learn(split)) is not None:
-            results |= states.only(split.held).total(partial(_named, learned), samples=samples)
+            results |= score_held(states, split, learned, samples=samples)
     return results
+
+
+def score_held(
+    states: States, split: Split, learned: Callable[[Summary], T], *, samples: bool = True
+) -> dict[str, T]:
+    """One split's part of `out_of_fold`."""
+    return states.only(split.held).total(partial(_named, learned), samples=samples)
 
 
 def _named(learned: Callable[[Summary], T], name: str, summary: Summary) -> dict[str, T]:

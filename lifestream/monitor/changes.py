@@ -10,7 +10,7 @@ import numpy as np
 from lifestream.core.arrays import Array
 from lifestream.core.states import Summary
 from lifestream.monitor.calibration import Calibration
-from lifestream.monitor.columns import student_reach
+from lifestream.monitor.columns import column_reach
 from lifestream.monitor.presence import Presence
 from lifestream.monitor.results import Change, ColumnChange
 from lifestream.monitor.values import is_constant
@@ -112,7 +112,7 @@ def _in_values(
             _, marginal = calibration.watch(False).added(rows)
             note(novel, "range", ranges.out_of_range(summary, marginal[0]))
         past = np.maximum(level - limits.highest[0], limits.lowest[0] - level)
-        past -= student_reach(10**6, len(level)) * np.sqrt(limits.noise(rows, added)[0])
+        past -= column_reach(np.inf, len(level)) * np.sqrt(limits.noise(rows, added)[0])
         past *= (ranges.spread > 0) / limits.unit
         outside = np.argsort(-past)[: np.count_nonzero(past > 0)].tolist()
     within = np.where(limits.within > 0, limits.within, limits.unit**2)

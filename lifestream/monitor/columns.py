@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
-from scipy.special import stdtrit
 
 from lifestream.core.arrays import Array, axes
 from lifestream.core.states import States, Summary
+from lifestream.heldout import bounds
 from lifestream.monitor.floor import LEAST_FLOOR
 from lifestream.monitor.view import View
 
@@ -23,9 +23,9 @@ _GROSS = 5.0
 if the states are too few for Student's limit to say so."""
 
 
-def student_reach(states: int, tests: int) -> float:
-    """How many of the states' standard deviations from their mean the next one may lie."""
-    return float(-stdtrit(states - 1, LEVEL / (2 * tests)) * np.sqrt(1 + 1 / states))
+def column_reach(states: float, tests: int) -> float:
+    """How many standard deviations from the states' mean the next may lie, in each of the tests."""
+    return bounds.reach(states, LEVEL / (2 * tests))
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,8 +63,8 @@ class ColumnLimits:
         """How large each of the `deviations` may be."""
         learned = self.noise(max(self.rows, 2), 0)
         smaller = np.maximum(self.noise(rows, added) - learned, 0)
-        reach = student_reach(self.states, self.centre.size)
-        certain = student_reach(10**6, self.centre.size)
+        reach = column_reach(self.states, self.centre.size)
+        certain = column_reach(np.inf, self.centre.size)
         # Only the variance between states is estimated from few values, and needs Student's reach.
         limits = np.sqrt(reach**2 * np.maximum(self.variance, learned) + certain**2 * smaller)
         scale = np.array([self.unit, np.ones_like(self.unit)])

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import numpy as np
-from scipy.special import stdtrit
 
 from lifestream.core.arrays import Array
+from lifestream.heldout.bounds import next_value
 
 LEAST_FLOOR = 0.02
 """In nats: a feature's mean moved by 0.14σ. Less than this is never a drift."""
@@ -47,12 +47,10 @@ def prediction_limit(divergences: Array, level: float) -> float:
 
     It is taken on logarithms, as real states have a longer tail than a χ² with their variance.
     """
-    count = len(divergences)
-    if count < 3:
+    if len(divergences) < 3:
         return np.inf
     logs = np.log(np.maximum(divergences, 1e-3 * np.abs(divergences).mean() + 1e-12))
-    reach = stdtrit(count - 1, level) * np.sqrt(1 + 1 / count)
-    return float(np.exp(min(logs.mean() + reach * logs.std(ddof=1), 700)))
+    return float(np.exp(min(next_value(logs, 1 - level)[1], 700)))
 
 
 def fence(excess: Array, noise: float) -> float:

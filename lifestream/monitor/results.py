@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal
 
-from lifestream.core.wording import listed
+from lifestream.core.wording import METRICS, listed
 from lifestream.display.notebook import render
 from lifestream.monitor.perturbation import Perturbation
 
@@ -112,7 +112,7 @@ class Performance:
 
     Attributes
     ----------
-    metric : {"accuracy", "auc", "r2"}
+    metric : {"accuracy", "balanced_accuracy", "roc_auc", "r2"}
     score : float
     estimated : bool
         Whether the rows had no target, so that the score is only an estimate. It never alarms.
@@ -133,7 +133,7 @@ class Performance:
         return self.limit is not None and self.score < self.limit
 
     def __str__(self) -> str:
-        name = {"auc": "AUC", "r2": "R²"}.get(self.metric, self.metric)
+        name = METRICS.get(self.metric, self.metric)
         verb = "is estimated at" if self.estimated else "fell to" if self.too_low else "is"
         usual = f"Held-out states had {self.expected:.3f}"
         limit = f", and the limit is {self.limit:.3f}" if self.too_low else ""

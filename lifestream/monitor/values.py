@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from lifestream.core.arrays import Array, axes
 from lifestream.core.moments import Moments
 from lifestream.core.states import States, Summary
-from lifestream.monitor.columns import student_reach
+from lifestream.monitor.columns import column_reach
 from lifestream.monitor.floor import LEAST_FLOOR
 from lifestream.monitor.stretches import in_order
 from lifestream.monitor.view import FEWEST_ROWS
@@ -108,7 +108,7 @@ class Ranges:
         ends = np.quantile(outwards, 1 - _END, axis=1)
         # A quantile's sampling variance is that of a mean times about 3, for Gaussian rows.
         noise = 3 * (max(1 / outwards.shape[1] - 1 / self.rows, 0) + added)
-        limit = student_reach(self.states, len(self.mean)) * np.sqrt(self.end_variance + noise)
+        limit = column_reach(self.states, len(self.mean)) * np.sqrt(self.end_variance + noise)
         limit = np.maximum(limit, np.sqrt(LEAST_FLOOR))
         novel = ends > self.end_centre + limit
         shares = np.mean(outwards > self.reach[:, None], axis=1)

@@ -14,7 +14,7 @@ from lifestream.core.errors import DataError
 from lifestream.core.states import States, Summary, pooled
 from lifestream.core.summarising.small_groups import SMALLEST_GROUP
 from lifestream.core.wording import natural
-from lifestream.evaluation.rows import has_rows
+from lifestream.heldout.rows import has_rows
 
 MOST_STATES = 8
 _POINTS = 1600

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Literal
 import numpy as np
 
 from lifestream.core.solving.remarks import CONFOUNDED
-from lifestream.core.wording import counted, format_score, listed
+from lifestream.core.wording import METRICS, counted, format_score, listed
 from lifestream.display.text import shortened
 from lifestream.evaluation import Evaluation
 from lifestream.pipeline.models.results import StoredModel
@@ -104,7 +104,7 @@ def _monitor(found: Contents) -> Point | None:
 def _prediction(found: Contents) -> Point | None:
     if not found.predictor or not (expected := found.predictor.expected).scores:
         return None
-    metric = {"accuracy": "an accuracy", "auc": "an AUC", "r2": "an R²"}[expected.metric]
+    metric = f"{'a' if expected.metric == 'balanced_accuracy' else 'an'} {METRICS[expected.metric]}"
     worst = min(expected.scores, key=lambda name: expected.scores[name])
     detail = (
         f"That is the mean over {counted(len(expected.scores), 'held-out state')}, where a plain "

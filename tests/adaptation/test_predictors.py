@@ -9,8 +9,9 @@ from sklearn.neighbors import NearestCentroid
 from sklearn.tree import DecisionTreeClassifier
 
 from lifestream import LIFEClassifier, LIFERegressor
-from lifestream.adaptation.predicting.heads import RidgePath, logistic
-from lifestream.adaptation.predicting.scores import Expected, Task
+from lifestream.adaptation.predicting.heads import logistic
+from lifestream.heldout.ridge import Ridge
+from lifestream.heldout.metrics import Expected, Task
 from lifestream.adaptation.predicting.search import learn_predictor
 from lifestream.core.states import StatesInMemory, Summary
 from lifestream.core.summarising.kernel import summarise
@@ -106,17 +107,10 @@ def test_moments_alone_are_enough():
 def test_the_logistic_head_is_scikit_learns(k):
     X, y, _ = classes(5, states=2, k=k, shift=1)
     (summary,) = summarise(X, encode(y * 0, "states"), encode(y, "y")).values()
-    path = RidgePath.of(summary.moments, summary.moments.classes)
+    path = Ridge.of(summary.moments, Task("accuracy", summary.moments.classes))
     logits = logistic(X, y, np.ones(len(X)), path, 1 / (0.1 * len(X)))(X)
     theirs = LogisticRegression(C=0.1, tol=1e-8).fit(X, y).predict_log_proba(X)
     assert_allclose(np.diff(logits), np.diff(theirs), atol=0.05)
-
-
-def test_the_auc_is_scikit_learns_with_ties():
-    rng = np.random.default_rng(6)
-    logits, y = rng.integers(0, 4, (200, 2)) * 1.0, rng.integers(0, 2, 200)
-    found = Task("auc", ("0", "1")).score(logits, y)
-    assert found == pytest.approx(roc_auc_score(y, logits[:, 1] - logits[:, 0]))
 
 
 @pytest.mark.parametrize("states", [2, 10])

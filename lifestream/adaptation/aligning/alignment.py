@@ -18,7 +18,7 @@ from lifestream.adaptation.predicting.predictor import FEWEST_ROWS, Predictor
 from lifestream.core.arrays import Array
 from lifestream.core.states import Summary
 from lifestream.core.wording import listed
-from lifestream.evaluation.rows import has_rows, rows_of
+from lifestream.heldout.rows import has_rows, rows_of
 from lifestream_storage.messages import Message, Option
 
 FEWEST_TO_ALIGN = 3
@@ -107,7 +107,7 @@ class Alignment:
         if len(self.design.effects):
             found = self._by_target(summary, shape)
         elif self.types and has_rows(summary):
-            found = self._by_type(self.types, name, rows_of("", own).features, shape)
+            found = self._by_type(self.types, name, rows_of(own).features, shape)
         else:
             found = self._whole(name, shape)
         return self.design.restored(found)
@@ -151,7 +151,7 @@ class Alignment:
             return None
         if predictor.mix(summary) != "usual":
             return None
-        shares = predictor.outputs(rows_of("", summary).features, summary).mean(axis=0)
+        shares = predictor.outputs(rows_of(summary).features, summary).mean(axis=0)
         return Shape(count, shares, np.diag(shares) - np.outer(shares, shares))
 
     def _unmixed(self, shape: Shape) -> Shape:

@@ -14,7 +14,7 @@ from lifestream.adaptation.matching import Shape
 from lifestream.core.arrays import Array, Rows
 from lifestream.core.moments import Moments
 from lifestream.core.states import States, Summary
-from lifestream.evaluation.rows import positions
+from lifestream.heldout.rows import positions
 
 _BETWEEN = 1e-4
 """The weight of differences between states, which decide only what is constant within them."""

@@ -15,13 +15,14 @@ from lifestream.adaptation.aligning.kinship import akin, groups, narrowed
 from lifestream.adaptation.aligning.settings import AlignSettings
 from lifestream.adaptation.linear import power, scales_of
 from lifestream.adaptation.matching import Match, Shape, matched
-from lifestream.adaptation.predicting.learner import in_random_order, rows_per_state
+from lifestream.adaptation.predicting.learner import rows_per_state
 from lifestream.adaptation.predicting.predictor import Predictor
 from lifestream.core.arrays import Array
 from lifestream.core.errors import DataError
 from lifestream.core.states import States, Summary
 from lifestream.core.wording import listed
-from lifestream.evaluation.rows import has_rows, rows_of
+from lifestream.heldout.folds import shuffled
+from lifestream.heldout.rows import has_rows, rows_of
 from lifestream_storage.messages import Message, Option
 
 _MOST_STATES, _MOST_ROWS, _MOST_VALUES = 40, 8192, 2**22
@@ -63,7 +64,9 @@ def learn_alignment(
     found = Alignment("means", design, (goal,), guarded, {}, settings.reference, None, predictor)
 
     usable = [name for name, rows in states.rows.items() if rows >= FEWEST_TO_ALIGN]
-    names = sorted(in_random_order(usable, settings.reference)[:_MOST_STATES])
+    if len(usable) > _MOST_STATES:
+        usable = sorted(shuffled(states.only(usable)), key=lambda name: name != settings.reference)
+    names = sorted(usable[:_MOST_STATES])
     simplest: Match = "scales"
     if len(names) > 1:
         some = states.only(names)
@@ -117,7 +120,7 @@ def _shape_and_rows(
 ) -> tuple[dict[str, Shape], dict[str, Array]]:
     rows = {}
     if has_rows(summary):
-        rows[name] = np.array(rows_of(name, design.residuals(summary)).features[:most_rows], float)
+        rows[name] = np.array(rows_of(design.residuals(summary)).features[:most_rows], float)
     return {name: narrowed(_without_effects(design, summary))}, rows
 
 

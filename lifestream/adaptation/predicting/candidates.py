@@ -9,7 +9,7 @@ from itertools import product
 import numpy as np
 
 from lifestream.adaptation.predicting.predictor import Adjustment, Choice
-from lifestream.adaptation.predicting.scores import logit_factor, lower_bound
+from lifestream.adaptation.predicting.scores import logit_factor, sure_gain
 from lifestream.adaptation.predicting.trials import Trials
 from lifestream.core.arrays import Array
 
@@ -109,13 +109,13 @@ def _descend(
 ) -> Choice:
     """Walk along the path from `start`, either way, while the states' losses fall.
 
-    With `least`, the `lower_bound` of each step's gain must exceed it.
+    With `least`, the `sure_gain` of each step's gain must exceed it.
     """
     at, current = start, losses(path[start])
     for step in (-1, 1):
         while 0 <= at + step < len(path):
             gains = current - (found := losses(path[at + step]))
-            if (lower_bound(gains) if least else gains.mean()) <= max(least, 1e-5):
+            if (sure_gain(gains) if least else gains.mean()) <= max(least, 1e-5):
                 break
             at, current = at + step, found
         if at != start:

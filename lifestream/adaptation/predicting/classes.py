@@ -7,8 +7,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from lifestream.adaptation.linear import Linear, power, softmax
-from lifestream.adaptation.predicting.heads import RidgePath, log_shares
 from lifestream.core.arrays import Array, axes
+from lifestream.heldout.metrics import log_shares
+from lifestream.heldout.ridge import Ridge
 
 _MOST_AXES = 128
 _ROUNDS = 10
@@ -27,18 +28,18 @@ class ClassModel:
     """The part of the covariance that is the penalty."""
 
     @classmethod
-    def of(cls, path: RidgePath, ridge: float, head: Linear) -> ClassModel:
+    def of(cls, path: Ridge, ridge: float, head: Linear) -> ClassModel:
         """Wide rows are seen on the axes that tell classes apart, and on the largest others."""
-        assert path.shares is not None
-        basis = path.vectors
+        values, vectors = path.spectrum
+        basis = vectors
         if len(basis) > _MOST_AXES:
             separating = np.hstack([head.weights, path.effects])[:, :_MOST_AXES]
             spanned, sizes, _ = np.linalg.svd(separating, full_matrices=False)
             wanted = np.hstack([spanned[:, sizes > 1e-8 * sizes[0]], basis[:, ::-1]])
             basis = np.linalg.qr(wanted[:, :_MOST_AXES])[0]
-        turned = path.vectors.T @ basis
-        basis = basis @ power(turned.T * (path.values + ridge) @ turned, -0.5)
-        return cls(basis, path.effects.T @ basis, path.shares, ridge * basis.T @ basis)
+        turned = vectors.T @ basis
+        basis = basis @ power(turned.T * (values + ridge) @ turned, -0.5)
+        return cls(basis, path.effects.T @ basis, np.array(path.task.shares), ridge * basis.T @ basis)
 
     def follow(self, rows: Array, logits: Array, *, free: bool) -> Linear:
         """A discriminant for these rows, starting from a head's `logits` of them.

@@ -11,60 +11,23 @@ from typing import Any, Self
 import numpy as np
 
 from lifestream.adaptation.linear import Linear
-from lifestream.core.arrays import Array, Rows, symmetric
-from lifestream.core.moments import Moments
-
-ABSENT = -1e3
-"""The logit of a class that no learning row has."""
+from lifestream.core.arrays import Array, Rows
+from lifestream.heldout.metrics import ABSENT
+from lifestream.heldout.ridge import Ridge
 
 
-@dataclass(frozen=True, eq=False)
-class RidgePath:
-    """A linear discriminant or least squares from moments, for any ridge."""
-
-    mean: Array
-    values: Array
-    vectors: Array
-    """With `values`, the covariance of the features, within classes if there are any."""
-    effects: Array
-    """(features, outputs): class means less `mean`, or covariances with the targets."""
-    shares: Array | None
-    target_mean: Array
-
-    @classmethod
-    def of(cls, pooled: Moments, classes: tuple[str, ...]) -> RidgePath:
-        m, mean, covariance = pooled.n_features, pooled.mean, pooled.scatter / pooled.count
-        values, vectors = np.linalg.eigh(symmetric(covariance[:m, :m]))
-        if not classes:
-            return cls(mean[:m], values.clip(0), vectors, covariance[:m, m:], None, mean[m:])
-        present = np.searchsorted(np.array(classes, object), np.array(pooled.classes, object))
-        effects, shares = np.zeros((m, len(classes))), np.zeros(len(classes))
-        effects[:, present], shares[present] = (pooled.means - mean).T, pooled.counts / pooled.count
-        return cls(mean, values.clip(0), vectors, effects, shares, mean[m:])
-
-    def __call__(self, ridge: float) -> Linear:
-        weights = self.vectors @ (self.vectors.T @ self.effects / (self.values + ridge)[:, None])
-        bias = self.target_mean
-        if self.shares is not None:
-            bias = log_shares(self.shares) - np.sum(weights * self.effects, axis=0) / 2
-        return Linear(weights, bias - self.mean @ weights)
-
-
-def log_shares(shares: Array) -> Array:
-    return np.log(shares, out=np.full(len(shares), ABSENT), where=shares > 0)
-
-
-def logistic(X: Array, y: Rows, weights: Array, path: RidgePath, penalty: float) -> Linear:
+def logistic(X: Array, y: Rows, weights: Array, path: Ridge, penalty: float) -> Linear:
     """Multinomial regression: the weighted mean log loss, plus `penalty / 2 · ‖weights‖²`.
 
     It is solved in coordinates whitened by `path`, where L-BFGS needs few steps.
     """
     from scipy.optimize import minimize
 
+    values, vectors = path.spectrum
     present, y = np.unique(y, return_inverse=True)
     k, share = len(present), weights / weights.sum()
-    centred = (X - path.mean) @ path.vectors
-    stretch = 1 / np.sqrt((path.values + 1e-3) / (2 * k) + penalty)
+    centred = (X - path.mean) @ vectors
+    stretch = 1 / np.sqrt((values + 1e-3) / (2 * k) + penalty)
     # Single precision and a row for each class make a step several times faster.
     Z = np.column_stack([centred * stretch, np.full(len(X), np.sqrt(k))])
     Z = Z.astype(np.float32 if Z.size > 2**14 else np.float64)
@@ -87,7 +50,7 @@ def logistic(X: Array, y: Rows, weights: Array, path: RidgePath, penalty: float)
     found = minimize(loss, np.zeros(Z.shape[1] * k), jac=True, method="L-BFGS-B", options=options)
     W = found.x.reshape(k, -1).T
     slopes, bias = np.zeros_like(path.effects), np.full(path.effects.shape[1], ABSENT)
-    slopes[:, present], bias[present] = path.vectors * stretch @ W[:-1], W[-1] * np.sqrt(k)
+    slopes[:, present], bias[present] = vectors * stretch @ W[:-1], W[-1] * np.sqrt(k)
     return Linear(slopes, bias - path.mean @ slopes)
 
 

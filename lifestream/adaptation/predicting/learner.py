@@ -2,34 +2,34 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
-from zlib import crc32
 
 import numpy as np
 
 from lifestream.adaptation.linear import Linear
 from lifestream.adaptation.matching import Shape, matched
 from lifestream.adaptation.predicting.classes import ClassModel
-from lifestream.adaptation.predicting.heads import Foreign, RidgePath, logistic
+from lifestream.adaptation.predicting.heads import Foreign, logistic
 from lifestream.adaptation.predicting.predictor import Adjustment, Choice, Recipe
-from lifestream.adaptation.predicting.scores import Task
 from lifestream.core.arrays import Array, Rows
 from lifestream.core.moments import Moments
 from lifestream.core.sample import Sample
 from lifestream.core.states import States, Summary
-from lifestream.evaluation.rows import positions, rows_of
+from lifestream.heldout.metrics import Task
+from lifestream.heldout.ridge import Ridge
+from lifestream.heldout.rows import positions, rows_of
 
 
 class Trimmed(Summary):
     """A summary whose sample was cut short on purpose, and still stands for its state."""
 
 
-def sample_of(name: str, summary: Summary) -> Sample:
+def sample_of(summary: Summary) -> Sample:
     cut = summary.sample if isinstance(summary, Trimmed) else None
-    return rows_of(name, summary) if cut is None else cut
+    return rows_of(summary) if cut is None else cut
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,13 +81,16 @@ class PredictionProblem:
 
 @dataclass(frozen=True, eq=False)
 class _Aligned:
-    path: RidgePath
+    path: Ridge
     X: Array
     y: Rows
     weights: Array
     """How many rows each one of `X` stands for."""
     means: Array
     """Each state's mean before it was aligned, and then its mean target."""
+
+    def linear(self, ridge: float) -> Linear:
+        return Linear(*self.path.solve(ridge))
 
 
 class Learner:
@@ -122,16 +125,16 @@ class Learner:
         aligned, head = self._align(choice.alignment), self._head(choice)
         classes = level = None
         if with_classes or choice.refinement != "none":
-            linear = aligned.path(choice.ridge) if self._own else head
+            linear = aligned.linear(choice.ridge) if self._own else head
             classes = ClassModel.of(aligned.path, choice.ridge, linear)
         if choice.level:
-            level = _level(aligned, aligned.path(choice.ridge), *choice.level)
+            level = _level(aligned, aligned.linear(choice.ridge), *choice.level)
         return Recipe(choice, head, classes, level)
 
     def _head(self, choice: Choice) -> Linear:
         aligned, (first, second) = self._align(choice.alignment), choice.blend
         if not self._own and not second:
-            return aligned.path(choice.ridge).scaled(first)
+            return aligned.linear(choice.ridge).scaled(first)
         key = choice.alignment, 0 if self._own else choice.penalty
         if key not in self._heads and self._own:
             outputs, classes = aligned.path.effects.shape[1], bool(self._task.classes)
@@ -144,20 +147,15 @@ class Learner:
             )
         if self._own:
             return self._heads[key]
-        return aligned.path(choice.ridge or 1).scaled(first) + self._heads[key].scaled(second)
+        return aligned.linear(choice.ridge or 1).scaled(first) + self._heads[key].scaled(second)
 
     def _align(self, alignment: Adjustment) -> _Aligned:
         if alignment not in self._aligned:
             moments, parts = self._states.total(partial(self._term, alignment), samples=True)
             ordered = zip(*(parts[name] for name in sorted(parts)), strict=True)
-            path = RidgePath.of(moments, self._task.classes)
+            path = Ridge.of(moments, self._task)
             self._aligned[alignment] = _Aligned(path, *map(np.concatenate, ordered))
         return self._aligned[alignment]
-
-
-def in_random_order(names: Iterable[str], first: str | None = None) -> list[str]:
-    """Sorted by a hash, so that one more state hardly changes which come first."""
-    return sorted(names, key=lambda name: (name != first, crc32(name.encode(errors="replace"))))
 
 
 def rows_per_state(rows: Mapping[str, int], most: int) -> int:
@@ -181,7 +179,7 @@ def _align(
     summary: Summary,
 ) -> tuple[Moments, dict[str, tuple[Rows, ...]]]:
     """One state after `alignment`: its moments, and its part of each array of `_Aligned`."""
-    moments, rows = front.moments(summary.moments), sample_of(name, summary)[:most_rows]
+    moments, rows = front.moments(summary.moments), sample_of(summary)[:most_rows]
     X, means = front(rows.features), moments.mean[None]
     if alignment == "dropped":
         onto = problem.dropping

@@ -9,7 +9,7 @@ from itertools import combinations_with_replacement
 import numpy as np
 
 from lifestream.adaptation.predicting.predictor import FEWEST_ROWS, Choice, Gate
-from lifestream.adaptation.predicting.scores import lower_bound
+from lifestream.adaptation.predicting.scores import sure_gain
 from lifestream.adaptation.predicting.trials import Blend, Episode, Trials
 from lifestream.core.arrays import Array
 
@@ -50,7 +50,7 @@ def choose(
 
     def best(choices: list[Choice], against: Blend) -> list[Choice]:
         baseline = trials.utilities(against, whole)
-        gains = {c: lower_bound(trials.utilities(((c, 1),), whole) - baseline) for c in choices}
+        gains = {c: sure_gain(trials.utilities(((c, 1),), whole) - baseline) for c in choices}
         return sorted((c for c in choices if gains[c] > _SLIGHT), key=lambda c: -gains[c])[:most]
 
     if trials.task.classes:
@@ -102,10 +102,10 @@ def _gated(
         for pair in combinations_with_replacement(_THRESHOLDS, 2):
             low, high = sorted(pair)
             gains = below[low] * usual + (1 - below[high]) * unusual
-            if min(lower_bound(gains[few]), lower_bound(gains[real])) < -_SLIGHT:
+            if min(sure_gain(gains[few]), sure_gain(gains[real])) < -_SLIGHT:
                 continue
             if (
-                worth := lower_bound(gains[real]) + _REBALANCED_WEIGHT * lower_bound(gains[~real])
+                worth := sure_gain(gains[real]) + _REBALANCED_WEIGHT * sure_gain(gains[~real])
             ) > most:
                 first = plan.usual if low > min(_THRESHOLDS) else plan.fixed
                 last = blend if high < max(_THRESHOLDS) else plan.fixed

@@ -13,11 +13,11 @@ from lifestream.adaptation.linear import Linear
 from lifestream.adaptation.matching import Shape
 from lifestream.adaptation.predicting.learner import Learner, Pooled, PredictionProblem, sample_of
 from lifestream.adaptation.predicting.predictor import FEWEST_ROWS, Choice, Recipe, Unlabelled
-from lifestream.adaptation.predicting.scores import logit_factor
+from lifestream.adaptation.predicting.scores import logit_factor, utility
 from lifestream.core.arrays import Array, Rows
 from lifestream.core.states import StatesInMemory, Summary
+from lifestream.heldout.folds import deal, ranked, splits_of
 
-FOLDS = 5
 _LEAST_REBALANCED = 20
 """If states are few, each is rebalanced in several ways, to give about this many."""
 Kind = Literal["whole", "few classes", "thinned"]
@@ -47,18 +47,19 @@ class Trials:
         self.task, self.own = task, problem.own
         self.plain_penalty = 1 / problem.count
         """scikit-learn's default."""
-        names, states = sorted(summaries), StatesInMemory(summaries)
+        states = StatesInMemory(summaries)
+        folds = deal(names := ranked(states))
         self.width = summaries[names[0]].moments.n_features
-        same, folds = Linear.shift(np.zeros(self.width)), min(FOLDS, len(names))
+        same = Linear.shift(np.zeros(self.width))
         self.learners, self.whole = [], []
-        for fold in range(folds):
-            rest = states.only(set(names) - set(names[fold::folds]))
+        for split in splits_of(folds):
+            rest = states.only(split.learning)
             rows = sum(rest.rows.values())
             self.learners.append(Learner(rest, same, Pooled.of(rest), problem, rows))
-        for i, name in enumerate(names):
-            sample = sample_of(name, summaries[name])
+        for name in names:
+            sample = sample_of(summaries[name])
             state = Unlabelled(Shape.of(summaries[name].moments), sample.features)
-            self.whole.append(Episode(name, i % folds, "whole", state, task.truth(sample)))
+            self.whole.append(Episode(name, folds[name], "whole", state, task.truth(sample)))
         self._recipes: dict[tuple[int, Choice], Recipe] = {}
         self._outputs: dict[tuple[Choice, Episode], Array] = {}
         self._utilities: dict[tuple[Blend, Episode], float] = {}
@@ -101,7 +102,7 @@ class Trials:
     def utilities(self, blend: Blend, episodes: Sequence[Episode]) -> Array:
         for episode in episodes:
             if (blend, episode) not in self._utilities:
-                found = self.task.utility(self.outputs(blend, episode), episode.truth)
+                found = utility(self.task, self.outputs(blend, episode), episode.truth)
                 self._utilities[blend, episode] = found
         return np.array([self._utilities[blend, episode] for episode in episodes])
 

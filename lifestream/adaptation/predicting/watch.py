@@ -7,11 +7,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from lifestream.adaptation.predicting.predictor import Predictor
-from lifestream.core.arrays import Array
 from lifestream.core.states import Summary
-from lifestream.evaluation.rows import rows_of
+from lifestream.heldout.metrics import area_under_curve
+from lifestream.heldout.rows import rows_of
 from lifestream.monitor import Performance, StateCheck
-from lifestream.monitor.folds import FEWEST_HELD_OUT
+from lifestream.monitor.calibration import FEWEST_HELD_OUT
 
 _SURE = 2.576  # the normal distribution's 99.5th percentile
 
@@ -44,8 +44,13 @@ class PredictorWatch:
         task = self.predictor.task
         if not task.classes:
             return self.predictor.expected.mean
-        chances = self.predictor.outputs(rows_of("", summary).features, summary)
-        return _auc(chances[:, 1]) if task.metric == "auc" else float(chances.max(axis=1).mean())
+        chances = self.predictor.outputs(rows_of(summary).features, summary)
+        if task.metric == "roc_auc":
+            return area_under_curve(chances[:, 1], chances[:, 1])
+        if task.metric == "accuracy":
+            return float(chances.max(axis=1).mean())
+        called = np.argmax(chances / task.shares, axis=1)[:, None] == np.arange(len(task.shares))
+        return float(np.mean(np.sum(chances * called, axis=0) / (chances.sum(axis=0) + 1e-300)))
 
     def _limit(self, summary: Summary) -> float | None:
         """The worst held-out score, less the scores' standard deviation and sampling error.
@@ -56,18 +61,10 @@ class PredictorWatch:
         if len(scores) < FEWEST_HELD_OUT:
             return None
         moments, worst, metric = summary.moments, scores.min(), self.predictor.task.metric
-        rows = moments.counts.min() if metric == "auc" else moments.count
+        rows = moments.count if metric == "accuracy" else moments.counts.min()
         # One more error is allowed for, so that a perfect record does not forbid any.
         error = max(1 - worst, 1 / rows)
         variance = 2 * error**2 if metric == "r2" else error * (1 - error)
         # A short window of correlated rows can stray further than a whole state.
         spread = scores.std(ddof=1) * np.sqrt(max(self.typical_rows / moments.count, 1))
         return float(worst - spread - _SURE * np.sqrt(variance / rows))
-
-
-def _auc(chances: Array) -> float:
-    """The expected share of the pairs of a positive and a negative row that are ranked rightly."""
-    positive = np.sort(chances)
-    negative = 1 - positive
-    pairs = positive.sum() * negative.sum()
-    return float(positive @ (np.cumsum(negative) - negative / 2) / pairs) if pairs else np.nan

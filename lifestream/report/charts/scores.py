@@ -7,7 +7,7 @@ import plotly.graph_objects as go
 
 from lifestream.core.wording import METRICS, format_score
 from lifestream.evaluation import Evaluation
-from lifestream.evaluation.tables import METHODS
+from lifestream.evaluation.results import METHODS
 from lifestream.report.charts import style
 from lifestream.report.charts.style import canvas, hover
 

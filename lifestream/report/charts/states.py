@@ -9,7 +9,7 @@ import plotly.graph_objects as go
 
 from lifestream.adaptation.predicting.predictor import Predictor
 from lifestream.core.errors import DataError
-from lifestream.core.wording import natural
+from lifestream.core.wording import METRICS, natural
 from lifestream.display.text import moment
 from lifestream.report.alignment import BeforeAndAfter
 from lifestream.report.charts import style
@@ -154,8 +154,8 @@ def performance(predictor: Predictor, entries: Sequence[CheckEntry]) -> go.Figur
         _split(figure, min(len(names), MOST_STATES), min(len(scored), MOST_STATES), 0.05)
         figure.update_yaxes(matches="y", **at)
     figure.add_hline(expected.mean, line={"color": style.KEPT, "width": 1, "dash": "dash"})
-    metric = {"accuracy": "Accuracy", "auc": "AUC", "r2": "R²"}[expected.metric]
-    return figure.update_yaxes(title_text=metric, row=1, col=1)
+    metric = METRICS[expected.metric]
+    return figure.update_yaxes(title_text=metric[0].upper() + metric[1:], row=1, col=1)
 
 
 def _name_ticks(figure: go.Figure, names: list[str], at: dict[str, int]) -> None:
