@@ -7,12 +7,13 @@ from typing import Self
 
 import numpy as np
 
+from lifestream.adaptation.head import Head
 from lifestream.core.arrays import Array, Rows, axes, symmetric
 from lifestream.core.moments import Moments
 
 
 @dataclass(frozen=True, eq=False)
-class Linear:
+class Linear(Head, kind="linear"):
     """`x @ weights + bias`. Weights with one dimension stand for a diagonal matrix."""
 
     weights: Array = axes("input", "output")
@@ -48,7 +49,9 @@ class Linear:
     def scaled(self, factor: float) -> Self:
         return replace(self, weights=self.weights * factor, bias=self.bias * factor)
 
-    def __add__(self, other: Linear) -> Linear:
+    def __add__(self, other: Head) -> Head:
+        if not isinstance(other, Linear):
+            return super().__add__(other)
         return Linear(self.weights + other.weights, self.bias + other.bias)
 
     def inverse(self) -> Linear:

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from typing import ClassVar
 
 import numpy as np
 
@@ -29,6 +30,8 @@ ABSENT = -1e3
 @dataclass(frozen=True)
 class Task:
     """A target, and the one metric that every part of a fit reports for it."""
+
+    stored_as: ClassVar = "scored"
 
     metric: str
     """One of `METRICS`."""
@@ -151,6 +154,8 @@ class Expected:
     scores
         Each held-out state's score.
     """
+
+    stored_as: ClassVar = "scored"
 
     metric: str
     mean: float

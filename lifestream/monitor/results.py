@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import asdict, dataclass, field, replace
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from lifestream.core.wording import METRICS, listed
 from lifestream.display.notebook import render
@@ -121,6 +121,8 @@ class Performance:
     limit : float or None
         A score below it is a drift. None for an estimate, or with too few held-out states.
     """
+
+    stored_as: ClassVar = "scored"
 
     metric: str
     score: float

@@ -5,11 +5,12 @@ A head gives one number for each numeric target, or one logit for each class.
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
-from typing import Any, Self
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
+from lifestream.adaptation.head import Head
 from lifestream.adaptation.linear import Linear
 from lifestream.core.arrays import Array, Rows
 from lifestream.heldout.metrics import ABSENT
@@ -54,36 +55,32 @@ def logistic(X: Array, y: Rows, weights: Array, path: Ridge, penalty: float) -> 
     return Linear(slopes, bias - path.mean @ slopes)
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
-class Foreign(Linear):
-    """The user's fitted estimator, behind the affine map that prepares its input."""
+@dataclass(frozen=True, eq=False)
+class Foreign(Head, kind="foreign"):
+    """The user's fitted estimator. Only a pickle can hold it."""
 
     model: Any
+    """None if the learning rows had one class."""
     present: Rows | None
     """The outputs that are its classes. None for a regressor."""
-    offset: Array
+    outputs: int
 
     @classmethod
-    def fit(
-        cls, estimator: Any, before: Linear, X: Array, y: Rows, outputs: int, classes: bool
-    ) -> Foreign:
+    def fit(cls, estimator: Any, X: Array, y: Rows, outputs: int, classes: bool) -> Foreign:
         from sklearn.base import clone
 
         present = np.unique(y) if classes else None
         model = None
         if present is None or len(present) > 1:
-            model = clone(estimator).fit(before(X), y if classes or outputs > 1 else y[:, 0])
-        return cls(
-            before.weights, before.bias, model=model, present=present, offset=np.zeros(outputs)
-        )
+            model = clone(estimator).fit(X, y if classes or outputs > 1 else y[:, 0])
+        return cls(model, present, outputs)
 
     def __call__(self, X: Rows) -> Array:
-        X = super().__call__(X)
         if self.present is None:
-            return self.model.predict(X).reshape(len(X), -1) + self.offset
-        logits = np.full((len(X), len(self.offset)), ABSENT)
+            return np.asarray(self.model.predict(X), float).reshape(len(X), -1)
+        logits = np.full((len(X), self.outputs), ABSENT)
         logits[:, self.present] = 0 if self.model is None else self._logits(X)
-        return logits + self.offset
+        return logits
 
     def _logits(self, X: Array) -> Array:
         if hasattr(self.model, "predict_proba"):
@@ -92,6 +89,3 @@ class Foreign(Linear):
             return np.log((self.model.predict(X)[:, None] == self.present) + 1e-12)
         margins = self.model.decision_function(X)
         return margins if margins.ndim == 2 else np.outer(margins, [-0.5, 0.5])
-
-    def plus(self, shift: Array) -> Self:
-        return replace(self, offset=self.offset + shift)

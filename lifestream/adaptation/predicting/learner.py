@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from lifestream.adaptation.head import Head
 from lifestream.adaptation.linear import Linear
 from lifestream.adaptation.matching import Shape, matched
 from lifestream.adaptation.predicting.classes import ClassModel
@@ -119,28 +120,28 @@ class Learner:
         each = rows_per_state(states.rows, most_rows)
         self._term = partial(_align, front, pooled.moments, self.goal, problem, each)
         self._aligned: dict[Adjustment, _Aligned] = {}
-        self._heads: dict[tuple[Adjustment, float], Linear] = {}
+        self._heads: dict[tuple[Adjustment, float], Head] = {}
 
     def recipe(self, choice: Choice, *, with_classes: bool = False) -> Recipe:
         aligned, head = self._align(choice.alignment), self._head(choice)
         classes = level = None
         if with_classes or choice.refinement != "none":
-            linear = aligned.linear(choice.ridge) if self._own else head
+            linear = head if isinstance(head, Linear) else aligned.linear(choice.ridge)
             classes = ClassModel.of(aligned.path, choice.ridge, linear)
         if choice.level:
             level = _level(aligned, aligned.linear(choice.ridge), *choice.level)
         return Recipe(choice, head, classes, level)
 
-    def _head(self, choice: Choice) -> Linear:
+    def _head(self, choice: Choice) -> Head:
         aligned, (first, second) = self._align(choice.alignment), choice.blend
         if not self._own and not second:
             return aligned.linear(choice.ridge).scaled(first)
         key = choice.alignment, 0 if self._own else choice.penalty
         if key not in self._heads and self._own:
             outputs, classes = aligned.path.effects.shape[1], bool(self._task.classes)
-            self._heads[key] = Foreign.fit(
-                self._own.estimator, self._own.before, aligned.X, aligned.y, outputs, classes
-            )
+            X = self._own.before(aligned.X)
+            fitted = Foreign.fit(self._own.estimator, X, aligned.y, outputs, classes)
+            self._heads[key] = fitted.after(self._own.before)
         elif key not in self._heads:
             self._heads[key] = logistic(
                 aligned.X, aligned.y, aligned.weights, aligned.path, choice.penalty

@@ -5,12 +5,12 @@ from __future__ import annotations
 from dataclasses import dataclass
 from functools import reduce
 from operator import add
-from typing import Literal, cast, get_args
+from typing import ClassVar, Literal, cast, get_args
 
+from lifestream.adaptation.head import Head
 from lifestream.adaptation.linear import Linear, softmax
 from lifestream.adaptation.matching import Match, Shape, matched
 from lifestream.adaptation.predicting.classes import ClassModel, share_shift
-from lifestream.adaptation.predicting.heads import Foreign
 from lifestream.adaptation.predicting.scores import Expected, Task
 from lifestream.core.arrays import Array, Rows, axes
 from lifestream.core.states import Summary
@@ -78,13 +78,15 @@ class Unlabelled:
 class Recipe:
     """A choice, with all that was learned for it."""
 
+    stored_as: ClassVar = "Recipe"
+
     choice: Choice
-    head: Linear | Foreign
+    head: Head
     classes: ClassModel | None = None
     level: Linear | None = None
     weight: float = 1.0
 
-    def rule(self, state: Unlabelled, goal: Shape) -> Linear:
+    def rule(self, state: Unlabelled, goal: Shape) -> Head:
         rule, choice = self.head, self.choice
         if choice.aligns:
             rule = rule.after(matched(state.shape, goal, cast(Match, choice.alignment)))
@@ -142,7 +144,7 @@ class Predictor:
     def adapts(self) -> bool:
         return bool(self.usual or self.unusual)
 
-    def rule(self, summary: Summary | None = None) -> Linear:
+    def rule(self, summary: Summary | None = None) -> Head:
         """From features to logits or targets: in this state, or with None, in any state.
 
         The summary's own targets are not looked at.
@@ -196,5 +198,5 @@ class Predictor:
         return self.gate(base.classes.signs(state.rows, base.head(state.rows)))
 
 
-def _weighted(recipe: Recipe) -> Linear:
+def _weighted(recipe: Recipe) -> Head:
     return recipe.head if recipe.weight == 1 else recipe.head.scaled(recipe.weight)

@@ -74,9 +74,26 @@ def _hmm_channels(hmm: Document) -> Document:
     return hmm
 
 
+def _metric(scored: Document) -> Document:
+    """Up to format 2 a predictor's AUC did not have scikit-learn's name."""
+    return scored | {"metric": "roc_auc"} if scored["metric"] == "auc" else scored
+
+
+def _head(recipe: Document) -> Document:
+    """Up to format 2 a head was an affine map, with any estimator of the user's behind it."""
+    old = recipe["head"]
+    head = {"kind": "linear", "weights": old["weights"], "bias": old["bias"]}
+    if "model" in old:
+        foreign = old | {"kind": "foreign", "outputs": len(old["offset"])}
+        head = {"kind": "chain", "steps": [head, foreign]}
+    return recipe | {"head": head}
+
+
 DOCUMENTS: list[tuple[int, str, Callable[[Document], Document]]] = [
     (2, "LIFE", _life_settings),
     (2, "NonparametricHMM", _hmm_channels),
+    (3, "scored", _metric),
+    (3, "Recipe", _head),
 ]
 """In order, each with the format that it leads to and the `stored_as` of the class that it serves.
 
