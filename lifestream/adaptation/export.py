@@ -12,7 +12,6 @@ import numpy as np
 
 from lifestream.adaptation.aligning.state_map import StateMap
 from lifestream.adaptation.linear import Linear
-from lifestream.adaptation.predicting.heads import Foreign
 from lifestream.core.arrays import Rows
 from lifestream.core.coding.encoding import Encoding
 from lifestream.core.errors import DataError
@@ -36,8 +35,6 @@ class Portable:
 
     def encoded(self, name: str) -> bytes:
         """The content of a file with this name, which must end in .npz or .onnx."""
-        if isinstance(self.map.linear, Foreign):
-            raise DataError("Only linear models are exported. Use your estimator's own tools.")
         if name.lower().endswith(".onnx"):
             return self._onnx()
         if not name.lower().endswith(".npz"):
@@ -51,10 +48,10 @@ class Portable:
         return self.encoding.names(self.columns) if self.encoding else self.columns
 
     def _arrays(self) -> dict[str, Rows]:
-        linear, gate, offsets = self.map.linear, self.map.gate, self.map.offsets
+        linear, types, offsets = self.map.linear, self.map.membership, self.map.offsets
         arrays: dict[str, Rows] = {"weights": linear.matrix, "bias": linear.bias}
-        if gate and offsets is not None:
-            arrays |= {"gate_weights": gate.matrix, "gate_bias": gate.bias, "offsets": offsets}
+        if types and offsets is not None:
+            arrays |= {"gate_weights": types.matrix, "gate_bias": types.bias, "offsets": offsets}
         if self.encoding:
             arrays["fill"] = self.encoding.fill
         if self.classes is not None:

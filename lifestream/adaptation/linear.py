@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Self, overload
 
 import numpy as np
 
@@ -49,6 +49,10 @@ class Linear(Head, kind="linear"):
     def scaled(self, factor: float) -> Self:
         return replace(self, weights=self.weights * factor, bias=self.bias * factor)
 
+    @overload
+    def __add__(self, other: Linear) -> Linear: ...
+    @overload
+    def __add__(self, other: Head) -> Head: ...
     def __add__(self, other: Head) -> Head:
         if not isinstance(other, Linear):
             return super().__add__(other)
@@ -66,13 +70,6 @@ class Linear(Head, kind="linear"):
         return replace(
             moments, means=means, scatter=np.hstack([self.times(half[:, :m]), half[:, m:]])
         )
-
-
-def softmax(logits: Array) -> Array:
-    powers = np.array(logits.T, order="C")  # NumPy is slow along short rows
-    powers -= powers.max(axis=0, initial=-np.inf)
-    np.exp(np.maximum(powers, -100, out=powers), out=powers)
-    return (powers / powers.sum(axis=0)).T
 
 
 def power(matrix: Array, exponent: float) -> Array:

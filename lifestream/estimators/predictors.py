@@ -9,6 +9,7 @@ from typing import ClassVar, Literal, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
+from scipy.special import softmax
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
 from sklearn.metrics import accuracy_score, r2_score
 from sklearn.utils import Tags
@@ -17,9 +18,8 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 from lifestream.adaptation.aligning.state_map import StateMap
 from lifestream.adaptation.export import Portable
-from lifestream.adaptation.linear import Linear, softmax
+from lifestream.adaptation.head import Head
 from lifestream.adaptation.predicting.predictor import Predictor
-from lifestream.adaptation.predicting.scores import Expected
 from lifestream.adaptation.predicting.search import learn_predictor
 from lifestream.core.arrays import Array, Rows
 from lifestream.core.coding.encoding import Encoding
@@ -33,6 +33,7 @@ from lifestream.estimators import blocks, inputs, tagged
 from lifestream.estimators.base import warn
 from lifestream.estimators.pickling import Pickled
 from lifestream.evaluation import fit_model
+from lifestream.heldout.metrics import Expected
 from lifestream_storage.roles import Roles
 
 _SHARED = """
@@ -135,7 +136,7 @@ class _Predictor(Pickled, BaseEstimator):
         """
         check_is_fitted(self)
         summary = None if X is None else self._summary(inputs.validated(self, X, reset=False))
-        found, classes = StateMap(self._predictor.rule(summary)), self._learned_classes()
+        found, classes = StateMap(self._predictor.linear_rule(summary)), self._learned_classes()
         portable = Portable(inputs.column_names(self), found, classes, encoding=self._encoding)
         Path(path).write_bytes(portable.encoded(os.fspath(path)))
 
@@ -147,7 +148,7 @@ class _Predictor(Pickled, BaseEstimator):
         (raw,) = tagged.summaries_of(state, tags).values()
         return self._encoding.summary(raw)
 
-    def _applied(self, rule: Linear, rows: Rows) -> Array:
+    def _applied(self, rule: Head, rows: Rows) -> Array:
         return blocks.applied(lambda block: rule(self._encoding(block)), rows)
 
     def _target(self, y: ArrayLike) -> Coded | Array:
@@ -205,7 +206,7 @@ class LIFEClassifier(ClassifierMixin, _Predictor):
         -------
         (rows, classes) array
         """
-        learned = softmax(self._outputs(X, states))
+        learned = softmax(self._outputs(X, states), axis=1)
         probabilities = np.zeros((len(learned), len(self.classes_)))
         probabilities[:, list(map(int, self._predictor.task.classes))] = learned
         return probabilities

@@ -22,9 +22,10 @@ from lifestream.core.solving.solver import as_learned, solve, solve_within, surv
 from lifestream.core.states import States, completed
 from lifestream.core.subspace import find_subspace
 from lifestream.core.wording import listed
-from lifestream.evaluation.metrics import standard_error
 from lifestream.evaluation.shortcuts import count_shortcuts, fit_leading_axes
-from lifestream.evaluation.validation import Split, Validation
+from lifestream.evaluation.validation import Validation
+from lifestream.heldout.bounds import standard_error, student
+from lifestream.heldout.folds import Split
 
 LEVEL = 0.05
 NEGLIGIBLE = 0.005
@@ -131,13 +132,11 @@ def is_clear(gains: Array, rows: int, folds: int) -> np.ndarray:
     A t-test with Bonferroni's correction. The folds share most of their learning states, and so
     their luck, for which the variance is widened as by Nadeau and Bengio (2003).
     """
-    from scipy.special import stdtrit
-
     states, tries = gains.shape
     # A few small states can agree by luck, but no gain is surer than the rows behind it allow.
     least = np.sqrt(np.abs(gains.mean(axis=0)) / rows)
     error = np.maximum(standard_error(gains), least) * np.sqrt(1 + folds / max(folds - 1, 1))
-    needed = np.maximum(stdtrit(states - 1, 1 - LEVEL / tries) * error, NEGLIGIBLE)
+    needed = np.maximum(student(states, LEVEL / tries) * error, NEGLIGIBLE)
     return gains.mean(axis=0) > needed
 
 
@@ -150,6 +149,6 @@ def _merit(scores: Array) -> Array:
 def _score(validation: Validation, scores: Array, optimistic: bool) -> HeldOutScore | None:
     if not (known := np.isfinite(scores)).any():
         return None
-    means = (float(own[known].mean()) for own in (scores, validation.raw, validation.trivial))
-    features, raw, trivial = means
-    return HeldOutScore(validation.metrics[0], features, raw, trivial, optimistic)
+    by_state = scores, validation.raw, validation.trivial
+    features, raw, trivial = (float(values[known].mean()) for values in by_state)
+    return HeldOutScore(validation.task.metric, features, raw, trivial, optimistic)

@@ -2,33 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
-from math import ceil
 from typing import Protocol
 
 import numpy as np
 
 from lifestream.core.arrays import Array
 from lifestream.core.model import Model
-from lifestream.core.sample import Sample
 from lifestream.core.settings import Settings, state_priors
 from lifestream.core.solving.remarks import CONFOUNDED
 from lifestream.core.solving.selection import widest_gap
-from lifestream.core.states import States, Summary
+from lifestream.core.states import States
 from lifestream.core.subspace import nearest_to_columns, reciprocal
 from lifestream.core.survey import survey
 from lifestream.core.wording import METRICS, listed
 from lifestream.evaluation.decision import MOST_KS, best_k, decide, fit_model, grid, refit
-from lifestream.evaluation.folds import TRIVIAL, Fold, FoldReference, Scores, learn_fold
-from lifestream.evaluation.metrics import Interval
+from lifestream.evaluation.methods import TRIVIAL, Fold, Scores, excerpt, learn_fold
 from lifestream.evaluation.recommendation import recommend
 from lifestream.evaluation.results import Curve, Evaluation, Score
-from lifestream.evaluation.rows import has_rows, rows_of
-from lifestream.evaluation.validation import Split, Validation, split_states
+from lifestream.evaluation.validation import Validation
+from lifestream.heldout.bounds import Interval
+from lifestream.heldout.folds import Split, score_held, split_states
 
-_REFERENCE_ROWS = 3072
 _FEWER_KS = 8
 """For a user's estimator, which is fitted anew for each."""
 
@@ -66,32 +63,33 @@ def evaluate_states(
     model = fit_model(states, settings)
     states = model.feature_map.over(states)
     settings, names, rank = model.settings, list(states.rows), model.pool.rank
-    splits = split_states(order or names, folds, forward=order is not None)
+    splits = split_states(states, folds, order)
     decides = settings.conditional and settings.method != "paper"
     advised = decide(model, states) if decides and not model.decision else model
     automatic = model.independent or min(widest_gap(model.eigenvalues), rank)
     ks = grid(rank, {model.k, advised.k, automatic}, _FEWER_KS if scorer else MOST_KS)
-    excerpts = states.total(partial(_excerpt, state_priors(settings, states.rows)), samples=True)
-    reference = _reference(excerpts, bool(settings.conditional))
+    excerpts = states.total(partial(excerpt, state_priors(settings, states.rows)), samples=True)
     labelled = [name for name in names if excerpts[name].labelled]
     validation = Validation(states.only(labelled), settings, scoring) if len(labelled) > 1 else None
-    metrics = validation.metrics if validation else ()
+    task = validation.task if validation else None
+    metrics = task.metrics if task else ()
     metrics = scorer.metrics(metrics) if scorer else metrics
 
-    scores: Scores = {}
+    scores: dict[str, Scores] = {}
     variances: dict[str, list[Array]] = {}
     for split in splits:
         rest, penalty = states.only(split.learning), None
-        own = model if len(names) == 2 else refit(model, states, split)
+        refitted = model if len(names) == 2 else refit(model, states, split)
         if validation and not scorer:
             # Looking forward, not even the penalty may owe anything to later states.
             known = [name for name in labelled if name in rest.rows]
             inner = order and len(known) > 1 and Validation(rest.only(known), settings)
             penalty = (inner or validation).penalty(known)
-        fold = learn_fold(own, rest, ks, reference, metrics, penalty)
-        scores |= states.only(split.held).total(fold, samples=True)
+        reference = [excerpts[name] for name in split.learning]
+        fold = learn_fold(refitted, rest, reference, ks, task, metrics, penalty)
+        scores |= score_held(states, split, fold)
         if scorer:
-            _rescore(scores, scorer, split, fold, own)
+            _rescore(scores, scorer, split, fold, refitted)
         for method, features in fold.methods.items():
             variances.setdefault(method, []).append(features.variance)
         erased = fold.methods.get("erased")
@@ -103,9 +101,9 @@ def evaluate_states(
         blank = np.nan * next(iter(scores.values()))[method][which]
         return np.array([scores[s][method][which] if s in scores else blank for s in names])
 
-    def curve(method: str, own: Sequence[int], part: slice = slice(None)) -> Curve:
+    def curve(method: str, kept: Sequence[int], part: slice = slice(None)) -> Curve:
         variance = np.mean(variances[method], axis=0)[part]
-        return Curve(tuple(own), table(method, 0)[:, 0, part], table(method, 1)[:, part], variance)
+        return Curve(tuple(kept), table(method, 0)[:, 0, part], table(method, 1)[:, part], variance)
 
     everything = max(everything, rank)
     life, raw = curve("life", ks), curve("pca", [everything], slice(-1, None))
@@ -124,7 +122,7 @@ def evaluate_states(
         rows=sum(states.rows.values()),
         folds=len(splits),
         confounding=confounding if scored else None,
-        simulated=tuple(name for name in names if not excerpts[name].has_rows),
+        simulated=tuple(name for name in names if excerpts[name].simulated),
         life=life,
         pca=curve("pca", ks, slice(-1)),
         raw=raw,
@@ -136,7 +134,7 @@ def evaluate_states(
         predictor=scorer.name if scorer else None,
     )
 
-    # A shortcut is dropped whatever the scores. Otherwise a fit's own test is applied to them.
+    # A shortcut is dropped whatever the scores. Otherwise a fit's values test is applied to them.
     shortcut = advised.decision is not None and advised.decision.reason == "shortcut"
     if shortcut or (decides and not (folds or order or scoring or scorer)):
         k = advised.k if advised.k < rank else None
@@ -152,11 +150,13 @@ def evaluate_states(
         table("life", 0)[..., shown].T,
     )
     summary = tuple(map(Score.of, metrics, *figures)) if scored else ()
-    found = recommend(replace(draft, scores=summary), automatic, k, shortcut)
-    return replace(found, notes=_notes(draft, labelled))
+    draft = replace(draft, scores=summary, notes=_notes(draft, labelled))
+    return recommend(draft, automatic, k, shortcut)
 
 
-def _rescore(scores: Scores, scorer: Scorer, split: Split, fold: Fold, model: Model) -> None:
+def _rescore(
+    scores: dict[str, Scores], scorer: Scorer, split: Split, fold: Fold, model: Model
+) -> None:
     """Put the scorer's scores in place of the linear predictor's."""
     columns = np.diag(reciprocal(fold.scale))[:, fold.scale > 0]
 
@@ -167,76 +167,38 @@ def _rescore(scores: Scores, scorer: Scorer, split: Split, fold: Fold, model: Mo
         whole = k == fold.methods["centred"].ks[0]
         return columns if whole else nearest_to_columns(basis[:, :k], fold.scale)
 
-    for name, own in scorer(split, columns[:, :0], False, fold.metrics).items():
-        scores[name][TRIVIAL][0][:, 0] = own
+    for name, values in scorer(split, columns[:, :0], False, fold.metrics).items():
+        scores[name][TRIVIAL][0][:, 0] = values
     for method, features in fold.methods.items():
         for k in set(features.ks):
-            found = scorer(split, weights(method, k), features.centred, fold.metrics)
-            for name, own in found.items():
-                scores[name][method][0][:, np.equal(features.ks, k)] = own[:, None]
+            by_state = scorer(split, weights(method, k), features.centred, fold.metrics)
+            for name, values in by_state.items():
+                scores[name][method][0][:, np.equal(features.ks, k)] = values[:, None]
 
 
-@dataclass(frozen=True, eq=False)
-class _Excerpt:
-    """What the evaluation keeps of each state between folds."""
-
-    rows: Sample
-    """The state's share of the reference."""
-    mean: Array
-    labelled: bool
-    has_rows: bool
-
-
-def _excerpt(priors: Mapping[str, float], name: str, summary: Summary) -> dict[str, _Excerpt]:
-    moments, rows = summary.moments, rows_of(name, summary)
-    # No state may have so little of the reference that none is left when a large one is held out.
-    share = max(priors[name], 0.25 / len(priors))
-    picked = rows[np.arange(min(ceil(share * _REFERENCE_ROWS), len(rows)))]
-    mean = moments.mean[: moments.n_features]
-    return {name: _Excerpt(picked, mean, moments.labelled, has_rows(summary))}
-
-
-def _reference(excerpts: Mapping[str, _Excerpt], conditional: bool) -> FoldReference:
-    names = sorted(excerpts)
-    samples = [excerpts[name].rows for name in names]
-    sizes = [len(sample) for sample in samples]
-
-    def joined(part: str) -> np.ndarray | None:
-        parts = [getattr(sample, part) for sample in samples]
-        return np.concatenate(parts) if conditional and parts[0] is not None else None
-
-    keys = np.concatenate([sample.keys for sample in samples])
-    features = np.concatenate([sample.features for sample in samples])
-    return FoldReference(
-        Sample(keys, features, joined("labels"), joined("targets")),
-        np.repeat(np.array(names, object), sizes),
-        np.repeat([excerpts[name].mean for name in names], sizes, axis=0),
-    )
-
-
-def _notes(found: Evaluation, labelled: Sequence[str]) -> tuple[str, ...]:
+def _notes(evaluation: Evaluation, labelled: Sequence[str]) -> tuple[str, ...]:
     notes = []
-    if found.confounding is not None and found.confounding > CONFOUNDED:
+    if (share := evaluation.confounding or 0) > CONFOUNDED:
         notes.append(
-            f"The target is confounded with the state, which explains {found.confounding:.0%} of "
-            "its variation. Removing the state may remove signal, and a held-out state may have "
+            f"The target is confounded with the state, which explains {share:.0%} of its "
+            "variation. Removing the state may remove signal, and a held-out state may have "
             "targets that the others never show, so read the task scores with care."
         )
-    if found.simulated:
-        metric = METRICS.get(found.metric or "")
+    if evaluation.simulated:
+        metric = METRICS.get(evaluation.metric or "")
         what = "guess of the state" + (
-            f" and the {metric}" if found.metric not in (None, "r2") else ""
+            f" and the {metric}" if evaluation.metric not in (None, "r2") else ""
         )
         notes.append(
-            f"Measuring the {what} needs rows, but {listed(found.simulated)} came as summaries. "
-            "For those the figures are estimates from Gaussian rows with the same moments, and the "
-            "guess errs high where a state has few rows."
+            f"Measuring the {what} needs rows, but {listed(evaluation.simulated)} came as "
+            "summaries. For those the figures are estimates from Gaussian rows with the same "
+            "moments, and the guess errs high where a state has few rows."
         )
-    if labelled and not found.metric:
+    if labelled and not evaluation.metric:
         notes.append("There is no task score: it needs a varying target in at least two states.")
-    elif labelled and (bare := sorted(set(found.states) - set(labelled))):
+    elif labelled and (bare := sorted(set(evaluation.states) - set(labelled))):
         notes.append(f"No task score for {listed(bare)}, where rows lack the target.")
-    if found.metric and not found.settings.conditional:
+    if evaluation.metric and not evaluation.settings.conditional:
         notes.append(
             "These features ignore the target, so a change in its balance counts as dependence. "
             "For features that feed a predictor, try a conditional fit."

@@ -44,7 +44,9 @@ def recommend(evaluation: Evaluation, automatic: int, k: int | None, shortcut: b
     life, raw = evaluation.life.scores[scored], evaluation.raw.scores[scored]
     gains = life - max(raw, life[:, -1:], key=np.mean)
     if k is None:
-        return _keep(evaluation, gains, _choose(evaluation, hidden, automatic) if hidden.any() else None)
+        return _keep(
+            evaluation, gains, _choose(evaluation, hidden, automatic) if hidden.any() else None
+        )
     return _use(evaluation, k, shortcut, gains[:, evaluation.life.k.index(k)])
 
 
@@ -80,7 +82,11 @@ def _without_target(evaluation: Evaluation, hidden: np.ndarray, automatic: int) 
             f"({raw:.0%} right, where chance is 50%)."
         )
         return _worded(evaluation, "keep_everything", "Keep everything.", text)
-    i = _choose(evaluation, hidden, automatic) if hidden.any() else life.k.index(evaluation.fitted_k)
+    i = (
+        _choose(evaluation, hidden, automatic)
+        if hidden.any()
+        else life.k.index(evaluation.fitted_k)
+    )
     figures = (
         f"{_guessed(evaluation, i)} Those directions hold {life.variance[i]:.0%} of the variance. "
         "Without a target, nothing shows whether what is dropped matters to you."
@@ -195,4 +201,6 @@ def _rival(evaluation: Evaluation, advised: Array) -> str:
         return ""
     method, curve, i = rivals[np.argmax(np.where(clear, gains.mean(axis=0), -np.inf))]
     name = f"PCA at k = {curve.k[i]:,}" if method == "pca" else METHODS[method].lower()
-    return f"A simpler method does better ({name}: {format_score(curve.mean[i], evaluation.metric)})."
+    return (
+        f"A simpler method does better ({name}: {format_score(curve.mean[i], evaluation.metric)})."
+    )

@@ -98,7 +98,9 @@ class Score:
     def of(cls, metric: str, trivial: Array, raw: Array, life: Array) -> Score:
         """From each state's scores."""
         mean = partial(Interval.of, limits=score_range(metric))
-        return cls(metric, mean(trivial), mean(raw), mean(life), Interval.of((life - raw).round(12)))
+        return cls(
+            metric, mean(trivial), mean(raw), mean(life), Interval.of((life - raw).round(12))
+        )
 
 
 @dataclass(frozen=True, eq=False)

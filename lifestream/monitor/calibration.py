@@ -16,14 +16,21 @@ from lifestream.core.model import Model
 from lifestream.core.solving.solver import solve
 from lifestream.core.states import States, Summary, add
 from lifestream.core.wording import listed
+from lifestream.heldout.folds import Split, deal, shuffled, splits_of
 from lifestream.monitor.baseline import Baseline, Trial, learn_baseline
 from lifestream.monitor.columns import ColumnLimits, learn_column_limits
-from lifestream.monitor.folds import FEWEST_HELD_OUT, MOST_HELD_OUT, break_ties, folds
+from lifestream.monitor.floor import LEAST_FLOOR
 from lifestream.monitor.noise import measure_noise, noise_of_tails
 from lifestream.monitor.stretches import MOST_STATES, Stretches, measure_stretches
 from lifestream.monitor.values import Ranges, learn_ranges
 from lifestream.monitor.view import FEWEST_ROWS, View, can_condition, rows_needed
 
+FEWEST_HELD_OUT = 3
+_MOST_HELD_OUT = 50
+_FOLDS = 10
+_PLENTY = 100
+"""The fewest states that one refit may learn from, if it is to serve all that are held out."""
+_CLEAR_GAP = 3.0
 _MOST_COMPARED = 200
 """How many learning states the columns' limits rest on."""
 _MOST_INFLATION = 2.0
@@ -110,8 +117,8 @@ def calibrate(model: Model, states: States) -> Calibration:
     if foreign := sorted(set(states.rows) - set(model.states)):
         raise DataError(f"These are not the model's learning states: see {listed(foreign)}.")
     states, rng = model.compared(states), np.random.default_rng(0)
-    names = rng.permutation(np.array(list(states.rows), object)).tolist()
-    held_out, some = _hold_out(model, states, names), states.only(names[:MOST_HELD_OUT])
+    names = shuffled(states)
+    held_out, some = _hold_out(model, states, names), states.only(names[:_MOST_HELD_OUT])
     compared = states.only(names[:_MOST_COMPARED])
     learned = _try(model, some)
     by_column = model.feature_map.by_column
@@ -119,7 +126,7 @@ def calibrate(model: Model, states: States) -> Calibration:
     joint, watches = {}, []
     for mode in _modes(model):
         view = View.of(model, mode)
-        rows = _pooled_rows(model, some, view)
+        rows = _pooled_rows(model, some, view, names)
         kept_noise = measure_noise(rows[:, : model.k], 1000, rng)
         all_noise = kept_noise if model.k == model.pool.rank else measure_noise(rows, 200, rng)
         baselines = []
@@ -169,12 +176,48 @@ def _modes(model: Model) -> tuple[bool, ...]:
 def _hold_out(model: Model, states: States, names: Sequence[str]) -> _Trials:
     trials: _Trials = {}
     settings = replace(model.settings, n_components=model.k)
-    for learning, fold in folds(model, states.rows, names):
+    for split in _splits(model, states.rows, names):
         # The other states alone may not support k features. Such a fold tells nothing.
         with suppress(DataError):
-            refit = solve(states.only(learning), settings)
-            trials = add(trials, _try(break_ties(refit, model), states.only(fold)))
+            refit = solve(states.only(split.learning), settings)
+            trials = add(trials, _try(_break_ties(refit, model), states.only(split.held)))
     return trials
+
+
+def _splits(model: Model, rows: Mapping[str, int], names: Sequence[str]) -> list[Split]:
+    """The states of each refit, and those to try it on, which are the first of `names`."""
+    if len(names) < FEWEST_HELD_OUT:
+        return []
+    tried, others = tuple(names[:_MOST_HELD_OUT]), tuple(names[_MOST_HELD_OUT:])
+    # A fit from n rows errs by about k (rank − k) / n nats. Once that is well under the least
+    # floor, more states would only cost time.
+    enough = 4 * model.k * (model.pool.rank - model.k) / LEAST_FLOOR
+    count = max(int(np.searchsorted(np.cumsum([rows[s] for s in others]), enough)) + 1, _PLENTY)
+    if count <= len(others):
+        return [Split(others[:count], tried)]
+    splits = splits_of(deal(tried, ceil(_FOLDS * len(tried) / len(names))))
+    return [Split(split.learning + others, split.held) for split in splits]
+
+
+def _break_ties(refit: Model, model: Model) -> Model:
+    """The refit, choosing as the model did among directions that it cannot tell apart.
+
+    With few states, a dependent direction may show in just one of them. A refit without that state
+    keeps it by chance, which the model, clear of it by a wide gap, could never do. Counting that
+    would put the floor at several standard deviations.
+    """
+    stable, tied, excess = model.independent, refit.independent, model.eigenvalues - 1
+    if not (model.k <= stable < tied and stable < len(excess)):
+        return refit
+    if excess[stable] < _CLEAR_GAP * excess[stable - 1]:
+        return refit
+    V = refit.eigenvectors.copy()
+    wanted = (refit.pool.colouring @ V[:, :tied]).T @ model.directions[:, :stable]
+    turn = np.linalg.qr(wanted, mode="complete").Q
+    near = turn[:, :stable]
+    turn[:, :stable] = near @ np.linalg.eigh(near.T * refit.eigenvalues[:tied] @ near)[1]
+    V[:, :tied] = V[:, :tied] @ turn
+    return replace(refit, eigenvectors=V)
 
 
 def _try(model: Model, states: States) -> _Trials:
@@ -195,13 +238,13 @@ def _trial(model: Model, views: Mapping[bool, View], name: str, summary: Summary
     return trials
 
 
-def _pooled_rows(model: Model, states: States, view: View) -> Array:
+def _pooled_rows(model: Model, states: States, view: View, order: Sequence[str]) -> Array:
     """A sample of the pool in the view's coordinates, each state in proportion to its prior."""
     priors = dict(zip(model.states, model.priors, strict=True))
     per_mass = min(2**15, max(2**22 // model.pool.rank, 512)) / sum(priors[s] for s in states.rows)
     quota = {name: ceil(priors[name] * per_mass) for name in states.rows}
     parts = states.total(partial(_residuals, view, quota), samples=True)
-    return np.concatenate([parts[name] for name in sorted(parts)])
+    return np.concatenate([parts[name] for name in order if name in parts])
 
 
 def _residuals(

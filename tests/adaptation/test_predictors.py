@@ -4,18 +4,17 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 from sklearn.linear_model import LinearRegression, LogisticRegression, Ridge
-from sklearn.metrics import roc_auc_score
 from sklearn.neighbors import NearestCentroid
 from sklearn.tree import DecisionTreeClassifier
 
 from lifestream import LIFEClassifier, LIFERegressor
 from lifestream.adaptation.predicting.heads import logistic
-from lifestream.heldout.ridge import Ridge
-from lifestream.heldout.metrics import Expected, Task
 from lifestream.adaptation.predicting.search import learn_predictor
 from lifestream.core.states import StatesInMemory, Summary
 from lifestream.core.summarising.kernel import summarise
 from lifestream.core.summarising.tags import encode
+from lifestream.heldout import ridge
+from lifestream.heldout.metrics import Expected, Task
 from tests.adaptation.worlds import classes
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -107,7 +106,7 @@ def test_moments_alone_are_enough():
 def test_the_logistic_head_is_scikit_learns(k):
     X, y, _ = classes(5, states=2, k=k, shift=1)
     (summary,) = summarise(X, encode(y * 0, "states"), encode(y, "y")).values()
-    path = Ridge.of(summary.moments, Task("accuracy", summary.moments.classes))
+    path = ridge.Ridge.of(summary.moments, Task("accuracy", summary.moments.classes))
     logits = logistic(X, y, np.ones(len(X)), path, 1 / (0.1 * len(X)))(X)
     theirs = LogisticRegression(C=0.1, tol=1e-8).fit(X, y).predict_log_proba(X)
     assert_allclose(np.diff(logits), np.diff(theirs), atol=0.05)

@@ -81,7 +81,9 @@ def test_a_marginal_score_does_not_excuse_a_broken_column_or_predictor():
     marginal = StateCheck("drift", 100, "", mean=Part(1.2, 0.5, 0.5))
     assert not gate._is_clear(replace(marginal, changes={"x": ColumnChange("moved")}))
     assert gate._is_clear(replace(marginal, changes={"x": ColumnChange("stuck")}))
-    assert gate._is_clear(replace(marginal, performance=Performance("roc_auc", 0.5, False, 0.9, 0.8)))
+    assert gate._is_clear(
+        replace(marginal, performance=Performance("roc_auc", 0.5, False, 0.9, 0.8))
+    )
 
 
 def test_the_fixed_reference_catches_what_refits_have_grown_used_to(plant):

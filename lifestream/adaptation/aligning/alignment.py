@@ -130,8 +130,8 @@ class Alignment:
             return StateMap.identity(len(shape.mean), refused=True)
         centres, within = types.located(placing, rows, shape.mean)
         linear = Linear(stretching(within, types.within, self.match), np.zeros(len(shape.mean)))
-        gate = placing.gate.after(types.mixture.axes)
-        return StateMap(linear, gate, types.centres - linear(centres))
+        membership = placing.membership.after(types.mixture.axes)
+        return StateMap(linear, membership, types.centres - linear(centres))
 
     def _by_target(self, summary: Summary, shape: Shape) -> StateMap:
         """Onto the pool as it would be with this state's target, known or estimated."""
@@ -158,7 +158,7 @@ class Alignment:
         """The target's mean in a state, chosen so that aligning it changes no mean prediction."""
         assert self.predictor is not None
         design = self.design
-        reading = self.predictor.rule().matrix[design.free]
+        reading = self.predictor.linear_rule().matrix[design.free]
         if design.classes:
             reading = reading - reading.mean(axis=1, keepdims=True)
         seen = (shape.mean - self.goals[0].mean) @ reading

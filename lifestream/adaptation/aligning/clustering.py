@@ -7,11 +7,12 @@ from dataclasses import dataclass
 from itertools import permutations
 
 import numpy as np
+from scipy.special import softmax
 
 from lifestream.adaptation.aligning.kinship import alike, groups
-from lifestream.adaptation.aligning.mixture import PRIOR_ROWS, Mixture, gate
+from lifestream.adaptation.aligning.mixture import PRIOR_ROWS, Mixture, membership
 from lifestream.adaptation.aligning.patterns import Pattern, k_means
-from lifestream.adaptation.linear import Linear, power, scales_of, softmax
+from lifestream.adaptation.linear import Linear, power, scales_of
 from lifestream.adaptation.matching import Shape
 from lifestream.core.arrays import Array, Rows
 
@@ -104,7 +105,7 @@ def _fit(
         within = (squares - cross - cross.T) / len(start)
         whiten = power(within + 1e-3 * np.diag(start.var(axis=0) + 1e-9), -0.5)
         memberships = [
-            softmax(gate(own_centres @ whiten, own_counts)(own @ whiten))
+            softmax(membership(own_centres @ whiten, own_counts)(own @ whiten), axis=1)
             for own, own_centres, own_counts in zip(rows, centres, counts, strict=True)
         ]
     means, totals = means @ whiten, counts.sum(axis=0)

@@ -63,9 +63,9 @@ class Design:
         place = Linear(np.eye(width)[self.free], np.zeros(width))
         change = Linear(found.linear.matrix - np.eye(len(self.free)), found.linear.bias)
         linear = place.after(change.after(self.residual)) + Linear(np.eye(width), place.bias)
-        gate = found.gate and found.gate.after(self.residual)
+        membership = found.membership and found.membership.after(self.residual)
         offsets = None if found.offsets is None else place(found.offsets)
-        return StateMap(linear, gate, offsets, found.refused)
+        return StateMap(linear, membership, offsets, found.refused)
 
 
 def learn_design(

@@ -12,8 +12,9 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
+from scipy.special import softmax
 
-from lifestream.adaptation.linear import Linear, softmax
+from lifestream.adaptation.linear import Linear
 from lifestream.core.arrays import Array, Rows
 
 PRIOR_ROWS = 5
@@ -36,12 +37,12 @@ class Placing:
     """(rows, components). Rows of a type not yet seen have none."""
 
     @property
-    def gate(self) -> Linear:
+    def membership(self) -> Linear:
         """Logits of the components, from the mixture's axes."""
-        return gate(self.centres, self.counts)
+        return membership(self.centres, self.counts)
 
 
-def gate(centres: Array, counts: Array) -> Linear:
+def membership(centres: Array, counts: Array) -> Linear:
     scores = Linear(centres.T, -np.sum(centres**2, axis=1) / 2).scaled(1 / TEMPERATURE)
     return scores.plus(np.log(counts + 0.01))
 
@@ -70,7 +71,7 @@ class Mixture:
         for _ in range(_ROUNDS):
             expected = self.means + offset
             near = squares - 2 * U @ expected.T + np.sum(expected**2, axis=1) < reach
-            weights = softmax(gate(centres, counts)(U)) * near
+            weights = softmax(membership(centres, counts)(U), axis=1) * near
             counts = weights.sum(axis=0)
             sums = weights.T @ U - counts[:, None] * self.means
             offset = (sums.sum(axis=0) + 1e-9 * start) / (counts.sum() + 1e-9)

@@ -47,11 +47,8 @@ class Pattern:
 
 
 def k_means(X: Array, k: int) -> Rows:
-    from sklearn.cluster import kmeans_plusplus
+    """Each row's cluster. There are fewer than `k` if so few rows differ."""
+    from sklearn.cluster import KMeans
 
-    centres = kmeans_plusplus(X, k, random_state=0)[0]
-    for _ in range(10):
-        labels = np.argmin(np.sum(centres**2, axis=1) - 2 * X @ centres.T, axis=1)
-        members = np.eye(k)[labels]
-        centres = (members.T @ X + 1e-9 * centres) / (members.sum(axis=0)[:, None] + 1e-9)
-    return labels
+    k = min(k, len(np.unique(X.round(6), axis=0)))
+    return np.asarray(KMeans(k, n_init=1, max_iter=10, random_state=0).fit(X).labels_)

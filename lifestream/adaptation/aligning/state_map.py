@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
+from scipy.special import softmax
 
-from lifestream.adaptation.linear import Linear, softmax
+from lifestream.adaptation.linear import Linear
 from lifestream.core.arrays import Array, Rows
 from lifestream.core.errors import DataError
 
@@ -15,10 +16,11 @@ _MOST_STEPS = 200
 
 @dataclass(frozen=True, eq=False)
 class StateMap:
-    """`linear(x)`, plus `softmax(gate(x)) @ offsets` where rows fall into types."""
+    """`linear(x)`, plus `softmax(membership(x)) @ offsets` where rows fall into types."""
 
     linear: Linear
-    gate: Linear | None = None
+    membership: Linear | None = field(default=None, metadata={"stored": "gate"})
+    """Gives each row's logit of being of each type."""
     offsets: Array | None = None
     """(components, columns)."""
     refused: bool = False
@@ -30,22 +32,22 @@ class StateMap:
 
     def __call__(self, X: Rows) -> Array:
         aligned = self.linear(X)
-        if self.gate is not None and self.offsets is not None:
-            aligned += softmax(self.gate(X)) @ self.offsets
+        if self.membership is not None and self.offsets is not None:
+            aligned += softmax(self.membership(X), axis=1) @ self.offsets
         return aligned
 
     def inverse(self, aligned: Rows) -> Array:
         """Rows that this map takes to `aligned`."""
         back = self.linear.inverse()
         X = back(aligned)
-        if self.gate is None or self.offsets is None:
+        if self.membership is None or self.offsets is None:
             return X
         # Newton's method on the components' weights, damped as it may overshoot between two.
-        turn = self.gate.times(back.times(self.offsets))
-        free, eye = self.gate(X), np.eye(len(turn))
-        weights = softmax(free - turn.diagonal())
+        turn = self.membership.times(back.times(self.offsets))
+        free, eye = self.membership(X), np.eye(len(turn))
+        weights = softmax(free - turn.diagonal(), axis=1)
         for step in range(_MOST_STEPS):
-            found = softmax(free - weights @ turn)
+            found = softmax(free - weights @ turn, axis=1)
             if not len(rows := np.flatnonzero(np.abs(found - weights).max(axis=1) > 1e-9)):
                 return X - back.times(weights @ self.offsets)
             p, gap = found[rows], (found - weights)[rows, :, None]

@@ -5,8 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 import numpy as np
+from scipy.special import softmax
 
-from lifestream.adaptation.linear import Linear, power, softmax
+from lifestream.adaptation.linear import Linear, power
 from lifestream.core.arrays import Array, axes
 from lifestream.heldout.metrics import log_shares
 from lifestream.heldout.ridge import Ridge
@@ -39,7 +40,9 @@ class ClassModel:
             basis = np.linalg.qr(wanted[:, :_MOST_AXES])[0]
         turned = vectors.T @ basis
         basis = basis @ power(turned.T * (values + ridge) @ turned, -0.5)
-        return cls(basis, path.effects.T @ basis, np.array(path.task.shares), ridge * basis.T @ basis)
+        return cls(
+            basis, path.effects.T @ basis, np.array(path.task.shares), ridge * basis.T @ basis
+        )
 
     def follow(self, rows: Array, logits: Array, *, free: bool) -> Linear:
         """A discriminant for these rows, starting from a head's `logits` of them.
@@ -53,7 +56,7 @@ class ClassModel:
         own = (1 - _TRUST) * n / (n + len(eye))
         inverse = np.linalg.inv(own * (Z.T @ Z / n + self.ridge) + (1 - own) * eye)
         for _ in range(_ROUNDS // 2 if free else _ROUNDS):
-            posterior = softmax(logits)
+            posterior = softmax(logits, axis=1)
             counts = posterior.sum(axis=0) + 1e-9
             found = posterior.T @ Z / counts[:, None]
             expected = self.centres - counts @ self.centres / n
@@ -88,7 +91,7 @@ def share_shift(logits: Array, shares: Array) -> Array:
     """What to add to logits for the classes' shares among these rows (Saerens et al., 2002)."""
     shift = np.zeros(len(shares))
     for _ in range(2 * _ROUNDS):
-        counts = softmax(logits + shift).sum(axis=0)
+        counts = softmax(logits + shift, axis=1).sum(axis=0)
         shift = log_shares(_smoothed(counts, shares) * (shares > 0)) - log_shares(shares)
     return shift
 

@@ -7,14 +7,17 @@ from functools import reduce
 from operator import add
 from typing import ClassVar, Literal, cast, get_args
 
+from scipy.special import softmax
+
 from lifestream.adaptation.head import Head
-from lifestream.adaptation.linear import Linear, softmax
+from lifestream.adaptation.linear import Linear
 from lifestream.adaptation.matching import Match, Shape, matched
 from lifestream.adaptation.predicting.classes import ClassModel, share_shift
-from lifestream.adaptation.predicting.scores import Expected, Task
 from lifestream.core.arrays import Array, Rows, axes
+from lifestream.core.errors import DataError
 from lifestream.core.states import Summary
-from lifestream.evaluation.rows import rows_of
+from lifestream.heldout.metrics import Expected, Task
+from lifestream.heldout.rows import rows_of
 
 FEWEST_ROWS = 16
 """A state with fewer rows is not adapted to."""
@@ -155,6 +158,12 @@ class Predictor:
         recipes = {"usual": self.usual, "unusual": self.unusual}.get(self._mix(state)) or self.fixed
         return reduce(add, (recipe.rule(state, self.goal) for recipe in recipes)).after(self.front)
 
+    def linear_rule(self, summary: Summary | None = None) -> Linear:
+        """`rule`, for what needs its coefficients."""
+        if not isinstance(rule := self.rule(summary), Linear):
+            raise DataError("Only linear models are exported. Use your estimator's own tools.")
+        return rule
+
     def mix(self, summary: Summary) -> Mix:
         """Whether this state's classes seem mixed as the learning states' were."""
         return self._mix(self._seen(summary))
@@ -162,11 +171,11 @@ class Predictor:
     def outputs(self, X: Rows, summary: Summary | None = None) -> Array:
         """Each row's class probabilities, or its targets."""
         found = self.rule(summary)(X)
-        return softmax(found) if self.task.classes else found
+        return softmax(found, axis=1) if self.task.classes else found
 
     def score(self, summary: Summary, *, adapt: bool = True) -> float:
         """A labelled state's score, on its sample. NaN where the metric has no value."""
-        rows = rows_of("", summary)
+        rows = rows_of(summary)
         found = self.rule(summary if adapt else None)(rows.features)
         return self.task.score(found, self.task.truth(rows))
 
@@ -189,7 +198,7 @@ class Predictor:
 
     def _seen(self, summary: Summary) -> Unlabelled:
         shape = Shape.of(self.front.moments(summary.moments))
-        return Unlabelled(shape, self.front(rows_of("", summary).features))
+        return Unlabelled(shape, self.front(rows_of(summary).features))
 
     def _mix(self, state: Unlabelled) -> Mix:
         base = self.watcher

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 import numpy as np
+from scipy.special import softmax
 
-from lifestream.adaptation.linear import softmax
 from lifestream.core.arrays import Array, Rows
 from lifestream.heldout.bounds import lower_bound
 from lifestream.heldout.metrics import Task
@@ -28,7 +28,7 @@ def logit_factor(logits: Sequence[Array], truths: Sequence[Rows]) -> tuple[float
     hits = np.concatenate(truths) == np.arange(stacked.shape[1])[:, None]
 
     def brier(factor: float) -> Array:
-        errors = np.sum((softmax(stacked * factor).T - hits) ** 2, axis=0)
+        errors = np.sum((softmax(stacked * factor, axis=1).T - hits) ** 2, axis=0)
         return np.add.reduceat(errors, np.cumsum(sizes) - sizes) / sizes
 
     # A walk downhill from 1, by octaves and then by half an octave.
@@ -42,5 +42,5 @@ def logit_factor(logits: Sequence[Array], truths: Sequence[Rows]) -> tuple[float
 
 
 def sure_gain(gains: Array) -> float:
-    """A one-sided 75% confidence bound on the mean of these states' gains. One shows only a loss."""
+    """A one-sided 75% confidence bound on the states' mean gain. One shows only a loss."""
     return lower_bound(gains, 0.25) if len(gains) > 1 else float(2 * gains.clip(max=0).sum())

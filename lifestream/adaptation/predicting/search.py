@@ -22,13 +22,11 @@ from lifestream.adaptation.predicting.learner import (
     Pooled,
     PredictionProblem,
     Trimmed,
-    in_random_order,
     rows_per_state,
 )
 from lifestream.adaptation.predicting.plan import Plan, choose
 from lifestream.adaptation.predicting.predictor import Choice, Predictor, Recipe
-from lifestream.adaptation.predicting.scores import Expected, Task
-from lifestream.adaptation.predicting.trials import FOLDS, Blend, Episode, Trials
+from lifestream.adaptation.predicting.trials import Blend, Episode, Trials
 from lifestream.core.arrays import Array
 from lifestream.core.errors import DataError
 from lifestream.core.features.feature_map import FeatureMap
@@ -37,7 +35,9 @@ from lifestream.core.moments import Moments
 from lifestream.core.sample import Sample
 from lifestream.core.states import States, Summary
 from lifestream.core.summarising.kernel import Coded, summarise
-from lifestream.evaluation.rows import has_rows, rows_of
+from lifestream.heldout.folds import FOLDS, shuffled
+from lifestream.heldout.metrics import Expected, Task
+from lifestream.heldout.rows import has_rows, rows_of
 
 MOST_AXES = 512
 """Wider rows are predicted from this many principal axes of the standardised columns."""
@@ -64,7 +64,7 @@ def learn_predictor(states: States, model: Model | None = None, estimator: Any =
     if not states.rows:
         raise NoTargetError("A predictor needs a target, and no state has one.")
     pooled = Pooled.of(states)
-    task = Task.of(pooled.moments)
+    task = Task.of(states)
     total = pooled.moments.marginal()
     front, plain_front = _fronts(total, model, estimator is None)
     several = len(states.rows) > 1
@@ -80,7 +80,7 @@ def learn_predictor(states: States, model: Model | None = None, estimator: Any =
             problem = replace(problem, dropping=dropping)
 
     most_states, most_rows = _budget(len(front.bias), task)
-    names = in_random_order(states.rows)
+    names = shuffled(states)
     some = states.only(names[:most_states])
 
     def trials_for(
@@ -211,7 +211,7 @@ def _if_labelled(name: str, summary: Summary) -> list[str]:
 def _trimmed(
     front: Linear, most_rows: int, name: str, summary: Summary
 ) -> tuple[dict[str, Summary], list[str]]:
-    rows = rows_of(name, summary)
+    rows = rows_of(summary)
     picked = rows[np.arange(min(most_rows, len(rows)))]
     sample = replace(picked, features=front(picked.features))
     simulated = [] if has_rows(summary) else [name]

@@ -6,12 +6,12 @@ from collections.abc import Mapping
 from functools import partial
 
 import numpy as np
-from scipy.special import stdtrit
 
 from lifestream.adaptation.predicting.predictor import Predictor
 from lifestream.core.model import Model
 from lifestream.core.states import Summary
 from lifestream.core.wording import listed
+from lifestream.heldout.bounds import lower_bound
 from lifestream.monitor import StateCheck
 from lifestream.monitor.view import View, can_condition
 from lifestream.pipeline.checks.calibrated import CalibratedModel
@@ -19,7 +19,7 @@ from lifestream.pipeline.context import Context
 from lifestream.pipeline.records.row_status import Selection
 from lifestream.pipeline.records.tables import WINDOWS
 
-_LEVEL = 0.95
+_CHANCE = 0.05
 _LEAST_LOSS = 0.01
 """Of a score."""
 _LEAST_GROWTH = np.log(1.25)
@@ -83,10 +83,8 @@ def _worse(
 def _sure_rise(before: Mapping[str, float], after: Mapping[str, float]) -> float:
     """The mean rise over the states in both, if a paired Student test shows one; else 0."""
     rises = np.array([after[state] - before[state] for state in before if state in after])
-    if len(rises := rises[np.isfinite(rises)]) < 2:
-        return 0.0
-    doubt = stdtrit(len(rises) - 1, _LEVEL) * rises.std(ddof=1) / np.sqrt(len(rises))
-    return float(rises.mean()) if rises.mean() > doubt else 0.0
+    rises = rises[np.isfinite(rises)]
+    return float(rises.mean()) if lower_bound(rises, _CHANCE) > 0 else 0.0
 
 
 def _blind(context: Context, current: CalibratedModel, candidate: CalibratedModel) -> str | None:

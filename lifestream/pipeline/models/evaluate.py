@@ -14,7 +14,7 @@ from lifestream.core.options import with_keywords
 from lifestream.core.wording import METRICS, listed, natural
 from lifestream.evaluation.holdout import evaluate_states
 from lifestream.evaluation.results import Evaluation
-from lifestream.evaluation.validation import split_states
+from lifestream.heldout.folds import count_folds
 from lifestream.pipeline.context import Context
 from lifestream.pipeline.models.fit import prepare
 from lifestream.pipeline.models.training_rows import TrainingRows, without_gross
@@ -67,7 +67,7 @@ def evaluate(
     -------
     Evaluation
     """
-    split_states("abc", folds)  # refuses before the long part
+    count_folds(3, folds)  # refuses before the long part
     if scoring is not None and scoring not in METRICS:
         wanted = f" must be one of {listed(METRICS)}, not {scoring!r}."
         raise InputError(Message(Option("scoring"), wanted))
@@ -177,7 +177,7 @@ def _run(context: Context, catalogue: Catalogue, question: _Question) -> Evaluat
     learning, stored = without_gross(catalogue, learning, stored)
     states = in_memory_if_small(stored)
     order = _in_time_order(catalogue, learning) if question.forward else None
-    count = len(split_states(list(learning.rows), question.folds, question.forward))
+    count = count_folds(len(learning.rows), question.folds, question.forward)
     with context.compute.progress("Holding states out", count) as advance:
         found = evaluate_states(
             states,

@@ -17,7 +17,7 @@ from lifestream.core.arrays import Array, Rows
 from lifestream.core.options import with_keywords
 from lifestream.core.states import Summary, pooled
 from lifestream.core.wording import listed, natural
-from lifestream.evaluation.rows import rows_of
+from lifestream.heldout.rows import rows_of
 from lifestream.pipeline.context import Context
 from lifestream.pipeline.models.versions import resolve_number
 from lifestream.pipeline.outputs import by_state
@@ -127,7 +127,7 @@ def _map_and_move(
 ) -> tuple[StateMap, Array]:
     """A state's map, and what that adds to its mean. `name` is given for a learning state only."""
     state_map = alignment.map(summary.completed() if name is None else summary, name)
-    X = rows_of("", summary).features
+    X = rows_of(summary).features
     return state_map, (state_map(X) - X).mean(axis=0)
 
 

@@ -79,7 +79,7 @@ def export(
     classes = None
     if options.what == "predictor":
         predictor = require_predictor(context.repository, catalogue, number)
-        rule = predictor.rule()
+        rule = predictor.linear_rule()
         if options.state is not None:
             states = one_state(context, catalogue, number, options.state)
             (rule,) = states.total(partial(_rule, predictor), samples=True)
@@ -98,7 +98,7 @@ def export(
 
 
 def _rule(predictor: Predictor, name: str, summary: Summary) -> list[Linear]:
-    return [predictor.rule(summary)]
+    return [predictor.linear_rule(summary)]
 
 
 def _of_columns(found: StateMap, feature_map: FeatureMap) -> StateMap:
@@ -109,5 +109,8 @@ def _of_columns(found: StateMap, feature_map: FeatureMap) -> StateMap:
     linear = Linear(np.eye(len(prefilter)) + change, prefilter @ found.linear.bias)
     offsets = None if found.offsets is None else found.offsets @ prefilter.T
     return StateMap(
-        linear, found.gate and on_columns(found.gate, feature_map), offsets, found.refused
+        linear,
+        found.membership and on_columns(found.membership, feature_map),
+        offsets,
+        found.refused,
     )

@@ -9,15 +9,16 @@ from functools import partial
 from typing import Any
 
 import pyarrow as pa
+from scipy.special import softmax
 
-from lifestream.adaptation.linear import Linear, softmax
+from lifestream.adaptation.linear import Linear
 from lifestream.adaptation.predicting.predictor import FEWEST_ROWS, Predictor
-from lifestream.adaptation.predicting.scores import Expected
 from lifestream.core.arrays import Array, Rows
 from lifestream.core.features.feature_map import FeatureMap
 from lifestream.core.options import with_keywords
 from lifestream.core.states import Summary
 from lifestream.core.wording import listed
+from lifestream.heldout.metrics import Expected
 from lifestream.pipeline.context import Context
 from lifestream.pipeline.models.predictor import class_labels, on_columns, require_predictor
 from lifestream.pipeline.models.versions import load_model, resolve_number, stale_notes
@@ -81,7 +82,7 @@ def predict(
     jobs = plan_jobs(context, sources, to, bool(options.keep))
     adapts = predictor.adapts and not options.no_state
     inputs = by_state.Inputs.of(context, catalogue, options, stateless=not adapts)
-    fixed = predictor.rule()
+    fixed = predictor.linear_rule()
     rules: dict[str, Linear | None] = {by_state.ONE_STATE: None}
     if adapts:
         files = [file for _, own in jobs for file in own]
@@ -106,7 +107,7 @@ def predict(
 
 
 def _rule(predictor: Predictor, summary: Summary) -> Linear | None:
-    return predictor.rule(summary) if summary.moments.count >= FEWEST_ROWS else None
+    return predictor.linear_rule(summary) if summary.moments.count >= FEWEST_ROWS else None
 
 
 def _applied(feature_map: FeatureMap, rule: Linear, X: Rows) -> Array:
@@ -135,4 +136,4 @@ def _predictions(
 
 
 def _probabilities(rule: Callable[[Rows], Array], X: Rows) -> Array:
-    return softmax(rule(X))
+    return softmax(rule(X), axis=1)
