@@ -70,10 +70,12 @@ class Task:
 
     @property
     def metrics(self) -> tuple[str, ...]:
-        """All that suit the target, with `metric` first."""
+        """All that suit the target, `metric` first and then the more telling."""
         if not self.classes:
             return ("r2",)
         suitable = ["accuracy", "balanced_accuracy", *["roc_auc"] * (len(self.classes) == 2)]
+        if max(self.shares, default=0) >= SKEWED:
+            suitable.reverse()
         return tuple(sorted(suitable, key=lambda name: name != self.metric))
 
     def truth(self, rows: Sample) -> Rows:
