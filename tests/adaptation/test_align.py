@@ -138,20 +138,24 @@ def test_earlier_states_do_not_move_and_their_rows_may_come_one_by_one():
     assert_allclose(align.register(X, site).transform(X[-1:], site[-1:]), together[-1:])
 
 
-def test_with_classes_it_helps_a_classifier_and_spares_a_state_of_one_class():
-    X, y, site = classes(11, states=14, shift=1.2)
+def gains_from_aligning(seed):
+    """A classifier's gain in whole new states, and in states of one class."""
+    X, y, site = classes(seed, states=14, shift=1.2)
     old, align = site < 8, Align()
     model = LogisticRegression().fit(align.fit_transform(X[old], y[old], site[old]), y[old])
     plain = LogisticRegression().fit(X[old], y[old])
+    return [
+        model.score(align.transform(X[rows], site[rows]), y[rows]) - plain.score(X[rows], y[rows])
+        for rows in (~old, ~old & (y == site % 3))
+    ]
 
-    def scores(rows):
-        found = align.transform(X[rows], site[rows])
-        return model.score(found, y[rows]), plain.score(X[rows], y[rows])
 
-    aligned, raw = scores(~old)
-    assert aligned > raw + 0.05
-    aligned, raw = scores(~old & (y == site % 3))
-    assert aligned > raw - 0.05
+def test_with_classes_it_helps_a_classifier_and_spares_a_state_of_one_class():
+    # In about one world of ten the held-out states happen to show too little gain to adapt.
+    whole, one_class = np.transpose([gains_from_aligning(seed) for seed in range(9, 14)])
+    assert whole.mean() > 0.05
+    assert whole.min() > 0
+    assert one_class.min() > -0.05
 
 
 def test_a_numeric_target_keeps_its_level_in_a_new_state():
