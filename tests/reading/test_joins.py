@@ -70,6 +70,12 @@ def test_a_quantity_is_not_taken_for_one_of_a_long_sheets_numbers(pair):
     assert table.state == sheet.site.tolist()
 
 
+def test_a_gap_in_the_sheet_is_located_there(pair):
+    sheet = shuffled(id=IDS["text"], y=X.a).reset_index(drop=True)
+    files = pair(X.assign(id=IDS["text"]), sheet.assign(y=sheet.y.mask(sheet.index == 4)))
+    mentions(refusal(**files, target=("y",)), f"row 5 of {files['roles_from']}", "'y'")
+
+
 def test_rival_keys_are_refused_until_one_is_named(pair):
     sheet = shuffled(ID=IDS["text"]).assign(row=range(ROWS))
     files = pair(X.assign(row=range(ROWS), sample=IDS["text"]), sheet)

@@ -26,11 +26,13 @@ def test_zero_and_one_are_false_and_true(tmp_path, first):
     assert sorted(classes) == [str(first(0)), str(first(1))]
     mixed = pd.DataFrame({"a": 0.5, "y": ["0", "True", "1", "FALSE"]})
     assert read(mixed, target=("y",)).target == list("0110")
+    more = read(mixed.assign(y=[2, 0, 1, 0]), target=("y",), classes=("True",))
+    assert more.target == ["2", "False", "True", "False"]
 
 
 def test_a_class_label_has_its_names_and_minus_one_is_no_class(tmp_path):
-    def save(labels):
-        label = {"_type": "ClassLabel", "names": ["neg", "none", "pos"]}
+    def save(labels, names=("neg", "none", "pos")):
+        label = {"_type": "ClassLabel", "names": list(names)}
         about = {"huggingface": json.dumps({"info": {"features": {"label": label}}})}
         table = pa.table({"a": [0.5, 1.5, 3.5], "label": labels}, metadata=about)
         pq.write_table(table, tmp_path / "t.parquet")
@@ -39,6 +41,7 @@ def test_a_class_label_has_its_names_and_minus_one_is_no_class(tmp_path):
     roles = {"target": ("label",)}
     assert read(save([2, 0, 1]), **roles).target == ["pos", "neg", "none"]
     assert read(save([2, 0, 1]), **roles, classes=("0", "1")).target == ["2", "0", "1"]
+    assert read(save([0, 1, 2], "123"), **roles).target == ["1", "2", "3"]
     mentions(refusal(save([2, -1, 1]), **roles), "row 2", "--drop-unlabelled")
     assert read(save([-1, -1, -1]), **roles).target is None
     assert np.isnan(read(save([2, -1, 1])).features[:, 1]).tolist() == [False, True, False]

@@ -373,7 +373,7 @@ class _JoinedBlock(Block):
         self._block, self._sheet, self._rows, self._theirs = block, sheet, rows, theirs
 
     def where(self, row: int) -> str:
-        return self._block.where(row)
+        return f"{self._block.where(row)}, with row {self._rows[row] + 1} of {self._sheet.label}"
 
     def values(self, field: Field) -> pa.Array:
         if field in self._theirs:

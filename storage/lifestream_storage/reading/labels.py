@@ -113,15 +113,17 @@ def respelt(classes: Labels, known: set[str], numbered: Sequence[str] | None) ->
     A class may be written as its name or as its number. `numbered` lists the names in the order
     of their numbers, and is False and True by default.
     """
-    numbers = {name.lower(): str(i) for i, name in enumerate(numbered or ("False", "True"))}
-    words = {number: name.capitalize() for name, number in numbers.items() if not numbered}
+    words = numbered or ("False", "True")
+    numbers = [str(i) for i in range(len(words))]
+    if any(map(str.isdigit, words)):  # The names 1 to 5 are not the numbers 0 to 4.
+        return classes
+    as_number = dict(zip(map(str.lower, words), numbers, strict=True))
+    as_word = dict(zip(numbers, words, strict=True))
     names: dict[str, int] = {}
     codes = []
     for name in classes.names:
-        if known and known <= set(numbers.values()):
-            name = numbers.get(name.lower(), name)
-        elif known and known <= set(words.values()):
-            name = words.get(name, name)
+        if name not in known and known.isdisjoint(words) != known.isdisjoint(numbers):
+            name = (as_number if known.isdisjoint(words) else as_word).get(name.lower(), name)
         known.add(name)
         codes.append(names.setdefault(name, len(names)))
     return Labels(np.array([*codes, -1], np.int32)[classes.codes], tuple(names))
