@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from lifestream.core.errors import DataError
-from lifestream.core.model import Model
 from lifestream.core.states import States
-from lifestream.evaluation import Evaluation, Explanation, explain_model
+from lifestream.life.evaluation import Evaluation, Explanation, explain_model
+from lifestream.life.model import Model
 from lifestream.pipeline.models.explain import learning_states
 from lifestream.pipeline.models.results import StoredModel
 from lifestream.pipeline.models.versions import load_model, resolve_number

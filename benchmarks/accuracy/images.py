@@ -21,8 +21,8 @@ from benchmarks.accuracy.methods import Map, fit_baselines, logistic
 from benchmarks.accuracy.reporting import Table, parser_for, require_files, running, seeds_of
 from lifestream import LIFE
 from lifestream.core.arrays import Rows
-from lifestream.core.solving import denoising
 from lifestream.datasets import Problem, make_coloured_images, make_joined_images
+from lifestream.life import denoising
 
 Maker = Callable[..., Problem]
 TESTS = {"reversed": 0.1, "chance": 0.5, "aligned": 0.9}

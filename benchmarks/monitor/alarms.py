@@ -16,9 +16,9 @@ import numpy as np
 
 from lifestream.core.moments import Moments
 from lifestream.core.settings import Settings
-from lifestream.core.solving.solver import solve
 from lifestream.core.states import StatesInMemory, Summary
 from lifestream.core.summarising.kernel import Coded, summarise
+from lifestream.life.solver import solve
 from lifestream.monitor import calibrate, check_states, sensitivity
 
 KEPT, WIDTH, ROWS, BLOCK = 5, 16, 2000, 10_000

@@ -21,7 +21,7 @@ from lifestream.pipeline.options import TrainingOptions
 from lifestream.pipeline.spelling import as_arguments
 
 if TYPE_CHECKING:
-    from lifestream.evaluation import Evaluation
+    from lifestream.life.evaluation import Evaluation
 
 _SHOWN = 12
 
@@ -71,7 +71,7 @@ def _show_evaluation(found: Evaluation) -> None:
     from rich.console import Console
 
     from lifestream.core.wording import METRICS, format_score
-    from lifestream.evaluation.results import METHODS, score_table
+    from lifestream.life.evaluation.results import METHODS, score_table
 
     show.line(found.headline, "bold")
     Console().print(show.plain(found.grounds), end="\n\n")

@@ -41,28 +41,28 @@ def with_indicators(
     """
     dtype, gaps = np.result_type(X.dtype, np.float32), np.isnan(X)
     filled = np.where(gaps, dtype.type(0), X)
-    found: dict[Indicator, Any] = {}
+    marked: dict[Indicator, Any] = {}
     for column, levels in names.items():
         for code in np.unique(X[~gaps[:, column], column]).tolist():
-            found[Indicator(column, levels[code])] = X[:, column] == code
+            marked[Indicator(column, levels[code])] = X[:, column] == code
         filled[:, column] = 0
     lacking = gaps.sum(axis=0)
     with np.errstate(invalid="ignore", over="ignore"):  # the kernel reports infinities
         fills = filled.sum(axis=0, dtype=np.float64) / np.maximum(len(X) - lacking, 1)
     np.copyto(filled, fills := fills.astype(dtype), where=gaps)
     for column in np.flatnonzero(lacking).tolist():
-        found[Indicator(column, None, float(fills[column]))] = gaps[:, column]
-    indicators = tuple(sorted(found, key=Indicator.order))
-    flags = np.array([found[one] for one in indicators], bool).reshape(-1, len(X))
+        marked[Indicator(column, None, float(fills[column]))] = gaps[:, column]
+    indicators = tuple(sorted(marked, key=Indicator.order))
+    flags = np.array([marked[one] for one in indicators], bool).reshape(-1, len(X))
     return np.concatenate([filled, flags.T], axis=1, dtype=dtype), indicators
 
 
-def widening(columns: int, own: Sequence[Indicator], wanted: Sequence[Indicator]) -> Entries:
-    """The map to variables with the `wanted` indicators and their fills. They include `own`."""
+def widening(columns: int, present: Sequence[Indicator], wanted: Sequence[Indicator]) -> Entries:
+    """The map to variables with the `wanted` indicators and their fills. They include `present`."""
     check_encoded("A state", columns, len(wanted))  # Each file may bring other levels.
     place = {indicator: i for i, indicator in enumerate(wanted)}
     entries = [(j, j, 1.0) for j in range(columns)]
-    for old, indicator in enumerate(own, columns):
+    for old, indicator in enumerate(present, columns):
         new = place[indicator]
         entries.append((columns + new, old, 1.0))
         entries.append((indicator.column, old, wanted[new].fill - indicator.fill))

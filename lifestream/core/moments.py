@@ -151,8 +151,8 @@ class Moments:
 
     def _shared_indicators(self, other: Moments) -> tuple[Indicator, ...]:
         """Those of both. A gap takes the mean of its column where that has more values."""
-        mine = self.count - self.missing() >= other.count - other.missing()
-        fills = np.where(mine, self.mean[: len(mine)], other.mean[: len(mine)]).tolist()
+        fuller = self.count - self.missing() >= other.count - other.missing()
+        fills = np.where(fuller, self.mean[: len(fuller)], other.mean[: len(fuller)]).tolist()
         both = sorted({*self.indicators, *other.indicators}, key=Indicator.order)
         return tuple(replace(one, fill=fills[one.column]) for one in both)
 
@@ -160,9 +160,9 @@ class Moments:
         if classes == self.classes:
             return self.counts, self.means
         position = {name: i for i, name in enumerate(classes)}
-        mine = [position[name] for name in self.classes]
+        present = [position[name] for name in self.classes]
         counts, means = np.zeros(len(classes)), np.zeros((len(classes), self.means.shape[1]))
-        counts[mine], means[mine] = self.counts, self.means
+        counts[present], means[present] = self.counts, self.means
         return counts, means
 
 

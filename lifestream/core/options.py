@@ -196,22 +196,22 @@ def with_keywords(function: Callable[..., T], kind: Any, given: bool = False) ->
 
     With `given`, every default is None, and `options` is a dictionary of the others.
     """
-    own = inspect.signature(kind).parameters
+    declared = inspect.signature(kind).parameters
     outer = inspect.signature(function)
     flat: list[inspect.Parameter] = []
     for name, parameter in outer.parameters.items():
         if name != "options":
             flat.append(parameter)
         elif given:
-            flat += [p.replace(default=None) for p in own.values()]
+            flat += [p.replace(default=None) for p in declared.values()]
         else:
-            flat += own.values()
+            flat += declared.values()
     signature = outer.replace(parameters=sorted(flat, key=lambda parameter: parameter.kind))
 
     @wraps(function)
     def call(*args: Any, **kwargs: Any) -> T:
         bound = signature.bind(*args, **kwargs)
-        chosen = {name: bound.arguments.pop(name) for name in own if name in bound.arguments}
+        chosen = {name: bound.arguments.pop(name) for name in declared if name in bound.arguments}
         options = {k: v for k, v in chosen.items() if v is not None} if given else kind(**chosen)
         return function(*bound.args, options=options, **bound.kwargs)
 

@@ -131,10 +131,10 @@ class StatesInMemory:
             return term(name, self.summaries[name])
 
         def part(partition: int, partitions: int) -> T:
-            own = names[
+            share = names[
                 len(names) * partition // partitions : len(names) * (partition + 1) // partitions
             ]
-            return summed(map(visit, own))
+            return summed(map(visit, share))
 
         features = self.summaries[names[0]].moments.n_features
         pays = self.threaded and features >= _THREADED_WIDTH

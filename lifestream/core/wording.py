@@ -30,10 +30,10 @@ def natural(name: str) -> list[str]:
 
 def totals(names: Iterable[str], sizes: Iterable[float]) -> dict[str, float]:
     """The sum for each name, largest first. A category's features all bear its column's name."""
-    found: dict[str, float] = {}
+    sums: dict[str, float] = {}
     for name, size in zip(names, sizes, strict=True):
-        found[str(name)] = found.get(str(name), 0.0) + float(size)
-    return dict(sorted(found.items(), key=lambda item: -item[1]))
+        sums[str(name)] = sums.get(str(name), 0.0) + float(size)
+    return dict(sorted(sums.items(), key=lambda item: -item[1]))
 
 
 def counted(count: int, noun: str) -> str:

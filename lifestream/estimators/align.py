@@ -15,16 +15,15 @@ from sklearn.base import BaseEstimator, OneToOneFeatureMixin, TransformerMixin
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_array, check_is_fitted
 
-from lifestream.adaptation.aligning.alignment import Alignment, refusal_notes
-from lifestream.adaptation.aligning.pooling import learn_alignment
-from lifestream.adaptation.aligning.settings import AlignParameters, AlignSettings
-from lifestream.adaptation.aligning.state_map import StateMap
-from lifestream.adaptation.export import Portable
-from lifestream.adaptation.predicting.search import learn_predictor
+from lifestream.adapt.aligning.alignment import Alignment, refusal_notes
+from lifestream.adapt.aligning.pooling import learn_alignment
+from lifestream.adapt.aligning.settings import AlignParameters, AlignSettings
+from lifestream.adapt.aligning.state_map import StateMap
+from lifestream.adapt.export import Portable
+from lifestream.adapt.predicting.search import learn_predictor
 from lifestream.core.arrays import Array, Rows
-from lifestream.core.coding.encoding import Encoding
-from lifestream.core.coding.learning import any_encoding
 from lifestream.core.errors import DataError
+from lifestream.core.features.encoding import Encoding, any_encoding
 from lifestream.core.options import documented
 from lifestream.core.states import StatesInMemory, Summary
 from lifestream.core.summarising.kernel import Coded, Target

@@ -13,11 +13,11 @@ from scipy.sparse import issparse
 from lifestream.core.arrays import Rows
 from lifestream.core.errors import DataError
 from lifestream.core.features.feature_map import FeatureMap
-from lifestream.core.model import Projection
 from lifestream.core.states import Summary, add
 from lifestream.core.summarising.kernel import Coded, Product, Summariser, Target
 from lifestream.core.summarising.precision import Precision, choose_product
 from lifestream.core.threads import in_partitions, stop_if_abandoned
+from lifestream.life.model import Projection
 from lifestream_storage.levels import Levels
 
 _LEAST_PARTITION = 2**21

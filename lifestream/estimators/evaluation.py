@@ -9,8 +9,8 @@ import pandas as pd
 from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator, clone
 
-from lifestream.core.coding.learning import learn_encoding
 from lifestream.core.errors import DataError
+from lifestream.core.features.encoding import learn_encoding
 from lifestream.core.summarising.gross_states import gross_notes, sound_states
 from lifestream.core.summarising.tags import encode
 from lifestream.core.wording import METRICS, as_text
@@ -18,7 +18,7 @@ from lifestream.estimators import blocks, inputs
 from lifestream.estimators.base import warn
 from lifestream.estimators.life import LIFE
 from lifestream.estimators.scoring import EstimatorScorer, Scoring
-from lifestream.evaluation import Evaluation, evaluate_states
+from lifestream.life.evaluation import Evaluation, evaluate_states
 
 
 def evaluate(

@@ -17,16 +17,14 @@ from sklearn.base import BaseEstimator, TransformerMixin
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_array, check_is_fitted
 
-from lifestream.adaptation.export import features_file
-from lifestream.adaptation.predicting.search import learn_predictor
-from lifestream.adaptation.predicting.watch import PredictorWatch
+from lifestream.adapt.export import features_file
+from lifestream.adapt.predicting.search import learn_predictor
+from lifestream.adapt.predicting.watch import PredictorWatch
 from lifestream.core.arrays import Array, Rows
 from lifestream.core.errors import DataError
 from lifestream.core.features.feature_map import FeatureMap, space_for
-from lifestream.core.model import HeldOutScore, Model, Output
 from lifestream.core.options import documented
 from lifestream.core.settings import Parameters, Settings
-from lifestream.core.solving.remarks import remarks, summary
 from lifestream.core.states import States, StatesInMemory, Summary, add, gross_values
 from lifestream.core.summarising.gross_states import gross_notes, sound_states
 from lifestream.core.summarising.kernel import Coded
@@ -38,7 +36,10 @@ from lifestream.core.wording import counted
 from lifestream.estimators import blocks, inputs, tagged
 from lifestream.estimators.base import SolvedOnDemand, warn
 from lifestream.estimators.pickling import Pickled
-from lifestream.evaluation import Explanation, explain_model, fit_model, scored
+from lifestream.life.decision import fit_model, scored
+from lifestream.life.evaluation import Explanation, explain_model
+from lifestream.life.model import HeldOutScore, Model, Output
+from lifestream.life.remarks import remarks, summary
 from lifestream.monitor import Calibration, Check, Sensitivity, calibrate, check_states, sensitivity
 from lifestream_storage.roles import Roles
 
@@ -157,7 +158,7 @@ class LIFE(Parameters, SolvedOnDemand, Pickled, TransformerMixin, BaseEstimator)
         for name in [name for name in vars(self) if name.endswith("_") or name in _LEARNED]:
             delattr(self, name)
         summaries, target_type = self._summarise(X, y, states, None, sample_weight, reset=True)
-        if sum(own.moments.count for own in summaries.values()) == 1:
+        if sum(state.moments.count for state in summaries.values()) == 1:
             raise DataError("LIFE compares states and needs at least two, but X has only 1 sample.")
         self._solve(summaries)
         self._summaries: dict[str, Summary] = summaries
@@ -287,10 +288,10 @@ class LIFE(Parameters, SolvedOnDemand, Pickled, TransformerMixin, BaseEstimator)
         new = tagged.summaries_of(
             given, tags, target, precision=self.precision, features=self._feature_map
         )
-        found = check_states(
+        check = check_states(
             model, self._calibration, StatesInMemory(new), columns, floor, self._watch
         )
-        return replace(found, notes=(*found.notes, *gross_values(new.values()).notes(columns)))
+        return replace(check, notes=(*check.notes, *gross_values(new.values()).notes(columns)))
 
     def sensitivity(self, rows: int | None = None, *, floor: float | None = None) -> Sensitivity:
         """The smallest shift and change of scale in each kept feature that `check` detects.
@@ -385,7 +386,7 @@ class LIFE(Parameters, SolvedOnDemand, Pickled, TransformerMixin, BaseEstimator)
             _ = self._calibration, self._watch, self._held_out
         encoding = self._solved.encoding if self._solved else None
         state, kept = dict(vars(self)), without_rows(self._summaries, encoding)
-        rows = [sum(summary.rows for summary in own.values()) for own in (self._summaries, kept)]
+        rows = [sum(state.rows for state in some.values()) for some in (self._summaries, kept)]
         if withheld := state.get("_withheld", 0) + rows[0] - rows[1]:
             state["_withheld"] = withheld
         return state | {"_summaries": kept}

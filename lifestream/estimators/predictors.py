@@ -16,14 +16,13 @@ from sklearn.utils import Tags
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from lifestream.adaptation.aligning.state_map import StateMap
-from lifestream.adaptation.export import Portable
-from lifestream.adaptation.head import Head
-from lifestream.adaptation.predicting.predictor import Predictor
-from lifestream.adaptation.predicting.search import learn_predictor
+from lifestream.adapt.aligning.state_map import StateMap
+from lifestream.adapt.export import Portable
+from lifestream.adapt.head import Head
+from lifestream.adapt.predicting.predictor import Predictor
+from lifestream.adapt.predicting.search import learn_predictor
 from lifestream.core.arrays import Array, Rows
-from lifestream.core.coding.encoding import Encoding
-from lifestream.core.coding.learning import any_encoding
+from lifestream.core.features.encoding import Encoding, any_encoding
 from lifestream.core.settings import Settings
 from lifestream.core.states import Summary
 from lifestream.core.summarising.gross_states import gross_notes, sound_states
@@ -32,8 +31,8 @@ from lifestream.core.summarising.small_groups import small_groups_rounded
 from lifestream.estimators import blocks, inputs, tagged
 from lifestream.estimators.base import warn
 from lifestream.estimators.pickling import Pickled
-from lifestream.evaluation import fit_model
 from lifestream.heldout.metrics import Expected
+from lifestream.life.decision import fit_model
 from lifestream_storage.roles import Roles
 
 _SHARED = """

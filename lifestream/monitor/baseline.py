@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from lifestream.core.arrays import Array, axes
-from lifestream.core.model import Model
+from lifestream.life.model import Model
 from lifestream.monitor.floor import fence, predict_floor, weigh_directions
 from lifestream.monitor.noise import Noise, gaussian_mean, gaussian_upper
 from lifestream.monitor.view import PARTS

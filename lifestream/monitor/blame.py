@@ -14,7 +14,7 @@ import numpy as np
 
 from lifestream.algebra import Embedding
 from lifestream.core.arrays import Array
-from lifestream.core.model import Model
+from lifestream.life.model import Model
 from lifestream.monitor.baseline import Baseline
 from lifestream.monitor.results import Part
 from lifestream.monitor.view import View

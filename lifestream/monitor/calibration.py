@@ -12,11 +12,11 @@ import numpy as np
 
 from lifestream.core.arrays import Array
 from lifestream.core.errors import DataError
-from lifestream.core.model import Model
-from lifestream.core.solving.solver import solve
 from lifestream.core.states import States, Summary, add
 from lifestream.core.wording import listed
 from lifestream.heldout.folds import Split, deal, shuffled, splits_of
+from lifestream.life.model import Model
+from lifestream.life.solver import solve
 from lifestream.monitor.baseline import Baseline, Trial, learn_baseline
 from lifestream.monitor.columns import ColumnLimits, learn_column_limits
 from lifestream.monitor.floor import LEAST_FLOOR
@@ -112,8 +112,7 @@ def calibrate(model: Model, states: States) -> Calibration:
     states
         The states that it learned from, or those of them that remain.
     """
-    if model.settings.method == "paper":
-        raise DataError("Checks need directions in the data, which the paper's method lacks.")
+    model.require_basis("check")
     if foreign := sorted(set(states.rows) - set(model.states)):
         raise DataError(f"These are not the model's learning states: see {listed(foreign)}.")
     states, rng = model.compared(states), np.random.default_rng(0)

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from lifestream.core.model import Model
 from lifestream.core.moments import Moments
 from lifestream.core.wording import counted, listed
+from lifestream.life.model import Model
 from lifestream.monitor.baseline import Baseline
 from lifestream.monitor.results import ColumnChange, Part, rounded
 from lifestream.monitor.view import count_cells, rows_needed, unseen_classes

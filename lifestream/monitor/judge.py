@@ -8,10 +8,10 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from lifestream.core.errors import DataError
-from lifestream.core.model import Model
 from lifestream.core.moments import Moments
 from lifestream.core.states import Summary
 from lifestream.core.wording import totals
+from lifestream.life.model import Model
 from lifestream.monitor import explanations
 from lifestream.monitor.baseline import GROSS_SHIFT, Baseline, count_calm
 from lifestream.monitor.blame import blame, blame_extrapolation

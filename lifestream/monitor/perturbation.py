@@ -7,10 +7,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from lifestream.core.arrays import Array, axes, symmetric
-from lifestream.core.model import Model
-from lifestream.core.moments import Moments
-from lifestream.core.solving.ratio import ratio_block
+from lifestream.core.arrays import Array, axes
+from lifestream.life.model import Model
 
 NOTABLE_ANGLE = 10.0
 """In degrees."""
@@ -92,22 +90,6 @@ class TermSum:
     def effect(self, model: Model) -> Perturbation:
         share = self.mass / (1 + self.mass)
         return perturb(model.eigenvalues, model.k, self.weighted / self.mass, share)
-
-
-def state_term(model: Model, moments: Moments) -> Array | None:
-    """`Vᵀ D̃ₗ V`, with `D̃ₗ = Dₗ + H′ₗ + G′ₗG′ₗᵀ − I` against the frozen pool.
-
-    None where it is not defined: without a target that the model needs, or where it is infinite.
-    """
-    if model.pool.embedder.conditional and not moments.labelled:
-        return None
-    state, V = model.pool.standardise(moments), model.eigenvectors
-    try:
-        block = ratio_block(state)
-    except np.linalg.LinAlgError:
-        return None
-    term = block + state.H + state.G @ state.G.T - np.eye(len(block))
-    return symmetric(V.T @ term @ V) if np.abs(term).max() < 1e100 else None
 
 
 def prior_masses(model: Model, rows: Mapping[str, int]) -> dict[str, float]:

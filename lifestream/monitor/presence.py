@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from lifestream.core.arrays import Array
-from lifestream.core.coding.encoding import Filled
+from lifestream.core.features.encoding import Filled
 from lifestream.core.states import Summary
 from lifestream.monitor.view import FEWEST_ROWS
 

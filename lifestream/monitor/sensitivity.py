@@ -8,7 +8,7 @@ import numpy as np
 
 from lifestream.core.arrays import Array
 from lifestream.core.errors import DataError
-from lifestream.core.model import Model
+from lifestream.life.model import Model
 from lifestream.monitor.baseline import Baseline
 from lifestream.monitor.calibration import Calibration, require_floor
 from lifestream.monitor.results import rounded

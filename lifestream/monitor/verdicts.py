@@ -6,12 +6,13 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
-from lifestream.core.model import Model
 from lifestream.core.states import States, Summary
+from lifestream.life.model import Model
+from lifestream.life.ratio import state_term
 from lifestream.monitor.calibration import Calibration
 from lifestream.monitor.explanations import caveats
 from lifestream.monitor.judge import Judge
-from lifestream.monitor.perturbation import TermSum, prior_masses, state_term
+from lifestream.monitor.perturbation import TermSum, prior_masses
 from lifestream.monitor.results import Check, StateCheck
 
 Further = Callable[[Summary, StateCheck], StateCheck]

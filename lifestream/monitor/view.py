@@ -8,12 +8,12 @@ import numpy as np
 
 from lifestream.algebra import Embedding
 from lifestream.core.arrays import Array, symmetric
-from lifestream.core.embedding import Embedder
 from lifestream.core.errors import DataError
-from lifestream.core.model import Model
 from lifestream.core.moments import Moments
 from lifestream.core.sample import Sample
 from lifestream.core.wording import counted
+from lifestream.life.model import Model
+from lifestream.life.survey import Embedder
 
 PARTS = ("mean", "covariance")
 """Of a divergence. Each has its own limit, so that the noise of one cannot hide the other."""

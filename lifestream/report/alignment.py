@@ -8,7 +8,7 @@ from functools import partial
 
 import numpy as np
 
-from lifestream.adaptation.aligning.alignment import Alignment
+from lifestream.adapt.aligning.alignment import Alignment
 from lifestream.core.arrays import Array
 from lifestream.core.errors import DataError
 from lifestream.core.states import States, Summary, pooled

@@ -10,10 +10,10 @@ from typing import Literal
 import numpy as np
 
 from lifestream.core.arrays import Array
-from lifestream.core.model import Model
 from lifestream.core.states import States, Summary, pooled
 from lifestream.core.summarising.small_groups import SMALLEST_GROUP
 from lifestream.core.wording import natural
+from lifestream.life.model import Model
 from lifestream.report.checks import CheckEntry
 
 Health = Literal["drift", "novel", "ok"]

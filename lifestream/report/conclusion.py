@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 
-from lifestream.core.solving.remarks import CONFOUNDED
 from lifestream.core.wording import METRICS, counted, format_score, listed
 from lifestream.display.text import shortened
-from lifestream.evaluation import Evaluation
+from lifestream.life.evaluation import Evaluation
+from lifestream.life.remarks import CONFOUNDED
 from lifestream.pipeline.models.results import StoredModel
 
 if TYPE_CHECKING:

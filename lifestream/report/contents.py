@@ -7,11 +7,11 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from lifestream.adaptation.predicting.predictor import Predictor
+from lifestream.adapt.predicting.predictor import Predictor
 from lifestream.core.errors import DataError
 from lifestream.core.states import States
 from lifestream.core.summarising.small_groups import small_groups_rounded
-from lifestream.evaluation import Evaluation, Explanation, explain_model
+from lifestream.life.evaluation import Evaluation, Explanation, explain_model
 from lifestream.pipeline.context import Context
 from lifestream.pipeline.models.evaluate import recent_evaluation
 from lifestream.pipeline.models.explain import learning_states

@@ -77,7 +77,7 @@ def report(context: Context, to: str | os.PathLike[str], *, evaluate: bool = Tru
 def _render(found: Contents, points: list[Point], details: list[Point]) -> str:
     from plotly.offline import get_plotlyjs
 
-    from lifestream.evaluation.results import score_table
+    from lifestream.life.evaluation.results import score_table
     from lifestream.report.contents import MOST_COLUMNS
 
     entries = found.checks.entries[::-1]

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lifestream.core.coding.learning import learn_encoding
+from lifestream.core.features.encoding import learn_encoding
 from lifestream.core.states import StatesInMemory, add, completed
 from lifestream.core.summarising.kernel import Coded, Summariser
 from lifestream_storage.levels import level_codes

@@ -13,10 +13,10 @@ import pytest
 import lifestream.service.tables  # noqa: F401  (enters its tables in the registry)
 from lifestream import Store, StoreError
 from lifestream.core.arrays import axes
-from lifestream.core.model import Model
 from lifestream.core.options import option
 from lifestream.core.states import Summary
-from lifestream.evaluation import Evaluation
+from lifestream.life.evaluation import Evaluation
+from lifestream.life.model import Model
 from lifestream.monitor import Calibration
 from lifestream.pipeline.checks.history import Findings
 from lifestream.pipeline.checks.running_sums import RunningSums

@@ -9,8 +9,9 @@ from scipy.linalg import eigh, subspace_angles
 from lifestream import LIFE
 from lifestream.algebra import Embedding, jeffreys
 from lifestream.core.settings import Settings
-from lifestream.core.solving.solver import solve
-from lifestream.monitor.perturbation import perturb, prior_masses, state_term
+from lifestream.life.ratio import state_term
+from lifestream.life.solver import solve
+from lifestream.monitor.perturbation import perturb, prior_masses
 from tests.monitor.worlds import KEPT, WIDTH, draw, fitted, learning, summaries
 
 SLACK = 1e-9

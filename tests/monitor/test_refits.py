@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 from lifestream import InputError, Store
-from lifestream.core.solving.turning import turned_onto
+from lifestream.life.turning import turned_onto
 from lifestream.monitor.results import ColumnChange, Part, Performance, StateCheck
 from lifestream.pipeline.checks import gate
 from lifestream.service import findings, outbox

@@ -11,8 +11,8 @@ from sklearn.exceptions import NotFittedError
 
 from lifestream import LIFE, DataError, LifestreamWarning
 from lifestream.core.settings import Settings
-from lifestream.core.solving.solver import solve
 from lifestream.core.states import StatesInMemory, Summary
+from lifestream.life.solver import solve
 from lifestream.monitor import calibrate, check_states
 from tests.monitor.worlds import KEPT, MIXING, WIDTH, draw, fitted, learning, summaries
 

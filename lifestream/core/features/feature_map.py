@@ -17,9 +17,8 @@ from hashlib import sha256
 import numpy as np
 
 from lifestream.core.arrays import EPS, Array, Rows, axes
-from lifestream.core.coding.encoding import Encoding
-from lifestream.core.coding.learning import any_encoding
 from lifestream.core.errors import DataError
+from lifestream.core.features.encoding import Encoding, any_encoding
 from lifestream.core.features.step import Scaling, Space, Step
 from lifestream.core.indicators import with_indicators
 from lifestream.core.moments import Moments

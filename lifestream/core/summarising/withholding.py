@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from lifestream.core.coding.encoding import Encoding
+from lifestream.core.features.encoding import Encoding
 from lifestream.core.gross import GrossRows
 from lifestream.core.moments import Moments
 from lifestream.core.states import StatesInMemory, Summary

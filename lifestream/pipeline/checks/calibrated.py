@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from lifestream.adaptation.predicting.predictor import Predictor
-from lifestream.adaptation.predicting.watch import PredictorWatch
+from lifestream.adapt.predicting.predictor import Predictor
+from lifestream.adapt.predicting.watch import PredictorWatch
 from lifestream.core.errors import DataError
-from lifestream.core.model import Model
 from lifestream.core.states import States
+from lifestream.life.model import Model
 from lifestream.monitor import Calibration, Check, calibrate, check_states
 from lifestream.pipeline.context import Context
 from lifestream.pipeline.models.predictor import load_predictor

@@ -7,11 +7,11 @@ from functools import partial
 
 import numpy as np
 
-from lifestream.adaptation.predicting.predictor import Predictor
-from lifestream.core.model import Model
+from lifestream.adapt.predicting.predictor import Predictor
 from lifestream.core.states import Summary
 from lifestream.core.wording import listed
 from lifestream.heldout.bounds import lower_bound
+from lifestream.life.model import Model
 from lifestream.monitor import StateCheck
 from lifestream.monitor.view import View, can_condition
 from lifestream.pipeline.checks.calibrated import CalibratedModel

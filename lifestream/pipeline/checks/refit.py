@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from lifestream.core.model import Model
 from lifestream.core.states import States
+from lifestream.life.model import Model
 from lifestream.monitor import calibrate
 from lifestream.pipeline.checks.calibrated import CalibratedModel, load_calibrated
 from lifestream.pipeline.checks.gate import objections

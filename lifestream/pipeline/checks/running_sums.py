@@ -11,9 +11,10 @@ from dataclasses import dataclass
 from functools import partial, reduce
 from operator import add
 
-from lifestream.core.model import Model
 from lifestream.core.states import Summary
-from lifestream.monitor.perturbation import Perturbation, TermSum, prior_masses, state_term
+from lifestream.life.model import Model
+from lifestream.life.ratio import state_term
+from lifestream.monitor.perturbation import Perturbation, TermSum, prior_masses
 from lifestream.pipeline.checks.calibrated import CalibratedModel
 from lifestream.pipeline.context import Context
 from lifestream.pipeline.records.row_status import Selection

@@ -12,9 +12,9 @@ from typing import Any
 
 from lifestream.core.options import with_keywords
 from lifestream.core.wording import METRICS, listed, natural
-from lifestream.evaluation.holdout import evaluate_states
-from lifestream.evaluation.results import Evaluation
 from lifestream.heldout.folds import count_folds
+from lifestream.life.evaluation.holdout import evaluate_states
+from lifestream.life.evaluation.results import Evaluation
 from lifestream.pipeline.context import Context
 from lifestream.pipeline.models.fit import prepare
 from lifestream.pipeline.models.training_rows import TrainingRows, without_gross

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from lifestream.core.errors import DataError
-from lifestream.evaluation.explanation import Explanation, explain_model
+from lifestream.life.evaluation.explanation import Explanation, explain_model
 from lifestream.pipeline.context import Context
 from lifestream.pipeline.models.versions import load_model, resolve_number
 from lifestream.pipeline.moments.basis import model_basis

@@ -7,14 +7,14 @@ from dataclasses import replace
 
 from lifestream.core.errors import DataError
 from lifestream.core.features.feature_map import space_for
-from lifestream.core.model import Model
 from lifestream.core.options import taking
 from lifestream.core.settings import Settings
-from lifestream.core.solving.remarks import remarks
-from lifestream.core.solving.turning import turned_onto
 from lifestream.core.states import States
 from lifestream.core.summarising.small_groups import small_groups_rounded
-from lifestream.evaluation import fit_model, scored
+from lifestream.life.decision import fit_model, scored
+from lifestream.life.model import Model
+from lifestream.life.remarks import remarks
+from lifestream.life.turning import turned_onto
 from lifestream.pipeline.context import Context
 from lifestream.pipeline.models.predictor import predictor_for
 from lifestream.pipeline.models.results import StoredModel

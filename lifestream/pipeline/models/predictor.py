@@ -6,12 +6,12 @@ import re
 
 import numpy as np
 
-from lifestream.adaptation.linear import Linear
-from lifestream.adaptation.predicting.predictor import Predictor
+from lifestream.adapt.linear import Linear
+from lifestream.adapt.predicting.predictor import Predictor
 from lifestream.core.arrays import Rows
 from lifestream.core.features.feature_map import FeatureMap
-from lifestream.core.model import Model
 from lifestream.core.states import States
+from lifestream.life.model import Model
 from lifestream.pipeline.records.schema import roles_of
 from lifestream.pipeline.records.tables import MODELS
 from lifestream_storage.errors import InputError
@@ -22,7 +22,7 @@ from lifestream_storage.messages import Message, Option
 
 def predictor_for(catalogue: Catalogue, states: States, model: Model) -> Predictor | None:
     """The predictor of a model that was just fitted on these states, if they have a target."""
-    from lifestream.adaptation.predicting.search import NoTargetError, learn_predictor
+    from lifestream.adapt.predicting.search import NoTargetError, learn_predictor
 
     if not roles_of(catalogue).target:
         return None

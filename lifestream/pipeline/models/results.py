@@ -8,13 +8,13 @@ from typing import Any, Literal
 
 import numpy as np
 
-from lifestream.adaptation.export import features_file
-from lifestream.adaptation.predicting.predictor import Predictor
+from lifestream.adapt.export import features_file
+from lifestream.adapt.predicting.predictor import Predictor
 from lifestream.core.arrays import Array
-from lifestream.core.model import HeldOutScore, Model
-from lifestream.core.solving.remarks import summary
 from lifestream.display.notebook import render
 from lifestream.heldout.metrics import Expected
+from lifestream.life.model import HeldOutScore, Model
+from lifestream.life.remarks import summary
 from lifestream.pipeline.guard import require_free
 from lifestream.pipeline.models.predictor import load_predictor
 from lifestream.pipeline.records.tables import MODELS

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection
 from dataclasses import replace
 
-from lifestream.core.model import Model
+from lifestream.life.model import Model
 from lifestream.pipeline.context import Context
 from lifestream.pipeline.models.results import ModelVersion, StoredModel
 from lifestream.pipeline.records import row_status

@@ -14,8 +14,7 @@ import numpy as np
 
 from lifestream.compute.progress import tick
 from lifestream.core.arrays import Array, Rows, input_eps
-from lifestream.core.coding.encoding import Encoding
-from lifestream.core.coding.learning import Census
+from lifestream.core.features.encoding import Census, Encoding
 from lifestream.core.features.feature_map import FeatureMap
 from lifestream.core.summarising.screening import gross_cells
 from lifestream.pipeline.context import Context

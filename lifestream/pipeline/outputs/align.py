@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from lifestream.adaptation.aligning.alignment import Alignment, refusal_notes
-from lifestream.adaptation.aligning.state_map import StateMap
+from lifestream.adapt.aligning.alignment import Alignment, refusal_notes
+from lifestream.adapt.aligning.state_map import StateMap
 from lifestream.core.arrays import Array, Rows
 from lifestream.core.options import with_keywords
 from lifestream.core.states import Summary, pooled

@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from lifestream.core.arrays import Array, Rows
-from lifestream.core.model import Projection
+from lifestream.life.model import Projection
 from lifestream.pipeline.context import Context
 from lifestream.pipeline.outputs.jobs import Job, Written, run_jobs, write_output
 from lifestream.pipeline.outputs.options import ApplyOptions

@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from lifestream.adaptation.aligning.alignment import refusal_notes
-from lifestream.adaptation.aligning.state_map import StateMap
-from lifestream.adaptation.export import Portable
-from lifestream.adaptation.linear import Linear
-from lifestream.adaptation.predicting.predictor import Predictor
+from lifestream.adapt.aligning.alignment import refusal_notes
+from lifestream.adapt.aligning.state_map import StateMap
+from lifestream.adapt.export import Portable
+from lifestream.adapt.linear import Linear
+from lifestream.adapt.predicting.predictor import Predictor
 from lifestream.core.features.feature_map import FeatureMap
 from lifestream.core.options import with_keywords
 from lifestream.core.states import Summary

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from lifestream.adaptation.aligning.settings import ALIGNMENT, AlignSettings
+from lifestream.adapt.aligning.settings import ALIGNMENT, AlignSettings
 from lifestream.core.options import option
 from lifestream.pipeline.options import ParseOptions, StepOptions
 

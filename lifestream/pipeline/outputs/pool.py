@@ -9,10 +9,10 @@ from typing import TypeVar
 
 import numpy as np
 
-from lifestream.adaptation.aligning.alignment import Alignment
-from lifestream.adaptation.aligning.pooling import learn_alignment
-from lifestream.adaptation.aligning.settings import AlignSettings
-from lifestream.adaptation.aligning.state_map import StateMap
+from lifestream.adapt.aligning.alignment import Alignment
+from lifestream.adapt.aligning.pooling import learn_alignment
+from lifestream.adapt.aligning.settings import AlignSettings
+from lifestream.adapt.aligning.state_map import StateMap
 from lifestream.core.features.feature_map import FeatureMap
 from lifestream.core.moments import Moments
 from lifestream.core.states import States, Summary, completed

@@ -11,8 +11,8 @@ from typing import Any
 import pyarrow as pa
 from scipy.special import softmax
 
-from lifestream.adaptation.linear import Linear
-from lifestream.adaptation.predicting.predictor import FEWEST_ROWS, Predictor
+from lifestream.adapt.linear import Linear
+from lifestream.adapt.predicting.predictor import FEWEST_ROWS, Predictor
 from lifestream.core.arrays import Array, Rows
 from lifestream.core.features.feature_map import FeatureMap
 from lifestream.core.options import with_keywords

@@ -10,8 +10,8 @@ from typing import Any, Literal
 
 import numpy as np
 
-from lifestream.core.model import Projection
 from lifestream.core.options import with_keywords
+from lifestream.life.model import Projection
 from lifestream.pipeline.context import Context
 from lifestream.pipeline.models.versions import load_model, resolve_number, stale_notes
 from lifestream.pipeline.options import ParseOptions

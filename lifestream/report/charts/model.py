@@ -9,12 +9,12 @@ import plotly.graph_objects as go
 
 from lifestream.core.arrays import Array
 from lifestream.core.errors import DataError
-from lifestream.core.model import Model
 from lifestream.core.states import States
 from lifestream.core.summarising.small_groups import SMALLEST_GROUP
 from lifestream.core.wording import natural
-from lifestream.evaluation import Explanation
-from lifestream.evaluation.landscape import Place, locate
+from lifestream.life.evaluation import Explanation
+from lifestream.life.evaluation.landscape import Place, locate
+from lifestream.life.model import Model
 from lifestream.report.charts import style
 from lifestream.report.charts.style import canvas, compact, hover, label
 

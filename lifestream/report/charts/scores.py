@@ -6,8 +6,8 @@ import numpy as np
 import plotly.graph_objects as go
 
 from lifestream.core.wording import METRICS, format_score
-from lifestream.evaluation import Evaluation
-from lifestream.evaluation.results import METHODS
+from lifestream.life.evaluation import Evaluation
+from lifestream.life.evaluation.results import METHODS
 from lifestream.report.charts import style
 from lifestream.report.charts.style import canvas, hover
 

@@ -1,1 +1,0 @@
-"""From the states' summaries to a LIFE model."""

@@ -1,0 +1,1 @@
+"""LIFE itself: the solver, denoising, the choice of k, the model and its evaluation."""

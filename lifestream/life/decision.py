@@ -1,0 +1,154 @@
+"""What a fit with a target drops: a clear shortcut, or directions that hurt on held-out states.
+
+`fit` and `evaluate` both ask here. The best of thirty noisy scores is nearly always above the raw
+columns', so being best is not enough: a gain must pass a test that allows for the search.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from math import ceil
+
+import numpy as np
+
+from lifestream.core.arrays import Array
+from lifestream.core.errors import DataError
+from lifestream.core.features.encoding import learn_encoding
+from lifestream.core.settings import Settings, keeps_independent
+from lifestream.core.states import States, completed
+from lifestream.core.subspace import find_subspace
+from lifestream.core.wording import listed
+from lifestream.heldout.bounds import standard_error, student
+from lifestream.heldout.folds import Split
+from lifestream.life.model import Decision, HeldOutScore, Model
+from lifestream.life.shortcuts import count_shortcuts, fit_leading_axes
+from lifestream.life.solver import as_learned, solve, solve_within, survey_states
+from lifestream.life.validation import Validation
+
+LEVEL = 0.05
+NEGLIGIBLE = 0.005
+"""A gain in score that is too small to drop a direction for."""
+MOST_KS = 32
+
+
+def fit_model(states: States, settings: Settings) -> Model:
+    """Fit LIFE. With a target, "auto" also decides what to drop, and scores what it keeps."""
+    encoding = learn_encoding(states)
+    model = _fit(encoding.over(states) if encoding else states, settings)
+    return replace(model, encoding=encoding)
+
+
+def _fit(states: States, settings: Settings) -> Model:
+    learned = as_learned(states, settings)
+    overview = survey_states(learned, settings)
+    settings = replace(settings, conditional=overview.embedder.conditional)
+    decides = settings.n_components == "auto" and not keeps_independent(settings)
+    searches = decides and settings.rank is None and settings.shrinkage != 0
+    if searches and (model := fit_leading_axes(learned, settings, overview)):
+        return scored(model, states)
+    model = solve_within(learned, settings, overview, find_subspace(overview.total, settings.rank))
+    return decide(model, states) if decides else model
+
+
+def decide(model: Model, states: States) -> Model:
+    """The conditional `model` with the k that is worth keeping, the reason, and its score."""
+    rank = model.pool.rank
+    if count := count_shortcuts(model, completed(states)):
+        return scored(replace(model, k=rank - count, decision=Decision("shortcut")), states)
+    validation = Validation(states, model.settings)
+    model = replace(model, k=rank, decision=Decision("nothing"))
+    ks = [k for k in grid(rank, {model.independent}) if k >= model.independent]
+    if len(states.rows) > 2 and len(ks) > 1:
+        choose = partial(best_k, model, ks, validation.raw, len(validation.splits))
+        # Directions that the held-out states helped to find score too well. If even they gain
+        # nothing, there is no need to refit without those states.
+        if choose(validation.by_k(lambda _: model.directions, ks)):
+            try:
+                scores = validation.by_k(lambda split: refit(model, states, split).directions, ks)
+            except DataError:  # the other states alone cannot be fitted, so nothing can be shown
+                return scored(model, states, validation)
+            if k := choose(scores):
+                score = _score(validation, scores[:, ks.index(k)], optimistic=False)
+                return replace(model, k=k, decision=Decision("helps"), score=score)
+    return scored(model, states, validation)
+
+
+def scored(model: Model, states: States, validation: Validation | None = None) -> Model:
+    """`model` with the held-out score of a predictor on its own features, if it has a target."""
+    if model.score or not model.settings.conditional:
+        return model
+    validation = validation or Validation(model.feature_map.over(states), model.settings)
+    dropped, scores = model.k < model.pool.rank, validation.raw
+    if dropped or model.cut:
+        scores = validation.by_k(lambda _: model.directions, [model.k])[:, 0]
+    return replace(model, score=_score(validation, scores, optimistic=dropped))
+
+
+def refit(model: Model, states: States, split: Split) -> Model:
+    """The model as the learning states alone would give it."""
+    try:
+        return solve(states.only(split.learning), replace(model.settings, n_components="all"))
+    except DataError as error:
+        raise DataError(f"With {listed(split.held)} held out, the fit fails. {error}") from None
+
+
+def grid(rank: int, wanted: set[int], most: int = MOST_KS) -> list[int]:
+    """Every k, or about `most` that are dense at both ends, where one direction matters most."""
+    if rank <= most:
+        return list(range(1, rank + 1))
+    steps = np.round(np.geomspace(1, rank / 8, most // 4 - 1)).astype(int)
+    even = np.round(np.linspace(1, rank, most // 2 + 1)).astype(int)
+    chosen = {*steps.tolist(), *(rank - steps).tolist(), *even.tolist(), *wanted}
+    return sorted(k for k in chosen if 1 <= k <= rank)
+
+
+def best_k(model: Model, ks: Sequence[int], raw: Array, folds: int, scores: Array) -> int | None:
+    """The k whose (states, ks) `scores` are clearly above those of all directions, if any are.
+
+    Among equally good ones it takes the number of independent directions, or else the largest.
+    """
+    known = np.isfinite(scores).all(axis=1) & np.isfinite(raw)
+    if known.sum() < 3:
+        return None
+    scores = scores[known]
+    # With a rank, LIFE must beat the leading axes alone as well as the raw columns.
+    whole = max(raw[known, None], scores[:, -1:], key=np.mean)
+    merit = _merit(scores) - _merit(whole)
+    clear = is_clear(scores - whole, int(model.rows.sum()), folds) & (merit > 0)
+    clear[-1] = False
+    if not clear.any():
+        return None
+    best = int(np.argmax(np.where(clear, merit, -np.inf)))
+    doubt = np.maximum(standard_error(scores - scores[:, [best]]), NEGLIGIBLE)
+    tied = np.array(ks)[clear & (merit >= merit[best] - doubt)].tolist()
+    return model.independent if model.independent in tied else tied[-1]
+
+
+def is_clear(gains: Array, rows: int, folds: int) -> np.ndarray:
+    """For each column, whether its mean over states is above 0 beyond chance.
+
+    A t-test with Bonferroni's correction. The folds share most of their learning states, and so
+    their luck, for which the variance is widened as by Nadeau and Bengio (2003).
+    """
+    states, tries = gains.shape
+    # A few small states can agree by luck, but no gain is surer than the rows behind it allow.
+    least = np.sqrt(np.abs(gains.mean(axis=0)) / rows)
+    error = np.maximum(standard_error(gains), least) * np.sqrt(1 + folds / max(folds - 1, 1))
+    needed = np.maximum(student(states, LEVEL / tries) * error, NEGLIGIBLE)
+    return gains.mean(axis=0) > needed
+
+
+def _merit(scores: Array) -> Array:
+    """The average of the mean score and of the worst tenth's. The very worst is too noisy."""
+    worst = np.sort(scores, axis=0)[: ceil(len(scores) / 10)]
+    return (scores.mean(axis=0) + worst.mean(axis=0)) / 2
+
+
+def _score(validation: Validation, scores: Array, optimistic: bool) -> HeldOutScore | None:
+    if not (known := np.isfinite(scores)).any():
+        return None
+    by_state = scores, validation.raw, validation.trivial
+    features, raw, trivial = (float(values[known].mean()) for values in by_state)
+    return HeldOutScore(validation.task.metric, features, raw, trivial, optimistic)

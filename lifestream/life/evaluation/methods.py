@@ -1,0 +1,195 @@
+"""LIFE and its rivals, fitted without one fold's states, and scored on each of those."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from math import ceil
+
+import numpy as np
+
+from lifestream.core.arrays import Array
+from lifestream.core.moments import Moments
+from lifestream.core.sample import Sample
+from lifestream.core.settings import state_priors
+from lifestream.core.states import States, Summary
+from lifestream.core.subspace import deviations, find_subspace, reciprocal
+from lifestream.heldout.metrics import Task
+from lifestream.heldout.ridge import Path
+from lifestream.heldout.rows import has_rows, rows_of
+from lifestream.life.evaluation.guessing import FEWEST_ROWS, Expectation, guess, whiten
+from lifestream.life.model import Model
+from lifestream.life.validation import standardised_ridge
+
+GUESS_ROWS = 1024
+GUESS_WIDTH = 256
+"""Beyond the model's own rank, the state is guessed from at most this many leading axes."""
+_REFERENCE_ROWS = 3072
+
+Scores = dict[str, tuple[Array, Array]]
+"""One state's, by method: the (metrics, ks) task scores, and the guess for each k."""
+TRIVIAL = "trivial"
+
+
+@dataclass(frozen=True, eq=False)
+class Excerpt:
+    """What an evaluation keeps of each state between folds."""
+
+    rows: Sample
+    """The state's share of the rows against which other states are guessed."""
+    mean: Array
+    labelled: bool
+    simulated: bool
+
+
+def excerpt(priors: Mapping[str, float], name: str, summary: Summary) -> dict[str, Excerpt]:
+    moments, rows = summary.moments, rows_of(summary)
+    # No state may have so little of the reference that none is left when a large one is held out.
+    share = max(priors[name], 0.25 / len(priors))
+    picked = rows[np.arange(min(ceil(share * _REFERENCE_ROWS), len(rows)))]
+    mean = moments.mean[: moments.n_features]
+    return {name: Excerpt(picked, mean, moments.labelled, not has_rows(summary))}
+
+
+@dataclass(frozen=True, eq=False)
+class Method:
+    """One method's features, with all that was fitted on them."""
+
+    ks: tuple[int, ...]
+    basis: Array
+    """The first k columns span the features for that k."""
+    variance: Array
+    """For each k, the share of the standardised columns' variance that the features hold."""
+    predictors: Path | None
+    guess_weights: Array
+    centred: bool
+    """Whether each state's own mean is subtracted first."""
+
+
+@dataclass(frozen=True, eq=False)
+class Fold:
+    """All that was fitted without one fold's states. Calling it scores one of those states."""
+
+    methods: dict[str, Method]
+    expectation: Expectation
+    reference: tuple[Array, ...]
+    """The learning states' excerpts in random order, as `_guessed_rows` gives them."""
+    scale: Array
+    """Each feature's deviation among the learning rows."""
+    metrics: tuple[str, ...]
+    trivial: Path | None
+
+    def __call__(self, summary: Summary) -> Scores:
+        moments, rows = summary.moments, rows_of(summary)
+        summary, mean = Summary(moments, rows), moments.mean[: moments.n_features]
+        n = min(len(rows), len(self.reference[0]), GUESS_ROWS)
+        sides = _guessed_rows(self.expectation, rows[:n], mean), [a[:n] for a in self.reference]
+
+        def task_scores(predictors: Path | None, count: int) -> Array:
+            if predictors and moments.labelled:
+                return predictors.scores(summary, self.metrics)
+            return np.full((len(self.metrics) or 1, count), np.nan)
+
+        scores = {TRIVIAL: (task_scores(self.trivial, 1), np.full(1, np.nan))}
+        for name, method in self.methods.items():
+            predictors, weights = method.predictors, method.guess_weights
+            if predictors and method.centred:
+                predictors = replace(predictors, origin=predictors.origin + mean)
+            guesses = np.full(len(method.ks), np.nan)
+            if n >= FEWEST_ROWS:
+                seen = [((z - method.centred * at) @ weights, design) for z, at, design in sides]
+                guesses = guess(seen, np.minimum(method.ks, weights.shape[1]).tolist())
+            scores[name] = task_scores(predictors, len(method.ks)), guesses
+        return scores
+
+
+def _guessed_rows(expectation: Expectation, rows: Sample, mean: Array) -> tuple[Array, ...]:
+    """For each row: its residuals, its state's offset from the pool, and its design."""
+    residuals = expectation.residuals(rows)
+    design = np.column_stack([np.ones(len(rows)), expectation.design(rows)])
+    return residuals, np.broadcast_to(mean - expectation.mean, residuals.shape), design
+
+
+def learn_fold(
+    model: Model,
+    states: States,
+    excerpts: Iterable[Excerpt],
+    ks: Sequence[int],
+    task: Task | None,
+    metrics: tuple[str, ...],
+    penalty: float | None,
+) -> Fold:
+    """Fit every method from these states alone, and with a `penalty`, a predictor on each."""
+    pools, means = states.total(partial(_pools, state_priors(model.settings, states.rows)))
+    total = pools["all"]
+    covariance, scale = total.covariance, deviations(total)
+    expectation = Expectation.of(pools["labelled"] if model.settings.conditional else total)
+    ridges = [
+        standardised_ridge(pools[name], task) if task and penalty and name in pools else None
+        for name in ("labelled", "centred labelled")
+    ]
+
+    def predictors(basis: Array, ks: Sequence[int], centred: bool = False) -> Path | None:
+        return ridge.by_k(basis, ks, penalty) if (ridge := ridges[centred]) and penalty else None
+
+    def method(basis: Array, wanted: Sequence[int], centred: bool = False) -> Method:
+        """`basis` whitens the total covariance."""
+        possible, factors = tuple(min(k, basis.shape[1]) for k in wanted), reciprocal(scale) ** 2
+        if centred:
+            held = np.array([factors @ pools["centred"].covariance.diagonal()])
+        else:
+            held = np.cumsum(factors @ (covariance @ basis) ** 2)[np.array(possible) - 1]
+        return Method(
+            ks=possible,
+            basis=basis,
+            variance=np.minimum(held / np.count_nonzero(scale), 1),
+            predictors=predictors(basis, possible, centred),
+            guess_weights=whiten(basis[:, : max(ks[-1], GUESS_WIDTH)], expectation.covariance),
+            centred=centred,
+        )
+
+    axes = _principal_axes(total)
+    directions = model.directions[:, : model.pool.rank]
+    spreads = np.sqrt(np.sum(directions * (covariance @ directions), axis=0))
+    everything = [axes.shape[1]]
+    methods = {
+        "life": method(whiten(directions / spreads, covariance), ks),
+        "pca": method(axes, [*ks, max(ks[-1], *everything)]),
+        "centred": method(axes, everything, centred=True),
+    }
+    if len(means) <= axes.shape[1]:
+        shifts = (np.array(list(means.values())) - total.mean) @ axes
+        methods["erased"] = method(axes @ _complement(shifts), everything)
+    parts = zip(*(_guessed_rows(expectation, e.rows, e.mean) for e in excerpts), strict=True)
+    reference = [np.vstack(part) for part in parts]
+    picked = np.random.default_rng(0).permutation(len(reference[0]))[:GUESS_ROWS]
+    shuffled = tuple(part[picked] for part in reference)
+    return Fold(methods, expectation, shuffled, scale, metrics, predictors(axes, [0]))
+
+
+def _pools(
+    priors: Mapping[str, float], name: str, summary: Summary
+) -> tuple[dict[str, Moments], dict[str, Array]]:
+    """A state's part in each pool that some method learns from, and its mean."""
+    moments = summary.moments.weighted(priors[name])
+    mean = moments.mean[: moments.n_features]
+    centred = replace(moments, means=moments.means - np.append(mean, np.zeros(moments.n_targets)))
+    pools = {"all": moments.marginal(), "centred": centred.marginal()}
+    if moments.labelled:
+        pools |= {"labelled": moments, "centred labelled": centred}
+    return pools, {name: mean}
+
+
+def _principal_axes(total: Moments) -> Array:
+    """Every principal axis that is not null, largest first, scaled to unit variance."""
+    basis = find_subspace(total, None).basis
+    # Turning a whitener keeps it exact, even where the smallest axes are lost in rounding.
+    factor = total.covariance @ basis
+    return basis @ np.linalg.eigh(factor.T @ factor)[1][:, ::-1]
+
+
+def _complement(shifts: Array) -> Array:
+    """An orthonormal basis of what the centred state means do not span, leading axes first."""
+    spanned = np.linalg.svd(shifts, full_matrices=False)[2][: len(shifts) - 1].T
+    return np.linalg.qr(np.hstack([spanned, np.eye(len(spanned))]))[0][:, spanned.shape[1] :]
