@@ -131,7 +131,7 @@ for name in [name for name in sys.modules if name.startswith("lifestream.")]:
         del sys.modules[name]
 lifestream.__path__.clear()
 assert [type(pickle.loads(data)) for data in cases] == kinds
-assert not hasattr(sys.modules["lifestream.life.model"], "__file__")
+assert not hasattr(sys.modules["lifestream.core.moments"], "__file__")
 """
     subprocess.run(
         [sys.executable, "-c", program, FIXTURES / "estimators-v2.pickle.xz"], check=True
