@@ -111,7 +111,8 @@ class _Finder(MetaPathFinder, Loader):
         if name not in _NAMED and name not in _PACKAGES:
             return None
         for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
-            if (spec := finder.find_spec(name, path, target)) and spec.loader:
+            spec = hasattr(finder, "find_spec") and finder.find_spec(name, path, target)
+            if spec and spec.loader:
                 spec.loader.create_module = self.create_module  # type: ignore[method-assign]
                 return spec
         return ModuleSpec(name, self)

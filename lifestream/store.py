@@ -16,7 +16,7 @@ from lifestream.pipeline.checks import step as check
 from lifestream.pipeline.context import Context
 from lifestream.pipeline.ingest import step as ingest
 from lifestream.pipeline.maintenance import clean, forget, verify
-from lifestream.pipeline.models import compare, estimate, evaluate, explain, fit
+from lifestream.pipeline.models import estimate, evaluate, explain, fit
 from lifestream.pipeline.models import versions as models
 from lifestream.pipeline.moments import step as moments
 from lifestream.pipeline.options import Computing
@@ -106,7 +106,7 @@ class Store:
     clean = _step(clean.clean)
 
     model = _step(models.model)
-    compare = _step(compare.compare)
+    compare = _step(models.compare)
     promote = _step(models.promote)
     rollback = _step(models.rollback)
     delete_models = _step(models.delete)

@@ -161,11 +161,11 @@ def show_model(model: StoredModel) -> None:
         f"Model {model.number} learned from {model.rows:,} rows in {model.n_states:,} states.",
         "bold",
     )
-    if model._predictor:
-        _show_predictor(model._predictor)
+    if predictor := model.predictor:
+        _show_predictor(predictor)
     show.line("\nThe features, for `transform` and `check`", "bold")
     show.line(f"The model keeps {model.k:,} of {counted(len(model.eigenvalues), 'direction')}.")
-    for sentence in model._brief:
+    for sentence in model.brief:
         show.line(sentence)
 
 

@@ -51,7 +51,7 @@ def compare(
     json: JsonOption = False,
 ) -> None:
     """Give the angle between two models' kept features: 0° if the same, 90° if one is unrelated."""
-    from lifestream.pipeline.models.compare import compare as step
+    from lifestream.pipeline.models.versions import compare as step
 
     with opened(store) as context:
         result = step(context, first, second)

@@ -111,7 +111,7 @@ def _prediction(found: Contents) -> Point | None:
         f"model has {found.predictor.plain.mean:.3f}. The worst was {shortened(worst)!r}, with "
         f"{expected.scores[worst]:.3f}."
     )
-    if found.model and (why := found.model._model.decision) and why.reason == "shortcut":
+    if found.model and found.model.drops_shortcut:
         detail += " The predictor gives up a shortcut that a new state might not share."
     headline = f"In a new state, expect {metric} of {expected.mean:.3f}."
     if expected.metric == "r2" and expected.mean <= 0:
@@ -148,7 +148,7 @@ def _model(found: Contents) -> Point | None:
         return Point(
             "caution", "Model", "spectrum", f"Model {model.number} is out of date.", detail
         )
-    sentences = list(model._brief)
+    sentences = list(model.brief)
     if (explanation := found.explanation) and explanation.directions:
         sentences.append(
             f"The dependence comes {_where(explanation.states, 'from', 'states')}, and shows "

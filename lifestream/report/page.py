@@ -6,16 +6,15 @@ import json
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from lifestream.display.text import templates
-from lifestream.pipeline.context import Context
+from lifestream.pipeline.context import Context, Result
 from lifestream.pipeline.guard import require_free
 from lifestream.report.conclusion import Point, conclude
 from lifestream_storage.backends.opening import write_file
 from lifestream_storage.backends.urls import is_url
 from lifestream_storage.errors import InputError
-from lifestream_storage.format import codec
 from lifestream_storage.format.catalogue import now
 
 if TYPE_CHECKING:
@@ -26,7 +25,7 @@ MOST_LISTED = 12
 
 
 @dataclass(frozen=True)
-class Report:
+class Report(Result):
     """A report that has been written.
 
     Attributes
@@ -43,9 +42,6 @@ class Report:
     size: int
     conclusion: tuple[str, ...]
     charts: tuple[str, ...]
-
-    def to_dict(self) -> dict[str, Any]:
-        return codec.to_json(self)
 
 
 def report(context: Context, to: str | os.PathLike[str], *, evaluate: bool = True) -> Report:
@@ -94,7 +90,7 @@ def _render(found: Contents, points: list[Point], details: list[Point]) -> str:
             details=details,
             most_columns=MOST_COLUMNS,
             score_table=score_table,
-            kept=found.model and found.model._kept_dependence,
+            kept=found.model and found.model.kept_dependence,
             findings=[*drifts, *others][:MOST_LISTED],
             figures={name: json.loads(chart.to_json()) for name, chart in found.charts.items()},
             plotly=get_plotlyjs() if found.charts else "",

@@ -81,9 +81,15 @@ class StoredModel(ModelVersion):
         return tuple(summary(self._model, self.columns))
 
     @property
-    def _brief(self) -> tuple[str, ...]:
+    def brief(self) -> tuple[str, ...]:
         """The summary, without comparing the features with the columns where they are the same."""
         return self.summary[: 2 if self._model.keeps_columns else None]
+
+    @property
+    def drops_shortcut(self) -> bool:
+        """Whether it gave up a predictive direction that a new state might not share."""
+        decision = self._model.decision
+        return decision is not None and decision.reason == "shortcut"
 
     @property
     def variance_kept(self) -> float:
@@ -98,11 +104,12 @@ class StoredModel(ModelVersion):
     @property
     def expected(self) -> Expected | None:
         """The score that `predict` can be expected to have in a new state, if there is a target."""
-        predictor = self._predictor
+        predictor = self.predictor
         return predictor.expected if predictor else None
 
     @property
-    def _predictor(self) -> Predictor | None:
+    def predictor(self) -> Predictor | None:
+        """What `predict` uses, with its `summary()` and held-out scores. None without a target."""
         catalogue = self._repository.read()
         if self.number not in catalogue[MODELS]:
             return None
@@ -141,7 +148,7 @@ class StoredModel(ModelVersion):
         return render("model", self, list(zip(heights, shown < self.k, strict=True)), level)
 
     @property
-    def _kept_dependence(self) -> float:
+    def kept_dependence(self) -> float:
         """The part of `dependence` that lies in the kept features."""
         return max(float((self.eigenvalues[: self.k] - 1).sum()) / 2, 0.0)
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import numpy as np
 
@@ -17,7 +16,7 @@ from lifestream.adapt.predicting.predictor import Predictor
 from lifestream.core.features.feature_map import FeatureMap
 from lifestream.core.options import with_keywords
 from lifestream.core.states import Summary
-from lifestream.pipeline.context import Context
+from lifestream.pipeline.context import Context, Result
 from lifestream.pipeline.guard import require_free
 from lifestream.pipeline.models import versions
 from lifestream.pipeline.models.predictor import class_labels, on_columns, require_predictor
@@ -27,18 +26,14 @@ from lifestream.pipeline.outputs.pool import one_state, stored_map
 from lifestream.pipeline.records.schema import columns_of
 from lifestream_storage.backends.opening import write_file
 from lifestream_storage.errors import InputError
-from lifestream_storage.format import codec
 from lifestream_storage.messages import Message, Option
 
 
 @dataclass(frozen=True)
-class Exported:
+class Exported(Result):
     model: int
     output: str
     notes: tuple[str, ...]
-
-    def to_dict(self) -> dict[str, Any]:
-        return codec.to_json(self)
 
 
 @partial(with_keywords, kind=ExportOptions)

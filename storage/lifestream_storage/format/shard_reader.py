@@ -47,11 +47,11 @@ class ShardReader:
 
     @cached_property
     def levels(self) -> Levels:
-        found: dict[int, list[str]] = {}
+        levels: dict[int, list[str]] = {}
         if "level_name" in self._rows.arrays:
             for j, name in zip(self._rows["level_feature"], self._rows["level_name"], strict=True):
-                found.setdefault(int(j), []).append(name)
-        return found
+                levels.setdefault(int(j), []).append(name)
+        return levels
 
     def column(self, part: str, start: int, stop: int) -> Any:
         """Rows `start:stop` of "state", "target", "time" or "sequence"; None if there is none."""
@@ -146,8 +146,8 @@ class ShardReader:
             wanted = _among(beside[0], self.shard.states if states is None else states)
             for some, rows in pieces.blocks(first + np.flatnonzero(wanted), step):
                 features = pieces.read(some, out)
-                own: list[Any] = [None if part is None else part[rows - first] for part in beside]
-                yield Batch(features, *own, levels=self.levels, places=places[rows - first])
+                parts: list[Any] = [None if part is None else part[rows - first] for part in beside]
+                yield Batch(features, *parts, levels=self.levels, places=places[rows - first])
 
 
 def _among(labels: Labels, names: Collection[str]) -> NDArray[np.bool_]:

@@ -122,17 +122,19 @@ SHARDS = Table("shards", int, Shard)
 
 def rows_by_state(shards: Iterable[Shard]) -> dict[str, list[int]]:
     """For each state, the numbers of those shards that hold it."""
-    found: dict[str, list[int]] = {}
+    numbers: dict[str, list[int]] = {}
     for shard in shards:
         for state in shard.states:
-            found.setdefault(state, []).append(shard.number)
-    return found
+            numbers.setdefault(state, []).append(shard.number)
+    return numbers
 
 
 def removal_of(catalogue: Catalogue, numbers: Collection[int], reason: str) -> Removal:
     """The removal of these shards, whole."""
     rows = rows_by_state(catalogue[SHARDS][number] for number in numbers)
-    return Removal(catalogue, {s: set(own) for s, own in rows.items()}, numbers, numbers, reason)
+    return Removal(
+        catalogue, {s: set(shards) for s, shards in rows.items()}, numbers, numbers, reason
+    )
 
 
 def retagged(catalogue: Catalogue, shards: Sequence[Shard], reason: str) -> Change:
@@ -155,12 +157,12 @@ def count_states(folder: Folder) -> dict[str, int]:
 
 def count_labels(counts: dict[str, int], labels: Labels) -> None:
     """Add these rows to the count of each name. New names come in order of first appearance."""
-    found = np.bincount(labels.codes, minlength=len(labels.names))
-    present: Any = np.flatnonzero(found)
+    sizes = np.bincount(labels.codes, minlength=len(labels.names))
+    present: Any = np.flatnonzero(sizes)
     if len(present) > 1 and any(labels.names[code] not in counts for code in present):
         present = labels.codes[np.sort(np.unique(labels.codes, return_index=True)[1])]
     for code in present:
-        counts[labels.names[code]] = counts.get(labels.names[code], 0) + int(found[code])
+        counts[labels.names[code]] = counts.get(labels.names[code], 0) + int(sizes[code])
 
 
 class LabelWriter:
