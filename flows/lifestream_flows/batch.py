@@ -13,7 +13,7 @@ from typing import Any
 from prefect import flow
 
 from lifestream.compute.progress import Progress, no_progress
-from lifestream.pipeline.checks.results import StoreCheck
+from lifestream.pipeline.checks.step import StoreCheck
 from lifestream.pipeline.ingest.step import Ingested
 from lifestream.pipeline.models.results import StoredModel
 from lifestream.pipeline.options import FitOptions, IngestOptions

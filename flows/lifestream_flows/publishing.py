@@ -13,7 +13,7 @@ from prefect.events import Event, RelatedResource, Resource
 from prefect.runtime import flow_run
 from xxhash import xxh3_64_hexdigest
 
-from lifestream.pipeline.checks.results import StoreCheck
+from lifestream.pipeline.checks.step import StoreCheck
 from lifestream.pipeline.ingest.admission import IngestedFile
 from lifestream.pipeline.models.results import StoredModel
 from lifestream.service.logs import printable

@@ -37,7 +37,7 @@ def demo(
 
     from lifestream import Store
     from lifestream.demo import scanners
-    from lifestream.pipeline.checks.results import StoreCheck
+    from lifestream.pipeline.checks.step import StoreCheck
     from lifestream.service.options import ComputeOptions
     from lifestream_flows.launch import any_server, launch
 

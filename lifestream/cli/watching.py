@@ -18,7 +18,7 @@ from lifestream_storage.errors import InputError
 from lifestream_storage.messages import Message
 
 if TYPE_CHECKING:
-    from lifestream.pipeline.checks.results import StoreCheck
+    from lifestream.pipeline.checks.step import StoreCheck
 
 
 _OF_LIMIT = "Change ÷ limit"

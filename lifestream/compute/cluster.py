@@ -25,8 +25,8 @@ REPLACEMENT_SECONDS = 120.0
 """How long work under way waits for a new worker, once all are gone."""
 _WATCH_SECONDS = 1.0
 
-_gates: weakref.WeakValueDictionary[str, threading.Semaphore] = weakref.WeakValueDictionary()
-_gates_lock = threading.Lock()
+_slots: weakref.WeakValueDictionary[str, threading.Semaphore] = weakref.WeakValueDictionary()
+_slots_lock = threading.Lock()
 
 
 class Cluster:
@@ -77,9 +77,9 @@ class Cluster:
     ) -> list[Any]:
         """Each worker runs at most `at_once` of the tasks in `sizes`, whatever its threads."""
         self._check_newcomers()
-        client, gate = self.client, uuid.uuid4().hex
+        client, slots = self.client, uuid.uuid4().hex
         for key in sizes:
-            graph[key] = (partial(_gated, gate, at_once, graph[key][0]), *graph[key][1:])
+            graph[key] = (partial(_in_a_slot, slots, at_once, graph[key][0]), *graph[key][1:])
         with warnings.catch_warnings(), checks.scheduler_watched(client):
             warnings.filterwarnings("ignore", "Sending large graph")
             futures = client.get(graph, [*outputs, *(sizes.keys() - set(outputs))], sync=False)
@@ -133,8 +133,8 @@ class Cluster:
             self._fit |= checks.check_workers(self.client, new, self.store)
 
 
-def _gated(name: str, at_once: int, call: Callable[..., Any], *arguments: Any) -> Any:
-    with _gates_lock:
-        gate = _gates.setdefault(name, threading.Semaphore(at_once))
-    with gate:
+def _in_a_slot(name: str, at_once: int, call: Callable[..., Any], *arguments: Any) -> Any:
+    with _slots_lock:
+        slots = _slots.setdefault(name, threading.Semaphore(at_once))
+    with slots:
         return call(*arguments)

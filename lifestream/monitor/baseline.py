@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from itertools import compress
 
 import numpy as np
 
@@ -138,7 +139,7 @@ def learn_baseline(
     return Baseline(
         calibrated=True,
         held_out=len(names),
-        odd=tuple(n for n, own in zip(names, excess, strict=True) if np.any(own > floor + margin)),
+        odd=tuple(compress(names, np.any(excess > floor + margin, axis=1))),
         kept_noise=noise,
         all_noise=all_noise,
         floor=floor,

@@ -81,11 +81,11 @@ class Calibration:
         # A few correlated rows span few directions, so their covariance cannot be inverted safely.
         fits = rows >= rows_needed(len(joint.weights), cells) and inflation.max() < _MOST_INFLATION
         if fits and (joint.calibrated or not small.calibrated or floor is not None):
-            own, added = joint, (inflation - 1) * np.sum(joint.limits(rows, cells), axis=0)
+            test, added = joint, (inflation - 1) * np.sum(joint.limits(rows, cells), axis=0)
         else:
-            own = small
-        own = own if floor is None else own.with_floor(floor)
-        return replace(own, floor=own.floor + added)
+            test = small
+        test = test if floor is None else test.with_floor(floor)
+        return replace(test, floor=test.floor + added)
 
 
 def require_floor(floor: float | None) -> None:
@@ -131,9 +131,13 @@ def calibrate(model: Model, states: States) -> Calibration:
         baselines = []
         for jointly in False, True:
             trials = held_out.get((mode, jointly), {})
-            own = learned.get((mode, jointly), {})
+            in_sample = learned.get((mode, jointly), {})
             calibrated = len(trials) >= FEWEST_HELD_OUT
-            trials = {s: _graver(t, own[s]) for s, t in trials.items()} if calibrated else own
+            trials = (
+                {s: _larger(t, in_sample[s]) for s, t in trials.items()}
+                if calibrated
+                else in_sample
+            )
             noises = kept_noise, all_noise
             baselines.append(learn_baseline(trials, calibrated, jointly, model, noises))
         separate, joint[mode] = baselines
@@ -158,14 +162,14 @@ def calibrate(model: Model, states: States) -> Calibration:
     )
 
 
-def _graver(held_out: Trial, learned: Trial) -> Trial:
+def _larger(held_out: Trial, learned: Trial) -> Trial:
     """For each part, the larger of a state's divergences: when held out, and when learned.
 
     A refit from few states can find calmer directions than the model has, and the limits must
     still pass the model's own states.
     """
-    graver = learned.parts.sum(axis=1) > held_out.parts.sum(axis=1)
-    return replace(held_out, parts=np.where(graver[:, None], learned.parts, held_out.parts))
+    larger = learned.parts.sum(axis=1) > held_out.parts.sum(axis=1)
+    return replace(held_out, parts=np.where(larger[:, None], learned.parts, held_out.parts))
 
 
 def _modes(model: Model) -> tuple[bool, ...]:

@@ -8,16 +8,20 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from lifestream.core.arrays import Array
+from lifestream.core.features.encoding import Filled
 from lifestream.core.states import Summary
 from lifestream.monitor.calibration import Calibration
 from lifestream.monitor.columns import column_reach
-from lifestream.monitor.presence import Presence
 from lifestream.monitor.results import Change, ColumnChange
 from lifestream.monitor.values import is_constant
 from lifestream.monitor.view import FEWEST_ROWS, View
 
 _LARGEST = 1e100
 _Findings = dict[int, tuple[Change, float | None]]
+_MUCH = 0.25
+"""By how much a column's share of gaps must pass that of every learning state, to be a fault."""
+_CERTAIN = 3.0
+"""In standard errors of that share."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,14 +44,45 @@ class Changes:
     def describe(
         self, columns: Iterable[int], name: Callable[[int], str]
     ) -> dict[str, ColumnChange]:
-        found: dict[str, ColumnChange] = {}
+        described: dict[str, ColumnChange] = {}
         for column in columns:
             plain: Change = "outside" if column in self.outside else "moved"
             kind, share = self.faults.get(column) or self.novel.get(column) or (plain, None)
             shift, scale = float(self.shift[column]), float(self.scale[column])
             levels = self.levels.get(column, ())
-            found.setdefault(name(column), ColumnChange(kind, shift, scale, share, levels))
-        return found
+            described.setdefault(name(column), ColumnChange(kind, shift, scale, share, levels))
+        return described
+
+
+@dataclass(frozen=True, eq=False)
+class Presence:
+    """The gaps and new levels in some rows. A column goes by the position of its first feature."""
+
+    filled: Array
+    """For each feature, the share of the rows in which it was filled."""
+    missing: dict[int, float] = field(default_factory=dict)
+    """The share of gaps, where it is a fault."""
+    unseen: dict[int, dict[str, float]] = field(default_factory=dict)
+    """New levels, each with its share of the rows."""
+
+    @classmethod
+    def of(cls, summary: Summary) -> Presence:
+        if not isinstance(summary, Filled):
+            return cls(np.zeros(summary.moments.n_features))
+        raw, encoding = summary.raw.moments, summary.encoding
+        first = np.searchsorted(encoding.sources, np.arange(raw.n_columns)).tolist()
+        shares, usual = raw.missing() / raw.count, encoding.most_missing
+        allowed = usual + _MUCH + _CERTAIN * np.sqrt(usual * (1 - usual) / raw.count)
+        # A column that is gone altogether is a fault if its learned gaps could hardly do that.
+        gone = (shares == 1) & (usual**raw.count < 1e-3)
+        faults = np.flatnonzero(((shares > allowed) | gone) & (raw.count >= FEWEST_ROWS))
+        known = {(c.column, level) for c in encoding.categories for level in (*c.known, *c.rare)}
+        unseen: dict[int, dict[str, float]] = {}
+        for one, count in raw.indicator_counts().items():
+            if one.level is not None and (one.column, one.level) not in known:
+                unseen.setdefault(first[one.column], {})[one.level] = count / raw.count
+        missing = {first[j]: float(shares[j]) for j in faults.tolist()}
+        return cls(encoding.gaps(raw).diagonal(), missing, unseen)
 
 
 def find_changes(
@@ -59,19 +94,19 @@ def find_changes(
     that a user's `floor` would tolerate in a kept feature is not novel in a column.
     """
     presence = Presence.of(summary)
-    found = _in_values(calibration, view, summary, floor, presence.filled)
+    changes = _in_values(calibration, view, summary, floor, presence.filled)
     if not (presence.missing or presence.unseen):
-        return found
+        return changes
     none = np.zeros_like(presence.filled)
-    found = found or Changes(none, none, none + 1, {}, {}, [])
+    changes = changes or Changes(none, none, none + 1, {}, {}, [])
     faults: _Findings = {column: ("missing", share) for column, share in presence.missing.items()}
-    novel: _Findings = {c: ("unseen", sum(own.values())) for c, own in presence.unseen.items()}
+    novel: _Findings = {c: ("unseen", sum(new.values())) for c, new in presence.unseen.items()}
     # These come first in the order, and replace any other finding on their columns.
     return replace(
-        found,
-        faults=faults | found.faults | faults,
-        novel=novel | found.novel | novel,
-        levels={column: tuple(own) for column, own in presence.unseen.items()},
+        changes,
+        faults=faults | changes.faults | faults,
+        novel=novel | changes.novel | novel,
+        levels={column: tuple(new) for column, new in presence.unseen.items()},
     )
 
 
@@ -87,10 +122,10 @@ def _in_values(
     novel: _Findings = {}
     outside: list[int] = []
 
-    def note(found: _Findings, kind: Change, shares: Array) -> None:
+    def note(findings: _Findings, kind: Change, shares: Array) -> None:
         for column in np.argsort(-shares, kind="stable").tolist():
             if (share := float(shares[column])) != 0:
-                found.setdefault(column, (kind, None if np.isnan(share) else share))
+                findings.setdefault(column, (kind, None if np.isnan(share) else share))
 
     note(faults, "impossible", ranges.impossible(summary))
     if rows >= FEWEST_ROWS:

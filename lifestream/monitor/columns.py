@@ -75,11 +75,11 @@ class ColumnLimits:
 
 def learn_column_limits(states: States, view: View) -> ColumnLimits | None:
     """Measure how each column varies between these states. None if they are fewer than two."""
-    found = states.total(partial(_measure, view), samples=True)
-    if len(found) < 2:
+    measured = states.total(partial(_measure, view), samples=True)
+    if len(measured) < 2:
         return None
-    names = sorted(found)
-    levels, variances, tails = np.array([found[name] for name in names]).swapaxes(0, 1)
+    names = sorted(measured)
+    levels, variances, tails = np.array([measured[name] for name in names]).swapaxes(0, 1)
     rows = np.array([states.rows[name] for name in names], float)
     within = rows @ variances / rows.sum()
     values = np.array([levels, _log_spread(variances, within, rows[:, None])])

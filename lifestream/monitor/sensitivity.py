@@ -95,22 +95,22 @@ def sensitivity(
         conditional, cells = False, 1
     features = Features.of(model, View.of(model, conditional, model.k))
     baseline = calibration.baseline(conditional, rows, cells, floor)
-    found = detectable(baseline, features, rows, cells)
-    return found if floor is not None else with_columns(found, model, calibration, conditional)
+    least = detectable(baseline, features, rows, cells)
+    return least if floor is not None else with_columns(least, model, calibration, conditional)
 
 
 def with_columns(
-    found: Sensitivity, model: Model, calibration: Calibration, conditional: bool
+    least: Sensitivity, model: Model, calibration: Calibration, conditional: bool
 ) -> Sensitivity:
-    """The lesser of `found` and what the columns' own test detects, if features are columns."""
+    """The lesser of `least` and what the columns' own test detects, if features are columns."""
     watch = calibration.watch(conditional)
     if not model.keeps_columns or model.scale is None or (columns := watch.columns) is None:
-        return found
-    _, added = watch.added(found.rows)
-    wander = np.sqrt(columns.variance + columns.noise(found.rows, added))
-    shift, log_scale = (columns.limits(found.rows, added) + _SURE * wander)[:, model.scale > 0]
-    shift = np.minimum(found.shift, shift / columns.unit[model.scale > 0])
-    return Sensitivity(found.rows, shift, np.minimum(found.scale, np.exp(log_scale)))
+        return least
+    _, added = watch.added(least.rows)
+    wander = np.sqrt(columns.variance + columns.noise(least.rows, added))
+    shift, log_scale = (columns.limits(least.rows, added) + _SURE * wander)[:, model.scale > 0]
+    shift = np.minimum(least.shift, shift / columns.unit[model.scale > 0])
+    return Sensitivity(least.rows, shift, np.minimum(least.scale, np.exp(log_scale)))
 
 
 def detectable(baseline: Baseline, features: Features, rows: float, cells: int) -> Sensitivity:

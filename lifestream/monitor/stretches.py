@@ -79,12 +79,12 @@ def measure_stretches(states: States, view: View, weights: Array) -> Stretches |
         return None
     kept, columns = [], []
     for length in sorted(cuts):
-        own = [cuts[length][name] for name in sorted(cuts[length])]
-        shards = np.median([cut.shards for cut in own])
-        parts = np.concatenate([cut.kept for cut in own], axis=1)
+        of_length = [cuts[length][name] for name in sorted(cuts[length])]
+        shards = np.median([cut.shards for cut in of_length])
+        parts = np.concatenate([cut.kept for cut in of_length], axis=1)
         limits = np.apply_along_axis(_limit, 1, parts)
         kept.append(shards * np.where(_adds(parts), limits[0] - limits[1], 0).clip(0))
-        squares = np.concatenate([cut.columns for cut in own], axis=1)
+        squares = np.concatenate([cut.columns for cut in of_length], axis=1)
         added = np.mean(squares[0] - squares[1], axis=0, dtype=float)
         columns.append(shards * np.where(_adds(squares), added, 0))
     return Stretches(
@@ -122,7 +122,7 @@ def _cut(
     both = np.stack([x, rng.permutation(x)]) / spread
     zero = np.zeros((2, 1, x.shape[1]))
     sums, squares = (np.concatenate([zero, v.cumsum(axis=1)], axis=1) for v in (both, both**2))
-    extent, found = places[-1] + 1, {}
+    extent, cuts = places[-1] + 1, {}
     for length in lengths:
         count = min(round(extent / length), _MOST_STRETCHES)
         starts = np.linspace(0, extent - length, count)
@@ -137,5 +137,5 @@ def _cut(
         kept = separate_parts(variances[..., :k], (means[..., :k] * spread[:k]) ** 2, n) @ weights
         columns = np.stack([means[..., k:], np.log(variances[..., k:] + 1 / n) / 2], axis=2) ** 2
         shards = max(round(summary.moments.count / extent), 1)
-        found[length] = {name: _Cuts(kept, columns.astype(np.float32), shards)}
-    return found
+        cuts[length] = {name: _Cuts(kept, columns.astype(np.float32), shards)}
+    return cuts

@@ -89,11 +89,11 @@ class View:
         return replace(self, weights=self.weights[coordinates], ridge=self.ridge[coordinates])
 
     def __call__(self, moments: Moments) -> ViewedState:
-        own, W, n = self.embedder(moments), self.weights, moments.count
+        state, W, n = self.embedder(moments), self.weights, moments.count
         cells = self.cells(moments)
-        H = symmetric(W @ own.H @ W.T) * (n - 1) / max(n - cells, 1) + self.ridge @ self.ridge.T
+        H = symmetric(W @ state.H @ W.T) * (n - 1) / max(n - cells, 1) + self.ridge @ self.ridge.T
         return ViewedState(
-            Embedding(H, self._reweigh(W @ (own.G - self.centre), moments)), n, cells
+            Embedding(H, self._reweigh(W @ (state.G - self.centre), moments)), n, cells
         )
 
     def cells(self, moments: Moments) -> int:
@@ -101,17 +101,17 @@ class View:
 
     def columns(self, moments: Moments) -> tuple[Array, Array]:
         """Each input column's mean less what the pool expects of these rows, and its variance."""
-        own, n = self.embedder(moments), moments.count
-        G = self._reweigh(own.G - self.centre, moments)
+        state, n = self.embedder(moments), moments.count
+        G = self._reweigh(state.G - self.centre, moments)
         level = G[:, -1]
         if self.embedder.shares is not None:
             shares = self._shares(moments)
             level = G @ np.sqrt(shares[shares > 0]) / shares.sum()
-        return level, own.H.diagonal().clip(0) * n / max(n - self.cells(moments), 1)
+        return level, state.H.diagonal().clip(0) * n / max(n - self.cells(moments), 1)
 
     def _shares(self, moments: Moments) -> Array:
-        own = dict(zip(moments.classes, moments.counts / moments.count, strict=True))
-        return np.array([own.get(name, 0.0) for name in self.embedder.classes])
+        shares = dict(zip(moments.classes, moments.counts / moments.count, strict=True))
+        return np.array([shares.get(name, 0.0) for name in self.embedder.classes])
 
     def _reweigh(self, G: Array, moments: Moments) -> Array:
         """`G` weighted by these rows' own targets instead of the pool's.

@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from lifestream.core.wording import counted, listed
-from lifestream.pipeline.checks.results import StoreCheck
+from lifestream.pipeline.checks.step import StoreCheck
 from lifestream.pipeline.ingest.admission import IngestedFile
 from lifestream.pipeline.models.results import StoredModel
 from lifestream.service import logs

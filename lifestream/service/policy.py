@@ -6,7 +6,7 @@ from typing import Any
 
 from xxhash import xxh3_64_hexdigest
 
-from lifestream.pipeline.checks.results import StoreCheck
+from lifestream.pipeline.checks.step import StoreCheck
 from lifestream.pipeline.records import row_status
 from lifestream.pipeline.records.tables import HMM_MODELS, MODELS
 from lifestream.service import logs

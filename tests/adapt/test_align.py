@@ -151,7 +151,7 @@ def gains_from_aligning(seed):
 
 
 def test_with_classes_it_helps_a_classifier_and_spares_a_state_of_one_class():
-    # In about one world of ten the held-out states happen to show too little gain to adapt.
+    # In about one world of ten the gain is small, and which one depends on the folds.
     whole, one_class = np.transpose([gains_from_aligning(seed) for seed in range(9, 14)])
     assert whole.mean() > 0.05
     assert whole.min() > 0

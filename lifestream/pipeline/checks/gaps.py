@@ -42,28 +42,30 @@ def is_outage(shards: Sequence[Shard], usual: float) -> bool:
     return _loss(shards) > limit + _SURE * float(np.sqrt(limit * (1 - limit) / read))
 
 
-def with_gaps(found: StateCheck, shards: Sequence[Shard], usual: float) -> StateCheck:
+def with_gaps(result: StateCheck, shards: Sequence[Shard], usual: float) -> StateCheck:
     """The finding on one state's rows in these shards, as a drift if too many were dropped."""
-    own = [shard for shard in shards if len(shard.states) == 1]
+    unshared = [shard for shard in shards if len(shard.states) == 1]
     if shared := sum(shard.dropped for shard in shards if len(shard.states) > 1):
         note = f"Files that hold other states too lost {shared:,} rows to missing values."
-        found = replace(found, notes=(*found.notes, note))
-    if not (dropped := sum(shard.dropped for shard in own)):
-        return found
-    found = replace(found, dropped=dropped)
-    if not is_outage(own, usual):
-        return found
-    read = dropped + sum(shard.rows for shard in own)
-    counts = sum((Counter(shard.gaps) for shard in own), Counter[str]())
+        result = replace(result, notes=(*result.notes, note))
+    if not (dropped := sum(shard.dropped for shard in unshared)):
+        return result
+    result = replace(result, dropped=dropped)
+    if not is_outage(unshared, usual):
+        return result
+    read = dropped + sum(shard.rows for shard in unshared)
+    counts = sum((Counter(shard.gaps) for shard in unshared), Counter[str]())
     counts = Counter({name: n for name, n in counts.items() if n >= dropped / 10})
     changes = {
         name: ColumnChange("missing", share=min(n, dropped) / read)
         for name, n in counts.most_common()
     }
     told = f"{tell(changes)} " if changes else ""
-    found = found.as_drift(f"{told}Of {read:,} rows, {dropped:,} were dropped for missing values.")
+    result = result.as_drift(
+        f"{told}Of {read:,} rows, {dropped:,} were dropped for missing values."
+    )
     columns = {name: counts[name] / counts.total() for name in changes}
-    return replace(found, columns=columns or found.columns, changes=found.changes | changes)
+    return replace(result, columns=columns or result.columns, changes=result.changes | changes)
 
 
 def _loss(shards: Sequence[Shard]) -> float:

@@ -40,8 +40,8 @@ def objections(
     woken = before.keeps_columns and before.null.constant != after.null.constant
     if woken or before.encoder.levels != after.encoder.levels:
         return ["A category's levels, or the constant columns, have changed. That needs a `fit`."]
-    found = _worse(context, current, candidate, new), _blind(context, current, candidate)
-    return [reason for reason in found if reason]
+    reasons = _worse(context, current, candidate, new), _blind(context, current, candidate)
+    return [reason for reason in reasons if reason]
 
 
 def _worse(
@@ -72,8 +72,8 @@ def _worse(
     view = View.of(current.model, current.model.pool.embedder.conditional, current.model.k)
     fresh = states.total(partial(_divergence, current.model, view)) if states else {}
     logs = [
-        {state: float(np.log(max(value, 1e-12))) for state, value in own.items()}
-        for own in (current.calibration.held_out | fresh, candidate.calibration.held_out)
+        {state: float(np.log(max(value, 1e-12))) for state, value in divergences.items()}
+        for divergences in (current.calibration.held_out | fresh, candidate.calibration.held_out)
     ]
     if (growth := _sure_rise(*logs)) > _LEAST_GROWTH:
         return f"Its features differ {np.exp(growth):.1f} times as much between held-out states."
@@ -98,9 +98,9 @@ def _blind(context: Context, current: CalibratedModel, candidate: CalibratedMode
     missed: set[str] = set()
     for rows in filter(None, turns):
         after = candidate.check(candidate.gather(context, rows)).states
-        if passed := {state: rows[state] for state, own in after.items() if not own.flagged}:
+        if passed := {state: rows[state] for state, result in after.items() if not result.flagged}:
             before = current.check(current.gather(context, passed)).states
-            missed.update(state for state, own in before.items() if _is_clear(own))
+            missed.update(state for state, result in before.items() if _is_clear(result))
     if not missed:
         return None
     return (
@@ -109,11 +109,11 @@ def _blind(context: Context, current: CalibratedModel, candidate: CalibratedMode
     )
 
 
-def _is_clear(found: StateCheck) -> bool:
+def _is_clear(result: StateCheck) -> bool:
     """Whether it is a drift, for some other cause than a score that is only just over 1."""
-    broken = any(change.kind in _FAULTS for change in found.changes.values())
-    failing = found.performance is not None and found.performance.too_low
-    return found.verdict == "drift" and (broken or failing or not 1 < (found.score or 0) < _CLEAR)
+    broken = any(change.kind in _FAULTS for change in result.changes.values())
+    failing = result.performance is not None and result.performance.too_low
+    return result.verdict == "drift" and (broken or failing or not 1 < (result.score or 0) < _CLEAR)
 
 
 def _score(predictor: Predictor, name: str, summary: Summary) -> dict[str, float]:

@@ -66,7 +66,7 @@ def save_findings(repository: Repository, check: Findings) -> str:
     with repository.new_folder("checks") as folder:
         folder.values = codec.to_json(check)
         findings = folder.values.pop("findings")
-        folder.append("state", ["finding"], np.array([own["state"] for own in findings], object))
+        folder.append("state", ["finding"], np.array([one["state"] for one in findings], object))
         folder.append("detail", ["finding"], np.array(list(map(json.dumps, findings)), object))
     return folder.path
 

@@ -58,8 +58,8 @@ def earlier_findings(
     earlier = {}
     for number, rows in wanted.items():
         check = load_findings(context.repository, catalogue, number, rows)
-        own = (f for f in check.findings if not rows[f.state].isdisjoint(f.shards))
-        earlier[number] = replace(check, findings=tuple(own))
+        standing = (f for f in check.findings if not rows[f.state].isdisjoint(f.shards))
+        earlier[number] = replace(check, findings=tuple(standing))
     return earlier
 
 

@@ -75,7 +75,7 @@ def _checked(
 
 
 def _covers(current: CalibratedModel, rows: tuple[Selection, Selection]) -> tuple[int, ...]:
-    return current.number, *(sum(map(len, own.values())) for own in rows)
+    return current.number, *(sum(map(len, part.values())) for part in rows)
 
 
 def _updated(

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass, field
+from typing import Any
+
 from lifestream.core.wording import listed
-from lifestream.monitor import Sensitivity
+from lifestream.monitor import Check, Sensitivity
 from lifestream.monitor import sensitivity as state_sensitivity
 from lifestream.monitor.calibration import require_floor
 from lifestream.pipeline.checks.calibrated import load_calibrated
 from lifestream.pipeline.checks.history import Finding, Findings
 from lifestream.pipeline.checks.judging import judge_windows
 from lifestream.pipeline.checks.recording import commit_check, earlier_findings, unrecorded_findings
-from lifestream.pipeline.checks.results import StoreCheck
 from lifestream.pipeline.checks.running_sums import sums_after
 from lifestream.pipeline.checks.windows import plan_windows
 from lifestream.pipeline.context import Context, retried
@@ -18,6 +20,48 @@ from lifestream.pipeline.models.versions import stale_notes
 from lifestream.pipeline.moments import step as moments
 from lifestream.pipeline.records import row_status
 from lifestream.pipeline.records.tables import CHECKS, WINDOWS, Window
+
+
+@dataclass(frozen=True, kw_only=True)
+class StoreCheck(Check):
+    """A `Check` of a store.
+
+    `together`, `harmless` and the advice cover all rows checked against this model so far.
+
+    Attributes
+    ----------
+    model : int
+        The version that the rows were checked against.
+    number : int or None
+        This check's number in the history. None if nothing was new, so nothing was recorded.
+    new : tuple of str
+        The states whose verdicts this check gave. The others' are repeated from earlier checks.
+    checks : dict of int
+        For each state, the number of the check that gave its verdict.
+    shards : dict of tuple of int
+        For each state, the window that its verdict is about.
+    sensitivity : Sensitivity
+        The smallest change that the model detects in the fewest rows that a verdict here is about,
+        or without one, in a state the size of its learning states.
+    """
+
+    model: int
+    number: int | None
+    new: tuple[str, ...]
+    checks: dict[str, int | None]
+    shards: dict[str, tuple[int, ...]]
+    sensitivity: Sensitivity = field(compare=False)
+
+    def to_dict(self) -> dict[str, Any]:
+        plain, new = super().to_dict(), set(self.new)
+        for name, state in plain["states"].items():
+            state.update(new=name in new, check=self.checks[name], shards=list(self.shards[name]))
+        of_store = {
+            "model": self.model,
+            "check": self.number,
+            "sensitivity": self.sensitivity.to_dict(),
+        }
+        return plain | of_store
 
 
 def check(context: Context, *, floor: float | None = None, new_only: bool = False) -> StoreCheck:
@@ -40,11 +84,11 @@ def check(context: Context, *, floor: float | None = None, new_only: bool = Fals
     StoreCheck
     """
     require_floor(floor)
-    own = None if floor is None else float(floor)
-    found, scattered = _check(context, own, new_only)
+    nats = None if floor is None else float(floor)
+    result, scattered = _check(context, nats, new_only)
     if scattered:
         moments.update(context)  # merges the cached summaries of finished windows
-    return found
+    return result
 
 
 @retried
@@ -120,7 +164,7 @@ def _check(context: Context, floor: float | None, new_only: bool) -> tuple[Store
     tested = [f.result for _, f in reported.values() if f.result.score is not None]
     least = min(tested, key=lambda result: result.rows, default=None)
     rows, conditional = (least.rows, least.conditional) if least else (None, True)
-    found = StoreCheck(
+    result = StoreCheck(
         states={state: finding.result for state, (_, finding) in reported.items()},
         together=news.together,
         harmless=news.harmless,
@@ -133,4 +177,4 @@ def _check(context: Context, floor: float | None, new_only: bool) -> tuple[Store
         shards={state: finding.shards for state, (_, finding) in reported.items()},
         sensitivity=state_sensitivity(current.model, current.calibration, rows, floor, conditional),
     )
-    return found, any(len(unlearned[state]) > 2 for state in found.new)
+    return result, any(len(unlearned[state]) > 2 for state in result.new)
