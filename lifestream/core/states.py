@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial, reduce
 from operator import methodcaller
 from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
-from lifestream.core.gross import GrossRows, GrossValues
+from lifestream.core.extremes.probe import Probe
+from lifestream.core.extremes.tally import Tally
 from lifestream.core.moments import Moments
 from lifestream.core.sample import Sample
 from lifestream.core.threads import in_partitions, stop_if_abandoned
@@ -23,34 +24,27 @@ _THREADED_WIDTH = 128
 
 @dataclass(frozen=True, eq=False)
 class Summary:
-    """What is kept of a set of rows. There is no sample where only moments were shared."""
+    """What is kept of a set of rows. The sample and the probe are rows, so are never shared."""
 
     moments: Moments
     sample: Sample | None = None
-    gross: GrossRows | None = None
-    """The few rows that were left out of the moments and the sample for a gross value."""
+    probe: Probe | None = None
+    """Of the columns as they were read, extreme values and all."""
+    extremes: Tally = field(default_factory=dict)
+    """The cells that are gaps in the moments and the sample, since their values were extreme."""
 
+    @np.errstate(invalid="ignore", over="ignore")  # until they are screened, values may be huge
     def __add__(self, other: Summary) -> Summary:
         samples = [s for s in (self.sample, other.sample) if s is not None]
         moments = self.moments + other.moments
         sample = Sample.merge(samples) if samples else None
-        a, b = self.gross, other.gross
-        return Summary(moments, sample, a + b if a and b else a or b)
+        a, b = self.probe, other.probe
+        probe = a + b if a and b else a or b
+        return Summary(moments, sample, probe, add(self.extremes, other.extremes))
 
     @property
     def rows(self) -> int:
-        """Gross ones included."""
-        return round(self.moments.count) + self.gross_values.rows
-
-    @property
-    def gross_values(self) -> GrossValues:
-        return self.gross.values if self.gross else GrossValues()
-
-    def unscreened(self) -> Summary:
-        """With the gross rows in its moments."""
-        if self.gross is None or self.gross.moments is None:
-            return self
-        return Summary(self.moments + self.gross.moments, self.sample)
+        return round(self.moments.count)
 
     def completed(self) -> Summary:
         """With the moments that its rows would have had without gaps, for comparing states."""
@@ -68,8 +62,8 @@ class States(Protocol):
         """`term(name, summary)` summed over the states with `add`.
 
         `term` may run in other processes, so it must pickle and change nothing. Summaries may
-        lack their samples unless `samples` is set. To collect something small from each state,
-        return `{name: value}`.
+        lack their samples and probes unless `samples` is set. To collect something small from
+        each state, return `{name: value}`.
         """
 
     def only(self, names: Iterable[str]) -> States:
@@ -83,10 +77,6 @@ def pooled(states: States) -> Moments:
 
 def _marginal(name: str, summary: Summary) -> Moments:
     return summary.moments.marginal()
-
-
-def gross_values(summaries: Iterable[Summary]) -> GrossValues:
-    return sum((summary.gross_values for summary in summaries), GrossValues())
 
 
 def add(a: Any, b: Any) -> Any:
@@ -169,11 +159,6 @@ def _changed(
     summary: Summary,
 ) -> T:
     return term(name, change(summary))
-
-
-def unscreened(states: States) -> States:
-    """The states with their gross rows put back, for a fit that wants the exact figures."""
-    return Mapped(states, methodcaller("unscreened"))
 
 
 def completed(states: States) -> States:

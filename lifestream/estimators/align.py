@@ -23,9 +23,11 @@ from lifestream.adapt.export import Portable
 from lifestream.adapt.predicting.search import learn_predictor
 from lifestream.core.arrays import Array, Rows
 from lifestream.core.errors import DataError
+from lifestream.core.extremes.bounds import Bounds
+from lifestream.core.extremes.screening import Screened
 from lifestream.core.features.encoding import Encoding, any_encoding
 from lifestream.core.options import documented
-from lifestream.core.states import StatesInMemory, Summary
+from lifestream.core.states import StatesInMemory
 from lifestream.core.summarising.kernel import Coded, Target
 from lifestream.core.summarising.small_groups import small_groups_rounded
 from lifestream.core.wording import as_text, listed
@@ -75,6 +77,7 @@ class Align(AlignParameters, Pickled, OneToOneFeatureMixin, TransformerMixin, Ba
         "_roles": Roles,
         "_covariates": Covariates,
         "_encoding": Encoding,
+        "_bounds": Bounds,
         "_alignment": Alignment,
         "_maps": dict[str, StateMap],
     }
@@ -122,8 +125,9 @@ class Align(AlignParameters, Pickled, OneToOneFeatureMixin, TransformerMixin, Ba
         elif y is not None and self._tagged and settings.mix == "auto":
             target = tagged.target_of(y, rows, "auto")
         joined, tags = self._joined(given, states, covariates)
-        raw = self._summaries(joined, tags, controls, target, sample_weight)
-        learning = small_groups_rounded(StatesInMemory(raw))
+        self._bounds: Bounds | None = None
+        screened = self._screened(joined, tags, np.arange(rows), controls, target, sample_weight)
+        learning, self._bounds = small_groups_rounded(screened.states), screened.bounds
         self._encoding = any_encoding(learning)
         filled = learning.total(lambda name, own: {name: self._encoding.summary(own)})
         summaries = {name: own.completed() for name, own in filled.items()}
@@ -293,23 +297,28 @@ class Align(AlignParameters, Pickled, OneToOneFeatureMixin, TransformerMixin, Ba
             raise DataError(f"State {name!r} has no map yet. Give its rows to `register` first.")
         return self._maps[name]
 
-    def _summaries(
+    def _screened(
         self,
         given: inputs.Given,
         tags: Coded,
+        numbers: Rows,
         controls: ArrayLike | None,
         target: Target = None,
         weights: ArrayLike | None = None,
-    ) -> dict[str, Summary]:
-        if not self._controlled:
-            return tagged.summaries_of(given, tags, target, weights)
-        mask = np.asarray(controls)
-        if mask.dtype != bool or mask.shape != (len(given.rows),):
-            raise DataError("controls must hold True or False for each row, as it did in `fit`.")
-        if lacking := [name for name, own in tagged.by_state(tags) if not mask[own].any()]:
-            raise DataError(f"There are no control rows in {listed(lacking)}.")
-        weights = None if weights is None else np.asarray(weights)[mask]
-        return tagged.summaries_of(given[mask], tags[mask], None, weights)
+    ) -> Screened[StatesInMemory]:
+        """The summaries of these rows, or of their controls. Warnings name rows by `numbers`."""
+        if self._controlled:
+            mask = np.asarray(controls)
+            if mask.dtype != bool or mask.shape != (len(given.rows),):
+                raise DataError("controls must hold True or False for each row, as in `fit`.")
+            if lacking := [name for name, own in tagged.by_state(tags) if not mask[own].any()]:
+                raise DataError(f"There are no control rows in {listed(lacking)}.")
+            given, tags, numbers = given[mask], tags[mask], numbers[mask]
+            weights = None if weights is None else np.asarray(weights)[mask]
+        screened = tagged.screened(given, tags, target, weights, bounds=vars(self).get("_bounds"))
+        columns = [*inputs.column_names(self), *self._covariates.names]
+        warn(screened.oddities.notes(columns, lambda _, row: f"row {numbers[row]}"))
+        return screened
 
     def _new_maps(
         self, given: inputs.Given, tags: Coded, controls: ArrayLike | None
@@ -321,7 +330,8 @@ class Align(AlignParameters, Pickled, OneToOneFeatureMixin, TransformerMixin, Ba
         for name, own in tagged.by_state(tags):
             if name not in self._maps:
                 alone = tagged.state_tags(None, len(own), default=name)
-                raw = self._summaries(given[own], alone, mask[own] if whole else None)[name]
+                screened = self._screened(given[own], alone, own, mask[own] if whole else None)
+                raw = screened.states.summaries[name]
                 maps[name] = self._alignment.map(self._encoding.summary(raw).completed())
         _warn_of_refusals(maps)
         return maps

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial, reduce
 from typing import Any
 
@@ -12,9 +12,10 @@ from scipy.sparse import issparse
 
 from lifestream.core.arrays import Rows
 from lifestream.core.errors import DataError
+from lifestream.core.extremes.bounds import Fences
 from lifestream.core.features.feature_map import FeatureMap
 from lifestream.core.states import Summary, add
-from lifestream.core.summarising.kernel import Coded, Product, Summariser, Target
+from lifestream.core.summarising.kernel import Coded, Summariser, Target
 from lifestream.core.summarising.precision import Precision, choose_product
 from lifestream.core.threads import in_partitions, stop_if_abandoned
 from lifestream.life.model import Projection
@@ -65,13 +66,18 @@ def summarise_any(
     precision: Precision,
     levels: Levels | None = None,
     features: FeatureMap | None = None,
+    fences: Mapping[str, Fences] | None = None,
 ) -> dict[str, Summary]:
-    """Each state's summary, from a NumPy array, a CSR matrix or a Dask array of whole rows."""
+    """Each state's summary, from a NumPy array, a CSR matrix or a Dask array of whole rows.
+
+    With `fences`, only the states that have some are summarised.
+    """
     if features and not features.by_column and precision == "auto":
         precision = "float64"  # the rows cannot show what their features need
     product = choose_product(precision, X.dtype, X.shape, partial(_pilot, X))
+    new = partial(Summariser, product, fences, features, fences=fences)
     if not is_lazy(X):
-        whole = partial(_summarise_block, X, states, target, product, 0, {}, levels, features)
+        whole = partial(_summarise_block, X, states, target, new, 0, {}, levels)
         most = 1 if issparse(X) else X.size // _LEAST_PARTITION
         return reduce(add, in_partitions(whole, most, X.shape[1]))
 
@@ -86,11 +92,10 @@ def summarise_any(
             _summarise_block,
             states=states[rows],
             target=_cut(target, rows),
-            product=product,
+            new=new,
             start=start,
             seen=before,
             levels=None,
-            features=features,
         )
         parts.append(delayed(task, traverse=False)(block))
         start, seen = start + size, seen + np.bincount(states.codes[rows], minlength=len(seen))
@@ -163,15 +168,14 @@ def _summarise_block(
     X: Rows,
     states: Coded,
     target: Target,
-    product: Product,
+    new: Callable[[], Summariser],
     start: int,
     seen: dict[str, int],
     levels: Levels | None,
-    features: FeatureMap | None,
     partition: int = 0,
     partitions: int = 1,
 ) -> dict[str, Summary]:
-    summariser = Summariser(product, None, features)
+    summariser = new()
     summariser.start_shard(seen)
     try:
         for rows, block in dense_blocks(X):

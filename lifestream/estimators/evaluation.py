@@ -11,7 +11,6 @@ from sklearn.base import BaseEstimator, clone
 
 from lifestream.core.errors import DataError
 from lifestream.core.features.encoding import learn_encoding
-from lifestream.core.summarising.gross_states import gross_notes, sound_states
 from lifestream.core.summarising.tags import encode
 from lifestream.core.wording import METRICS, as_text
 from lifestream.estimators import blocks, inputs
@@ -72,24 +71,23 @@ def evaluate(
     settings = life._settings()
     # A conditional estimator keeps the target in its summaries, which the scores need.
     reader = clone(life).set_params(conditional=life.conditional or y is not None)
-    summaries, kind = reader._summarise(X, y, states, None, reset=True)
-    sound, gross = sound_states(summaries, settings)
-    sound = replace(sound, threaded=False)
+    screened, kind = reader._summarise(X, y, states, None, reset=True)
+    summarised = replace(screened.states, threaded=False)
     named = scoring if isinstance(scoring, str) and scoring in METRICS else None
     scorer, order = None, None
     if y is None and (scoring is not None or estimator is not None):
         raise DataError("scoring and estimator need a target: pass y.")
     if estimator is not None or scoring != named:
         rows = blocks.dense(inputs.validated_lazily(reader, X, reset=False).rows)
-        rows = encoding(rows) if (encoding := learn_encoding(sound)) else rows
+        rows = encoding(rows) if (encoding := learn_encoding(summarised)) else rows
         tags = encode(states, "states")
         scorer = EstimatorScorer(estimator, scoring, rows, np.asarray(y), tags, kind == "class")
     if forward:
         column = states if isinstance(states, pd.Series | pd.Categorical) else np.ravel(states)
         # Named as `encode` names them, which is by their values in a NumPy array.
         names = map(as_text, np.asarray(pd.factorize(column, sort=True)[1]))
-        order = [name for name in dict.fromkeys(names) if name in sound.summaries]
-    found = evaluate_states(sound, settings, folds, scoring=named, order=order, scorer=scorer)
-    notes = (*found.notes, *gross_notes(summaries, gross, settings, inputs.column_names(reader)))
+        order = [name for name in dict.fromkeys(names) if name in summarised.summaries]
+    found = evaluate_states(summarised, settings, folds, scoring=named, order=order, scorer=scorer)
+    notes = (*found.notes, *screened.oddities.notes(inputs.column_names(reader)))
     warn(notes)
     return replace(found, notes=notes)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
 from contextlib import suppress
 from copy import deepcopy
 from dataclasses import KW_ONLY, dataclass, replace
@@ -22,11 +21,11 @@ from lifestream.adapt.predicting.search import learn_predictor
 from lifestream.adapt.predicting.watch import PredictorWatch
 from lifestream.core.arrays import Array, Rows
 from lifestream.core.errors import DataError
+from lifestream.core.extremes.screening import Screened, screen
 from lifestream.core.features.feature_map import FeatureMap, space_for
 from lifestream.core.options import documented
 from lifestream.core.settings import Parameters, Settings
-from lifestream.core.states import States, StatesInMemory, Summary, add, gross_values
-from lifestream.core.summarising.gross_states import gross_notes, sound_states
+from lifestream.core.states import States, StatesInMemory, Summary
 from lifestream.core.summarising.kernel import Coded
 from lifestream.core.summarising.precision import Precision
 from lifestream.core.summarising.small_groups import small_groups_rounded
@@ -43,7 +42,7 @@ from lifestream.life.remarks import remarks, summary
 from lifestream.monitor import Calibration, Check, Sensitivity, calibrate, check_states, sensitivity
 from lifestream_storage.roles import Roles
 
-_CACHED = ("_gross_states", "_held_out", "_calibration", "_watch")
+_CACHED = ("_value_notes", "_held_out", "_calibration", "_watch")
 """What goes with one solution, and so is dropped when more rows come."""
 _LEARNED = (
     "_summaries",
@@ -113,7 +112,6 @@ class LIFE(Parameters, SolvedOnDemand, Pickled, TransformerMixin, BaseEstimator)
     _stored: ClassVar = {
         "_roles": Roles,
         "_summaries": dict[str, Summary],
-        "_gross_states": dict[str, tuple[int, float]],
         "_solved": Model,
         "_feature_map": FeatureMap,
         "_held_out": HeldOutScore,
@@ -157,10 +155,11 @@ class LIFE(Parameters, SolvedOnDemand, Pickled, TransformerMixin, BaseEstimator)
         self._settings()
         for name in [name for name in vars(self) if name.endswith("_") or name in _LEARNED]:
             delattr(self, name)
-        summaries, target_type = self._summarise(X, y, states, None, sample_weight, reset=True)
+        screened, target_type = self._summarise(X, y, states, None, sample_weight, reset=True)
+        summaries = dict(screened.states.summaries)
         if sum(state.moments.count for state in summaries.values()) == 1:
             raise DataError("LIFE compares states and needs at least two, but X has only 1 sample.")
-        self._solve(summaries)
+        self._solve(screened)
         self._summaries: dict[str, Summary] = summaries
         self._target_type = target_type
         warn(self.notes_)
@@ -187,8 +186,8 @@ class LIFE(Parameters, SolvedOnDemand, Pickled, TransformerMixin, BaseEstimator)
         known = None if first else self._target_type
         if self.conditional == "auto" and not first and known is None:
             y = None
-        summaries, self._target_type = self._summarise(X, y, states, known, reset=first)
-        self._summaries = add({} if first else self._summaries, summaries)
+        screened, self._target_type = self._summarise(X, y, states, known, reset=first)
+        self._summaries = {**({} if first else self._summaries), **screened.states.summaries}
         self._solved: Model | None = None
         for name in _CACHED:
             self.__dict__.pop(name, None)
@@ -285,13 +284,16 @@ class LIFE(Parameters, SolvedOnDemand, Pickled, TransformerMixin, BaseEstimator)
         rows, kind, columns = given.rows.shape[0], self._target_type, inputs.column_names(self)
         tags = tagged.state_tags(states, rows, default="new")
         target = None if y is None or kind is None else tagged.target_of(y, rows, kind)
-        new = tagged.summaries_of(
-            given, tags, target, precision=self.precision, features=self._feature_map
+        new = tagged.screened(
+            given,
+            tags,
+            target,
+            precision=self.precision,
+            features=self._feature_map,
+            bounds=model.bounds,
         )
-        check = check_states(
-            model, self._calibration, StatesInMemory(new), columns, floor, self._watch
-        )
-        return replace(check, notes=(*check.notes, *gross_values(new.values()).notes(columns)))
+        check = check_states(model, self._calibration, new.states, columns, floor, self._watch)
+        return replace(check, notes=(*check.notes, *new.oddities.notes(columns)))
 
     def sensitivity(self, rows: int | None = None, *, floor: float | None = None) -> Sensitivity:
         """The smallest shift and change of scale in each kept feature that `check` detects.
@@ -375,8 +377,7 @@ class LIFE(Parameters, SolvedOnDemand, Pickled, TransformerMixin, BaseEstimator)
     @property
     def notes_(self) -> list[str]:
         model, columns = self._model, inputs.column_names(self)
-        gross = gross_notes(self._summaries, self._gross_states, model.settings, columns)
-        return remarks(model, columns) + gross
+        return remarks(model, columns) + vars(self).get("_value_notes", [])
 
     def _attributes_to_pickle(self) -> dict[str, Any]:
         """A pickle holds no rows, so whatever needs them is worked out first."""
@@ -415,7 +416,11 @@ class LIFE(Parameters, SolvedOnDemand, Pickled, TransformerMixin, BaseEstimator)
     @property
     def _model(self) -> Model:
         check_is_fitted(self)
-        return self._solved or self._solve(self._summaries)
+        if self._solved:
+            return self._solved
+        # Each batch was screened as it came, so this only learns the bounds of them all.
+        states = StatesInMemory(self._summaries, threaded=True)
+        return self._solve(screen(states, lambda _: states))
 
     @cached_property
     def _held_out(self) -> HeldOutScore | None:
@@ -434,10 +439,10 @@ class LIFE(Parameters, SolvedOnDemand, Pickled, TransformerMixin, BaseEstimator)
         predictor = learn_predictor(model.feature_map.over(self._states), model)
         return PredictorWatch(predictor, self._calibration.typical_rows)
 
-    def _solve(self, summaries: Mapping[str, Summary]) -> Model:
-        settings = self._settings()
-        states, self._gross_states = sound_states(summaries, settings)
-        self._solved = fit_model(small_groups_rounded(states), settings).behind(self._feature_map)
+    def _solve(self, screened: Screened[StatesInMemory]) -> Model:
+        model = fit_model(small_groups_rounded(screened.states), self._settings())
+        self._value_notes = screened.oddities.notes(inputs.column_names(self))
+        self._solved = replace(model.behind(self._feature_map), bounds=screened.bounds)
         return self._solved
 
     def _settings(self) -> Settings:
@@ -458,8 +463,8 @@ class LIFE(Parameters, SolvedOnDemand, Pickled, TransformerMixin, BaseEstimator)
         weights: ArrayLike | None = None,
         *,
         reset: bool,
-    ) -> tuple[dict[str, Summary], TargetType | None]:
-        """Each state's summary, and the kind of target. `kind` is that of any earlier batch."""
+    ) -> tuple[Screened[StatesInMemory], TargetType | None]:
+        """These states' summaries so far, and the kind of target. `kind` is any earlier batch's."""
         if states is None:
             raise DataError(f"LIFE needs the state of each row. {tagged.HOW_TO_GIVE_STATES}")
         if y is None and (kind or self.conditional not in (False, "auto")):
@@ -471,10 +476,17 @@ class LIFE(Parameters, SolvedOnDemand, Pickled, TransformerMixin, BaseEstimator)
             target = tagged.target_of(y, rows, kind or self.target_type)
             kind = "class" if isinstance(target, Coded) else "numeric"
         summarise = partial(
-            tagged.summaries_of, given, tags, target, weights, precision=self.precision
+            tagged.screened,
+            given,
+            tags,
+            target,
+            weights,
+            precision=self.precision,
+            exact=self.shrinkage == 0,
+            earlier=None if reset else self._summaries,
         )
         if reset and (space := space_for(settings := self._settings(), given.rows.shape[1])[0]):
-            self._feature_map = FeatureMap().into(space, StatesInMemory(summarise()), settings)
+            self._feature_map = FeatureMap().into(space, summarise().states, settings)
         return summarise(features=self._feature_map), kind
 
 

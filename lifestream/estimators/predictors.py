@@ -22,10 +22,10 @@ from lifestream.adapt.head import Head
 from lifestream.adapt.predicting.predictor import Predictor
 from lifestream.adapt.predicting.search import learn_predictor
 from lifestream.core.arrays import Array, Rows
+from lifestream.core.extremes.bounds import Bounds
 from lifestream.core.features.encoding import Encoding, any_encoding
 from lifestream.core.settings import Settings
 from lifestream.core.states import Summary
-from lifestream.core.summarising.gross_states import gross_notes, sound_states
 from lifestream.core.summarising.kernel import Coded
 from lifestream.core.summarising.small_groups import small_groups_rounded
 from lifestream.estimators import blocks, inputs, tagged
@@ -71,6 +71,7 @@ class _Predictor(Pickled, BaseEstimator):
     _stored: ClassVar = {
         "_roles": Roles,
         "_encoding": Encoding,
+        "_bounds": Bounds,
         "_predictor": Predictor,
         **dict.fromkeys(["expected_", "unadapted_", "plain_"], Expected),
     }
@@ -108,9 +109,8 @@ class _Predictor(Pickled, BaseEstimator):
         if states is None:
             tagged.warn_of_no_states("the model can neither adapt nor say what score to expect")
         tags, own = tagged.state_tags(states, rows), self.estimator is not None
-        summaries = tagged.summaries_of(given, tags, target, sample_weight, all_rows=own)
-        sound, gross = sound_states(summaries, settings)
-        learning = small_groups_rounded(sound)
+        screened = tagged.screened(given, tags, target, sample_weight, all_rows=own)
+        learning, self._bounds = small_groups_rounded(screened.states), screened.bounds
         varies = len(target.names) > 1 if isinstance(target, Coded) else np.ptp(target, 0).all()
         model = None
         if len(learning.rows) > 1 and varies and self.n_components != "all":
@@ -119,7 +119,7 @@ class _Predictor(Pickled, BaseEstimator):
         self._predictor = learn_predictor(self._encoding.over(learning), model, self.estimator)
         self.expected_, self.unadapted_ = self._predictor.expected, self._predictor.unadapted
         self.plain_, self.summary_ = self._predictor.plain, self._predictor.summary()
-        warn(gross_notes(summaries, gross, settings, inputs.column_names(self)))
+        warn(screened.oddities.notes(inputs.column_names(self)))
         return self
 
     def export(self, path: str | os.PathLike[str], X: ArrayLike | None = None) -> None:
@@ -144,7 +144,8 @@ class _Predictor(Pickled, BaseEstimator):
 
     def _summary(self, state: inputs.Given) -> Summary:
         tags = tagged.state_tags(None, state.rows.shape[0])
-        (raw,) = tagged.summaries_of(state, tags).values()
+        screened = tagged.screened(state, tags, bounds=vars(self).get("_bounds"))
+        (raw,) = screened.states.summaries.values()
         return self._encoding.summary(raw)
 
     def _applied(self, rule: Head, rows: Rows) -> Array:

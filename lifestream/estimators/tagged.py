@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from functools import partial
 from typing import Literal
 
 import numpy as np
@@ -11,12 +13,16 @@ from sklearn.utils.validation import _check_sample_weight
 
 from lifestream.core.arrays import Array, Rows
 from lifestream.core.errors import DataError
+from lifestream.core.extremes.bounds import Bounds, Fences
+from lifestream.core.extremes.screening import Screened, screen
+from lifestream.core.extremes.tally import with_gaps
 from lifestream.core.features.feature_map import FeatureMap
-from lifestream.core.states import Summary
-from lifestream.core.summarising.kernel import Coded, Target
+from lifestream.core.sample import capacity
+from lifestream.core.states import StatesInMemory, Summary, add
+from lifestream.core.summarising.kernel import Coded, Summariser, Target
 from lifestream.core.summarising.precision import Precision
+from lifestream.core.summarising.running import sample_of
 from lifestream.core.summarising.tags import TargetType, encode, encode_target, infer_target_type
-from lifestream.core.summarising.weighted import weighted_summary
 from lifestream.estimators import blocks
 from lifestream.estimators.base import warn
 from lifestream.estimators.inputs import Given
@@ -64,7 +70,7 @@ def by_state(tags: Coded) -> Iterator[tuple[str, Rows]]:
             yield name, rows
 
 
-def summaries_of(
+def screened(
     given: Given,
     tags: Coded,
     target: Target = None,
@@ -73,23 +79,62 @@ def summaries_of(
     precision: Precision = "float64",
     all_rows: bool = False,
     features: FeatureMap | None = None,
-) -> dict[str, Summary]:
-    """Each state's summary. With `all_rows`, its sample has as many rows as the state."""
+    bounds: Bounds | None = None,
+    exact: bool = False,
+    earlier: Mapping[str, Summary] | None = None,
+) -> Screened[StatesInMemory]:
+    """Each state's summary, with its extreme values as gaps. `screen` takes `bounds` and `exact`.
+
+    With `all_rows`, a state's sample has as many rows as the state. Any `earlier` summary of one
+    of these states is added to the new one, and so helps to judge its values.
+    """
     if sample_weight is None and not all_rows:
-        return blocks.summarise_any(given.rows, tags, target, precision, given.levels, features)
+        read = partial(
+            blocks.summarise_any, given.rows, tags, target, precision, given.levels, features
+        )
+    else:
+        read = partial(_weighted, given, tags, target, sample_weight, all_rows, features)
+    first = read(None)
+    before = {name: earlier[name] for name in first if name in earlier} if earlier else {}
+
+    def states(again: dict[str, Summary]) -> StatesInMemory:
+        return StatesInMemory(add(before, first | again), threaded=True)
+
+    return screen(states({}), lambda fences: states(read(fences)), bounds, exact=exact)
+
+
+def _weighted(
+    given: Given,
+    tags: Coded,
+    target: Target,
+    sample_weight: ArrayLike | None,
+    all_rows: bool,
+    features: FeatureMap | None,
+    fences: Mapping[str, Fences] | None,
+) -> dict[str, Summary]:
+    """A weight counts as that many copies of its row, so the sample is drawn in proportion."""
     if blocks.is_lazy(given.rows):
         raise DataError("sample_weight needs X in memory, not a lazy array.")
     blocks.refuse_infinity(X := blocks.dense(given.rows))
     weights = _check_sample_weight(sample_weight, X, dtype=np.float64, ensure_non_negative=True)
-    if not weights.any():
+    if not len(counted := np.flatnonzero(weights)):
         raise DataError("Every sample weight is zero, so there is nothing to learn from.")
     # Weights that sum to 1 must not make all the rows count as a single one.
-    weights = weights / min(weights[weights > 0].mean(), 1)
-    levels = given.levels
-    if features and not features.by_column:
-        X, levels = features(X), {}
-    return {
-        name: weighted_summary(X, target, weights, counted, levels, all_rows=all_rows)
-        for name, rows in by_state(tags)
-        if len(counted := rows[weights[rows] > 0])
-    }
+    X, tags, weights = X[counted], tags[counted], weights[counted] / min(weights[counted].mean(), 1)
+    target = None if target is None else target[counted]
+    summariser = Summariser("float64", fences, features, fences=fences, sampled=False)
+    summariser.add(X, tags, target, places=counted, levels=given.levels, weights=weights)
+    summaries, members = dict(summariser.finish()), dict(by_state(tags))
+    values = target.codes if isinstance(target, Coded) else X[:, :0] if target is None else target
+    classes = target.names if isinstance(target, Coded) else ()
+    for name, summary in summaries.items():
+        rows, total = members[name], summary.moments.count
+        most = max(capacity(summary.moments.n_columns), len(rows) * all_rows)
+        size, random = min(max(round(total), 1), most), np.random.default_rng(0)
+        places = np.searchsorted(np.cumsum(weights[rows]), (np.arange(size) + 0.5) * total / size)
+        drawn = random.permutation(rows[places])
+        sampled = with_gaps(X[drawn], fences[name]) if fences else X[drawn]
+        sampled = features(sampled) if features and not features.by_column else sampled
+        keys = np.sort(np.random.default_rng(1).integers(2**64, size=size, dtype=np.uint64))
+        summaries[name] = replace(summary, sample=sample_of(keys, sampled, values[drawn], classes))
+    return summaries

@@ -24,7 +24,7 @@ from lifestream.heldout.bounds import standard_error, student
 from lifestream.heldout.folds import Split
 from lifestream.life.model import Decision, HeldOutScore, Model
 from lifestream.life.shortcuts import count_shortcuts, fit_leading_axes
-from lifestream.life.solver import as_learned, solve, solve_within, survey_states
+from lifestream.life.solver import solve, solve_within, survey_states
 from lifestream.life.validation import Validation
 
 LEVEL = 0.05
@@ -41,7 +41,7 @@ def fit_model(states: States, settings: Settings) -> Model:
 
 
 def _fit(states: States, settings: Settings) -> Model:
-    learned = as_learned(states, settings)
+    learned = completed(states)
     overview = survey_states(learned, settings)
     settings = replace(settings, conditional=overview.embedder.conditional)
     decides = settings.n_components == "auto" and not keeps_independent(settings)

@@ -11,6 +11,7 @@ import numpy as np
 
 from lifestream.core.arrays import Array, Rows, axes
 from lifestream.core.errors import DataError
+from lifestream.core.extremes.bounds import Bounds
 from lifestream.core.features.encoding import Encoding
 from lifestream.core.features.feature_map import FeatureMap
 from lifestream.core.features.step import Step
@@ -101,6 +102,8 @@ class Model:
     turn: Array | None = axes("output", "output_2", default=None)
     """A refit keeps an earlier model's `origin`, and `turn` maps its features onto that model's."""
     steps: tuple[Step, ...] = ()
+    bounds: Bounds | None = None
+    """What is plausible in the user's columns. None in formats 1 and 2, and without rows."""
 
     def behind(self, feature_map: FeatureMap) -> Model:
         """This model of summaries that were made with `feature_map`, as a model of the rows."""

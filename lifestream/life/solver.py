@@ -14,7 +14,7 @@ import numpy as np
 from lifestream.core.arrays import Array
 from lifestream.core.errors import DataError
 from lifestream.core.settings import Settings, keeps_independent, state_priors
-from lifestream.core.states import States, completed, unscreened
+from lifestream.core.states import States, completed
 from lifestream.core.subspace import Subspace, deviations, find_subspace
 from lifestream.core.wording import listed
 from lifestream.life.denoising import LEAST_RANK, denoise, find_dependent, target_effects
@@ -32,14 +32,9 @@ def solve(states: States, settings: Settings) -> Model:
     No state is held out here, so with a target "auto" keeps every direction.
     `decision.fit_model` goes on to decide which to drop.
     """
-    states = as_learned(states, settings)
+    states = completed(states)
     overview = survey_states(states, settings)
     return solve_within(states, settings, overview, find_subspace(overview.total, settings.rank))
-
-
-def as_learned(states: States, settings: Settings) -> States:
-    """The states as a fit sees them: with gaps completed and, for an exact fit, gross rows too."""
-    return completed(unscreened(states) if settings.shrinkage == 0 else states)
 
 
 def survey_states(states: States, settings: Settings) -> Survey:

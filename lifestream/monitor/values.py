@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lifestream.core.arrays import Array, axes
+from lifestream.core.features.encoding import Filled
 from lifestream.core.moments import Moments
 from lifestream.core.states import States, Summary
 from lifestream.monitor.columns import column_reach
@@ -49,6 +50,8 @@ class Ranges:
     end_centre: Array = axes("end", "feature")
     end_variance: Array = axes("end", "feature")
     """How the states' 10th and 90th percentiles varied, in the same measure."""
+    most_extreme: Array | None = axes("feature", default=None)
+    """The largest share of extreme values that a learning state had."""
 
     def woken(self, moments: Moments) -> Mask:
         """Constant while learning, and varying now."""
@@ -84,17 +87,20 @@ class Ranges:
 
         It is NaN where the moments prove that there are some, and no sample shows how many.
         """
+        rows, extreme = summary.moments.count, _extreme_shares(summary)
+        usual = 0 if self.most_extreme is None else self.most_extreme
+        extreme *= extreme >= np.maximum(_FEWEST_IMPOSSIBLE / rows, 2 * (_RARE + usual))
         reach = np.maximum(self.reach, _ASSUMED_RANGE)
         fences = reach + _IMPOSSIBLE * reach.sum(axis=0)
         if summary.sample is None:
             own = summary.moments.marginal()
             distance = np.hypot(own.mean - self.mean, np.sqrt(own.covariance.diagonal().clip(0)))
             proven = (distance > fences.max(axis=0) * self.spread) & (self.spread > 0)
-            return np.where(proven, np.nan, 0.0)
+            return np.where(proven, np.nan, extreme)
         beyond = np.any(self._outwards(summary.sample.features) > fences[:, None], axis=0)
         counts, rows = beyond.sum(axis=0), len(beyond)
         many = counts >= max(min(_FEWEST_IMPOSSIBLE, rows), 2 * _RARE * rows)
-        return many * counts / rows
+        return many * counts / rows + extreme
 
     def out_of_range(self, summary: Summary, added: Array | float) -> Array:
         """The share of each column's values beyond the learned range, if it is novel; else 0.
@@ -130,7 +136,7 @@ def is_constant(moments: Moments) -> Mask:
 def learn_ranges(states: States, mean: Array, spread: Array) -> Ranges:
     """Measure each column's range and longest run. `mean` and `spread` are the pool's."""
     found = states.total(partial(_measure, mean, spread), samples=True)
-    runs, reach, ends = zip(*(found[name] for name in sorted(found)), strict=True)
+    runs, reach, ends, extreme = zip(*(found[name] for name in sorted(found)), strict=True)
     seen = np.array([own for own in ends if own is not None] or [0 * reach[0]])
     return Ranges(
         states=len(seen),
@@ -141,7 +147,15 @@ def learn_ranges(states: States, mean: Array, spread: Array) -> Ranges:
         reach=np.ceil(np.max(reach, axis=0) * 32) / 32,  # rounded, so that it is no row's value
         end_centre=seen.mean(axis=0),
         end_variance=seen.var(axis=0) * len(seen) / max(len(seen) - 1, 1),
+        most_extreme=np.max(extreme, axis=0),
     )
+
+
+def _extreme_shares(summary: Summary) -> Array:
+    """For each feature, the share of the rows in which it is a gap for having been extreme."""
+    if isinstance(summary, Filled):
+        return summary.encoding.extreme_shares(summary, summary.moments.count)
+    return np.zeros(summary.moments.n_features)
 
 
 def _outwards(X: Array, mean: Array, spread: Array) -> Array:
@@ -152,7 +166,7 @@ def _outwards(X: Array, mean: Array, spread: Array) -> Array:
 
 def _measure(
     mean: Array, spread: Array, name: str, summary: Summary
-) -> dict[str, tuple[Array, Array, Array | None]]:
+) -> dict[str, tuple[Array, Array, Array | None, Array]]:
     moments, sample, ends = summary.moments, summary.sample, None
     order, places = in_order(summary)
     runs = np.full(len(mean), moments.count / 4)  # without rows, only a long run is too long
@@ -168,7 +182,9 @@ def _measure(
             # Rows of several shards are interleaved here, which cuts their runs short.
             shards = max(round(moments.count / (places[-1] + 1)), 1)
             runs = _longest_runs(sample.features[order], places) * shards
-    return {name: (np.where(is_constant(moments), np.inf, runs), reach, ends)}
+    return {
+        name: (np.where(is_constant(moments), np.inf, runs), reach, ends, _extreme_shares(summary))
+    }
 
 
 def _longest_runs(X: Array, places: NDArray[np.intp]) -> Array:

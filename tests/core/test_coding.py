@@ -6,6 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from lifestream.core.extremes.bounds import learn_bounds
 from lifestream.core.features.encoding import learn_encoding
 from lifestream.core.states import StatesInMemory, add, completed
 from lifestream.core.summarising.kernel import Coded, Summariser
@@ -70,14 +71,15 @@ def test_completion_restores_what_filling_takes(share):
     assert np.allclose(restored.scatter / 20_000, whole.scatter / 20_000, atol=0.03)
 
 
-def test_a_gross_value_is_found_among_gaps_and_a_rare_level_is_none():
+def test_an_extreme_value_is_found_among_gaps_and_a_rare_level_is_none():
     rng = np.random.default_rng(0)
     X = np.column_stack([rng.normal(50, 10, 900), np.repeat(level_codes(NAMES[:2]), [899, 1])])
     X[::3, 0] = X[1::3, 0] = np.nan
     X[5, 0] = -999
     (summary,) = summaries(X, np.zeros(900, int), levels={1: NAMES}).values()
-    assert summary.gross_values.cells == ((0, 5, 0),)
-    assert summary.unscreened().moments.missing().tolist() == [600, 0]
+    ((column, low, _),) = learn_bounds(summary.probe).fences(summary.probe)
+    assert column == 0
+    assert -999 < low < 0
 
 
 def test_plain_rows_have_no_encoding():

@@ -124,7 +124,7 @@ def test_a_task_holds_fewer_states_if_gaps_widen_their_moments(tmp_path, mixed):
     assert len(plans[1].state_groups) > 3 * len(plans[0].state_groups)
 
 
-def test_a_gross_value_among_grouped_rows_is_named_by_its_row_in_the_input(tmp_path, mixed):
+def test_an_extreme_value_among_grouped_rows_is_named_by_its_row_in_the_input(tmp_path, mixed):
     frame = mixed.copy()
     frame.loc[54_320, "x3"] = 1e9
     assert "'x3' in row 54,321" in " ".join(ingested(tmp_path, frame).fit(1).notes)
@@ -167,11 +167,11 @@ def test_a_first_fit_reads_no_rows(tmp_path, feature_bytes, interleaved):
     assert not traces(tmp_path / "store", frame.loc[frame["site"] == "1", "x5"][:200])
 
 
-def test_a_state_with_a_gross_value_is_left_for_the_fit_to_name(tmp_path):
+def test_a_state_with_an_extreme_value_is_read_again_by_the_fit(tmp_path):
     frame = table(2)
     frame.loc[70_000, "x3"] = 1e9
     store = ingested(tmp_path, frame, workers=2)
-    assert len(catalogue_of(tmp_path)[MOMENTS]) == 1
+    assert len(catalogue_of(tmp_path)[MOMENTS]) == 2
     assert "'x3' in row 70,001" in " ".join(store.fit(1).notes)
 
 

@@ -17,8 +17,8 @@ from numpy.typing import NDArray
 
 from lifestream.core.arrays import EPS, Array, Rows, axes
 from lifestream.core.errors import DataError
+from lifestream.core.extremes.tally import counts_by_column
 from lifestream.core.features.completion import GapReference, learn_reference
-from lifestream.core.gross import GrossRows
 from lifestream.core.indicators import Indicator
 from lifestream.core.moments import Moments
 from lifestream.core.states import Mapped, States, Summary, pooled
@@ -110,13 +110,22 @@ class Encoding:
 
     def summary(self, raw: Summary) -> Summary:
         """One state's summary, filled and encoded."""
-        gross = raw.gross and raw.gross.moments
-        coded = self.categories or raw.moments.indicators or (gross and gross.indicators)
-        if isinstance(raw, Filled) or not coded:
+        if isinstance(raw, Filled) or not (self.categories or raw.moments.indicators):
             return raw
-        sample = raw.sample and replace(raw.sample, features=self(raw.sample.features))
-        left_out = raw.gross and GrossRows(raw.gross.values)
-        return Filled(self.moments(raw.moments), sample, left_out, raw=raw, encoding=self)
+        moments, filling = self.moments(raw.moments), self
+        if raw.extremes:  # such a cell takes the state's own mean, so that it moves no other row
+            missing = raw.moments.missing()[self.sources]
+            present = np.maximum(moments.count - missing, 1)
+            offsets = (moments.mean[: len(self.fill)] - self.fill) * moments.count / present
+            filling = replace(self, fill=self.fill + self.extreme_shares(raw, missing) * offsets)
+            moments = filling.moments(raw.moments)
+        sample = raw.sample and replace(raw.sample, features=filling(raw.sample.features))
+        return Filled(moments, sample, raw.probe, raw.extremes, raw=raw, encoding=self)
+
+    def extreme_shares(self, raw: Summary, among: Array | float) -> Array:
+        """For each feature, how many of its cells were extreme, as a share of so many."""
+        counts = counts_by_column(raw.extremes)
+        return np.array([counts[column] for column in self.sources]) / np.maximum(among, 1)
 
     def moments(self, raw: Moments) -> Moments:
         """The moments that the encoded rows would have, exactly."""
@@ -166,13 +175,15 @@ class Filled(Summary):
     encoding: Encoding = field(kw_only=True)
     is_completed: bool = False
 
-    def unscreened(self) -> Summary:
-        return self.encoding.summary(self.raw.unscreened())
-
     def completed(self) -> Summary:
         if self.is_completed or (reference := self.encoding.reference) is None:
             return self
         moments = reference.completed(self.moments, self.encoding.gaps(self.raw.moments))
+        if self.extremes:  # as far as its gaps were extreme values, a column keeps its mean
+            missing, means = self.raw.moments.missing()[self.encoding.sources], moments.means.copy()
+            moved = (moments.mean - self.moments.mean)[: len(missing)]
+            means[:, : len(missing)] -= self.encoding.extreme_shares(self, missing) * moved
+            moments = replace(moments, means=means)
         return replace(self, moments=moments, is_completed=True)
 
 

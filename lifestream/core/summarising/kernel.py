@@ -10,10 +10,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lifestream.core.arrays import Array, Rows
+from lifestream.core.extremes.bounds import Fences
 from lifestream.core.features.feature_map import FeatureMap
 from lifestream.core.sample import row_keys
 from lifestream.core.states import Summary
-from lifestream.core.summarising.running import Block, RunningSummary, gross_columns
+from lifestream.core.summarising.running import Block, RunningSummary, Shared
 from lifestream.core.summarising.sums import Scratch
 from lifestream.core.threads import stop_if_abandoned
 from lifestream_storage.levels import Levels, level_codes
@@ -65,6 +66,8 @@ class Summariser:
         The states to summarise. Rows of other states are skipped.
     feature_map
         Applied to the rows first, unless it only encodes them: see `FeatureMap.summary`.
+    fences
+        For any state, the values beyond which a cell is taken for a gap.
     sampled
         Whether to keep a sample of each state's rows.
     """
@@ -75,16 +78,15 @@ class Summariser:
         only: Collection[str] | None = None,
         feature_map: FeatureMap | None = None,
         *,
+        fences: Mapping[str, Fences] | None = None,
         sampled: bool = True,
     ) -> None:
-        self._sampled, self._feature_map = sampled, feature_map or FeatureMap()
-        self._levels: dict[int, dict[float, str]] = {}
-        self._scratch = Scratch(np.dtype(product))
-        self._only = only
+        mapping = None if feature_map is None or feature_map.by_column else feature_map
+        self._shared = Shared(Scratch(np.dtype(product)), sampled, mapping)
+        self._only, self._fences = only, fences or {}
         self._running: dict[str, RunningSummary] = {}
         self._seen: dict[str, int] = {}
         self._shard = 0
-        self._classes: dict[str, int] = {}
 
     def start_shard(self, seen: Mapping[str, int], number: int = 0) -> None:
         """The next rows are from another shard, after `seen` rows of each state in it."""
@@ -100,6 +102,7 @@ class Summariser:
         *,
         places: NDArray[Any] | int = 0,
         levels: Levels | None = None,
+        weights: Array | None = None,
     ) -> None:
         """Add rows, in which a gap is NaN. The caller may overwrite `X` afterwards.
 
@@ -109,21 +112,20 @@ class Summariser:
             The rows are put in order of state and cut into equal partitions, and only this one is
             added. So summarisers that work side by side have few states in common.
         places
-            Each row's number in its shard, or that of the first. Gross rows are named by it.
+            Each row's number in its shard, or that of the first. Extreme cells are named by it.
         levels
             The levels of each column that is a category.
+        weights
+            Positive. A row counts as so many copies of itself, except in the sample.
         """
         targets: Any = np.empty((len(X), 0)) if target is None else target
         if isinstance(target, Coded):
-            known = [self._classes.setdefault(name, len(self._classes)) for name in target.names]
+            classes = self._shared.classes
+            known = [classes.setdefault(name, len(classes)) for name in target.names]
             targets = np.array(known)[target.codes]
-        mapped, gross = not self._feature_map.by_column, None
-        if mapped:  # the map would hide which column is at fault
-            gross = gross_columns(X, levels or ())
-        else:
-            for column, names in (levels or {}).items():
-                codes = level_codes(names).tolist()
-                self._levels.setdefault(column, {}).update(zip(codes, names, strict=True))
+        for column, names in (levels or {}).items():
+            codes = level_codes(names).tolist()
+            self._shared.levels.setdefault(column, {}).update(zip(codes, names, strict=True))
         step = block_rows(X.shape[1])
         begin, end = (len(X) * edge // partitions for edge in (partition, partition + 1))
         for name, own in _rows_by_state(states):
@@ -133,9 +135,7 @@ class Summariser:
                 continue
             self._seen[name] = self._seen.get(name, 0) + skipped
             if name not in self._running:
-                self._running[name] = RunningSummary(
-                    self._scratch, self._classes, self._levels, self._sampled
-                )
+                self._running[name] = RunningSummary(self._shared, self._fences.get(name, ()))
             for start in range(0, len(rows), step):
                 stop_if_abandoned()
                 picked = rows[start : start + step]
@@ -145,18 +145,15 @@ class Summariser:
                 features = X[where]
                 keys = row_keys(features[:, 0], self._seen[name])
                 self._seen[name] += len(picked)
-                if mapped:
-                    with np.errstate(over="ignore", invalid="ignore"):
-                        features = self._feature_map(features)
                 block = Block(
                     features,
                     keys,
                     targets[where],
                     np.full(len(picked), self._shard),
                     places[numbers] if isinstance(places, np.ndarray) else places + numbers,
-                    None if gross is None else gross[where],
+                    None if weights is None else weights[where],
                 )
-                self._running[name].add(block, X.dtype)
+                self._running[name].add(block)
 
     def finish(self) -> Iterator[tuple[str, Summary]]:
         """Each state's summary in turn. Its running sums are released as it goes."""

@@ -1,42 +1,27 @@
-"""One state's summary while its rows arrive. They are screened, summed and sampled in blocks."""
+"""One state's summary while its rows arrive. They are probed, summed and sampled in blocks."""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from lifestream.core.arrays import EPS, Rows, input_eps
+from lifestream.core.arrays import EPS, Array, Rows, input_eps
 from lifestream.core.errors import DataError
-from lifestream.core.gross import GrossRows, GrossValues
+from lifestream.core.extremes.bounds import Fences
+from lifestream.core.extremes.probe import Probe, column_ends
+from lifestream.core.extremes.tally import Tally, tally_of, with_gaps
 from lifestream.core.indicators import with_indicators
 from lifestream.core.moments import Moments, pooled_eps
 from lifestream.core.sample import Reservoir, Sample
-from lifestream.core.states import Summary
-from lifestream.core.summarising.screening import extremes, gross_cells, squarable
+from lifestream.core.states import Summary, add
 from lifestream.core.summarising.sums import Scratch, ShiftedSums
 
 WAITING_ROWS = 1024
 """Where states are interleaved, each one's rows wait until there are this many."""
-_CONTEXT_ROWS = 64
-SOUND = -1
-
-
-class UnsquarableError(DataError):
-    """Rows hold infinity, or more than a few values that are too large to square."""
-
-    def __init__(self, shard: int, row: int, column: int, dtype: str) -> None:
-        super().__init__(shard, row, column, dtype)
-        self.shard, self.row, self.column, self.dtype = shard, row, column, dtype
-
-    def __str__(self) -> str:
-        return (
-            f"The rows hold infinity or values too large to square in {self.dtype}, as in "
-            f"row {self.row}, column {self.column}."
-        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,15 +35,10 @@ class Block:
     shards: NDArray[np.intp]
     places: NDArray[np.intp]
     """The row's place in its shard."""
-    gross: NDArray[np.intp] | None = None
-    """The `gross_columns`, once they are known."""
+    weights: Array | None
 
     def __len__(self) -> int:
         return len(self.X)
-
-    def __getitem__(self, rows: Any) -> Block:
-        parts: list[Any] = [None if part is None else part[rows] for part in vars(self).values()]
-        return Block(*parts)
 
     @staticmethod
     def joined(blocks: list[Block]) -> Block:
@@ -67,45 +47,45 @@ class Block:
         return Block(*parts)
 
 
-def gross_columns(
-    X: Rows, skip: Collection[int], ends: tuple[Rows, Rows] | None = None
-) -> NDArray[np.intp]:
-    """For each row, a column in which it holds a gross value, or `SOUND`."""
-    found, (rows, columns) = np.full(len(X), SOUND), gross_cells(X, skip, ends)
-    found[rows] = columns
-    return found
+@dataclass(frozen=True, eq=False)
+class Shared:
+    """What all the running summaries of one `Summariser` use. It adds classes and levels to it."""
+
+    scratch: Scratch
+    sampled: bool
+    feature_map: Callable[[Rows], Rows] | None
+    """Applied to the rows before they are summed."""
+    classes: dict[str, int] = field(default_factory=dict)
+    """Each class's code."""
+    levels: dict[int, dict[float, str]] = field(default_factory=dict)
+    """The categories' levels, by column and code."""
 
 
 class RunningSummary:
-    """The summary of one state's rows so far.
+    """The summary of one state's rows so far. Values beyond its `fences` become gaps.
 
     Blocks of plain numbers share one set of sums. Blocks with gaps or categories differ in their
-    indicators, so each gets its own moments, which are merged.
-
-    `classes` gives each class's code, and `levels` the categories' levels by column and code. The
-    caller adds to both as it meets more.
+    indicators, so each gets its own moments, which are merged. Overflow is silent.
     """
 
-    def __init__(
-        self,
-        scratch: Scratch,
-        classes: Mapping[str, int],
-        levels: Mapping[int, Mapping[float, str]],
-        sampled: bool,
-    ) -> None:
-        self._scratch, self._classes, self._levels = scratch, classes, levels
-        self._reservoir = Reservoir() if sampled else None
+    def __init__(self, shared: Shared, fences: Fences) -> None:
+        self._shared, self._fences = shared, fences
+        self._reservoir = Reservoir() if shared.sampled else None
         self._sums: ShiftedSums | None = None
         self._merged: Moments | None = None
-        self._gross: GrossRows | None = None
+        self._probe: Probe | None = None
+        self._extremes: Tally = {}
         self._waiting: list[Block] = []
-        self._earlier: Rows | None = None
         self._input_eps, self._rows, self._n_waiting = EPS, 0, 0
 
-    def add(self, block: Block, given: np.dtype[Any]) -> None:
-        """`given` is the rows' type before any prefilter. The caller may overwrite them later."""
-        self._input_eps = pooled_eps(self._input_eps, self._rows, input_eps(given), len(block))
+    @np.errstate(invalid="ignore", over="ignore")
+    def add(self, block: Block) -> None:
+        """The caller may overwrite the block's rows afterwards."""
+        eps = input_eps(block.X.dtype)
+        self._input_eps = pooled_eps(self._input_eps, self._rows, eps, len(block))
         self._rows += len(block)
+        if feature_map := self._shared.feature_map:  # at once, as the rows may be too wide to wait
+            block = replace(block, X=feature_map(self._fenced(block)[0]))
         if len(block) >= WAITING_ROWS:
             self._absorb(block)
             return
@@ -115,11 +95,13 @@ class RunningSummary:
         if self._n_waiting >= WAITING_ROWS:
             self._flush()
 
+    @np.errstate(invalid="ignore", over="ignore")
     def finish(self) -> Summary:
         self._flush()
         first, *others = filter(None, [self._sums.finish() if self._sums else None, self._merged])
         moments = replace(sum(others, first), input_eps=self._input_eps)
-        return Summary(moments, self._reservoir.sample() if self._reservoir else None, self._gross)
+        sample = self._reservoir.sample() if self._reservoir else None
+        return Summary(moments, sample, self._probe, self._extremes)
 
     def _flush(self) -> None:
         if self._waiting:
@@ -127,65 +109,38 @@ class RunningSummary:
             self._absorb(block)
 
     def _absorb(self, block: Block) -> None:
-        ends = extremes(block.X)
-        block = self._screened(block, ends)
-        if not len(block):
-            return
-        X, target = block.X, block.target
-        if self._levels or np.isnan(ends[0]).any():
-            own = self._apart(block, self._scratch)
-            with np.errstate(invalid="ignore", over="ignore"):
-                self._merged = self._merged + own if self._merged else own
-            squares = self._merged.scatter.diagonal()
+        shared, tags = self._shared, (block.target, block.weights)
+        X, plain = (block.X, True) if shared.feature_map else self._fenced(block)
+        if not plain:
+            wide, indicators = with_indicators(X, shared.levels)
+            moments = ShiftedSums(shared.scratch, shared.classes, wide, *tags).finish()
+            moments = replace(moments, indicators=indicators)
+            self._merged = self._merged + moments if self._merged else moments
+        elif self._sums:
+            self._sums.add(X, *tags)
         else:
-            if self._sums:
-                self._sums.add(X, target)
-            else:
-                self._sums = ShiftedSums(self._scratch, self._classes, X, target)
-            squares = self._sums.squares
-        if self._reservoir:
-            self._offer(self._reservoir, block)
-        self._earlier = X[-_CONTEXT_ROWS:].copy()
-        if not np.isfinite(squares).all():
-            size = np.nan_to_num(np.abs(X, dtype=np.float64), posinf=np.inf)
-            row, column = np.unravel_index(np.argmax(size), size.shape)
-            place = int(block.shards[row]), int(block.places[row]), int(column)
-            raise UnsquarableError(*place, self._scratch.dtype.name)
+            self._sums = ShiftedSums(shared.scratch, shared.classes, X, *tags)
+        if self._reservoir and len(rows := self._reservoir.admit(block.keys, X.shape[1])):
+            self._reservoir.add(
+                sample_of(block.keys[rows], X[rows], block.target[rows], shared.classes)
+            )
 
-    def _screened(self, block: Block, ends: tuple[Rows, Rows]) -> Block:
-        """The block without its gross rows, which are set aside."""
-        X, columns, earlier = block.X, block.gross, self._earlier
-        if columns is None:
-            if earlier is not None and len(X) < _CONTEXT_ROWS:  # too few to judge alone
-                columns = gross_columns(np.concatenate([earlier, X]), self._levels)[-len(X) :]
-            else:
-                columns = gross_columns(X, self._levels, ends)
-        gross = columns != SOUND
-        if not gross.any() or (earlier is None and gross.all()):
-            return block
-        aside = block[gross]
-        cells = np.column_stack([aside.shards, aside.places, columns[gross]]).tolist()
-        usable = aside[squarable(aside.X)]
-        found = GrossRows(
-            GrossValues.of(cells),
-            self._apart(usable, Scratch(np.dtype(np.float64))) if len(usable) else None,
-        )
-        self._gross = self._gross + found if self._gross else found
-        return block[~gross]
+    def _fenced(self, block: Block) -> tuple[Rows, bool]:
+        """Probe the rows. Gives them with extreme values as gaps, and whether they are plain."""
+        X, levels, ends = block.X, self._shared.levels, column_ends(block.X)
+        self._probe = Probe.of(X, levels, block.weights, self._probe, ends)
+        if np.isinf(self._probe.ends).any():
+            raise DataError("The rows hold infinity.")
+        if self._fences:
+            places = np.column_stack([block.shards, block.places])
+            if tally := tally_of(X, self._fences, places, block.target, list(self._shared.classes)):
+                self._extremes = add(self._extremes, tally)
+                return with_gaps(X, self._fences), False
+        return X, not (levels or np.isnan(ends).any())
 
-    def _apart(self, block: Block, scratch: Scratch) -> Moments:
-        """The moments of these rows alone, with any indicators that they need."""
-        wide, indicators = with_indicators(block.X, self._levels)
-        moments = ShiftedSums(scratch, self._classes, wide, block.target).finish()
-        return replace(moments, indicators=indicators)
 
-    def _offer(self, reservoir: Reservoir, block: Block) -> None:
-        rows, target = reservoir.admit(block.keys, block.X.shape[1]), block.target
-        if not len(rows):
-            return
-        labels = numbers = None
-        if target.ndim == 1:
-            labels = np.array(list(self._classes), dtype=object)[target[rows]]
-        elif target.shape[1]:
-            numbers = target[rows]
-        reservoir.add(Sample(block.keys[rows], block.X[rows], labels, numbers))
+def sample_of(keys: NDArray[np.uint64], X: Rows, target: Rows, classes: Collection[str]) -> Sample:
+    """These rows as a sample. `target` is as in a `Block`, with codes that index `classes`."""
+    if target.ndim == 1:
+        return Sample(keys, X, np.array(list(classes), dtype=object)[target])
+    return Sample(keys, X, None, target if target.shape[1] else None)

@@ -33,27 +33,28 @@ class ShiftedSums:
     """Sums and products about a fixed shift, which is the mean of some of the first rows.
 
     A `target` holds a class's code for each row, or a row of numbers that may be empty. `classes`
-    gives each class's code. Overflow is silent, and shows in `squares`.
+    gives each class's code. A row's weight counts as that many copies of it.
     """
 
-    def __init__(self, scratch: Scratch, classes: Mapping[str, int], X: Rows, target: Rows) -> None:
+    def __init__(
+        self,
+        scratch: Scratch,
+        classes: Mapping[str, int],
+        X: Rows,
+        target: Rows,
+        weights: Array | None,
+    ) -> None:
         self._scratch, self._classes = scratch, classes
-        self._counts: dict[int, int] = {}
+        self._counts: dict[int, float] = {}
         self._sums: dict[int, Array] = {}
-        some, numbers = slice(None, None, max(len(X) // 128, 1)), _numbers(target)
-        with np.errstate(invalid="ignore", over="ignore"):
-            mean = X[some].mean(axis=0, dtype=np.float64)
-            self._shift = mean.astype(np.result_type(X.dtype, scratch.dtype))
-            self._target_shift = numbers[some].mean(axis=0)
-            self._products: Array = self._absorb(X, target).astype(np.float64)
+        some = slice(None, None, max(len(X) // 128, 1))
+        mean = X[some].mean(axis=0, dtype=np.float64)
+        self._shift = mean.astype(np.result_type(X.dtype, scratch.dtype))
+        self._target_shift = _numbers(target)[some].mean(axis=0)
+        self._products: Array = self._absorb(X, target, weights).astype(np.float64)
 
-    def add(self, X: Rows, target: Rows) -> None:
-        with np.errstate(invalid="ignore", over="ignore"):
-            self._products += self._absorb(X, target)
-
-    @property
-    def squares(self) -> Array:
-        return self._products.diagonal()
+    def add(self, X: Rows, target: Rows, weights: Array | None) -> None:
+        self._products += self._absorb(X, target, weights)
 
     def finish(self) -> Moments:
         """The moments of all the rows. No more can be added."""
@@ -61,9 +62,8 @@ class ShiftedSums:
         cells = sorted(self._counts, key=lambda cell: "" if cell == _NO_CLASS else names[cell])
         counts = np.array([self._counts[cell] for cell in cells], dtype=float)
         offsets = np.array([self._sums[cell] for cell in cells]) / counts[:, None]
-        with np.errstate(invalid="ignore", over="ignore"):
-            self._products -= outer(offsets * np.sqrt(counts)[:, None])
-            means = np.concatenate([self._shift, self._target_shift]) + offsets
+        self._products -= outer(offsets * np.sqrt(counts)[:, None])
+        means = np.concatenate([self._shift, self._target_shift]) + offsets
         return Moments(
             counts,
             means,
@@ -73,7 +73,7 @@ class ShiftedSums:
             input_eps(self._scratch.dtype),
         )
 
-    def _absorb(self, X: Rows, target: Rows) -> Rows:
+    def _absorb(self, X: Rows, target: Rows, weights: Array | None) -> Rows:
         """Add a block to the counts and sums, and give its product."""
         (n, m), numbers = X.shape, _numbers(target)
         centred, product = self._scratch.buffers(n, m + numbers.shape[1])
@@ -84,9 +84,11 @@ class ShiftedSums:
             long = folded(X)
             shift = np.tile(self._shift, long.shape[1] // m)
             np.subtract(long, shift, out=centred.reshape(long.shape), casting="same_kind")
-        for cell, count, sums in _cell_sums(centred, target):
+        for cell, count, sums in _cell_sums(centred, target, weights):
             self._counts[cell] = self._counts.get(cell, 0) + count
             self._sums[cell] = self._sums.get(cell, 0.0) + sums.astype(np.float64)
+        if weights is not None:
+            centred *= np.sqrt(weights)[:, None]
         return np.matmul(centred.T, centred, out=product)
 
 
@@ -94,17 +96,23 @@ def _numbers(target: Rows) -> Rows:
     return target if target.ndim == 2 else np.empty((len(target), 0))
 
 
-def _cell_sums(block: Rows, target: Rows) -> Iterator[tuple[int, int, Rows]]:
+def _cell_sums(
+    block: Rows, target: Rows, weights: Array | None
+) -> Iterator[tuple[int, float, Rows]]:
+    """Each class's code, with the weight and the sum of its rows."""
     n = len(block)
-    if target.ndim == 2:
+    if target.ndim == 2 and weights is not None:
+        yield _NO_CLASS, weights.sum(), weights @ block
+    elif target.ndim == 2:
         long = folded(block)
         sums = np.ones(len(long), block.dtype) @ long
         yield _NO_CLASS, n, sums.reshape(-1, block.shape[1]).sum(axis=0)
-        return
-    from scipy.sparse import csc_array
+    else:
+        from scipy.sparse import csc_array
 
-    counts = np.bincount(target)
-    cells = (np.cumsum(counts > 0) - 1)[target]
-    sums = csc_array((np.ones(n, block.dtype), cells, np.arange(n + 1))) @ block
-    for code, row in zip(np.flatnonzero(counts).tolist(), sums, strict=True):
-        yield code, int(counts[code]), row
+        counts = np.bincount(target, weights)
+        cells = (np.cumsum(counts > 0) - 1)[target]
+        factors = np.ones(n, block.dtype) if weights is None else weights
+        sums = csc_array((factors, cells, np.arange(n + 1))) @ block
+        for code, row in zip(np.flatnonzero(counts).tolist(), sums, strict=True):
+            yield code, float(counts[code]), row

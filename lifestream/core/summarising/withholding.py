@@ -7,8 +7,8 @@ from dataclasses import replace
 
 import numpy as np
 
+from lifestream.core.extremes.tally import anonymous
 from lifestream.core.features.encoding import Encoding
-from lifestream.core.gross import GrossRows
 from lifestream.core.moments import Moments
 from lifestream.core.states import StatesInMemory, Summary
 from lifestream.core.summarising.small_groups import revealing_cells, small_groups_rounded
@@ -29,10 +29,8 @@ def without_rows(
         if (shared := ~revealing_cells(moments)).any():
             classes = tuple(c for c, keep in zip(moments.classes, shared, strict=False) if keep)
             counts, means = moments.counts[shared], moments.means[shared]
-            gross = summary.gross and GrossRows(summary.gross.values)
-            kept[name] = Summary(
-                replace(moments, counts=counts, means=means, classes=classes), None, gross
-            )
+            moments = replace(moments, counts=counts, means=means, classes=classes)
+            kept[name] = Summary(moments, extremes=anonymous(summary.extremes))
     return kept
 
 

@@ -47,7 +47,7 @@ class CalibratedModel:
         """The summaries of these rows, using all that has been cached so far."""
         latest = context.repository.read()
         row_status.require_unchanged(self.catalogue, latest, row_status.shards_in(rows))
-        return gather(context, latest, rows, self.basis)
+        return gather(context, latest, rows, self.basis, bounds=self.model.bounds)
 
 
 def load_calibrated(
@@ -84,7 +84,8 @@ def _calibrate(context: Context, catalogue: Catalogue, number: int, model: Model
             f"None of the rows that model {number} learned from remain, so its checks cannot be "
             "calibrated. Run `fit` again."
         )
-    calibration = calibrate(model, gather(context, catalogue, rows, model_basis(catalogue, number)))
+    states = gather(context, catalogue, rows, model_basis(catalogue, number), bounds=model.bounds)
+    calibration = calibrate(model, states)
     path = context.repository.save("calibrations", calibration)
 
     def decide(latest: Catalogue) -> Change:

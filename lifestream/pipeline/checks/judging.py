@@ -11,7 +11,6 @@ from lifestream.pipeline.checks.gaps import losses, usual_loss, with_gaps
 from lifestream.pipeline.checks.history import Finding, Findings
 from lifestream.pipeline.checks.windows import WindowPlan
 from lifestream.pipeline.context import Context
-from lifestream.pipeline.moments.gross import gross_notes
 
 
 def judge_windows(
@@ -29,7 +28,7 @@ def judge_windows(
             return []
         states = current.gather(context, due)
         found = current.check(states, floor)
-        checks.append(replace(found, notes=(*found.notes, *gross_notes(catalogue, states.gross))))
+        checks.append(replace(found, notes=(*found.notes, *states.notes(catalogue))))
         results = dict(found.states)
         passed = {s: due[s] for s, own in results.items() if own.verdict != "drift"}
         if reference and passed:

@@ -6,20 +6,17 @@ The result is only a cache. Whatever is left out here, the moments step computes
 from __future__ import annotations
 
 from collections.abc import Generator, Iterable
-from contextlib import suppress
 from functools import partial
+from itertools import chain
 from typing import Any
 
-from lifestream.core.errors import DataError
-from lifestream.core.gross import GrossValues
 from lifestream.core.sample import capacity
-from lifestream.core.summarising.kernel import Coded, Product, Summariser
-from lifestream.core.summarising.precision import Precision, begins_stream, product_for_stream
-from lifestream.pipeline.moments.memory import kernel_memory, state_memory
-from lifestream.pipeline.moments.summarising import product_for, target_of
+from lifestream.core.summarising.precision import Precision, begins_stream
+from lifestream.pipeline.moments.streams import StreamSummariser, kernel_memory, state_memory
+from lifestream.pipeline.moments.summarising import product_for
 from lifestream.pipeline.new_folders import discarded_on_error
 from lifestream.pipeline.records.tables import MomentsRecord
-from lifestream_storage.batch import Batch, Labels
+from lifestream_storage.batch import Batch
 from lifestream_storage.format.repository import Repository
 from lifestream_storage.format.shards import Shard
 
@@ -37,18 +34,26 @@ class EarlyMoments:
 
     def __init__(self, precision: Precision) -> None:
         self._precision = precision
-        self._product: Product = "float64"
-        self._summariser: Summariser | None = None
-        self._states: set[str] = set()
+        self._summariser: StreamSummariser | None = None
 
     def watch(self, batches: Iterable[Batch]) -> Generator[Batch, None, None]:
         """The same batches, each of them added to the summaries first."""
-        rows = 0
-        for batch in batches:
-            if batch.state and (self._summariser or (not rows and begins_stream(batch.features))):
-                self._add(batch, batch.state, rows)
-            rows += len(batch)
-            yield batch
+        rest = iter(batches)
+        if (first := next(rest, None)) is None:
+            return
+        width, itemsize = first.features.shape[1] + first.indicators, first.features.itemsize
+        room = ROOM - kernel_memory(width)
+        large = first.state and begins_stream(first.features)
+        rest = chain(iter([first]), rest)  # which lets go of the batch once it has passed
+        del first
+        if large and room > state_memory(width, itemsize):
+            self._summariser = StreamSummariser(self._precision, room=room)
+            for batch in self._summariser.watch(rest):
+                yield batch
+                if self._summariser.left:
+                    self._summariser = None
+                    break
+        yield from rest
 
     def save(self, repository: Repository, shard: Shard, width: int) -> list[MomentsRecord]:
         """Write the summaries that are worth keeping. Their records do not name the shard yet."""
@@ -56,32 +61,17 @@ class EarlyMoments:
         if not self._summariser or max(shard.states.values()) < least:
             return []
         # The first rows alone chose float32, and may not be like the others.
+        product = self._summariser.product
         judged = partial(product_for, repository, self._precision, width, [shard])
-        if self._product == "float32" and judged() != "float32":
+        if product == "float32" and judged() != "float32":
             return []
         folders: dict[str, str] = {}
-        with discarded_on_error(repository, folders), suppress(DataError):
-            for state, summary in self._summariser.finish():
-                # A gross value is named by its shard's number, which is not known yet.
-                if summary.rows >= least and not summary.gross:
+        with discarded_on_error(repository, folders):
+            for state, summary in self._summariser.finish().summaries.items():
+                if summary.rows >= least:
                     folders[state] = repository.save("moments", summary)
-        common: dict[str, Any] = {"shards": [], "product": self._product, "gross": GrossValues()}
+        common: dict[str, Any] = {"shards": [], "product": product, "fences": ()}
         return [
             MomentsRecord(state=state, folders={"summary": path}, **common)
             for state, path in folders.items()
         ]
-
-    def _add(self, batch: Batch, labels: Labels, rows: int) -> None:
-        X, width = batch.features, batch.features.shape[1] + batch.indicators
-        self._states.update(labels.names)
-        if kernel_memory(width) + len(self._states) * state_memory(width, X.itemsize) > ROOM:
-            self._summariser = None
-            return
-        if self._summariser is None:
-            self._product = product_for_stream(self._precision, X)
-            self._summariser = Summariser(self._product)
-        try:
-            states = Coded(labels.codes, labels.names)
-            self._summariser.add(X, states, target_of(batch), places=rows, levels=batch.levels)
-        except DataError:  # a fit will say where the values at fault are
-            self._summariser = None

@@ -55,12 +55,16 @@ def _rounds(
         state, numbers, path = record.state, record.shards, record.folders["summary"]
         if record.basis != (basis and basis.name) or path in damaged or unsound & set(numbers):
             continue
+        if record.fences is None:  # no step uses it
+            continue
         units = {(state, number) for number in numbers}
         if not (free := [one for one in rounds if units.isdisjoint(one[1])]):
             rounds += (free := [({}, set())])
         given = [shards[n].folders[f"summary:{state}"] for n in numbers if not shards[n].has_rows]
         unread = [n for n in numbers if shards[n].has_rows]
-        free[0][0][path] = SummaryRequest(state, tuple(numbers), tuple(given), tuple(unread))
+        free[0][0][path] = SummaryRequest(
+            state, tuple(numbers), tuple(given), tuple(unread), fences=record.fences
+        )
         free[0][1].update(units)
     return [cached for cached, _ in rounds]
 
@@ -86,11 +90,11 @@ def _differing(
     wrong = []
     for i, request in enumerate(requests):
         path = paths[request]
-        parts = [read[str(i)].unscreened().moments] if request.unread else []
+        parts = [read[str(i)].moments] if request.unread else []
         if request.parts:
-            parts.append(read_summary(repository, request.parts).unscreened().moments)
+            parts.append(read_summary(repository, request.parts).moments)
         try:
-            stored = read_summary(repository, [path], samples=False).unscreened().moments
+            stored = read_summary(repository, [path], samples=False).moments
         except DamagedStoreError:
             continue  # it was sound a moment ago, so a fit has since merged and deleted it
         if not _agree(stored, sum(parts[1:], parts[0])):
@@ -102,6 +106,8 @@ def _agree(stored: Moments, fresh: Moments) -> bool:
     """Whether they differ by no more than another order of summation would explain."""
     if (stored.classes, stored.indicators) != (fresh.classes, fresh.indicators):
         return False
+    if not np.isfinite(fresh.scatter).all():  # only its probe is ever used
+        return not np.isfinite(stored.scatter).all()
     if stored.means.shape != fresh.means.shape:
         return False
     if stored.indicators:

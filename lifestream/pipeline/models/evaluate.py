@@ -17,7 +17,7 @@ from lifestream.life.evaluation.holdout import evaluate_states
 from lifestream.life.evaluation.results import Evaluation
 from lifestream.pipeline.context import Context
 from lifestream.pipeline.models.fit import prepare
-from lifestream.pipeline.models.training_rows import TrainingRows, without_gross
+from lifestream.pipeline.models.training_rows import TrainingRows
 from lifestream.pipeline.moments.basis import FrozenMap, basis_for, model_basis
 from lifestream.pipeline.moments.freezing import learned_basis
 from lifestream.pipeline.moments.step import gather
@@ -173,8 +173,10 @@ def _run(context: Context, catalogue: Catalogue, question: _Question) -> Evaluat
             f"The rows are wide, so “raw” stands for their {basis.width:,} leading principal axes, "
             "which may have been found with the held-out states among the rows."
         )
-    stored = gather(context, catalogue, learning.rows, basis)
-    learning, stored = without_gross(catalogue, learning, stored)
+    stored = gather(
+        context, catalogue, learning.rows, basis, exact=learning.settings.shrinkage == 0
+    )
+    notes += stored.notes(catalogue)
     states = in_memory_if_small(stored)
     order = _in_time_order(catalogue, learning) if question.forward else None
     count = count_folds(len(learning.rows), question.folds, question.forward)

@@ -47,4 +47,5 @@ def learning_states(context: Context, catalogue: Catalogue, number: int) -> Stor
             f"This needs model {number}'s rows, but it learned from {stale[0]}. Fit again."
         )
     rows = row_status.learned(catalogue, number)
-    return gather(context, catalogue, rows, model_basis(catalogue, number))
+    bounds = load_model(context.repository, catalogue, number).bounds
+    return gather(context, catalogue, rows, model_basis(catalogue, number), bounds=bounds)

@@ -18,7 +18,7 @@ from lifestream.life.turning import turned_onto
 from lifestream.pipeline.context import Context
 from lifestream.pipeline.models.predictor import predictor_for
 from lifestream.pipeline.models.results import StoredModel
-from lifestream.pipeline.models.training_rows import TrainingRows, choose_rows, without_gross
+from lifestream.pipeline.models.training_rows import TrainingRows, choose_rows
 from lifestream.pipeline.models.versions import describe, load_model, made_current
 from lifestream.pipeline.moments.basis import FrozenMap, basis_for, store_basis
 from lifestream.pipeline.moments.freezing import learned_basis
@@ -110,11 +110,12 @@ def fit_once(
     context.compute.slots(*reducer_memory(basis.width if basis else len(columns), conditional))
     basis = learned_basis(context, catalogue, learning.rows, learning.settings, basis)
 
-    states = gather(context, catalogue, learning.rows, basis, merge=options.promote)
-    learning, states = without_gross(catalogue, learning, states, options.accept)
+    exact = learning.settings.shrinkage == 0
+    states = gather(context, catalogue, learning.rows, basis, merge=options.promote, exact=exact)
     visited = in_memory_if_small(states) if conditional else states
     visited = small_groups_rounded(visited, has_classes=bool(catalogue[CLASSES]))
     model = scored(fit_model(visited, learning.settings), visited)
+    model = replace(model, bounds=states.bounds)
     if basis:
         model = model.behind(basis.read(repository))
     if among is None:
@@ -122,6 +123,7 @@ def fit_once(
     path = repository.save("models", model)
     whole = options.states is None and options.window is None
     notes = [*remarks(model, columns), *learning.omissions, *learning.cautions]
+    notes += states.notes(catalogue)
     folders = {"model": path}
     if predictor := predictor_for(catalogue, visited, model):
         folders["predictor"] = repository.save("models", predictor)

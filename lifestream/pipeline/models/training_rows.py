@@ -2,19 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from lifestream.core.errors import DataError
 from lifestream.core.settings import Settings, state_priors
-from lifestream.core.summarising.gross_states import gross_state_notes, gross_states
 from lifestream.core.wording import counted, listed
-from lifestream.pipeline.moments.gross import gross_notes
-from lifestream.pipeline.moments.stored import StoredStates
 from lifestream.pipeline.options import FitRequest
 from lifestream.pipeline.records import row_status
 from lifestream.pipeline.records.row_status import Selection
-from lifestream.pipeline.records.schema import columns_of
 from lifestream_storage.errors import InputError
 from lifestream_storage.format.catalogue import Catalogue
 from lifestream_storage.format.shards import SHARDS
@@ -142,18 +138,3 @@ def _decayed(priors: Mapping[str, float], half_life: float) -> dict[str, float]:
         state: max(prior * 0.5 ** (age / half_life), _LEAST_WEIGHT)
         for (state, prior), age in zip(priors.items(), ages, strict=True)
     }
-
-
-def without_gross(
-    catalogue: Catalogue, learning: TrainingRows, states: StoredStates, accept: Sequence[str] = ()
-) -> tuple[TrainingRows, StoredStates]:
-    """Leave out the states that their moments show to be gross, and name any gross values."""
-    exact, columns = learning.settings.shrinkage == 0, columns_of(catalogue)
-    gross = {} if exact else {s: why for s, why in gross_states(states).items() if s not in accept}
-    if states.features < len(columns):
-        columns = tuple(f"principal axis {i + 1}" for i in range(states.features))
-    notes = gross_state_notes(gross, columns) + gross_notes(catalogue, states.gross, learned=exact)
-    rows = {state: shards for state, shards in learning.rows.items() if state not in gross}
-    left_out = learning.left_out | {s: row_status.everything(catalogue)[s] for s in gross}
-    learning = replace(learning, rows=rows, left_out=left_out, omissions=learning.omissions + notes)
-    return learning, states.only(rows)

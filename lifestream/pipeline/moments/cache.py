@@ -8,7 +8,7 @@ from functools import reduce
 from operator import add
 from pathlib import PurePosixPath
 
-from lifestream.core.gross import GrossValues
+from lifestream.core.extremes.bounds import Fences
 from lifestream.core.states import Summary
 from lifestream.core.summarising.kernel import Product
 from lifestream.pipeline.moments.basis import FrozenMap
@@ -32,8 +32,7 @@ class SummaryRequest:
     """The other shards."""
     exact: bool = True
     """Whether all the parts come from float64 products."""
-    gross: GrossValues = GrossValues()
-    """The gross values that the parts leave out."""
+    fences: Fences = ()
 
     @property
     def is_cached(self) -> bool:
@@ -50,22 +49,24 @@ class SummaryCache:
             if cached.basis == self._basis:
                 self._by_state.setdefault(cached.state, {})[key] = cached
 
-    def requests(self, state: str, shards: Sequence[int], *, exact: bool) -> list[SummaryRequest]:
+    def requests(
+        self, state: str, shards: Sequence[int], fences: Fences = (), *, exact: bool
+    ) -> list[SummaryRequest]:
         """One request for the labelled shards and one for the rest, as their sum has no targets."""
         records = self._catalogue[SHARDS]
         split = [[n for n in shards if records[n].labelled == b] for b in (True, False)]
-        return [self._request(state, same, exact) for same in split if same]
+        return [self._request(state, same, fences, exact) for same in split if same]
 
-    def _request(self, state: str, shards: Sequence[int], exact: bool) -> SummaryRequest:
+    def _request(
+        self, state: str, shards: Sequence[int], fences: Fences, exact: bool
+    ) -> SummaryRequest:
         left, parts, products = set(shards), [], set()
-        gross = GrossValues()
-        stored = [cached for cached in self._by_state.get(state, {}).values() if cached.gross]
+        stored = [one for one in self._by_state.get(state, {}).values() if one.fences == fences]
         for cached in sorted(stored, key=lambda cached: -len(cached.shards)):
             if left.issuperset(cached.shards) and not (exact and cached.product != "float64"):
                 left.difference_update(cached.shards)
                 parts.append(cached.folders["summary"])
                 products.add(cached.product)
-                gross += cached.gross or GrossValues()
         unread = []
         for number in sorted(left):
             if given := self._catalogue[SHARDS][number].folders.get(f"summary:{state}"):
@@ -77,17 +78,22 @@ class SummaryCache:
             else:
                 unread.append(number)
         return SummaryRequest(
-            state, tuple(shards), tuple(parts), tuple(unread), "float32" not in products, gross
+            state, tuple(shards), tuple(parts), tuple(unread), "float32" not in products, fences
         )
 
-    def added(self, made: Mapping[str, SummaryRequest], product: Product) -> Change:
-        """The change that enters new folders, and retires the summaries that they contain."""
+    def added(self, made: Mapping[str, SummaryRequest], product: Product, merge: bool) -> Change:
+        """The change that enters new folders, and retires the summaries that they contain.
+
+        Only a `merge` retires those within other fences, which an earlier model may be using.
+        """
         retired: dict[str, MomentsRecord | None] = {}
         new = []
         for path, request in made.items():
             covered = set(request.shards)
             for key, cached in self._by_state.get(request.state, {}).items():
-                if covered.issuperset(cached.shards):
+                refenced = merge and request.fences and cached.fences
+                replaced = refenced or cached.fences in (None, request.fences)
+                if replaced and covered.issuperset(cached.shards):
                     retired[key] = None
             exact = request.exact and (product == "float64" or not request.unread)
             new.append(
@@ -96,7 +102,7 @@ class SummaryCache:
                     shards=list(request.shards),
                     basis=self._basis,
                     product="float64" if exact else "float32",
-                    gross=request.gross,
+                    fences=request.fences,
                     folders={"summary": path},
                 )
             )
@@ -111,5 +117,5 @@ def entered(records: Iterable[MomentsRecord]) -> Change:
 
 def read_summary(repository: Repository, parts: Iterable[str], *, samples: bool = True) -> Summary:
     """The sum of the summaries in these folders."""
-    skip = () if samples else ("sample",)
+    skip = () if samples else ("sample", "probe")
     return reduce(add, (repository.load(path, Summary, skip=skip) for path in parts))

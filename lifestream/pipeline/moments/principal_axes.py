@@ -8,15 +8,16 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
 from lifestream.compute.progress import tick
 from lifestream.core.arrays import Array, Rows, input_eps
+from lifestream.core.extremes.bounds import Bounds, learn_bounds
+from lifestream.core.extremes.probe import Probe
 from lifestream.core.features.encoding import Census, Encoding
 from lifestream.core.features.feature_map import FeatureMap
-from lifestream.core.summarising.screening import gross_cells
 from lifestream.pipeline.context import Context
 from lifestream.pipeline.moments.spans import Span, divide, length
 from lifestream.pipeline.records.schema import columns_of, roles_of
@@ -32,6 +33,7 @@ T = TypeVar("T")
 PASSES = 3
 
 _BLOCK_BYTES = 4 * CHUNK_BYTES
+_Blocks = Iterator[tuple[Rows, Levels]]
 
 
 def basis_memory(columns: int, width: int) -> tuple[int, int]:
@@ -52,12 +54,11 @@ def find_prefilter(
             states.setdefault(number, set()).add(state)
     memory, beside = basis_memory(columns, width)
     partitions = divide([shards[n] for n in sorted(states)], compute.slots(memory, beside))
-    (shift,) = compute.map(partial(_rough_mean, repository), [partitions[0][0]])
 
-    def over_rows(task: Callable[..., T]) -> T:
+    def over_rows(task: Callable[..., T], bounds: Bounds | None) -> T:
         with compute.progress("Finding principal axes", sum(map(length, partitions))) as advance:
             totals: list[T] = compute.reduce(
-                partial(task, repository, states),
+                partial(_over_blocks, task, repository, states, bounds),
                 [partitions],
                 need=memory,
                 advance=advance,
@@ -65,11 +66,21 @@ def find_prefilter(
             )
         return totals[0]
 
+    probe: Probe = over_rows(_probe, None)["all"]
+    # Any nearby axes will do, so a value far out is clipped, whether or not it proves real.
+    bounds = learn_bounds(probe)
+    clipped = bounds if bounds.outside(probe.ends).any() else None
+    shift = np.median(probe.rows, axis=0).astype(np.float64)
+    exact = any(input_eps(np.dtype(shards[n].dtype)) < 1e-10 for n in states)
+    dtype = np.dtype(np.float64 if exact else np.float32)  # the rows' own precision is enough
+
     def iterate(shift: Array, encoding: Encoding | None) -> FeatureMap | None:
         """None if the rows prove to have gaps, and there is no encoding to fill them."""
         axes = np.random.default_rng(0).standard_normal((len(shift), width))
         for _ in range(PASSES):
-            count, sums, product = over_rows(partial(_multiply, shift, axes, encoding))
+            count, sums, product = over_rows(
+                partial(_multiply, shift, axes, encoding, dtype), clipped
+            )
             if encoding is None and np.isnan(sums).any():
                 return None
             product -= np.outer(sums, sums @ axes / count)
@@ -80,7 +91,7 @@ def find_prefilter(
 
     feature_map = None if roles_of(catalogue).categorical else iterate(shift, None)
     if feature_map is None:
-        encoding = over_rows(_census).encoding()
+        encoding = over_rows(partial(_census, columns), clipped).encoding()
         feature_map = iterate(encoding.fill, encoding)
     assert feature_map is not None
     return feature_map
@@ -92,51 +103,52 @@ def _orthonormal(matrix: Array) -> Array:
     return np.ascontiguousarray(qr(matrix, mode="economic", check_finite=False)[0])
 
 
-def _rough_mean(repository: Repository, span: Span) -> Array:
-    first = ShardReader(repository, span.shard).features.read(0, 32)
-    return np.median(first.astype(np.float64), axis=0)
+def _over_blocks(
+    task: Callable[[_Blocks], T],
+    repository: Repository,
+    states: Mapping[int, set[str]],
+    bounds: Bounds | None,
+    partition: Sequence[Span],
+) -> T:
+    """What `task` makes of the rows of these states in each shard, brought within bounds."""
+
+    def blocks() -> _Blocks:
+        buffer = np.empty(_BLOCK_BYTES, np.uint8)
+        for shard, start, stop in partition:
+            wanted, reader = states[shard.number], ShardReader(repository, shard)
+            for batch in reader.batches(
+                start, stop, block_bytes=_BLOCK_BYTES, states=wanted, buffer=buffer
+            ):
+                assert batch.state is not None
+                keep = np.array([name in wanted for name in batch.state.names])[batch.state.codes]
+                rows = batch.features if keep.all() else batch.features[keep]
+                if len(rows):
+                    yield bounds.clip(rows).astype(rows.dtype) if bounds else rows, batch.levels
+                tick(len(batch))
+
+    return task(blocks())
 
 
-def _sound_rows(
-    repository: Repository, states: Mapping[int, set[str]], partition: Sequence[Span]
-) -> Iterator[tuple[Rows, Levels]]:
-    """Blocks of the rows of these states in each shard, less those with a gross value."""
-    buffer = np.empty(_BLOCK_BYTES, np.uint8)
-    for shard, start, stop in partition:
-        wanted, reader = states[shard.number], ShardReader(repository, shard)
-        for batch in reader.batches(
-            start, stop, block_bytes=_BLOCK_BYTES, states=wanted, buffer=buffer
-        ):
-            assert batch.state is not None
-            keep = np.array([name in wanted for name in batch.state.names])[batch.state.codes]
-            keep[gross_cells(batch.features, batch.levels)[0]] = False
-            yield batch.features if keep.all() else batch.features[keep], batch.levels
-            tick(len(batch))
+def _probe(blocks: _Blocks) -> dict[str, Probe]:
+    """Under the key "all", unless there are no rows."""
+    probe = None
+    for rows, levels in blocks:
+        probe = Probe.of(rows, levels, earlier=probe)
+    return {"all": probe} if probe else {}
 
 
-def _census(
-    repository: Repository, states: Mapping[int, set[str]], partition: Sequence[Span]
-) -> Census:
-    none = np.zeros(ShardReader(repository, partition[0].shard).features.layout.shape[1])
-    blocks = _sound_rows(repository, states, partition)
+def _census(columns: int, blocks: _Blocks) -> Census:
+    none = np.zeros(columns)
     return sum((Census.of_rows(*block) for block in blocks), Census(none, none, none, {}))
 
 
 def _multiply(
-    shift: Array,
-    axes: Array,
-    encoding: Encoding | None,
-    repository: Repository,
-    states: Mapping[int, set[str]],
-    partition: Sequence[Span],
+    shift: Array, axes: Array, encoding: Encoding | None, dtype: np.dtype[Any], blocks: _Blocks
 ) -> tuple[int, Array, Array]:
-    """The count, `Σ d` and `Σ d dᵀ · axes` over the partition's rows, where `d = x − shift`."""
+    """The count, `Σ d` and `Σ d dᵀ · axes` over the rows, where `d = x − shift`."""
     count, sums, product = 0, np.zeros(len(axes)), np.zeros(axes.shape)
-    # Any nearby basis will do, so the rows' own precision is enough.
-    exact = any(input_eps(np.dtype(span.shard.dtype)) < 1e-10 for span in partition)
-    dtype = np.float64 if exact else np.float32
     axes = axes.astype(dtype, copy=False)
-    for rows, _ in _sound_rows(repository, states, partition):
+    for rows, _ in blocks:
         block: Rows = (encoding(rows) if encoding else rows).astype(dtype, copy=False)
         block -= shift.astype(dtype)
         count += len(block)

@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
-from lifestream.core.gross import GrossValues
+from lifestream.core.extremes.bounds import Bounds, Fences
+from lifestream.core.extremes.screening import screen
 from lifestream.core.summarising.kernel import Product
-from lifestream.core.summarising.running import UnsquarableError
 from lifestream.pipeline.context import Context
 from lifestream.pipeline.moments.basis import WIDE, FrozenMap, model_basis
 from lifestream.pipeline.moments.cache import SummaryCache, SummaryRequest
-from lifestream.pipeline.moments.gross import unsquarable
 from lifestream.pipeline.moments.stored import StoredStates
 from lifestream.pipeline.moments.summarising import product_for, run_plan, write_summaries
 from lifestream.pipeline.moments.workplan import plan_work
@@ -43,10 +42,14 @@ def update(context: Context) -> int:
         if model is None and len(columns_of(catalogue)) > WIDE:
             return 0  # the first fit decides on a prefilter
         basis = None if model is None else model_basis(catalogue, model)
-        requests = _requests(context, SummaryCache(catalogue, basis), _groups(catalogue, model))
-        _summarise(
-            context, catalogue, [request for request in requests if not request.is_cached], basis
-        )
+        cache, exact = SummaryCache(catalogue, basis), context.precision == "float64"
+        requests = [
+            request
+            for state, shards in _groups(catalogue, model)
+            for request in cache.requests(state, shards, exact=exact)
+            if not request.is_cached
+        ]
+        _summarise(context, catalogue, requests, basis)
         return sum(
             row_status.count_rows(catalogue, request.state, request.unread) for request in requests
         )
@@ -61,41 +64,54 @@ def gather(
     basis: FrozenMap | None = None,
     *,
     merge: bool = False,
+    bounds: Bounds | None = None,
+    exact: bool = False,
 ) -> StoredStates:
     """The summaries of these rows. Call it, and use its result, inside `Repository.retrying`.
 
     Whatever has to be read is cached. With `merge`, each state's cached summaries become one,
-    so a later call for only some of these shards has to read them again.
+    so a later call for only some of these shards has to read them again. Extreme values are gaps,
+    as `screen` finds them with these `bounds` and `exact`.
     """
-    requests = _requests(context, SummaryCache(catalogue, basis), rows.items())
-    parts: dict[str, list[str]] = {state: [] for state in rows}
-    work, gross = [], GrossValues()
-    for request in requests:
-        if merge and not request.is_cached:
-            work.append(request)
-            continue
-        parts[request.state] += request.parts
-        gross += request.gross
-        if request.unread:
-            work.append(replace(request, shards=request.unread, parts=(), exact=True))
-    for path, request in _summarise(context, catalogue, work, basis).items():
-        parts[request.state].append(path)
-        gross += request.gross
     counts = {state: row_status.count_rows(catalogue, state, rows[state]) for state in sorted(rows)}
-    return StoredStates(
-        context, counts, parts, basis.width if basis else len(columns_of(catalogue)), gross
-    )
+    width = basis.width if basis else len(columns_of(catalogue))
+    parts = _parts(context, catalogue, rows, basis, merge, dict.fromkeys(rows, ()))
+    whole = StoredStates(context, counts, parts, width)
+
+    def reread(fences: Mapping[str, Fences]) -> StoredStates:
+        latest = context.repository.read()
+        row_status.require_unchanged(catalogue, latest, row_status.shards_in(rows))
+        return replace(whole, parts=parts | _parts(context, latest, rows, basis, merge, fences))
+
+    if not rows:
+        return whole
+    screened = screen(whole, reread, bounds, exact=exact)
+    return replace(screened.states, bounds=screened.bounds, oddities=screened.oddities)
 
 
-def _requests(
-    context: Context, cache: SummaryCache, groups: Iterable[_Group]
-) -> list[SummaryRequest]:
-    exact = context.precision == "float64"
-    return [
-        request
-        for state, shards in groups
-        for request in cache.requests(state, shards, exact=exact)
-    ]
+def _parts(
+    context: Context,
+    catalogue: Catalogue,
+    rows: Mapping[str, Sequence[int]],
+    basis: FrozenMap | None,
+    merge: bool,
+    fences: Mapping[str, Fences],
+) -> dict[str, list[str]]:
+    """For each state in `fences`, the folders whose summaries add up to its own within them."""
+    cache, exact = SummaryCache(catalogue, basis), context.precision == "float64"
+    parts: dict[str, list[str]] = {state: [] for state in fences}
+    work = []
+    for state in fences:
+        for request in cache.requests(state, rows[state], fences[state], exact=exact):
+            if merge and not request.is_cached:
+                work.append(request)
+                continue
+            parts[state] += request.parts
+            if request.unread:
+                work.append(replace(request, shards=request.unread, parts=(), exact=True))
+    for path, request in _summarise(context, catalogue, work, basis, merge).items():
+        parts[request.state].append(path)
+    return parts
 
 
 def _groups(catalogue: Catalogue, model: int | None) -> list[_Group]:
@@ -118,6 +134,7 @@ def _summarise(
     catalogue: Catalogue,
     requests: Sequence[SummaryRequest],
     basis: FrozenMap | None,
+    merge: bool = False,
 ) -> dict[str, SummaryRequest]:
     """Summarise each requested state's rows and commit the summaries. Returns them by folder."""
     if not requests:
@@ -131,13 +148,10 @@ def _summarise(
     if unread and context.precision == "auto" and not basis:
         (product,) = compute.map(partial(product_for, repository, "auto", columns), [unread])
 
-    try:
-        write = partial(write_summaries, repository)
-        written = run_plan(context, "Computing moments", plan, product, basis, write)
-    except UnsquarableError as error:
-        raise unsquarable(catalogue, error, basis is not None) from None
+    write = partial(write_summaries, repository)
+    written = run_plan(context, "Computing moments", plan, product, basis, write)
     made = {
-        path: replace(request, gross=paths[path])
+        path: request
         for group, paths in zip(plan.state_groups, written, strict=True)
         for path, request in zip(paths, group.requests, strict=True)
     }
@@ -146,7 +160,7 @@ def _summarise(
         row_status.require_unchanged(
             catalogue, now, {n for request in requests for n in request.shards}
         )
-        return SummaryCache(now, basis).added(made, product)
+        return SummaryCache(now, basis).added(made, product, merge)
 
     # What this step retires stays until the next one, so that running readers rarely start again.
     sweep_superseded(repository, grace=0)

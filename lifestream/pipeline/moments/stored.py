@@ -3,20 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import pairwise
 from typing import TypeVar
 
 from lifestream.compute.budget import BASELINE, MB
 from lifestream.compute.progress import tick
-from lifestream.core.gross import GrossValues
+from lifestream.core.extremes.bounds import Bounds
+from lifestream.core.extremes.screening import Oddities
 from lifestream.core.sample import capacity
 from lifestream.core.states import States, StatesInMemory, Summary, summed
 from lifestream.core.threads import MATRICES_PER_PARTITION
 from lifestream.pipeline.context import Context
 from lifestream.pipeline.moments.cache import read_summary
+from lifestream.pipeline.records.schema import columns_of
+from lifestream_storage.format.catalogue import Catalogue
 from lifestream_storage.format.repository import Repository
+from lifestream_storage.format.shards import SHARDS
 
 T = TypeVar("T")
 
@@ -42,8 +46,9 @@ class StoredStates:
     parts: Mapping[str, Sequence[str]]
     """The folders whose summaries add up to each state's."""
     features: int
-    gross: GrossValues
-    """The gross values that the summaries leave out."""
+    bounds: Bounds | None = None
+    """By which extreme values were judged."""
+    oddities: Oddities = field(default_factory=Oddities)
 
     def total(self, term: Callable[[str, Summary], T], *, samples: bool = False) -> T:
         compute, states = self.context.compute, [(name, self.parts[name]) for name in self.rows]
@@ -61,6 +66,16 @@ class StoredStates:
     def only(self, names: Iterable[str]) -> StoredStates:
         return replace(self, rows={name: self.rows[name] for name in sorted(names)})
 
+    def notes(self, catalogue: Catalogue) -> list[str]:
+        """What to say of odd values, which are named by their file, row and column."""
+
+        def place(number: int, row: int) -> str:
+            shard = catalogue[SHARDS].get(number)
+            name = shard.label if shard else "a file that is kept as moments"
+            return f"row {row + 1 + (shard.offset if shard else 0):,} of {name}"
+
+        return self.oddities.notes(columns_of(catalogue), place, ingested=True)
+
 
 def in_memory_if_small(states: StoredStates) -> States:
     """Load the summaries if they are small, since reopening them would dominate many passes."""
@@ -76,7 +91,7 @@ def summaries_held(context: Context, features: int, rows: Iterable[int]) -> int:
 
 
 def _itself(name: str, summary: Summary) -> dict[str, Summary]:
-    return {name: summary}
+    return {name: replace(summary, probe=None)}
 
 
 def _reduce_states(

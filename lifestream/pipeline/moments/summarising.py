@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import TypeVar
 
@@ -10,15 +11,16 @@ import numpy as np
 
 from lifestream.compute.progress import tick
 from lifestream.core.arrays import Rows
-from lifestream.core.gross import GrossValues
 from lifestream.core.states import Summary
-from lifestream.core.summarising.kernel import Coded, Product, Summariser, Target
+from lifestream.core.summarising.kernel import Product
 from lifestream.core.summarising.precision import Precision, choose_product
 from lifestream.pipeline.context import Context
 from lifestream.pipeline.moments.basis import FrozenMap
 from lifestream.pipeline.moments.cache import SummaryRequest, read_summary
 from lifestream.pipeline.moments.spans import Span, length
+from lifestream.pipeline.moments.streams import StreamSummariser
 from lifestream.pipeline.moments.workplan import MIXED_BLOCK_BYTES, WorkPlan
+from lifestream.pipeline.streaming import ticked
 from lifestream_storage.batch import Batch, Labels
 from lifestream_storage.format.chunks import CHUNK_BYTES
 from lifestream_storage.format.repository import Repository
@@ -28,11 +30,6 @@ from lifestream_storage.format.shards import Shard
 T = TypeVar("T")
 
 _PILOT_PLACES = 4
-
-
-def target_of(batch: Batch) -> Target:
-    target = batch.target
-    return Coded(target.codes, target.names) if isinstance(target, Labels) else target
 
 
 def run_plan(
@@ -53,7 +50,6 @@ def run_plan(
             partial(summarise_partition, context.repository, product, basis),
             [[(group.requests, partition) for partition in group.partitions] for group in groups],
             [partial(finish, group.requests) for group in groups],
-            merge=_merge_partitions,
             need=plan.task_memory,
             advance=advance,
             size=lambda work: length(work[1]),
@@ -72,46 +68,42 @@ def summarise_partition(
         (request.state, n): str(i) for i, request in enumerate(requests) for n in request.unread
     }
     feature_map = basis.read(repository) if basis else None
-    summariser = Summariser(product, set(owner.values()), feature_map)
+    fences = {key: requests[int(key)].fences for key in owner.values()}
+    summariser = StreamSummariser(product, feature_map, fences)
     buffer = np.empty(MIXED_BLOCK_BYTES, np.uint8)
     for shard, start, stop in partition:
         reader = ShardReader(repository, shard, any_order=True)
         wanted = {s: owner[s, shard.number] for s in shard.states if (s, shard.number) in owner}
-        before = reader.counts_before(start)
-        summariser.start_shard({key: before[state] for state, key in wanted.items()}, shard.number)
         block_bytes = MIXED_BLOCK_BYTES if len(shard.states) > 8 else CHUNK_BYTES
         only = None if len(wanted) == len(shard.states) else wanted
-        names: list[str] = []
-        for batch in reader.batches(
-            start, stop, block_bytes=block_bytes, states=only, buffer=buffer
-        ):
-            assert batch.state is not None
-            names = names or [wanted.get(name, "") for name in batch.state.names]
-            states = Coded(batch.state.codes, names)
-            summariser.add(
-                batch.features, states, target_of(batch), places=batch.places, levels=batch.levels
-            )
-            tick(len(batch))
-    return dict(summariser.finish())
+        counts = reader.counts_before(start)
+        before = {key: counts[state] for state, key in wanted.items()}
+        batches = reader.batches(start, stop, block_bytes=block_bytes, states=only, buffer=buffer)
+        summariser.read(_renamed(ticked(batches), wanted), shard.number, before)
+    return summariser.finish().summaries
 
 
-def _merge_partitions(first: dict[str, Summary], second: dict[str, Summary]) -> dict[str, Summary]:
-    shared = {key: first[key] + second[key] for key in first.keys() & second.keys()}
-    return first | second | shared
+def _renamed(batches: Iterable[Batch], keys: Mapping[str, str]) -> Iterator[Batch]:
+    """One shard's batches, which share their states' names, with these keys for names."""
+    names: tuple[str, ...] = ()
+    for batch in batches:
+        assert batch.state is not None
+        names = names or tuple(keys.get(name, "") for name in batch.state.names)
+        yield replace(batch, state=Labels(batch.state.codes, names))
 
 
 def write_summaries(
     repository: Repository, requests: Sequence[SummaryRequest], read: Mapping[str, Summary]
-) -> dict[str, GrossValues]:
+) -> list[str]:
     """Add what was read to what was stored, and write a new folder for each request."""
-    paths = {}
+    paths = []
     for i, request in enumerate(requests):
         summary = read.get(str(i))
         if request.parts:
             stored = read_summary(repository, request.parts)
             summary = stored if summary is None else stored + summary
         assert summary is not None
-        paths[repository.save("moments", summary)] = summary.gross_values
+        paths.append(repository.save("moments", summary))
         tick(0)
     return paths
 

@@ -16,8 +16,8 @@ import numpy as np
 
 from lifestream.compute.runner import Compute
 from lifestream.pipeline.moments.cache import SummaryRequest
-from lifestream.pipeline.moments.memory import kernel_memory, state_memory
 from lifestream.pipeline.moments.spans import Span, divide
+from lifestream.pipeline.moments.streams import kernel_memory, probe_memory, state_memory
 from lifestream_storage.format.chunks import CHUNK_BYTES
 from lifestream_storage.format.identity import name_order
 from lifestream_storage.format.shards import Shard
@@ -66,7 +66,7 @@ def plan_work(
         each = partial(state_memory, width, 8)
         fixed = _working_memory(width) + 8 * columns * width + 2 * MIXED_BLOCK_BYTES
     # A request with no rows to read holds nothing, but still needs a place in a group.
-    costs = [each(n) if n else 1 for n in rows]
+    costs = [each(n) + probe_memory(columns, itemsize, n) if n else 1 for n in rows]
     share = compute.budget.share(fixed + max(costs))
     slots = compute.slots(fixed + max(costs))
 

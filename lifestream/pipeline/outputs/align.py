@@ -86,11 +86,11 @@ def align(
     inputs = by_state.Inputs.of(context, catalogue, options, stateless=False)
     pool = context.repository.retrying(lambda: ModelAlignment.of(context, number, options))
     files, learned = [file for _, own in jobs for file in own], pool.states.rows
-    found = per_state(
+    found, odd = per_state(
         context,
         inputs,
         files,
-        pool.feature_map,
+        pool.model,
         partial(_map_and_move, pool.alignment, None),
         learned,
         options.control,
@@ -118,7 +118,7 @@ def align(
         tuple(sorted(maps)),
         tuple(refused),
         _largest_moves(pool, columns_of(catalogue), {s: own[1] for s, own in mapped.items()}),
-        (*refusal_notes(refused), *notes),
+        (*refusal_notes(refused), *odd, *notes),
     )
 
 

@@ -18,6 +18,7 @@ from lifestream.core.moments import Moments
 from lifestream.core.states import States, Summary, completed
 from lifestream.core.summarising.small_groups import small_groups_rounded
 from lifestream.core.wording import listed
+from lifestream.life.model import Model
 from lifestream.pipeline.context import Context
 from lifestream.pipeline.models.explain import learning_states
 from lifestream.pipeline.models.predictor import load_predictor
@@ -39,7 +40,11 @@ class ModelAlignment:
     alignment: Alignment
     states: States
     """The learning states, or their control rows."""
-    feature_map: FeatureMap
+    model: Model
+
+    @property
+    def feature_map(self) -> FeatureMap:
+        return self.model.feature_map
 
     @classmethod
     def of(cls, context: Context, number: int, options: PoolOptions) -> ModelAlignment:
@@ -58,9 +63,7 @@ class ModelAlignment:
             settings = replace(settings, mix="same")
         preserved = [i for i, c in enumerate(model.columns(columns)) if c in options.covariates]
         predictor = load_predictor(context.repository, catalogue, number)
-        return cls(
-            learn_alignment(states, settings, preserved, predictor), states, model.feature_map
-        )
+        return cls(learn_alignment(states, settings, preserved, predictor), states, model)
 
 
 def stored_map(context: Context, number: int, state: str, options: PoolOptions) -> StateMap:
@@ -78,8 +81,9 @@ def one_state(context: Context, catalogue: Catalogue, number: int, state: str) -
     """All the rows that the store has of a state, as a model's features."""
     if state not in (rows := row_status.everything(catalogue)):
         raise InputError(f"There is no state {state!r}, only {listed(sorted(rows))}.")
-    raw = gather(context, catalogue, {state: rows[state]}, model_basis(catalogue, number))
-    return load_model(context.repository, catalogue, number).feature_map.over(raw)
+    model, basis = load_model(context.repository, catalogue, number), model_basis(catalogue, number)
+    raw = gather(context, catalogue, {state: rows[state]}, basis, bounds=model.bounds)
+    return model.feature_map.over(raw)
 
 
 def _learned_map(alignment: Alignment, name: str, summary: Summary) -> dict[str, StateMap]:

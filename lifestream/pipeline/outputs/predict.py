@@ -78,7 +78,8 @@ def predict(
     catalogue = context.repository.read()
     number = resolve_number(catalogue, model)
     predictor = require_predictor(context.repository, catalogue, number)
-    feature_map = load_model(context.repository, catalogue, number).feature_map
+    fitted = load_model(context.repository, catalogue, number)
+    feature_map, odd = fitted.feature_map, list[str]()
     jobs = plan_jobs(context, sources, to, bool(options.keep))
     adapts = predictor.adapts and not options.no_state
     inputs = by_state.Inputs.of(context, catalogue, options, stateless=not adapts)
@@ -86,7 +87,7 @@ def predict(
     rules: dict[str, Linear | None] = {by_state.ONE_STATE: None}
     if adapts:
         files = [file for _, own in jobs for file in own]
-        rules = per_state(context, inputs, files, feature_map, partial(_rule, predictor))
+        rules, odd = per_state(context, inputs, files, fitted, partial(_rule, predictor))
     maps = {
         name: partial(_applied, feature_map.front, on_columns(rule or fixed, feature_map))
         for name, rule in rules.items()
@@ -102,7 +103,7 @@ def predict(
         dropped,
         tuple(sorted(name for name, rule in rules.items() if rule)),
         predictor.expected if adapts else predictor.unadapted,
-        (*stale_notes(catalogue, number), *notes),
+        (*stale_notes(catalogue, number), *odd, *notes),
     )
 
 

@@ -10,7 +10,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from typing import Self
 
-from lifestream.core.gross import GrossValues
+from lifestream.core.extremes.bounds import Fences
 from lifestream.core.summarising.kernel import Product
 from lifestream.pipeline.options import FitOptions
 from lifestream_storage.format.catalogue import (
@@ -108,8 +108,9 @@ class MomentsRecord(Folders):
     shards: list[int]
     basis: str | None = None
     product: Product = "float64"
-    gross: GrossValues | None = None
-    """None if lifestream 0.1 made it, with no screening for gross values. It is then not used."""
+    fences: Fences | None = None
+    """Values beyond them are gaps. None in formats 1 and 2, whose summaries are not used, as they
+    have no probe and may lack rows."""
 
     def invalidated(self, key: str, removal: Removal) -> Self | None:
         return None if removal.touches(self.state, self.shards) else self

@@ -62,7 +62,7 @@ def _life_settings(life: Document) -> Document:
         return life
     kept = "independent" if life["n_components"] == "auto" else life["n_components"]
     life.pop("_calibrated", None)
-    return life | {"whiten": True, "n_components": kept, "_gross_states": {}}
+    return life | {"whiten": True, "n_components": kept}
 
 
 def _hmm_channels(hmm: Document) -> Document:

@@ -1,0 +1,113 @@
+"""How far each column's values plausibly go.
+
+A real tail, however heavy, thins out gradually, while errors lie beyond a stretch with hardly any
+values. So each tail is followed outwards from the bulk, in steps that each pass a fifth of the
+values that remain, for as long as no step multiplies the distance from the median by more than
+`STEP`. The bound lies one such step further.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lifestream.core.arrays import Array, Rows, axes
+from lifestream.core.extremes.probe import Probe
+
+STEP = 5
+LARGEST = 1e150
+"""Anything larger cannot be squared and summed, and is extreme wherever it stands."""
+_OUTSIDE_BULK = 6
+"""One value in this many lies outside the bulk. If more are bad, they count as data."""
+_TAIL_SHARES = 0.8 ** np.arange(1, 22)
+
+Fences = tuple[tuple[int, float, float], ...]
+"""Some columns of one state, each with the least and the greatest value that is not extreme."""
+
+
+@dataclass(frozen=True, eq=False)
+class Bounds:
+    """For each of the user's columns, the values that are plausible. They are round numbers."""
+
+    low: Array = axes("bounded")
+    high: Array = axes("bounded")
+
+    @classmethod
+    def widest(cls, columns: int) -> Bounds:
+        return cls(np.full(columns, -LARGEST), np.full(columns, LARGEST))
+
+    @classmethod
+    def around(cls, centre: Array, below: Array, above: Array) -> Bounds:
+        """Rounded outwards, so that they give no value away and seldom move as rows arrive.
+
+        NaN means no bound.
+        """
+        with np.errstate(all="ignore"):
+            reach = np.array([below, above])
+            grid, ends = 2 ** (np.floor(np.log2(reach)) - 2), reach + np.array([-centre, centre])
+            ends = np.where(reach > 0, np.ceil(ends / grid) * grid, ends)
+        low, high = np.clip(np.nan_to_num(ends, nan=LARGEST), -LARGEST, LARGEST)
+        return cls(-low, high)
+
+    def __or__(self, other: Bounds) -> Bounds:
+        """The bounds that hold both."""
+        return Bounds(np.minimum(self.low, other.low), np.maximum(self.high, other.high))
+
+    def outside(self, X: Rows) -> NDArray[np.bool_]:
+        """For each cell, whether it lies beyond its column's bounds. A gap never does."""
+        return (self.low > X) | (self.high < X)
+
+    def clip(self, X: Rows) -> Array:
+        """The rows with each value brought within bounds. Gaps and categories are unchanged."""
+        return np.clip(X, self.low, self.high)
+
+    def fences(self, state: Probe) -> Fences:
+        """Where a state has extreme values: outside these bounds, and outside its own too.
+
+        So a state that has moved or spread as a whole keeps its values.
+        """
+        if not self.outside(state.ends).any():
+            return ()
+        both = self | _followed(state.typical_rows(), state.ends, sparse=False)
+        below, above = both.outside(state.ends)
+        low, high = np.where(below, both.low, -LARGEST), np.where(above, both.high, LARGEST)
+        crossed = np.flatnonzero(below | above).tolist()
+        return tuple((j, float(low[j]), float(high[j])) for j in crossed)
+
+
+def learn_bounds(pool: Probe, ends: Iterable[Array] = ()) -> Bounds:
+    """The bounds of the pooled rows. Each state's `ends` carry the tails past the probe's rows."""
+    return _followed(pool.typical_rows(), np.concatenate([pool.ends, *ends]), sparse=True)
+
+
+def _followed(rows: Rows, ends: Array, *, sparse: bool) -> Bounds:
+    """With `sparse`, the bulk also holds half of the distinct values, and so has a width even if
+    most values are zero. A column with only one value then has no bounds.
+    """
+    values = np.sort(rows.T.astype(np.float64, order="C"))  # gaps come last
+    counts, columns = np.count_nonzero(~np.isnan(values), axis=1), np.arange(len(values))
+    centre = values[columns, (counts - 1) // 2]
+    with np.errstate(over="ignore", invalid="ignore"):
+        distances = np.sort(np.abs(values - centre[:, None]))
+        bulk = distances[columns, counts - 1 - counts // _OUTSIDE_BULK]
+        if sparse:
+            distinct = np.cumsum(np.diff(distances, prepend=0) > 0, axis=1)
+            half = distances[columns, np.argmax(2 * distinct >= distinct[:, -1:], axis=1)]
+            bulk = np.where(half > 0, np.maximum(bulk, half), np.nan)
+        ranks = (counts / _OUTSIDE_BULK * _TAIL_SHARES[:, None]).astype(int)
+        steps = np.concatenate([values[columns, ranks], values[columns, counts - 1 - ranks], ends])
+        below, above = (_reach(side * (steps - centre), bulk) for side in (-1, 1))
+        return Bounds.around(centre, STEP * below, STEP * above)
+
+
+def _reach(distances: Array, start: Array) -> Array:
+    """For each column, the farthest of `distances` that steps of `STEP` lead to from `start`."""
+    reach = start
+    while True:
+        farther = np.where(distances <= STEP * reach, distances, reach).max(axis=0)
+        if not np.any(farther > reach):
+            return reach
+        reach = np.maximum(reach, farther)

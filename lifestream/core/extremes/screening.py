@@ -1,0 +1,242 @@
+"""Finding the extreme values of some states, and having them summarised as gaps."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial, reduce
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+
+from lifestream.core.arrays import Array
+from lifestream.core.errors import DataError
+from lifestream.core.extremes.bounds import Bounds, Fences, learn_bounds
+from lifestream.core.extremes.probe import Probe
+from lifestream.core.extremes.tally import Tally, counts_by_column, is_nines
+from lifestream.core.moments import Moments
+from lifestream.core.states import States, Summary, add
+from lifestream.core.wording import counted, listed
+from lifestream_storage.messages import Message, Option
+
+S = TypeVar("S", bound=States)
+
+_NAMED = 5
+_OTHER_UNITS = 1000
+_LEAST_EXPLAINED = 0.01
+"""The share of a target's variance that extreme values must account for, to be believed."""
+
+
+@dataclass(frozen=True)
+class Oddities:
+    """What the user is told of some rows' values."""
+
+    extremes: Tally = field(default_factory=dict)
+    codes: tuple[tuple[float, int], ...] = ()
+    """Values that look like a code for "missing" but were too common to be extreme, by column."""
+    units: dict[str, int] = field(default_factory=dict)
+    """States with a column on another scale altogether."""
+
+    def __add__(self, other: Oddities) -> Oddities:
+        extremes = add(self.extremes, other.extremes)
+        return Oddities(extremes, self.codes + other.codes, self.units | other.units)
+
+    def notes(
+        self,
+        columns: Sequence[str],
+        place: Callable[[int, int], str] = lambda shard, row: f"row {row}",
+        *,
+        ingested: bool = False,
+    ) -> list[str]:
+        """`place` names a row of a shard. `ingested` rows came from files, and not an array."""
+        notes: list[str] = []
+        if counts := counts_by_column(self.extremes):
+            cells = []
+            for column, count in counts.most_common(_NAMED):
+                shard, row = min(e.first for e in self.extremes.values() if e.column == column)
+                more = f" and {count - 1:,} more" if count > 1 else ""
+                cells.append(f"{str(columns[column])!r} in {place(shard, row)}{more}")
+            notes.append(
+                f"Took {counted(counts.total(), 'extreme value')} as missing, and kept the rest "
+                f"of each row: {'; '.join(cells)}{'; and others' * (len(counts) > _NAMED)}."
+            )
+        repeated = [e for e in self.extremes.values() if e.count > 1]
+        codes = {*self.codes, *((e.code, e.column) for e in repeated if e.code is not None)}
+        for code in sorted({code for code, _ in codes})[:_NAMED]:
+            names = listed(columns[j] for value, j in sorted(codes) if value == code)
+            text = f"{code:g} recurs in {names}, and looks like a code for “missing”. If it is, "
+            declare = "ingest the files with ", Option("missing_values", (f"{code:g}",)), "."
+            notes.append(Message(text, *(declare if ingested else ["make it NaN."])))
+        return notes + [
+            f"In state {name!r}, {str(columns[column])!r} is on a scale over {_OTHER_UNITS:,} "
+            "times that of most states. Check its units."
+            for name, column in list(self.units.items())[:_NAMED]
+        ]
+
+
+@dataclass(frozen=True, eq=False)
+class Screened(Generic[S]):
+    states: S
+    """With every extreme value as a gap."""
+    bounds: Bounds | None
+    """None if none were given, and the states came without their rows."""
+    oddities: Oddities
+
+
+def screen(
+    states: S,
+    reread: Callable[[Mapping[str, Fences]], S],
+    bounds: Bounds | None = None,
+    *,
+    exact: bool = False,
+) -> Screened[S]:
+    """Find the states' extreme values. Only the states that have some are read again.
+
+    Parameters
+    ----------
+    states
+        As the kernel gave them, before any encoding.
+    reread
+        Gives all the states anew, with the named ones summarised within these fences.
+    bounds
+        A model's. By default they are learned from these states, and are then widened to hold
+        the extreme values that the target bears out, and the states that lie apart as a whole.
+    exact
+        Keep every value that can be squared.
+    """
+    reports, sums = states.total(_survey, samples=True)
+    ends = {name: report.ends for name, report in reports.items() if report.ends is not None}
+
+    def within(limits: Bounds) -> tuple[S, dict[str, _Report]]:
+        crossing = [name for name in ends if limits.outside(ends[name]).any()]
+        term = partial(_fences, limits)
+        if not (crossing and (fences := states.only(crossing).total(term, samples=True))):
+            return states, reports
+        again = reread(fences)
+        return again, reports | again.only(fences).total(_report, samples=True)
+
+    screened, after, oddities = states, reports, Oddities()
+    if pool := sums.get("probe"):
+        learning, bounds = bounds is None, bounds or learn_bounds(pool, ends.values())
+        screened, after = within(Bounds.widest(len(bounds.low)) if exact else bounds)
+        if learning:
+            real = [*_kept(after, bounds), *_borne_out(_tally(after), sums.get("target"))]
+            bounds = _holding(bounds, real)
+            if real and not exact and _tally(after):
+                screened, after = within(bounds)
+        oddities = Oddities({}, _codes(pool), _other_units(ends, after) if learning else {})
+    if overflowed := [name for name, report in after.items() if not report.finite]:
+        raise DataError(
+            f"The values of {listed(overflowed)} are too large to square. If the products are in "
+            "float32, ask for float64."
+        )
+    return Screened(screened, bounds, replace(oddities, extremes=_tally(after)))
+
+
+@dataclass(frozen=True, eq=False)
+class _Report:
+    """The little that is gathered of each state."""
+
+    ends: Array | None
+    extremes: Tally
+    finite: bool
+
+
+def _report(name: str, summary: Summary) -> dict[str, _Report]:
+    finite = bool(np.isfinite(summary.moments.scatter.diagonal()).all())
+    return {name: _Report(summary.probe.ends if summary.probe else None, summary.extremes, finite)}
+
+
+def _survey(name: str, summary: Summary) -> tuple[dict[str, _Report], dict[str, Any]]:
+    """A state's report, and what is pooled: its probe, and the moments of its target alone."""
+    sums: dict[str, Any] = {"probe": summary.probe} if summary.probe else {}
+    if (moments := summary.moments).labelled:
+        m = moments.n_features
+        means, scatter = moments.means[:, m:], moments.scatter[m:, m:]
+        sums["target"] = replace(moments, means=means, scatter=scatter, indicators=())
+    return _report(name, summary), sums
+
+
+def _fences(bounds: Bounds, name: str, summary: Summary) -> dict[str, Fences]:
+    fences = summary.probe and bounds.fences(summary.probe)
+    return {name: fences} if fences else {}
+
+
+def _tally(reports: Mapping[str, _Report]) -> Tally:
+    return reduce(add, (reports[name].extremes for name in sorted(reports)), {})
+
+
+def _kept(reports: Mapping[str, _Report], bounds: Bounds) -> Iterator[tuple[int, float]]:
+    """Values outside the bounds, each with its column, that were no strays in their own state."""
+    for report in reports.values():
+        if report.ends is not None:
+            fenced = {(one.column, one.above) for one in report.extremes.values()}
+            for end, column in np.argwhere(bounds.outside(report.ends)).tolist():
+                value = float(report.ends[end, column])
+                if (column, bool(end)) not in fenced and not is_nines(value):
+                    yield column, value
+
+
+def _borne_out(tally: Tally, target: Moments | None) -> Iterator[tuple[int, float]]:
+    """The extreme values that are real, each with its column: their rows have unusual targets.
+
+    For `k` rows whose target (or a class's indicator) has mean `ȳₖ`, `k (ȳₖ − ȳ)² / var(y)` is
+    about χ² with one degree of freedom by chance. Divided by the number of all rows, it is the
+    share of the target's variance that they explain.
+    """
+    if target is None or not tally:
+        return
+    if target.classes:
+        names, mean = target.classes, target.counts / target.count
+        variance = mean * (1 - mean)
+        chance = 16 + 1.5 / mean  # one row of a rare class would alone give 1 / mean
+    else:
+        names, mean = tuple(map(str, range(target.n_targets))), target.mean
+        variance, chance = target.covariance.diagonal(), np.full(len(mean), 16)
+    needed = np.maximum(chance, _LEAST_EXPLAINED * target.count) * variance
+    for one in tally.values():
+        if one.labelled and one.ends and not is_nines(one.code or 0):
+            excess = np.array([one.targets.get(name, 0) for name in names]) - one.labelled * mean
+            with np.errstate(over="ignore"):
+                unusual = np.any((excess**2 / one.labelled > needed) & (variance > 0))
+            if unusual:
+                yield one.column, one.ends[one.above]
+
+
+def _holding(bounds: Bounds, cells: Iterable[tuple[int, float]]) -> Bounds:
+    """The bounds, widened to twice as far from their middle as each value of a column."""
+    middle = (bounds.low + bounds.high) / 2
+    reach = np.zeros((2, len(middle)))
+    for column, value in cells:
+        side = int(value > middle[column])
+        reach[side, column] = max(reach[side, column], 2 * abs(value - middle[column]))
+    return bounds | Bounds.around(middle, *reach)
+
+
+def _codes(pool: Probe) -> tuple[tuple[float, int], ...]:
+    """A run of nines that recurs at the end of a column, well apart from its other values."""
+    codes = []
+    for end, column in np.argwhere(np.abs(pool.ends) >= 99).tolist():
+        if is_nines(code := float(pool.ends[end, column])):
+            values = pool.rows[:, column].astype(np.float64)
+            others = values[(values != code) & ~np.isnan(values)]
+            apart = not len(others) or np.abs(others - code).min() > np.ptp(others) / 2
+            if apart and pool.counts[values == code].sum() > 1:
+                codes.append((code, column))
+    return tuple(codes)
+
+
+def _other_units(ends: Mapping[str, Array], reports: Mapping[str, _Report]) -> dict[str, int]:
+    """Each state in which a column reaches far beyond most states, with no value being extreme."""
+    if len(ends) < 3:
+        return {}
+    values = np.ma.masked_invalid(list(ends.values()))  # (state, end, column)
+    centre = np.ma.median(values[:, 0] / 2 + values[:, 1] / 2, axis=0)
+    spans = np.abs(values - centre).max(axis=1)
+    usual = np.ma.median(spans, axis=0)
+    names, far = list(ends), (spans / _OTHER_UNITS > usual) & (usual > 1e-6 * abs(centre))
+    return {
+        names[i]: column
+        for i, column in np.argwhere(far.filled(False)).tolist()
+        if column not in counts_by_column(reports[names[i]].extremes)
+    }
