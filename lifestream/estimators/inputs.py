@@ -157,7 +157,7 @@ def _with_numbers(frame: pd.DataFrame, roles: Roles | None, *, reset: bool) -> p
     Values decide only for a column whose kind is not settled. Otherwise the `roles` do, and
     without any, every column is a quantity.
     """
-    from lifestream_storage.reading.formats.text_numbers import MISSING
+    from lifestream_storage.reading.formats.text_cells import MISSING
     from lifestream_storage.reading.kinds import are_quantities
 
     frame = frame.copy(deep=False)

@@ -24,6 +24,11 @@ class Labels:
     def __getitem__(self, rows: Any) -> Labels:
         return Labels(self.codes[rows], self.names)
 
+    def compact(self) -> Labels:
+        """The same labels without the names that no row has."""
+        used, codes = np.unique(self.codes, return_inverse=True)
+        return Labels(codes.astype(np.int32), tuple(self.names[code] for code in used))
+
 
 @dataclass(frozen=True)
 class Batch:
@@ -52,8 +57,17 @@ class Batch:
         return len(self.features)
 
     def take(self, rows: Any) -> Batch:
-        """Some of the rows, by a slice or by position, without any carried columns."""
+        """Some of the rows, by a slice or by position."""
         parts = {n: getattr(self, n) for n in ("features", "state", "target", "time", "sequence")}
         taken = {name: part[rows] for name, part in parts.items() if part is not None}
-        key = None if self.key is None else self.key.take(np.arange(len(self))[rows])
-        return replace(self, carried=None, key=key, **taken)
+        for name in "carried", "key":
+            if (arrow := getattr(self, name)) is not None:
+                taken[name] = arrow.take(np.arange(len(self))[rows])
+        return replace(self, **taken)
+
+    def compact(self) -> Batch:
+        """Without the states, classes and sequences that no row has."""
+        used: dict[str, Any] = {
+            n: p.compact() for n, p in vars(self).items() if isinstance(p, Labels)
+        }
+        return replace(self, **used)

@@ -57,6 +57,12 @@ class Roles:
         columns = self.state_column
         return (columns,) if isinstance(columns, str) else tuple(columns or ())
 
+    @property
+    def named(self) -> tuple[str, ...]:
+        """The columns of the state, target, time, sequence and key."""
+        single = self.time_column, self.sequence_column, self.key_column
+        return *self.state_columns, *self.target, *filter(None, single)
+
     def of_features(self) -> Roles:
         """Without the state, target, time, sequence and key."""
         kept: tuple[str, ...] = "exclude", "features", "include", "categorical", "blank", "padded"

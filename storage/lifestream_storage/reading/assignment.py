@@ -16,6 +16,7 @@ from lifestream_storage.reading.messages import EXCLUDE, names, refusal
 from lifestream_storage.reading.source import Field, Source
 from lifestream_storage.roles import Roles
 
+_CATEGORICAL = Option("categorical")
 UNNAMED = re.compile(r"Unnamed: \d+(\.\d+)?|__index_level_\d+__|__null_dask_index__|")
 
 
@@ -33,6 +34,10 @@ class Assignment:
     time: Column | None
     sequence: Column | None
     key: Column | None
+
+    @property
+    def with_roles(self) -> list[Column]:
+        return list(filter(None, [*self.target, *self.state, self.time, self.sequence, self.key]))
 
 
 def assign(index: ColumnIndex, roles: Roles, also_used: Sequence[str]) -> Assignment:
@@ -93,30 +98,28 @@ def _choose(index: ColumnIndex, roles: Roles, free: Sequence[Column]) -> dict[Co
     if len(counters := kinds.counters(source, numeric)) < len(uses):
         uses.update(dict.fromkeys(counters, "counter"))
     for use, what in kinds.LEFT_OUT.items():
-        if found := tuple(column.name for column in uses if uses[column] == use):
-            remedy: tuple[str | Option, ...] = ()
-            if use == "text":
-                remedy = (
-                    " If one is a category, start a new store with ",
-                    Option("categorical"),
-                    ".",
-                )
-            elif use == "counter":
-                remedy = " To keep one, start a new store with ", Option("include", ("*", found[0]))
-            source.note(f"left out {names(found)}, as {what}.", *remedy)
+        if left_out := tuple(column.name for column in uses if uses[column] == use):
+            remedy = {
+                "text": (" If one is a category, start a new store with ", _CATEGORICAL, "."),
+                "counter": (
+                    " To keep one, start a new store with ",
+                    Option("include", ("*", left_out[0])),
+                ),
+            }
+            source.note(f"left out {names(left_out)}, as {what}.", *remedy.get(use, ()))
     return uses
 
 
 def _as_before(source: Source, roles: Roles, columns: dict[Column, str]) -> dict[Column, Use]:
     """Each feature keeps its kind. One that has been empty so far takes that of these values."""
     categorical, blank = set(roles.categorical), set(roles.blank)
-    open_ = [
+    undecided = [
         column
         for column, name in columns.items()
         if name not in categorical and column.field.constant is None
         if name in blank or not column.field.is_numeric
     ]
-    judged = kinds.judge(source, [c for c in open_ if columns[c] in blank])
+    judged = kinds.judge(source, [c for c in undecided if columns[c] in blank])
     uses: dict[Column, Use] = {}
     for column, name in columns.items():
         if column.field.constant is not None:
@@ -130,7 +133,7 @@ def _as_before(source: Source, roles: Roles, columns: dict[Column, str]) -> dict
             uses[column] = "empty"
         else:
             uses[column] = use
-    for column in open_:
+    for column in undecided:
         if column not in judged:
             kinds.require_empty(source, column)
             uses[column] = "empty"
@@ -140,6 +143,7 @@ def _as_before(source: Source, roles: Roles, columns: dict[Column, str]) -> dict
 def _without_indexes(
     source: Source, columns: Sequence[Column], named: Collection[Column] = ()
 ) -> list[Column]:
+    """The columns less indexes and unnamed ones, unless the user `named` them."""
     indexes = {
         c: None for c in columns if c.field.is_index or UNNAMED.fullmatch(c.name) if c not in named
     }
@@ -152,14 +156,14 @@ def _without_indexes(
 def _align(index: ColumnIndex, wanted: Sequence[str], free: Sequence[Column]) -> list[Column]:
     """A column for each of the store's features. One that the table lacks holds only gaps."""
     source = index.source
-    found: dict[Column, str] = {}
+    matched: dict[Column, str] = {}
     for name in wanted:
         match = index.find(name)
         # Of features `a` and `A`, a file that has only one must not supply both.
-        if len(match) == 1 and (match[0] not in found or match[0].name == name):
-            found[match[0]] = name
-    extra = _without_indexes(source, [column for column in free if column not in found])
-    by_name = {name: column for column, name in found.items()}
+        if len(match) == 1 and (match[0] not in matched or match[0].name == name):
+            matched[match[0]] = name
+    extra = _without_indexes(source, [column for column in free if column not in matched])
+    by_name = {name: column for column, name in matched.items()}
     missing = [name for name in wanted if name not in by_name]
     if missing and source.is_bare:
         unnamed = [c for c in free if not c.field.is_index]
@@ -171,14 +175,14 @@ def _align(index: ColumnIndex, wanted: Sequence[str], free: Sequence[Column]) ->
             "give exactly those, in that order."
         )
     # Unlike named columns, more or fewer values in a vector suggest another embedding.
-    fields = {column.field for column in found}
+    fields = {column.field for column in matched}
     fields = {field for field in fields if not field.elements}
     surplus = [c.name for c in extra if source.is_bare or c.field in fields]
     ends = {f"{field.name}_{field.width}" for field in fields if field.width}
     if surplus or ends.intersection(missing):
         which = "added" if surplus else "missing"
         raise InputError(
-            f"{source.label} has {len(found) + len(surplus):,} values in each row, and the store "
+            f"{source.label} has {len(matched) + len(surplus):,} values in each row, and the store "
             f"has {len(wanted):,} features. Check that it comes from the same source or model; "
             f"the {which} ones are {names(surplus or missing)}."
         )

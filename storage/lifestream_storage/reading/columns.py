@@ -85,8 +85,8 @@ class ColumnIndex:
                 group = [Column(field.name, field)]
             else:
                 stem = "x" if source.is_bare and field.name == "x" else f"{field.name}_"
-                own = field.elements or [f"{stem}{i}" for i in range(field.width)]
-                group = [Column(name, field, i) for i, name in enumerate(own)]
+                elements = field.elements or [f"{stem}{i}" for i in range(field.width)]
+                group = [Column(name, field, i) for i, name in enumerate(elements)]
                 repeats.update(column.name for column in group)
                 self._exact[field.name] = group
             self.columns += group
@@ -117,20 +117,20 @@ class ColumnIndex:
 
     def select(self, patterns: Sequence[str], option: str | None = None) -> set[Column]:
         """The columns that these names or patterns mean. With `option`, each must mean some."""
-        found: set[Column] = set()
+        selected: set[Column] = set()
         for pattern in patterns:
-            own = self.find(pattern) or [
+            matches = self.find(pattern) or [
                 column for name in matching(pattern, self._exact) for column in self._exact[name]
             ]
-            if option and not own and not matching(pattern, self.source.skipped):
+            if option and not matches and not matching(pattern, self.source.skipped):
                 self.require(pattern, option)
-            found.update(own)
-        return found
+            selected.update(matches)
+        return selected
 
     def require(self, name: str, option: str) -> list[Column]:
         """Like `find`, but an absent name is an error that blames this option."""
-        if found := self.find(name):
-            return found
+        if columns := self.find(name):
+            return columns
         close = difflib.get_close_matches(loose(name), list(self._loose)[:10_000])
         hint: str
         if option in _REPEATED and all(map(self.find, parts := name.split(","))):
@@ -153,8 +153,10 @@ class ColumnIndex:
     def require_one(self, name: str | None, option: str) -> Column | None:
         if name is None:
             return None
-        found = self.require(name, option)
-        if len(found) > 1:
-            problem = f"{self.source.label}: {quote(name)} holds {len(found)} values in each row. "
-            raise refusal(problem, Option(option), f" needs one, such as {quote(found[0].name)}.")
-        return found[0]
+        columns = self.require(name, option)
+        if len(columns) > 1:
+            problem = (
+                f"{self.source.label}: {quote(name)} holds {len(columns)} values in each row. "
+            )
+            raise refusal(problem, Option(option), f" needs one, such as {quote(columns[0].name)}.")
+        return columns[0]

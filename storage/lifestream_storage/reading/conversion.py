@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from contextlib import closing
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Literal
 
@@ -13,19 +13,23 @@ from numpy.typing import NDArray
 
 from lifestream_storage.batch import Batch, Labels
 from lifestream_storage.errors import InputError
+from lifestream_storage.levels import Levels, level_codes
+from lifestream_storage.limits import MAX_LEVELS
 from lifestream_storage.messages import Option, decodable
 from lifestream_storage.reading import kinds, labels
 from lifestream_storage.reading.assignment import assign
 from lifestream_storage.reading.columns import Column, ColumnIndex, Matrix
-from lifestream_storage.reading.features import FeatureReader
+from lifestream_storage.reading.kinds import OTHER_LEVELS, Use
+from lifestream_storage.reading.labels import to_levels
 from lifestream_storage.reading.locations import folder_values, split_name
-from lifestream_storage.reading.messages import names, no_rows, quote, refusal
-from lifestream_storage.reading.missing import Gap
-from lifestream_storage.reading.source import Block, Field, Source
-from lifestream_storage.reading.times import SERIAL, TimeReader, periods, serial_format
+from lifestream_storage.reading.messages import excluding, names, quote, refusal
+from lifestream_storage.reading.source import Block, Source
+from lifestream_storage.reading.times import SERIAL, TimeReader, periods
 from lifestream_storage.roles import Roles
 
-_FIRST_BLOCK_ROWS = 65_536
+Gap = tuple[Sequence[Column], NDArray[np.bool_]]
+"""Some columns, and a (rows, columns) mask of their missing or infinite values."""
+
 _AS_CLASSES = Option("target_type", "class")
 
 
@@ -52,11 +56,8 @@ class Converter:
         self._source, self._keep_gaps = source, keep_gaps
         index = ColumnIndex(source, folder_values(location), roles.exclude)
         quantities = roles.target if roles.target_type == "numeric" else ()
-        ignored: list[str] = []
-        if features_only:
-            named = *roles.state_columns, roles.time_column, roles.sequence_column, roles.key_column
-            ignored = [*filter(None, named), *roles.target]
-            roles = roles.of_features()
+        ignored = roles.named if features_only else ()
+        roles = roles.of_features() if features_only else roles
         roles.check()
         self._state = _constant_state(source.label, location, roles)
         columns = assign(index, roles, [*ignored, *carry])
@@ -75,30 +76,19 @@ class Converter:
         numeric = {c for c, use in columns.features.items() if use == "numbers"}
         numeric.update(*map(index.find, quantities))
         self._parsed = numeric & {*self._carried.values()} if source.is_text else set()
-        others = (
-            *columns.state,
-            columns.time,
-            columns.sequence,
-            columns.key,
-            *self._carried.values(),
-        )
-        self.fields = (
-            _stored([*self.features.stored, *columns.target, *others]) or source.fields[:1]
-        )
+        used = [*self.features.stored, *columns.with_roles, *self._carried.values()]
+        self.fields = list({c.field: None for c in used if c.field.constant is None})
+        self.fields = self.fields or source.fields[:1]
         source.check(self.fields)
 
-        first = self._first_block(_stored([columns.time]))
-        if columns.time and not roles.date_format:
-            roles = replace(roles, date_format=serial_format(source, columns.time, first, is_first))
-        self._time = (
-            TimeReader(source, columns.time, first, roles.date_format) if columns.time else None
-        )
+        source.head(self.fields[:1], 1)  # It refuses a table without rows.
+        self._time = columns.time and TimeReader(source, columns.time, roles.date_format, is_first)
         if self._time and self._time.is_number and roles.state_from not in (None, "filename"):
             problem = " needs dates, but the time column holds plain numbers. Convert it to dates"
             serial = " or, for a spreadsheet's day numbers, pass ", Option("date_format", SERIAL)
             given = Option("state_from", roles.state_from)
             raise refusal(f"{source.label}: ", given, problem, *serial)
-        known = set(roles.categorical if not is_first else ())
+        known = set(() if is_first else roles.categorical)
         uses = zip(columns.feature_names, columns.features.values(), strict=True)
         self.roles = replace(
             roles,
@@ -108,14 +98,6 @@ class Converter:
             target=roles.target if columns.target else (),
             target_type=self._target_type(roles) if columns.target else None,
         )
-
-    def _first_block(self, fields: Sequence[Field]) -> Block:
-        """Enough rows to judge `fields` by. Without any, one row shows that there are rows."""
-        rows = _rows(fields) if fields else 1
-        with closing(self._source.blocks(fields or self.fields[:1], rows)) as blocks:
-            for block in blocks:
-                return block
-        raise no_rows(self._source.label)
 
     def _target_type(self, roles: Roles) -> Literal["class", "numeric"]:
         target, label = self._columns.target, self._source.label
@@ -131,9 +113,8 @@ class Converter:
             return roles.target_type or "numeric"
         if target[0].field.kind != "number" or target[0].field.classes:
             return "class"
-        fields = [target[0].field]
-        with closing(self._source.blocks(fields, _rows(fields))) as blocks:
-            whole, few = labels.guess_target_type(map(target[0].values, blocks))
+        blocks = self._source.scan(target[0].field)
+        whole, few = labels.guess_target_type(map(target[0].values, blocks))
         if whole and not few:
             taken = f"took the target {quote(target[0].name)} as numeric, as its whole numbers "
             self._source.note(taken, "have many values. If they are classes, pass ", _AS_CLASSES)
@@ -143,12 +124,6 @@ class Converter:
         """The block as a batch, and where it has values that make a row unusable."""
         columns = self._columns
         gaps: list[Gap] = []
-
-        def finite(matrix: Matrix) -> NDArray[Any]:
-            numbers = matrix.read(block)
-            if not (good := np.isfinite(numbers)).all():
-                gaps.append((matrix.columns, ~good))
-            return numbers
 
         def note(column: Column, missing: NDArray[np.bool_]) -> None:
             if missing.any():
@@ -164,7 +139,9 @@ class Converter:
         target: Labels | NDArray[np.float64] | None = None
         state = time = sequence = carried = None
         if self.roles.target_type == "numeric":
-            target = finite(Matrix(columns.target, np.float64, self.roles.missing_values))
+            target = Matrix(columns.target, np.float64, self.roles.missing_values).read(block)
+            if not (good := np.isfinite(target)).all():
+                gaps.append((columns.target, ~good))
         elif columns.target:
             (column,) = columns.target
             kind = "text" if column.field.classes else column.field.kind
@@ -196,21 +173,15 @@ class Converter:
         return column.values(block)
 
 
-def _rows(fields: Sequence[Field]) -> int:
-    """The rows of a block that is read only to judge these fields."""
-    width = sum(field.width or 1 for field in fields)
-    return max(1, min(_FIRST_BLOCK_ROWS, (4 << 20) // width))
-
-
 def _has_labels(source: Source, target: Sequence[Column]) -> bool:
     """False for a `ClassLabel` that is -1 throughout, as in a test split."""
     if len(target) != 1 or not (field := target[0].field).classes:
         return True
-    with closing(source.blocks([field], _FIRST_BLOCK_ROWS)) as blocks:
-        return any(block.values(field).null_count < block.rows for block in blocks)
+    return any(block.values(field).null_count < block.rows for block in source.scan(field))
 
 
 def _constant_state(label: str, location: str, roles: Roles) -> str | None:
+    """The state of every row, if it was given or is the name of the file."""
     state = split_name(location)[0] if roles.state_from == "filename" else roles.state
     if state is not None and not state.strip():
         problem = "it has no file name" if roles.state_from else "its state's name is empty"
@@ -219,34 +190,69 @@ def _constant_state(label: str, location: str, roles: Roles) -> str | None:
 
 
 def _required_labels(block: Block, column: Column, role: str) -> Labels:
-    found = labels.to_labels(column.values(block))
-    if (empty := found.codes < 0).any():
+    values = labels.to_labels(column.values(block))
+    if (empty := values.codes < 0).any():
         raise InputError(
             f"{block.where(int(empty.argmax()))}: the {role} column {quote(column.name)} is "
             f"empty. Every row needs a {role}: fill it in, or delete the row."
         )
-    return found
-
-
-def _stored(columns: Sequence[Column | None]) -> list[Field]:
-    """The fields that must be read from the source for these columns."""
-    return list({c.field: None for c in columns if c and c.field.constant is None})
+    return values
 
 
 def _find_carried(name: str, index: ColumnIndex) -> Column:
-    found = index.require(name, "keep")
-    return found[0] if len(found) == 1 else Column(name, found[0].field)
+    columns = index.require(name, "keep")
+    return columns[0] if len(columns) == 1 else Column(name, columns[0].field)
 
 
-def select_rows(batch: Batch, keep: NDArray[np.bool_]) -> Batch:
-    def rows(part: Any) -> Any:
-        if isinstance(part, Labels):
-            return labels.compact(part[keep])
-        return None if part is None else part[keep]
+class FeatureReader:
+    """Reads a block's features as one array, in which a gap is NaN and a level is its code."""
 
-    carried = None if batch.carried is None else batch.carried.filter(keep)
-    parts = batch.features, batch.state, batch.target, batch.time, batch.sequence
-    features, state, target, time, sequence = map(rows, parts)
-    kept = Batch(features, state, target, time, sequence, carried)
-    key = None if batch.key is None else batch.key.filter(keep)
-    return replace(kept, key=key, levels=batch.levels, indicators=batch.indicators)
+    def __init__(self, uses: Mapping[Column, Use], roles: Roles) -> None:
+        common = roles.common_levels or {}
+        self._common = {
+            j: set(common[n]) for j, n in enumerate(roles.features or ()) if n in common
+        }
+        self._met: dict[int, set[str]] = defaultdict(set)
+        self.columns = columns = list(uses)
+        self.stored = [column for column in columns if uses[column] != "empty"]
+        self._codes: dict[int, dict[float, str]] = {
+            j: {} for j, column in enumerate(columns) if uses[column] == "category"
+        }
+        self._places = [j for j, c in enumerate(columns) if uses[c] == "numbers"]
+        numeric = [columns[j] for j in self._places]
+        least = 4 if self._codes or not numeric else 2
+        self.dtype = np.dtype(f"f{max([least, *(column.field.itemsize for column in numeric)])}")
+        self._numbers = Matrix(numeric, self.dtype, roles.missing_values) if numeric else None
+
+    @property
+    def levels(self) -> Levels:
+        """Those of the blocks so far."""
+        return {j: tuple(codes.values()) for j, codes in self._codes.items()}
+
+    def read(self, block: Block) -> NDArray[Any]:
+        if self._numbers and len(self._places) == len(self.columns):
+            return self._numbers.read(block)
+        out = np.full((block.rows, len(self.columns)), np.nan, self.dtype)
+        if self._numbers:
+            out[:, self._places] = self._numbers.read(block)
+        for j in self._codes:
+            levels = to_levels(self.columns[j].values(block))
+            out[:, j] = np.append(self._register(block, j, levels.names), np.nan)[levels.codes]
+        return out
+
+    def _register(self, block: Block, j: int, names: Sequence[str]) -> NDArray[np.float32]:
+        known, name = self._codes[j], self.columns[j].name
+        self._met[j].update(names)
+        if common := self._common.get(j):
+            names = [level if level in common else OTHER_LEVELS for level in names]
+        codes = level_codes(names)
+        for code, level in zip(codes.tolist(), names, strict=True):
+            if known.setdefault(code, level) != level:
+                raise refusal(
+                    f"{block.label}: the levels {quote(level)} and {quote(known[code])} of column "
+                    f"{quote(name)} happen to share a code. Rename either."
+                )
+        if len(self._met[j]) > MAX_LEVELS:
+            problem = f"{block.label}: the category {quote(name)} has over {MAX_LEVELS:,} levels. "
+            raise refusal(problem, "Group them, or start a new store with ", excluding([name]))
+        return codes

@@ -8,7 +8,11 @@ from pathlib import Path
 from typing import BinaryIO
 
 from lifestream_storage.backends import web
-from lifestream_storage.backends.urls import connect, is_http, is_url
+from lifestream_storage.backends.urls import (
+    connect,
+    is_http,
+    is_url,
+)
 from lifestream_storage.reading.messages import no_rows
 
 
@@ -24,8 +28,8 @@ class File:
         elif not is_http(location):
             store, key = connect(location)
             self.size = store.head(key)["size"]
-        elif (found := web.describe(location)).serves_ranges and found.size:
-            self.size = found.size
+        elif (remote := web.describe(location)).serves_ranges and remote.size:
+            self.size = remote.size
         else:
             self._download = tempfile.TemporaryFile(prefix="lifestream-")  # noqa: SIM115
             weakref.finalize(self, self._download.close)

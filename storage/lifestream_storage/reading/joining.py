@@ -26,10 +26,9 @@ from lifestream_storage.reading.formats.arrow import plain
 from lifestream_storage.reading.kinds import DATE
 from lifestream_storage.reading.labels import to_keys
 from lifestream_storage.reading.messages import excluding, names, no_rows, quote, reading, refusal
-from lifestream_storage.reading.source import Block, Field, Source
+from lifestream_storage.reading.source import Block, Field, Source, block_rows
 from lifestream_storage.roles import Roles, loose, matching
 
-_BLOCK_VALUES = 4 << 20
 _WIDEST_TARGET = 1_000
 _KEY_COLUMN = Option("key_column")
 _Rows = NDArray[np.integer[Any]]
@@ -106,7 +105,7 @@ class _Sheet:
         self.label, self.is_ordered = source.label, source.is_ordered
         self.fields = [field for field in source.fields if (field.width or 1) <= _WIDEST_TARGET]
         with reading(self.label):
-            self._blocks = list(source.blocks(self.fields, _block_rows(self.fields)))
+            self._blocks = list(source.blocks(self.fields, block_rows(self.fields)))
             self.rows = sum(block.rows for block in self._blocks)
             if not self.rows:
                 raise no_rows(self.label)
@@ -137,22 +136,10 @@ def _scalars(source: Source) -> list[Field]:
     return [f for f in source.fields if f.kind in ("text", "number", "time") and not f.width]
 
 
-def _block_rows(fields: Sequence[Field]) -> int:
-    return max(_BLOCK_VALUES // sum(field.width or 1 for field in fields), 16)
-
-
 def _head(source: Source, fields: Sequence[Field], rows: int = 4096) -> dict[Field, pa.Array]:
     """The first values of these fields, as keys."""
-    if not fields:
-        return {}
-    with closing(source.blocks(fields, min(rows, _block_rows(fields)))) as blocks:
-        for block in blocks:
-            return {field: to_keys(block.values(field)) for field in fields}
-    raise no_rows(source.label)
-
-
-def _all_differ(keys: pa.Array) -> bool:
-    return pc.count_distinct(keys).as_py() == len(keys)
+    blocks = [source.head(fields, rows)] if fields else []
+    return {field: to_keys(block.values(field)) for block in blocks for field in fields}
 
 
 def _nearly_distinct(values: Sequence[object]) -> bool:
@@ -182,8 +169,7 @@ def _links(table: Source, sheet: _Sheet) -> dict[_Link, _Rows | None]:
                 continue
             # A quantity may lie among a long sheet's row numbers, but in time it repeats itself.
             if ours.kind == "number" and theirs is not namesake:
-                blocks = table.blocks([ours], _block_rows([ours]))
-                hits = np.concatenate([known.rows(to_keys(b.values(ours))) for b in blocks])
+                hits = np.hstack([known.rows(to_keys(b.values(ours))) for b in table.scan(ours)])
                 if not _nearly_distinct(hits[hits >= 0].tolist()):
                     continue
             links[_Link(ours, theirs)] = rows if known.is_unique else None
@@ -225,23 +211,25 @@ def _require_position(
     linked = {field for link in links for field in link}
 
     def unmatched(columns: dict[Field, pa.Array]) -> list[str]:
+        """The identifiers among these columns that are linked to nothing."""
         return [
             field.name
             for field, keys in columns.items()
             if field not in linked and not any(matching(p, [field.name]) for p in roles.exclude)
-            if field.name == roles.key_column
-            or (field.kind == "text" and _all_differ(keys) and not DATE.fullmatch(str(keys[0])))
+            if field.name == roles.key_column or _is_identifier(field, keys)
         ]
 
-    ours = unmatched(_head(table, [f for f in _scalars(table) if _may_be_key(f, roles)]))
+    texts = [f for f in _scalars(table) if f.kind == "text" or f.name == roles.key_column]
+    ours = unmatched(_head(table, texts))
     theirs = unmatched({field: keys.values for field, keys in sheet.keys.items()})
     if ours and theirs:
         problem += f": few values of {names(ours)} are in {names(theirs)}. Spell them the same or, "
         raise refusal(problem, "to join by position, pass ", excluding(ours))
 
 
-def _may_be_key(field: Field, roles: Roles) -> bool:
-    return field.kind == "text" or field.name == roles.key_column
+def _is_identifier(field: Field, keys: pa.Array) -> bool:
+    is_text = field.kind == "text" and not DATE.fullmatch(str(keys[0]))
+    return is_text and pc.count_distinct(keys).as_py() == len(keys)
 
 
 def _samples_in_header(table: Source, sheet: _Sheet) -> tuple[Field, list[Field]] | None:
@@ -282,7 +270,7 @@ def _transposed(table: Source, samples: Sequence[Field], key: str, roles: Roles)
         problem = f"{table.label} has a column for each sample, but the sheet lacks {names(strays)}"
         raise refusal(problem, ". Add them to it, or pass ", excluding(strays))
     features, parts = [], []
-    for block in table.blocks([others[0], *samples], _block_rows(samples)):
+    for block in table.blocks([others[0], *samples], block_rows(samples)):
         features += to_keys(block.values(others[0])).fill_null("").to_pylist()
         parts.append(block.numbers(samples, f"f{max(field.itemsize for field in samples)}"))
     if unfit := [name for name, n in Counter([key, *features]).items() if n > 1 or not name]:

@@ -15,7 +15,7 @@ from lifestream_storage.errors import InputError
 from lifestream_storage.limits import MAX_DENSE_FEATURES, MAX_LEVELS, MOST_USED_LEVELS
 from lifestream_storage.messages import Option
 from lifestream_storage.reading.columns import Column, Matrix
-from lifestream_storage.reading.formats.text_numbers import MISSING, PADDED, is_number
+from lifestream_storage.reading.formats.text_cells import MISSING, PADDED, is_number
 from lifestream_storage.reading.labels import to_levels
 from lifestream_storage.reading.messages import excluding, names, quote, refusal
 from lifestream_storage.reading.source import Field, Source
@@ -45,7 +45,6 @@ def _is_plain(field: Field) -> bool:
 def judge(source: Source, columns: Sequence[Column]) -> dict[Column, Use]:
     """The use of each of these columns. Only those whose type leaves it open are read."""
     uses: dict[Column, Use] = {}
-    counts: dict[Column, Counter[str]] = {}
     for column in columns:
         field = column.field
         if _is_plain(field) or (field.width and field.is_numeric):
@@ -54,10 +53,8 @@ def judge(source: Source, columns: Sequence[Column]) -> dict[Column, Use]:
             uses[column] = "dates"
         elif field.kind == "other":
             uses[column] = "other"
-        else:
-            counts[column] = Counter()
-    if counts:
-        _count(source, counts)
+    undecided = [column for column in columns if column not in uses]
+    counts = _count(source, undecided) if undecided else {}
     return {c: uses.get(c) or _use(source, c, counts[c]) for c in columns}
 
 
@@ -68,8 +65,7 @@ def common_levels(source: Source, categories: Sequence[Column]) -> dict[str, lis
     """
     if len(categories) * MAX_LEVELS <= _MOST_LEVELS_IN_ALL:
         return None
-    counts: dict[Column, Counter[str]] = {column: Counter() for column in categories}
-    _count(source, counts, MAX_LEVELS, rows=sys.maxsize)
+    counts = _count(source, categories, MAX_LEVELS, rows=sys.maxsize)
     if sum(map(len, counts.values())) <= _MOST_LEVELS_IN_ALL:
         return None
     common = {
@@ -84,23 +80,22 @@ def common_levels(source: Source, categories: Sequence[Column]) -> dict[str, lis
 
 
 def _count(
-    source: Source,
-    counts: dict[Column, Counter[str]],
-    most: int = MOST_LEVELS,
-    rows: int = _ROWS_TO_JUDGE,
-) -> None:
+    source: Source, columns: Sequence[Column], most: int = MOST_LEVELS, rows: int = _ROWS_TO_JUDGE
+) -> dict[Column, Counter[str]]:
     """Count each column's values, until it has over `most`, or has any after so many `rows`."""
-    open_ = list(counts)
+    counts: dict[Column, Counter[str]] = {column: Counter() for column in columns}
+    undecided = list(counts)
     with closing(source.blocks([column.field for column in counts], _BLOCK_ROWS)) as blocks:
         for block in blocks:
-            for column in open_:
-                found = to_levels(column.values(block))
-                times = np.bincount(found.codes + 1, minlength=len(found.names) + 1)[1:]
-                counts[column].update(dict(zip(found.names, times.tolist(), strict=True)))
+            for column in undecided:
+                levels = to_levels(column.values(block))
+                times = np.bincount(levels.codes + 1, minlength=len(levels.names) + 1)[1:]
+                counts[column].update(dict(zip(levels.names, times.tolist(), strict=True)))
             enough = block.start + block.rows >= rows
-            open_ = [c for c in open_ if len(counts[c]) <= (0 if enough else most)]
-            if not open_:
-                return
+            undecided = [c for c in undecided if len(counts[c]) <= (0 if enough else most)]
+            if not undecided:
+                break
+    return counts
 
 
 def _are_few(counts: Mapping[str, int]) -> bool:
@@ -121,6 +116,7 @@ def are_quantities(counts: Mapping[str, int]) -> bool:
 
 
 def _use(source: Source, column: Column, counts: Counter[str]) -> Use:
+    """What a column is, given how often each of its values occurs. Refuses mistyped numbers."""
     if not counts:
         return "empty"
     total, field = counts.total(), column.field
@@ -153,9 +149,7 @@ def _use(source: Source, column: Column, counts: Counter[str]) -> Use:
 
 def require_empty(source: Source, column: Column) -> None:
     """Refuse a column that is numeric in the store and of another type here, unless it is empty."""
-    counts: Counter[str] = Counter()
-    if column.field.kind == "text":
-        _count(source, {column: counts})
+    counts = _count(source, [column])[column] if column.field.kind == "text" else Counter()
     if counts or column.field.kind != "text":
         odd = next((value for value in counts if not is_number(value)), None)
         raise _not_numbers(source, column, odd, is_first=False)
@@ -163,9 +157,7 @@ def require_empty(source: Source, column: Column) -> None:
 
 def refuse_unpadded(source: Source, column: Column) -> None:
     """Refuse numbers in a category with levels such as 01, as they would match none of those."""
-    counts: Counter[str] = Counter()
-    _count(source, {column: counts})
-    if counts:
+    if _count(source, [column])[column]:
         raise InputError(
             f"{source.label}: column {quote(column.name)} is stored as numbers, but its levels are "
             "codes with leading zeros, which numbers lose. Read or store it as text."
@@ -178,11 +170,10 @@ def _not_numbers(source: Source, column: Column, cell: str | None, *, is_first: 
     problem = "holds dates" if column.field.kind == "time" else "is not stored as numbers"
     if cell is not None:
         problem = f"holds {quote(cell)}, which is not a number"
-        with closing(source.blocks([column.field], _BLOCK_ROWS)) as blocks:
-            for block in blocks:
-                if cell in (found := to_levels(column.values(block))).names:
-                    where = block.where(int(np.argmax(found.codes == found.names.index(cell))))
-                    break
+        for block in source.scan(column.field):
+            if cell in (levels := to_levels(column.values(block))).names:
+                where = block.where(int(np.argmax(levels.codes == levels.names.index(cell))))
+                break
     said = f"{where}: column {quote(name)} {problem}. Store it as plain numbers, with no units"
     if not is_first:
         return refusal(said, ".")
@@ -195,10 +186,8 @@ def counters(source: Source, columns: Sequence[Column]) -> list[Column]:
     named = [c for c in columns if c.element is None and c.field.width is None]
     if source.is_bare or not named:
         return []
-    rows = int(np.clip(2**21 // len(named), _ROWS_TO_COUNT, _BLOCK_ROWS))
-    blocks = source.blocks([column.field for column in named], rows)
-    with suppress(InputError), closing(blocks):  # Reading the rows reports any fault.
-        if (block := next(blocks, None)) and block.rows >= _ROWS_TO_COUNT:
+    with suppress(InputError):  # Reading the rows reports any fault.
+        if (block := source.head([c.field for c in named], _BLOCK_ROWS)).rows >= _ROWS_TO_COUNT:
             head = Matrix(named, np.float64).read(block)
             rising = (head[1:] == head[:-1] + 1).all(axis=0) & (head[0] < head[1])
             return [named[j] for j in np.flatnonzero(rising & (head[0] == head[0].round()))]

@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 from lifestream_storage.batch import Labels
 from lifestream_storage.messages import decodable
 from lifestream_storage.reading.formats.arrow import plain
-from lifestream_storage.reading.formats.text_numbers import MISSING
+from lifestream_storage.reading.formats.text_cells import MISSING
 from lifestream_storage.reading.source import Kind
 
 _WHOLE = re.compile(r"([+-]?[0-9]+)(?:[.,]0*)?")
@@ -46,12 +46,6 @@ def constant(name: str, rows: int) -> Labels:
     return Labels(np.zeros(rows, np.int32), (name,))
 
 
-def compact(labels: Labels) -> Labels:
-    """The same labels without the names that no row has."""
-    used, codes = np.unique(labels.codes, return_inverse=True)
-    return Labels(codes.astype(np.int32), tuple(labels.names[code] for code in used))
-
-
 def lookalikes(names: Iterable[str]) -> tuple[str, str] | None:
     """Two names that may be one, typed with other capitals, spaces or Unicode forms."""
     seen: dict[str, str] = {}
@@ -71,9 +65,7 @@ def _numeric_class(text: str) -> str:
 
 def _boolean_class(text: str) -> str:
     """One name for a class that tools write as true, True or TRUE."""
-    if text.lower() in ("true", "false"):
-        return text.capitalize()
-    return "" if text.lower() in MISSING else text
+    return "" if text.lower() in MISSING else _level(text)
 
 
 def to_classes(values: pa.Array, kind: Kind, missing: Sequence[float] = ()) -> Labels:
@@ -135,7 +127,7 @@ def crossed(parts: Sequence[Labels]) -> Labels:
         return parts[0]
     rows, codes = np.unique([part.codes for part in parts], axis=1, return_inverse=True)
     names = [[n.replace("\\", "\\\\").replace("/", "\\/") for n in part.names] for part in parts]
-    joined = ("/".join(own[code] for own, code in zip(names, row, strict=True)) for row in rows.T)
+    joined = ("/".join(part[code] for part, code in zip(names, row, strict=True)) for row in rows.T)
     return Labels(codes.ravel().astype(np.int32), tuple(joined))
 
 

@@ -17,7 +17,6 @@ from lifestream_storage.backends.urls import (
     objects,
 )
 from lifestream_storage.errors import InputError
-from lifestream_storage.reading.fingerprints import object_fingerprint
 from lifestream_storage.reading.formats import SUFFIXES
 from lifestream_storage.reading.locations import (
     is_hidden,
@@ -28,6 +27,7 @@ from lifestream_storage.reading.locations import (
     split_name,
 )
 from lifestream_storage.reading.messages import reading
+from lifestream_storage.reading.opening import object_fingerprint
 
 _WILDCARD = re.compile(r"[*?\[]")
 _IN_A_STORE = re.compile(r"[/\\]data[/\\][\w-]+[/\\][0-9a-f]{32}\.zarr$")
@@ -53,7 +53,7 @@ def expand(patterns: Sequence[str]) -> list[str]:
     InputError
         If a pattern matches nothing.
     """
-    found: dict[str, None] = {}
+    sources: dict[str, None] = {}
     for pattern in map(os.fspath, patterns):
         if not pattern:
             raise InputError("A file name is empty. Check for an unset shell variable.")
@@ -67,9 +67,9 @@ def expand(patterns: Sequence[str]) -> list[str]:
                 f"{', '.join(filter(is_searched, SUFFIXES))}, leaving out hidden and temporary "
                 "names."
             )
-        found.update(dict.fromkeys(locations))
-    _refuse_parts_of_tables(found)
-    return list(found)
+        sources.update(dict.fromkeys(locations))
+    _refuse_parts_of_tables(sources)
+    return list(sources)
 
 
 def _refuse_parts_of_tables(locations: Iterable[str]) -> None:

@@ -1,16 +1,23 @@
-"""What every format offers: typed fields, and blocks of rows."""
+"""What every format offers: typed fields, and blocks of rows.
+
+Arrays that the user excludes are never opened, so they may be damaged or hold anything.
+"""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Generator, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Generator, Iterator, Sequence
+from contextlib import closing, contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import pyarrow as pa
 from numpy.typing import DTypeLike, NDArray
 
 from lifestream_storage.messages import Message, Option
+from lifestream_storage.reading.messages import no_rows
+from lifestream_storage.roles import Roles, loose, matching
 
 Kind = Literal["number", "bool", "text", "time", "other"]
 
@@ -97,5 +104,52 @@ class Source(ABC):
     def blocks(self, fields: Sequence[Field], rows: int) -> Generator[Block, None, None]:
         """The table from its start, in non-empty blocks of at most `rows` rows."""
 
+    def head(self, fields: Sequence[Field], rows: int = 65_536) -> Block:
+        """The first rows of these fields: at most so many, and fewer if they are wide."""
+        with closing(self.blocks(fields, min(rows, block_rows(fields)))) as blocks:
+            for block in blocks:
+                return block
+        raise no_rows(self.label)
+
+    def scan(self, field: Field) -> Iterator[Block]:
+        """All the rows of one field."""
+        return self.blocks([field], min(65_536, block_rows([field])))
+
     def check(self, fields: Sequence[Field]) -> None:  # noqa: B027 (most formats cannot be ragged)
         """Refuse fields that cannot be read together."""
+
+
+def block_rows(fields: Sequence[Field]) -> int:
+    """How many rows of these fields hold about four million values, but at least 64."""
+    return max((4 << 20) // sum(field.width or 1 for field in fields), 64)
+
+
+@dataclass
+class _Opening:
+    patterns: Collection[str]
+    needed: set[str]
+    skipped: dict[str, None] = field(default_factory=dict)
+
+
+_OPENING: ContextVar[_Opening | None] = ContextVar("opening", default=None)
+
+
+@contextmanager
+def skipping(roles: Roles, carry: Collection[str]) -> Iterator[Collection[str]]:
+    """While a source is opened, say what `is_skipped`. Gives the names that its reader skipped."""
+    needed = set(map(loose, (*roles.named, *carry, *(roles.features or ()))))
+    token = _OPENING.set(opening := _Opening(roles.exclude, needed))
+    try:
+        yield opening.skipped
+    finally:
+        _OPENING.reset(token)
+
+
+def is_skipped(name: str) -> bool:
+    """Whether a reader is to leave this array or list column unopened, and out of its fields."""
+    opening = _OPENING.get()
+    if opening is None or opening.needed & {loose(name), loose(f"{name}_0")}:
+        return False
+    if any(matching(one, [name]) for one in opening.patterns):
+        opening.skipped[name] = None
+    return name in opening.skipped

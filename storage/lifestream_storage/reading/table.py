@@ -3,34 +3,41 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Collection, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from lifestream_storage import limits
 from lifestream_storage.ahead import ahead
 from lifestream_storage.batch import Batch, Labels
 from lifestream_storage.errors import InputError
-from lifestream_storage.messages import Option
+from lifestream_storage.messages import Message, Option
 from lifestream_storage.reading import labels
-from lifestream_storage.reading.conversion import Converter, select_rows
-from lifestream_storage.reading.exclusions import skipping
-from lifestream_storage.reading.fingerprints import fingerprint
-from lifestream_storage.reading.formats.objects import open_object
-from lifestream_storage.reading.formats.text_numbers import PADDED
+from lifestream_storage.reading.columns import Column
+from lifestream_storage.reading.conversion import Converter, Gap
+from lifestream_storage.reading.formats.text_cells import PADDED
 from lifestream_storage.reading.joining import joined
 from lifestream_storage.reading.locations import normalise, split_name
-from lifestream_storage.reading.messages import DROP_NONFINITE, NoRowsError, quote, reading, refusal
-from lifestream_storage.reading.missing import DROP_UNLABELLED, MissingCounts, incomplete_rows
-from lifestream_storage.reading.opening import open_location
-from lifestream_storage.reading.source import Block
+from lifestream_storage.reading.messages import (
+    DROP_NONFINITE,
+    NoRowsError,
+    listing,
+    quote,
+    reading,
+    refusal,
+)
+from lifestream_storage.reading.opening import fingerprint, open_location, open_object
+from lifestream_storage.reading.source import Block, skipping
 from lifestream_storage.roles import Roles
 
 _MOST_ROWS = 262_144
 _BLOCKS_TO_COUNT = 8
+DROP_UNLABELLED = Option("drop_unlabelled", True)
 
 
 class Table:
@@ -136,11 +143,11 @@ class Table:
     @property
     def lists(self) -> dict[str, list[int]]:
         """For each named column that holds a list of features, their places among the features."""
-        found: dict[str, dict[int, int]] = {}
+        places: dict[str, dict[int, int]] = {}
         for place, column in enumerate(self._convert.features.columns):
             if column.element is not None and not self._source.is_bare:
-                found.setdefault(column.field.name, {})[column.element] = place
-        return {name: [own[i] for i in sorted(own)] for name, own in found.items()}
+                places.setdefault(column.field.name, {})[column.element] = place
+        return {name: [vector[i] for i in sorted(vector)] for name, vector in places.items()}
 
     def require_identifiable(self) -> None:
         """Refuse an output whose rows could be matched to these only by an order that they lack."""
@@ -172,7 +179,7 @@ class Table:
                 if gaps:
                     if not (self._drop or (self._drop_unlabelled and missing.only_targets)):
                         raise self._refuse_missing(missing, blocks)
-                    batch = select_rows(batch, ~incomplete_rows(gaps))
+                    batch = batch.take(np.flatnonzero(~incomplete_rows(gaps))).compact()
                     self.dropped, self.gaps = missing.incomplete, missing.emptiest()
                 limits.check_encoded(self._label, len(features), batch.indicators)
                 if batch.state is not None:
@@ -195,13 +202,13 @@ class Table:
             blank=tuple(named[j] for j in blank),
             padded=tuple(dict.fromkeys([*self.roles.padded, *padded])),
         )
-        spelt = {f"levels of {quote(named[j])}": own for j, own in levels.items()}
+        spelt = {f"levels of {quote(named[j])}": names for j, names in levels.items()}
         self._note_labels({"states": states, "classes": classes, **spelt})
 
     def first_row(self) -> Batch:
         """One row, whose values are not checked, to show the types of the batches."""
-        with self._reading(), closing(self._source.blocks(self._convert.fields, 1)) as blocks:
-            return self._convert(next(blocks))[0]
+        with self._reading():
+            return self._convert(self._source.head(self._convert.fields, 1))[0]
 
     @contextmanager
     def _reading(self) -> Iterator[None]:
@@ -230,13 +237,13 @@ class Table:
         return missing.error(whole_file=False)
 
     def _note_labels(self, names: Mapping[str, Iterable[str]]) -> None:
-        for role, found in names.items():
-            if "NA" in found:
+        for role, spellings in names.items():
+            if "NA" in spellings:
                 self._source.note(
                     f"took 'NA' as one of the {role}. If it stands for a missing value, as in R, "
                     "fill those cells in or delete their rows."
                 )
-            if alike := labels.lookalikes(found):
+            if alike := labels.lookalikes(spellings):
                 self._source.note(
                     f"the {role} {quote(alike[0])} and {quote(alike[1])} look alike, but are "
                     "kept apart. If they are one, spell them the same."
@@ -263,3 +270,68 @@ def open_tables(
             yield source, table
     if empty and not opened:
         raise empty
+
+
+def incomplete_rows(gaps: Sequence[Gap]) -> NDArray[np.bool_]:
+    return np.logical_or.reduce([mask.any(axis=1) for _, mask in gaps])
+
+
+class MissingCounts:
+    """Counts, block by block, the rows with an infinite value or without their target or time."""
+
+    def __init__(self, target: Collection[Column]) -> None:
+        self.rows = self.incomplete = 0
+        self._target = set(target)
+        self._first = ""
+        self._counts: Counter[Column] = Counter()
+
+    def add(self, block: Block, gaps: Sequence[Gap]) -> None:
+        self.rows += block.rows
+        if not gaps:
+            return
+        incomplete = incomplete_rows(gaps)
+        self.incomplete += int(incomplete.sum())
+        if not self._first:
+            row = int(incomplete.argmax())
+            name = next(cs[mask[row].argmax()].name for cs, mask in gaps if mask[row].any())
+            self._first = f"{block.where(row)}: column {quote(name)} is missing or not finite."
+        for columns, mask in gaps:
+            counts = mask.sum(axis=0)
+            self._counts.update({c: n for c, n in zip(columns, counts.tolist(), strict=True) if n})
+
+    @property
+    def only_targets(self) -> bool:
+        return self._target.issuperset(self._counts)
+
+    def emptiest(self) -> dict[str, int]:
+        """The ten columns with the most such values, and how many each has."""
+        return {column.name: count for column, count in self._counts.most_common(10)}
+
+    def _by_column(self) -> str:
+        return listing([f"{quote(c.name)} ({n:,})" for c, n in self._counts.most_common()])
+
+    def losses(self) -> str:
+        """Why rows were dropped, and what would keep them."""
+        text = f"Of {self.rows:,} rows, values are missing in {self._by_column()}."
+        if self.only_targets:
+            return text
+        return Message(text, " Without ", DROP_NONFINITE, ", rows with gaps are kept.")
+
+    def error(self, *, whole_file: bool) -> InputError:
+        if not self.only_targets:
+            remedy = Message(
+                "A feature may be empty, but not infinite, and every row needs its time. Mend ",
+                "those cells, or pass ",
+                DROP_NONFINITE,
+                " to drop every row that has such a value or a gap.",
+            )
+        elif self.incomplete == self.rows:
+            remedy = Message("Fill the targets in or, if they are unknown, delete that column.")
+        else:
+            remedy = Message("Pass ", DROP_UNLABELLED, " to drop those rows, or fill them in.")
+        return refusal(
+            f"{self._first} Of {'its' if whole_file else 'the first'} {self.rows:,} rows, "
+            f"{self.incomplete:,} {'has' if self.incomplete == 1 else 'have'} such values, in "
+            f"{self._by_column()}. ",
+            remedy,
+        )

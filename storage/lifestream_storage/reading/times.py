@@ -19,7 +19,7 @@ from lifestream_storage.errors import InputError
 from lifestream_storage.messages import Option, joined
 from lifestream_storage.reading.columns import Column, Matrix
 from lifestream_storage.reading.formats.arrow import plain
-from lifestream_storage.reading.formats.text_numbers import MISSING
+from lifestream_storage.reading.formats.text_cells import MISSING
 from lifestream_storage.reading.messages import cause, quote, refusal
 from lifestream_storage.reading.source import Block, Source
 
@@ -35,7 +35,9 @@ _ADVICE = "Write times in ISO 8601, such as 2024-03-01 or 2024-03-01T14:30:00Z."
 class TimeReader:
     """Reads a time column, in the format that fits its first block. `known` is tried first."""
 
-    def __init__(self, source: Source, column: Column, first: Block, known: str | None) -> None:
+    def __init__(self, source: Source, column: Column, known: str | None, is_first: bool) -> None:
+        first = source.head([column.field if column.field.constant is None else source.fields[0]])
+        known = known or _serial_format(source, column, first, is_first)
         self._column = column
         self._format = _ISO
         self._whole = False
@@ -76,10 +78,8 @@ class TimeReader:
         fewest = min(np.isnat(times).sum() for times in readings.values())
         best, *rivals = (f for f, times in readings.items() if np.isnat(times).sum() == fewest)
         if known:  # written another way, but surely with the day and month in the same order
-            best, *rivals = [f for f in (best, *rivals) if _order(f) == _order(known)] or [
-                best,
-                *rivals,
-            ]
+            alike = [f for f in (best, *rivals) if _order(f) == _order(known)]
+            best, *rivals = alike or (best, *rivals)
         if any("%m" in rival for rival in rivals):
             raise refusal(
                 f"{source.label}: the dates in column {quote(self._column.name)}, such as "
@@ -152,7 +152,7 @@ def _zone_offsets() -> dict[str, set[timedelta | None]]:
     return offsets
 
 
-def serial_format(source: Source, column: Column, first: Block, is_first: bool) -> str | None:
+def _serial_format(source: Source, column: Column, first: Block, is_first: bool) -> str | None:
     """`SERIAL` if a store's first table has a column named as dates, with recent day numbers."""
     if column.field.kind != "number":
         return None
@@ -173,6 +173,7 @@ def _texts(values: pa.Array) -> list[str]:
 
 
 def _fits(source: Source, values: pa.Array, format_: str) -> bool:
+    """Whether there are times, and all of them are in this format."""
     texts = _texts(values)
     try:
         return bool(texts) and not np.isnat(_parse(texts, format_)).any()
@@ -195,8 +196,8 @@ def _formats_like(text: str) -> list[str]:
     with warnings.catch_warnings(action="ignore"):
         guesses = [guess_datetime_format(text, dayfirst) or "" for dayfirst in (False, True)]
     whole = [f for f in guesses if re.match(r"(?!%m\.).*%d.*%Y", f)]  # 2.1.2024 is in January
-    found = [f.replace("%Y", "%y") if short else f for f in whole]
-    return list(dict.fromkeys([*found, *(f.replace("%B", "%b") for f in found)]))
+    formats = [f.replace("%Y", "%y") if short else f for f in whole]
+    return list(dict.fromkeys([*formats, *(f.replace("%B", "%b") for f in formats)]))
 
 
 def _is_missing(text: str | None) -> bool:

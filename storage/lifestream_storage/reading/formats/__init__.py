@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 class Format(NamedTuple):
     suffixes: tuple[str, ...]
-    reader: str
+    reader: str | None
     """The `module:callable` that opens a location. It is imported when first needed."""
     package: str | None = None
     """The package that it needs, if lifestream does not depend on that."""
@@ -47,7 +47,7 @@ FORMATS = {
     "zarr": Format((".zarr",), "zarr:open_zarr"),
     "Delta": Format((), "delta:open_delta", "deltalake", marker="_delta_log/*.json"),
     "Hugging Face": Format((), "feather:open_hugging_face", marker="data-00000-of-*.arrow"),
-    "Hudi": Format((), "unsupported:hudi", marker=".hoodie/hoodie.properties"),
-    "Iceberg": Format((), "unsupported:iceberg", marker="metadata/[v0][0-9]*.metadata.json"),
+    "Hudi": Format((), None, marker=".hoodie/hoodie.properties"),
+    "Iceberg": Format((), None, marker="metadata/[v0][0-9]*.metadata.json"),
 }
 SUFFIXES = {suffix: name for name, format_ in FORMATS.items() for suffix in format_.suffixes}

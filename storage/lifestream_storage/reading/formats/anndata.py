@@ -14,10 +14,10 @@ from anndata.io import read_elem, sparse_dataset
 from anndata.utils import make_index_unique
 from numpy.typing import NDArray
 
-from lifestream_storage.reading.exclusions import is_skipped
 from lifestream_storage.reading.files import File
 from lifestream_storage.reading.formats.arrays import Array, ArraySource, wrap
 from lifestream_storage.reading.formats.zarr import check_chunks, open_node
+from lifestream_storage.reading.source import is_skipped
 
 CELL_NAMES = "obs_names"
 
@@ -40,9 +40,9 @@ def open_anndata(location: str) -> ArraySource:
     source, paths = _source(location, obs, read_elem(var[var.attrs["_index"]]), arrays)
     if not isinstance(root, h5py.File):
         for name, path in paths.items():
-            own = matrices[path]
-            if hasattr(own, "shape") or "data" in own:
-                values = own if hasattr(own, "shape") else own["data"]
+            matrix = matrices[path]
+            if hasattr(matrix, "shape") or "data" in matrix:
+                values = matrix if hasattr(matrix, "shape") else matrix["data"]
                 source.checks[name] = partial(check_chunks, source, name, values)
     return source
 

@@ -19,7 +19,7 @@ from python_calamine import CalamineWorkbook, SheetTypeEnum, SheetVisibleEnum
 from lifestream_storage.errors import InputError
 from lifestream_storage.reading.files import File
 from lifestream_storage.reading.formats.text import TextSource
-from lifestream_storage.reading.formats.text_block import TextBlock
+from lifestream_storage.reading.formats.text_cells import TextBlock
 from lifestream_storage.reading.messages import names, no_rows, quote
 from lifestream_storage.reading.source import Field
 

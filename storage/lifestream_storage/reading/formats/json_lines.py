@@ -43,13 +43,13 @@ class JsonLinesSource(ArrowSource):
             yield pa.record_batch([self._column(rows, key) for key in columns], columns)
 
     def _column(self, rows: _Rows, key: str) -> pa.Array:
-        found = {line: row[key] for line, row in rows.items() if row.get(key) is not None}
+        present = {line: row[key] for line, row in rows.items() if row.get(key) is not None}
         with suppress(pa.ArrowException, OverflowError):
-            return pa.array(list(map(found.get, rows)), None if found else self._types[key])
-        start, first = next(iter(found.items()))
-        line = next((n for n, value in found.items() if _is_unlike(value, first)), start)
+            return pa.array(list(map(present.get, rows)), None if present else self._types[key])
+        start, first = next(iter(present.items()))
+        line = next((n for n, value in present.items() if _is_unlike(value, first)), start)
         raise InputError(
-            f"{self._file.label}, line {line}: {quote(key)} holds {quote(str(found[line]))}, and "
+            f"{self._file.label}, line {line}: {quote(key)} holds {quote(str(present[line]))}, and "
             f"on line {start} {quote(str(first))}. Give all its values one type, with null for a "
             "missing one."
         )

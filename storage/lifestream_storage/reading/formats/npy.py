@@ -17,10 +17,10 @@ from numpy.lib import format as npy_format
 from numpy.typing import NDArray
 
 from lifestream_storage.errors import InputError
-from lifestream_storage.reading.exclusions import is_skipped
 from lifestream_storage.reading.files import File
 from lifestream_storage.reading.formats.arrays import Array, ArraySource
 from lifestream_storage.reading.messages import quote
+from lifestream_storage.reading.source import is_skipped
 
 _MOST_HEADER_BYTES = 16 << 20
 
@@ -52,8 +52,8 @@ def _open_member(file: File, member: zipfile.ZipInfo) -> Iterator[IO[bytes]]:
         yield data
 
 
-def _array(label: str, open_: Callable[[], AbstractContextManager[IO[bytes]]], size: int) -> Array:
-    with open_() as stream:
+def _array(label: str, reopen: Callable[[], AbstractContextManager[IO[bytes]]], size: int) -> Array:
+    with reopen() as stream:
         version = npy_format.read_magic(stream)[0]
         length = int.from_bytes(stream.read(2 if version == 1 else 4), "little")
         header = stream.read(min(length, _MOST_HEADER_BYTES))
@@ -81,7 +81,7 @@ def _array(label: str, open_: Callable[[], AbstractContextManager[IO[bytes]]], s
         )
 
     def row_major(rows: int) -> Iterator[NDArray[Any]]:
-        with open_() as stream:
+        with reopen() as stream:
             stream.read(offset)
             for first in range(0, shape[0], rows):
                 part = (min(rows, shape[0] - first), *shape[1:])
@@ -90,7 +90,7 @@ def _array(label: str, open_: Callable[[], AbstractContextManager[IO[bytes]]], s
 
     def column_major(rows: int) -> Iterator[NDArray[Any]]:
         with ExitStack() as stack:
-            stream = stack.enter_context(open_())
+            stream = stack.enter_context(reopen())
             if not isinstance(getattr(stream, "raw", None), io.FileIO):
                 # Each seek would be a request, or decompress the member from its start.
                 copy = stack.enter_context(tempfile.TemporaryFile(prefix="lifestream-"))

@@ -22,9 +22,14 @@ from numpy.typing import NDArray
 from lifestream_storage.errors import InputError
 from lifestream_storage.limits import MAX_FEATURES, check_features
 from lifestream_storage.reading.files import File
-from lifestream_storage.reading.formats.text_block import TextBlock
+from lifestream_storage.reading.formats.text_cells import (
+    MISSING,
+    PADDED,
+    NumberParser,
+    TextBlock,
+    is_number,
+)
 from lifestream_storage.reading.formats.text_header import find_header
-from lifestream_storage.reading.formats.text_numbers import MISSING, PADDED, NumberParser, is_number
 from lifestream_storage.reading.messages import quote
 from lifestream_storage.reading.source import Field, Kind, Source
 

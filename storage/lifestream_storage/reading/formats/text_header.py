@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from lifestream_storage.errors import InputError
-from lifestream_storage.reading.formats.text_numbers import MISSING, is_number
+from lifestream_storage.reading.formats.text_cells import MISSING, is_number
 from lifestream_storage.reading.messages import no_rows
 
 Record = tuple[int, list[str]]

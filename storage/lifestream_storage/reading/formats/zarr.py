@@ -20,11 +20,10 @@ from zarr.storage import MemoryStore, ObjectStore, StorePath
 from lifestream_storage.backends import web
 from lifestream_storage.backends.urls import connect, is_http, is_url
 from lifestream_storage.errors import InputError
-from lifestream_storage.reading.exclusions import is_skipped
 from lifestream_storage.reading.formats import FORMATS
 from lifestream_storage.reading.formats.arrays import ArraySource, from_xarray, wrap
 from lifestream_storage.reading.messages import quote
-from lifestream_storage.reading.source import Source
+from lifestream_storage.reading.source import Source, is_skipped
 
 
 class _WebStore(MemoryStore):
@@ -95,8 +94,8 @@ def open_zarr(location: str) -> Source:
     arrays = _arrays(node)
     source = _as_table(location, store, node, arrays)
     for field in source.fields:
-        if (own := arrays.get(field.name, arrays.get(""))) is not None:
-            source.checks[field.name] = partial(check_chunks, source, field.name, own)
+        if (array := arrays.get(field.name, arrays.get(""))) is not None:
+            source.checks[field.name] = partial(check_chunks, source, field.name, array)
     return source
 
 
