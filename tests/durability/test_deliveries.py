@@ -195,6 +195,61 @@ def test_tables_with_few_distinct_rows_are_not_taken_for_overlaps(empty, kind, t
     assert outcome(empty, frames[0].sort_values("p")).outcome == "duplicate"
 
 
+def shop(number, target, timed=False):
+    """The same weather in every shop, with the shop's own sales."""
+    weather = pd.DataFrame(np.random.default_rng(0).normal(size=(1500, 3)), columns=FEATURES)
+    sales = weather["p"] + np.random.default_rng(number).normal(scale=0.1, size=1500)
+    rows = weather.assign(site=f"shop {number}", y=sales if target == "numeric" else sales > 0)
+    return rows.assign(t=np.arange(1500)) if timed else rows
+
+
+@pytest.mark.parametrize(("timed", "keep_rows"), [(False, False), (True, True)])
+@pytest.mark.parametrize("target", ["numeric", "class"])
+def test_rows_with_other_states_and_targets_are_other_rows(empty, target, timed, keep_rows):
+    options = {"target": "y", "time_column": "t" if timed else None, "keep_rows": keep_rows}
+    shops = [shop(number, target, timed) for number in range(1, 12)]
+    unlabelled = [rows.drop(columns="y") for rows in shops[9:]]
+    inputs = [*shops[:8], shops[8][:700], *unlabelled]
+    files = empty.ingest(inputs, state_column="site", **options).files
+    assert [(file.rows, file.notes) for file in files] == [(len(rows), ()) for rows in inputs]
+
+    assert outcome(empty, shops[1][::-1], **options).outcome == "duplicate"
+    for rows, holder in [(shops[2].assign(site="z"), 3), (shops[9], 10), (shops[3], 4)]:
+        rows = rows.drop(columns="y") if holder == 4 else rows
+        assert f"same rows as shard {holder}," in outcome(empty, rows, **options).message
+        assert f"already in shard {holder}." in outcome(empty, rows[:300], **options).message
+
+
+def test_an_overlap_shows_among_shops_that_share_a_file(empty):
+    rows = pd.concat([shop(number, "numeric", timed=True) for number in range(1, 5)])
+    outcome(empty, rows[(rows["t"] < 900) & (rows["site"] < "shop 4")], target="y", time_column="t")
+    assert outcome(empty, rows[rows["t"] >= 800]).outcome == "refused"
+    assert outcome(empty, rows[(rows["t"] >= 900) | (rows["site"] == "shop 4")]).rows == 3300
+
+
+@pytest.mark.parametrize("kind", ["counts", "scaled counts", "stuck"])
+def test_files_that_could_be_equal_by_chance_all_count(empty, tmp_path, kind):
+    counts = np.random.default_rng(0).poisson(0.1, (60, 3, 3))
+    stuck = np.broadcast_to([21.34876, 0.918273, 1013.257], (6, 200, 3))
+    blocks = {"counts": counts, "scaled counts": np.log1p(counts), "stuck": stuck}[kind]
+    tables = [pd.DataFrame(block, columns=FEATURES) for block in blocks]
+    paths = [
+        saved(tmp_path, f"{i:02}", rows.assign(site="ab"[i % 2])) for i, rows in enumerate(tables)
+    ]
+    first, again = (empty.ingest(paths, state_column="site") for _ in range(2))
+    assert (first.rows, again.rows) == (blocks[..., 0].size, 0)
+    assert any("could be chance" in note for file in first.files for note in file.notes)
+
+
+def test_a_copy_is_known_by_its_digits_or_its_times_however_small(empty, tmp_path):
+    for rows in table(1, rows=3), table(2, rows=2):
+        assert [outcome(empty, rows).outcome for _ in range(2)] == ["added", "duplicate"]
+    timed = Store(tmp_path / "timed", workers=1)
+    stuck = pd.DataFrame(1.0, range(3), FEATURES).assign(site="a", t=range(3))
+    inputs = [stuck, stuck, stuck.assign(site="b"), stuck.assign(t=range(3, 6))]
+    assert [outcome(timed, rows, time_column="t").rows for rows in inputs] == [3, 0, 3, 3]
+
+
 def test_times_show_an_overlap_among_coarse_values(empty):
     rows = coarse(10, 1, 4000)
     outcome(empty, rows[:2000], time_column="t")

@@ -7,8 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from lifestream.core.wording import counted, listed
-from lifestream.pipeline.ingest.copies import Copies
-from lifestream.pipeline.ingest.overlap import find_overlap
+from lifestream.pipeline.ingest.duplicates import Copies, find_overlap, reordered
 from lifestream.pipeline.ingest.row_index import RowIndex
 from lifestream.pipeline.ingest.staging import Staged
 from lifestream.pipeline.moments.cache import entered
@@ -56,7 +55,7 @@ class Admission:
         self.change: Change = {}
         self._restore = restore
         self._catalogue, self._arrival = catalogue, catalogue.version + 1
-        self._options, self._index, self._copies = options, index, Copies(catalogue)
+        self._options, self._index, self._copies = options, index, Copies(catalogue, options)
 
     def admit(self, staged: Staged, seen: Delivery | None, fingerprint: str) -> IngestedFile:
         """Add, skip or refuse one input. `seen` was its path's last delivery when it was read."""
@@ -102,12 +101,11 @@ class Admission:
                 return skipped(source, holders[0]), unchanged
 
         gone = [old.number for old in outgoing]
-        twins = (
-            [] if staged.grown else self._copies.exact(self._catalogue, shard, gone, self._options)
-        )
+        matches = [] if staged.grown else self._copies.matches(self._catalogue, staged, gone)
+        twins = self._copies.exact(self._catalogue, staged, matches)
         if not staged.grown and last.contents != whole.contents:
             self._refuse_change(shard, twins)
-        twins = twins or self._copies.reordered(self._catalogue, staged, gone)
+        twins = twins or reordered(self._catalogue, staged, gone)
         notes = [] if twins else [*staged.notes, *self._refuse_overlap(staged, gone, last)]
         classes = {} if twins else self._within_limits(staged, name)
         message = self._remove(outgoing, name)
@@ -129,6 +127,11 @@ class Admission:
         self._apply(entered(replace(one, shards=[number]) for one in staged.moments))
         whole = replace(whole, shards=[*whole.shards, number])
         self._copies.add(whole.contents, [*whole.shards, *whole.copy_of])
+        if equal := next((match for match in matches if match.is_equal), None):
+            notes.append(
+                f"{name} equals {shards[equal.shards[0]].label}, but its values are so few that "
+                "this could be chance, so both count. Times would tell such files apart."
+            )
         if back := [state for old in outgoing for state in old.forgotten if state in shard.states]:
             notes.append(f"{name} brings back {listed(back)}, which had been forgotten.")
         if staged.grown:

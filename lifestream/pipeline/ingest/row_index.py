@@ -22,7 +22,15 @@ from lifestream_storage.errors import DamagedStoreError
 from lifestream_storage.format.catalogue import Catalogue, Change, combine
 from lifestream_storage.format.chunks import CHUNK_BYTES
 from lifestream_storage.format.repository import Repository
-from lifestream_storage.format.row_keys import LABEL, KeyReader, Keys, RowHasher, merged, write_keys
+from lifestream_storage.format.row_keys import (
+    LABEL,
+    KeyReader,
+    Keys,
+    RowHasher,
+    merged,
+    row_hashes,
+    write_keys,
+)
 from lifestream_storage.format.shard_reader import ShardReader
 from lifestream_storage.format.shards import SHARDS, Shard
 from lifestream_storage.format.sweep import sweep_superseded
@@ -49,15 +57,25 @@ class RowIndex:
         self._repository, self._readers = repository, dict[str, KeyReader]()
 
     def count(self, catalogue: Catalogue, probes: Keys, ignored: Collection[int]) -> Counter[int]:
-        """For each shard, how many of these keys it holds."""
-        found = Counter[int]()
+        """For each shard, how many of these `row_hashes` it holds."""
+        counts = Counter[int]()
         for path, shards, size in _runs(catalogue):
             if size and len(probes) and any(number not in ignored for number in shards):
-                if path not in self._readers:
-                    self._readers[path] = KeyReader(self._repository, path)
-                labels = self._readers[path].matching(probes) & LABEL
-                found.update(shards[i] if len(shards) > 1 else shards[0] for i in labels.tolist())
-        return Counter({number: hits for number, hits in found.items() if number not in ignored})
+                keys = self._reader(path).matching(probes)
+                labels = np.unique(keys if len(shards) > 1 else keys & ~LABEL) & LABEL
+                hits = np.bincount(labels.astype(np.intp))
+                counts.update({shards[i]: int(hits[i]) for i in np.flatnonzero(hits)})
+        return Counter({number: hits for number, hits in counts.items() if number not in ignored})
+
+    def count_in_same_state(self, record: KeysRecord, keys: Keys) -> int:
+        """How many of these keys' `row_hashes` one shard holds with the same state."""
+        stored = self._reader(record.folders["keys"]).matching(row_hashes(keys))
+        return len(row_hashes(np.intersect1d(stored, keys)))
+
+    def _reader(self, path: str) -> KeyReader:
+        if path not in self._readers:
+            self._readers[path] = KeyReader(self._repository, path)
+        return self._readers[path]
 
 
 def update_index(context: Context) -> None:

@@ -22,9 +22,6 @@ from lifestream_storage.format.shards import Shard, write_shard
 from lifestream_storage.reading import Table
 from lifestream_storage.roles import Roles
 
-_PROBES = 1024
-"""The keys of an input that are looked up. Its smallest are a random sample."""
-
 
 @dataclass(frozen=True)
 class Reading:
@@ -120,7 +117,6 @@ class NewRows:
             keys = keys_record(repository, hashed)
         dropped = max(table.dropped - (earlier.dropped if earlier else 0), 0)
         grown = earlier and Delivery(self._whole.contents, earlier.rows + shard.rows, table.dropped)
-        hashed = replace(hashed, keys=hashed.keys[:_PROBES].copy())
         shard = replace(
             shard,
             dropped=dropped,
@@ -128,7 +124,7 @@ class NewRows:
             offset=earlier.rows if earlier else 0,
             indicators=self._indicators,
         )
-        return Staged(shard, table.roles, classes, list(table.notes), keys, hashed, grown)
+        return Staged(shard, table.roles, classes, list(table.notes), keys, hashed.probes(), grown)
 
 
 def stage_rows(
@@ -150,10 +146,11 @@ def stage_rows(
 
 def keys_record(repository: Repository, hashed: Hashed) -> KeysRecord:
     """Write the keys to a new folder, and return the record that owns it."""
+    keys = hashed.all_keys()
     return KeysRecord(
-        size=len(hashed.keys),
+        size=len(keys),
         share=hashed.share,
         pairs=hashed.pairs,
         digest=hashed.digest,
-        folders={"keys": write_keys(repository, [hashed.keys])},
+        folders={"keys": write_keys(repository, [keys])},
     )

@@ -2,12 +2,14 @@
 
 A key is 64 bits. The upper 48 hash the row's features (as float32, so that a rounded copy
 matches), time and sequence. The lower 16 are a label: in a shard's own keys, a hash of the state.
+A row with a target has a second key, which differs from the first in bits 16 to 31 by a hash of
+the target. So one index tells whether rows match, and whether their targets do.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -24,6 +26,10 @@ MOST_KEYS = 1 << 20
 """The most keys of one shard. A larger one keeps its smallest, which are a random sample."""
 _PAGE = 1 << 14
 _SAMPLED = 1024
+_PROBES = 1024
+"""The rows of an input that are looked up. Its smallest hashes are a random sample."""
+_SHARED = np.uint64(0xFFFF_FFFF << 32)
+"""The bits in which a row's two keys always agree."""
 _FINE_BITS = 32
 
 
@@ -32,7 +38,11 @@ class Hashed:
     """What is known of an input from its keys."""
 
     keys: Keys
-    """The keys of the rows that occur only once in it, ascending."""
+    """The keys of the rows that occur only once in it, or once in their state if it has times."""
+    target_keys: Keys
+    """Their second keys. Both are ascending."""
+    distinct: int
+    """How many `row_hashes` the keys have."""
     share: float
     """The keys cover this share of all hashes, from zero up."""
     pairs: float
@@ -46,44 +56,77 @@ class Hashed:
     """The chance that two of its rows have the same features."""
     repeated: float
     """The share of rows whose features another row has too."""
+    feature_bits: float
+    target_bits: float
+    """Cautious estimates of −log₂ of the chance that another input has just the same ones."""
+
+    def all_keys(self) -> Keys:
+        return np.sort(np.r_[self.keys, self.target_keys]) if len(self.target_keys) else self.keys
+
+    def probes(self) -> Hashed:
+        """With only the keys that are to be looked up."""
+        if self.distinct <= _PROBES:
+            return self
+        keys = self.keys[self.keys < row_hashes(self.keys)[_PROBES]]
+        return replace(self, keys=keys, target_keys=_of_rows(self.target_keys, keys))
 
 
 class RowHasher:
     """Gathers an input's keys, one batch at a time, in bounded memory."""
 
     def __init__(self) -> None:
-        self._keys, self._features = [np.empty(0, np.uint64)], [np.empty(0, np.uint64)]
-        self._limit, self._rows, self._digest, self._fine = np.uint64(2**64 - 1), 0, 0, False
+        self._keys, self._target_keys, self._features = ([np.empty(0, np.uint64)] for _ in range(3))
+        self._limit, self._rows, self._digest = np.uint64(2**64 - 1), 0, 0
+        self._fine = self._timed = False
+        self._feature_bits = self._target_bits = 0.0
 
     def add(self, batch: Batch) -> None:
         if not self._rows:
             numbers = [j for j in range(min(batch.features.shape[1], 64)) if j not in batch.levels]
             self._fine = _resolution(batch.features[:_SAMPLED, numbers]) >= _FINE_BITS
+            self._timed = batch.time is not None
+            self._feature_bits = _value_bits(np.delete(batch.features[:64], list(batch.levels), 1))
+            if isinstance(batch.target, np.ndarray):
+                self._target_bits = _value_bits(batch.target[:64])
         self._rows += len(batch)
         features = _hashes(batch.features)
         self._features.append(features[:: -(-len(batch) // _SAMPLED)].copy())
+        # Each change from one row to the next is worth a bit. A stuck sensor has none.
+        self._feature_bits += np.count_nonzero(np.diff(features))
         rows = _extended(features, batch.time, batch.sequence)
         self._digest += int(_extended(rows, batch.state, batch.target).sum())
         keys = rows & ~LABEL | (state_labels(batch.state) if batch.state else np.uint64(0))
-        self._keys.append(keys[keys <= self._limit])
+        kept = keys <= self._limit
+        self._keys.append(keys[kept])
+        if batch.target is not None:
+            targets = _extended(np.zeros_like(keys), batch.target)
+            self._target_bits += np.count_nonzero(np.diff(targets))
+            marks = (targets[kept] & LABEL | np.uint64(1)) << np.uint64(16)
+            self._target_keys.append(keys[kept] ^ marks)
         if sum(map(len, self._keys)) > 2 * MOST_KEYS:
             self._sorted()
 
     def finish(self) -> Hashed:
         keys, share = self._sorted(), (float(self._limit) + 1) / 2**64
-        _, first, counts = np.unique(keys & ~LABEL, return_index=True, return_counts=True)
+        rows = keys if self._timed else keys & ~LABEL
+        _, first, counts = np.unique(rows, return_index=True, return_counts=True)
+        single = keys[first[counts == 1]]
         # By Stirling's formula: minus twice the log of the chance of drawing these counts again.
         surprise = np.log(2 * np.pi * counts).sum() - np.log(2 * np.pi * max(len(keys), 1))
         alike = np.unique(np.concatenate(self._features), return_counts=True)[1]
         sampled = max(int(alike.sum()), 2)
         return Hashed(
-            keys=keys[first[counts == 1]],
+            keys=single,
+            target_keys=_of_rows(np.sort(np.concatenate(self._target_keys)), single),
+            distinct=len(row_hashes(single)),
             share=share,
             pairs=np.count_nonzero(counts == 2) / share,
             digest=f"{self._digest % 2**64:016x}" if surprise > 2 * np.log(1e6) else "",
             fine=self._fine,
             coincidence=float(alike @ (alike - 1)) / (sampled * (sampled - 1)),
             repeated=float(alike[alike > 1].sum()) / sampled,
+            feature_bits=self._feature_bits,
+            target_bits=self._target_bits,
         )
 
     def _sorted(self) -> Keys:
@@ -92,8 +135,23 @@ class RowHasher:
         if len(keys) > MOST_KEYS:
             self._limit = max(keys[MOST_KEYS] & ~LABEL, np.uint64(1)) - np.uint64(1)
             keys = keys[keys <= self._limit]
+            self._target_keys = [part[part & _SHARED <= self._limit] for part in self._target_keys]
         self._keys = [keys]
         return keys
+
+
+def row_hashes(keys: Keys) -> Keys:
+    """Ascending keys without their labels, each once."""
+    hashes = keys & ~LABEL
+    return np.delete(hashes, np.flatnonzero(hashes[1:] == hashes[:-1]))
+
+
+def _of_rows(target_keys: Keys, keys: Keys) -> Keys:
+    """The second keys that go with these ascending first ones."""
+    if not len(keys):
+        return keys
+    wanted = target_keys & _SHARED
+    return target_keys[keys.take(keys.searchsorted(wanted), mode="clip") & _SHARED == wanted]
 
 
 def state_labels(states: Labels) -> Keys:
@@ -173,6 +231,21 @@ def _mixed(words: Keys) -> Keys:
     words = (words ^ (words >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     words = (words ^ (words >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
     return words ^ (words >> np.uint64(31))
+
+
+def _value_bits(rows: NDArray[Any]) -> float:
+    """What the values that occur once in their column say: one bit each, and their further digits.
+
+    Small counts say little, and measurements much. A number's digits count once, and only up to
+    four, since a few counts may have been scaled to long fractions.
+    """
+    with np.errstate(over="ignore"):
+        ordered = np.sort(rows.astype(np.float32), axis=0)
+    steps = np.pad(ordered[1:] != ordered[:-1], [(1, 1), (0, 0)], constant_values=True)
+    values = ordered[steps[1:] & steps[:-1] & np.isfinite(ordered) & (ordered != 0)]
+    mantissas = (np.format_float_scientific(v).partition("e")[0] for v in np.unique(values)[:64])
+    decimals = sum(min(len(mantissa.partition(".")[2]), 3) for mantissa in mantissas)
+    return len(values) + decimals * float(np.log2(10))
 
 
 def _resolution(rows: NDArray[Any]) -> float:
