@@ -6,7 +6,7 @@ COPY pyproject.toml README.md LICENSE ./
 COPY lifestream lifestream
 COPY storage storage
 COPY flows flows
-RUN python -m venv /opt/venv && /opt/venv/bin/pip install --no-cache-dir .
+RUN python -m venv /opt/venv && /opt/venv/bin/pip install --no-cache-dir '.[all]'
 
 FROM python:3.13-slim
 RUN useradd --create-home --uid 1000 lifestream

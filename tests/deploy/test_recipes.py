@@ -204,6 +204,14 @@ def test_the_image_gets_the_package_and_no_secret(containers):
     assert containers["deployments"].command[1] in placed
 
 
+def test_the_image_reads_every_format():
+    extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"][
+        "optional-dependencies"
+    ]
+    assert re.search(r"pip install .*'\.\[all\]'", (ROOT / "deploy/Dockerfile").read_text())
+    assert {*re.findall(r"\w+", extras.pop("all")[0])} == {"lifestream", *extras}
+
+
 def test_deployments_name_real_flows_and_parameters(containers):
     for deployment in yaml.safe_load((ROOT / "deploy/prefect.yaml").read_text())["deployments"]:
         module, _, name = deployment["entrypoint"].rpartition(".")

@@ -8,6 +8,7 @@ import threading
 from collections.abc import Iterator
 from datetime import timedelta
 from functools import lru_cache
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from lifestream_storage.errors import InputError, StoreError
@@ -37,8 +38,7 @@ class Object(NamedTuple):
 
 def endpoint() -> str:
     """The server's URL, or nothing for AWS itself."""
-    url = next(filter(None, map(os.environ.get, _ENDPOINTS)), "")
-    url = url or _session(_variables()).get_scoped_config().get("endpoint_url", "")
+    url = next(filter(None, map(os.environ.get, _ENDPOINTS)), "") or _profile_endpoint()
     if url and not re.fullmatch(r"https?://[^@?\s]+", url):
         raise InputError(
             "AWS_ENDPOINT_URL must look like https://host:port, and hold no credentials."
@@ -78,6 +78,7 @@ def settings() -> dict[str, str]:
         now = credentials.get_frozen_credentials()
         found |= {"aws_access_key_id": now.access_key, "aws_secret_access_key": now.secret_key}
         found |= {"aws_session_token": now.token, "aws_skip_signature": "false"}
+    found["certificate_path"] = _ca_bundle()
     found["aws_allow_http"] = str(endpoint().startswith("http://")).lower()
     return {name: value for name, value in found.items() if value}
 
@@ -114,6 +115,31 @@ def _session(variables: object) -> Session:
     except (BotoCoreError, ClientError, OSError) as error:
         raise StoreError(f"AWS's credentials cannot be loaded. {error}") from None
     return session
+
+
+def _profile_endpoint() -> str:
+    """The endpoint of the profile or of its `services` section, as botocore resolves it."""
+    from botocore.configprovider import ConfiguredEndpointProvider
+    from botocore.exceptions import BotoCoreError
+
+    session = _session(_variables())
+    if session.get_config_variable("ignore_configured_endpoint_urls"):
+        return ""
+    try:
+        profile = session.get_scoped_config()
+        return ConfiguredEndpointProvider(session.full_config, profile, "s3").provide() or ""
+    except BotoCoreError as error:
+        raise StoreError(f"AWS's settings cannot be loaded. {error}") from None
+
+
+def _ca_bundle() -> str:
+    """The file of certificates that botocore trusts, if the user has named one."""
+    path = _session(_variables()).get_config_variable("ca_bundle")
+    if not path and Path(default := os.environ.get("REQUESTS_CA_BUNDLE", "")).is_file():
+        return default  # botocore's last resort, which may also be a folder
+    if path and not (Path(path).is_file() and os.access(path, os.R_OK)):
+        raise StoreError(f"AWS's ca_bundle, {path}, is not a file that can be read.")
+    return path or ""
 
 
 def _credentials() -> Any:
@@ -159,13 +185,16 @@ def _client(name: str, patience: timedelta, variables: object) -> S3Store:
         options["skip_signature"] = True
     if url := endpoint():
         options["endpoint"] = url
+    connection: Any = {
+        "allow_http": url.startswith("http://"),
+        "read_timeout": timedelta(minutes=1),  # a stalled transfer fails, but not a slow one
+        "timeout": timedelta(hours=1),
+    }
+    if bundle := _ca_bundle():
+        connection["root_certificate"] = Path(bundle).read_bytes()
     return S3Store(
         name,
-        client_options={
-            "allow_http": url.startswith("http://"),
-            "read_timeout": timedelta(minutes=1),  # a stalled transfer fails, but not a slow one
-            "timeout": timedelta(hours=1),
-        },
+        client_options=connection,
         retry_config={
             "max_retries": 1000,
             "retry_timeout": patience,
