@@ -6,8 +6,8 @@ import os
 import socket
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from typing import Any
+from contextlib import contextmanager, nullcontext, suppress
+from pathlib import Path
 
 import httpx
 from prefect import get_client
@@ -44,54 +44,63 @@ def require_server() -> None:
 
 
 @contextmanager
-def real_server(port: int) -> Iterator[str]:
-    """The configured server, or else one of our own on loopback. Gives the URL of its pages.
+def real_server(port: int) -> Iterator[tuple[str, Path | None]]:
+    """The configured server, or else one of our own on loopback.
 
+    Gives the URL of its pages and, if its password is random, the file that holds that.
     Prefect's temporary server would not do: it never fires a schedule.
     """
     settings = get_current_settings()
     if settings.api.url:
         require_server()
-        yield str(httpx.URL(settings.ui_url or settings.api.url).copy_with(userinfo=b""))
+        yield str(httpx.URL(settings.ui_url or settings.api.url).copy_with(userinfo=b"")), None
         return
     port = _free(port)
     url = f"http://{HOST}:{port}"
-    ours = {"PREFECT_API_URL": f"{url}/api"}
-    client: dict[Any, Any] = {"api.url": f"{url}/api"}
-    if secret := settings.api.auth_string or settings.server.api.auth_string:
-        names = ("PREFECT_API_AUTH_STRING", "PREFECT_SERVER_API_AUTH_STRING")
-        ours |= dict.fromkeys(names, secret.get_secret_value())
-        client["api.auth_string"] = secret
-    # By default it would obey any page that is open in a browser on this machine.
-    defaults = {"PREFECT_SERVER_API_CORS_ALLOWED_ORIGINS": f"{url},http://localhost:{port}"}
-    # Also delete what deleted runs leave behind. The database may hold others' runs, which stay.
-    defaults["PREFECT_SERVER_SERVICES_DB_VACUUM_ENABLED"] = "events,orphans"
-    command = [
-        "lifestream_flows.server_process",
-        "server",
-        "start",
-        "--host",
-        HOST,
-        "--port",
-        str(port),
-    ]
-    with started(command, port, defaults | os.environ | ours) as server:
-        _await(server)
-        with environment(ours), temporary_settings(client):
-            yield url
+    given = settings.api.auth_string or settings.server.api.auth_string
+    defaults = {
+        # By default it would obey any page that is open in a browser on this machine.
+        "PREFECT_SERVER_API_CORS_ALLOWED_ORIGINS": f"{url},http://localhost:{port}",
+        # Also delete what deleted runs leave behind. Others' runs in the database stay.
+        "PREFECT_SERVER_SERVICES_DB_VACUUM_ENABLED": "events,orphans",
+    }
+    variables = defaults | os.environ | {"PREFECT_API_URL": f"{url}/api"}
+    command = f"lifestream_flows.server_process server start --host {HOST} --port {port}".split()
+    with (
+        started(command, port, variables, given.get_secret_value() if given else None) as server,
+        reporting_to(server),
+        nullcontext() if given else _written(settings.home, port, server.password) as file,
+    ):
+        yield url, file
 
 
 @contextmanager
 def reporting_to(server: Server) -> Iterator[None]:
-    """Use a temporary server once it is ready, and leave nothing unsent to it."""
+    """Use a server of ours once it is ready, and leave nothing unsent to it."""
     _await(server)
     url = f"{server.url}/api"
-    with environment({"PREFECT_API_URL": url}), temporary_settings({"api.url": url}):
+    with (
+        environment({"PREFECT_API_URL": url, "PREFECT_API_AUTH_STRING": server.password}),
+        temporary_settings({"api.url": url, "api.auth_string": server.password}),
+    ):
         try:
             yield
         finally:
             APILogWorker.drain_all()
             EventsWorker.drain_all()
+
+
+@contextmanager
+def _written(folder: Path, port: int, password: str) -> Iterator[Path]:
+    """A file that holds the password meanwhile, and that only its owner can read."""
+    path = folder / f"lifestream-{port}.password"
+    path.unlink(missing_ok=True)  # a killed process may have left one
+    path.touch(0o600, exist_ok=False)
+    try:
+        path.write_text(f"{password}\n")
+        yield path
+    finally:
+        path.unlink(missing_ok=True)
 
 
 @contextmanager
@@ -120,7 +129,7 @@ def _free(port: int) -> int:
 
 
 def _await(server: Server) -> None:
-    url, process, output = server
+    url, process, output, _ = server
     deadline = time.monotonic() + _START_SECONDS
     with httpx.Client(trust_env=False) as client:
         while process.poll() is None and time.monotonic() < deadline:

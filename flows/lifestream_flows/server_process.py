@@ -2,6 +2,7 @@
 
 import os
 import runpy
+import secrets
 import signal
 import subprocess
 import sys
@@ -30,16 +31,25 @@ class Server(NamedTuple):
     url: str
     process: subprocess.Popen[bytes]
     output: IO[bytes]
+    password: str
+    """As `user:password`."""
 
 
 @contextmanager
-def started(command: list[str], port: int, environment: Mapping[str, str]) -> Iterator[Server]:
-    """In the parent: run a module with its arguments, and end it afterwards."""
+def started(
+    command: list[str], port: int, environment: Mapping[str, str], password: str | None = None
+) -> Iterator[Server]:
+    """In the parent: run a module with its arguments, and end it afterwards.
+
+    Every user of a machine can reach its loopback, so the server always has a password. Unless one
+    is given, it is random.
+    """
+    password = password or f"lifestream:{secrets.token_urlsafe()}"
     with (
         tempfile.TemporaryFile() as output,
         subprocess.Popen(
             [sys.executable, "-P", "-m", *command],
-            env=environment,
+            env={**environment, "PREFECT_SERVER_API_AUTH_STRING": password},
             stdin=subprocess.PIPE,
             stdout=output,
             stderr=output,
@@ -47,7 +57,7 @@ def started(command: list[str], port: int, environment: Mapping[str, str]) -> It
         ) as process,
     ):
         try:
-            yield Server(f"http://{HOST}:{port}", process, output)
+            yield Server(f"http://{HOST}:{port}", process, output, password)
         finally:
             process.terminate()
             with suppress(subprocess.TimeoutExpired):

@@ -59,12 +59,14 @@ def serve(path: Path, config: Config) -> None:
         suppress(KeyboardInterrupt),
         exiting_on_sigterm(),
         metrics.serving(config) as scrape,
-        real_server(config.prefect.port) as pages,
+        real_server(config.prefect.port) as (pages, password_file),
         environment({"PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL": "CRITICAL"}),
     ):
-        extra = f" Metrics are at {scrape}." if scrape else ""
-        message = f"Watching {config.inbox.path}. Prefect is at {pages}.{extra}"
-        logs.info("serving", message, inbox=config.inbox.path, prefect=pages, metrics=scrape)
+        message = f"Watching {config.inbox.path}. Prefect is at {pages}."
+        message += f" Its password is in {password_file}." if password_file else ""
+        message += f" Metrics are at {scrape}." if scrape else ""
+        places = {"prefect": pages, "password_file": password_file, "metrics": scrape}
+        logs.info("serving", message, inbox=config.inbox.path, **places)
         try:
             _run(path, config)
         except (httpx.HTTPError, PrefectException, _RunnerError) as error:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from dataclasses import fields
 from difflib import get_close_matches
 from typing import TYPE_CHECKING, Any, get_args
@@ -20,6 +21,17 @@ if TYPE_CHECKING:
 def as_keys(message: str) -> str:
     """A step's message, with the options that it names spelt as the config's keys."""
     return worded(message, _as_key)
+
+
+def without_values(refusal: str, file: str) -> str:
+    """Why a file was refused, up to the first quotation that is not a column's name.
+
+    Whatever is in quotes may be a cell, and a library's words in brackets may hold one. Neither
+    belongs in a log or a chat. Cutting there is safe whatever a reader's message goes on to say.
+    """
+    safe = rf"{re.escape(file)}|column '[^'\\]*'|\(line [\d,]+\)| = \"\w+\"|\w'|[^'\"(]"
+    rest = re.sub(f"^(?:{safe})*", "", text := as_keys(refusal))
+    return f"{text.removesuffix(rest)}…" if rest else text
 
 
 def _as_key(option: Option) -> str:

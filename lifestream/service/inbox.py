@@ -9,6 +9,7 @@ from __future__ import annotations
 import os
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from pathlib import Path
@@ -20,7 +21,7 @@ from lifestream.pipeline.ingest.admission import IngestedFile
 from lifestream.pipeline.ingest.step import ingest_inputs
 from lifestream.service import findings, logs
 from lifestream.service.config import Config, Inbox
-from lifestream.service.config_messages import as_keys
+from lifestream.service.config_messages import as_keys, without_values
 from lifestream.service.tables import INBOX, Taken
 from lifestream_storage.backends import s3
 from lifestream_storage.backends.opening import open_backend
@@ -45,6 +46,12 @@ class Arrival:
     changed: float
     token: str
     """Differs after any write."""
+
+    @property
+    def rejected_folder(self) -> str:
+        """Where it goes if it is bad. That follows from the token, so a repeat finds it again."""
+        stamp = datetime.fromtimestamp(self.changed, UTC).strftime("%Y%m%dT%H%M%SZ")
+        return f"{REJECTED}/{stamp}-{self.token}"
 
 
 @dataclass(frozen=True)
@@ -77,22 +84,28 @@ def take(context: Context, config: Config, arrivals: Sequence[Arrival]) -> list[
     """Ingest these files, and note which are done with and which are bad.
 
     Only a file that was read, was at fault, and did not change meanwhile is called bad. Any other
-    that was refused is left for the next pass.
+    that was refused is left for the next pass. The whole reason, which may quote a cell, is written
+    only to the inbox.
     """
     sources = [arrival.location for arrival in arrivals]
-    files = ingest_inputs(context, sources, config.ingest, restore=False).files
+    ingested = ingest_inputs(context, sources, config.ingest, restore=False)
     tokens = {arrival.location: arrival.token for arrival in list_inbox(config.inbox.path)[0]}
-    seen = {arrival.location: arrival for arrival in arrivals}
-    files = tuple(
-        replace(file, message=as_keys(file.message))
-        for file in files
-        if file.outcome != "refused" or tokens.get(file.source or "") == _of(seen, file).token
-    )
+    seen, files = {arrival.location: arrival for arrival in arrivals}, list[IngestedFile]()
+    for file in ingested.files:
+        arrival = seen[file.source or ""]
+        if file.outcome == "refused" and tokens.get(arrival.location) != arrival.token:
+            continue
+        message = as_keys(file.message)
+        if file.outcome == "refused" and not file.unavailable:
+            with suppress(StoreError, OSError):  # `set_aside` will report such an inbox
+                _write_reason(config.inbox, arrival, message)
+            message = without_values(message, arrival.location)
+        files.append(replace(file, message=message))
 
     def decide(catalogue: Catalogue) -> Change:
         taken, reasons = {}, {}
         for file in files:
-            arrival = _of(seen, file)
+            arrival = seen[file.source or ""]
             before = catalogue[INBOX].get(arrival.location)
             if file.unavailable or (before and before.token == arrival.token):
                 continue
@@ -102,24 +115,19 @@ def take(context: Context, config: Config, arrivals: Sequence[Arrival]) -> list[
         return combine(INBOX.put_all(taken), findings.rejected(catalogue, config, reasons))
 
     context.repository.commit(decide)
-    return list(files)
+    return files
 
 
 def set_aside(repository: Repository, inbox: Inbox) -> list[str]:
-    """Move the bad files, each beside its reason. Gives a sentence on each that stays.
-
-    A file's new place follows from its token, so a repeat after a kill finishes the same move.
-    """
+    """Move the bad files, each beside its reason. Gives a sentence on each that stays."""
     catalogue, stuck = repository.read(may_be_new=True), []
     if all(record.reason is None for record in catalogue[INBOX].values()):
         return []
     for arrival in scan(inbox, catalogue).refused:
-        stamp = datetime.fromtimestamp(arrival.changed, UTC).strftime("%Y%m%dT%H%M%SZ")
-        folder = f"{REJECTED}/{stamp}-{arrival.token}"
-        reason = catalogue[INBOX][arrival.location].reason
+        folder = arrival.rejected_folder
         try:
-            text = f"{reason}\n".encode(errors="backslashreplace")
-            open_backend(inbox.path).write(f"{folder}/reason.txt", text)
+            if not any(open_backend(inbox.path).walk(folder)):
+                _write_reason(inbox, arrival, catalogue[INBOX][arrival.location].reason or "")
             _move(inbox.path, arrival, folder)
         except (StoreError, OSError) as error:
             stuck.append(f"Cannot set {arrival.location} aside: {error}")
@@ -130,8 +138,9 @@ def set_aside(repository: Repository, inbox: Inbox) -> list[str]:
     return stuck
 
 
-def _of(arrivals: dict[str, Arrival], file: IngestedFile) -> Arrival:
-    return arrivals[file.source or ""]
+def _write_reason(inbox: Inbox, arrival: Arrival, reason: str) -> None:
+    text = f"{reason}\n".encode(errors="backslashreplace")
+    open_backend(inbox.path).write(f"{arrival.rejected_folder}/reason.txt", text)
 
 
 def list_inbox(root: str) -> tuple[list[Arrival], list[str]]:

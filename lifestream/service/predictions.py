@@ -16,7 +16,7 @@ from lifestream.pipeline.records import row_status
 from lifestream.pipeline.records.tables import MODELS
 from lifestream.service import logs
 from lifestream.service.config import Config
-from lifestream.service.config_messages import as_keys
+from lifestream.service.config_messages import as_keys, without_values
 from lifestream.service.inbox import Arrival, list_inbox
 from lifestream.service.tables import INBOX, PREDICTED, Taken
 from lifestream_storage.backends.urls import is_url
@@ -54,7 +54,8 @@ def write(context: Context, config: Config) -> list[str]:
         try:
             done = predict(context, arrival.location, to=path, **options)
         except InputError as error:
-            problems.append(f"No predictions for {arrival.name}: {as_keys(str(error))}")
+            reason = without_values(str(error), arrival.location)
+            problems.append(f"No predictions for {arrival.name}: {reason}")
         else:
             message = " ".join([f"Wrote {path}.", *map(as_keys, done.notes)])
             logs.info("predictions", message, file=arrival.location, path=path, model=done.model)

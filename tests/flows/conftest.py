@@ -22,11 +22,11 @@ QUIET = {
 class Api:
     """Prefect's REST interface, so that nothing is read through the code under test."""
 
-    def __init__(self, url):
-        self.url = url
+    def __init__(self, url, password=PASSWORD):
+        self.url, self.password = url, password
 
     def post(self, path, **body):
-        auth = tuple(PASSWORD.split(":"))
+        auth = tuple(self.password.split(":"))
         reply = httpx.post(f"{self.url}/{path}", json=body, auth=auth, timeout=60)
         return reply.raise_for_status().json()
 
@@ -55,7 +55,7 @@ def unconfigured(tmp_path, monkeypatch):
     """The environment of someone who has never used Prefect, for commands in new processes."""
     for name in [name for name in os.environ if name.startswith("PREFECT_")]:
         monkeypatch.delenv(name)
-    return QUIET | {"PREFECT_HOME": str(tmp_path / "prefect"), "PREFECT_API_AUTH_STRING": PASSWORD}
+    return QUIET | {"PREFECT_HOME": str(tmp_path / "prefect")}
 
 
 @pytest.fixture(scope="session")

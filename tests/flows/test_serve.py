@@ -4,6 +4,7 @@ import json
 import signal
 import socket
 from contextlib import suppress
+from pathlib import Path
 
 import httpx
 import psutil
@@ -41,7 +42,9 @@ def test_a_dropped_file_gives_a_scheduled_run_a_verdict_an_event_and_one_call(
     )
     with serving(plant, unconfigured) as serve:
         (started,) = serve.until(lambda: lines(serve, "serving"), "the start")
-        api = api_at(f"{started['prefect']}/api")
+        password = (file := Path(started["password_file"])).read_text().strip()
+        assert (file.stat().st_mode & 0o777, len(password) > 40) == (0o600, True)
+        api = api_at(f"{started['prefect']}/api", password)
         assert httpx.post(f"{api.url}/flows/filter").status_code == 401
         serve.until(lambda: lines(serve, "pass"), "the first pass")
 
@@ -70,6 +73,8 @@ def test_a_dropped_file_gives_a_scheduled_run_a_verdict_an_event_and_one_call(
         assert not api.ready()
         until(lambda: not alive(children), "its children to end")
     assert SECRET not in serve.output
+    assert password not in serve.output
+    assert not file.exists()
     assert len(lines(serve, "stopped")) == 1
 
 
@@ -83,6 +88,17 @@ def test_a_configured_server_is_used_and_left_running_with_the_schedule_paused(p
     (deployment,) = api.post("deployments/filter")
     assert deployment["paused"]
     assert deployment["schedules"][0]["schedule"]["timezone"] == "Europe/Zurich"
+
+
+def test_a_temporary_server_has_a_password_too(unconfigured, api_at, monkeypatch):
+    from lifestream_flows.temporary import temporary_server
+
+    for name, value in unconfigured.items():
+        monkeypatch.setenv(name, value)
+    with temporary_server() as server:
+        until((api := api_at(f"{server.url}/api", server.password)).ready, "the server")
+        assert httpx.post(f"{api.url}/flows/filter").status_code == 401
+        assert api.post("flows/filter") == []
 
 
 def test_a_port_that_is_taken_is_named(plant, api, cli):

@@ -96,6 +96,26 @@ def test_bad_files_of_one_name_are_all_kept_with_their_reasons(plant):
     assert sweep(plant.config) == []
 
 
+@pytest.mark.parametrize(
+    ("name", "content", "told"),
+    [
+        ("o'neil (1).csv", 'x,y,z,site\n1,2,3,a\nO\'Hara "PATIENT",2,3,a\n', "column 'x' holds …"),
+        ("short.csv", "x,y,z,site\n1,2,3,a\nPATIENT,2\n1,2,3,a\n", "line 3: expected 4 cells"),
+        ("cut.jsonl", '{"x": 1, "site": "a"}\n{"name": "PATIENT\n', "line 2"),
+    ],
+)
+def test_a_refused_cell_is_quoted_only_beside_its_file(plant, name, content, told):
+    plant.add(site("a"))
+    (plant.inbox / name).write_text(content)
+    (file,) = take(plant.config)
+    assert inbox.set_aside(plant.repository, plant.config.inbox) == []
+    (undelivered,) = plant.catalogue[OUTBOX].values()
+    assert name in undelivered.finding["summary"]
+    assert told in undelivered.finding["summary"]
+    assert b"PATIENT" not in plant.stored_bytes() + repr(file).encode()
+    assert b"PATIENT" in aside(plant, "reason.txt")[0]
+
+
 def test_a_changed_file_is_set_aside_until_the_config_says_what_it_means(plant):
     plant.drop("latest.parquet", site("a"))
     sweep(plant.config)
