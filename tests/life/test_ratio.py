@@ -11,7 +11,7 @@ from lifestream.core.settings import Settings
 from lifestream.core.states import StatesInMemory
 from lifestream.core.summarising.kernel import summarise
 from lifestream.core.summarising.tags import encode
-from lifestream.life import ratio as terms
+from lifestream.life import ratio
 from lifestream.life.ratio import ratio_block, ratio_triangle
 from lifestream.life.solver import solve
 
@@ -52,23 +52,23 @@ def test_terms_summed_before_whitening_equal_those_whitened_first(classes, shrin
     states = StatesInMemory(summarise(X, encode(tags, "states"), y))
     model = solve(states, Settings(shrinkage=shrinkage))
     pool, priors = model.pool, dict(zip(model.states, model.priors, strict=True))
-    assert terms._Unwhitened.of(pool, states.rows)
+    assert ratio._Unwhitened.of(pool, states.rows)
 
     expected = 0
     for name, summary in states.summaries.items():
         state = pool.standardise(summary.moments)
         root = np.linalg.inv(sqrtm(state.H))
         expected += priors[name] * root @ (np.eye(size) + state.G @ state.G.T) @ root
-    D, kappa = terms.expected_ratio(states, pool, priors)
+    D, kappa = ratio.expected_ratio(states, pool, priors)
     assert_allclose(D, expected, rtol=0, atol=1e-10 * expected.max())
-    assert kappa == pytest.approx(states.total(partial(terms._whitened_term, pool, priors))[1])
+    assert kappa == pytest.approx(states.total(partial(ratio._whitened_term, pool, priors))[1])
 
 
 def test_a_state_that_cannot_be_inverted_is_named_when_terms_are_summed_first():
     rng, tags = np.random.default_rng(0), np.repeat(np.arange(9), 200)
     states = StatesInMemory(summarise(rng.normal(size=(len(tags), 160)), encode(tags, "states")))
     model = solve(states, Settings(shrinkage=1e-3))
-    assert terms._Unwhitened.of(model.pool, states.rows)
+    assert ratio._Unwhitened.of(model.pool, states.rows)
     states.summaries["4"].moments.scatter[0, 0] = -1  # as rounding leaves a constant column
     with pytest.raises(DataError, match="does not vary within '4'"):
-        terms.expected_ratio(states, model.pool, dict(zip(model.states, model.priors, strict=True)))
+        ratio.expected_ratio(states, model.pool, dict(zip(model.states, model.priors, strict=True)))

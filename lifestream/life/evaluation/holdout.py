@@ -134,7 +134,7 @@ def evaluate_states(
         predictor=scorer.name if scorer else None,
     )
 
-    # A shortcut is dropped whatever the scores. Otherwise a fit's values test is applied to them.
+    # A shortcut is dropped whatever the scores. Otherwise a fit's own test is applied to them.
     shortcut = advised.decision is not None and advised.decision.reason == "shortcut"
     if shortcut or (decides and not (folds or order or scoring or scorer)):
         k = advised.k if advised.k < rank else None
