@@ -11,6 +11,7 @@ from sklearn.base import BaseEstimator, clone
 
 from lifestream.core.errors import DataError
 from lifestream.core.features.encoding import learn_encoding
+from lifestream.core.features.feature_map import FeatureMap
 from lifestream.core.summarising.tags import encode
 from lifestream.core.wording import METRICS, as_text
 from lifestream.estimators import blocks, inputs
@@ -79,7 +80,8 @@ def evaluate(
         raise DataError("scoring and estimator need a target: pass y.")
     if estimator is not None or scoring != named:
         rows = blocks.dense(inputs.validated_lazily(reader, X, reset=False).rows)
-        rows = encoding(rows) if (encoding := learn_encoding(summarised)) else rows
+        features = reader._feature_map
+        rows = (FeatureMap(learn_encoding(summarised)) if features.by_column else features)(rows)
         tags = encode(states, "states")
         scorer = EstimatorScorer(estimator, scoring, rows, np.asarray(y), tags, kind == "class")
     if forward:

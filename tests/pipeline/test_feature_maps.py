@@ -8,8 +8,9 @@ import numpy as np
 import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
+from sklearn.linear_model import LogisticRegression
 
-from lifestream import LIFE, DataError, Store
+from lifestream import LIFE, DataError, Store, evaluate
 from lifestream.core.arrays import Array, axes
 from lifestream.core.features.feature_map import STEPS, FeatureMap
 from lifestream.core.features.step import Scaling, Space
@@ -83,6 +84,12 @@ def test_a_registered_map_is_fitted_in_memory(weights):
 
     life = pickle.loads(pickle.dumps(life)).partial_fit(LATER[list("abc")], LATER.far, LATER.site)
     assert_allclose(life.eigenvalues_, oracle(pd.concat([FIRST, LATER])).eigenvalues_, rtol=1e-7)
+
+
+def test_the_user_s_estimator_is_evaluated_on_the_mapped_rows():
+    how = {"states": FIRST.site, "folds": 2, "estimator": LogisticRegression()}
+    assert evaluate(LIFE(**SETTINGS), X, FIRST.far, **how).raw.mean[0] > 0.9
+    assert evaluate(LIFE(), X, FIRST.far, **how).raw.mean[0] < 0.6
 
 
 def test_a_registered_map_is_fitted_in_a_store_whose_refit_reads_only_new_rows(tmp_path):
