@@ -22,9 +22,7 @@ from lifestream.pipeline.options import ParseOptions
 from lifestream.pipeline.outputs.options import AlignOptions, PredictOptions
 
 if TYPE_CHECKING:
-    from lifestream.pipeline.outputs.align import Aligned
-    from lifestream.pipeline.outputs.predict import Predicted
-    from lifestream.pipeline.outputs.transform import Transformed
+    from lifestream.pipeline.outputs.writer import Written
 
 _HELP = "A .parquet, .csv, .npy, .zarr or .h5ad. With {name} in it, one for each file."
 _Output = Annotated[str, option("OUT", _HELP, "-o", "--output")]
@@ -117,7 +115,7 @@ def transform(
     show.notes(result.notes)
 
 
-def _show(result: Predicted | Aligned | Transformed, json: bool, of: str = "") -> None:
+def _show(result: Written, json: bool, of: str = "") -> None:
     if json:
         show.as_json(result.to_dict())
         return

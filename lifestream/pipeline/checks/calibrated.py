@@ -94,5 +94,5 @@ def _calibrate(context: Context, catalogue: Catalogue, number: int, model: Model
             return {}  # another process has stored the same one
         return CALIBRATIONS.put(number, OfModel({"calibration": path}))
 
-    context.repository.commit_or_discard([path], decide)
+    context.repository.commit(decide, [path])
     return calibration

@@ -91,7 +91,7 @@ def update_index(context: Context) -> None:
         def decide(now: Catalogue) -> Change:
             return ROW_KEYS.put_all({s.number: r for s, r in new if now[SHARDS].get(s.number) == s})
 
-        catalogue = repository.commit_or_discard([r.folders["keys"] for _, r in new], decide)
+        catalogue = repository.commit(decide, [r.folders["keys"] for _, r in new])
     while runs := _due_for_merging(catalogue):
         sweep_superseded(repository, grace=3600)  # what earlier merges replaced
         catalogue = _merge(repository, runs)
@@ -138,4 +138,4 @@ def _merge(repository: Repository, runs: Sequence[_Run]) -> Catalogue:
             return {}  # another process has merged or removed some
         return combine(now.dropped(ROW_INDEX, paths), ROW_INDEX.put(path, record))
 
-    return repository.commit_or_discard([path], decide)
+    return repository.commit(decide, [path])

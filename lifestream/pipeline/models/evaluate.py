@@ -15,7 +15,7 @@ from lifestream.core.wording import METRICS, listed, natural
 from lifestream.heldout.folds import count_folds
 from lifestream.life.evaluation.holdout import evaluate_states
 from lifestream.life.evaluation.results import Evaluation
-from lifestream.pipeline.context import Context
+from lifestream.pipeline.context import Context, retried
 from lifestream.pipeline.models.fit import prepare
 from lifestream.pipeline.models.training_rows import TrainingRows
 from lifestream.pipeline.moments.basis import FrozenMap, basis_for, model_basis
@@ -37,6 +37,7 @@ _OUTDATED = 0.2
 
 
 @partial(with_keywords, kind=TrainingOptions, given=True)
+@retried
 def evaluate(
     context: Context,
     *,
@@ -71,12 +72,8 @@ def evaluate(
     if scoring is not None and scoring not in METRICS:
         wanted = f" must be one of {listed(METRICS)}, not {scoring!r}."
         raise InputError(Message(Option("scoring"), wanted))
-
-    def attempt() -> Evaluation:
-        catalogue = context.repository.read()
-        return _run(context, catalogue, _ask(catalogue, options, folds, forward, scoring))
-
-    return context.repository.retrying(attempt)
+    catalogue = context.repository.read()
+    return _run(context, catalogue, _ask(catalogue, options, folds, forward, scoring))
 
 
 def recent_evaluation(context: Context, catalogue: Catalogue) -> Evaluation:
@@ -204,5 +201,5 @@ def _run(context: Context, catalogue: Catalogue, question: _Question) -> Evaluat
         return combine(latest.dropped(EVALUATIONS, retired), EVALUATIONS.put(question.key, record))
 
     path = repository.save("evaluations", found)
-    repository.commit_or_discard([path], decide)
+    repository.commit(decide, [path])
     return found

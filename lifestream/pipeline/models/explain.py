@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from lifestream.core.errors import DataError
 from lifestream.life.evaluation.explanation import Explanation, explain_model
-from lifestream.pipeline.context import Context
+from lifestream.pipeline.context import Context, retried
 from lifestream.pipeline.models.versions import load_model, resolve_number
 from lifestream.pipeline.moments.basis import model_basis
 from lifestream.pipeline.moments.step import gather
@@ -15,6 +15,7 @@ from lifestream.pipeline.records.tables import MODELS
 from lifestream_storage.format.catalogue import Catalogue
 
 
+@retried
 def explain(context: Context, directions: int = 10, *, model: int | None = None) -> Explanation:
     """Which states and which input columns are behind the state-dependent directions.
 
@@ -29,15 +30,11 @@ def explain(context: Context, directions: int = 10, *, model: int | None = None)
     -------
     Explanation
     """
-
-    def attempt() -> Explanation:
-        catalogue = context.repository.read()
-        number = resolve_number(catalogue, model)
-        states = learning_states(context, catalogue, number)
-        fitted = load_model(context.repository, catalogue, number)
-        return explain_model(fitted, states, columns_of(catalogue), directions)
-
-    return context.repository.retrying(attempt)
+    catalogue = context.repository.read()
+    number = resolve_number(catalogue, model)
+    states = learning_states(context, catalogue, number)
+    fitted = load_model(context.repository, catalogue, number)
+    return explain_model(fitted, states, columns_of(catalogue), directions)
 
 
 def learning_states(context: Context, catalogue: Catalogue, number: int) -> StoredStates:

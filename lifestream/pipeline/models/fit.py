@@ -15,7 +15,7 @@ from lifestream.life.decision import fit_model, scored
 from lifestream.life.model import Model
 from lifestream.life.remarks import remarks
 from lifestream.life.turning import turned_onto
-from lifestream.pipeline.context import Context
+from lifestream.pipeline.context import Context, retried
 from lifestream.pipeline.models.predictor import predictor_for
 from lifestream.pipeline.models.results import StoredModel
 from lifestream.pipeline.models.training_rows import TrainingRows, choose_rows
@@ -46,6 +46,7 @@ the latest catalogue and the model's number that gives what to commit with it.""
 
 
 @taking(FitRequest)
+@retried
 def fit(context: Context, options: FitRequest) -> StoredModel:
     """Fit a new model version. Only rows that have no moments yet are read.
 
@@ -60,19 +61,16 @@ def fit(context: Context, options: FitRequest) -> StoredModel:
     -------
     StoredModel
     """
-    return context.repository.retrying(lambda: fit_once(context, options))
+    return fit_once(context, options)
 
 
+@retried
 def refit(context: Context, earlier: ModelRecord) -> StoredModel:
     """Fit a model as `earlier` was fitted, on those of its rows that are still in the store."""
-
-    def attempt() -> StoredModel:
-        states = None if earlier.window else earlier.states
-        among = row_status.offered(context.repository.read(), earlier, states)
-        named = None if states is None else list(among)
-        return fit_once(context, FitRequest(**vars(earlier.options), states=named), among)
-
-    return context.repository.retrying(attempt)
+    states = None if earlier.window else earlier.states
+    among = row_status.offered(context.repository.read(), earlier, states)
+    named = None if states is None else list(among)
+    return fit_once(context, FitRequest(**vars(earlier.options), states=named), among)
 
 
 def prepare(
@@ -156,7 +154,7 @@ def fit_once(
         added = combine(added, also(latest, number)) if also else added
         return combine(added, made_current(latest.after(added), number) if options.promote else {})
 
-    committed = repository.commit_or_discard(list(folders.values()), decide)
+    committed = repository.commit(decide, list(folders.values()))
     stored = describe(repository, committed, number, model)
     return replace(stored, notes=tuple(notes))  # a record keeps only their wording for Python
 

@@ -9,7 +9,7 @@ from functools import partial
 from lifestream.core.extremes.bounds import Bounds, Fences
 from lifestream.core.extremes.screening import screen
 from lifestream.core.summarising.kernel import Product
-from lifestream.pipeline.context import Context
+from lifestream.pipeline.context import Context, retried
 from lifestream.pipeline.moments.basis import WIDE, FrozenMap, model_basis
 from lifestream.pipeline.moments.cache import SummaryCache, SummaryRequest
 from lifestream.pipeline.moments.stored import StoredStates
@@ -25,6 +25,7 @@ from lifestream_storage.format.sweep import sweep_superseded
 _Group = tuple[str, Sequence[int]]
 
 
+@retried
 def update(context: Context) -> int:
     """Bring the moments up to date, reading only rows that they do not yet cover.
 
@@ -35,26 +36,22 @@ def update(context: Context) -> int:
     int
         The number of rows that were new.
     """
-
-    def attempt() -> int:
-        catalogue = context.repository.read()
-        model = row_status.current_model(catalogue)
-        if model is None and len(columns_of(catalogue)) > WIDE:
-            return 0  # the first fit decides on a prefilter
-        basis = None if model is None else model_basis(catalogue, model)
-        cache, exact = SummaryCache(catalogue, basis), context.precision == "float64"
-        requests = [
-            request
-            for state, shards in _groups(catalogue, model)
-            for request in cache.requests(state, shards, exact=exact)
-            if not request.is_cached
-        ]
-        _summarise(context, catalogue, requests, basis)
-        return sum(
-            row_status.count_rows(catalogue, request.state, request.unread) for request in requests
-        )
-
-    return context.repository.retrying(attempt)
+    catalogue = context.repository.read()
+    model = row_status.current_model(catalogue)
+    if model is None and len(columns_of(catalogue)) > WIDE:
+        return 0  # the first fit decides on a prefilter
+    basis = None if model is None else model_basis(catalogue, model)
+    cache, exact = SummaryCache(catalogue, basis), context.precision == "float64"
+    requests = [
+        request
+        for state, shards in _groups(catalogue, model)
+        for request in cache.requests(state, shards, exact=exact)
+        if not request.is_cached
+    ]
+    _summarise(context, catalogue, requests, basis)
+    return sum(
+        row_status.count_rows(catalogue, request.state, request.unread) for request in requests
+    )
 
 
 def gather(
@@ -67,7 +64,7 @@ def gather(
     bounds: Bounds | None = None,
     exact: bool = False,
 ) -> StoredStates:
-    """The summaries of these rows. Call it, and use its result, inside `Repository.retrying`.
+    """The summaries of these rows. Call it, and use its result, in a `retried` step.
 
     Whatever has to be read is cached. With `merge`, each state's cached summaries become one,
     so a later call for only some of these shards has to read them again. Extreme values are gaps,
@@ -164,5 +161,5 @@ def _summarise(
 
     # What this step retires stays until the next one, so that running readers rarely start again.
     sweep_superseded(repository, grace=0)
-    repository.commit_or_discard(made, decide)
+    repository.commit(decide, made)
     return made

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -20,24 +19,25 @@ from lifestream.core.wording import listed, natural
 from lifestream.heldout.rows import rows_of
 from lifestream.pipeline.context import Context
 from lifestream.pipeline.models.versions import resolve_number
-from lifestream.pipeline.outputs import by_state
-from lifestream.pipeline.outputs.jobs import plan_jobs
 from lifestream.pipeline.outputs.options import AlignOptions
 from lifestream.pipeline.outputs.pool import ModelAlignment
 from lifestream.pipeline.outputs.state_summaries import per_state
+from lifestream.pipeline.outputs.writer import (
+    Columns,
+    Inputs,
+    Written,
+    by_state,
+    plan_jobs,
+    write,
+)
 from lifestream.pipeline.records.schema import columns_of
 from lifestream_storage.batch import Batch
 from lifestream_storage.errors import InputError
-from lifestream_storage.format import codec
 from lifestream_storage.reading import Table
 
 
 @dataclass(frozen=True)
-class Aligned:
-    model: int
-    outputs: tuple[str, ...]
-    rows: int
-    dropped: int
+class Aligned(Written):
     summary: str
     """What is matched, within what, and onto what."""
     states: tuple[str, ...]
@@ -46,10 +46,6 @@ class Aligned:
     moved: dict[str, tuple[str, float]]
     """For each state, the column whose mean is moved most, and by how many standard deviations of
     the learning rows. It is empty for rows that are aligned along principal axes."""
-    notes: tuple[str, ...]
-
-    def to_dict(self) -> dict[str, Any]:
-        return codec.to_json(self)
 
 
 @partial(with_keywords, kind=AlignOptions)
@@ -83,10 +79,10 @@ def align(
     catalogue = context.repository.read()
     number = resolve_number(catalogue, model)
     jobs = plan_jobs(context, sources, to, bool(options.keep))
-    inputs = by_state.Inputs.of(context, catalogue, options, stateless=False)
+    inputs = Inputs.with_states(context, catalogue, options, stateless=False)
     pool = context.repository.retrying(lambda: ModelAlignment.of(context, number, options))
-    files, learned = [file for _, own in jobs for file in own], pool.states.rows
-    found, odd = per_state(
+    files, learned = [file for some in jobs.values() for file in some], pool.states.rows
+    new, odd = per_state(
         context,
         inputs,
         files,
@@ -95,30 +91,28 @@ def align(
         learned,
         options.control,
     )
-    if lacking := sorted(name for name, own in found.items() if not own and name not in learned):
+    if lacking := sorted(name for name, pair in new.items() if not pair and name not in learned):
         raise InputError(
             f"There are no rows of the class {options.control!r} in {listed(lacking)}."
         )
-    mapped = {name: own for name, own in found.items() if own}
-    if known := found.keys() & learned:
+    mapped = {name: pair for name, pair in new.items() if pair}
+    if known := new.keys() & learned:
         mapped |= pool.states.only(known).total(partial(_learned, pool.alignment), samples=True)
     maps = {name: state_map for name, (state_map, _) in mapped.items()}
-    applied = {name: partial(pool.feature_map.moved, own) for name, own in maps.items()}
-    writer = partial(_aligned, applied, columns_of(catalogue), inputs.roles.categorical)
-    rows, dropped, notes = by_state.write_all(context, inputs, jobs, number, writer)
-    refused = sorted(name for name, own in maps.items() if own.refused)
+    applied = {name: partial(pool.feature_map.moved, one) for name, one in maps.items()}
+    convert = partial(_aligned, applied, columns_of(catalogue), inputs.roles.categorical)
+    written = write(context, catalogue, number, inputs, jobs, convert)
+    moves = {name: move for name, (_, move) in mapped.items()}
+    refused = sorted(name for name, one in maps.items() if one.refused)
+    notes = [*refusal_notes(refused), *odd, *written.notes]
     if (axes := pool.feature_map.folded) is not None:
         notes.append(f"Wide rows are aligned along {axes.shape[1]} principal axes only.")
     return Aligned(
-        number,
-        tuple(path for path, _ in jobs),
-        rows,
-        dropped,
-        pool.alignment.summary(),
-        tuple(sorted(maps)),
-        tuple(refused),
-        _largest_moves(pool, columns_of(catalogue), {s: own[1] for s, own in mapped.items()}),
-        (*refusal_notes(refused), *odd, *notes),
+        summary=pool.alignment.summary(),
+        states=tuple(sorted(maps)),
+        refused=tuple(refused),
+        moved=_largest_moves(pool, columns_of(catalogue), moves),
+        **vars(replace(written, notes=tuple(notes))),
     )
 
 
@@ -158,16 +152,18 @@ def _aligned(
     table: Table,
     batch: Batch,
     suffix: str,
-) -> tuple[Sequence[str], Rows, dict[str, Any]]:
-    rows = by_state.mapped(maps, batch, len(columns))
+) -> Columns:
+    rows = by_state(maps, batch, len(columns))
     lists = table.lists if suffix == ".parquet" else {}
     if not lists and not categories:
-        return columns, rows, {}
+        return Columns(columns, rows)
     packed = {
-        name: pa.ListArray.from_arrays(np.arange(len(rows) + 1) * len(own), rows[:, own].ravel())
-        for name, own in lists.items()
+        name: pa.ListArray.from_arrays(
+            np.arange(len(rows) + 1) * len(places), rows[:, places].ravel()
+        )
+        for name, places in lists.items()
     }
     # Categories are not aligned. They pass through with the columns that are no features.
-    apart = {place for own in lists.values() for place in own} | {*map(columns.index, categories)}
+    apart = set(map(columns.index, categories)).union(*lists.values())
     single = [i for i in range(len(columns)) if i not in apart]
-    return [columns[i] for i in single], rows[:, single], packed
+    return Columns([columns[i] for i in single], rows[:, single], packed)

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
 
 import pyarrow as pa
 from scipy.special import softmax
@@ -21,31 +20,29 @@ from lifestream.core.wording import listed
 from lifestream.heldout.metrics import Expected
 from lifestream.pipeline.context import Context
 from lifestream.pipeline.models.predictor import class_labels, on_columns, require_predictor
-from lifestream.pipeline.models.versions import load_model, resolve_number, stale_notes
-from lifestream.pipeline.outputs import by_state
-from lifestream.pipeline.outputs.jobs import plan_jobs
+from lifestream.pipeline.models.versions import load_model, resolve_number
 from lifestream.pipeline.outputs.options import PredictOptions
 from lifestream.pipeline.outputs.state_summaries import per_state
+from lifestream.pipeline.outputs.writer import (
+    ONE_STATE,
+    Columns,
+    Inputs,
+    Written,
+    by_state,
+    plan_jobs,
+    write,
+)
 from lifestream.pipeline.records.schema import roles_of
 from lifestream_storage.batch import Batch
-from lifestream_storage.format import codec
 from lifestream_storage.reading import Table
 
 
 @dataclass(frozen=True)
-class Predicted:
-    model: int
-    outputs: tuple[str, ...]
-    rows: int
-    dropped: int
+class Predicted(Written):
     adapted: tuple[str, ...]
     """The states that were adapted to."""
     expected: Expected
     """The score to expect in a new state, for the way in which these rows were predicted."""
-    notes: tuple[str, ...]
-
-    def to_dict(self) -> dict[str, Any]:
-        return codec.to_json(self)
 
 
 @partial(with_keywords, kind=PredictOptions)
@@ -82,28 +79,25 @@ def predict(
     feature_map, odd = fitted.feature_map, list[str]()
     jobs = plan_jobs(context, sources, to, bool(options.keep))
     adapts = predictor.adapts and not options.no_state
-    inputs = by_state.Inputs.of(context, catalogue, options, stateless=not adapts)
+    inputs = Inputs.with_states(context, catalogue, options, stateless=not adapts)
     fixed = predictor.linear_rule()
-    rules: dict[str, Linear | None] = {by_state.ONE_STATE: None}
+    rules: dict[str, Linear | None] = {ONE_STATE: None}
     if adapts:
-        files = [file for _, own in jobs for file in own]
+        files = [file for some in jobs.values() for file in some]
         rules, odd = per_state(context, inputs, files, fitted, partial(_rule, predictor))
     maps = {
         name: partial(_applied, feature_map.front, on_columns(rule or fixed, feature_map))
         for name, rule in rules.items()
     }
-    writer = partial(_predictions, maps, roles_of(catalogue).target, class_labels(predictor))
-    rows, dropped, notes = by_state.write_all(context, inputs, jobs, number, writer)
+    convert = partial(_predictions, maps, roles_of(catalogue).target, class_labels(predictor))
+    written = write(context, catalogue, number, inputs, jobs, convert)
+    notes = [*odd, *written.notes]
     if adapts and (small := sorted(name for name, rule in rules.items() if rule is None)):
         notes.append(f"Not adapted to, as they have under {FEWEST_ROWS} rows: {listed(small)}.")
     return Predicted(
-        number,
-        tuple(path for path, _ in jobs),
-        rows,
-        dropped,
-        tuple(sorted(name for name, rule in rules.items() if rule)),
-        predictor.expected if adapts else predictor.unadapted,
-        (*stale_notes(catalogue, number), *odd, *notes),
+        adapted=tuple(sorted(name for name, rule in rules.items() if rule)),
+        expected=predictor.expected if adapts else predictor.unadapted,
+        **vars(replace(written, notes=tuple(notes))),
     )
 
 
@@ -122,18 +116,15 @@ def _predictions(
     table: Table,
     batch: Batch,
     suffix: str,
-) -> tuple[Sequence[str], Rows, dict[str, Any]]:
+) -> Columns:
     if not len(classes):
-        outputs = by_state.mapped(rules, batch, len(targets))
-        return [f"predicted_{name}" for name in targets], outputs, {}
+        outputs = by_state(rules, batch, len(targets))
+        return Columns([f"predicted_{name}" for name in targets], outputs)
     maps = {name: partial(_probabilities, rule) for name, rule in rules.items()}
-    outputs = by_state.mapped(maps, batch, len(classes))
+    outputs = by_state(maps, batch, len(classes))
     likeliest = pa.array(classes.tolist()).take(outputs.argmax(axis=1))
-    return (
-        [f"probability_{name}" for name in classes],
-        outputs,
-        {f"predicted_{targets[0]}": likeliest},
-    )
+    names = [f"probability_{name}" for name in classes]
+    return Columns(names, outputs, {f"predicted_{targets[0]}": likeliest})
 
 
 def _probabilities(rule: Callable[[Rows], Array], X: Rows) -> Array:

@@ -14,7 +14,7 @@ from lifestream.core.states import Summary, add
 from lifestream.life.model import Model
 from lifestream.pipeline.context import Context
 from lifestream.pipeline.moments.streams import Pass, StreamSummariser, Wanted, screened_groups
-from lifestream.pipeline.outputs.by_state import Inputs
+from lifestream.pipeline.outputs.writer import Inputs
 from lifestream.pipeline.streaming import has_spare_cores, helpers_beside, ticked
 from lifestream_storage.batch import Batch, Labels
 from lifestream_storage.reading.messages import NoRowsError

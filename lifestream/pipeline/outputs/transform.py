@@ -3,39 +3,33 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, Literal
-
-import numpy as np
+from typing import Literal
 
 from lifestream.core.options import with_keywords
 from lifestream.life.model import Projection
 from lifestream.pipeline.context import Context
-from lifestream.pipeline.models.versions import load_model, resolve_number, stale_notes
+from lifestream.pipeline.models.versions import load_model, resolve_number
 from lifestream.pipeline.options import ParseOptions
-from lifestream.pipeline.outputs.jobs import Job, Written, plan_jobs, run_jobs, write_output
+from lifestream.pipeline.outputs.writer import (
+    Columns,
+    Inputs,
+    Written,
+    plan_jobs,
+    write,
+)
 from lifestream.pipeline.records.schema import roles_of
-from lifestream.pipeline.streaming import block_size, has_spare_cores
+from lifestream.pipeline.streaming import block_size
 from lifestream_storage.batch import Batch
-from lifestream_storage.reading import Table, open_tables
-from lifestream_storage.reading.opening import annotations_of
-from lifestream_storage.roles import Roles
+from lifestream_storage.reading import Table
 
 
 @dataclass(frozen=True)
-class Transformed:
-    model: int
-    outputs: tuple[str, ...]
-    rows: int
+class Transformed(Written):
     columns: int
     """Of features, not counting those passed through."""
-    dropped: int
-    notes: tuple[str, ...]
-
-    def to_dict(self) -> dict[str, Any]:
-        return asdict(self)
 
 
 @partial(with_keywords, kind=ParseOptions)
@@ -80,34 +74,13 @@ def transform(
     )
     keep = [keep] if isinstance(keep, str) else list(keep)
     jobs = plan_jobs(context, sources, to, bool(keep))
-    block_bytes, memory = block_size(context.compute)
-    reading = vars(options) | {"carry": keep, "block_bytes": block_bytes}
-    reading["read_ahead"] = has_spare_cores(context.compute, len(jobs))
-    task = partial(_transform, roles, reading, projection, names)
-    width = projection.weights[0].size
-    rows, dropped, notes = run_jobs(context, "Transforming rows", task, jobs, memory, width)
-    notes = stale_notes(catalogue, number) + notes
-    outputs = tuple(path for path, _ in jobs)
-    return Transformed(number, outputs, rows, len(names), dropped, tuple(notes))
+    inputs = Inputs(roles, options, keep, *block_size(context.compute), features_only=True)
+    convert, width = partial(_projected, projection, names), projection.weights[0].size
+    written = write(context, catalogue, number, inputs, jobs, convert, width)
+    return Transformed(**vars(written), columns=len(names))
 
 
-def _transform(
-    roles: Roles,
-    options: dict[str, Any],
-    projection: Projection,
-    names: Sequence[str],
-    job: Job,
-) -> Written:
-    path, files = job
-    if path.lower().endswith(".h5ad"):
-        options = options | {"carry": [*annotations_of(files), *options["carry"]]}
-
-    def tables() -> Iterator[Table]:
-        return (table for _, table in open_tables(files, roles, features_only=True, **options))
-
-    def projected(table: Table, batch: Batch) -> Batch:
-        return Batch(projection(batch.features), carried=batch.carried)
-
-    firsts = (table.first_row() for table in tables()) if files[1:] else ()
-    like = (Batch(projection(np.zeros_like(one.features)), carried=one.carried) for one in firsts)
-    return write_output(path, names, tables(), projected, like)
+def _projected(
+    projection: Projection, names: Sequence[str], table: Table, batch: Batch, suffix: str
+) -> Columns:
+    return Columns(names, projection(batch.features))

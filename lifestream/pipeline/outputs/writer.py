@@ -1,0 +1,231 @@
+"""The one writer of outputs: users' files stream through a model, in bounded memory.
+
+A step plans its jobs, says how their inputs are read, and gives `write` a function from a batch of
+rows to the output's columns.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from lifestream.core.arrays import Array, Rows
+from lifestream.core.wording import listed
+from lifestream.life.model import Projection
+from lifestream.pipeline.context import Context, Result
+from lifestream.pipeline.guard import require_free
+from lifestream.pipeline.models.versions import stale_notes
+from lifestream.pipeline.options import ParseOptions
+from lifestream.pipeline.outputs.options import ApplyOptions
+from lifestream.pipeline.records.schema import resolve, roles_of
+from lifestream.pipeline.streaming import block_size, has_spare_cores, helpers_beside, ticked
+from lifestream_storage.batch import Batch
+from lifestream_storage.errors import InputError
+from lifestream_storage.format.catalogue import Catalogue
+from lifestream_storage.reading import Table, expand, open_tables
+from lifestream_storage.reading.locations import normalise, split_name
+from lifestream_storage.reading.opening import annotations_of
+from lifestream_storage.roles import Roles
+from lifestream_storage.writing import check_output, write_table
+
+VERSION = "lifestream_model"
+"""The column, metadata key or attribute that records the model's version."""
+ONE_STATE = "all"
+"""The state of every row, where the files' own states do not matter."""
+_BLOCK_BYTES = 16 << 20
+_CACHED_NUMBERS = 1 << 17
+"""So many numbers are mapped at a time, so that the float64 steps in between stay in the cache."""
+
+Jobs = dict[str, list[str]]
+"""The input files of each output."""
+
+
+class Columns(NamedTuple):
+    """What a step makes of one batch."""
+
+    names: Sequence[str]
+    numbers: Rows
+    """(rows, names). An .npy or .zarr output holds only these."""
+    others: Mapping[str, Any] = {}
+    """Arrow columns of any other type, such as labels, flags or lists."""
+
+
+Convert = Callable[[Table, Batch, str], Columns]
+"""Given a batch, the table that it is from, and the output's suffix."""
+
+
+@dataclass(frozen=True)
+class Written(Result):
+    model: int
+    outputs: tuple[str, ...]
+    rows: int
+    dropped: int
+    notes: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """How the files are read, and which of their columns pass through."""
+
+    roles: Roles
+    parsing: ParseOptions
+    keep: Sequence[str]
+    block_bytes: int
+    memory: int
+    """What one task takes."""
+    features_only: bool = False
+    """Rows have no states, and only `keep` passes through. Otherwise an empty `keep` stands for
+    all columns that are no features, and the step's columns replace those of the same name."""
+    read_ahead: bool = False
+
+    @classmethod
+    def with_states(
+        cls, context: Context, catalogue: Catalogue, options: ApplyOptions, *, stateless: bool
+    ) -> Inputs:
+        """With `stateless`, every row is of `ONE_STATE`."""
+        stored = roles_of(catalogue)
+        roles = replace(stored, state_column=None, state_from=None, state=ONE_STATE)
+        if not stateless:
+            roles = resolve(stored, options.roles(), stateless=False)
+        time_column = None if roles.state_from in (None, "filename") else roles.time_column
+        roles = replace(roles, time_column=time_column, sequence_column=None)
+        block_bytes, memory = block_size(context.compute)
+        # Rows are mapped in float64, which takes the room of the larger blocks that are read.
+        return cls(roles, options, options.keep, min(block_bytes // 2, _BLOCK_BYTES), memory)
+
+    def tables(
+        self, files: Sequence[str], *, target: bool = False, carry: bool = False
+    ) -> Iterator[Table]:
+        """The files that have rows. With `carry`, the columns that pass through come with them."""
+        how: dict[str, Any] = {
+            "drop_nonfinite": self.parsing.drop_nonfinite,
+            "decimal": self.parsing.decimal,
+            "block_bytes": self.block_bytes,
+            "read_ahead": self.read_ahead,
+        }
+        keep = self.keep if carry else ()
+        roles = replace(self.roles, target=self.roles.target if target else ())
+        for file, table in open_tables(files, self.roles, features_only=True, carry=keep, **how):
+            if self.features_only:
+                yield table
+            else:
+                yield Table(file, roles, carry=(keep or table.others) if carry else (), **how)
+
+
+def plan_jobs(
+    context: Context,
+    sources: Sequence[str | os.PathLike[str]],
+    to: str | os.PathLike[str],
+    carry: bool,
+) -> Jobs:
+    """Pair the outputs with their inputs. Refuses those that cannot or must not be written."""
+    files, pattern = expand([os.fspath(source) for source in sources]), os.fspath(to)
+    if not files:
+        raise InputError("Name at least one file to read.")
+    jobs: Jobs = {}
+    for file in files:
+        jobs.setdefault(normalise(pattern.replace("{name}", split_name(file)[0])), []).append(file)
+    require_free(context.repository, jobs, files)
+    for path, inputs in jobs.items():
+        if "{name}" in pattern and len(inputs) > 1:
+            raise InputError(f"{listed(inputs)} have one name, so their outputs would collide.")
+        check_output(path, carry=carry)
+    context.compute.require_paths([*files, *(path.rpartition(os.sep)[0] for path in jobs)])
+    return jobs
+
+
+def by_state(maps: Mapping[str, Callable[[Rows], Array]], batch: Batch, width: int) -> Rows:
+    """Each row through the map of its state. A batch without states only shows the types."""
+    out = np.zeros((len(batch), width), Projection.dtype(batch.features.dtype))
+    if batch.state is None:
+        return out
+    codes, step = batch.state.codes, max(_CACHED_NUMBERS // batch.features.shape[1], 512)
+    order = np.argsort(codes, stable=True)
+    for rows in np.split(order, np.flatnonzero(np.diff(codes[order])) + 1):
+        if (name := batch.state.names[codes[rows[0]]]) not in maps:
+            raise InputError(f"A file gained the state {name!r} while it was read. Run this again.")
+        together = rows[-1] - rows[0] + 1 == len(rows)
+        for start in range(0, len(rows), step):
+            some = rows[start : start + step]
+            where = slice(some[0], some[-1] + 1) if together else some
+            out[where] = maps[name](batch.features[where])
+    return out
+
+
+def write(
+    context: Context,
+    catalogue: Catalogue,
+    model: int,
+    inputs: Inputs,
+    jobs: Jobs,
+    convert: Convert,
+    width: int = 0,
+) -> Written:
+    """Write the outputs in parallel, each with the model's number. See `helpers_beside(width)`."""
+    inputs = replace(inputs, read_ahead=has_spare_cores(context.compute, len(jobs)))
+    with context.compute.progress("Writing rows", None) as advance:
+        done = context.compute.map(
+            partial(_write_one, inputs, model, convert),
+            list(jobs.items()),
+            need=inputs.memory,
+            helpers=helpers_beside(width),
+            advance=advance,
+        )
+    rows, dropped, read_notes = zip(*done, strict=True)
+    notes = (*stale_notes(catalogue, model), *(note for some in read_notes for note in some))
+    return Written(model, tuple(jobs), sum(rows), sum(dropped), notes)
+
+
+def _write_one(
+    inputs: Inputs, model: int, convert: Convert, job: tuple[str, list[str]]
+) -> tuple[int, int, list[str]]:
+    """Write one output. Gives the rows written, the rows dropped, and the readers' notes."""
+    path, files = job
+    suffix = os.path.splitext(path.rstrip("/"))[1].lower()  # noqa: PTH122 (it may be a URL)
+    is_table = suffix not in (".npy", ".zarr")
+    if inputs.features_only and suffix == ".h5ad":
+        inputs = replace(inputs, keep=[*annotations_of(files), *inputs.keep])
+
+    # One row of each file shows the output's columns, and the types that suit all the files.
+    samples = []
+    for table in inputs.tables(files, carry=is_table):
+        row = table.first_row()
+        row = replace(row, features=np.zeros_like(row.features), state=None)
+        samples.append((row, convert(table, row, suffix)))
+    names = samples[0][1].names
+    passed = dict.fromkeys(name for row, _ in samples for name in _carried(row))
+    if not inputs.features_only:
+        passed = {name: None for name in passed if name != VERSION and name not in names}
+
+    def assembled(batch: Batch, made: Columns) -> Batch:
+        carried = _carried(batch)  # a column that only some files have is empty for the others
+        columns = {name: carried.get(name, pa.nulls(len(batch))) for name in passed}
+        columns.update(made.others)
+        if suffix == ".csv" and not inputs.features_only:
+            columns[VERSION] = pa.repeat(model, len(batch))
+        return Batch(made.numbers, carried=pa.table(columns) if columns and is_table else None)
+
+    dropped, notes = 0, []
+
+    def batches() -> Iterator[Batch]:
+        nonlocal dropped
+        for table in inputs.tables(files, carry=is_table):
+            table.require_identifiable()
+            for batch in ticked(table.batches()):
+                yield assembled(batch, convert(table, batch, suffix))
+            dropped += table.dropped
+            notes.extend(table.notes)
+
+    like = [assembled(*sample) for sample in samples]
+    return write_table(path, names, batches(), like, {VERSION: str(model)}), dropped, notes
+
+
+def _carried(batch: Batch) -> dict[str, Any]:
+    table = pa.table({}) if batch.carried is None else batch.carried
+    return dict(zip(table.column_names, table.columns, strict=True))
