@@ -134,7 +134,7 @@ def dismiss(
     json: JsonOption = False,
 ) -> None:
     """Call a state's drifted, novel or undecided rows harmless. Nothing is deleted or fitted."""
-    from lifestream.pipeline.checks.dismissal import dismiss as step
+    from lifestream.pipeline.checks.step import dismiss as step
 
     with opened(store) as context:
         rows = step(context, states)

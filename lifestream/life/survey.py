@@ -16,8 +16,10 @@ from lifestream.algebra import Embedding
 from lifestream.core.arrays import EPS, Array, axes, outer
 from lifestream.core.errors import DataError
 from lifestream.core.moments import Moments
+from lifestream.core.sample import Sample
 from lifestream.core.states import States, Summary
 from lifestream.core.wording import listed
+from lifestream.heldout.rows import positions
 from lifestream_storage.messages import Message, Option
 
 # A target direction counts as constant below this share of its pooled variance.
@@ -52,6 +54,23 @@ class Embedder:
             return self._by_regression(moments, self.target_mean, self.target_whitener)
         marginal = moments.marginal()
         return Embedding(marginal.covariance, marginal.means.T - self.reference)
+
+    def design(self, rows: Sample) -> Array:
+        """The rows' targets as indicators of the classes, or whitened. Else it has no columns."""
+        if self.shares is not None:
+            return (positions(rows.labels, self.classes)[:, None] == range(len(self.classes))) * 1.0
+        if self.target_mean is not None and self.target_whitener is not None:
+            return (np.asarray(rows.targets) - self.target_mean) @ self.target_whitener.T
+        return np.zeros((len(rows), 0))
+
+    def residuals(self, rows: Sample, centre: Array) -> Array:
+        """The rows less what a pool expects of their targets. Its `G` is `reference + centre`."""
+        G = self.reference + centre
+        if self.shares is None:
+            return rows.features - G[:, -1] - self.design(rows) @ G[:, :-1].T
+        # The last row is the mean of all classes, and serves one that was never seen.
+        means = np.vstack([(G / np.sqrt(self.shares)).T, G @ np.sqrt(self.shares)])
+        return rows.features - means[positions(rows.labels, self.classes)]
 
     def _by_class(self, moments: Moments, shares: Array) -> Embedding:
         G = np.zeros_like(self.reference)

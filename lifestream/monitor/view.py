@@ -142,16 +142,7 @@ class View:
             embedder.conditional and sample.labels is None and sample.targets is None
         ):
             return np.empty((0, self.weights.shape[1]))
-        sample = sample[:most]
-        x, expected = sample.features, embedder.reference + self.centre
-        if embedder.shares is not None and sample.labels is not None:
-            cells = np.searchsorted(np.array(embedder.classes, object), sample.labels)
-            means = (expected / np.sqrt(embedder.shares)).T
-            return x - means.take(cells, axis=0, mode="clip")
-        centre, T = embedder.target_mean, embedder.target_whitener
-        if centre is not None and T is not None and sample.targets is not None:
-            x = x - (sample.targets - centre) @ T.T @ expected[:, :-1].T
-        return x - expected[:, -1]
+        return embedder.residuals(sample[:most], self.centre)
 
 
 @dataclass(frozen=True, eq=False)

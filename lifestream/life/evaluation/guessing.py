@@ -3,70 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from lifestream.core.arrays import Array, symmetric
-from lifestream.core.moments import Moments
-from lifestream.core.sample import Sample
-from lifestream.heldout.rows import positions
 
 FEWEST_ROWS = 8
 _RIDGE = 1e-7
-
-
-@dataclass(frozen=True, eq=False)
-class Expectation:
-    """The regression of the features on the target: `x ≈ mean + design @ effects`."""
-
-    mean: Array
-    effects: Array
-    """(classes or targets, features). It has no rows if there is no target."""
-    covariance: Array
-    """Of the residuals."""
-    classes: tuple[str, ...] = ()
-    target_mean: Array | None = None
-    target_scale: Array | None = None
-
-    @classmethod
-    def of(cls, pooled: Moments) -> Expectation:
-        m, mean, covariance = pooled.n_features, pooled.mean, pooled.covariance
-        if pooled.classes:
-            return cls(mean, pooled.means - mean, pooled.scatter / pooled.count, pooled.classes)
-        if not pooled.n_targets:
-            return cls(mean, np.zeros((0, m)), covariance)
-        scale = np.sqrt(np.maximum(covariance.diagonal()[m:], np.finfo(float).tiny))
-        cross = covariance[m:, :m] / scale[:, None]
-        correlation = covariance[m:, m:] / scale / scale[:, None]
-        effects = np.asarray(np.linalg.lstsq(correlation, cross)[0], float)
-        return cls(mean[:m], effects, covariance[:m, :m] - cross.T @ effects, (), mean[m:], scale)
-
-    def design(self, rows: Sample) -> Array:
-        """Indicators of the classes, or the standardised targets."""
-        if self.classes:
-            return (positions(rows.labels, self.classes)[:, None] == range(len(self.classes))) * 1.0
-        if self.target_mean is not None and self.target_scale is not None:
-            return (np.asarray(rows.targets) - self.target_mean) / self.target_scale
-        return np.zeros((len(rows), 0))
-
-    def residuals(self, rows: Sample) -> Array:
-        return rows.features - self.mean - self.design(rows) @ self.effects
-
-    def residual_moments(self, moments: Moments, weights: Array) -> tuple[Array, Array]:
-        """The mean and covariance of `residuals @ weights` over all of a state's rows."""
-        centre = self.mean
-        if self.classes:
-            effects = np.vstack([self.effects, np.zeros_like(centre)])
-            expected = effects[positions(moments.classes, self.classes)]
-            moments = replace(moments, means=moments.means - expected)
-        elif self.target_mean is not None and self.target_scale is not None:
-            slope = self.effects @ weights / self.target_scale[:, None]
-            centre, weights = np.append(centre, self.target_mean), np.vstack([weights, -slope])
-        else:
-            moments = moments.marginal()
-        return (moments.mean - centre) @ weights, weights.T @ moments.covariance @ weights
 
 
 def whiten(basis: Array, covariance: Array) -> Array:

@@ -18,8 +18,9 @@ from lifestream.core.subspace import deviations, find_subspace, reciprocal
 from lifestream.heldout.metrics import Task
 from lifestream.heldout.ridge import Path
 from lifestream.heldout.rows import has_rows, rows_of
-from lifestream.life.evaluation.guessing import FEWEST_ROWS, Expectation, guess, whiten
+from lifestream.life.evaluation.guessing import FEWEST_ROWS, guess, whiten
 from lifestream.life.model import Model
+from lifestream.life.survey import Embedder
 from lifestream.life.validation import standardised_ridge
 
 GUESS_ROWS = 1024
@@ -72,11 +73,14 @@ class Fold:
     """All that was fitted without one fold's states. Calling it scores one of those states."""
 
     methods: dict[str, Method]
-    expectation: Expectation
+    embedder: Embedder
+    centre: Array
+    """The pool's, for `embedder.residuals`."""
     reference: tuple[Array, ...]
     """The learning states' excerpts in random order, as `_guessed_rows` gives them."""
+    mean: Array
     scale: Array
-    """Each feature's deviation among the learning rows."""
+    """Each feature's mean and deviation among the learning rows."""
     metrics: tuple[str, ...]
     trivial: Path | None
 
@@ -84,7 +88,8 @@ class Fold:
         moments, rows = summary.moments, rows_of(summary)
         summary, mean = Summary(moments, rows), moments.mean[: moments.n_features]
         n = min(len(rows), len(self.reference[0]), GUESS_ROWS)
-        sides = _guessed_rows(self.expectation, rows[:n], mean), [a[:n] for a in self.reference]
+        held = _guessed_rows(self.embedder, self.centre, rows[:n], mean - self.mean)
+        sides = held, [part[:n] for part in self.reference]
 
         def task_scores(predictors: Path | None, count: int) -> Array:
             if predictors and moments.labelled:
@@ -104,11 +109,13 @@ class Fold:
         return scores
 
 
-def _guessed_rows(expectation: Expectation, rows: Sample, mean: Array) -> tuple[Array, ...]:
+def _guessed_rows(
+    embedder: Embedder, centre: Array, rows: Sample, offset: Array
+) -> tuple[Array, ...]:
     """For each row: its residuals, its state's offset from the pool, and its design."""
-    residuals = expectation.residuals(rows)
-    design = np.column_stack([np.ones(len(rows)), expectation.design(rows)])
-    return residuals, np.broadcast_to(mean - expectation.mean, residuals.shape), design
+    residuals = embedder.residuals(rows, centre)
+    design = np.column_stack([np.ones(len(rows)), embedder.design(rows)])
+    return residuals, np.broadcast_to(offset, residuals.shape), design
 
 
 def learn_fold(
@@ -124,7 +131,8 @@ def learn_fold(
     pools, means = states.total(partial(_pools, state_priors(model.settings, states.rows)))
     total = pools["all"]
     covariance, scale = total.covariance, deviations(total)
-    expectation = Expectation.of(pools["labelled"] if model.settings.conditional else total)
+    embedder, centre = model.pool.embedder, model.pool.centre
+    residual = embedder(pools["labelled"] if model.settings.conditional else total).H
     ridges = [
         standardised_ridge(pools[name], task) if task and penalty and name in pools else None
         for name in ("labelled", "centred labelled")
@@ -145,7 +153,7 @@ def learn_fold(
             basis=basis,
             variance=np.minimum(held / np.count_nonzero(scale), 1),
             predictors=predictors(basis, possible, centred),
-            guess_weights=whiten(basis[:, : max(ks[-1], GUESS_WIDTH)], expectation.covariance),
+            guess_weights=whiten(basis[:, : max(ks[-1], GUESS_WIDTH)], residual),
             centred=centred,
         )
 
@@ -161,11 +169,16 @@ def learn_fold(
     if len(means) <= axes.shape[1]:
         shifts = (np.array(list(means.values())) - total.mean) @ axes
         methods["erased"] = method(axes @ _complement(shifts), everything)
-    parts = zip(*(_guessed_rows(expectation, e.rows, e.mean) for e in excerpts), strict=True)
+    parts = zip(
+        *(_guessed_rows(embedder, centre, e.rows, e.mean - total.mean) for e in excerpts),
+        strict=True,
+    )
     reference = [np.vstack(part) for part in parts]
     picked = np.random.default_rng(0).permutation(len(reference[0]))[:GUESS_ROWS]
     shuffled = tuple(part[picked] for part in reference)
-    return Fold(methods, expectation, shuffled, scale, metrics, predictors(axes, [0]))
+    return Fold(
+        methods, embedder, centre, shuffled, total.mean, scale, metrics, predictors(axes, [0])
+    )
 
 
 def _pools(

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 
 import numpy as np
@@ -9,18 +11,19 @@ import plotly.graph_objects as go
 
 from lifestream.core.arrays import Array
 from lifestream.core.errors import DataError
-from lifestream.core.states import States
+from lifestream.core.states import States, Summary
 from lifestream.core.summarising.small_groups import SMALLEST_GROUP
 from lifestream.core.wording import natural
 from lifestream.life.evaluation import Explanation
-from lifestream.life.evaluation.landscape import Place, locate
 from lifestream.life.model import Model
+from lifestream.monitor.view import View
 from lifestream.report.charts import style
 from lifestream.report.charts.style import canvas, compact, hover, label
 
 MOST_BARS = 10
 MOST_OUTLINES = 60
 MOST_CENTRES = 3000
+MOST_POINTS = 150
 
 
 def spectrum(model: Model) -> go.Figure:
@@ -123,6 +126,31 @@ def landscape(model: Model, states: States, explanation: Explanation) -> go.Figu
             title_text=f"Direction {y + 1} ({'kept' if y < k else 'discarded'})", **at
         )
     return figure.update_layout(legend={"tracegroupgap": 0, "traceorder": "normal"})
+
+
+@dataclass(frozen=True, eq=False)
+class Place:
+    """One state along a few directions, less what the pool expects of its targets."""
+
+    mean: Array
+    covariance: Array
+    points: Array
+    """(rows, directions). There may be none."""
+
+
+def locate(
+    model: Model, states: States, directions: list[int], with_points: list[str]
+) -> dict[str, Place]:
+    """Each state's place, in the pool's standard deviations."""
+    pool, weights = model.pool, model.directions[:, directions].T
+    place = partial(_place, View(pool.embedder, weights, pool.centre, np.zeros((len(weights), 0))))
+    return states.total(place) | states.only(with_points).total(place, samples=True)
+
+
+def _place(view: View, name: str, summary: Summary) -> dict[str, Place]:
+    state, mean = view(summary.moments).state, view.weights @ view.columns(summary.moments)[0]
+    covariance = state.H + state.G @ state.G.T - np.outer(mean, mean)
+    return {name: Place(mean, covariance, view.residuals(summary.sample, MOST_POINTS))}
 
 
 def _outline(place: Place, axes: list[int]) -> Array:
