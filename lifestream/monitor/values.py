@@ -93,8 +93,10 @@ class Ranges:
         reach = np.maximum(self.reach, _ASSUMED_RANGE)
         fences = reach + _IMPOSSIBLE * reach.sum(axis=0)
         if summary.sample is None:
-            own = summary.moments.marginal()
-            distance = np.hypot(own.mean - self.mean, np.sqrt(own.covariance.diagonal().clip(0)))
+            marginal = summary.moments.marginal()
+            distance = np.hypot(
+                marginal.mean - self.mean, np.sqrt(marginal.covariance.diagonal().clip(0))
+            )
             proven = (distance > fences.max(axis=0) * self.spread) & (self.spread > 0)
             return np.where(proven, np.nan, extreme)
         beyond = np.any(self._outwards(summary.sample.features) > fences[:, None], axis=0)
@@ -135,9 +137,9 @@ def is_constant(moments: Moments) -> Mask:
 
 def learn_ranges(states: States, mean: Array, spread: Array) -> Ranges:
     """Measure each column's range and longest run. `mean` and `spread` are the pool's."""
-    found = states.total(partial(_measure, mean, spread), samples=True)
-    runs, reach, ends, extreme = zip(*(found[name] for name in sorted(found)), strict=True)
-    seen = np.array([own for own in ends if own is not None] or [0 * reach[0]])
+    measured = states.total(partial(_measure, mean, spread), samples=True)
+    runs, reach, ends, extreme = zip(*(measured[name] for name in sorted(measured)), strict=True)
+    seen = np.array([end for end in ends if end is not None] or [0 * reach[0]])
     return Ranges(
         states=len(seen),
         rows=float(np.median(list(states.rows.values()))),
@@ -171,9 +173,9 @@ def _measure(
     order, places = in_order(summary)
     runs = np.full(len(mean), moments.count / 4)  # without rows, only a long run is too long
     if sample is None:
-        own = moments.marginal()
-        width = _ASSUMED_RANGE * np.sqrt(own.covariance.diagonal().clip(0))
-        reach = _outwards(own.mean + np.array([-width, width]), mean, spread).max(axis=1)
+        marginal = moments.marginal()
+        width = _ASSUMED_RANGE * np.sqrt(marginal.covariance.diagonal().clip(0))
+        reach = _outwards(marginal.mean + np.array([-width, width]), mean, spread).max(axis=1)
     else:
         outwards = _outwards(sample.features, mean, spread)
         reach, end = np.quantile(outwards, [1 - _RARE, 1 - _END], axis=1)

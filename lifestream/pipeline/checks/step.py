@@ -12,10 +12,9 @@ from lifestream.monitor import sensitivity as state_sensitivity
 from lifestream.monitor.calibration import require_floor
 from lifestream.pipeline.checks.calibrated import load_calibrated
 from lifestream.pipeline.checks.history import Finding, Findings
-from lifestream.pipeline.checks.judging import judge_windows
 from lifestream.pipeline.checks.recording import commit_check, earlier_findings, unrecorded_findings
 from lifestream.pipeline.checks.running_sums import sums_after
-from lifestream.pipeline.checks.windows import plan_windows
+from lifestream.pipeline.checks.windows import judge_windows, plan_windows
 from lifestream.pipeline.context import Context, retried
 from lifestream.pipeline.models.versions import stale_notes
 from lifestream.pipeline.moments import step as moments

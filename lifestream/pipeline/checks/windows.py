@@ -1,4 +1,4 @@
-"""Which of a state's shards are judged together.
+"""Which of a state's shards are judged together, and the verdict on each such window.
 
 One window over all of them would let a calm past dilute a late drift. One for each would leave
 small shards too noisy to show a slight one. So a window grows, also from check to check, until its
@@ -7,12 +7,16 @@ noise no longer matters, and its newest shard is looked at alone first.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 
+from lifestream.monitor import Check, StateCheck
 from lifestream.monitor.floor import LEAST_FLOOR
 from lifestream.monitor.view import rows_needed
-from lifestream.pipeline.checks.calibrated import CalibratedModel
+from lifestream.pipeline.checks.calibrated import CalibratedModel, load_reference
+from lifestream.pipeline.checks.gaps import losses, usual_loss, with_gaps
+from lifestream.pipeline.checks.history import Finding, Findings
+from lifestream.pipeline.context import Context
 from lifestream.pipeline.records import row_status
 from lifestream.pipeline.records.row_status import Selection
 from lifestream.pipeline.records.tables import WINDOWS
@@ -75,3 +79,52 @@ def _groups(
             groups[-1].append(number)
             rows += records[number].states[state]
     return map(tuple, sorted(groups, key=max))
+
+
+def judge_windows(
+    context: Context, current: CalibratedModel, plans: Mapping[str, WindowPlan], floor: float | None
+) -> Findings:
+    """Judge each state's newest shard alone, and then its windows. All states go together."""
+    if not plans:
+        return Findings((), True, ())
+    checks: list[Check] = []
+    catalogue, reference = current.catalogue, load_reference(context, current)
+    usual = usual_loss(catalogue, current.number)
+
+    def judge(due: Mapping[str, tuple[int, ...]]) -> list[Finding]:
+        if not due:
+            return []
+        states = current.gather(context, due)
+        check = current.check(states, floor)
+        checks.append(replace(check, notes=(*check.notes, *states.notes(catalogue))))
+        results = dict(check.states)
+        passed = {s: due[s] for s, result in results.items() if result.verdict != "drift"}
+        if reference and passed:
+            again = reference.check(reference.gather(context, passed), floor).states
+            results |= {
+                s: _against_reference(results[s], again[s], reference.number) for s in again
+            }
+        shards = {s: losses(catalogue, due[s]) for s in results}
+        return [
+            Finding(s, due[s], with_gaps(result, shards[s], usual)) for s, result in results.items()
+        ]
+
+    alone = judge({s: (plan.newest,) for s, plan in plans.items() if plan.newest is not None})
+    late = {finding.state: finding for finding in alone if finding.result.flagged}
+    windows = {state: plan.windows(state in late) for state, plan in plans.items()}
+    findings = []
+    for turn in range(max(map(len, windows.values()), default=0)):
+        findings += judge({s: runs[turn] for s, runs in windows.items() if turn < len(runs)})
+    return Findings(
+        (*findings, *late.values()),
+        all(check.calibrated for check in checks),
+        tuple(dict.fromkeys(note for check in checks for note in check.notes)),
+    )
+
+
+def _against_reference(result: StateCheck, fixed: StateCheck, reference: int) -> StateCheck:
+    """The reference's finding, if it flags what the current model has grown used to."""
+    if not fixed.flagged or (result.novel and fixed.verdict != "drift"):
+        return result
+    why = f"{fixed.explanation} That is against model {reference}, the fixed reference."
+    return replace(fixed, explanation=why, perturbation=result.perturbation, reference=reference)
