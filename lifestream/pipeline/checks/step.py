@@ -58,12 +58,8 @@ class StoreCheck(Check):
         plain, new = super().to_dict(), set(self.new)
         for name, state in plain["states"].items():
             state.update(new=name in new, check=self.checks[name], shards=list(self.shards[name]))
-        of_store = {
-            "model": self.model,
-            "check": self.number,
-            "sensitivity": self.sensitivity.to_dict(),
-        }
-        return plain | of_store
+        numbers = {"model": self.model, "check": self.number}
+        return plain | numbers | {"sensitivity": self.sensitivity.to_dict()}
 
 
 def check(context: Context, *, floor: float | None = None, new_only: bool = False) -> StoreCheck:
@@ -114,7 +110,6 @@ def sensitivity(
     return state_sensitivity(current.model, current.calibration, rows, floor)
 
 
-@retried
 def dismiss(context: Context, states: str | Sequence[str]) -> dict[str, int]:
     """Call the drifted, novel and undecided rows of these states harmless.
 
@@ -151,6 +146,7 @@ def _dismissed(window: Window) -> Window:
     return replace(window, drifted=[], novel=[], undecided=[], dismissed=dismissed)
 
 
+@retried
 def _check(context: Context, floor: float | None, new_only: bool) -> tuple[StoreCheck, bool]:
     """The check, and whether a state that it judged has many separately cached summaries."""
     catalogue = context.repository.read()
