@@ -74,9 +74,9 @@ def fit(store: str, options: FitOptions = _FIT, compute: ComputeOptions = _COMPU
 def check(store: str, compute: ComputeOptions = _COMPUTE) -> StoreCheck:
     """Give a verdict on the rows that await one."""
     with compute.opened(store, progress.get()) as context:
-        found = tasks.check(context)
-    publish(context.repository.location, check=found)
-    return found
+        checked = tasks.check(context)
+    publish(context.repository.location, check=checked)
+    return checked
 
 
 @flow(name="lifestream-run", persist_result=False)
@@ -99,9 +99,9 @@ def run(
         ingested = tasks.ingest(context, files, **vars(ingest))
         tasks.moments(context)
         if row_status.current_model(context.repository.read()):
-            found = tasks.check(context)
-            publish(context.repository.location, files=ingested.files, check=found)
-            return Run(ingested, found)
+            checked = tasks.check(context)
+            publish(context.repository.location, files=ingested.files, check=checked)
+            return Run(ingested, checked)
         model = tasks.fit(context, **vars(fit))
         publish(context.repository.location, files=ingested.files, model=model)
         return Run(ingested, model)

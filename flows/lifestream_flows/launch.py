@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING
 from lifestream.compute.progress import Progress, no_progress
 from lifestream.pipeline.options import FitOptions, IngestOptions
 from lifestream.service.options import ComputeOptions
-from lifestream_flows.temporary import temporary_server
+from lifestream_flows.server_process import free_port, started
 
 if TYPE_CHECKING:
     from lifestream_flows.batch import Run
@@ -52,11 +52,9 @@ def any_server(progress: Progress = no_progress) -> Iterator[None]:
     """Use the configured server or a temporary one, for flows that this process calls itself."""
     with exiting_on_sigterm(), ExitStack() as stack:
         with progress("Starting Prefect", None):
-            ours = (
-                None
-                if os.environ.get("PREFECT_API_URL")
-                else stack.enter_context(temporary_server())
-            )
+            ours = None
+            if not os.environ.get("PREFECT_API_URL"):
+                ours = stack.enter_context(started("temporary", free_port(), os.environ))
             from prefect.settings import get_current_settings
 
             from lifestream_flows import batch, server  # noqa: F401 (loads while the server does)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import socket
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
@@ -15,7 +14,7 @@ from prefect.events.worker import EventsWorker
 from prefect.logging.handlers import APILogWorker
 from prefect.settings import get_current_settings, temporary_settings
 
-from lifestream_flows.server_process import HOST, Server, started
+from lifestream_flows.server_process import HOST, Server, free_port, started
 from lifestream_storage.errors import InputError, StoreError
 from lifestream_storage.messages import decodable
 
@@ -65,9 +64,8 @@ def real_server(port: int) -> Iterator[tuple[str, Path | None]]:
         "PREFECT_SERVER_SERVICES_DB_VACUUM_ENABLED": "events,orphans",
     }
     variables = defaults | os.environ | {"PREFECT_API_URL": f"{url}/api"}
-    command = f"lifestream_flows.server_process server start --host {HOST} --port {port}".split()
     with (
-        started(command, port, variables, given.get_secret_value() if given else None) as server,
+        started("full", port, variables, given.get_secret_value() if given else None) as server,
         reporting_to(server),
         nullcontext() if given else _written(settings.home, port, server.password) as file,
     ):
@@ -118,8 +116,7 @@ def environment(variables: dict[str, str]) -> Iterator[None]:
 
 def _free(port: int) -> int:
     try:
-        with socket.create_server((HOST, port)) as probe:
-            return int(probe.getsockname()[1])
+        return free_port(port)
     except OSError as error:
         raise InputError(
             f"Cannot start a Prefect server on port {port}: {os.strerror(error.errno or 0)}. If "

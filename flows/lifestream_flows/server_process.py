@@ -1,16 +1,23 @@
-"""`prefect server start`, as a child that ends with its parent, even if that is killed."""
+"""A Prefect server, as a child that ends with its parent, even if that is killed.
 
+This module imports no Prefect until the child is under way, so that the two load side by side.
+"""
+
+from __future__ import annotations
+
+import gc
 import os
 import runpy
 import secrets
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
 import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from typing import IO, NamedTuple
+from typing import IO, Literal, NamedTuple
 
 HOST = "127.0.0.1"
 _STOP_SECONDS = 20
@@ -37,9 +44,12 @@ class Server(NamedTuple):
 
 @contextmanager
 def started(
-    command: list[str], port: int, environment: Mapping[str, str], password: str | None = None
+    kind: Literal["temporary", "full"],
+    port: int,
+    environment: Mapping[str, str],
+    password: str | None = None,
 ) -> Iterator[Server]:
-    """In the parent: run a module with its arguments, and end it afterwards.
+    """In the parent: start a server without waiting for it to be ready, and end it afterwards.
 
     Every user of a machine can reach its loopback, so the server always has a password. Unless one
     is given, it is random.
@@ -48,7 +58,7 @@ def started(
     with (
         tempfile.TemporaryFile() as output,
         subprocess.Popen(
-            [sys.executable, "-P", "-m", *command],
+            [sys.executable, "-P", "-m", __name__, kind, str(port)],
             env={**environment, "PREFECT_SERVER_API_AUTH_STRING": password},
             stdin=subprocess.PIPE,
             stdout=output,
@@ -65,6 +75,34 @@ def started(
             process.kill()
 
 
+def free_port(wanted: int = 0) -> int:
+    """`wanted`, or for 0 any free port. Raises `OSError` if it is taken."""
+    with socket.create_server((HOST, wanted)) as probe:
+        return int(probe.getsockname()[1])
+
+
+def _serve_temporarily(port: int) -> None:
+    """A server for one command. Prefect's own takes twice as long to start, and outlives a kill."""
+    gc.disable()  # loading makes many objects and frees none
+    os.environ |= {"PREFECT_UI_ENABLED": "0", "PREFECT_SERVER_REGISTER_BLOCKS_ON_START": "0"}
+    from prefect.settings import get_current_settings
+
+    if get_current_settings().api.url:  # a profile names a server, which the caller will use
+        return
+    import uvicorn
+    from prefect.server.api.server import create_app
+
+    app = create_app(ephemeral=True, final=True)
+    gc.freeze()
+    gc.enable()
+    uvicorn.run(app, host=HOST, port=port, lifespan="on", log_level="error")
+
+
 if __name__ == "__main__":
     end_with_parent()
-    runpy.run_module("prefect", run_name="__main__")
+    kind, port = sys.argv[1:]
+    if kind == "temporary":
+        _serve_temporarily(int(port))
+    else:
+        sys.argv[1:] = "server", "start", "--host", HOST, "--port", port
+        runpy.run_module("prefect", run_name="__main__")

@@ -69,15 +69,15 @@ class Listing:
 def scan(inbox: Inbox, catalogue: Catalogue) -> Listing:
     """Sort the inbox's files by what is to be done with them, leaving out those taken in."""
     arrivals, unknown = list_inbox(inbox.path)
-    found, latest = Listing([], [], [], unknown), time.time() - inbox.settle
+    listing, latest = Listing([], [], [], unknown), time.time() - inbox.settle
     for arrival in sorted(arrivals, key=lambda one: (one.changed, one.name)):
         record = catalogue[INBOX].get(arrival.location)
         if record is None or record.token != arrival.token:
             settled = not inbox.settle or arrival.changed <= latest
-            (found.ready if settled else found.settling).append(arrival)
+            (listing.ready if settled else listing.settling).append(arrival)
         elif record.reason is not None:
-            found.refused.append(arrival)
-    return found
+            listing.refused.append(arrival)
+    return listing
 
 
 def take(context: Context, config: Config, arrivals: Sequence[Arrival]) -> list[IngestedFile]:

@@ -69,18 +69,18 @@ class _Collector:
         self._lock = threading.Lock()
 
     def collect(self) -> list[Metric]:
-        found: list[Metric] = []
+        metrics: list[Metric] = []
         try:
             with self._lock:
                 catalogue = self._repository.read(may_be_new=True)
-                found += _store(catalogue)
-                found += _checks(self._repository, catalogue)
-                found += _inbox(self._config, catalogue)
+                metrics += _store(catalogue)
+                metrics += _checks(self._repository, catalogue)
+                metrics += _inbox(self._config, catalogue)
             up = 1
         except (StoreError, InputError, OSError) as error:
             logs.warning("metrics", f"Some metrics are missing: {error}")
             up = 0
-        return [_gauge("up", "Whether the store and the inbox could be read.", up), *found]
+        return [_gauge("up", "Whether the store and the inbox could be read.", up), *metrics]
 
 
 def _gauge(name: str, meaning: str, value: float) -> Metric:

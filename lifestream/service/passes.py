@@ -45,11 +45,11 @@ class Pass:
             log = logs.warning if file.outcome == "refused" else logs.info
             log("file", describe_file(file), **fields, dropped=file.dropped, shard=file.shard)
 
-    def checked(self, found: StoreCheck) -> None:
-        self.check = found
-        for name, state in found.states.items():
+    def checked(self, check: StoreCheck) -> None:
+        self.check = check
+        for name, state in check.states.items():
             fields = {"state": name, "verdict": state.verdict, "score": state.score}
-            logs.info("verdict", f"{name!r}: {state}", **fields, rows=state.rows, model=found.model)
+            logs.info("verdict", f"{name!r}: {state}", **fields, rows=state.rows, model=check.model)
 
     def fitted(self, model: StoredModel) -> None:
         self.model = model

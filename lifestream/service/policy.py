@@ -57,15 +57,15 @@ def first_fit(catalogue: Catalogue, config: Config) -> dict[str, Any] | None:
     return None
 
 
-def wants_refit(catalogue: Catalogue, config: Config, found: StoreCheck | None) -> bool:
+def wants_refit(catalogue: Catalogue, config: Config, check: StoreCheck | None) -> bool:
     """Whether the policy asks for a refit after this check."""
     policy = config.refit.policy
-    if found is None or policy == "never" or (policy == "advised" and not found.refit_advised):
+    if check is None or policy == "never" or (policy == "advised" and not check.refit_advised):
         return False
-    if (newest := max(catalogue[MODELS])) != found.model:
+    if (newest := max(catalogue[MODELS])) != check.model:
         message = (
-            f"No refit, as model {found.model} was kept in place of the newer model {newest}. "
+            f"No refit, as model {check.model} was kept in place of the newer model {newest}. "
             "Refits resume after `lifestream fit`, or once the newest model is promoted."
         )
-        logs.warning("refit_paused", message, model=found.model, newest=newest)
-    return newest == found.model
+        logs.warning("refit_paused", message, model=check.model, newest=newest)
+    return newest == check.model

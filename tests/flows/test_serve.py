@@ -1,6 +1,7 @@
 """`lifestream serve` as a process of its own."""
 
 import json
+import os
 import signal
 import socket
 from contextlib import suppress
@@ -91,11 +92,11 @@ def test_a_configured_server_is_used_and_left_running_with_the_schedule_paused(p
 
 
 def test_a_temporary_server_has_a_password_too(unconfigured, api_at, monkeypatch):
-    from lifestream_flows.temporary import temporary_server
+    from lifestream_flows.server_process import free_port, started
 
     for name, value in unconfigured.items():
         monkeypatch.setenv(name, value)
-    with temporary_server() as server:
+    with started("temporary", free_port(), os.environ) as server:
         until((api := api_at(f"{server.url}/api", server.password)).ready, "the server")
         assert httpx.post(f"{api.url}/flows/filter").status_code == 401
         assert api.post("flows/filter") == []

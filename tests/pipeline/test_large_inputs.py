@@ -220,8 +220,7 @@ def test_an_interrupted_ingest_leaves_no_folder_and_no_thread(tmp_path, monkeypa
     def interrupt(*_):
         raise KeyboardInterrupt
 
-    module = "staging" if step == "write_keys" else "early_moments"
-    monkeypatch.setattr(f"lifestream.pipeline.ingest.{module}.{step}", interrupt)
+    monkeypatch.setattr(f"lifestream.pipeline.ingest.staging.{step}", interrupt)
     table(1, rows=40_000, dtype=np.float32).to_parquet(file := tmp_path / "rows.parquet")
     threads = set(threading.enumerate())
     with pytest.raises(KeyboardInterrupt):

@@ -102,21 +102,21 @@ class Admission:
 
         gone = [old.number for old in outgoing]
         matches = [] if staged.grown else self._copies.matches(self._catalogue, staged, gone)
-        twins = self._copies.exact(self._catalogue, staged, matches)
+        originals = self._copies.exact(self._catalogue, staged, matches)
         if not staged.grown and last.contents != whole.contents:
-            self._refuse_change(shard, twins)
-        twins = twins or reordered(self._catalogue, staged, gone)
-        notes = [] if twins else [*staged.notes, *self._refuse_overlap(staged, gone, last)]
-        classes = {} if twins else self._within_limits(staged, name)
+            self._refuse_change(shard, originals)
+        originals = originals or reordered(self._catalogue, staged, gone)
+        notes = [] if originals else [*staged.notes, *self._refuse_overlap(staged, gone, last)]
+        classes = {} if originals else self._within_limits(staged, name)
         message = self._remove(outgoing, name)
         if staged.grown:
             whole = replace(whole, shards=last.shards, copy_of=last.copy_of)
-        if twins:
-            file = skipped(source, shards[twins[0]])
+        if originals:
+            file = skipped(source, shards[originals[0]])
             file = replace(file, message="; ".join(filter(None, [file.message, message])))
-            own = [n for n in twins if n in last.shards and n not in whole.shards]
-            others = [n for n in twins if n not in last.shards and n not in whole.copy_of]
-            whole = replace(whole, shards=whole.shards + own, copy_of=whole.copy_of + others)
+            from_path = [n for n in originals if n in last.shards and n not in whole.shards]
+            others = [n for n in originals if n not in last.shards and n not in whole.copy_of]
+            whole = replace(whole, shards=whole.shards + from_path, copy_of=whole.copy_of + others)
             return replace(file, replaced=tuple(gone)), whole
 
         number = self._catalogue.next_number(SHARDS)
@@ -152,11 +152,11 @@ class Admission:
             self._apply(ROW_KEYS.put(old.number, staged.keys))
         return IngestedFile(new.source, "duplicate", old.number, message="unchanged; stored afresh")
 
-    def _refuse_change(self, shard: Shard, twins: Sequence[int]) -> None:
+    def _refuse_change(self, shard: Shard, originals: Sequence[int]) -> None:
         if self._options.changed != "refuse" or not shard.source:
             return
         earlier = [n for n, old in self._catalogue[SHARDS].items() if old.source == shard.source]
-        if earlier and set(earlier).isdisjoint(twins):
+        if earlier and set(earlier).isdisjoint(originals):
             raise InputError(
                 Message(
                     f"{shard.source} has changed since it was ingested as shard {earlier[-1]}. "
@@ -175,20 +175,20 @@ class Admission:
             return []
         labels = [self._catalogue[SHARDS][number].label for number in overlap.rows]
         more = f" and {len(labels) - 3:,} more" if labels[3:] else ""
-        found = (
+        problem = (
             f"About {min(sum(overlap.rows.values()), staged.shard.rows):,} of the "
             f"{staged.shard.rows:,} {'new ' * bool(staged.grown)}rows of "
             f"{staged.shard.source or 'the input'} are already in {', '.join(labels[:3])}{more}."
         )
         if self._options.allow_duplicate or not overlap.large:
-            return [f"{found} They now count twice."]
+            return [f"{problem} They now count twice."]
         first = next(iter(overlap.rows))
         remedy: Message | str = f"run `lifestream forget STORE --shard {first} --keep-models` first"
         if first in last.shards and not staged.grown:
             remedy = Message("pass ", Option("changed", "replace"))
         raise InputError(
             Message(
-                f"{found} Take them out of the input or, if it supersedes what is stored, ",
+                f"{problem} Take them out of the input or, if it supersedes what is stored, ",
                 remedy,
                 ". To count them twice, pass ",
                 Option("allow_duplicate", True),

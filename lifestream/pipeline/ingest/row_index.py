@@ -112,8 +112,8 @@ def _runs(catalogue: Catalogue) -> list[_Run]:
     """Folders that between them hold each shard's keys once."""
     runs = [_Run(path, run.shards, run.size) for path, run in catalogue[ROW_INDEX].items()]
     covered = {number for run in runs for number in run.shards}
-    own = catalogue[ROW_KEYS].items()
-    return runs + [_Run(r.folders["keys"], [n], r.size) for n, r in own if n not in covered]
+    by_shard = catalogue[ROW_KEYS].items()
+    return runs + [_Run(r.folders["keys"], [n], r.size) for n, r in by_shard if n not in covered]
 
 
 def _due_for_merging(catalogue: Catalogue) -> list[_Run]:

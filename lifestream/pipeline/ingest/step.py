@@ -4,29 +4,54 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Literal
 
+from xxhash import xxh3_64_hexdigest
+
+from lifestream.compute.budget import BASELINE, Budget
+from lifestream.compute.progress import Advance
+from lifestream.compute.runner import Compute
 from lifestream.core.options import with_keywords
-from lifestream.core.wording import counted
+from lifestream.core.summarising.kernel import Product
+from lifestream.core.wording import counted, listed
 from lifestream.pipeline.context import Context, Result
-from lifestream.pipeline.ingest.admission import IngestedFile
-from lifestream.pipeline.ingest.commit_group import CommitGroup
-from lifestream.pipeline.ingest.staging import Reading
-from lifestream.pipeline.ingest.summary_file import is_summary_file
+from lifestream.pipeline.ingest.admission import Admission, IngestedFile, holding, skipped
+from lifestream.pipeline.ingest.row_index import RowIndex, update_index
+from lifestream.pipeline.ingest.staging import (
+    EARLY_MOMENTS_BYTES,
+    NotGrownError,
+    Reading,
+    Staged,
+    stage_rows,
+)
+from lifestream.pipeline.ingest.summary_file import SUFFIX, is_summary_file, stage_summary_file
+from lifestream.pipeline.ingest.without_rows import stage_moments, summary_memory
+from lifestream.pipeline.moments.basis import WIDE
+from lifestream.pipeline.new_folders import write_all
 from lifestream.pipeline.options import IngestOptions
 from lifestream.pipeline.records import schema
 from lifestream.pipeline.records.erasures import erase
-from lifestream.pipeline.streaming import block_size
+from lifestream.pipeline.streaming import HELPERS, block_size, has_spare_cores
 from lifestream_storage.errors import InputError
+from lifestream_storage.format.catalogue import Catalogue, Change
+from lifestream_storage.format.deliveries import DELIVERIES, Delivery
 from lifestream_storage.format.repository import Repository
 from lifestream_storage.format.shards import SHARDS
 from lifestream_storage.format.sweep import sweep_superseded
 from lifestream_storage.messages import Message, Option, joined
-from lifestream_storage.reading import expand
+from lifestream_storage.reading import expand, fingerprint
+from lifestream_storage.reading.messages import NoRowsError, UnavailableError
+from lifestream_storage.reading.table import second_table
+from lifestream_storage.roles import Roles
 
 _MESSAGES_SHOWN = 5
+_FILES_PER_SLOT = 8
+"""The files that each task takes between two commits. A kill costs at most this much work."""
+_Job = tuple[Any, Delivery | None]
+"""An input, and the earlier version of it to which it may have added rows."""
 
 
 @dataclass(frozen=True)
@@ -165,3 +190,144 @@ def _inputs(sources: Sequence[Any]) -> list[Any]:
     if any(isinstance(one, str | os.PathLike) for one in flat):
         raise InputError("Ingest files and arrays in separate calls.")
     return flat
+
+
+@dataclass(frozen=True)
+class CommitGroup:
+    """What stays the same from one commit of an ingest to the next."""
+
+    context: Context
+    given: Reading
+    """With the roles that the caller gave, and not yet the store's."""
+    no_state: bool
+    options: IngestOptions
+    restore: bool
+    advance: Advance
+
+    def run(self, waiting: Sequence[Any]) -> list[IngestedFile]:
+        """Ingest the first few of these inputs, and return what became of each."""
+        repository = self.context.repository
+        catalogue = repository.read(may_be_new=True)
+        stored = schema.stored_roles(catalogue)
+        roles = schema.resolve(stored, self.given.roles, stateless=self.no_state)
+        _refuse_lost_features(roles)
+        reading = replace(self.given, roles=roles)
+        # The first good file settles the columns, to which all others are aligned.
+        sources = waiting[: _FILES_PER_SLOT * self.context.compute.slots() if stored else 1]
+        done: dict[int, IngestedFile] = {}
+        marks = {i: _fingerprint(reading, s) for i, s in enumerate(sources) if isinstance(s, str)}
+        last = {i: catalogue[DELIVERIES].get(sources[i]) for i in marks}
+        jobs: dict[int, _Job] = {}
+        for i, source in enumerate(sources):
+            earlier = last.get(i)
+            holders = holding(catalogue, earlier)
+            unchanged = earlier and marks[i] and marks[i] == earlier.fingerprint
+            replacing = self.options.changed == "replace"
+            if holders and unchanged and not replacing:
+                done[i] = skipped(source, holders[0])
+                continue
+            may_grow = earlier and earlier.rows and (holders or earlier.shards) and not unchanged
+            # Replacing moments by rows, or the reverse, takes the whole file.
+            alike = all(shard.has_rows == self.options.keep_rows for shard in holders)
+            jobs[i] = source, earlier if may_grow and (alike or not replacing) else None
+        if not jobs:  # A commit would look at the whole catalogue, for each few files.
+            return [done[i] for i in range(len(sources))]
+        update_index(self.context)
+
+        staged: dict[int, Staged] = {}
+        for i, result in zip(jobs, self._stage(reading, list(jobs.values())), strict=True):
+            path = sources[i] if i in marks else None
+            if isinstance(result, NoRowsError) and not holding(catalogue, last.get(i)):
+                done[i] = IngestedFile(path, "empty")
+            elif isinstance(result, InputError):
+                outage = isinstance(result, UnavailableError)
+                done[i] = IngestedFile(path, "refused", message=str(result), unavailable=outage)
+            else:
+                staged[i] = replace(result, shard=replace(result.shard, source=path))
+        index = RowIndex(repository)
+
+        def decide(catalogue: Catalogue) -> Change:
+            admission = Admission(catalogue, self.options, index, self.restore)
+            for i, one in staged.items():
+                done[i] = admission.admit(one, last.get(i), marks.get(i, ""))
+            return admission.change
+
+        folders = [path for one in staged.values() for path in one.folders.values()]
+        repository.commit(decide, folders)
+        return [done[i] for i in range(len(sources))]
+
+    def _stage(self, reading: Reading, jobs: list[_Job]) -> list[Staged | InputError]:
+        context, budget = self.context, self.context.compute.budget
+        memory = block_size(context.compute)[1]
+        product: Product | None = None
+        summaries = any(isinstance(one, str) and one.endswith(SUFFIX) for one, _ in jobs)
+        if summaries or not self.options.keep_rows:
+            memory = summary_memory(budget, min(len(reading.roles.features or ()), WIDE))
+        if not self.options.keep_rows:
+            # Without rows, a sum cannot be redone more exactly later, so "auto" takes no risk.
+            product = "float32" if context.precision == "float32" else "float64"
+        else:
+            reading = replace(reading, read_ahead=has_spare_cores(context.compute, len(jobs)))
+            if _summarises_early(context.compute, memory, len(jobs)):
+                reading, memory = (
+                    replace(reading, precision=context.precision),
+                    memory + EARLY_MOMENTS_BYTES,
+                )
+        task = partial(_stage, context.repository, reading, product, budget)
+        return write_all(
+            context, task, jobs, memory, self.advance, HELPERS * self.options.keep_rows
+        )
+
+
+def _summarises_early(compute: Compute, memory: int, files: int) -> bool:
+    """Whether to form moments during the ingest.
+
+    It does not pay if the files keep only some of the cores busy, since a later fit would share
+    that work among all of them. Nor if fewer files could then be read at once, for lack of memory.
+    """
+    if files * (1 + HELPERS) < compute.slots():
+        return False
+    return compute.budget.memory - BASELINE >= min(files, compute.budget.threads) * (
+        memory + EARLY_MOMENTS_BYTES
+    )
+
+
+def _stage(
+    repository: Repository, reading: Reading, product: Product | None, budget: Budget, job: _Job
+) -> Staged | InputError:
+    """A fault of the input is returned and not raised, so that the other inputs go on."""
+    source, earlier = job
+    try:
+        if is_summary_file(source):
+            return stage_summary_file(repository, reading.roles, source)
+        if product:
+            return stage_moments(repository, reading, product, budget, source, earlier)
+        return stage_rows(repository, reading, source, earlier)
+    except InputError as error:
+        return type(error)(str(error))  # without its frames, which hold blocks of rows
+    except NotGrownError:
+        pass  # read it whole, once these frames have let go of their blocks too
+    return _stage(repository, reading, product, budget, (source, None))
+
+
+def _fingerprint(reading: Reading, source: str) -> str:
+    """A fingerprint that changes with the file, and with the options that give its states."""
+    roles = reading.roles
+    how = roles.state_column, roles.state, roles.state_from, roles.target, reading.decimal
+    with suppress(InputError):  # the reader will say what is wrong
+        tokens = [fingerprint(one) for one in (source, second_table(roles, source)) if one]
+        if all(tokens):  # a server without ETags gives none
+            token = "/".join(tokens)
+            return f"{token}/{xxh3_64_hexdigest(ascii(how).encode())}"
+    return ""
+
+
+def _refuse_lost_features(roles: Roles) -> None:
+    """Refuse another role for a stored feature. The reader cannot, if it skips every file."""
+    single = *roles.state_columns, roles.time_column, roles.sequence_column
+    named = {*roles.exclude, *roles.target, *single}
+    if clash := [name for name in roles.features or () if name in named]:
+        raise InputError(
+            f"The store has {listed(clash)} among its features, which cannot be excluded or take "
+            "another role. Start a new store to change the features."
+        )

@@ -93,13 +93,13 @@ def stage_summary_file(repository: Repository, wanted: Roles, source: str) -> St
     with _opened(source) as archive, discarded_on_error(repository, folders):
         with _readable(source):
             header = _header(source, _array(archive.read(f"{_HEADER}.npy")).tobytes())
-            own, states = codec.from_json(Roles, header["roles"]), header["states"]
+            roles, states = codec.from_json(Roles, header["roles"]), header["states"]
             counts = {state["name"]: state["rows"] for state in states}
             kept = {name: header[name] for name in _SHARD_FIELDS}
-        theirs = own.features or ()
-        left_out = {name for pattern in wanted.exclude for name in matching(pattern, theirs)}
-        ours = wanted.features or tuple(name for name in theirs if name not in left_out)
-        order = _order(source, theirs, ours)
+        offered = roles.features or ()
+        left_out = {name for pattern in wanted.exclude for name in matching(pattern, offered)}
+        features = wanted.features or tuple(name for name in offered if name not in left_out)
+        order = _order(source, offered, features)
         if wanted.state is not None and list(counts) != [wanted.state]:
             raise InputError(
                 Message(
@@ -113,24 +113,26 @@ def stage_summary_file(repository: Repository, wanted: Roles, source: str) -> St
             with _readable(source):
                 moments = _reordered(_moments(archive, i, state), order)
             save_summaries(repository, folders, [(state["name"], Summary(moments))])
-    shard = Shard(sum(counts.values()), counts, bool(own.target), folders=folders, **kept)
+    shard = Shard(sum(counts.values()), counts, bool(roles.target), folders=folders, **kept)
     classes = sorted({name for state in states for name in state["moments"]["classes"]})
     if wanted.features is not None:  # the site's other columns are nothing to this store
-        own = replace(own, exclude=(), include=(), state_column=None, state_from=None)
-        own = replace(own, time_column=None, sequence_column=None, date_format=None)
-    named = {name: None if i is None else theirs[i] for name, i in zip(ours, order, strict=True)}
-    own = replace(
-        own,
-        features=ours,
-        categorical=tuple(name for name in ours if named[name] in own.categorical),
-        blank=tuple(name for name in ours if named[name] in (None, *own.blank)),
+        roles = replace(roles, exclude=(), include=(), state_column=None, state_from=None)
+        roles = replace(roles, time_column=None, sequence_column=None, date_format=None)
+    named = {
+        name: None if i is None else offered[i] for name, i in zip(features, order, strict=True)
+    }
+    roles = replace(
+        roles,
+        features=features,
+        categorical=tuple(name for name in features if named[name] in roles.categorical),
+        blank=tuple(name for name in features if named[name] in (None, *roles.blank)),
     )
     notes = []
-    if missing := [name for name in ours if named[name] is None]:
+    if missing := [name for name in features if named[name] is None]:
         notes.append(f"{source}: lacks {listed(missing)}, taken as missing in every row.")
-    if added := sorted({*theirs} - left_out - {*named.values()}):
+    if added := sorted({*offered} - left_out - {*named.values()}):
         notes.append(f"{source}: passed over {listed(added)}, not among the store's features.")
-    return Staged(shard, own, classes, notes)
+    return Staged(shard, roles, classes, notes)
 
 
 def _header(source: str, data: bytes) -> dict[str, Any]:
@@ -142,15 +144,15 @@ def _header(source: str, data: bytes) -> dict[str, Any]:
         raise InputError(str(error)) from None
 
 
-def _order(source: str, theirs: Sequence[str], ours: Sequence[str]) -> list[int | None]:
+def _order(source: str, offered: Sequence[str], features: Sequence[str]) -> list[int | None]:
     """Where each of the store's features lies among the summary's, if it does."""
-    exact = {name: i for i, name in enumerate(theirs)}
-    alike = {loose(name): i for i, name in enumerate(theirs) if name not in ours}
-    order = [exact[name] if name in exact else alike.pop(loose(name), None) for name in ours]
-    missing = [name for name, i in zip(ours, order, strict=True) if i is None]
-    unmatched = [*missing, *(theirs[i] for i in {*range(len(theirs))} - {*order})]
+    exact = {name: i for i, name in enumerate(offered)}
+    alike = {loose(name): i for i, name in enumerate(offered) if name not in features}
+    order = [exact[name] if name in exact else alike.pop(loose(name), None) for name in features]
+    missing = [name for name, i in zip(features, order, strict=True) if i is None]
+    unmatched = [*missing, *(offered[i] for i in {*range(len(offered))} - {*order})]
     numbered = list(filter(_NUMBERED.fullmatch, unmatched))
-    if 2 * len(missing) > len(ours) or numbered:  # such as an embedding of another width
+    if 2 * len(missing) > len(features) or numbered:  # such as an embedding of another width
         raise InputError(
             f"{source} has other features than the store: see {listed(unmatched)}. "
             "Summarise the files again with the store's columns."

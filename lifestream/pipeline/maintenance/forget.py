@@ -10,8 +10,7 @@ from functools import partial
 from lifestream.core.errors import DataError
 from lifestream.core.wording import listed
 from lifestream.pipeline.context import Context, Result
-from lifestream.pipeline.maintenance.redaction import redacted
-from lifestream.pipeline.maintenance.rewriting import Holders, rewrite_mixed
+from lifestream.pipeline.maintenance.rewriting import Holders, redacted, rewrite_mixed
 from lifestream.pipeline.models.fit import refit
 from lifestream.pipeline.models.versions import load_model, without_models
 from lifestream.pipeline.records import row_status
@@ -144,7 +143,7 @@ def _forget_state(context: Context, state: str, keep_models: bool) -> Forgotten:
         lost[state] = [number for number, shard in shards.items() if state in shard.states]
         removal = Removal(
             now,
-            {s: set(own) for s, own in lost.items()},
+            {s: set(numbers) for s, numbers in lost.items()},
             shards,
             set(whole),
             f"{what}, since forgotten",

@@ -1,9 +1,9 @@
-"""Writing shards again without one of their states."""
+"""What `forget` writes again: shards without one of their states, and checks of its rows."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import Any
@@ -11,18 +11,23 @@ from typing import Any
 import numpy as np
 
 from lifestream.compute.progress import tick
+from lifestream.monitor import StateCheck
+from lifestream.pipeline.checks.history import Finding, load_findings, save_findings
 from lifestream.pipeline.context import Context
 from lifestream.pipeline.ingest.staging import keys_record
 from lifestream.pipeline.new_folders import write_all
 from lifestream.pipeline.records.schema import columns_of
-from lifestream.pipeline.records.tables import ROW_KEYS, KeysRecord
+from lifestream.pipeline.records.tables import CHECKS, ROW_KEYS, KeysRecord
 from lifestream_storage.batch import Batch, Labels
-from lifestream_storage.format.catalogue import Catalogue
+from lifestream_storage.errors import DamagedStoreError
+from lifestream_storage.format.catalogue import Catalogue, Change, Removal
 from lifestream_storage.format.chunks import CHUNK_BYTES
 from lifestream_storage.format.repository import Repository
 from lifestream_storage.format.row_keys import LABEL, KeyReader, RowHasher, state_labels, write_keys
 from lifestream_storage.format.shard_reader import ShardReader
 from lifestream_storage.format.shards import SHARDS, LabelWriter, Shard, count_states, write_shard
+
+_KEPT = "verdict", "rows", "conditional", "mean", "covariance", "overall_divergence", "perturbation"
 
 
 @dataclass(frozen=True)
@@ -36,8 +41,8 @@ class Rewritten:
     @property
     def folders(self) -> dict[str, str]:
         """The folders that were written for it."""
-        own = self.shard.folders if self.shard.has_rows else {}
-        return own | (self.keys.folders if self.keys else {})
+        rows = self.shard.folders if self.shard.has_rows else {}
+        return rows | (self.keys.folders if self.keys else {})
 
 
 class Holders:
@@ -133,3 +138,34 @@ def _other_rows(
     if tags and folder:
         return replace(new, states=tags.counts, folders=new.folders | {"tags": folder.path})
     return new
+
+
+def redacted(repository: Repository, removal: Removal, state: str | None) -> Change:
+    """Write the checks of these rows again, and return the change that commits them.
+
+    `state` is the one that is forgotten, or None for whole shards. A finding may name a shard by
+    the states that it had before it was retagged. The figures on single columns go, since for a
+    window of one row they are the row.
+    """
+    catalogue, change = removal.catalogue, {}
+    retagged = {number for number in removal.shrunk if catalogue[SHARDS][number].is_tagged}
+
+    def is_about_them(finding: Finding) -> bool:
+        if state is None:
+            return any(number in removal.shrunk for number in finding.shards)
+        return finding.state == state or not retagged.isdisjoint(finding.shards)
+
+    for number, record in catalogue[CHECKS].items():
+        with suppress(DamagedStoreError):  # `verify --repair` deletes a damaged one
+            check = load_findings(repository, catalogue, number)
+            if any(map(is_about_them, check.findings)):
+                left = tuple(_bare(f) if is_about_them(f) else f for f in check.findings)
+                path = save_findings(repository, replace(check, findings=left))
+                change[number] = replace(record, folders={"findings": path})
+    return CHECKS.put_all(change)
+
+
+def _bare(finding: Finding) -> Finding:
+    kept = {name: getattr(finding.result, name) for name in _KEPT}
+    explanation = "Some or all of these rows have since been forgotten."
+    return replace(finding, result=StateCheck(explanation=explanation, **kept))

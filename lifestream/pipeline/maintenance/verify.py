@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from lifestream.compute.progress import tick
+from lifestream.core.moments import Moments
 from lifestream.core.states import Summary
 from lifestream.pipeline.context import Context, Result
-from lifestream.pipeline.maintenance.verify_moments import wrong_moments
-from lifestream.pipeline.records.schema import stored_roles
-from lifestream.pipeline.records.tables import MODELS
+from lifestream.pipeline.moments.basis import FrozenMap, model_basis, store_basis
+from lifestream.pipeline.moments.cache import SummaryRequest, read_summary
+from lifestream.pipeline.moments.summarising import run_plan
+from lifestream.pipeline.moments.workplan import plan_work
+from lifestream.pipeline.records.schema import columns_of, stored_roles
+from lifestream.pipeline.records.tables import MODELS, MOMENTS
 from lifestream_storage.errors import DamagedStoreError
 from lifestream_storage.format.catalogue import Catalogue, Change, Owner, combine
 from lifestream_storage.format.chunks import CHUNK_BYTES
@@ -25,6 +31,8 @@ from lifestream_storage.format.sweep import sweep_superseded
 _Faults = list[tuple[str, str]]
 """Files, each with what is wrong with it."""
 _FOLDERS_PER_TASK = 64
+_Round = dict[str, SummaryRequest]
+"""Cached summaries that share no rows, by folder."""
 
 
 @dataclass(frozen=True)
@@ -78,7 +86,7 @@ def verify(context: Context, *, repair: bool = False) -> Verified:
     ]
     folders = {p: o for p, o in catalogue.owners() if not _is_lost(catalogue, o)}
     faults = _faulty_folders(context, catalogue, folders)
-    recomputed, wrong = repository.retrying(partial(wrong_moments, context, faults.keys()))
+    recomputed, wrong = repository.retrying(partial(_wrong_moments, context, faults.keys()))
     faults |= {path: [(path, "does not match the rows")] for path in wrong}
 
     # What another process has meanwhile retired and deleted is no damage.
@@ -117,8 +125,8 @@ def _faulty_folders(
     groups += [small[i : i + _FOLDERS_PER_TASK] for i in range(0, len(small), _FOLDERS_PER_TASK)]
     task = partial(_check_folders, context.repository, (roles and roles.features) or ())
     with context.compute.progress("Checking files", len(work)) as advance:
-        found = context.compute.map(task, groups, need=8 * CHUNK_BYTES, advance=advance, size=len)
-    return {path: faults for group in found for path, faults in group.items() if faults}
+        results = context.compute.map(task, groups, need=8 * CHUNK_BYTES, advance=advance, size=len)
+    return {path: faults for group in results for path, faults in group.items() if faults}
 
 
 def _check_folders(
@@ -157,11 +165,11 @@ def _disagreement(
         for batch in ShardReader(repository, shard.as_ingested).batches():
             counts.add(batch)
             tick(0)
-        found = counts.shard({})
-        if found.contents != (shard.remains or shard.contents):
+        recounted = counts.shard({})
+        if recounted.contents != (shard.remains or shard.contents):
             return "does not hold the rows that were ingested"
         counted = len(folder.arrays["features"]) == shard.rows and (
-            shard.is_tagged or found.states == shard.states
+            shard.is_tagged or recounted.states == shard.states
         )
     elif role == "tags":
         counted = count_states(folder) == shard.states
@@ -185,3 +193,104 @@ def _repairs(
             catalogue = replace(catalogue.after(one), version=catalogue.version)
         mended.add(path)
     return change
+
+
+def _wrong_moments(context: Context, damaged: Collection[str]) -> tuple[int, list[str]]:
+    """How many cached summaries were compared, and the folders of those that differ.
+
+    Those that are `damaged`, or whose rows or basis are, cannot be compared.
+    """
+    catalogue = context.repository.read()
+    compared, wrong = 0, []
+    for basis in _bases(catalogue, damaged):
+        for cached in _rounds(catalogue, basis, damaged):
+            compared += len(cached)
+            wrong += _compare(context, catalogue, basis, cached)
+    return compared, wrong
+
+
+def _bases(catalogue: Catalogue, damaged: Collection[str]) -> list[FrozenMap | None]:
+    models = [number for number, record in catalogue[MODELS].items() if not record.lost]
+    bases = [*(model_basis(catalogue, number) for number in models), store_basis(catalogue)]
+    return [None, *{b.name: b for b in bases if b and b.folder not in damaged}.values()]
+
+
+def _rounds(
+    catalogue: Catalogue, basis: FrozenMap | None, damaged: Collection[str]
+) -> list[_Round]:
+    shards = catalogue[SHARDS]
+    unsound = {n for n, s in shards.items() if any(p in damaged for p in s.folders.values())}
+    rounds: list[tuple[_Round, set[tuple[str, int]]]] = []
+    for record in catalogue[MOMENTS].values():
+        state, numbers, path = record.state, record.shards, record.folders["summary"]
+        if record.basis != (basis and basis.name) or path in damaged or unsound & set(numbers):
+            continue
+        if record.fences is None:  # no step uses it
+            continue
+        units = {(state, number) for number in numbers}
+        if not (free := [one for one in rounds if units.isdisjoint(one[1])]):
+            rounds += (free := [({}, set())])
+        given = [shards[n].folders[f"summary:{state}"] for n in numbers if not shards[n].has_rows]
+        unread = [n for n in numbers if shards[n].has_rows]
+        free[0][0][path] = SummaryRequest(
+            state, tuple(numbers), tuple(given), tuple(unread), fences=record.fences
+        )
+        free[0][1].update(units)
+    return [cached for cached, _ in rounds]
+
+
+def _compare(
+    context: Context, catalogue: Catalogue, basis: FrozenMap | None, cached: _Round
+) -> list[str]:
+    repository, compute, columns = context.repository, context.compute, len(columns_of(catalogue))
+    width = basis.width if basis else columns
+    plan = plan_work(compute, list(cached.values()), catalogue[SHARDS], columns, width)
+    paths = {request: path for path, request in cached.items()}
+    differing = partial(_differing, repository, paths)
+    wrong = run_plan(context, "Checking moments", plan, "float64", basis, differing)
+    return [path for some in wrong for path in some]
+
+
+def _differing(
+    repository: Repository,
+    paths: Mapping[SummaryRequest, str],
+    requests: Sequence[SummaryRequest],
+    read: Mapping[str, Summary],
+) -> list[str]:
+    wrong = []
+    for i, request in enumerate(requests):
+        path = paths[request]
+        parts = [read[str(i)].moments] if request.unread else []
+        if request.parts:
+            parts.append(read_summary(repository, request.parts).moments)
+        try:
+            stored = read_summary(repository, [path], samples=False).moments
+        except DamagedStoreError:
+            continue  # it was sound a moment ago, so a fit has since merged and deleted it
+        if not _agree(stored, sum(parts[1:], parts[0])):
+            wrong.append(path)
+    return wrong
+
+
+def _agree(stored: Moments, fresh: Moments) -> bool:
+    """Whether they differ by no more than another order of summation would explain."""
+    if (stored.classes, stored.indicators) != (fresh.classes, fresh.indicators):
+        return False
+    if not np.isfinite(fresh.scatter).all():  # only its probe is ever used
+        return not np.isfinite(stored.scatter).all()
+    if stored.means.shape != fresh.means.shape:
+        return False
+    if stored.indicators:
+        fresh = fresh.widened(stored.indicators)  # with the same fills
+    spread = np.sqrt(np.maximum(fresh.covariance.diagonal(), 0))
+    slack = max(4096 * stored.product_eps, 1e-9) * spread + 1e-13 * np.abs(fresh.mean)
+    limit = fresh.count * (np.outer(spread + slack, slack) + np.outer(slack, spread))
+    return bool(
+        np.array_equal(stored.counts, fresh.counts)
+        # A rare class may lie far from the others, where rounding is coarser.
+        and np.all(
+            np.abs(stored.means - fresh.means)
+            <= np.outer(np.sqrt(fresh.count / fresh.counts), slack)
+        )
+        and np.all(np.abs(stored.scatter - fresh.scatter) <= limit)
+    )
