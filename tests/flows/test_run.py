@@ -132,7 +132,7 @@ def test_the_demo_needs_no_server_and_can_be_run_again(tmp_path, unconfigured, c
         timeout=3 * PATIENCE,
     )
     assert first.returncode == 0, first.stderr
-    assert all(line.startswith("Note: ") for line in first.stderr.splitlines())
+    assert all(line.startswith("Note: ") for line in first.stderr.splitlines()), first.stderr
     children = (process.info["environ"] or {} for process in psutil.process_iter(["environ"]))
     assert not any(env.get("PREFECT_HOME") == unconfigured["PREFECT_HOME"] for env in children)
 

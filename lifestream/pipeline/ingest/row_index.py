@@ -64,7 +64,7 @@ class RowIndex:
                 keys = self._reader(path).matching(probes)
                 labels = np.unique(keys if len(shards) > 1 else keys & ~LABEL) & LABEL
                 hits = np.bincount(labels.astype(np.intp))
-                counts.update({shards[i]: int(hits[i]) for i in np.flatnonzero(hits)})
+                counts.update({shards[i]: int(hits[i]) for i in np.flatnonzero(hits).tolist()})
         return Counter({number: hits for number, hits in counts.items() if number not in ignored})
 
     def count_in_same_state(self, record: KeysRecord, keys: Keys) -> int:
