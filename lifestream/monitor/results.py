@@ -144,6 +144,14 @@ class Performance:
 
 
 @dataclass(frozen=True)
+class Onset:
+    """The first window of a change: its `state`, and its `time` if its rows have times."""
+
+    state: str
+    time: str | None = None
+
+
+@dataclass(frozen=True)
 class StateCheck:
     """The finding for one state. With too few rows, the figures are None.
 
@@ -182,6 +190,13 @@ class StateCheck:
         In a store, how many more rows were dropped for missing values.
     reference : int or None
         In a store, the fixed reference model, if it gave this verdict and not the current one.
+    unit : str or None
+        The series of windows that this one belongs to: its unit; "" for the periods of one stream;
+        or None if the state stands alone.
+    time : str or None
+        When the window began, in ISO 8601 and UTC, if its rows have times.
+    onset : Onset or None
+        Where a slow change began, if that was before this window.
     """
 
     verdict: Verdict
@@ -201,6 +216,9 @@ class StateCheck:
     performance: Performance | None = None
     dropped: int = 0
     reference: int | None = None
+    unit: str | None = None
+    time: str | None = None
+    onset: Onset | None = None
 
     def as_drift(self, why: str) -> StateCheck:
         """This finding as a drift, for a further reason that then leads its explanation."""
@@ -216,6 +234,15 @@ class StateCheck:
     def flagged(self) -> bool:
         """Whether it is a drift, or has a novel column."""
         return self.verdict == "drift" or bool(self.novel)
+
+    @property
+    def causes(self) -> tuple[str, ...]:
+        """Why it is flagged: "score", "column:NAME" for each, or else "features" or "rows"."""
+        if not self.flagged:
+            return ()
+        causes = ["score"] if self.performance and self.performance.too_low else []
+        causes += [f"column:{name}" for name in {**self.columns, **dict.fromkeys(self.novel)}]
+        return tuple(causes) or ("features" if self.moved else "rows",)
 
     @property
     def harmless(self) -> bool:
@@ -248,7 +275,8 @@ class StateCheck:
 
     def to_dict(self) -> dict[str, Any]:
         """Plain values for JSON, none of them NaN or infinite."""
-        derived = {"score": self.score, "divergence": self.divergence, "moved": list(self.moved)}
+        derived: dict[str, Any] = {"score": self.score, "divergence": self.divergence}
+        derived |= {"moved": list(self.moved), "causes": list(self.causes)}
         return asdict(self) | derived | {"notes": list(self.notes), "novel": list(self.novel)}
 
 
