@@ -36,6 +36,11 @@ def folded(X: Rows) -> Rows:
     return X.reshape(n // fold, fold * m) if fold > 1 else X
 
 
+def taken(X: Rows, rows: NDArray[np.intp]) -> Rows:
+    """`X[rows]`. `take` is several times quicker on short rows, but first makes `X` contiguous."""
+    return X.take(rows, axis=0) if X.flags.c_contiguous else X[rows]
+
+
 def symmetric(matrix: Array) -> Array:
     return (matrix + matrix.T) / 2
 

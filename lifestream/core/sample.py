@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from lifestream.core.arrays import Rows, axes
+from lifestream.core.arrays import Rows, axes, taken
 
 _STRIDE = 0x9E3779B97F4A7C15
 _SPLITMIX = ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB))
@@ -81,7 +81,9 @@ class Sample:
         order = np.argsort(joined.keys)
         if np.any(np.diff(joined.keys[order]) == 0):
             order = np.lexsort((np.nansum(joined.features, axis=1, dtype=np.float64), joined.keys))
-        return joined[order[: capacity(joined.features.shape[1])]]
+        kept = order[: capacity(joined.features.shape[1])]
+        parts = [None if part is None else taken(part, kept) for part in joined._parts]
+        return Sample(*parts)
 
     @property
     def _parts(self) -> tuple[Any, ...]:
@@ -97,13 +99,13 @@ class Reservoir:
 
     def admit(self, keys: NDArray[np.uint64], n_features: int) -> NDArray[np.intp]:
         """Which of these rows belong in the sample. They must be given to `add` next."""
-        rivals, limit = keys[keys <= self._bar], capacity(n_features)
-        if self._held is not None:
-            rivals = np.concatenate([self._held.keys, rivals])
+        rows, limit = np.flatnonzero(keys <= self._bar), capacity(n_features)
+        keys = keys[rows]
+        rivals = keys if self._held is None else np.concatenate([self._held.keys, keys])
         if len(rivals) > limit:
             self._bar = int(np.partition(rivals, limit - 1)[limit - 1])
-        rows = np.flatnonzero(keys <= self._bar)
-        return rows[np.argsort(keys[rows])]
+            return rows[np.flatnonzero(keys <= self._bar)]
+        return rows[np.argsort(keys)]  # so that a state of one small block needs no more sorting
 
     def add(self, new: Sample) -> None:
         """It keeps the arrays of `new`, and may overwrite them."""

@@ -8,14 +8,13 @@ position too.
 from __future__ import annotations
 
 from collections.abc import Collection
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from lifestream.core.arrays import Array, Rows, axes, folded
+from lifestream.core.arrays import Array, Rows, axes, folded, taken
 
 _HALF = np.uint64(32)
 
@@ -49,29 +48,22 @@ class Probe:
         ends = column_ends(X) if ends is None else ends.copy()
         if np.isnan(ends).any():
             ends = column_ends(X, np.fmin, np.fmax)
-        ends[:, list(categories)] = np.nan
 
         # A quick hash gives the leading half of each key, which rules out nearly all rows.
-        bits, size = X.view(f"u{X.itemsize}"), probe_rows(X.shape[1])
-        leading = _leading_hash(bits)
+        leading, size = _row_hashes(X), probe_rows(X.shape[1])
         full = earlier is not None and len(earlier.keys) == size
         bar = int(earlier.keys[-1] >> _HALF) if earlier and full else _bar(leading, size)
-        chosen = np.flatnonzero(leading <= bar)
-        keys = leading[chosen].astype(np.uint64) << _HALF | _trailing_hash(bits[chosen])
-        rows = X[chosen].astype(np.result_type(X.dtype, np.float32), copy=False)
-        rows[:, list(categories)] = np.nan
+        rows = taken(X, chosen := np.flatnonzero(leading <= bar))
+        # Round numbers differ only in their high bits, which reversed bytes bring to the fore.
+        keys = leading[chosen].astype(np.uint64) << _HALF | _row_hashes(rows.byteswap())
+        rows = rows.astype(np.result_type(X.dtype, np.float32), copy=False)
+        for column in categories:
+            ends[:, column] = rows[:, column] = np.nan
         new = cls(ends, keys, np.ones(len(keys)) if weights is None else weights[chosen], rows)
-        return earlier + new if earlier else new._smallest()
+        return _smallest(earlier, new) if earlier else _smallest(new)
 
     def __add__(self, other: Probe) -> Probe:
-        ends = np.array([np.fmin(self.ends, other.ends)[0], np.fmax(self.ends, other.ends)[1]])
-        full = len(self.keys) == probe_rows(self.rows.shape[1])
-        new = np.flatnonzero(other.keys <= self.keys[-1]) if full else np.arange(len(other.keys))
-        if not len(new):
-            return replace(self, ends=ends)
-        pairs = (self.keys, other.keys), (self.counts, other.counts), (self.rows, other.rows)
-        parts: list[Any] = [np.concatenate([mine, theirs[new]]) for mine, theirs in pairs]
-        return Probe(ends, *parts)._smallest()
+        return _smallest(self, other)
 
     def typical_rows(self) -> Rows:
         """Rows whose quantiles stand for those of all the rows: each as often as it occurred."""
@@ -82,11 +74,22 @@ class Probe:
         places = (np.arange(size) + 0.5) * counts.sum() / size
         return self.rows[np.searchsorted(np.cumsum(counts), places)]
 
-    def _smallest(self) -> Probe:
-        keys, first, same = np.unique(self.keys, return_index=True, return_inverse=True)
-        kept = slice(probe_rows(self.rows.shape[1]))
-        counts = np.asarray(np.bincount(same, self.counts), float)
-        return Probe(self.ends, keys[kept], counts[kept], self.rows[first[kept]])
+
+def _smallest(*probes: Probe) -> Probe:
+    """The probe of all their rows."""
+    ends, keys, counts, rows = (
+        np.concatenate(same) if len(same) > 1 else same[0]
+        for same in zip(*(vars(probe).values() for probe in probes), strict=True)
+    )
+    order, kept = np.argsort(keys), slice(probe_rows(rows.shape[1]))
+    starts = _run_starts(keys[order])
+    first, counts = order[starts[kept]], np.add.reduceat(counts[order], starts)[kept]
+    ends = np.array([np.fmin.reduce(ends[::2]), np.fmax.reduce(ends[1::2])])
+    return Probe(ends, keys[first], counts, taken(rows, first))
+
+
+def _run_starts(ordered: Rows) -> Rows:
+    return np.flatnonzero(np.concatenate([[True], ordered[1:] != ordered[:-1]]))
 
 
 def column_ends(X: Rows, least: np.ufunc = np.minimum, most: np.ufunc = np.maximum) -> Array:
@@ -101,22 +104,17 @@ def _multipliers(columns: int, dtype: str) -> Rows:
     return odd.astype(dtype)
 
 
-def _leading_hash(bits: Rows) -> NDArray[np.uint32]:
-    """Multiply-shift hashing. Integers add exactly, wherever in memory a row lies."""
-    wide = bits.itemsize == 8
-    sums = np.einsum("ij,j->i", bits, _multipliers(bits.shape[1], "u8" if wide else "u4"))
+def _row_hashes(X: Rows) -> NDArray[np.uint32]:
+    """Multiply-shift hashing of the bits. Integers add exactly, wherever in memory a row lies."""
+    bits, wide = X.view(f"u{X.itemsize}"), X.itemsize == 8
+    sums = np.einsum("ij,j->i", bits, _multipliers(X.shape[1], "u8" if wide else "u4"))
     # The offset keeps a row of zeros, which may be common, from always coming first.
     return (sums >> _HALF if wide else sums).astype(np.uint32) + np.uint32(0x9E3779B9)
 
 
-def _trailing_hash(bits: Rows) -> NDArray[np.uint64]:
-    """Tells rows of round numbers apart too, whose low bits are all zero."""
-    mixed = bits.astype(np.uint64)
-    mixed ^= mixed >> _HALF
-    return np.einsum("ij,j->i", mixed, _multipliers(2 * bits.shape[1], "u8")[::-2]) >> _HALF
-
-
 def _bar(hashes: NDArray[np.uint32], size: int) -> int:
-    """The greatest of the `size` smallest distinct hashes."""
+    """A hash that at least `size` distinct ones do not pass, if there are so many."""
+    if len(hashes) <= size:
+        return 2**32 - 1
     ordered = np.sort(hashes)
-    return int(ordered[np.append(True, ordered[1:] != ordered[:-1])][:size][-1])
+    return int(ordered[_run_starts(ordered)[:size][-1]])

@@ -9,7 +9,7 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from lifestream.core.arrays import Array, Rows
+from lifestream.core.arrays import Array, Rows, taken
 from lifestream.core.extremes.bounds import Fences
 from lifestream.core.features.feature_map import FeatureMap
 from lifestream.core.sample import row_keys
@@ -141,19 +141,16 @@ class Summariser:
                 picked = rows[start : start + step]
                 first, stop = picked[0], picked[-1] + 1
                 where = slice(first, stop) if stop - first == len(picked) else picked
-                numbers = np.arange(first, stop) if isinstance(picked, range) else picked
-                features = X[where]
+                features = X[where] if isinstance(where, slice) else taken(X, where)
+                located = None
+                if self._fences.get(name):
+                    stored = isinstance(places, np.ndarray)
+                    numbers = np.take(places, picked) if stored else np.add(places, picked)
+                    located = np.column_stack([np.full(len(picked), self._shard), numbers])
                 keys = row_keys(features[:, 0], self._seen[name])
                 self._seen[name] += len(picked)
-                block = Block(
-                    features,
-                    keys,
-                    targets[where],
-                    np.full(len(picked), self._shard),
-                    places[numbers] if isinstance(places, np.ndarray) else places + numbers,
-                    None if weights is None else weights[where],
-                )
-                self._running[name].add(block)
+                counted = None if weights is None else weights[where]
+                self._running[name].add(Block(features, keys, targets[where], located, counted))
 
     def finish(self) -> Iterator[tuple[str, Summary]]:
         """Each state's summary in turn. Its running sums are released as it goes."""

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from lifestream.core.arrays import EPS, Array, Rows, input_eps
+from lifestream.core.arrays import EPS, Array, Rows, input_eps, taken
 from lifestream.core.errors import DataError
 from lifestream.core.extremes.bounds import Fences
 from lifestream.core.extremes.probe import Probe, column_ends
@@ -32,9 +32,8 @@ class Block:
     keys: NDArray[np.uint64]
     target: Rows
     """A class's code, or a row of numbers that may be empty."""
-    shards: NDArray[np.intp]
-    places: NDArray[np.intp]
-    """The row's place in its shard."""
+    places: NDArray[np.intp] | None
+    """Each row's shard, and its number there. Only states with fences need them."""
     weights: Array | None
 
     def __len__(self) -> int:
@@ -122,7 +121,7 @@ class RunningSummary:
             self._sums = ShiftedSums(shared.scratch, shared.classes, X, *tags)
         if self._reservoir and len(rows := self._reservoir.admit(block.keys, X.shape[1])):
             self._reservoir.add(
-                sample_of(block.keys[rows], X[rows], block.target[rows], shared.classes)
+                sample_of(block.keys[rows], taken(X, rows), block.target[rows], shared.classes)
             )
 
     def _fenced(self, block: Block) -> tuple[Rows, bool]:
@@ -131,9 +130,9 @@ class RunningSummary:
         self._probe = Probe.of(X, levels, block.weights, self._probe, ends)
         if np.isinf(self._probe.ends).any():
             raise DataError("The rows hold infinity.")
-        if self._fences:
-            places = np.column_stack([block.shards, block.places])
-            if tally := tally_of(X, self._fences, places, block.target, list(self._shared.classes)):
+        if block.places is not None:
+            classes = list(self._shared.classes)
+            if tally := tally_of(X, self._fences, block.places, block.target, classes):
                 self._extremes = add(self._extremes, tally)
                 return with_gaps(X, self._fences), False
         return X, not (levels or np.isnan(ends).any())
