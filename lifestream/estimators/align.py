@@ -24,9 +24,9 @@ from lifestream.adapt.predicting.search import learn_predictor
 from lifestream.core.arrays import Array, Rows
 from lifestream.core.errors import DataError
 from lifestream.core.extremes.bounds import Bounds
-from lifestream.core.extremes.screening import Screened
 from lifestream.core.features.encoding import Encoding, any_encoding
 from lifestream.core.options import documented
+from lifestream.core.screening import Screened
 from lifestream.core.states import StatesInMemory
 from lifestream.core.summarising.kernel import Coded, Target
 from lifestream.core.summarising.small_groups import small_groups_rounded

@@ -21,9 +21,9 @@ from lifestream.adapt.predicting.search import learn_predictor
 from lifestream.adapt.predicting.watch import PredictorWatch
 from lifestream.core.arrays import Array, Rows
 from lifestream.core.errors import DataError
-from lifestream.core.extremes.screening import Screened, screen
 from lifestream.core.features.feature_map import FeatureMap, space_for
 from lifestream.core.options import documented
+from lifestream.core.screening import Screened, screen
 from lifestream.core.settings import Parameters, Settings
 from lifestream.core.states import States, StatesInMemory, Summary
 from lifestream.core.summarising.kernel import Coded

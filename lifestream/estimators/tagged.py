@@ -14,10 +14,10 @@ from sklearn.utils.validation import _check_sample_weight
 from lifestream.core.arrays import Array, Rows
 from lifestream.core.errors import DataError
 from lifestream.core.extremes.bounds import Bounds, Fences
-from lifestream.core.extremes.screening import Screened, screen
 from lifestream.core.extremes.tally import with_gaps
 from lifestream.core.features.feature_map import FeatureMap
 from lifestream.core.sample import capacity
+from lifestream.core.screening import Screened, screen
 from lifestream.core.states import StatesInMemory, Summary, add
 from lifestream.core.summarising.kernel import Coded, Summariser, Target
 from lifestream.core.summarising.precision import Precision

@@ -85,6 +85,19 @@ def test_a_store_agrees_with_the_estimator_and_reads_a_dirty_state_once(tmp_path
     assert set((tmp_path / "store/data/moments").iterdir()) <= cached
 
 
+def test_the_notice_of_a_common_code_names_the_option_that_declares_it(tmp_path, cli):
+    learn = table(0)
+    learn.loc[::3, "f2"] = -999
+    learn.to_csv(file := tmp_path / "learn.csv", index=False)
+    cli("ingest", store := tmp_path / "store", file, "--state-column", "site")
+    said = " ".join(cli("fit", store).err.split())
+    assert "-999 recurs in 'f2'" in said
+    assert "again with --missing-values -999 and --replace" in said
+    assert cli("ingest", store, file, "--missing-values", "-999", "--replace").code == 0
+    assert "recurs" not in cli("fit", store).err
+    assert np.abs(Store(store).fit().mean[2]) < 0.1
+
+
 def test_wide_rows_are_screened_before_their_projection(tmp_path):
     rng, means = np.random.default_rng(0), []
     X = rng.normal(size=(120, 4200)).astype("float32")

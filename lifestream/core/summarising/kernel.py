@@ -128,9 +128,9 @@ class Summariser:
             self._shared.levels.setdefault(column, {}).update(zip(codes, names, strict=True))
         step = block_rows(X.shape[1])
         begin, end = (len(X) * edge // partitions for edge in (partition, partition + 1))
-        for name, own in _rows_by_state(states):
-            skipped, rows = max(begin, 0), own[max(begin, 0) : max(end, 0)]
-            begin, end = begin - len(own), end - len(own)
+        for name, members in _rows_by_state(states):
+            skipped, rows = max(begin, 0), members[max(begin, 0) : max(end, 0)]
+            begin, end = begin - len(members), end - len(members)
             if not len(rows) or (self._only is not None and name not in self._only):
                 continue
             self._seen[name] = self._seen.get(name, 0) + skipped

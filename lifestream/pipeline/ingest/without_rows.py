@@ -7,8 +7,8 @@ from dataclasses import replace
 
 from lifestream.compute.budget import BASELINE, Budget
 from lifestream.core.errors import DataError
-from lifestream.core.extremes.screening import Oddities
 from lifestream.core.extremes.tally import anonymous
+from lifestream.core.screening import Oddities
 from lifestream.core.states import Summary
 from lifestream.core.summarising.kernel import Product
 from lifestream.pipeline.ingest.staging import NewRows, Reading, Staged

@@ -15,9 +15,8 @@ from lifestream.core.states import Summary
 from lifestream.pipeline.context import Context, Result
 from lifestream.pipeline.moments.basis import FrozenMap, model_basis, store_basis
 from lifestream.pipeline.moments.cache import SummaryRequest, read_summary
-from lifestream.pipeline.moments.summarising import run_plan
-from lifestream.pipeline.moments.workplan import plan_work
-from lifestream.pipeline.records.schema import columns_of, stored_roles
+from lifestream.pipeline.moments.summarising import summarise_requests
+from lifestream.pipeline.records.schema import stored_roles
 from lifestream.pipeline.records.tables import MODELS, MOMENTS
 from lifestream_storage.errors import DamagedStoreError
 from lifestream_storage.format.catalogue import Catalogue, Change, Owner, combine
@@ -205,7 +204,12 @@ def _wrong_moments(context: Context, damaged: Collection[str]) -> tuple[int, lis
     for basis in _bases(catalogue, damaged):
         for cached in _rounds(catalogue, basis, damaged):
             compared += len(cached)
-            wrong += _compare(context, catalogue, basis, cached)
+            paths = {request: path for path, request in cached.items()}
+            differs, label = partial(_differs, context.repository, paths), "Checking moments"
+            results = summarise_requests(
+                context, catalogue, label, list(paths), "float64", basis, differs
+            )
+            wrong += [paths[request] for request, is_wrong in results.items() if is_wrong]
     return compared, wrong
 
 
@@ -239,37 +243,17 @@ def _rounds(
     return [cached for cached, _ in rounds]
 
 
-def _compare(
-    context: Context, catalogue: Catalogue, basis: FrozenMap | None, cached: _Round
-) -> list[str]:
-    repository, compute, columns = context.repository, context.compute, len(columns_of(catalogue))
-    width = basis.width if basis else columns
-    plan = plan_work(compute, list(cached.values()), catalogue[SHARDS], columns, width)
-    paths = {request: path for path, request in cached.items()}
-    differing = partial(_differing, repository, paths)
-    wrong = run_plan(context, "Checking moments", plan, "float64", basis, differing)
-    return [path for some in wrong for path in some]
-
-
-def _differing(
+def _differs(
     repository: Repository,
     paths: Mapping[SummaryRequest, str],
-    requests: Sequence[SummaryRequest],
-    read: Mapping[str, Summary],
-) -> list[str]:
-    wrong = []
-    for i, request in enumerate(requests):
-        path = paths[request]
-        parts = [read[str(i)].moments] if request.unread else []
-        if request.parts:
-            parts.append(read_summary(repository, request.parts).moments)
-        try:
-            stored = read_summary(repository, [path], samples=False).moments
-        except DamagedStoreError:
-            continue  # it was sound a moment ago, so a fit has since merged and deleted it
-        if not _agree(stored, sum(parts[1:], parts[0])):
-            wrong.append(path)
-    return wrong
+    request: SummaryRequest,
+    fresh: Summary,
+) -> bool:
+    try:
+        stored = read_summary(repository, [paths[request]], samples=False)
+    except DamagedStoreError:
+        return False  # it was sound a moment ago, so a fit has since merged and deleted it
+    return not _agree(stored.moments, fresh.moments)
 
 
 def _agree(stored: Moments, fresh: Moments) -> bool:

@@ -7,18 +7,19 @@ from dataclasses import replace
 from functools import partial
 
 from lifestream.core.extremes.bounds import Bounds, Fences
-from lifestream.core.extremes.screening import screen
+from lifestream.core.screening import screen
+from lifestream.core.states import Summary
 from lifestream.core.summarising.kernel import Product
 from lifestream.pipeline.context import Context, retried
 from lifestream.pipeline.moments.basis import WIDE, FrozenMap, model_basis
 from lifestream.pipeline.moments.cache import SummaryCache, SummaryRequest
 from lifestream.pipeline.moments.stored import StoredStates
-from lifestream.pipeline.moments.summarising import product_for, run_plan, write_summaries
-from lifestream.pipeline.moments.workplan import plan_work
+from lifestream.pipeline.moments.summarising import product_for, summarise_requests
 from lifestream.pipeline.records import row_status
 from lifestream.pipeline.records.schema import columns_of
 from lifestream.pipeline.records.tables import WINDOWS, Window
 from lifestream_storage.format.catalogue import Catalogue, Change
+from lifestream_storage.format.repository import Repository
 from lifestream_storage.format.shards import SHARDS
 from lifestream_storage.format.sweep import sweep_superseded
 
@@ -138,20 +139,14 @@ def _summarise(
         return {}
     repository, compute = context.repository, context.compute
     records, columns = catalogue[SHARDS], len(columns_of(catalogue))
-    shards = {n: records[n] for n in {n for x in requests for n in x.unread}}
-    plan = plan_work(compute, requests, shards, columns, basis.width if basis else columns)
-    unread = [shards[n] for n in sorted(shards)]
+    unread = [records[n] for n in sorted({n for request in requests for n in request.unread})]
     product: Product = "float32" if context.precision == "float32" else "float64"
     if unread and context.precision == "auto" and not basis:
         (product,) = compute.map(partial(product_for, repository, "auto", columns), [unread])
 
-    write = partial(write_summaries, repository)
-    written = run_plan(context, "Computing moments", plan, product, basis, write)
-    made = {
-        path: request
-        for group, paths in zip(plan.state_groups, written, strict=True)
-        for path, request in zip(paths, group.requests, strict=True)
-    }
+    save, label = partial(_save, repository), "Computing moments"
+    paths = summarise_requests(context, catalogue, label, requests, product, basis, save)
+    made = {path: request for request, path in paths.items()}
 
     def decide(now: Catalogue) -> Change:
         row_status.require_unchanged(
@@ -163,3 +158,7 @@ def _summarise(
     sweep_superseded(repository, grace=0)
     repository.commit(decide, made)
     return made
+
+
+def _save(repository: Repository, request: SummaryRequest, summary: Summary) -> str:
+    return repository.save("moments", summary)

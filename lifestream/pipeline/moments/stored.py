@@ -11,8 +11,8 @@ from typing import TypeVar
 from lifestream.compute.budget import BASELINE, MB
 from lifestream.compute.progress import tick
 from lifestream.core.extremes.bounds import Bounds
-from lifestream.core.extremes.screening import Oddities
 from lifestream.core.sample import capacity
+from lifestream.core.screening import Oddities
 from lifestream.core.states import States, StatesInMemory, Summary, summed
 from lifestream.core.threads import MATRICES_PER_PARTITION
 from lifestream.pipeline.context import Context

@@ -13,9 +13,9 @@ from dataclasses import dataclass
 
 from lifestream.core.extremes.bounds import Bounds, Fences
 from lifestream.core.extremes.probe import probe_rows
-from lifestream.core.extremes.screening import Screened, screen
 from lifestream.core.features.feature_map import FeatureMap
 from lifestream.core.sample import capacity
+from lifestream.core.screening import Screened, screen
 from lifestream.core.states import StatesInMemory, Summary, add
 from lifestream.core.summarising.kernel import Coded, Product, Summariser, block_rows
 from lifestream.core.summarising.precision import Precision, product_for_stream

@@ -5,58 +5,66 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 from typing import TypeVar
 
 import numpy as np
 
 from lifestream.compute.progress import tick
 from lifestream.core.arrays import Rows
-from lifestream.core.states import Summary
+from lifestream.core.states import Summary, summed
 from lifestream.core.summarising.kernel import Product
 from lifestream.core.summarising.precision import Precision, choose_product
 from lifestream.pipeline.context import Context
 from lifestream.pipeline.moments.basis import FrozenMap
 from lifestream.pipeline.moments.cache import SummaryRequest, read_summary
-from lifestream.pipeline.moments.spans import Span, length
+from lifestream.pipeline.moments.spans import Span, divide, length
 from lifestream.pipeline.moments.streams import StreamSummariser
-from lifestream.pipeline.moments.workplan import MIXED_BLOCK_BYTES, WorkPlan
+from lifestream.pipeline.moments.workplan import MIXED_BLOCK_BYTES, plan_work
+from lifestream.pipeline.records.schema import columns_of
 from lifestream.pipeline.streaming import ticked
 from lifestream_storage.batch import Batch, Labels
+from lifestream_storage.format.catalogue import Catalogue
 from lifestream_storage.format.chunks import CHUNK_BYTES
 from lifestream_storage.format.repository import Repository
 from lifestream_storage.format.shard_reader import ShardReader
-from lifestream_storage.format.shards import Shard
+from lifestream_storage.format.shards import SHARDS, Shard
 
 T = TypeVar("T")
 
 _PILOT_PLACES = 4
 
 
-def run_plan(
+def summarise_requests(
     context: Context,
+    catalogue: Catalogue,
     label: str,
-    plan: WorkPlan,
+    requests: Sequence[SummaryRequest],
     product: Product,
     basis: FrozenMap | None,
-    finish: Callable[[Sequence[SummaryRequest], Mapping[str, Summary]], T],
-) -> list[T]:
-    """Read and summarise the plan's rows. Returns what `finish` gives for each group of states.
+    finish: Callable[[SummaryRequest, Summary], T],
+) -> dict[SummaryRequest, T]:
+    """What `finish` makes of each request's summary: that of its parts and its unread rows.
 
-    It gets the group's requests, and the summary of each one's unread rows under `str(position)`.
+    `finish` runs on the workers, so that no summary travels to the caller.
     """
+    repository, compute, columns = context.repository, context.compute, len(columns_of(catalogue))
+    width = basis.width if basis else columns
+    plan = plan_work(compute, requests, catalogue[SHARDS], columns, width)
     groups = plan.state_groups
-    with context.compute.progress(label, sum(map(length, plan.partitions))) as advance:
-        return context.compute.reduce(
-            partial(summarise_partition, context.repository, product, basis),
+    with compute.progress(label, sum(map(length, plan.partitions))) as advance:
+        results: list[list[T]] = compute.reduce(
+            partial(_summarise_partition, repository, product, basis),
             [[(group.requests, partition) for partition in group.partitions] for group in groups],
-            [partial(finish, group.requests) for group in groups],
+            [partial(_finished, repository, finish, group.requests) for group in groups],
             need=plan.task_memory,
             advance=advance,
             size=lambda work: length(work[1]),
         )
+    return dict(zip(chain(*(group.requests for group in groups)), chain(*results), strict=True))
 
 
-def summarise_partition(
+def _summarise_partition(
     repository: Repository,
     product: Product,
     basis: FrozenMap | None,
@@ -92,41 +100,35 @@ def _renamed(batches: Iterable[Batch], keys: Mapping[str, str]) -> Iterator[Batc
         yield replace(batch, state=Labels(batch.state.codes, names))
 
 
-def write_summaries(
-    repository: Repository, requests: Sequence[SummaryRequest], read: Mapping[str, Summary]
-) -> list[str]:
-    """Add what was read to what was stored, and write a new folder for each request."""
-    paths = []
+def _finished(
+    repository: Repository,
+    finish: Callable[[SummaryRequest, Summary], T],
+    requests: Sequence[SummaryRequest],
+    read: Mapping[str, Summary],
+) -> list[T]:
+    results = []
     for i, request in enumerate(requests):
-        summary = read.get(str(i))
-        if request.parts:
-            stored = read_summary(repository, request.parts)
-            summary = stored if summary is None else stored + summary
-        assert summary is not None
-        paths.append(repository.save("moments", summary))
+        parts = [read_summary(repository, request.parts)] if request.parts else []
+        results.append(finish(request, summed([*parts, read[str(i)]] if request.unread else parts)))
         tick(0)
-    return paths
+    return results
 
 
 def product_for(
     repository: Repository, precision: Precision, columns: int, shards: Sequence[Shard]
 ) -> Product:
     """The type for these shards' products, judged on rows from several places among them."""
-    whole = [Span(shard, 0, shard.rows) for shard in shards]
-    ends = np.cumsum([shard.rows for shard in shards])
 
     def pilot(rows: int) -> Rows:
-        each, parts = -(-rows // _PILOT_PLACES), []
-        for place in range(_PILOT_PLACES):
-            at = place * max(length(whole) - each, 0) // (_PILOT_PLACES - 1)
-            stop = at + each
-            for index in range(int(np.searchsorted(ends, at, side="right")), len(shards)):
-                first = int(ends[index]) - shards[index].rows
-                if first >= stop:
-                    break
-                features = ShardReader(repository, shards[index]).features
-                parts.append(features.read(max(at - first, 0), stop - first))
+        parts = []
+        for partition in divide(shards, _PILOT_PLACES):
+            wanted = -(-rows // _PILOT_PLACES)
+            for shard, start, stop in partition:
+                if wanted:
+                    features = ShardReader(repository, shard).features
+                    parts.append(features.read(start, min(stop, start + wanted)))
+                    wanted -= len(parts[-1])
         return np.concatenate(parts)
 
     dtype = np.result_type(*{shard.dtype for shard in shards})
-    return choose_product(precision, dtype, (length(whole), columns), pilot)
+    return choose_product(precision, dtype, (sum(s.rows for s in shards), columns), pilot)

@@ -79,10 +79,10 @@ def plan_work(
     per_partition = max(sum(rows) / slots, least)
     state_groups = []
     for group in groups:
-        own = sum(rows[i] for i in group)
-        partitions = max(round(own / per_partition), 1)
+        unread_rows = sum(rows[i] for i in group)
+        partitions = max(round(unread_rows / per_partition), 1)
         if compute.cluster:
-            partitions = max(partitions, ceil(own / most))
+            partitions = max(partitions, ceil(unread_rows / most))
         numbers = sorted({n for i in group for n in requests[i].unread})
         spans = divide([shards[n] for n in numbers], partitions) or [[]]
         state_groups.append(StateGroup([requests[i] for i in group], spans))

@@ -9,7 +9,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from lifestream.core.extremes.screening import Oddities
+from lifestream.core.screening import Oddities
 from lifestream.core.states import Summary, add
 from lifestream.life.model import Model
 from lifestream.pipeline.context import Context

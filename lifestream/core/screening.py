@@ -65,8 +65,9 @@ class Oddities:
         for code in sorted({code for code, _ in codes})[:_NAMED]:
             names = listed(columns[j] for value, j in sorted(codes) if value == code)
             text = f"{code:g} recurs in {names}, and looks like a code for “missing”. If it is, "
-            declare = "ingest the files with ", Option("missing_values", (f"{code:g}",)), "."
-            notes.append(Message(text, *(declare if ingested else ["make it NaN."])))
+            option = Option("missing_values", int(code) if code.is_integer() else code)
+            advice = "ingest the files again with ", option, " and ", Option("replace", True), "."
+            notes.append(Message(text, *(advice if ingested else ["make it NaN."])))
         return notes + [
             f"In state {name!r}, {str(columns[column])!r} is on a scale over {_OTHER_UNITS:,} "
             "times that of most states. Check its units."
