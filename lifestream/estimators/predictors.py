@@ -18,11 +18,10 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 from lifestream.adapt.aligning.state_map import StateMap
 from lifestream.adapt.export import Portable
-from lifestream.adapt.head import Head
 from lifestream.adapt.predicting.predictor import Predictor
 from lifestream.adapt.predicting.search import learn_predictor
 from lifestream.core.arrays import Array, Rows
-from lifestream.core.extremes.bounds import Bounds
+from lifestream.core.extremes.bounds import Bounds, clipped
 from lifestream.core.features.encoding import Encoding, any_encoding
 from lifestream.core.settings import Settings
 from lifestream.core.states import Summary
@@ -148,8 +147,10 @@ class _Predictor(Pickled, BaseEstimator):
         (raw,) = screened.states.summaries.values()
         return self._encoding.summary(raw)
 
-    def _applied(self, rule: Head, rows: Rows) -> Array:
-        return blocks.applied(lambda block: rule(self._encoding(block)), rows)
+    def _applied(self, rows: Rows, state: Summary | None = None) -> Array:
+        rule, bounds = self._predictor.rule(state), vars(self).get("_bounds")
+        bounds = bounds and bounds.of_state(state and state.probe)
+        return blocks.applied(lambda block: rule(self._encoding(clipped(bounds, block))), rows)
 
     def _target(self, y: ArrayLike) -> Coded | Array:
         raise NotImplementedError
@@ -162,12 +163,12 @@ class _Predictor(Pickled, BaseEstimator):
         given, predictor = inputs.validated(self, X, reset=False), self._predictor
         tags = tagged.state_tags(states, given.rows.shape[0])
         if states is None or not predictor.adapts:
-            return self._applied(predictor.rule(), given.rows)
+            return self._applied(given.rows)
         task = predictor.task
         outputs = np.empty((len(tags.codes), len(task.classes or task.variances)))
         for _, own in tagged.by_state(tags):
             state = given[own]
-            outputs[own] = self._applied(predictor.rule(self._summary(state)), state.rows)
+            outputs[own] = self._applied(state.rows, self._summary(state))
         return outputs
 
 

@@ -76,6 +76,15 @@ def test_rare_storms_are_learned_as_well_as_by_ridge():
     assert LIFERegressor().fit(X, y, states=site).score(new, truth, states=one) > ridge - 0.02
 
 
+@pytest.mark.parametrize("adapt", [False, True])
+def test_a_wild_cell_moves_its_own_prediction_by_a_bounded_amount(adapt):
+    X, site = draw(0, 8, 300)
+    model, new = LIFERegressor().fit(X, X[:, 0] - site, states=site), draw(1, 1, 300)[0]
+    new[0, 0] = 1e9
+    predicted = model.predict(new, states=["new"] * 300 if adapt else None)
+    assert predicted[1:].max() < predicted[0] < 100
+
+
 BAD = {
     "code": lambda size: np.full(size, -999.0),
     "huge": lambda size: np.full(size, 1e300),

@@ -64,18 +64,24 @@ class Bounds:
         """The rows with each value brought within bounds. Gaps and categories are unchanged."""
         return np.clip(X, self.low, self.high)
 
-    def fences(self, state: Probe) -> Fences:
-        """Where a state has extreme values: outside these bounds, and outside its own too.
+    def of_state(self, state: Probe | None) -> Bounds:
+        """These bounds and the state's own, so that one that moved as a whole keeps its values."""
+        if state is None or not self.outside(state.ends).any():
+            return self
+        return self | _followed(state.typical_rows(), state.ends, sparse=False)
 
-        So a state that has moved or spread as a whole keeps its values.
-        """
-        if not self.outside(state.ends).any():
-            return ()
-        both = self | _followed(state.typical_rows(), state.ends, sparse=False)
+    def fences(self, state: Probe) -> Fences:
+        """The columns in which a state has extreme values, which lie outside `of_state`."""
+        both = self.of_state(state)
         below, above = both.outside(state.ends)
         low, high = np.where(below, both.low, -LARGEST), np.where(above, both.high, LARGEST)
         crossed = np.flatnonzero(below | above).tolist()
         return tuple((j, float(low[j]), float(high[j])) for j in crossed)
+
+
+def clipped(bounds: Bounds | None, X: Rows) -> Rows:
+    """The rows within these bounds. A model of format 1 or 2 has none."""
+    return X if bounds is None else bounds.clip(X)
 
 
 def learn_bounds(pool: Probe, ends: Iterable[Array] = ()) -> Bounds:

@@ -13,11 +13,13 @@ from scipy.special import softmax
 from lifestream.adapt.linear import Linear
 from lifestream.adapt.predicting.predictor import FEWEST_ROWS, Predictor
 from lifestream.core.arrays import Array, Rows
+from lifestream.core.extremes.bounds import Bounds, clipped
 from lifestream.core.features.feature_map import FeatureMap
 from lifestream.core.options import with_keywords
 from lifestream.core.states import Summary
 from lifestream.core.wording import listed
 from lifestream.heldout.metrics import Expected
+from lifestream.life.model import Model
 from lifestream.pipeline.context import Context
 from lifestream.pipeline.models.predictor import class_labels, on_columns, require_predictor
 from lifestream.pipeline.models.versions import load_model, resolve_number
@@ -76,19 +78,15 @@ def predict(
     number = resolve_number(catalogue, model)
     predictor = require_predictor(context.repository, catalogue, number)
     fitted = load_model(context.repository, catalogue, number)
-    feature_map, odd = fitted.feature_map, list[str]()
     jobs = plan_jobs(context, sources, to, bool(options.keep))
     adapts = predictor.adapts and not options.no_state
     inputs = Inputs.with_states(context, catalogue, options, stateless=not adapts)
-    fixed = predictor.linear_rule()
-    rules: dict[str, Linear | None] = {ONE_STATE: None}
+    fixed, odd = _rule(predictor, fitted, None), list[str]()
+    rules: dict[str, Callable[[Rows], Array] | None] = {ONE_STATE: None}
     if adapts:
         files = [file for some in jobs.values() for file in some]
-        rules, odd = per_state(context, inputs, files, fitted, partial(_rule, predictor))
-    maps = {
-        name: partial(_applied, feature_map.front, on_columns(rule or fixed, feature_map))
-        for name, rule in rules.items()
-    }
+        rules, odd = per_state(context, inputs, files, fitted, partial(_adapted, predictor, fitted))
+    maps = {name: rule or fixed for name, rule in rules.items()}
     convert = partial(_predictions, maps, roles_of(catalogue).target, class_labels(predictor))
     written = write(context, catalogue, number, inputs, jobs, convert)
     notes = [*odd, *written.notes]
@@ -101,12 +99,18 @@ def predict(
     )
 
 
-def _rule(predictor: Predictor, summary: Summary) -> Linear | None:
-    return predictor.linear_rule(summary) if summary.moments.count >= FEWEST_ROWS else None
+def _adapted(predictor: Predictor, model: Model, state: Summary) -> Callable[[Rows], Array] | None:
+    return _rule(predictor, model, state) if state.moments.count >= FEWEST_ROWS else None
 
 
-def _applied(feature_map: FeatureMap, rule: Linear, X: Rows) -> Array:
-    return rule(feature_map(X))
+def _rule(predictor: Predictor, model: Model, state: Summary | None) -> Callable[[Rows], Array]:
+    bounds = model.bounds and model.bounds.of_state(state.probe if state else None)
+    rule = on_columns(predictor.linear_rule(state), model.feature_map)
+    return partial(_applied, bounds, model.feature_map.front, rule)
+
+
+def _applied(bounds: Bounds | None, feature_map: FeatureMap, rule: Linear, X: Rows) -> Array:
+    return rule(feature_map(clipped(bounds, X)))
 
 
 def _predictions(
