@@ -183,11 +183,13 @@ def test_summarize_refuses_moments_that_are_rows(cli, tmp_path, rows, options):
 
 
 def test_states_that_do_not_fit_in_memory_take_several_passes(tmp_path, monkeypatch):
-    rng, passes, one_pass = np.random.default_rng(0), [], summaries._one_pass
+    rng, passes, summariser = np.random.default_rng(0), [], summaries.StreamSummariser
     X, states = rng.normal(size=(30_000, 40)), rng.integers(40, size=30_000)
     states[:15_000] %= 7  # the others first appear in later blocks
     np.savez(path := tmp_path / "rows.npz", x=X, site=states)
-    monkeypatch.setattr(summaries, "_one_pass", lambda *a: passes.append(1) or one_pass(*a))
+    monkeypatch.setattr(
+        summaries, "StreamSummariser", lambda *a, **k: passes.append(1) or summariser(*a, **k)
+    )
     tight, rows = Store(tmp_path / "tight", workers=1, memory="284MB"), Store(tmp_path / "rows")
     tight.ingest(path, state_column="site", keep_rows=False)
     rows.ingest(path, state_column="site")

@@ -1,10 +1,15 @@
 """In a store, extreme values are named by file, row and column, and change nothing else."""
 
+import shutil
+from pathlib import Path
+
 import numpy as np
 import pandas as pd
 import pytest
 
 from lifestream import LIFE, LifestreamWarning, Store
+from lifestream.pipeline.records.tables import MOMENTS
+from lifestream_storage.format.repository import Repository
 
 
 def table(seed, sites="abcd", rows=1000):
@@ -96,6 +101,18 @@ def test_the_notice_of_a_common_code_names_the_option_that_declares_it(tmp_path,
     assert cli("ingest", store, file, "--missing-values", "-999", "--replace").code == 0
     assert "recurs" not in cli("fit", store).err
     assert np.abs(Store(store).fit().mean[2]) < 0.1
+
+
+@pytest.mark.parametrize("fixture", ["v1/store", "v2/gaps"])
+def test_summaries_of_older_formats_are_computed_again(tmp_path, fixture):
+    """Those of format 2 lack the rows that it took for errors."""
+    location = shutil.copytree(Path(__file__).parents[1] / "fixtures" / fixture, tmp_path / "store")
+    before = Repository(str(location)).read()[MOMENTS]
+    assert {record.fences for record in before.values()} == {None}
+    model = Store(location).fit(1)
+    after = Repository(str(location)).read()[MOMENTS].values()
+    fresh = {record.state for record in after if record.fences == ()}
+    assert fresh >= {record.state for record in before.values()} & set(model.states) != set()
 
 
 def test_wide_rows_are_screened_before_their_projection(tmp_path):

@@ -18,7 +18,7 @@ from lifestream.core.summarising.precision import Precision, choose_product
 from lifestream.pipeline.context import Context
 from lifestream.pipeline.moments.basis import FrozenMap
 from lifestream.pipeline.moments.cache import SummaryRequest, read_summary
-from lifestream.pipeline.moments.spans import Span, divide, length
+from lifestream.pipeline.moments.spans import Span, length
 from lifestream.pipeline.moments.streams import StreamSummariser
 from lifestream.pipeline.moments.workplan import MIXED_BLOCK_BYTES, plan_work
 from lifestream.pipeline.records.schema import columns_of
@@ -118,17 +118,21 @@ def product_for(
     repository: Repository, precision: Precision, columns: int, shards: Sequence[Shard]
 ) -> Product:
     """The type for these shards' products, judged on rows from several places among them."""
+    whole = [Span(shard, 0, shard.rows) for shard in shards]
+    ends = np.cumsum([shard.rows for shard in shards])
 
     def pilot(rows: int) -> Rows:
-        parts = []
-        for partition in divide(shards, _PILOT_PLACES):
-            wanted = -(-rows // _PILOT_PLACES)
-            for shard, start, stop in partition:
-                if wanted:
-                    features = ShardReader(repository, shard).features
-                    parts.append(features.read(start, min(stop, start + wanted)))
-                    wanted -= len(parts[-1])
+        each, parts = -(-rows // _PILOT_PLACES), []
+        for place in range(_PILOT_PLACES):
+            at = place * max(length(whole) - each, 0) // (_PILOT_PLACES - 1)
+            stop = at + each
+            for index in range(int(np.searchsorted(ends, at, side="right")), len(shards)):
+                first = int(ends[index]) - shards[index].rows
+                if first >= stop:
+                    break
+                features = ShardReader(repository, shards[index]).features
+                parts.append(features.read(max(at - first, 0), stop - first))
         return np.concatenate(parts)
 
     dtype = np.result_type(*{shard.dtype for shard in shards})
-    return choose_product(precision, dtype, (sum(s.rows for s in shards), columns), pilot)
+    return choose_product(precision, dtype, (length(whole), columns), pilot)
