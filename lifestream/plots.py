@@ -87,7 +87,7 @@ def regimes(
     column
         Which of a store's models, if it has several.
     """
-    from lifestream.hmm.series import Series
+    from lifestream.hmm.stream import Series
     from lifestream.report.charts.regimes import regimes as draw
     from lifestream.report.hmm import latest, load_hidden
 
@@ -98,7 +98,7 @@ def regimes(
             own.recent if series is None else latest(own.model, Series(series, None, own.columns))
         )
         return draw(own.model, recent, own.columns, own.names)
-    drawn, columns = model._fit.lasting or model._fit.model, model._channels
+    drawn, columns = model._fit.shown, model._channels
     if len(columns) == 1:
         columns = (column if isinstance(column, str) else "Value",)
     recent = None if series is None else latest(drawn, model._series(series))

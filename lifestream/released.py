@@ -87,11 +87,7 @@ class Relic:
     @classmethod
     def from_sparse(cls, cells: Any, keys: Any, counts: Any) -> dict[str, Any]:
         """`Triples` were pickled as this call, with the flat positions of their nonzero counts."""
-        import numpy as np
-
-        folds = np.zeros((2, *[len(cells.edges) - 1] * 3), np.int64)
-        folds.reshape(-1)[keys] = counts
-        return {"cells": cells, "folds": folds}
+        return {"cells": cells, "position": keys, "count": counts}
 
 
 def _missing_attribute(module: str, name: str) -> Any:

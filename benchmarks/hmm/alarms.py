@@ -12,7 +12,7 @@ from threadpoolctl import threadpool_limits
 
 from benchmarks.hmm.planted import Floats, Planted
 from lifestream import NonparametricHMM
-from lifestream.hmm.checks.watch import LEVEL
+from lifestream.hmm.checks import LEVEL
 
 ROWS = 10_000
 FAULT = slice(5000, 5200)

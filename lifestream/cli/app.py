@@ -9,8 +9,7 @@ from typing import Annotated
 
 import typer
 
-from lifestream.cli import evaluate, learning, models, outputs, show, start, upkeep, watching
-from lifestream.cli.hmm import commands as hmm
+from lifestream.cli import evaluate, hmm, learning, models, outputs, show, start, upkeep, watching
 from lifestream.cli.parser import App
 from lifestream.core.errors import DataError
 from lifestream_storage.errors import DamagedStoreError, InputError, StoreError

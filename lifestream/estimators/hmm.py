@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any, ClassVar, Literal, Self
 
@@ -13,54 +12,23 @@ from numpy.typing import ArrayLike, NDArray
 from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_is_fitted
 
+from lifestream.core.arrays import Array
 from lifestream.core.errors import DataError
 from lifestream.core.options import documented
 from lifestream.core.wording import counted
 from lifestream.estimators.base import SolvedOnDemand, warn
 from lifestream.estimators.pickling import Pickled
-from lifestream.hmm.channels.fitting import check_settings
-from lifestream.hmm.channels.model import JointModel
-from lifestream.hmm.checks import watch
-from lifestream.hmm.checks.profile import WINDOW_ROWS, profile
-from lifestream.hmm.checks.watch import Reference, StreamCheck
-from lifestream.hmm.chunks import Floats
-from lifestream.hmm.describing import Regime, describe, regime_names
-from lifestream.hmm.explicit import ExplicitModel
+from lifestream.hmm import checks
+from lifestream.hmm.baum_welch import stream_expectations
+from lifestream.hmm.cells import Densities
+from lifestream.hmm.checks import Reference, StreamCheck
 from lifestream.hmm.fitting import Fit
 from lifestream.hmm.model import Filtered
-from lifestream.hmm.polish import stream_expectations
-from lifestream.hmm.predictive import Densities
-from lifestream.hmm.regimes.sample import SeriesSample
-from lifestream.hmm.running import Running, RunningChannels
-from lifestream.hmm.series import Series
+from lifestream.hmm.profile import WINDOW_ROWS, profile
+from lifestream.hmm.regimes import Regime, describe, regime_names
+from lifestream.hmm.running import Running
 from lifestream.hmm.settings import Parameters, Settings
-from lifestream.hmm.spectral import SpectralModel
-
-
-@dataclass(frozen=True, eq=False)
-class _Learned:
-    """All that an estimator knows."""
-
-    running: Running | RunningChannels
-    row_shape: tuple[int, ...]
-    names: tuple[str, ...]
-    solved: Fit | None = None
-    current: bool = False
-    """Whether `solved` covers every row."""
-    withheld: Reference | None = None
-    """What `check` compares with, for the rows that pickling dropped."""
-
-
-@dataclass(frozen=True, eq=False)
-class _StoredFit(Fit):
-    """Tells the codec which kinds of model there are."""
-
-    model: ExplicitModel | JointModel | SpectralModel
-
-
-@dataclass(frozen=True, eq=False)
-class _StoredLearned(_Learned):
-    solved: _StoredFit | None = None
+from lifestream.hmm.stream import Sample, Series
 
 
 class NonparametricHMM(Parameters, SolvedOnDemand, Pickled, BaseEstimator):
@@ -104,16 +72,15 @@ class NonparametricHMM(Parameters, SolvedOnDemand, Pickled, BaseEstimator):
     """
 
     stored_as: ClassVar = "NonparametricHMM"
-    _stored: ClassVar = {"_learned": _StoredLearned}
+    _stored: ClassVar = {"_learned": Running}
 
     def fit(self, X: ArrayLike, lengths: ArrayLike | None = None) -> Self:
         """Learn the model, forgetting any earlier one."""
         settings, series = self._settings(), Series(X, lengths)
-        learned = self._empty(series)
-        running = learned.running.extended(series)
-        solved = running.solve(settings, None, partial(stream_expectations, chunks=series))
-        self._learned: _Learned = replace(learned, running=running, solved=solved, current=True)
-        warn(watch.cautions(profile(solved.model, running.recent.split()).scores))
+        learned = self._empty(series).extended(series)
+        solved = learned.solve(settings, partial(stream_expectations, chunks=series))
+        self._learned: Running = replace(learned, solved=solved, current=True)
+        warn(checks.cautions(profile(solved.model, learned.sample.chunk.split()).scores))
         return self
 
     def partial_fit(self, X: ArrayLike, lengths: ArrayLike | None = None) -> Self:
@@ -125,8 +92,7 @@ class NonparametricHMM(Parameters, SolvedOnDemand, Pickled, BaseEstimator):
         if self._settings().refine:
             raise DataError("Refining reads every row again, so it needs `fit`. Set refine=0.")
         learned = self._learned if hasattr(self, "_learned") else self._empty(Series(X, lengths))
-        running = learned.running.extended(_read(learned, X, lengths))
-        self._learned = replace(learned, running=running, current=False)
+        self._learned = learned.extended(_read(learned, X, lengths))
         return self
 
     def predict(
@@ -135,7 +101,7 @@ class NonparametricHMM(Parameters, SolvedOnDemand, Pickled, BaseEstimator):
         lengths: ArrayLike | None = None,
         *,
         statistic: Literal["mean", "mode"] = "mean",
-    ) -> Floats:
+    ) -> Array:
         """Predict each value from those before it: element `t` uses only `X[:t]`.
 
         Parameters
@@ -157,7 +123,7 @@ class NonparametricHMM(Parameters, SolvedOnDemand, Pickled, BaseEstimator):
 
     def predict_quantiles(
         self, X: ArrayLike, levels: ArrayLike = (0.05, 0.5, 0.95), lengths: ArrayLike | None = None
-    ) -> Floats:
+    ) -> Array:
         """Return quantiles of each value, given those before it.
 
         Parameters
@@ -183,7 +149,7 @@ class NonparametricHMM(Parameters, SolvedOnDemand, Pickled, BaseEstimator):
         """Return the `density`, `mean`, `mode` and `quantiles` of each of the steps after `X`."""
         return self._fit.model.forecast(self._series(X), steps)
 
-    def score_samples(self, X: ArrayLike, lengths: ArrayLike | None = None) -> Floats:
+    def score_samples(self, X: ArrayLike, lengths: ArrayLike | None = None) -> Array:
         """Return the log-density of each row given those before it, and NaN for an empty row."""
         return self._each_row(X, lengths, lambda rows: rows.log_density)
 
@@ -191,21 +157,21 @@ class NonparametricHMM(Parameters, SolvedOnDemand, Pickled, BaseEstimator):
         """Return the log of the joint density of the values."""
         return self._fit.model.log_likelihood(self._series(X, lengths))
 
-    def predict_proba(self, X: ArrayLike, lengths: ArrayLike | None = None) -> Floats:
+    def predict_proba(self, X: ArrayLike, lengths: ArrayLike | None = None) -> Array:
         """Return each row's probability of each state given the whole series, (rows, states)."""
         series = self._series(X, lengths)
-        return _gather(series, (posterior for _, posterior in self._fit.regimes.smooth(series)))
+        return _gather(series, self._fit.regimes.posteriors(series))
 
     def decode(self, X: ArrayLike, lengths: ArrayLike | None = None) -> NDArray[np.intp]:
         """Return the likeliest hidden state of each row, given the whole series."""
         series = self._series(X, lengths)
         return _gather(
-            series, (rows.argmax(axis=1) for _, rows in self._fit.regimes.smooth(series))
+            series, (rows.argmax(axis=1) for rows in self._fit.regimes.posteriors(series))
         )
 
     def sample(
         self, n_samples: int = 1, random_state: int | np.random.Generator | None = None
-    ) -> tuple[Floats, NDArray[np.intp]]:
+    ) -> tuple[Array, NDArray[np.intp]]:
         """Draw a series from the model.
 
         Parameters
@@ -219,7 +185,8 @@ class NonparametricHMM(Parameters, SolvedOnDemand, Pickled, BaseEstimator):
         values : (n_samples,) or (n_samples, channels) array
         states : (n_samples,) array of int
         """
-        return self._fit.regimes.sample(n_samples, np.random.default_rng(random_state))
+        values, states = self._fit.regimes.sample(n_samples, np.random.default_rng(random_state))
+        return values if self._learned.channels > 1 else values[:, 0], states
 
     def check(
         self,
@@ -229,7 +196,7 @@ class NonparametricHMM(Parameters, SolvedOnDemand, Pickled, BaseEstimator):
         reference: ArrayLike | None = None,
         window: int = WINDOW_ROWS,
         block: int | None = None,
-        level: float = watch.LEVEL,
+        level: float = checks.LEVEL,
     ) -> StreamCheck:
         """Judge a new series: its `verdict` is "ok", "anomaly", "drift" or "too_few_rows".
 
@@ -257,11 +224,11 @@ class NonparametricHMM(Parameters, SolvedOnDemand, Pickled, BaseEstimator):
             usual = self._reference(window, block)
         else:
             usual = Reference.of(profile(solved.model, self._series(reference), window, block))
-        return watch.judge(solved.model, solved.bandwidth, usual, self._series(X, lengths), level)
+        return checks.judge(solved.model, solved.bandwidth, usual, self._series(X, lengths), level)
 
     @property
     def n_states_(self) -> int:
-        return (self._fit.lasting or self._fit.model).n_states
+        return self._fit.shown.n_states
 
     @property
     def regimes_(self) -> tuple[Regime, ...]:
@@ -269,11 +236,11 @@ class NonparametricHMM(Parameters, SolvedOnDemand, Pickled, BaseEstimator):
         return describe(model, regime_names(range(model.n_states)), self._channels)
 
     @property
-    def transmat_(self) -> Floats:
+    def transmat_(self) -> Array:
         return self._fit.regimes.transition.T.copy()
 
     @property
-    def startprob_(self) -> Floats:
+    def startprob_(self) -> Array:
         return self._fit.regimes.initial.copy()
 
     @property
@@ -285,7 +252,7 @@ class NonparametricHMM(Parameters, SolvedOnDemand, Pickled, BaseEstimator):
         return self._fit.bandwidth
 
     @property
-    def singular_values_(self) -> Floats:
+    def singular_values_(self) -> Array:
         return self._fit.singular_values
 
     @property
@@ -304,18 +271,14 @@ class NonparametricHMM(Parameters, SolvedOnDemand, Pickled, BaseEstimator):
         except DataError as error:
             warn([f"The estimator is saved unfitted, as it has no model yet. {error}"])
             return state
-        running = self._learned.running.without_rows()
-        return state | {"_learned": replace(self._learned, running=running, withheld=usual)}
+        return state | {"_learned": self._learned.without_rows(usual)}
 
     def _settings(self) -> Settings:
         return Settings.of(self)
 
-    def _empty(self, series: Series) -> _Learned:
-        if not series.row_shape:
-            return _Learned(Running(), (), ())
-        check_settings(self._settings())
-        running = RunningChannels(SeriesSample.empty(series.row_shape))
-        return _Learned(running, series.row_shape, series.names)
+    def _empty(self, series: Series) -> Running:
+        self._settings().check_channels(series.channels)
+        return Running(series.names, Sample.empty(series.channels))
 
     def _series(self, X: ArrayLike, lengths: ArrayLike | None = None) -> Series:
         check_is_fitted(self)
@@ -323,7 +286,7 @@ class NonparametricHMM(Parameters, SolvedOnDemand, Pickled, BaseEstimator):
 
     def _reference(self, window: int, block: int | None) -> Reference:
         model = self._fit.model
-        rows, withheld = self._learned.running.recent.split(), self._learned.withheld
+        rows, withheld = self._learned.sample.chunk.split(), self._learned.reference
         if withheld is None:
             return Reference.of(profile(model, rows, window, block))
         if window != withheld.window or block not in (None, withheld.block):
@@ -335,7 +298,7 @@ class NonparametricHMM(Parameters, SolvedOnDemand, Pickled, BaseEstimator):
 
     @property
     def _channels(self) -> tuple[str, ...]:
-        return self._learned.names or tuple(f"x{i}" for i in range(self._fit.model.units.size))
+        return self._learned.names or tuple(f"x{i}" for i in range(self._learned.channels))
 
     @property
     def _fit(self) -> Fit:
@@ -343,30 +306,29 @@ class NonparametricHMM(Parameters, SolvedOnDemand, Pickled, BaseEstimator):
         learned = self._learned
         if learned.solved is not None and learned.current:
             return learned.solved
-        solved = learned.running.solve(self._settings(), learned.solved)
+        solved = learned.solve(self._settings())
         self._learned = replace(learned, solved=solved, current=True)
         return solved
 
     def _each_row(
-        self, X: ArrayLike, lengths: ArrayLike | None, read: Callable[[Filtered], Floats]
-    ) -> Floats:
+        self, X: ArrayLike, lengths: ArrayLike | None, read: Callable[[Filtered], Array]
+    ) -> Array:
         model, series, outside = self._fit.model, self._series(X, lengths), 0
 
-        def parts() -> Iterator[Floats]:
+        def parts() -> Iterator[Array]:
             nonlocal outside
             for filtered in model.filter(series):
                 outside += model.cells.count_outside(filtered.chunk.values)
                 yield read(filtered)
 
         result = _gather(series, parts())
-        warn(watch.range_cautions(outside / series.rows))
+        warn(checks.range_cautions(outside / series.rows))
         return result
 
 
-def _read(learned: _Learned, X: ArrayLike, lengths: ArrayLike | None) -> Series:
+def _read(learned: Running, X: ArrayLike, lengths: ArrayLike | None) -> Series:
     series = Series(X, lengths, learned.names)
-    if series.row_shape != learned.row_shape:
-        expected, given = math.prod(learned.row_shape), math.prod(series.row_shape)
+    if (given := series.channels) != (expected := learned.channels):
         raise DataError(
             f"The model has {counted(expected, 'channel')}, and the series has {given:,}."
         )

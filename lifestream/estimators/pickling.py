@@ -17,7 +17,7 @@ _RELEASED_ATTRIBUTES = {
     *("expected_", "plain_", "unadapted_"),
 }
 """Those that held our own objects up to format 2."""
-_SPARSE_FROM = 2**16
+_SPARSE_FROM = 2**15
 
 
 class Pickled:

@@ -1,192 +1,220 @@
-"""From counts of triples to a model, with the choice of the number of states."""
+"""From the counts and a sample of the rows to a model, with the choice of the number of states."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Reversible
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy.linalg import svdvals
 
+from lifestream.core.arrays import Array, axes
 from lifestream.core.errors import DataError
-from lifestream.hmm.cells import CellMap
-from lifestream.hmm.chunks import Chunk, Floats, last_rows
-from lifestream.hmm.explicit import ExplicitModel, StateModel, require_states
-from lifestream.hmm.model import Model
-from lifestream.hmm.polish import Expectations, States, emission_kernel, polish, retime
-from lifestream.hmm.regimes.lasting import CANDIDATES, ROWS_PER_STATE, find_regimes
-from lifestream.hmm.regimes.pairs import CellSeries, Pairs
-from lifestream.hmm.regimes.sample import SeriesSample
+from lifestream.hmm.baum_welch import FLOOR, CodedRows, Expect, climb
+from lifestream.hmm.cells import N_CELLS, CellMap
+from lifestream.hmm.counts import Counts
+from lifestream.hmm.model import JointModel, StateModel
+from lifestream.hmm.quantiser import Quantiser
+from lifestream.hmm.search import ROWS_PER_STATE, Search
 from lifestream.hmm.settings import Settings
-from lifestream.hmm.smoothing import choose_bandwidth, pair_density
-from lifestream.hmm.spectral import SpectralModel, numerical_rank
-from lifestream.hmm.triples import Counts, Triples
+from lifestream.hmm.smoothing import choose_bandwidth, normalise, pair_density, smoother
+from lifestream.hmm.spectral import SpectralModel, numerical_rank, sampling_noise
+from lifestream.hmm.stream import Chunk
+from lifestream.hmm.traits import traits
 
 MIN_TRIPLES = 30
 NOISE_MARGIN = 1.2
-MAX_HELD_OUT = 250_000
+CANDIDATES = (2, 4, 8, 16, 32)
+"""The sizes that validation tries."""
 _SMOOTH = 0.7
 """The correlation of one row's cell with the next's, from which states may be mere bands."""
 _SHORT_STAY = 50
+_MARGIN_BANDWIDTH = 0.01
 
-Expect = Callable[[StateModel], Expectations]
+
+class NoStatesError(DataError, AttributeError):
+    """Also an `AttributeError`, so that `hasattr` works on an estimator's state attributes."""
 
 
 @dataclass(frozen=True, eq=False)
 class Fit:
     """A model, and the evidence for its size."""
 
-    model: Model
+    model: StateModel | JointModel | SpectralModel
     bandwidth: float
-    singular_values: Floats
-    """Of the density of pairs. A model of m states has m that are not zero."""
     noise: float
-    """The norm of the sampling error in that density."""
-    lasting: ExplicitModel | None = None
-    """The regimes of a smooth channel, where the model's own states are only bands of its level."""
+    """The norm of the sampling error in the density of pairs."""
+    singular_values: Array = axes("singular_value")
+    """Of that density. A model of m states has m that are not zero."""
+    lasting: StateModel | None = None
+    """The regimes of a smooth channel, where the model's states are only bands of its level."""
+
+    @property
+    def shown(self) -> StateModel | SpectralModel:
+        """The model whose states are counted and drawn."""
+        return self.lasting or self.model
 
     @property
     def regimes(self) -> StateModel:
         """The model that decodes."""
-        return self.lasting or require_states(self.model)
+        if not isinstance(self.shown, StateModel):
+            raise NoStatesError(
+                "A spectral model predicts values but has no states. Fit the polished model."
+            )
+        return self.shown
 
 
-def fit(
-    triples: Triples,
-    settings: Settings,
-    rows: Reversible[Chunk],
-    sample: Reversible[Chunk],
-    expect: Expect | None = None,
-) -> Fit:
-    """Fit a model to a statistic.
+def fit(counts: Counts, sample: Chunk, settings: Settings, expect: Expect | None = None) -> Fit:
+    """Fit a model. States are numbered by rising mean, or by falling share if channels are several.
 
     Parameters
     ----------
-    triples
-        The statistic.
+    counts
+        The statistic of all the rows.
+    sample
+        Stretches of the rows, in order.
     settings
         How to fit.
-    rows
-        Ends with the last rows that were counted. Only `n_states="validate"` reads it, to hold out
-        a fifth of the series, or `MAX_HELD_OUT` rows.
-    sample
-        Stretches of the rows, from which the polished model learns how long its states last.
     expect
-        Makes a pass over the stream, for `settings.refine`.
+        Makes a pass over the whole stream, for `settings.refine`.
 
     Raises
     ------
     DataError
-        If there are too few triples.
+        If the rows are too few.
     """
-    cells, counts, n = triples.cells, triples.counts, triples.total
-    given = None if isinstance(settings.n_states, str) else int(settings.n_states)
-    if n < (needed := max(MIN_TRIPLES, ROWS_PER_STATE * (given or 1))):
-        raise DataError(
-            f"Too few rows: the series has {n:,} runs of three consecutive values, and this model "
-            f"needs {needed:,}. A run cannot span a gap, a NaN or two sequences. Add rows"
-            + (", or ask for fewer states." if needed > MIN_TRIPLES else ".")
-        )
-    bandwidth = _bandwidth(counts, settings)
-    singular = svdvals(pair_density(counts.sum(axis=0), bandwidth))
-    noise = sampling_noise(triples, bandwidth)
-    if given:
-        n_states = given
-    elif settings.n_states == "validate":
-        held_out = last_rows(rows, min(n // 5, MAX_HELD_OUT))
-        validation = _validate(cells, counts, held_out, settings)
-        n_states = max(validation, key=validation.__getitem__)
-    else:
+    cells, n_states = counts.cells, settings.n_states
+    settings.check_channels(len(cells.scale))
+    most = _most_states(counts, sample, 1 if isinstance(n_states, str) else n_states)
+    search = _search(counts, sample, settings)
+    singular, noise = _spectrum(counts, search.bandwidth)
+    if n_states == "validate":
+        n_states = _validated(counts, sample, settings)
+    elif n_states == "auto" and not search.lasting:
         visible = int(np.count_nonzero(singular > NOISE_MARGIN * noise))
-        supported = min(numerical_rank(singular), CANDIDATES[-1], n // ROWS_PER_STATE)
-        n_states = max(1, min(visible, supported))
-    model = _learn(cells, counts, n_states, bandwidth, settings)
-    if settings.refine and isinstance(model, ExplicitModel):
-        kernel = emission_kernel(cells, bandwidth)
-        model = refine(model, kernel, expect, settings.refine).ordered()
-    elif isinstance(model, ExplicitModel):
-        model = retime(model, sample)
-    lasting = None
-    if settings.n_states == "auto" and isinstance(model, ExplicitModel):
-        lasting = _in_place_of_bands(model, counts, bandwidth, sample, settings.random_state)
-    return Fit(model, bandwidth, singular, noise, lasting)
+        n_states = max(1, min(visible, numerical_rank(singular), CANDIDATES[-1], most))
+    model = search.regimes() if n_states == "auto" else _best(search, n_states, settings)
+    if isinstance(model, SpectralModel):
+        return Fit(model, search.bandwidth, noise, singular)
+    model, lasting = search.finished(model), None
+    if expect and settings.refine:
+        model = climb(model, expect, search.kernel, settings.refine)[1]
+    if settings.n_states == "auto" and not search.lasting and _are_bands(model, counts):
+        regimes = search.finished(replace(search, lasting=True).regimes())
+        lasting = _ordered(regimes) if regimes.n_states != model.n_states else None
+    if isinstance(cells, Quantiser):
+        model = _described(model, cells, sample.values, search.sample)
+    return Fit(_ordered(model), search.bandwidth, noise, singular, lasting)
 
 
-def refine(model: States, kernel: Floats, expect: Expect | None, passes: int) -> States:
-    """Improve a model by passes of smoothed Baum–Welch over the whole stream."""
-    if expect is None:
-        raise DataError("Refining reads every row again, so it needs the whole series at once.")
-    for _ in range(passes):
-        model = expect(model).maximise(model, kernel)
-    return model
+def _most_states(counts: Counts, sample: Chunk, wanted: int) -> int:
+    """Return how many states the rows can bear, which must be at least those `wanted`."""
+    if isinstance(counts.cells, CellMap):
+        n, needed = int(counts.count.sum()), max(MIN_TRIPLES, ROWS_PER_STATE * wanted)
+        if n < needed:
+            raise DataError(
+                f"Too few rows: the series has {n:,} runs of three consecutive values, and this "
+                f"model needs {needed:,}. A run cannot span a gap, a NaN or two sequences. Add rows"
+                + (", or ask for fewer states." if needed > MIN_TRIPLES else ".")
+            )
+        return n // ROWS_PER_STATE
+    known = np.isfinite(sample.values).sum(axis=1) > 0
+    if not counts.pairs.any() and not (known[1:] & known[:-1] & ~sample.starts[1:]).any():
+        raise DataError("No row follows on from another, so there is no order to learn from.")
+    n = int(counts.singles.sum())
+    if wanted > (most := min(n // ROWS_PER_STATE, len(counts.cells))):
+        raise DataError(
+            f"These {n:,} rows can tell at most {most} states apart, not {wanted}. Add rows, or "
+            "ask for fewer states."
+        )
+    return most
 
 
-def _in_place_of_bands(
-    model: ExplicitModel, counts: Counts, bandwidth: float, rows: Iterable[Chunk], seed: int
-) -> ExplicitModel | None:
-    """Return lasting regimes, if the model's states are short steps in a smooth series."""
-    places = np.indices(counts.shape[1:]).reshape(2, -1)
-    moments = np.cov(places, aweights=counts.sum(axis=0).ravel(), bias=True)
-    if moments[0, 1] <= _SMOOTH * moments[0, 0]:
-        return None
+def _search(counts: Counts, sample: Chunk, settings: Settings) -> Search:
+    bandwidth, several = settings.bandwidth, isinstance(counts.cells, Quantiser)
+    if bandwidth is None:
+        bandwidth = 0.0 if several else choose_bandwidth(counts.folds.sum(axis=(0, 1)))
+    coded = CodedRows(counts.cells.index(sample.values), sample.starts)
+    return Search(counts, coded, float(bandwidth), settings.random_state, lasting=several)
+
+
+def _spectrum(counts: Counts, bandwidth: float) -> tuple[Array, float]:
+    """Return the singular values of the density of consecutive pairs, and their size by chance.
+
+    For several channels they are the canonical correlations of consecutive cells.
+    """
+    if isinstance(counts.cells, CellMap):
+        folds = counts.folds
+        singular = svdvals(pair_density(folds.sum(axis=(0, 1)), bandwidth))
+        return singular, sampling_noise(folds, bandwidth)
+    steps = counts.pairs[0]
+    expected = np.sqrt(np.outer(steps.sum(axis=1), steps.sum(axis=0)))
+    noise = 2 * np.sqrt(len(steps) / max(steps.sum(), 1))
+    return svdvals(steps / np.maximum(expected, 1)), float(noise)
+
+
+def _best(search: Search, n_states: int, settings: Settings) -> StateModel | SpectralModel:
+    if settings.method == "spectral" and isinstance(cells := search.counts.cells, CellMap):
+        triples = search.counts.folds.sum(axis=0)
+        return SpectralModel.learn(cells, triples, n_states, search.bandwidth)
+    return search.best(n_states)
+
+
+def _validated(counts: Counts, sample: Chunk, settings: Settings) -> int:
+    """Return the size that best predicts the last fifth of the sample's rows from the others."""
+    known = np.flatnonzero(~np.isnan(sample.values).all(axis=1))
+    cut = int(known[len(known) * 4 // 5])
+    learning, held_out = Counts.of(counts.cells, [sample[:cut]], cut), sample[cut:].split()
+    search = _search(learning, sample[:cut], settings)
+    most = min(int(learning.singles.sum()) // ROWS_PER_STATE, len(counts.cells))
+    if settings.method == "spectral":
+        most = min(most, numerical_rank(_spectrum(learning, search.bandwidth)[0]))
+    sizes = [size for size in CANDIDATES if size <= most] or [1]
+    return max(sizes, key=lambda size: _best(search, size, settings).log_likelihood(held_out))
+
+
+def _are_bands(model: StateModel, counts: Counts) -> bool:
+    """Say whether the model's states are short steps in a smooth series."""
+    places = np.indices(counts.pairs.shape[1:]).reshape(2, -1)
+    moments = np.cov(places, aweights=counts.folds.sum(axis=(0, 1)).ravel(), bias=True)
     # A slow series also inflates the estimate of the noise, which may then leave just one state.
     leaving = float(np.median(1 - model.transition.diagonal()))
-    if model.n_states > 1 and leaving * min(_SHORT_STAY, model.memory / 1.5) < 1:
-        return None
-    cells, sample = model.cells, SeriesSample.empty(()).extended(rows).chunk
-    coded, kernel = CellSeries.of(cells, sample), emission_kernel(cells, bandwidth)
-    found = find_regimes(Pairs.of(cells, coded), coded, kernel, "auto", seed)
-    if found.n_states == model.n_states:
-        return None
-    return ExplicitModel(
-        cells, found.initial, found.transition, found.emission, weight=found.weight
-    ).ordered()
+    brief = model.n_states == 1 or leaving * min(_SHORT_STAY, model.memory / 1.5) >= 1
+    return bool(moments[0, 1] > _SMOOTH * moments[0, 0]) and brief
 
 
-def sampling_noise(triples: Triples, bandwidth: float) -> float:
-    """Estimate the spectral norm of the error in the density of pairs, from the two folds."""
-    one, other = triples.folds.sum(axis=1)
-    sizes = float(one.sum()), float(other.sum())
-    if not min(sizes):
-        # Gaps left a whole fold empty. Deal the pairs out at random instead.
-        pairs = one + other
-        one = np.random.default_rng(0).binomial(pairs, 0.5)
-        other = pairs - one
-        sizes = float(one.sum()), float(other.sum())
-    difference = pair_density(one, bandwidth) - pair_density(other, bandwidth)
-    return float(np.linalg.norm(difference, 2) * np.sqrt(sizes[0] * sizes[1]) / sum(sizes))
+def _ordered(model: StateModel) -> StateModel:
+    key = -model.initial if isinstance(model, JointModel) else model.emissions.mean
+    return model.reordered(np.argsort(key, kind="stable"))
 
 
-def _bandwidth(counts: Counts, settings: Settings) -> float:
-    if settings.bandwidth is None:
-        return choose_bandwidth(counts.sum(axis=0))
-    return float(settings.bandwidth)
-
-
-def _learn(
-    cells: CellMap, counts: Counts, n_states: int, bandwidth: float, settings: Settings
-) -> Model:
-    if settings.method == "spectral":
-        return SpectralModel.learn(cells, counts, n_states, bandwidth)
-    return polish(cells, counts, n_states, bandwidth, np.random.default_rng(settings.random_state))
-
-
-def _validate(
-    cells: CellMap, counts: Counts, held_out: list[Chunk], settings: Settings
-) -> dict[int, float]:
-    """Score each candidate, fitted without the held-out rows, by its filter on them."""
-    rows = sum(int(np.count_nonzero(~np.isnan(chunk.values))) for chunk in held_out)
-    if not rows:
-        raise DataError(
-            "The end of the series holds no values to validate on. Give the number of states."
-        )
-    training = counts - Triples.count(cells, held_out, rows).counts
-    bandwidth = _bandwidth(training, settings)
-    limit = int(training.sum()) // ROWS_PER_STATE
-    if settings.method == "spectral":
-        density = pair_density(training.sum(axis=0), bandwidth)
-        limit = min(limit, numerical_rank(svdvals(density)))
-    return {
-        m: _learn(cells, training, m, bandwidth, settings).log_likelihood(held_out) / rows
-        for m in [m for m in CANDIDATES if m <= limit] or [1]
-    }
+def _described(model: StateModel, cells: Quantiser, values: Array, coded: CodedRows) -> JointModel:
+    """Add each channel's distribution in each state."""
+    # A state that the sample lacks is given the distribution of all its rows.
+    posterior = coded.smooth(model).posterior + 1e-12
+    values = np.clip(values, cells.low, cells.high)
+    kernel = smoother(N_CELLS, _MARGIN_BANDWIDTH)
+    edges, margins, means = [], [], []
+    for channel, centre in zip(values.T, cells.mean, strict=True):
+        known = ~np.isnan(channel)
+        seen, weights = channel[known], posterior[known]
+        if not len(seen) or seen.min() == seen.max():
+            seen, weights = seen[:1] if len(seen) else np.array([centre]), posterior[:1]
+            intervals = CellMap.from_pilot(seen + 1e-9 * max(abs(seen[0]), 1) * np.array([-1, 1]))
+        else:
+            intervals = CellMap.from_pilot(seen)
+        index = intervals.index(seen)
+        counts = np.column_stack([np.bincount(index, state, N_CELLS) for state in weights.T])
+        edges.append(intervals.edges)
+        margins.append(normalise(kernel @ counts, FLOOR))
+        means.append(seen @ weights / weights.sum(axis=0))
+    return JointModel(
+        cells,
+        model.initial,
+        model.transition,
+        model.emission,
+        edges=np.array(edges),
+        margins=np.array(margins),
+        means=np.array(means).T,
+        traits=traits(values, posterior),
+        weight=model.weight,
+    )

@@ -9,8 +9,11 @@ import numba
 import numpy as np
 from numpy.typing import NDArray
 
+from lifestream.core.arrays import Array
 from lifestream.hmm.cells import Cells
-from lifestream.hmm.chunks import Floats
+from lifestream.hmm.stream import Flags
+
+Integers = NDArray[np.int64]
 
 _Function = TypeVar("_Function", bound=Callable[..., object])
 
@@ -28,23 +31,25 @@ def _compiled(function: _Function) -> _Function:
 
 @_compiled
 def forward(
-    transition: Floats,
-    emission: Floats,
-    initial: Floats,
-    cells: Cells,
-    starts: NDArray[np.bool_],
-    beliefs: Floats,
-    likelihood: Floats,
+    transition: Array,
+    table: Array,
+    initial: Array,
+    starts: Flags,
+    beliefs: Array,
+    likelihood: Array,
 ) -> None:
-    """From `beliefs[0]`, fill in P(state at t | rows before t) and P(cell at t | rows before t)."""
-    m = len(initial)
+    """From `beliefs[0]`, fill in P(state at t | rows before t) and P(row t | rows before t).
+
+    `table[t, j]` is the likelihood of row `t` in state `j`.
+    """
+    rows, m = table.shape
     joint = np.empty(m)
-    for t in range(len(cells)):
+    for t in range(rows):
         total = 0.0
         for j in range(m):
             if starts[t]:
                 beliefs[t, j] = initial[j]
-            joint[j] = beliefs[t, j] * (emission[cells[t], j] if cells[t] >= 0 else 1.0)
+            joint[j] = beliefs[t, j] * table[t, j]
             total += joint[j]
         likelihood[t] = total
         for i in range(m):
@@ -56,25 +61,62 @@ def forward(
 
 @_compiled
 def backward(
-    transposed: Floats, emission: Floats, cells: Cells, starts: NDArray[np.bool_], futures: Floats
+    transition: Array, table: Array, starts: Flags, beliefs: Array, ahead: Array, moves: Array
 ) -> None:
-    """From `futures[-1]`, fill in P(rows from t on | state at t - 1), each row up to a factor."""
-    m = len(transposed)
-    joint = np.empty(m)
-    for t in range(len(cells) - 1, -1, -1):
-        total = 0.0
-        for i in range(m):
-            joint[i] = futures[t + 1, i] * (emission[cells[t], i] if cells[t] >= 0 else 1.0)
-            total += joint[i]
+    """Turn `forward`'s beliefs into P(state at t | all rows), and add to the expected `moves`.
+
+    `ahead` is the likelihood of the rows after the last, in each state of the first of them, and
+    zero if none follow on. It is left as that of these rows too. `moves` is yet to be multiplied
+    by the transition.
+    """
+    rows, m = table.shape
+    future = np.empty(m)
+    linked = ahead.sum() > 0
+    for t in range(rows - 1, -1, -1):
         for j in range(m):
-            behind = 0.0
-            for i in range(m):
-                behind += transposed[j, i] * joint[i]
-            futures[t, j] = 1.0 if starts[t] else behind / total
+            future[j] = 0.0 if linked else 1.0
+        for i in range(m):
+            for j in range(m):
+                future[j] += transition[i, j] * ahead[i]
+        total = norm = 0.0
+        for j in range(m):
+            beliefs[t, j] *= table[t, j]
+            total += beliefs[t, j] * future[j]
+            norm += table[t, j] * future[j]
+        for i in range(m):
+            share = ahead[i] / total
+            for j in range(m):
+                moves[i, j] += share * beliefs[t, j]
+        linked = not starts[t]
+        for j in range(m):
+            beliefs[t, j] *= future[j] / total
+            ahead[j] = table[t, j] * future[j] / norm if linked else 0.0
 
 
 @_compiled
-def _apply(operator: Floats, belief: Floats, final: Floats, out: Floats) -> bool:
+def add_by_cell(cells: Cells, weights: Array, sums: Array) -> None:
+    """Add each row of `weights` to the row of `sums` for its cell."""
+    for t in range(len(cells)):
+        if cells[t] >= 0:
+            for j in range(weights.shape[1]):
+                sums[cells[t], j] += weights[t, j]
+
+
+@_compiled
+def count_pairs(cells: Cells, starts: Flags, first: int, lags: Integers, pairs: Integers) -> None:
+    """Add each row from `first` on to `pairs[scale, its cell, the cell at lags[scale] before]`."""
+    age = 0
+    for t in range(len(cells)):
+        age = 0 if starts[t] or t == 0 else age + 1
+        if t >= first and cells[t] >= 0:
+            for scale in range(len(lags)):
+                for lag in lags[scale]:
+                    if 0 < lag <= age and cells[t - lag] >= 0:
+                        pairs[scale, cells[t], cells[t - lag]] += 1
+
+
+@_compiled
+def _apply(operator: Array, belief: Array, final: Array, out: Array) -> bool:
     """Write the normalised `operator @ belief` to `out`, and say whether there is one."""
     total = 0.0
     for i in range(len(out)):
@@ -89,7 +131,7 @@ def _apply(operator: Floats, belief: Floats, final: Floats, out: Floats) -> bool
 
 
 @_compiled
-def _is_density(readout: Floats, belief: Floats) -> bool:
+def _is_density(readout: Array, belief: Array) -> bool:
     negative = 0.0
     for g in range(len(readout)):
         value = 0.0
@@ -101,13 +143,13 @@ def _is_density(readout: Floats, belief: Floats) -> bool:
 
 @_compiled
 def spectral_forward(
-    operators: Floats,
-    readout: Floats,
-    initial: Floats,
-    final: Floats,
+    operators: Array,
+    readout: Array,
+    initial: Array,
+    final: Array,
     cells: Cells,
-    starts: NDArray[np.bool_],
-    beliefs: Floats,
+    starts: Flags,
+    beliefs: Array,
 ) -> int:
     """From `beliefs[0]`, fill in the internal state before each row, and count the restarts.
 
@@ -132,91 +174,3 @@ def spectral_forward(
             for j in range(m):
                 ahead[j] = (ahead[j] + initial[j]) / 2
     return restarts
-
-
-@_compiled
-def triple_gradients(
-    offsets: NDArray[np.int64],
-    last_cells: NDArray[np.uint8],
-    counts: Floats,
-    factors: Floats,
-    gradients: Floats,
-    likelihood: Floats,
-) -> None:
-    """Evaluate `Σₖ last[a, k] · middle[b, k] · first[c, k]` at each observed triple.
-
-    Adds the gradient of the log-likelihood in the three `factors` to `gradients`. The triples
-    that begin with the pair `b · cells + c` lie between that pair's offset and the next.
-    """
-    _, size, m = factors.shape
-    last, middle, first = factors[0], factors[1], factors[2]
-    by_last, by_middle, by_first = gradients[0], gradients[1], gradients[2]
-    pair, weighted = np.empty(m), np.empty(m)
-    for b in range(size):
-        for c in range(size):
-            begin, end = offsets[b * size + c], offsets[b * size + c + 1]
-            if begin == end:
-                continue
-            for k in range(m):
-                pair[k] = middle[b, k] * first[c, k]
-                weighted[k] = 0.0
-            for triple in range(begin, end):
-                a = last_cells[triple]
-                total = 0.0
-                for k in range(m):
-                    total += last[a, k] * pair[k]
-                likelihood[triple] = total
-                ratio = counts[triple] / total
-                for k in range(m):
-                    by_last[a, k] += ratio * pair[k]
-                    weighted[k] += ratio * last[a, k]
-            for k in range(m):
-                by_middle[b, k] += weighted[k] * first[c, k]
-                by_first[c, k] += weighted[k] * middle[b, k]
-
-
-@_compiled
-def expected_counts(
-    transition: Floats,
-    evidence: Floats,
-    initial: Floats,
-    cells: Cells,
-    starts: NDArray[np.bool_],
-    posterior: Floats,
-    moves: Floats,
-    emitted: Floats,
-) -> float:
-    """Run forward–backward over rows in memory, and return their log-likelihood.
-
-    Fills in `posterior`, and adds to the expected `moves` and `emitted` cells. The last row of
-    `evidence` and of `emitted` serves a missing value.
-    """
-    rows, m = posterior.shape
-    ahead, future, joint = initial.copy(), np.ones(m), np.empty(m)
-    totals = np.empty(rows)
-    for t in range(rows):
-        total = 0.0
-        for j in range(m):
-            joint[j] = (initial[j] if starts[t] else ahead[j]) * evidence[cells[t], j]
-            total += joint[j]
-        totals[t] = total
-        for j in range(m):
-            posterior[t, j] = joint[j] / total
-        for i in range(m):
-            belief = 0.0
-            for j in range(m):
-                belief += transition[i, j] * posterior[t, j]
-            ahead[i] = belief
-    for t in range(rows - 1, -1, -1):
-        for i in range(m):
-            joint[i] = future[i] * evidence[cells[t], i] / totals[t]
-            posterior[t, i] *= future[i]
-            emitted[cells[t], i] += posterior[t, i]
-            future[i] = 1.0 if starts[t] else 0.0
-        if t and not starts[t]:
-            for i in range(m):
-                for j in range(m):
-                    step = transition[i, j] * joint[i]
-                    future[j] += step
-                    moves[i, j] += step * posterior[t - 1, j]
-    return np.log(totals).sum()

@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from lifestream.hmm.chunks import Chunk, Floats, columns
-from lifestream.hmm.triples import ends
+from lifestream.core.arrays import Array
+from lifestream.hmm.stream import Chunk
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,7 +40,7 @@ class Segment:
 
     @property
     def outline(self) -> Outline:
-        first = Chunk(columns(self.chunk.values)[:, 0], self.chunk.starts, self.chunk.sequence)
+        first = Chunk(self.chunk.values[:, :1], self.chunk.starts, self.chunk.sequence)
         return Outline(ends(first), len(self.rows), self.time[0].item(), self.time[-1].item())
 
     @property
@@ -54,8 +54,21 @@ class Segment:
         return int(np.count_nonzero(np.diff(self.time) == 0))
 
 
+def ends(chunk: Chunk) -> Chunk:
+    """Cut a chunk down to the rows that form triples with its neighbours.
+
+    The triples of a stream are those inside each chunk, plus those of the stream of their ends.
+    So chunks can be counted apart, in any order, and joined up once their order is known.
+    """
+    if len(chunk) <= 2:
+        return Chunk(chunk.values.copy(), chunk.starts.copy(), chunk.sequence)
+    both = chunk[:2].followed_by(chunk[-2:])
+    both.starts[2] = True
+    return both
+
+
 def arrange(
-    values: Floats, time: NDArray[Any], codes: NDArray[Any], names: Sequence[str], max_gap: float
+    values: Array, time: NDArray[Any], codes: NDArray[Any], names: Sequence[str], max_gap: float
 ) -> list[Segment]:
     """Sort a span's rows into one segment for each sequence. Rows of one time keep their order.
 
@@ -108,14 +121,14 @@ class Route:
     def fresh(self, visited: Iterable[int]) -> set[tuple[int, str]]:
         """Return the segments that do not follow on from the last one seen, if spans come so."""
         latest: dict[str, int] = {}
-        found = set()
+        segments = set()
         for span in visited:
             for outline in self.spans[span]:
                 name = outline.ends.sequence
                 if name not in latest or self.follows.get((span, name)) != latest[name]:
-                    found.add((span, name))
+                    segments.add((span, name))
                 latest[name] = span
-        return found
+        return segments
 
     def seams(self) -> Iterator[Chunk]:
         """Yield a stream of just those triples that lie across two spans or more."""

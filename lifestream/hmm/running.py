@@ -2,126 +2,94 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field, replace
-from functools import reduce
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from itertools import chain
 
 import numpy as np
 
 from lifestream.hmm import fitting
-from lifestream.hmm.cells import PILOT_ROWS, CellMap, pilot_sample
-from lifestream.hmm.channels.fitting import fit_channels
-from lifestream.hmm.channels.model import JointModel
-from lifestream.hmm.channels.quantiser import Quantiser, pilot_rows
-from lifestream.hmm.checks.watch import REFERENCE_ROWS
-from lifestream.hmm.chunks import Chunk, last_rows
-from lifestream.hmm.explicit import ExplicitModel
-from lifestream.hmm.fitting import Expect, Fit
-from lifestream.hmm.regimes.naming import follow
-from lifestream.hmm.regimes.pairs import CellSeries, Pairs
-from lifestream.hmm.regimes.sample import SeriesSample
-from lifestream.hmm.series import Series
+from lifestream.hmm.baum_welch import Expect
+from lifestream.hmm.checks import Reference
+from lifestream.hmm.counts import Counts, pilot_rows, place_cells
+from lifestream.hmm.fitting import Fit
+from lifestream.hmm.model import JointModel, StateModel
+from lifestream.hmm.regimes import follow
 from lifestream.hmm.settings import Settings
-from lifestream.hmm.triples import Triples
+from lifestream.hmm.stream import Chunk, Sample, Series
 
 _LEAST_HELD_OUT = 1000
 
 
 @dataclass(frozen=True, eq=False)
 class Running:
-    """The last rows of one channel and, once there are enough to place the cells, its statistic."""
+    """A sample of the rows and, once there are enough to place the cells, their counts."""
 
-    recent: Chunk = field(default_factory=lambda: Chunk.unbroken(np.empty(0)))
-    counted: Triples | None = None
+    names: tuple[str, ...]
+    """Of the channels, if a frame gave several."""
+    sample: Sample
+    counted: Counts | None = None
+    tail: Chunk | None = None
+    """The last two rows, which complete the first triples of the next part."""
+    solved: Fit | None = None
+    current: bool = False
+    """Whether `solved` covers every row."""
     withheld: int = 0
     """How many rows pickling has dropped. A draw from their model stands in for them."""
+    reference: Reference | None = None
+    """What a check compares with, for those rows."""
+
+    @property
+    def channels(self) -> int:
+        return int(self.sample.values.shape[1])
 
     def extended(self, series: Series) -> Running:
         """Return the result of going on with `series`."""
-        tail = reduce(Chunk.followed_by, last_rows(series, REFERENCE_ROWS), self.recent)
-        recent, rows = tail[-REFERENCE_ROWS:], len(self.recent) + series.rows
-        if self.counted is not None:
-            # Two rows make no triple, but they complete the first ones of the new rows.
-            new = Triples.count(self.counted.cells, chain([self.recent[-2:]], series), series.rows)
-            return Running(recent, self.counted + new, self.withheld)
-        if rows < PILOT_ROWS:
-            return Running(recent)
-        earlier = pilot_sample(self.recent.values, PILOT_ROWS * len(self.recent) // rows)
-        later = pilot_sample(series.pilot(), PILOT_ROWS - len(earlier))
-        cells = CellMap.from_pilot(np.concatenate([earlier, later]))
-        return Running(recent, Triples.count(cells, chain([self.recent], series), rows))
+        sample, counted, tail = self.sample.extended(series), self.counted, self.tail
 
-    def triples(self) -> Triples:
+        def chunks() -> Iterator[Chunk]:
+            nonlocal tail
+            for chunk in series:
+                tail = (tail.followed_by(chunk[-2:]) if tail else chunk)[-2:]
+                yield chunk
+
+        if counted:
+            counted += Counts.of(counted.cells, chunks(), series.rows, self.tail)
+        elif sample.seen >= (enough := pilot_rows(self.channels)):
+            rows = chain(self.sample.chunk.split(), chunks())
+            counted = Counts.of(place_cells(sample.spread(enough)), rows, sample.seen)
+        return replace(self, sample=sample, counted=counted, tail=tail, current=False)
+
+    def counts(self) -> Counts:
         """Return the statistic of all the rows so far."""
-        if self.counted is not None:
-            return self.counted
-        cells = CellMap.from_pilot(self.recent.values)
-        return Triples.count(cells, [self.recent], len(self.recent))
+        rows = self.sample.chunk
+        return self.counted or Counts.of(place_cells(rows.values), rows.split(), len(rows))
 
-    def solve(self, settings: Settings, earlier: Fit | None, expect: Expect | None = None) -> Fit:
-        """Fit the rows so far. `earlier` is the last fit, if there was one."""
-        rows = sample = self.recent.split()
-        if earlier and (lacking := min(self.withheld, REFERENCE_ROWS - len(self.recent))):
-            if isinstance(earlier.model, ExplicitModel):
-                drawn = earlier.model.sample(lacking, np.random.default_rng(lacking))[0]
-                sample = Chunk.unbroken(drawn, "drawn").split() + rows
-            if settings.n_states == "validate" and len(self.recent) < _LEAST_HELD_OUT:
-                settings = replace(settings, n_states=earlier.model.n_states)
-        return fitting.fit(self.triples(), settings, rows, sample, expect)
-
-    def without_rows(self) -> Running:
-        """Return the counts alone, which freezes the cells."""
-        return Running(counted=self.triples(), withheld=self.withheld + len(self.recent))
-
-
-@dataclass(frozen=True, eq=False)
-class RunningChannels:
-    """The same for several channels, of which a sample is kept in place of the last rows."""
-
-    sample: SeriesSample
-    counted: Pairs[Quantiser] | None = None
-    withheld: int = 0
-
-    @property
-    def recent(self) -> Chunk:
-        return self.sample.chunk
-
-    def extended(self, series: Series) -> RunningChannels:
-        """Return the result of going on with `series`."""
-        sample = self.sample.extended(series)
-        if self.counted is not None:
-            counted = self.counted + Pairs.count(self.counted.cells, series)
-            return RunningChannels(sample, counted, self.withheld)
-        if sample.seen < (enough := pilot_rows(series.row_shape[0])):
-            return RunningChannels(sample)
-        cells = Quantiser.from_pilot(sample.spread(enough))
-        return RunningChannels(sample, Pairs.count(cells, chain(self.recent.split(), series)))
-
-    def pairs(self) -> Pairs[Quantiser]:
-        """Return the statistic of all the rows so far."""
-        return self.counted or Pairs.count(
-            Quantiser.from_pilot(self.sample.values), self.recent.split()
-        )
-
-    def solve(self, settings: Settings, earlier: Fit | None, expect: Expect | None = None) -> Fit:
-        """Fit the rows so far. The regimes keep the order that they had in `earlier`."""
-        pairs, rows = self.pairs(), self.recent
-        coded = CellSeries.of(pairs.cells, rows)
-        if earlier and self.withheld and isinstance(model := earlier.model, JointModel):
-            share = min(self.sample.capacity / (self.withheld + self.sample.seen), 1)
-            rng = np.random.default_rng(self.withheld)
-            index = model.draw_cells(model.path(int(share * self.withheld), rng), rng)
-            drawn = Chunk.unbroken(model.cells.draw(index, rng))
-            rows = drawn.followed_by(rows)
-            coded = CellSeries(index.astype(np.int16), drawn.starts).followed_by(coded)
-        solved = fit_channels(pairs, settings, rows, coded, expect)
-        if earlier is None:
+    def solve(self, settings: Settings, expect: Expect | None = None) -> Fit:
+        """Fit the rows so far. Regimes of several channels keep the order that they had."""
+        rows, earlier = self.sample.chunk, self.solved.model if self.solved else None
+        if earlier and self.withheld:
+            if settings.n_states == "validate" and len(rows) < _LEAST_HELD_OUT:
+                settings = replace(settings, n_states=earlier.n_states)
+            if isinstance(earlier, StateModel):
+                share = min(self.sample.capacity / (self.withheld + self.sample.seen), 1)
+                rng = np.random.default_rng(self.withheld)
+                drawn, _ = earlier.sample(int(share * self.withheld), rng)
+                rows = Chunk.unbroken(drawn).followed_by(rows)
+        solved = fitting.fit(self.counts(), rows, settings, expect)
+        if not isinstance(earlier, JointModel):
             return solved
-        places = follow(earlier.regimes, solved.regimes, rows.split())
-        order = np.argsort(np.where(places < 0, earlier.model.n_states, places), kind="stable")
+        places = follow(earlier, solved.regimes, rows.split())
+        order = np.argsort(np.where(places < 0, earlier.n_states, places), kind="stable")
         return replace(solved, model=solved.regimes.reordered(order))
 
-    def without_rows(self) -> RunningChannels:
-        """Return the counts alone, which freezes the cells."""
-        empty = SeriesSample.empty(self.sample.values.shape[1:])
-        return RunningChannels(empty, self.pairs(), self.withheld + self.sample.seen)
+    def without_rows(self, reference: Reference) -> Running:
+        """Return the counts and the model alone, which freezes the cells."""
+        return replace(
+            self,
+            sample=Sample.empty(self.channels),
+            counted=self.counts(),
+            tail=None,
+            withheld=self.withheld + self.sample.seen,
+            reference=reference,
+        )

@@ -64,3 +64,11 @@ class Settings(Parameters, Options):
         super().__post_init__()
         if self.refine and self.method == "spectral":
             raise DataError("Only the polished model can be refined. Leave out one of the two.")
+
+    def check_channels(self, channels: int) -> None:
+        """Refuse the settings that apply only to one channel, if there are more."""
+        if channels > 1 and (self.method == "spectral" or self.bandwidth is not None):
+            raise DataError(
+                "The spectral model and the bandwidth are for one channel. Leave them out, or "
+                "model one column."
+            )

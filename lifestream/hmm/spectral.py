@@ -9,14 +9,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from lifestream.core.arrays import axes
+from lifestream.core.arrays import Array, axes
 from lifestream.core.errors import DataError
 from lifestream.hmm import kernels
-from lifestream.hmm.cells import MISSING, CellMap
-from lifestream.hmm.chunks import Chunk, Floats
+from lifestream.hmm.cells import MISSING, CellMap, Predictive
 from lifestream.hmm.model import Filtered, Model
-from lifestream.hmm.predictive import Predictive
 from lifestream.hmm.smoothing import features, normalise, pair_density, smoother
+from lifestream.hmm.stream import Chunk
 
 RANK_TOLERANCE = 1e-10
 """Relative to the largest singular value."""
@@ -33,9 +32,9 @@ class SpectralModel(Model):
     """
 
     cells: CellMap
-    final: Floats = axes("regime")
-    operators: Floats = axes("cell", "next_regime", "regime")
-    marginal: Floats = axes("cell")
+    final: Array = axes("regime")
+    operators: Array = axes("cell", "next_regime", "regime")
+    marginal: Array = axes("cell")
     """The smoothed share of each cell, of which every prediction keeps a little."""
 
     @classmethod
@@ -72,19 +71,19 @@ class SpectralModel(Model):
         )
 
     @cached_property
-    def propagator(self) -> Floats:
+    def propagator(self) -> Array:
         return self.operators.sum(axis=0)
 
     @cached_property
-    def readout(self) -> Floats:
+    def readout(self) -> Array:
         """(cells, states): times a belief, the next cell's probabilities before any repair."""
         return self.final @ self.operators
 
     @cached_property
-    def _operators_and_missing(self) -> Floats:
+    def _operators_and_missing(self) -> Array:
         return np.concatenate([self.operators, self.propagator[None]])
 
-    def predictive(self, beliefs: Floats) -> Predictive:
+    def predictive(self, beliefs: Array) -> Predictive:
         # `normalise`, in place: this is most of the cost of the filter.
         shares = beliefs @ self.readout.T
         np.maximum(shares, 1e-300, out=shares)
@@ -92,7 +91,7 @@ class SpectralModel(Model):
         shares += _BACKGROUND * (self.marginal + 1 / len(self.cells)) / 2
         return Predictive(self.cells, shares)
 
-    def step(self, chunk: Chunk, belief: Floats) -> Filtered:
+    def step(self, chunk: Chunk, belief: Array) -> Filtered:
         index = self.cells.index(chunk.values)
         beliefs = np.empty((len(chunk) + 1, self.n_states))
         beliefs[0] = belief
@@ -110,7 +109,7 @@ class SpectralModel(Model):
         log_volume = np.log(self.cells.widths)[index]
         return Filtered(self, chunk, index, beliefs, likelihood, log_volume, restarts)
 
-    def emissions(self, contrast: Floats) -> Floats:
+    def emissions(self, contrast: Array) -> Array:
         """Return the emissions, (cells, states), as the operators' joint eigenvalues.
 
         The eigenvectors are those of the operators' sum weighted by `contrast`, which must take
@@ -122,6 +121,20 @@ class SpectralModel(Model):
         return np.einsum("gii->gi", np.linalg.pinv(basis) @ ratios @ basis)
 
 
-def numerical_rank(singular_values: Floats) -> int:
+def numerical_rank(singular_values: Array) -> int:
     """Count the singular values that stand above rounding error."""
     return int(np.count_nonzero(singular_values > RANK_TOLERANCE * singular_values[0]))
+
+
+def sampling_noise(folds: NDArray[Any], bandwidth: float) -> float:
+    """Estimate the spectral norm of the error in the density of pairs, from the two folds."""
+    one, other = folds.sum(axis=1)
+    sizes = float(one.sum()), float(other.sum())
+    if not min(sizes):
+        # Gaps left a whole fold empty. Deal the pairs out at random instead.
+        pairs = one + other
+        one = np.random.default_rng(0).binomial(pairs, 0.5)
+        other = pairs - one
+        sizes = float(one.sum()), float(other.sum())
+    difference = pair_density(one, bandwidth) - pair_density(other, bandwidth)
+    return float(np.linalg.norm(difference, 2) * np.sqrt(sizes[0] * sizes[1]) / sum(sizes))

@@ -7,14 +7,12 @@ from dataclasses import dataclass, replace
 from functools import reduce
 from typing import Any
 
-from lifestream.hmm.channels.model import JointModel
-from lifestream.hmm.chunks import Chunk, last_rows
-from lifestream.hmm.describing import Regime
-from lifestream.hmm.model import Model
-from lifestream.pipeline.hmm.channel import Channel, span_rows
-from lifestream.pipeline.hmm.choosing import Columns, Named, places_of
-from lifestream.pipeline.hmm.models import Current
-from lifestream.pipeline.hmm.updating import all_timed
+from lifestream.hmm.model import JointModel, Model
+from lifestream.hmm.regimes import Regime
+from lifestream.hmm.stream import Chunk, last_rows
+from lifestream.pipeline.hmm.models import Columns, Current, Named, places_of
+from lifestream.pipeline.hmm.statistic import all_timed
+from lifestream.pipeline.hmm.timeline import Channel, span_rows
 from lifestream.pipeline.moments.spans import Span
 from lifestream.pipeline.records.tables import HMM_CHECKS
 from lifestream_storage.format.catalogue import Catalogue
@@ -47,7 +45,7 @@ class Hidden:
 def load_hidden(repository: Repository, catalogue: Catalogue, column: Named) -> Hidden:
     current = Current.of(repository, catalogue, column)
     learned, recent = current.learned, None
-    model = learned.regimes or learned.model
+    model = learned.fit.shown
     if shards := [shard for shard in catalogue[SHARDS].values() if shard.has_rows]:
         last = max(shards, key=lambda shard: shard.place or shard.number)
         places = places_of(catalogue, current.columns)

@@ -99,7 +99,7 @@ class HiddenChecks(Section):
 
     @model_validator(mode="after")
     def _acceptable(self) -> Self:
-        from lifestream.hmm.checks.watch import check_level
+        from lifestream.hmm.checks import check_level
 
         check_level(self.level)
         return self

@@ -5,8 +5,8 @@ from itertools import pairwise, product
 import numpy as np
 
 from lifestream.hmm.cells import N_CELLS, CellMap
-from lifestream.hmm.chunks import Chunk
-from lifestream.hmm.explicit import ExplicitModel
+from lifestream.hmm.model import StateModel
+from lifestream.hmm.stream import Chunk
 
 UNIT_CELLS = CellMap(np.arange(N_CELLS + 1.0))
 """The value `g` falls in cell `g`."""
@@ -19,7 +19,7 @@ def random_model(states, seed):
     bumps = np.exp(-(((np.arange(N_CELLS)[:, None] - centres) / widths) ** 2) / 2) + 0.01
     emission = bumps * rng.uniform(0.5, 1.5, bumps.shape)
     stationary = np.linalg.matrix_power(transition, 512)[:, 0].copy()
-    return ExplicitModel(UNIT_CELLS, stationary, transition, emission / emission.sum(axis=0))
+    return StateModel(UNIT_CELLS, stationary, transition, emission / emission.sum(axis=0))
 
 
 def triple_probabilities(model):
@@ -31,7 +31,7 @@ def paths(model, chunk):
     """Every path of hidden states, and its joint probability with the values."""
     every = np.array(list(product(range(model.n_states), repeat=len(chunk))))
     weights = np.ones(len(every))
-    for row, value in enumerate(chunk.values):
+    for row, value in enumerate(chunk.values[:, 0]):
         if row == 0 or chunk.starts[row]:
             weights *= model.initial[every[:, row]]
         else:
@@ -45,12 +45,20 @@ def broken_chunk(rows, seed, missing=0.1, starts=0.1):
     rng = np.random.default_rng(seed)
     values = rng.integers(0, N_CELLS, rows).astype(float)
     values[rng.random(rows) < missing] = np.nan
-    return Chunk(values, rng.random(rows) < starts)
+    return Chunk(values[:, None], rng.random(rows) < starts)
 
 
 def cut(chunk, cuts):
     bounds = sorted({0, len(chunk), *(row for row in cuts if row < len(chunk))})
     return [chunk[begin:end] for begin, end in pairwise(bounds)]
+
+
+def unbroken(values, sequence=""):
+    return Chunk.unbroken(np.asarray(values, float)[:, None], sequence)
+
+
+def triples(counts):
+    return counts.folds.sum(axis=0)
 
 
 def count_by_hand(cells, runs):

@@ -10,7 +10,7 @@ from benchmarks.hmm.planted import slow_regimes
 from lifestream.compute.runner import Compute
 from lifestream.pipeline.context import Context
 from lifestream.pipeline.hmm.models import Learned
-from lifestream.pipeline.hmm.updating import update_statistic
+from lifestream.pipeline.hmm.statistic import update_statistic
 from lifestream.pipeline.records.tables import HMM_MODELS
 from lifestream_storage.format.repository import Repository
 from lifestream_storage.format.shards import SHARDS

@@ -12,9 +12,9 @@ from sklearn.metrics import adjusted_rand_score
 from benchmarks.hmm import planted_channels as planted
 from benchmarks.hmm.planted import slow_regimes
 from lifestream import NonparametricHMM, Store
-from lifestream.hmm.channels import quantiser
-from lifestream.pipeline.hmm.channel import Channel
+from lifestream.hmm import counts
 from lifestream.pipeline.hmm.tagging import tag_arrivals
+from lifestream.pipeline.hmm.timeline import Channel
 from tests.hmm.stores import context_of, machine, saved, stored_tags
 
 VALUES, REGIMES = planted.shifted(np.random.default_rng(0), 5000, 3, 50)
@@ -92,7 +92,7 @@ def test_the_report_describes_each_regime(store, tmp_path):
 
 
 def test_a_refit_reads_only_the_new_rows(tmp_path, monkeypatch):
-    monkeypatch.setattr(quantiser, "PILOT_ROWS", 3000)
+    monkeypatch.setattr(counts, "PILOT_ROWS", 3000)
     store, read, reading = Store(tmp_path / "store"), set(), Channel.read
     store.ingest(OLD, no_state=True)
     store.hmm.fit(n_states=3)
@@ -130,7 +130,7 @@ def test_a_smooth_column_is_tagged_by_its_lasting_regimes(tmp_path):
 def test_a_refit_places_the_cells_afresh_for_a_regime_that_they_miss(
     tmp_path, monkeypatch, columns
 ):
-    monkeypatch.setattr(quantiser, "PILOT_ROWS", 3000)
+    monkeypatch.setattr(counts, "PILOT_ROWS", 3000)
     rng, store = np.random.default_rng(0), Store(tmp_path / "store")
     regimes = np.r_[slow_regimes(3000, 2, 50, rng), slow_regimes(1500, 3, 50, rng)]
     frame = pd.DataFrame(rng.standard_normal((4500, 4)), columns=list("xyzw"))

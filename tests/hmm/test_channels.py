@@ -8,13 +8,10 @@ from sklearn.metrics import adjusted_rand_score
 
 from benchmarks.hmm import planted_channels as planted
 from lifestream import DataError, NonparametricHMM, plots
-from lifestream.hmm.channels.quantiser import Quantiser
-from lifestream.hmm.chunks import Chunk
-from lifestream.hmm.regimes import sample as sampling
-from lifestream.hmm.regimes.chain import Chain
-from lifestream.hmm.regimes.pairs import LAGS, CellSeries, Pairs
-from lifestream.hmm.regimes.sample import SeriesSample
-from tests.hmm.oracles import UNIT_CELLS, broken_chunk, cut, paths, random_model
+from lifestream.hmm import stream
+from lifestream.hmm.quantiser import Quantiser
+from lifestream.hmm.stream import Sample
+from tests.hmm.oracles import unbroken
 
 VALUES, REGIMES = planted.correlated(np.random.default_rng(0), rows=10_000)
 FRAME = pd.DataFrame(VALUES, columns=list("abcd"))
@@ -156,38 +153,14 @@ def test_the_chart_colours_the_telling_channels_by_regime(hmm):
     assert list(rows.x) == list(np.flatnonzero(hmm.decode(VALUES[:500]) == 1))
 
 
-def test_pairs_are_those_counted_by_hand_however_the_stream_is_cut():
-    stream = broken_chunk(900, 0, starts=0.005)
-    expected, runs = np.zeros((len(LAGS), 128, 128), int), np.cumsum(stream.starts)
-    for scale, lags in enumerate(LAGS):
-        for lag, row in ((back, end) for back in lags for end in range(back, 900)):
-            pair = stream.values[[row, row - lag]]
-            if runs[row] == runs[row - lag] and not np.isnan(pair).any():
-                expected[scale, *pair.astype(int)] += 1
-    assert np.array_equal(Pairs.count(UNIT_CELLS, cut(stream, [1, 2, 90, 500])).counts, expected)
-
-
-def test_expected_counts_agree_with_summing_over_every_path():
-    model, stream = random_model(3, 1), broken_chunk(7, 3, 0.2, 0.2)
-    every, weights = paths(model, stream)
-    chain = Chain(model.initial, model.transition, model.emission)
-    score, posterior, moves, _ = chain.expect(CellSeries.of(UNIT_CELLS, stream))
-    expected = np.zeros((3, 3))
-    for row in np.flatnonzero(~stream.starts[1:]):
-        np.add.at(expected, (every[:, row + 1], every[:, row]), weights / weights.sum())
-    assert score == pytest.approx(np.log(weights.sum()))
-    np.testing.assert_allclose(moves, expected)
-    np.testing.assert_allclose(posterior, next(model.smooth([stream]))[1])
-
-
 def test_a_sample_is_bounded_and_uniform_and_joins_only_neighbours(monkeypatch):
-    monkeypatch.setattr(sampling, "MOST_ROWS", 40_000)
-    sample = SeriesSample.empty(())
+    monkeypatch.setattr(stream, "SAMPLE_ROWS", 40_000)
+    sample = Sample.empty(1)
     for part in np.split(np.arange(400_000.0), [100, 300_000, 301_000]):
-        sample = sample.extended(Chunk.unbroken(part).split())
+        sample = sample.extended(unbroken(part).split())
     assert 39_000 < len(sample.values) <= 40_000
     assert np.mean(sample.values >= 300_000) == pytest.approx(0.25, abs=0.1)
-    assert sample.starts[1:][np.diff(sample.values) != 1].all()
+    assert sample.starts[1:][np.diff(sample.values[:, 0]) != 1].all()
     assert sample.starts.sum() < 200
 
 

@@ -13,7 +13,7 @@ from benchmarks.hmm import scale as hmm_scale
 from benchmarks.hmm import synthetic as hmm_synthetic
 from benchmarks.hmm.planted import slow_regimes
 from lifestream import NonparametricHMM, Store
-from lifestream.pipeline.hmm import channel
+from lifestream.pipeline.hmm import timeline
 from lifestream.pipeline.hmm.checking import check_arrivals
 from lifestream.pipeline.hmm.tagging import tag_arrivals
 from lifestream.pipeline.records.tables import HMM_CHECKS
@@ -76,7 +76,7 @@ def test_tagging_and_then_life_recover_the_planted_subspace(cli, tmp_path):
 def test_tags_are_those_of_the_whole_series_and_no_row_is_rewritten(
     cli, hmm, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(channel, "SPAN_ROWS", 700)
+    monkeypatch.setattr(timeline, "SPAN_ROWS", 700)
     store, order = tmp_path / "store", np.r_[5999:2999:-1, 0:3000]
     files = saved(tmp_path, OLD.iloc[order[:3000]], OLD.iloc[order[3000:]])
     cli("ingest", store, *files, "--no-state", "--time-column", "t")

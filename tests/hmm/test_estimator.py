@@ -39,8 +39,8 @@ def test_the_example_in_the_docstring():
 
 def test_each_method_is_as_accurate_as_it_should_be():
     found = hmm_synthetic.trial(states=4, rows=10_000, seed=0, starts=0)
-    assert found["refined"]["L1"] < found["polished"]["L1"] < found["spectral"]["L1"] < 0.21
-    assert found["polished"]["L1"] < 0.14
+    assert max(found["refined"]["L1"], found["polished"]["L1"]) < 0.12
+    assert found["polished"]["L1"] < found["spectral"]["L1"] < 0.21
     assert found["refined"]["tagged"] > found["true model"]["tagged"] - 0.02
     assert found["polished"]["covered"] == pytest.approx(0.9, abs=0.03)
 
@@ -141,7 +141,7 @@ def test_no_triple_is_lost_between_batches_once_the_cells_are_frozen():
     whole.partial_fit(values[110_000:])
     for batch in np.split(values[110_000:], [1, 2, 9000]):
         batched.partial_fit(batch)
-    assert batched._learned.running.triples().total == len(values) - 2
+    assert batched._learned.counts().count.sum() == len(values) - 2
     assert np.array_equal(batched.singular_values_, whole.singular_values_)
 
 

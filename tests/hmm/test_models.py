@@ -8,14 +8,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lifestream.hmm.cells import N_CELLS, CellMap
-from lifestream.hmm.chunks import Chunk
-from lifestream.hmm.explicit import stationary
-from lifestream.hmm.polish import ObservedTriples, stream_expectations
-from lifestream.hmm.predictive import Predictive
+from lifestream.hmm.baum_welch import CodedRows, climb, stream_expectations
+from lifestream.hmm.cells import N_CELLS, CellMap, Predictive
+from lifestream.hmm.counts import Counts
 from lifestream.hmm.smoothing import pair_density, smoother
 from lifestream.hmm.spectral import SpectralModel
-from lifestream.hmm.triples import Triples
+from lifestream.hmm.stream import Chunk
 from tests.hmm.oracles import (
     UNIT_CELLS,
     broken_chunk,
@@ -23,6 +21,7 @@ from tests.hmm.oracles import (
     paths,
     random_model,
     triple_probabilities,
+    triples,
 )
 
 assert_exact = partial(np.testing.assert_allclose, rtol=0, atol=1e-10)
@@ -68,7 +67,7 @@ def test_the_operators_give_back_the_emissions(truth):
 
 def test_an_overgrown_spectral_model_restarts_and_still_predicts_densities(truth):
     stream = Chunk.unbroken(truth.sample(400, np.random.default_rng(0))[0])
-    counts = Triples.count(UNIT_CELLS, [stream[:200]], 200).counts
+    counts = triples(Counts.of(UNIT_CELLS, [stream[:200]], 200))
     spectral = SpectralModel.learn(UNIT_CELLS, counts, 12, 0.01)
     (filtered,) = spectral.filter([stream[200:]])
     assert filtered.restarts > 0
@@ -84,22 +83,22 @@ def test_filter_and_smoother_agree_with_summing_over_every_path(seed, cuts):
     expected = np.array([np.bincount(states, weights) for states in every.T]) / weights.sum()
     chunks = cut(stream, cuts)
     assert_exact(model.log_likelihood(chunks), np.log(weights.sum()))
-    assert_exact(np.concatenate([posterior for _, posterior in model.smooth(chunks)]), expected)
+    assert_exact(np.concatenate([*model.posteriors(chunks)]), expected)
 
 
 def test_each_sequence_is_smoothed_on_its_own():
     model = random_model(3, 0)
     one, other = broken_chunk(20, 1), replace(broken_chunk(20, 2), sequence="other")
-    mixed = [posterior for _, posterior in model.smooth([one[:8], other[:5], one[8:], other[5:]])]
+    mixed = [*model.posteriors([one[:8], other[:5], one[8:], other[5:]])]
     for alone, parts in [(one, mixed[::2]), (other, mixed[1::2])]:
-        assert_exact(np.concatenate(parts), next(model.smooth([alone]))[1])
+        assert_exact(np.concatenate(parts), next(model.posteriors([alone])))
 
 
 def expected_by_paths(model, stream):
     every, weights = paths(model, stream)
     weights /= weights.sum()
     moves, emitted = np.zeros_like(model.transition), np.zeros_like(model.emission)
-    for row, value in enumerate(stream.values):
+    for row, value in enumerate(stream.values[:, 0]):
         if row and not stream.starts[row]:
             np.add.at(moves, (every[:, row], every[:, row - 1]), weights)
         if not np.isnan(value):
@@ -111,41 +110,30 @@ def expected_by_paths(model, stream):
 def test_expected_counts_over_a_stream_agree_with_every_path(seed, cuts):
     model, stream = random_model(3, seed), broken_chunk(7, seed, 0.2, 0.2)
     _, moves, emitted = expected_by_paths(model, stream)
-    found = stream_expectations(model, cut(stream, cuts))
-    assert_exact(found.transition, moves)
-    assert_exact(found.emission, emitted)
+    in_memory = CodedRows(UNIT_CELLS.index(stream.values), stream.starts).expect(model)
+    for found in stream_expectations(model, cut(stream, cuts)), in_memory:
+        assert_exact(found.log_likelihood, np.log(paths(model, stream)[1].sum()))
+        assert_exact(found.moves, moves)
+        assert_exact(found.emitted, emitted)
 
 
-def test_expected_counts_over_triples_agree_with_every_path():
-    model = replace(random_model(3, 0), initial=np.array([0.6, 0.3, 0.1]))
-    values = np.array([5.0, 70, 90, 5, 70, 90, 127, 0, 90])
-    found = ObservedTriples(
-        Triples.count(UNIT_CELLS, [Chunk.unbroken(values)], 9).counts
-    ).expectations(model)
-    each = [expected_by_paths(model, Chunk.unbroken(values[row : row + 3])) for row in range(7)]
-    first, moves, emitted = map(sum, zip(*each, strict=True))
-    assert_exact(found.initial, first)
-    assert_exact(found.transition, moves)
-    assert_exact(found.emission, emitted)
-
-
-def test_plain_polishing_never_lowers_the_likelihood(truth):
-    stream = Chunk.unbroken(truth.sample(3000, np.random.default_rng(0))[0])
-    observed = ObservedTriples(Triples.count(UNIT_CELLS, [stream], 3000).counts)
-    model, climb = random_model(3, 9), []
-    for _ in range(60):
-        climb.append(observed.log_likelihood(model))
-        model = observed.expectations(model).maximise(model, np.eye(N_CELLS), floor=0)
-    assert np.diff(climb).min() > -1e-10
-    assert climb[-1] > climb[0] + 0.1
+def test_baum_welch_climbs_to_the_model_that_drew_the_rows(truth):
+    values, _ = truth.sample(20_000, np.random.default_rng(0))
+    rows = CodedRows(UNIT_CELLS.index(values), np.zeros(20_000, bool))
+    start = random_model(truth.n_states, 9)
+    scores = [climb(start, rows.expect, np.eye(N_CELLS), passes)[0] for passes in (1, 2, 3, 9)]
+    score, model = climb(start, rows.expect, np.eye(N_CELLS), 200)
+    assert np.diff([*scores, score]).min() > 0
+    assert score > rows.expect(truth).log_likelihood
+    np.testing.assert_allclose(model.transition, truth.transition, atol=0.04)
 
 
 def test_a_forecast_follows_the_powers_of_the_transition(truth):
     stream = broken_chunk(30, 0)
-    _, posterior = next(truth.smooth([stream]))
+    posterior = next(truth.posteriors([stream]))
     ahead = [np.linalg.matrix_power(truth.transition, k) @ posterior[-1] for k in (1, 2, 3)]
     assert_exact(truth.forecast([stream], 3).probabilities, ahead @ truth.emission.T)
-    assert_exact(stationary(truth.transition), truth.initial)
+    assert_exact(truth.shares, truth.initial)
 
 
 def test_mean_mode_and_quantiles_allow_for_unequal_cells():

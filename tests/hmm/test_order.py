@@ -3,9 +3,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from lifestream.hmm.counts import Counts
 from lifestream.hmm.order import arrange, longest_usual_step, route
-from lifestream.hmm.triples import Triples
-from tests.hmm.oracles import UNIT_CELLS, count_by_hand
+from tests.hmm.oracles import UNIT_CELLS, count_by_hand, triples
 
 NAMES = ("a", "b", "c")
 
@@ -13,7 +13,10 @@ NAMES = ("a", "b", "c")
 def spans_of(times, codes=None, max_gap=1.5):
     codes = codes or [[0] * len(time) for time in times]
     return [
-        [p.outline for p in arrange(np.zeros(len(t)), np.array(t), np.array(c), NAMES, max_gap)]
+        [
+            p.outline
+            for p in arrange(np.zeros((len(t), 1)), np.array(t), np.array(c), NAMES, max_gap)
+        ]
         for t, c in zip(times, codes, strict=True)
     ]
 
@@ -30,7 +33,7 @@ def test_shuffled_spans_of_shuffled_rows_give_the_triples_in_time_order(seed, cu
     files = [rng.permutation(rows) for rows in np.split(written, sorted(cuts))]
     files = [files[number] for number in rng.permutation(len(files))]
 
-    spans = [arrange(values[rows], time[rows], codes[rows], NAMES, 1.5) for rows in files]
+    spans = [arrange(values[rows, None], time[rows], codes[rows], NAMES, 1.5) for rows in files]
     way = route([[segment.outline for segment in segments] for segments in spans], 1.5)
     fresh = way.fresh(way.order)
     stream = [
@@ -42,8 +45,8 @@ def test_shuffled_spans_of_shuffled_rows_give_the_triples_in_time_order(seed, cu
 
     assert not way.overlaps
     expected = count_by_hand(UNIT_CELLS, runs)
-    assert np.array_equal(Triples.count(UNIT_CELLS, stream, 90).counts, expected)
-    assert np.array_equal(Triples.count(UNIT_CELLS, [*apart, *way.seams()], 90).counts, expected)
+    assert np.array_equal(triples(Counts.of(UNIT_CELLS, stream, 90)), expected)
+    assert np.array_equal(triples(Counts.of(UNIT_CELLS, [*apart, *way.seams()], 90)), expected)
 
 
 def test_a_span_starts_afresh_when_the_one_before_it_is_left_out():

@@ -39,7 +39,7 @@ def test_neither_values_nor_their_cells_are_in_the_bytes(fitted):
 
     assert found(whole).all()
     assert not found(data).any()
-    cells = hmm._fit.model.cells.index(values)
+    cells = hmm._fit.model.cells.index(values.reshape(4000, -1))
     for run in (cells[:12], cells[2000:2012], cells[-12:]):
         for layout in (run, np.column_stack([run[1:], run[:-1]])):
             assert not any(layout.astype(t).tobytes() in data for t in ("u1", "i2", "i4", "i8"))
@@ -88,6 +88,11 @@ def test_a_pickle_of_the_first_release_gives_what_it_gave_and_goes_on(name):
     models, predictions = pickle.loads(lzma.decompress(file.read_bytes()))
     hmm = pickle.loads(models)[name]
     for model in hmm, reloaded(hmm):
-        np.testing.assert_allclose(model.predict(values[:100]), predictions[name], atol=1e-6)
+        predicted = model.predict(values[:100])
+        if name == "unsolved":  # It holds only rows, which today's method then fits.
+            errors = np.abs([predicted, predictions[name]] - values[:100]).mean(axis=1)
+            assert errors[0] < errors[1] + 0.02
+        else:
+            np.testing.assert_allclose(predicted, predictions[name], atol=1e-6)
     before = hmm.score(values + 1)
     assert hmm.partial_fit(np.tile(values + 1, 5)).score(values + 1) > before

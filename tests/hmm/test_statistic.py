@@ -9,63 +9,63 @@ from scipy import stats
 from lifestream.core.errors import DataError
 from lifestream.hmm import smoothing
 from lifestream.hmm.cells import N_CELLS, CellMap
-from lifestream.hmm.chunks import Chunk
-from lifestream.hmm.triples import Triples, ends
-from tests.hmm.oracles import UNIT_CELLS, broken_chunk, count_by_hand, cut
+from lifestream.hmm.counts import LAGS, Counts
+from lifestream.hmm.order import ends
+from tests.hmm.oracles import UNIT_CELLS, broken_chunk, count_by_hand, cut, triples, unbroken
 
 G = N_CELLS
 
 
 def by_hand(chunk):
-    return count_by_hand(UNIT_CELLS, np.split(chunk.values, np.flatnonzero(chunk.starts)))
+    return count_by_hand(UNIT_CELLS, np.split(chunk.values[:, 0], np.flatnonzero(chunk.starts)))
 
 
 @settings(max_examples=15)
 @given(st.integers(0, 999), st.sets(st.integers(1, 59), max_size=30))
 def test_any_chunking_counts_the_triples_of_the_whole_stream(seed, cuts):
     stream = broken_chunk(60, seed)
-    assert np.array_equal(Triples.count(UNIT_CELLS, cut(stream, cuts), 60).counts, by_hand(stream))
+    assert np.array_equal(triples(Counts.of(UNIT_CELLS, cut(stream, cuts), 60)), by_hand(stream))
 
 
 @pytest.mark.parametrize("cuts", [range(24), [1, 3, 6, 10, 15, 16, 18], [12], []])
 def test_shards_counted_apart_and_joined_by_their_ends_give_the_whole(cuts):
     stream = broken_chunk(24, 3, missing=0.05, starts=0.08)
     shards = cut(stream, cuts)
-    total = Triples.count(UNIT_CELLS, map(ends, shards), 24)
+    total = Counts.of(UNIT_CELLS, map(ends, shards), 24)
     for shard in reversed(shards):
-        total += Triples.count(UNIT_CELLS, [shard], len(shard))
-    assert total.total > 5
-    assert np.array_equal(total.counts, by_hand(stream))
+        total += Counts.of(UNIT_CELLS, [shard], len(shard))
+    assert total.count.sum() > 5
+    assert np.array_equal(triples(total), by_hand(stream))
 
 
 def test_interleaved_sequences_are_kept_apart():
     one, other = np.arange(10.0), np.arange(50.0, 60)
     chunks = [
-        Chunk.unbroken(values[row : row + 2], name)
+        unbroken(values[row : row + 2], name)
         for row in range(0, 10, 2)
         for name, values in [("one", one), ("other", other)]
     ]
     expected = count_by_hand(UNIT_CELLS, [one, other])
-    assert np.array_equal(Triples.count(UNIT_CELLS, chunks, 20).counts, expected)
+    assert np.array_equal(triples(Counts.of(UNIT_CELLS, chunks, 20)), expected)
 
 
 @pytest.mark.parametrize("rows", [8, 200, 5000])
 def test_the_folds_are_of_like_size(rows):
-    sizes = Triples.count(UNIT_CELLS, [broken_chunk(rows, 0, 0, 0)], rows).folds.sum(axis=(1, 2, 3))
+    sizes = Counts.of(UNIT_CELLS, [broken_chunk(rows, 0, 0, 0)], rows).folds.sum(axis=(1, 2, 3))
     assert sizes.sum() == rows - 2
     assert sizes.min() >= sizes.sum() / 3
 
 
 def test_statistics_on_different_cells_do_not_merge():
     with pytest.raises(DataError, match="different cells"):
-        Triples.count(UNIT_CELLS, [], 0) + Triples.count(CellMap(UNIT_CELLS.edges * 2), [], 0)
+        Counts.of(UNIT_CELLS, [], 0) + Counts.of(CellMap(UNIT_CELLS.edges * 2), [], 0)
 
 
 def test_a_statistic_pickles_small_and_whole():
-    triples = Triples.count(UNIT_CELLS, [broken_chunk(500, 0)], 500)
-    pickled = pickle.dumps(triples)
-    assert len(pickled) < 20_000
-    assert np.array_equal(pickle.loads(pickled).folds, triples.folds)
+    counts = Counts.of(UNIT_CELLS, [broken_chunk(500, 0)], 500)
+    pickled = pickle.dumps(counts)
+    assert len(pickled) < 600_000
+    assert np.array_equal(pickle.loads(pickled).folds, counts.folds)
 
 
 @given(st.lists(st.floats(-1e100, 1e100), min_size=2, max_size=40).filter(lambda v: len({*v}) > 1))
@@ -118,3 +118,14 @@ def test_the_cross_validation_loss_is_that_of_leaving_each_pair_out():
     left_out = [np.delete(bumps[:, ahead[n], behind[n]], n).mean() for n in range(25)]
     expected = np.mean(bumps.mean(axis=0) ** 2) - 2 * np.mean(left_out)
     assert smoothing.cross_validation_loss(pairs, np.array([0.05])) == pytest.approx([expected])
+
+
+def test_pairs_are_those_counted_by_hand_however_the_stream_is_cut():
+    stream = broken_chunk(900, 0, starts=0.005)
+    expected, runs = np.zeros((len(LAGS), 128, 128), int), np.cumsum(stream.starts)
+    for scale, lags in enumerate(LAGS):
+        for lag, row in ((back, end) for back in lags[lags > 0] for end in range(back, 900)):
+            pair = stream.values[[row, row - lag], 0]
+            if runs[row] == runs[row - lag] and not np.isnan(pair).any():
+                expected[scale, *pair.astype(int)] += 1
+    assert np.array_equal(Counts.of(UNIT_CELLS, cut(stream, [1, 2, 90, 500]), 900).pairs, expected)

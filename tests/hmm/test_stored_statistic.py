@@ -8,9 +8,9 @@ import pytest
 
 from lifestream import NonparametricHMM, Store
 from lifestream.hmm.cells import PILOT_ROWS
-from lifestream.pipeline.hmm import channel, statistic
+from lifestream.pipeline.hmm import statistic, timeline
 from lifestream.pipeline.records.tables import HMM_MODELS, HMM_STATISTICS
-from tests.hmm.oracles import count_by_hand
+from tests.hmm.oracles import count_by_hand, triples
 from tests.hmm.stores import catalogue_of, machine, opened, saved, stored_triples
 
 FRAME, _ = machine(600)
@@ -35,12 +35,12 @@ def fit(cli, store):
 
 @pytest.fixture
 def short_spans(monkeypatch):
-    monkeypatch.setattr(channel, "SPAN_ROWS", 70)
+    monkeypatch.setattr(timeline, "SPAN_ROWS", 70)
 
 
 def assert_counts(store, runs):
-    triples = stored_triples(store)
-    assert np.array_equal(triples.counts, count_by_hand(triples.cells, runs))
+    counts = stored_triples(store)
+    assert np.array_equal(triples(counts), count_by_hand(counts.cells, runs))
 
 
 def parts(frame, *cuts):
@@ -205,10 +205,10 @@ def test_every_folder_opens_with_xarray_and_damage_is_named(cli, fit, store):
     fit([FRAME])
     catalogue = catalogue_of(store)
     folder = catalogue[HMM_STATISTICS]["x"].folders["statistic"]
-    assert int(opened(store, folder)["count"].sum()) == 598
+    assert int(opened(store, folder)["inside.count"].sum()) == 598
     for path in catalogue[HMM_MODELS]["x"].folders.values():
         assert opened(store, path).load().sizes
-    shutil.rmtree(store / folder / "count")
+    shutil.rmtree(store / folder / "inside.count")
     ran = cli("hmm", "fit", store, *SPECTRAL)
     assert (ran.code, folder in ran.err) == (1, True)
     assert cli("hmm", "fit", store, *SPECTRAL, "--recount").code == 0

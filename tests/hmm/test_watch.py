@@ -9,9 +9,10 @@ from scipy.linalg import subspace_angles
 from benchmarks.hmm.planted import Planted
 from benchmarks.hmm.planted_channels import smooth
 from lifestream import NonparametricHMM
-from lifestream.hmm.checks.drift import Perturbation, compare
-from lifestream.hmm.checks.limits import anomaly_limits, correlation_time
-from lifestream.hmm.checks.profile import MAX_BLOCKS, block_rows, profile
+from lifestream.heldout.bounds import correlation_time
+from lifestream.hmm.checks import anomaly_limits
+from lifestream.hmm.drift import Perturbation, compare
+from lifestream.hmm.profile import MAX_BLOCKS, block_rows, profile
 from tests.hmm.oracles import broken_chunk, cut, random_model
 
 PLANTED = Planted.draw(4, np.random.default_rng(1))
@@ -46,14 +47,14 @@ def test_wedin_gives_no_bound_without_a_gap():
 def test_a_profile_does_not_depend_on_the_chunks():
     model, stream = random_model(3, 0), broken_chunk(1000, 0)
     whole, parts = (profile(model, cut(stream, cuts), 30, 50) for cuts in ([], [1, 2, 40, 700]))
-    known = np.flatnonzero(~np.isnan(stream.values))
+    known = np.flatnonzero(~np.isnan(stream.values[:, 0]))
     surprise = -next(model.filter([stream])).log_density[known]
     assert parts.windows.scores[1] == pytest.approx(surprise[30:60].mean())
     assert parts.windows.scores[-1] == pytest.approx(surprise[-30:].mean())
     assert set(parts.windows.ends) == {*known[29::30], known[-1]}
     np.testing.assert_allclose(parts.windows.scores, whole.windows.scores)
     assert np.array_equal(parts.densities, whole.densities)
-    steps = np.abs(np.diff(stream.values))[~stream.starts[1:]]
+    steps = np.abs(np.diff(stream.values[:, 0]))[~stream.starts[1:]]
     assert parts.scores.persistence_error == pytest.approx(np.nanmean(steps))
 
 

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from lifestream.core.options import with_keywords
-from lifestream.hmm.checks.watch import LEVEL
+from lifestream.hmm.checks import LEVEL
 from lifestream.pipeline.context import Context
 from lifestream.pipeline.hmm import checking, fitting, predicting, tagging
 from lifestream.pipeline.hmm.files import Files

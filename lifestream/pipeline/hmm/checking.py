@@ -3,20 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator
-from functools import partial
 
 import numpy as np
 
 from lifestream.compute.progress import ticking
-from lifestream.hmm.checks import watch
-from lifestream.hmm.checks.profile import profile
-from lifestream.pipeline.context import Context
-from lifestream.pipeline.hmm.choosing import Columns, Named
+from lifestream.hmm import checks
+from lifestream.hmm.profile import profile
+from lifestream.pipeline.context import Context, retried
 from lifestream.pipeline.hmm.files import Files, opened
-from lifestream.pipeline.hmm.models import Current, identity
+from lifestream.pipeline.hmm.models import Columns, Current, Named, identity
 from lifestream.pipeline.hmm.results import Anomaly, Checked
+from lifestream.pipeline.hmm.statistic import update_statistic
 from lifestream.pipeline.hmm.timeline import Timeline, sampled
-from lifestream.pipeline.hmm.updating import update_statistic
 from lifestream.pipeline.records.tables import HMM_CHECKS, HMM_MODELS, HMMCheckRecord
 from lifestream_storage.errors import ConflictError, InputError
 from lifestream_storage.format.catalogue import Catalogue, Change, now
@@ -26,27 +24,24 @@ from lifestream_storage.format.shards import SHARDS, Shard
 _LISTED = 10
 
 
+@retried
 def check(context: Context, column: Named, files: Files, level: float) -> Checked:
     """Judge the files, or else all the rows that the model has not learned from."""
-    watch.check_level(level)
-
-    def step() -> Checked:
-        catalogue = context.repository.read()
-        current = Current.of(context.repository, catalogue, column)
-        new = _other_shards(catalogue, current.learned.shards)
-        if not files.sources and not new:
-            raise InputError(
-                "The model has learned from every row of the store. Ingest newer rows, or name "
-                "files to check."
-            )
-        with opened(context, catalogue, current, files) as (timeline, notes):
-            spans = None if files.sources else timeline.within(new)
-            return _judge(context, catalogue, current, timeline, spans, level, notes)
-
-    return context.repository.retrying(step)
+    checks.check_level(level)
+    catalogue = context.repository.read()
+    current = Current.of(context.repository, catalogue, column)
+    new = _other_shards(catalogue, current.learned.shards)
+    if not files.sources and not new:
+        raise InputError(
+            "The model has learned from every row of the store. Ingest newer rows, or name "
+            "files to check."
+        )
+    with opened(context, catalogue, current, files) as (timeline, notes):
+        spans = None if files.sources else timeline.within(new)
+        return _judge(context, catalogue, current, timeline, spans, level, notes)
 
 
-def check_arrivals(context: Context, level: float = watch.LEVEL) -> dict[int, Checked]:
+def check_arrivals(context: Context, level: float = checks.LEVEL) -> dict[int, Checked]:
     """Judge, for each model, the rows that it has neither learned from nor been run on.
 
     Each verdict is stored, and is returned by its number. Rows that are too few for one wait for
@@ -54,10 +49,11 @@ def check_arrivals(context: Context, level: float = watch.LEVEL) -> dict[int, Ch
     """
     found: dict[int, Checked] = {}
     for column in context.repository.read()[HMM_MODELS]:
-        found |= context.repository.retrying(partial(_check_arrivals, context, column, level))
+        found |= _check_arrivals(context, column, level)
     return found
 
 
+@retried
 def _check_arrivals(context: Context, column: str, level: float) -> dict[int, Checked]:
     catalogue = context.repository.read()
     current = Current.of(context.repository, catalogue, column)
@@ -90,16 +86,17 @@ def _other_shards(catalogue: Catalogue, identities: Collection[str]) -> list[Sha
     return [s for s in catalogue[SHARDS].values() if s.has_rows and identity(s) not in known]
 
 
-def _reference(context: Context, catalogue: Catalogue, current: Current) -> watch.Reference:
+def _reference(context: Context, catalogue: Catalogue, current: Current) -> checks.Reference:
     if "usual" in current.folders:
-        return context.repository.load(current.folders["usual"], watch.Reference)
+        return context.repository.load(current.folders["usual"], checks.Reference)
     timeline = update_statistic(
         context, catalogue, current.columns, current.learned.ordering
     ).timeline
     new = timeline.within(_other_shards(catalogue, current.learned.shards))
     left = [index for index in range(len(timeline.spans)) if index not in new]
-    sample = [left[place] for place in sampled([timeline.spans[index] for index in left])]
-    return watch.Reference.of(profile(current.learned.model, timeline.stream(sample)))
+    spans = [timeline.spans[index] for index in left]
+    sample = [left[place] for place in sampled(spans, len(current.columns))]
+    return checks.Reference.of(profile(current.learned.fit.model, timeline.stream(sample)))
 
 
 def _judge(
@@ -114,7 +111,7 @@ def _judge(
     learned, stream = current.learned, timeline.stream(spans)
     reference = _reference(context, catalogue, current)
     with context.compute.progress("Checking", stream.rows) as bar, ticking(bar):
-        found = watch.judge(learned.model, learned.bandwidth, reference, stream, level)
+        found = checks.judge(learned.fit.model, learned.fit.bandwidth, reference, stream, level)
     windows, flagged = found.windows, np.flatnonzero(found.too_predictable | found.too_surprising)
     centre = float(np.mean(found.limits or 0))
     distance = np.nan_to_num(np.abs(windows.scores[flagged] - centre))
@@ -130,14 +127,14 @@ def _judge(
         found.limits,
         len(flagged),
         tuple(_located(timeline, timeline.ordered(spans), found, worst, current.columns)),
-        (*notes, *watch.cautions(found.scores), *watch.wandering_cautions(wandering)),
+        (*notes, *checks.cautions(found.scores), *checks.wandering_cautions(wandering)),
     )
 
 
 def _located(
     timeline: Timeline,
     order: list[int],
-    found: watch.StreamCheck,
+    found: checks.StreamCheck,
     picked: list[int],
     columns: Columns,
 ) -> Iterator[Anomaly]:

@@ -6,16 +6,13 @@ import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import Any, cast
+from typing import Any
 
 from lifestream.compute.runner import Compute
 from lifestream.pipeline.context import Context
-from lifestream.pipeline.hmm.channel import Channel, spans_of
-from lifestream.pipeline.hmm.choosing import places_of
-from lifestream.pipeline.hmm.models import Current
-from lifestream.pipeline.hmm.statistic import Map, count
-from lifestream.pipeline.hmm.timeline import Timeline
-from lifestream.pipeline.hmm.updating import all_timed, order_notes, update_statistic
+from lifestream.pipeline.hmm.models import Current, places_of
+from lifestream.pipeline.hmm.statistic import all_timed, count, order_notes, update_statistic
+from lifestream.pipeline.hmm.timeline import Channel, Timeline, spans_of
 from lifestream.pipeline.records.schema import roles_of
 from lifestream_storage.format.catalogue import Catalogue
 from lifestream_storage.format.repository import Repository
@@ -69,7 +66,7 @@ def opened(
         channel = Channel(repository, tuple(range(len(places))), sequence_from, timed, max_gap)
         # A cluster's workers could not see this machine's scratch folder.
         here = Compute(progress=context.compute.progress)
-        statistic = count(channel, cast(Map, learned.model.cells), spans, here)
+        statistic = count(channel, learned.fit.model.cells, spans, here)
         timeline = statistic.timeline(channel, spans)
         yield timeline, notes + order_notes(statistic, timeline)
 

@@ -11,46 +11,41 @@ import pyarrow as pa
 
 from lifestream.compute.progress import ticking
 from lifestream.core.wording import listed
-from lifestream.hmm.checks.profile import profile
-from lifestream.hmm.checks.watch import cautions
-from lifestream.hmm.chunks import columns
+from lifestream.hmm.cells import checked_levels
+from lifestream.hmm.checks import cautions
 from lifestream.hmm.model import check_steps
-from lifestream.hmm.predictive import checked_levels
-from lifestream.hmm.regimes.sample import sample_rows
-from lifestream.pipeline.context import Context
+from lifestream.hmm.profile import profile
+from lifestream.hmm.stream import sample_rows
+from lifestream.pipeline.context import Context, retried
 from lifestream.pipeline.guard import require_free
-from lifestream.pipeline.hmm.channel import Placed
-from lifestream.pipeline.hmm.choosing import Named
 from lifestream.pipeline.hmm.files import Files, opened
-from lifestream.pipeline.hmm.models import Current, Learned
+from lifestream.pipeline.hmm.models import Current, Learned, Named
 from lifestream.pipeline.hmm.results import Forecast, Scored
-from lifestream.pipeline.hmm.timeline import Timeline
+from lifestream.pipeline.hmm.timeline import Placed, Timeline
 from lifestream_storage.batch import Batch
 from lifestream_storage.errors import InputError
 from lifestream_storage.writing import check_output, write_table
 
 
+@retried
 def forecast(
     context: Context, column: Named, files: Files, steps: int, sequence: str | None
 ) -> Forecast:
     """Forecast the steps after a sequence's last row; by default, of the one that ends last."""
     check_steps(steps)
-
-    def step() -> Forecast:
-        catalogue = context.repository.read()
-        current = Current.of(context.repository, catalogue, column)
-        with opened(context, catalogue, current, files) as (timeline, notes):
-            name, spans = _ending(timeline, sequence)
-            chunks = [chunk for chunk in timeline.stream(spans) if chunk.sequence == name]
-        model = current.learned.model
-        if model.cells.count_outside(chunks[-1].values[-1:]):
-            notes.append("The last value lies outside the learned range, and counts as its end.")
-        ahead = model.forecast(chunks, steps)
-        return Forecast(current.key, current.columns, name, ahead, tuple(notes))
-
-    return context.repository.retrying(step)
+    catalogue = context.repository.read()
+    current = Current.of(context.repository, catalogue, column)
+    with opened(context, catalogue, current, files) as (timeline, notes):
+        name, spans = _ending(timeline, sequence)
+        chunks = [chunk for chunk in timeline.stream(spans) if chunk.sequence == name]
+    model = current.learned.fit.model
+    if model.cells.count_outside(chunks[-1].values[-1:]):
+        notes.append("The last value lies outside the learned range, and counts as its end.")
+    ahead = model.forecast(chunks, steps)
+    return Forecast(current.key, current.columns, name, ahead, tuple(notes))
 
 
+@retried
 def score(
     context: Context, column: Named, files: Files, output: str | None, levels: Sequence[float]
 ) -> Scored:
@@ -61,25 +56,21 @@ def score(
             raise InputError(f"The output {output} must end in .parquet or .csv.")
         require_free(context.repository, [output], files.expanded())
         check_output(output)
-
-    def step() -> Scored:
-        catalogue = context.repository.read()
-        current = Current.of(context.repository, catalogue, column)
-        model = current.learned.model
-        with opened(context, catalogue, current, files) as (timeline, notes):
-            stream = timeline.stream()
-            passes = 1 if output is None else 4 if current.learned.regimes else 2
-            with context.compute.progress("Scoring", passes * stream.rows) as bar, ticking(bar):
-                scores = profile(model, stream, windowed=False).scores
-                if output is not None:
-                    names = ["value", "mean", "mode", *(f"q{level}" for level in levels)]
-                    if len(current.columns) > 1:
-                        names = [f"{own}.{name}" for own in current.columns for name in names]
-                    rows = _rows(current.learned, timeline, levels)
-                    write_table(output, [*names, "log_density"], rows)
-        return Scored(current.key, scores, (*notes, *cautions(scores)))
-
-    return context.repository.retrying(step)
+    catalogue = context.repository.read()
+    current = Current.of(context.repository, catalogue, column)
+    model = current.learned.fit.model
+    with opened(context, catalogue, current, files) as (timeline, notes):
+        stream = timeline.stream()
+        passes = 1 if output is None else 4 if current.learned.regimes else 2
+        with context.compute.progress("Scoring", passes * stream.rows) as bar, ticking(bar):
+            scores = profile(model, stream, windowed=False).scores
+            if output is not None:
+                names = ["value", "mean", "mode", *(f"q{level}" for level in levels)]
+                if len(current.columns) > 1:
+                    names = [f"{column}.{name}" for column in current.columns for name in names]
+                rows = _rows(current.learned, timeline, levels)
+                write_table(output, [*names, "log_density"], rows)
+    return Scored(current.key, scores, (*notes, *cautions(scores)))
 
 
 def _ending(timeline: Timeline, sequence: str | None) -> tuple[str, list[int]]:
@@ -108,8 +99,8 @@ def _rows(learned: Learned, timeline: Timeline, levels: Sequence[float]) -> Iter
     dates = timeline.channel.holds_dates(timeline.spans[0].shard)
     named = any(o.ends.sequence for outlines in timeline.route.spans for o in outlines)
     regimes, numbers = learned.regimes, np.array(learned.regime_numbers)
-    posteriors = (found for _, found in regimes.smooth(stream)) if regimes else repeat(None)
-    for filtered, posterior in zip(learned.model.filter(stream), posteriors, strict=False):
+    posteriors = regimes.posteriors(stream) if regimes else repeat(None)
+    for filtered, posterior in zip(learned.fit.model.filter(stream), posteriors, strict=False):
         chunk, predictive = cast(Placed, filtered.chunk), filtered.predictive
         place = {"shard": np.full(len(chunk), chunk.span.shard.number), "row": chunk.rows}
         if named:
@@ -119,7 +110,8 @@ def _rows(learned: Learned, timeline: Timeline, levels: Sequence[float]) -> Iter
         if posterior is not None:
             place["regime"] = numbers[posterior.argmax(axis=1)]
             place["probability"] = posterior.max(axis=1)
-        centres = np.dstack([*map(columns, (chunk.values, predictive.mean, predictive.mode))])
+        parts = chunk.values, predictive.mean, predictive.mode
+        centres = np.dstack([part.reshape(chunk.values.shape) for part in parts])
         quantiles = predictive.quantiles(levels).reshape(*centres.shape[:2], -1)
         figures = np.dstack([centres, quantiles]).reshape(len(chunk), -1)
         yield Batch(np.column_stack([figures, filtered.log_density]), carried=pa.table(place))

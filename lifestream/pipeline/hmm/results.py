@@ -8,24 +8,18 @@ from typing import Any, Literal
 
 import numpy as np
 
-from lifestream.hmm.checks.drift import Comparison
-from lifestream.hmm.checks.profile import Scores
-from lifestream.hmm.checks.watch import Verdict
-from lifestream.hmm.describing import Regime
-from lifestream.hmm.predictive import Densities
-from lifestream_storage.format.codec import to_json
+from lifestream.hmm.cells import Densities
+from lifestream.hmm.checks import Verdict
+from lifestream.hmm.drift import Comparison
+from lifestream.hmm.profile import Scores
+from lifestream.hmm.regimes import Regime
+from lifestream.pipeline.context import Result
 
 QUANTILES = (0.05, 0.5, 0.95)
 
 
-class _Result:
-    def to_dict(self) -> dict[str, Any]:
-        """Return what the command prints with `--json`."""
-        return to_json(self)
-
-
 @dataclass(frozen=True)
-class Fitted(_Result):
+class Fitted(Result):
     """A model that has been stored."""
 
     column: str
@@ -42,7 +36,7 @@ class Fitted(_Result):
     rows_counted: int
     """Those that the stored statistic did not yet cover."""
     triples: int
-    """Zero for several columns, of which pairs are counted."""
+    """Zero for several columns."""
     sequences: int
     gaps: int
     bandwidth: float
@@ -77,7 +71,7 @@ class Forecast:
 
 
 @dataclass(frozen=True)
-class Scored(_Result):
+class Scored(Result):
     """How well rows were predicted one step ahead."""
 
     column: str
@@ -86,7 +80,7 @@ class Scored(_Result):
 
 
 @dataclass(frozen=True)
-class Tagged(_Result):
+class Tagged(Result):
     """The rows that were given regimes as their states."""
 
     column: str
@@ -116,7 +110,7 @@ class Anomaly:
 
 
 @dataclass(frozen=True)
-class Checked(_Result):
+class Checked(Result):
     """New rows, judged against those that the model learned from."""
 
     column: str

@@ -12,15 +12,14 @@ import numpy as np
 
 from lifestream.compute.progress import ticking
 from lifestream.core.wording import counted
-from lifestream.hmm.checks.watch import range_cautions
-from lifestream.hmm.describing import regime_names
-from lifestream.hmm.explicit import StateModel, require_states
-from lifestream.pipeline.context import Context
-from lifestream.pipeline.hmm.channel import SPAN_ROWS, Placed, Stream
-from lifestream.pipeline.hmm.choosing import Named
-from lifestream.pipeline.hmm.models import Current
+from lifestream.hmm.checks import range_cautions
+from lifestream.hmm.model import StateModel
+from lifestream.hmm.regimes import regime_names
+from lifestream.pipeline.context import Context, retried
+from lifestream.pipeline.hmm.models import Current, Named
 from lifestream.pipeline.hmm.results import Tagged
-from lifestream.pipeline.hmm.updating import update_statistic
+from lifestream.pipeline.hmm.statistic import update_statistic
+from lifestream.pipeline.hmm.timeline import SPAN_ROWS, Placed, Stream
 from lifestream.pipeline.records.tables import HMM_MODELS, HMM_TAGS, HMMTagRecord
 from lifestream_storage.batch import Labels
 from lifestream_storage.errors import ConflictError, InputError
@@ -32,66 +31,60 @@ from lifestream_storage.messages import Message, Option
 _UNSURE = 0.8
 
 
+@retried
 def tag(context: Context, column: Named, overwrite: bool) -> Tagged:
     """Tag the shards that have no states, or have another model's regimes as theirs."""
-
-    def step() -> Tagged:
-        catalogue = context.repository.read()
-        current = Current.of(context.repository, catalogue, column)
-        shards = [shard for shard in catalogue[SHARDS].values() if shard.has_rows]
-        own = {s.number for s in shards if s.states and s.number not in catalogue[HMM_TAGS]}
-        spared = set() if overwrite else own
-        if shards and len(spared) == len(shards):
-            raise InputError(
-                Message(
-                    "Every shard has the states that it was ingested with. Pass ",
-                    Option("overwrite", True),
-                    " to put the regimes in their place.",
-                )
-            )
-        due = [
-            shard
-            for shard in shards
-            if shard.number not in spared
-            and catalogue[HMM_TAGS].get(shard.number) != HMMTagRecord(current.version)
-        ]
-        result = _tag(context, catalogue, current, due)
-        if spared:
-            note = Message(
-                f"{counted(len(spared), 'shard')} kept their own states. See ",
+    catalogue = context.repository.read()
+    current = Current.of(context.repository, catalogue, column)
+    shards = [shard for shard in catalogue[SHARDS].values() if shard.has_rows]
+    given = {s.number for s in shards if s.states and s.number not in catalogue[HMM_TAGS]}
+    spared = set() if overwrite else given
+    if shards and len(spared) == len(shards):
+        raise InputError(
+            Message(
+                "Every shard has the states that it was ingested with. Pass ",
                 Option("overwrite", True),
-                ".",
+                " to put the regimes in their place.",
             )
-            return replace(result, notes=(*result.notes, note))
-        return result
+        )
+    due = [
+        shard
+        for shard in shards
+        if shard.number not in spared
+        and catalogue[HMM_TAGS].get(shard.number) != HMMTagRecord(current.version)
+    ]
+    result = _tag(context, catalogue, current, due)
+    if spared:
+        note = Message(
+            f"{counted(len(spared), 'shard')} kept their own states. See ",
+            Option("overwrite", True),
+            ".",
+        )
+        return replace(result, notes=(*result.notes, note))
+    return result
 
-    return context.repository.retrying(step)
 
-
+@retried
 def tag_arrivals(context: Context) -> Tagged | None:
     """Tag the shards without states, by the model whose names the store's tags have.
 
     If nothing has been tagged yet, that is the store's only model with regimes. No tag is changed.
     With no such model or no such shard, this gives None and reads no rows.
     """
-
-    def step() -> Tagged | None:
-        catalogue = context.repository.read()
-        used = {record.version for record in catalogue[HMM_TAGS].values()}
-        due = [s for s in catalogue[SHARDS].values() if s.has_rows and not s.states]
-        models = [
-            Current.of(context.repository, catalogue, key)
-            for key, record in catalogue[HMM_MODELS].items()
-            if due and record.method != "spectral" and record.n_states > 1
-        ]
-        models = [one for one in models if used <= {one.version, *one.learned.lineage}]
-        return _tag(context, catalogue, models[0], due) if len(models) == 1 else None
-
-    return context.repository.retrying(step)
+    catalogue = context.repository.read()
+    used = {record.version for record in catalogue[HMM_TAGS].values()}
+    due = [s for s in catalogue[SHARDS].values() if s.has_rows and not s.states]
+    models = [
+        Current.of(context.repository, catalogue, key)
+        for key, record in catalogue[HMM_MODELS].items()
+        if due and record.method != "spectral" and record.n_states > 1
+    ]
+    models = [one for one in models if used <= {one.version, *one.learned.lineage}]
+    return _tag(context, catalogue, models[0], due) if len(models) == 1 else None
 
 
 def _tag(context: Context, catalogue: Catalogue, current: Current, due: Sequence[Shard]) -> Tagged:
-    model = current.learned.regimes or require_states(current.learned.model)
+    model = current.learned.fit.regimes
     if model.n_states == 1:
         raise InputError(
             f"The model of {current.key!r} has one regime, so its tags would tell no rows "
@@ -100,8 +93,8 @@ def _tag(context: Context, catalogue: Catalogue, current: Current, due: Sequence
     names = regime_names(current.learned.regime_numbers)
     if not due:
         return Tagged(current.key, (), dict.fromkeys(names, 0), None, tuple(current.notes))
-    found = update_statistic(context, catalogue, current.columns, current.learned.ordering)
-    timeline = found.timeline
+    updated = update_statistic(context, catalogue, current.columns, current.learned.ordering)
+    timeline = updated.timeline
     stream = timeline.stream(timeline.route.with_neighbours(timeline.within(due)))
     rows = np.cumsum([0, *(shard.rows for shard in due)]).tolist()
     offsets = {shard.number: offset for shard, offset in zip(due, rows, strict=False)}
@@ -122,7 +115,7 @@ def _tag(context: Context, catalogue: Catalogue, current: Current, due: Sequence
             HMM_TAGS.put_all(dict.fromkeys(offsets, HMMTagRecord(current.version))),
         )
 
-    found.commit(context, [shard.folders["tags"] for shard in tagged], decide)
+    updated.commit(context, [shard.folders["tags"] for shard in tagged], decide)
     confidence = certainty / rows[-1]
     notes = current.notes + range_cautions(outside / rows[-1])
     if confidence < _UNSURE:
@@ -142,7 +135,7 @@ def _decode(
     Returns the sum of the tags' probabilities, and the count of values outside the cells.
     """
     certainty, outside = 0.0, 0
-    smoothed = ((cast(Placed, rows.chunk), posterior) for rows, posterior in model.smooth(stream))
+    smoothed = ((cast(Placed, chunk), rows.posterior) for chunk, _, rows in model.smooth(stream))
     for span, chunks in groupby(smoothed, lambda pair: pair[0].span):
         if span.shard.number not in offsets:
             continue  # It is only read for what it tells of its neighbours.

@@ -11,10 +11,8 @@ import plotly.graph_objects as go
 
 from lifestream.core.arrays import Array
 from lifestream.hmm.cells import CellMap
-from lifestream.hmm.channels.model import JointModel
-from lifestream.hmm.chunks import Chunk
-from lifestream.hmm.explicit import ExplicitModel, stationary
-from lifestream.hmm.model import Model
+from lifestream.hmm.model import JointModel, Model, StateModel
+from lifestream.hmm.stream import Chunk
 from lifestream.report.charts import style
 from lifestream.report.charts.style import canvas, label
 
@@ -42,9 +40,7 @@ def _channels(
     figure = canvas(titles if recent else titles[:1], 120 + 90 * len(shown))
     quantiles = model.emissions.quantiles([0.05, 0.5, 0.95])
     if recent:
-        decoded = np.concatenate(
-            [found.argmax(axis=1) for _, found in model.smooth(recent.split())]
-        )
+        decoded = np.concatenate([*model.posteriors(recent.split())]).argmax(axis=1)
         drawn = np.arange(0, len(recent), -(-len(recent) // _MOST_POINTS))
         figure.update_layout(xaxis_domain=[0, 0.28], xaxis2_domain=[0.3, 1])
         figure.layout.annotations[1].x = 0.3
@@ -95,11 +91,11 @@ def _one_channel(
 ) -> go.Figure:
     """The densities lie on their side, so that they share the series' axis of values."""
     decoded = np.zeros(len(recent) if recent else 0, int)
-    if isinstance(model, ExplicitModel):
-        densities = model.emissions.density * stationary(model.transition)[:, None]
+    if isinstance(model, StateModel):
+        densities = model.emissions.density * model.shares[:, None]
         titles = ["Each regime's density, by its share", "The latest rows, by likeliest regime"]
         if recent:
-            decoded = next(model.smooth([recent]))[1].argmax(axis=1)
+            decoded = next(model.posteriors([recent])).argmax(axis=1)
     else:
         names, densities = ["All rows"], model.predictive(model.initial[None]).density
         titles = ["Density", "The latest rows"]
@@ -109,7 +105,7 @@ def _one_channel(
         line = {"color": style.GRID, "width": 1}
         at = {"row": 1, "col": 2}
         figure.add_scatter(
-            y=recent.values, mode="lines", line=line, hoverinfo="skip", showlegend=False, **at
+            y=recent.values[:, 0], mode="lines", line=line, hoverinfo="skip", showlegend=False, **at
         )
         figure.update_layout(xaxis_domain=[0, 0.28], xaxis2_domain=[0.3, 1])
         figure.layout.annotations[1].x = 0.3
@@ -132,7 +128,7 @@ def _one_channel(
             marker = {"color": colour, "size": 4}
             figure.add_scatter(
                 x=rows,
-                y=recent.values[rows],
+                y=recent.values[rows, 0],
                 mode="markers",
                 marker=marker,
                 showlegend=False,
@@ -153,5 +149,5 @@ def _one_channel(
 
 def _smoothed(density: Array, widths: Array) -> Array:
     """Averaged over neighbouring cells, since whole-number values fill cells unevenly."""
-    window = [1, 2, 3, 2, 1]
-    return np.convolve(density * widths, window, "same") / np.convolve(widths, window, "same")
+    kernel = [1, 2, 3, 2, 1]
+    return np.convolve(density * widths, kernel, "same") / np.convolve(widths, kernel, "same")

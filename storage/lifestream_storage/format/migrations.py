@@ -16,7 +16,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
-from lifestream_storage.format import codec, documents
+from lifestream_storage.format import codec, documents, hmm_migrations
 from lifestream_storage.format.catalogue import Catalogue, Change, Json, combine
 
 T = TypeVar("T")
@@ -65,15 +65,6 @@ def _life_settings(life: Document) -> Document:
     return life | {"whiten": True, "n_components": kept}
 
 
-def _hmm_channels(hmm: Document) -> Document:
-    """In format 1 there was one channel, without a name."""
-    if "_running" in hmm:
-        running, solved = hmm.pop("_running"), hmm.pop("_solved")
-        learned = {"running": running, "solved": solved, "current": solved is not None}
-        hmm["_learned"] = learned | {"row_shape": [], "names": []}
-    return hmm
-
-
 def _metric(scored: Document) -> Document:
     """Up to format 2 a predictor's AUC did not have scikit-learn's name."""
     return scored | {"metric": "roc_auc"} if scored["metric"] == "auc" else scored
@@ -91,7 +82,10 @@ def _head(recipe: Document) -> Document:
 
 DOCUMENTS: list[tuple[int, str, Callable[[Document], Document]]] = [
     (2, "LIFE", _life_settings),
-    (2, "NonparametricHMM", _hmm_channels),
+    (3, "NonparametricHMM", hmm_migrations.estimator),
+    (3, "hmm counts", hmm_migrations.counts),
+    (3, "hmm statistic", hmm_migrations.statistic),
+    (3, "hmm model", hmm_migrations.model),
     (3, "scored", _metric),
     (3, "Recipe", _head),
 ]

@@ -113,11 +113,6 @@ class Repository:
                 return committed
             time.sleep(random.uniform(0, 0.02))
 
-    def commit_or_discard(
-        self, folders: Iterable[str], decide: Callable[[Catalogue], Change]
-    ) -> Catalogue:
-        return self.commit(decide, list(folders))
-
     def discard(self, folders: Iterable[str]) -> None:
         """Delete folders that were never committed."""
         for path in folders:

@@ -8,24 +8,33 @@ from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy.special import ndtri
 
-from lifestream.core.arrays import axes
+from lifestream.core.arrays import Array, axes
 from lifestream.core.errors import DataError
 from lifestream.core.wording import listed
-from lifestream.hmm.checks.drift import PERMUTATIONS, Comparison, compare
-from lifestream.hmm.checks.limits import anomaly_limits, figure_limits, wanders
-from lifestream.hmm.checks.profile import FIGURES, MAX_BLOCKS, Profile, Scores, Windows, profile
-from lifestream.hmm.chunks import Chunk, Floats
+from lifestream.heldout.bounds import correlation_time, reach
+from lifestream.hmm.drift import PERMUTATIONS, Comparison, compare
 from lifestream.hmm.model import Model
+from lifestream.hmm.profile import FIGURES, MAX_BLOCKS, Profile, Scores, Windows, profile
 from lifestream.hmm.smoothing import damping
+from lifestream.hmm.stream import SAMPLE_ROWS, Chunk
 
 Verdict = Literal["ok", "anomaly", "drift", "too_few_rows"]
 
-REFERENCE_ROWS = 250_000
-"""How many of the learning rows a new stream is judged against."""
 LEVEL = 0.01
 MOST_OUTSIDE = 0.02
 """The share of values beyond the cells that passes without remark."""
+MIN_REFERENCE_WINDOWS = 10
+_TAIL = 0.01
+_MIN_SPREAD = 0.01
+"""In nats, so that a perfectly regular reference does not make rounding an anomaly."""
+_LEAST_INDEPENDENT = 3.0
+_SETTLED = 20
+"""The independent levels that show a channel's range."""
+_STEPWISE = 0.05
+"""Of the variance of a level's changes, the share that the median one implies. A Gaussian walk's
+is one, and it is far less if a few switches of regime make all the movement."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,9 +43,9 @@ class Reference:
 
     window: int
     block: int
-    scores: Floats = axes("window")
-    figures: Floats = axes("window", "figure", "channel")
-    densities: Floats = axes("block", "feature", "other_feature")
+    scores: Array = axes("window")
+    figures: Array = axes("window", "figure", "channel")
+    densities: Array = axes("block", "feature", "other_feature")
 
     @classmethod
     def of(cls, usual: Profile) -> Reference:
@@ -45,7 +54,7 @@ class Reference:
 
     def followed_by(self, later: Reference) -> Reference:
         """Return the end of both streams together. They must have the same sizes and cells."""
-        windows = max(REFERENCE_ROWS // self.window, len(later.scores))
+        windows = max(SAMPLE_ROWS // self.window, len(later.scores))
         return replace(
             self,
             scores=np.concatenate([self.scores, later.scores])[-windows:],
@@ -169,3 +178,68 @@ def restart_cautions(restart_share: float) -> list[str]:
 def cautions(scores: Scores) -> list[str]:
     """Say what a stream's scores show to be wrong with the model."""
     return range_cautions(scores.outside_share) + restart_cautions(scores.restart_share)
+
+
+def wanders(levels: Array) -> bool:
+    """Say whether a channel's level moves so slowly that its windows have not shown its range."""
+    levels = levels[~np.isnan(levels)]
+    if (time := correlation_time(levels)) == 1 or len(levels) / time >= _SETTLED:
+        return False
+    changes = np.abs(np.diff(levels))
+    return bool((np.median(changes) / ndtri(0.75)) ** 2 > _STEPWISE * np.mean(changes**2))
+
+
+def anomaly_limits(reference: Array, windows: int, level: float) -> tuple[float, float] | None:
+    """Return limits that `windows` ordinary scores all keep to, but with probability `level`.
+
+    Rare switches of regime give scores an upper tail that is exponential, so that limit also
+    reaches as far as their top tenth suggests.
+    """
+    reference = reference[~np.isnan(reference)]
+    if len(reference) < MIN_REFERENCE_WINDOWS or not windows:
+        return None
+    chance = level / (2 * windows)
+    lower, upper = _student(reference, chance, _MIN_SPREAD)
+    return lower, max(upper, _exponential(reference, chance))
+
+
+def figure_limits(reference: Array, windows: int, level: float) -> tuple[Array, Array]:
+    """Return the lower and the upper limit of each of the windows' figures, (figures, channels).
+
+    The last figure is the share of repeats. A window of nothing else is out of limits, if the
+    channel moves at most steps of every ordinary window. A limit that is not known is infinite.
+    """
+    _, figures, channels = reference.shape
+    lower, upper = np.full((figures, channels), -np.inf), np.full((figures, channels), np.inf)
+    chance = level / (2 * max(windows, 1) * (figures - 1) * channels)
+    for figure, channel in np.ndindex(figures, channels):
+        values = reference[:, figure, channel]
+        if len(values := values[~np.isnan(values)]) < MIN_REFERENCE_WINDOWS:
+            continue
+        if figure == figures - 1:
+            upper[figure, channel] = np.nextafter(1, 0) if values.max() < 0.5 else np.inf
+            continue
+        low, high = _student(values, chance, 1e-9 * np.abs(values).max())
+        lower[figure, channel] = min(low, -_exponential(-values, chance))
+        upper[figure, channel] = max(high, _exponential(values, chance))
+    return lower, upper
+
+
+def _student(reference: Array, chance: float, least_spread: float) -> tuple[float, float]:
+    """Return Student's prediction limits, for as many values as are independent.
+
+    Each side gets the wider of the standard deviation and the one that its own outer percentile
+    implies, because the values are skewed.
+    """
+    centre = reference.mean()
+    # Calm and restless spells make the spread uncertain, even where the values are uncorrelated.
+    time = max(correlation_time(reference), correlation_time(np.abs(reference - centre)))
+    n = max(len(reference) / time, _LEAST_INDEPENDENT)
+    tails = np.abs(np.quantile(reference, [_TAIL, 1 - _TAIL]) - centre) / ndtri(1 - _TAIL)
+    below, above = np.maximum(tails, max(reference.std() * np.sqrt(n / (n - 1)), least_spread))
+    return float(centre - reach(n, chance) * below), float(centre + reach(n, chance) * above)
+
+
+def _exponential(reference: Array, chance: float) -> float:
+    high = np.quantile(reference, 0.9)
+    return float(high + (reference[reference >= high] - high).mean() * np.log(0.1 / chance))

@@ -7,7 +7,7 @@ from typing import Literal
 
 import numpy as np
 
-from lifestream.hmm.chunks import Floats
+from lifestream.core.arrays import Array
 
 MOST_TRAITS = 3
 _LEAST_STRENGTH = 0.03
@@ -37,7 +37,7 @@ class Trait:
         return f"{names} {change} ({self.value:.3g} against {self.elsewhere:.3g})"
 
 
-def traits(values: Floats, posterior: Floats) -> tuple[tuple[Trait, ...], ...]:
+def traits(values: Array, posterior: Array) -> tuple[tuple[Trait, ...], ...]:
     """Return each regime's strongest traits, ranked by the information that a row gives of them."""
     if posterior.shape[1] == 1:
         return ((),)
@@ -45,22 +45,22 @@ def traits(values: Floats, posterior: Floats) -> tuple[tuple[Trait, ...], ...]:
     counts = posterior.T @ known + 1e-300
     means = posterior.T @ np.nan_to_num(values) / counts
 
-    def scatter(state: int) -> Floats:
+    def scatter(state: int) -> Array:
         """Return the sums of products about the state's mean, and the rows behind each."""
         centred, weights = np.nan_to_num(values - means[state]), posterior[:, state]
         return np.array([centred.T * weights @ centred, known.T * weights @ known])
 
     states = range(len(means))
-    total, found = sum(map(scatter, states)), []
+    total, contrasts = sum(map(scatter, states)), []
     for state in states:
-        own, others = scatter(state), np.delete(np.arange(len(means)), state)
+        inside, others = scatter(state), np.delete(np.arange(len(means)), state)
         elsewhere = np.sum((counts * means)[others], axis=0) / counts[others].sum(axis=0)
-        found.append(_contrast(means[state], elsewhere, own, total - own))
-    return tuple(found)
+        contrasts.append(_contrast(means[state], elsewhere, inside, total - inside))
+    return tuple(contrasts)
 
 
-def _contrast(mean: Floats, elsewhere: Floats, own: Floats, rest: Floats) -> tuple[Trait, ...]:
-    covariances = np.array([np.divide(sums, np.maximum(rows, 1)) for sums, rows in (own, rest)])
+def _contrast(mean: Array, elsewhere: Array, inside: Array, rest: Array) -> tuple[Trait, ...]:
+    covariances = np.array([np.divide(sums, np.maximum(rows, 1)) for sums, rows in (inside, rest)])
     variances = np.maximum(covariances.diagonal(axis1=1, axis2=2), 0)
     floor = 1e-4 * (variances.sum(axis=0) + (mean - elsewhere) ** 2) + 1e-150
     spreads = np.sqrt(variances + floor)

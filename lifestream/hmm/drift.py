@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from lifestream.hmm.checks.limits import correlation_time
-from lifestream.hmm.chunks import Floats
+from lifestream.core.arrays import Array
+from lifestream.heldout.bounds import correlation_time
 
 PERMUTATIONS = 199
 
@@ -30,7 +30,7 @@ class Perturbation:
     """Wedin's bound on `rotation`, √2 ‖Δ‖_F / gap, or None if the gap is not positive."""
 
     @classmethod
-    def between(cls, before: Floats, after: Floats, rank: int) -> Perturbation:
+    def between(cls, before: Array, after: Array, rank: int) -> Perturbation:
         """Compare two square matrices and their leading subspaces of dimension `rank`."""
         rank = min(rank, len(before))
         left, singular, right = np.linalg.svd(before)
@@ -63,7 +63,7 @@ class Comparison:
 
 
 def compare(
-    reference: Floats, other: Floats, block_rows: int, rank: int, thinning: float = 1.0
+    reference: Array, other: Array, block_rows: int, rank: int, thinning: float = 1.0
 ) -> Comparison | None:
     """Test whether blocks of two streams could have come from one law.
 
@@ -109,6 +109,6 @@ def compare(
     return Comparison(p_value, perturbation, sizes, block_rows)
 
 
-def _joined(densities: Floats, size: int) -> Floats:
+def _joined(densities: Array, size: int) -> Array:
     groups = np.array_split(densities, len(densities) // size)
     return np.array([group.mean(axis=0) for group in groups])

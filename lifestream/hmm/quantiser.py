@@ -8,21 +8,23 @@ from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy.special import softmax
 
-from lifestream.core.arrays import axes
+from lifestream.core.arrays import Array, axes
 from lifestream.core.errors import DataError
-from lifestream.hmm.cells import MISSING, N_FEATURES, PILOT_ROWS, Cells, check_scale
-from lifestream.hmm.channels.directions import persistent_directions
-from lifestream.hmm.channels.mixture import (
-    LEAST_VARIANCE,
-    ROWS_PER_CELL,
-    fit_mixture,
-    log_joint,
-    to_probabilities,
-)
-from lifestream.hmm.chunks import Floats
-from lifestream.hmm.regimes.sample import sample_rows
+from lifestream.hmm.cells import MISSING, N_CELLS, N_FEATURES, Cells, Evidence, check_scale
+from lifestream.hmm.directions import persistent_directions
 
+_LEAST_CELL_ROWS = 5
+"""No cell is placed on fewer rows, so that no centre gives a row away."""
+ROWS_PER_CELL = 15
+_PLACING_ROWS = 30_000
+_ITERATIONS = 10
+LEAST_VARIANCE = 1e-4
+"""Of a cell, or of a direction among the standardised channels."""
+_FINEST = 0.03
+"""Added to each cell's variance, as a share of the variance from one row to the next. Finer cells
+spend the regimes on faint differences between quiet stretches."""
 _ROWS_PER_DIRECTION = 3
 _BATCH_ROWS = 2048
 """Their weights fit in a processor's cache."""
@@ -35,9 +37,9 @@ class Placement:
     """Where rows lie among the cells."""
 
     index: Cells
-    weights: Floats
+    weights: Array
     """(rows, cells): the probability of each cell, given the row's known channels."""
-    log_density: Floats
+    log_density: Array
     """Of the known channels, over all regimes together."""
 
 
@@ -49,22 +51,22 @@ class Quantiser:
     of whole rows, from which a missing channel is integrated out exactly.
     """
 
-    low: Floats = axes("channel")
-    high: Floats = axes("channel")
+    low: Array = axes("channel")
+    high: Array = axes("channel")
     """A value beyond these counts as the nearer one."""
-    mean: Floats = axes("channel")
-    scale: Floats = axes("channel")
-    correlation: Floats = axes("channel", "other_channel")
-    directions: Floats = axes("channel", "direction")
+    mean: Array = axes("channel")
+    scale: Array = axes("channel")
+    correlation: Array = axes("channel", "other_channel")
+    directions: Array = axes("channel", "direction")
     """They take standardised rows to uncorrelated coordinates of unit variance."""
-    centres: Floats = axes("cell", "direction")
-    variances: Floats = axes("cell")
-    shares: Floats = axes("cell")
+    centres: Array = axes("cell", "direction")
+    variances: Array = axes("cell")
+    shares: Array = axes("cell")
     thin: float = -np.inf
     """The log-density under which one in 200 of the pilot's whole rows lay."""
 
     @classmethod
-    def from_pilot(cls, values: Floats) -> Quantiser:
+    def from_pilot(cls, values: Array) -> Quantiser:
         """Place up to `N_CELLS` cells on rows that are mostly in time order.
 
         Raises
@@ -110,31 +112,40 @@ class Quantiser:
         return isinstance(other, Quantiser) and np.array_equal(self.centres, other.centres)
 
     @cached_property
-    def likeness(self) -> Floats:
+    def likeness(self) -> Array:
         distances = np.sum((self.centres[:, None] - self.centres) ** 2, axis=2)
         return np.exp(-distances / (self.shares @ distances @ self.shares + _RIDGE))
 
     @cached_property
-    def features(self) -> Floats:
+    def features(self) -> Array:
         root = np.sqrt(self.shares)
         vectors = np.linalg.eigh(self.likeness * np.outer(root, root))[1][:, ::-1][:, :N_FEATURES]
         return vectors / root[:, None]
 
-    def index(self, values: Floats) -> Cells:
+    def index(self, values: Array) -> Cells:
         """Return each row's cell, and `MISSING` if it has no value at all."""
         parts = np.array_split(values, len(values) // _BATCH_ROWS + 1)
         return np.concatenate([self.place(part).index for part in parts])
 
-    def count_outside(self, values: Floats) -> int:
+    def evidence(self, values: Array, emission: Array) -> Evidence:
+        """Return what the rows say, given `emission[g, j]`, which is P(cell g | state j)."""
+        placed = self.place(values)
+        # Scaled by the share of the row's cell, so that it reads as P(cell | state).
+        log_share = np.where(placed.index == MISSING, 0, placed.weights @ np.log(self.shares))
+        table = placed.weights @ (emission / self.shares[:, None]) * np.exp(log_share)[:, None]
+        table[placed.index == MISSING] = 1
+        return Evidence(placed.index, table, log_share - placed.log_density)
+
+    def count_outside(self, values: Array) -> int:
         """Count the rows with a value beyond the learned range."""
         return int(np.count_nonzero(((values < self.low) | (values > self.high)).any(axis=1)))
 
-    def uncovered(self, values: Floats) -> float:
+    def uncovered(self, values: Array) -> float:
         """Return the share of the whole rows that lie where the pilot had next to none."""
         densities = self._whole_densities(values)
         return float(np.count_nonzero(densities < self.thin) / max(len(densities), 1))
 
-    def place(self, values: Floats) -> Placement:
+    def place(self, values: Array) -> Placement:
         """Weigh the cells for each row.
 
         A whole row's index is its likeliest cell. That of a row with gaps is drawn by the weights,
@@ -153,11 +164,11 @@ class Quantiser:
             spread = np.outer(self.variances, left) + (1 - left)
             joint = log_joint(points, self.centres @ turn * np.sqrt(left), spread, self.shares)
             index[rows] = joint.argmax(axis=1)
-            evidence = to_probabilities(joint)
-            weights[rows] = joint
+            weights[rows] = posterior = softmax(joint, axis=1)
+            evidence = joint.max(axis=1) - np.log(posterior.max(axis=1))
             if gaps.any():
                 draws = np.abs(1e4 * filled.sum(axis=1, keepdims=True)) % 1
-                index[rows] = np.count_nonzero(joint.cumsum(axis=1)[:, :-1] < draws, axis=1)
+                index[rows] = np.count_nonzero(posterior.cumsum(axis=1)[:, :-1] < draws, axis=1)
             elsewhere = np.sum(filled @ self._precision * filled, axis=1)
             elsewhere -= np.sum(points**2, axis=1)
             volume = self._log_determinant - np.linalg.slogdet(unknown)[1]
@@ -165,7 +176,7 @@ class Quantiser:
             log_density[rows] = evidence - (elsewhere + volume) / 2
         return Placement(index, weights, log_density)
 
-    def draw(self, index: NDArray[np.intp], rng: np.random.Generator) -> Floats:
+    def draw(self, index: NDArray[np.intp], rng: np.random.Generator) -> Array:
         """Draw one row from each of these cells."""
         noise = rng.standard_normal((len(index), self.centres.shape[1]))
         points = self.centres[index] + np.sqrt(self.variances[index, None]) * noise
@@ -174,20 +185,20 @@ class Quantiser:
         return np.clip(self.mean + self.scale * rows, self.low, self.high)
 
     @cached_property
-    def _precision(self) -> Floats:
+    def _precision(self) -> Array:
         return np.asarray(np.linalg.inv(self.correlation), np.float64)
 
     @cached_property
     def _log_determinant(self) -> float:
         return float(np.linalg.slogdet(self.correlation)[1])
 
-    def _whole_densities(self, values: Floats) -> Floats:
+    def _whole_densities(self, values: Array) -> Array:
         whole = values[~np.isnan(values).any(axis=1)]
         return self.place(whole[:: len(whole) // _TRIED_ROWS + 1]).log_density
 
     def _by_gaps(
-        self, values: Floats
-    ) -> Iterator[tuple[NDArray[np.intp], NDArray[np.bool_], Floats, Floats]]:
+        self, values: Array
+    ) -> Iterator[tuple[NDArray[np.intp], NDArray[np.bool_], Array, Array]]:
         """Yield the rows that lack the same channels, and which those are.
 
         With them come their standardised values, each gap at its mean given the rest of the row,
@@ -208,12 +219,40 @@ class Quantiser:
             yield rows, gaps, filled, unknown
 
 
-def pilot_rows(channels: int) -> int:
-    """Return how many rows of this width place the cells for good."""
-    return min(PILOT_ROWS, sample_rows(channels))
+def fit_mixture(points: Array) -> tuple[Array, Array, Array]:
+    """Return the centres, variances and shares of round Gaussians, by EM from k-means."""
+    from sklearn.cluster import KMeans  # slow to import, and most commands do without
+
+    least = LEAST_VARIANCE + _FINEST * np.mean(np.diff(points, axis=0) ** 2) / 2
+    if len(points) > _PLACING_ROWS:
+        points = np.random.default_rng(0).choice(points, _PLACING_ROWS, replace=False)
+    rows, width = points.shape
+    # On the rows as they are, k-means would spend most of the cells on a heavy tail.
+    norms = np.linalg.norm(points - np.median(points, axis=0), axis=1, keepdims=True) + 1e-6
+    drawn_in = (points - np.median(points, axis=0)) * np.arcsinh(norms) / norms
+    size = min(N_CELLS, rows // ROWS_PER_CELL, len(np.unique(drawn_in.round(6), axis=0)))
+    labels = KMeans(size, n_init=1, max_iter=20, random_state=0).fit_predict(drawn_in)
+    weights = np.eye(size)[labels]
+    for _ in range(_ITERATIONS):
+        weights = weights[:, weights.sum(axis=0) >= _LEAST_CELL_ROWS]
+        counts = weights.sum(axis=0)
+        centres = weights.T @ points / counts[:, None]
+        variances = weights.T @ np.sum(points**2, axis=1) / counts - np.sum(centres**2, axis=1)
+        variances, shares = variances / width + least, counts / counts.sum()
+        weights = softmax(
+            log_joint(points, centres, np.outer(variances, np.ones(width)), shares), 1
+        )
+    return centres, variances, shares
 
 
-def _range(channel: Floats) -> tuple[float, float]:
+def log_joint(points: Array, centres: Array, variances: Array, shares: Array) -> Array:
+    """Return log P(cell) + log p(point | cell), less the constant in 2π."""
+    constants = np.log(shares) - np.sum(centres**2 / variances + np.log(variances), axis=1) / 2
+    terms = np.column_stack([points, points**2, np.ones(len(points))])
+    return terms @ np.column_stack([centres / variances, -0.5 / variances, constants]).T
+
+
+def _range(channel: Array) -> tuple[float, float]:
     """Return bounds well beyond the bulk of the values, which a few gross ones do not move."""
     if not len(values := channel[~np.isnan(channel)]):
         return 0.0, 0.0
@@ -225,7 +264,7 @@ def _range(channel: Floats) -> tuple[float, float]:
     return float(low - (high - low)), float(high + (high - low))
 
 
-def _correlation(standard: Floats, varies: NDArray[np.bool_]) -> Floats:
+def _correlation(standard: Array, varies: NDArray[np.bool_]) -> Array:
     """Use the whole rows if they are most of the rows, and otherwise each pair's own."""
     known = ~np.isnan(standard) | ~varies
     values, whole = np.nan_to_num(standard) * varies, known.all(axis=1)

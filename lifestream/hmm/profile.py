@@ -11,9 +11,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from lifestream.core.arrays import Array
 from lifestream.core.errors import DataError
-from lifestream.hmm.chunks import Chunk, Floats, columns
 from lifestream.hmm.model import Model
+from lifestream.hmm.stream import Chunk
 
 WINDOW_ROWS = 100
 FIGURES = ("level", "jump", "roughness", "stuck")
@@ -53,9 +54,9 @@ class Windows:
     """The anomaly score, a mean of −log P(cell | past), of consecutive windows of a stream."""
 
     size: int
-    scores: Floats
+    scores: Array
     """NaN if most of the window's rows lack a channel."""
-    figures: Floats
+    figures: Array
     """(windows, 4, channels): each channel's `FIGURES`, and NaN where most of it is missing."""
     sequences: NDArray[np.object_]
     ends: NDArray[np.int64]
@@ -69,7 +70,7 @@ class Profile:
     scores: Scores
     windows: Windows
     block: int
-    densities: Floats
+    densities: Array
     """(blocks, features, features): the density of pairs in a sample of at most `MAX_BLOCKS`."""
 
 
@@ -116,7 +117,7 @@ class _Reservoir:
             self.blocks, self._draws = np.concatenate([self.blocks, blocks])[kept], draws[kept]
 
 
-def _summaries(windows: Floats) -> Floats:
+def _summaries(windows: Array) -> Array:
     """Reduce each window's rows of (place, start, surprise, values...) to one row.
 
     It holds the last place, whether a run starts, the score, and then each channel's level,
@@ -136,16 +137,16 @@ def _summaries(windows: Floats) -> Floats:
     )
 
 
-def _mean(values: Floats) -> Floats:
+def _mean(values: Array) -> Array:
     """Return the mean along the second axis, and NaN where under half is known."""
     known = np.count_nonzero(~np.isnan(values), axis=1)
     return np.nansum(values, axis=1) / np.where(2 * known >= values.shape[1], known, np.nan)
 
 
-def _windows(size: int, found: dict[str, list[Floats]], channels: int) -> Windows:
-    rows = np.concatenate([np.empty((0, 3 + 3 * channels)), *chain(*found.values())])
-    counts = [sum(map(len, parts)) for parts in found.values()]
-    names = np.repeat(np.array(list(found), dtype=object), counts)
+def _windows(size: int, summaries: dict[str, list[Array]], channels: int) -> Windows:
+    rows = np.concatenate([np.empty((0, 3 + 3 * channels)), *chain(*summaries.values())])
+    counts = [sum(map(len, parts)) for parts in summaries.values()]
+    names = np.repeat(np.array(list(summaries), dtype=object), counts)
     level, roughness, stuck = np.split(rows[:, 3:], 3, axis=1)
     jump = np.full_like(level, np.nan)
     joined = (names[1:] == names[:-1]) & (rows[1:, 1] + rows[:-1, 1] == 0)
@@ -183,25 +184,27 @@ def profile(
             f"Windows and blocks take from 2 to 100,000 rows, not {window:,} and {block:,}."
         )
     windows, blocks, reservoir = _Grouper(window), _Grouper(block), _Reservoir(block)
-    found: dict[str, list[Floats]] = defaultdict(list)
+    summaries: dict[str, list[Array]] = defaultdict(list)
     position: dict[str, int] = {}
-    latest: dict[str, tuple[Floats, int]] = {}
-    unknown = np.full(model.units.size, np.nan)
+    latest: dict[str, tuple[Array, int]] = {}
+    unknown = np.full(len(model.cells.scale), np.nan)
     rows = steps = outside = restarts = 0
     log_density = error = persistence = 0.0
     for filtered in model.filter(chunks):
-        chunk, known, values = filtered.chunk, filtered.known, columns(filtered.chunk.values)
+        chunk, known, values = filtered.chunk, filtered.known, filtered.chunk.values
         last, last_cell = latest.get(chunk.sequence, (unknown, 0))
         latest[chunk.sequence] = values[-1].copy(), int(filtered.index[-1])
         before, previous = np.vstack([last, values[:-1]]), np.append(last_cell, filtered.index[:-1])
-        moved = np.abs(values - before) / model.units
+        moved = np.abs(values - before) / model.cells.scale
         linked = ~np.isnan(moved) & ~chunk.starts[:, None]
         rows += int(known.sum())
         steps += int(linked.sum())
         outside += model.cells.count_outside(chunk.values)
         restarts += filtered.restarts
         log_density += float(filtered.log_density[known].sum())
-        error += float((np.abs(values - columns(filtered.mean)) / model.units)[linked].sum())
+        error += float(
+            (np.abs(values - filtered.mean.reshape(values.shape)) / model.cells.scale)[linked].sum()
+        )
         persistence += float(moved[linked].sum())
 
         first = position.get(chunk.sequence, 0)
@@ -209,11 +212,11 @@ def profile(
         surprise = np.where(np.isnan(values).any(axis=1), np.nan, -np.log(filtered.likelihood))
         items = np.column_stack([first + np.arange(len(chunk)), chunk.starts, surprise, values])
         if windowed and len(full := windows.add(chunk.sequence, items[known])):
-            found[chunk.sequence].append(_summaries(full))
+            summaries[chunk.sequence].append(_summaries(full))
         cells = np.column_stack([filtered.index, previous])[linked.all(axis=1)].astype(np.uint8)
         reservoir.add(blocks.add(chunk.sequence, cells))
     for name, closing in windows.closing():
-        found[name].append(_summaries(closing))
+        summaries[name].append(_summaries(closing))
     features = model.cells.features
     densities = np.empty((len(reservoir.blocks), features.shape[1], features.shape[1]))
     for density, pairs in zip(densities, reservoir.blocks, strict=True):
@@ -227,7 +230,7 @@ def profile(
             outside / max(rows, 1),
             restarts / max(sum(position.values()), 1),
         ),
-        _windows(window, found, model.units.size),
+        _windows(window, summaries, len(model.cells.scale)),
         block,
         densities,
     )

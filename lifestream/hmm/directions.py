@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from lifestream.core.arrays import symmetric
-from lifestream.hmm.chunks import Floats
+from lifestream.core.arrays import Array, symmetric
 
 MOST_DIRECTIONS = 8
 BLOCKS = (2, 8, 32, 128)
@@ -15,7 +14,7 @@ _NOISE_MARGIN = 1.5
 _MINOR = 0.1
 
 
-def persistent_directions(white: Floats, variances: Floats) -> Floats:
+def persistent_directions(white: Array, variances: Array) -> Array:
     """Return orthonormal directions, (columns, kept), of whitened rows in time order.
 
     A regime shows as a mean or a covariance that neighbouring blocks of rows share. The products
@@ -37,7 +36,7 @@ def persistent_directions(white: Floats, variances: Floats) -> Floats:
     return persistent @ turn[:, ::-1][:, :kept]
 
 
-def _ranked(white: Floats) -> tuple[Floats, int]:
+def _ranked(white: Array) -> tuple[Array, int]:
     """Return all directions, the most persistent first, and how many stand out from chance."""
     rows, width = white.shape
     # Without a cap, a few rows of a heavy tail would set every covariance.
@@ -62,7 +61,7 @@ def _ranked(white: Floats) -> tuple[Floats, int]:
     return vectors[:, ::-1], int(clear)
 
 
-def _agreement(before: Floats, after: Floats) -> Floats:
+def _agreement(before: Array, after: Array) -> Array:
     """Return the covariance of paired blocks' means, and that of their second moments."""
     count, size, width = before.shape
     means = before.mean(axis=1).T @ after.mean(axis=1) / count
