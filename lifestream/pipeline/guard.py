@@ -9,8 +9,8 @@ from pathlib import Path
 
 from lifestream_storage.backends.urls import is_url
 from lifestream_storage.errors import InputError
-from lifestream_storage.format.deliveries import DELIVERIES
 from lifestream_storage.format.repository import Repository
+from lifestream_storage.format.shards import DELIVERIES
 from lifestream_storage.reading.locations import normalise
 
 

@@ -41,7 +41,16 @@ FOLDER_TYPES = {
 
 
 def stored_names(kind, prefix=""):
-    """Each dotted name that a value of this type stores, and whether a reader needs it."""
+    """Each dotted name that a value of this type stores, and whether old data must have it.
+
+    It need not if the type has a migration, which the released stores then test.
+    """
+    if getattr(kind, "stored_as", None) in {name for _, name, _ in migrations.DOCUMENTS}:
+        return dict.fromkeys(_stored_names(kind, prefix), False)
+    return _stored_names(kind, prefix)
+
+
+def _stored_names(kind, prefix):
     names = {}
     for one in codec.stored_fields(kind):
         names[prefix + one.stored] = one.required and "older" not in one.metadata

@@ -18,8 +18,7 @@ from lifestream.pipeline.records.tables import CLASSES, ROW_KEYS, Classes
 from lifestream_storage import limits
 from lifestream_storage.errors import ConflictError, InputError
 from lifestream_storage.format.catalogue import Catalogue, Change, combine, now
-from lifestream_storage.format.deliveries import DELIVERIES, Delivery
-from lifestream_storage.format.shards import SHARDS, Shard, removal_of
+from lifestream_storage.format.shards import DELIVERIES, SHARDS, Delivery, Shard, removal_of
 from lifestream_storage.messages import Message, Option
 
 Outcome = Literal["added", "replaced", "duplicate", "empty", "refused"]

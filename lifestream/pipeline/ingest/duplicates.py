@@ -18,10 +18,9 @@ from lifestream.pipeline.records.schema import stored_roles
 from lifestream.pipeline.records.tables import ROW_KEYS
 from lifestream_storage.errors import InputError
 from lifestream_storage.format.catalogue import Catalogue
-from lifestream_storage.format.deliveries import DELIVERIES
 from lifestream_storage.format.identity import features_hash, same_rows
 from lifestream_storage.format.row_keys import row_hashes
-from lifestream_storage.format.shards import SHARDS
+from lifestream_storage.format.shards import DELIVERIES, SHARDS
 from lifestream_storage.messages import Message, Option
 
 LARGE = 0.05

@@ -18,11 +18,10 @@ from lifestream.pipeline.records.tables import KeysRecord, MomentsRecord
 from lifestream.pipeline.streaming import ticked
 from lifestream_storage.ahead import ahead
 from lifestream_storage.batch import Batch
-from lifestream_storage.format.deliveries import Delivery
 from lifestream_storage.format.identity import Identity
 from lifestream_storage.format.repository import Repository
 from lifestream_storage.format.row_keys import Hashed, RowHasher, write_keys
-from lifestream_storage.format.shards import Shard, write_shard
+from lifestream_storage.format.shards import Delivery, Shard, write_shard
 from lifestream_storage.reading import Table
 from lifestream_storage.roles import Roles
 

@@ -37,9 +37,8 @@ from lifestream.pipeline.records.erasures import erase
 from lifestream.pipeline.streaming import HELPERS, block_size, has_spare_cores
 from lifestream_storage.errors import InputError
 from lifestream_storage.format.catalogue import Catalogue, Change
-from lifestream_storage.format.deliveries import DELIVERIES, Delivery
 from lifestream_storage.format.repository import Repository
-from lifestream_storage.format.shards import SHARDS
+from lifestream_storage.format.shards import DELIVERIES, SHARDS, Delivery
 from lifestream_storage.format.sweep import sweep_superseded
 from lifestream_storage.messages import Message, Option, joined
 from lifestream_storage.reading import expand, fingerprint

@@ -24,9 +24,8 @@ from lifestream.pipeline.moments.streams import (
 from lifestream.pipeline.new_folders import discarded_on_error
 from lifestream.pipeline.streaming import BLOCKS_HELD
 from lifestream_storage.errors import InputError
-from lifestream_storage.format.deliveries import Delivery
 from lifestream_storage.format.repository import Repository
-from lifestream_storage.format.shards import RowCounts
+from lifestream_storage.format.shards import Delivery, RowCounts
 from lifestream_storage.messages import Message, Option
 
 _BLOCK_BYTES = 4 << 20

@@ -1,4 +1,4 @@
-"""Shards: the rows of one input, with their tags beside them."""
+"""Shards: the rows of one input with their tags, and what each ingested path last held."""
 
 from __future__ import annotations
 
@@ -23,12 +23,31 @@ from lifestream_storage.format.catalogue import (
     Table,
     combine,
 )
-from lifestream_storage.format.deliveries import DELIVERIES
 from lifestream_storage.format.folder import Folder, FolderWriter
 from lifestream_storage.format.grouping import grouped, needs_grouping
 from lifestream_storage.format.identity import Identity
 from lifestream_storage.format.repository import Repository
 from lifestream_storage.levels import level_codes
+
+
+@dataclass(frozen=True)
+class Delivery(Record):
+    """The version of a file that was last ingested. The record outlives its shards."""
+
+    contents: dict[str, str]
+    """The identity of the whole file, as in `Shard.contents`."""
+    rows: int = 0
+    """How many rows that covers, or 0 if that is not known."""
+    dropped: int = 0
+    fingerprint: str = ""
+    """Changes with the file and with how it is read. While it is the same, reading is skipped."""
+    shards: list[int] = field(default_factory=list)
+    """The shards that were made from it: one, and another for each time that it grew."""
+    copy_of: list[int] = field(default_factory=list)
+    """The shards that already held the rest of its rows."""
+
+
+DELIVERIES = Table("deliveries", str, Delivery)  # by path or URL
 
 
 @dataclass(frozen=True)
