@@ -11,9 +11,9 @@ import numpy as np
 
 from lifestream.core.arrays import Array
 from lifestream.core.errors import DataError
-from lifestream.core.extremes.bounds import Bounds, Fences, learn_bounds
+from lifestream.core.extremes.bounds import Bounds, Fences, is_nines, learn_bounds
 from lifestream.core.extremes.probe import Probe
-from lifestream.core.extremes.tally import Tally, counts_by_column, is_nines
+from lifestream.core.extremes.tally import Tally, counts_by_column
 from lifestream.core.moments import Moments
 from lifestream.core.states import States, Summary, add
 from lifestream.core.wording import counted, listed

@@ -181,6 +181,14 @@ def test_heavy_tails_rare_flags_and_rain_are_hardly_ever_out_of_bounds(rows):
         assert learn_bounds(Probe.of(X)).outside(X).mean() < 1e-4
 
 
+@pytest.mark.parametrize("share", [0.001, 0.05])
+def test_a_flag_that_was_filled_with_its_mean_is_not_extreme_but_a_code_among_flags_is(share):
+    X = np.random.default_rng(0).normal(size=(5000, 3))
+    X[:, 1:] = np.arange(5000)[:, None] < 5000 * share
+    X[::10, 1], X[::50, 2] = share, -999
+    assert np.array_equal(learn_bounds(Probe.of(X)).outside(X), X == -999)
+
+
 def test_a_state_that_moved_as_a_whole_is_aligned_and_raised():
     X, site = draw(0, rows=500)
     new, name = 30 * draw(1, 1, 500)[0] + 1e4, ["new"] * 500

@@ -8,6 +8,7 @@ values that remain, for as long as no step multiplies the distance from the medi
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -22,10 +23,16 @@ LARGEST = 1e150
 """Anything larger cannot be squared and summed, and is extreme wherever it stands."""
 _OUTSIDE_BULK = 6
 """One value in this many lies outside the bulk. If more are bad, they count as data."""
+_RAREST_FLAG = 1e5
 _TAIL_SHARES = 0.8 ** np.arange(1, 22)
 
 Fences = tuple[tuple[int, float, float], ...]
 """Some columns of one state, each with the least and the greatest value that is not extreme."""
+
+
+def is_nines(value: float) -> bool:
+    """Whether this is one of the usual codes for "missing": −99, ±999, ±999.9, ±9999 and so on."""
+    return bool(re.fullmatch(r"(-99|-?9{3,})(\.9+|\.0+)?", f"{value:.8g}"[:7]))
 
 
 @dataclass(frozen=True, eq=False)
@@ -90,9 +97,7 @@ def learn_bounds(pool: Probe, ends: Iterable[Array] = ()) -> Bounds:
 
 
 def _followed(rows: Rows, ends: Array, *, sparse: bool) -> Bounds:
-    """With `sparse`, the bulk also holds half of the distinct values, and so has a width even if
-    most values are zero. A column with only one value then has no bounds.
-    """
+    """With `sparse`, the bulk is also as wide as `_usual_distance`."""
     values = np.sort(rows.T.astype(np.float64, order="C"))  # gaps come last
     counts, columns = np.count_nonzero(~np.isnan(values), axis=1), np.arange(len(values))
     centre = values[columns, (counts - 1) // 2]
@@ -100,13 +105,28 @@ def _followed(rows: Rows, ends: Array, *, sparse: bool) -> Bounds:
         distances = np.sort(np.abs(values - centre[:, None]))
         bulk = distances[columns, counts - 1 - counts // _OUTSIDE_BULK]
         if sparse:
-            distinct = np.cumsum(np.diff(distances, prepend=0) > 0, axis=1)
-            half = distances[columns, np.argmax(2 * distinct >= distinct[:, -1:], axis=1)]
-            bulk = np.where(half > 0, np.maximum(bulk, half), np.nan)
+            bulk = np.maximum(bulk, _usual_distance(np.hstack([values, ends[:2].T]), centre))
         ranks = (counts / _OUTSIDE_BULK * _TAIL_SHARES[:, None]).astype(int)
         steps = np.concatenate([values[columns, ranks], values[columns, counts - 1 - ranks], ends])
         below, above = (_reach(side * (steps - centre), bulk) for side in (-1, 1))
         return Bounds.around(centre, STEP * below, STEP * above)
+
+
+def _usual_distance(values: Array, centre: Array) -> Array:
+    """The median of each column's distinct distances from its centre, or NaN if it is constant.
+
+    It gives a scale to a column that mostly holds one value. `values` has a row for each column.
+    """
+    distances, columns = np.sort(np.abs(values - centre[:, None])), np.arange(len(values))
+    ranks = np.cumsum(np.diff(distances, prepend=0) > 0, axis=1)
+    usual = distances[columns, np.argmax(2 * ranks >= ranks[:, -1:], axis=1)]
+    # A rare flag whose gaps were filled with its mean has two distances, and the greater is real.
+    for column in np.flatnonzero(ranks[:, -1] == 2):
+        ends = np.nanmin(values[column]), np.nanmax(values[column])
+        farthest = np.nanmax(distances[column])
+        if farthest < _RAREST_FLAG * usual[column] and not any(map(is_nines, ends)):
+            usual[column] = farthest
+    return np.where(usual > 0, usual, np.nan)
 
 
 def _reach(distances: Array, start: Array) -> Array:

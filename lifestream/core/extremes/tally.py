@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -10,14 +9,9 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from lifestream.core.arrays import Rows
-from lifestream.core.extremes.bounds import Fences
+from lifestream.core.extremes.bounds import Fences, is_nines
 
 _REPEATED = 3
-
-
-def is_nines(value: float) -> bool:
-    """Whether this is one of the usual codes for "missing": −99, ±999, ±999.9, ±9999 and so on."""
-    return bool(re.fullmatch(r"(-99|-?9{3,})(\.9+|\.0+)?", f"{value:.8g}"[:7]))
 
 
 @dataclass(frozen=True)
