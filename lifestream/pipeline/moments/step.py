@@ -18,6 +18,7 @@ from lifestream.pipeline.moments.summarising import product_for, summarise_reque
 from lifestream.pipeline.records import row_status
 from lifestream.pipeline.records.schema import columns_of
 from lifestream.pipeline.records.tables import WINDOWS, Window
+from lifestream_storage.errors import StoreError
 from lifestream_storage.format.catalogue import Catalogue, Change
 from lifestream_storage.format.repository import Repository
 from lifestream_storage.format.shards import SHARDS
@@ -146,7 +147,11 @@ def _summarise(
 
     save, label = partial(_save, repository), "Computing moments"
     paths = summarise_requests(context, catalogue, label, requests, product, basis, save)
-    made = {path: request for request, path in paths.items()}
+    made = {path: request for request, path in paths.items() if isinstance(path, str)}
+    for failure in paths.values():
+        if isinstance(failure, StoreError):  # a full disk is left as it was found
+            repository.discard(made)
+            raise failure
 
     def decide(now: Catalogue) -> Change:
         row_status.require_unchanged(
@@ -160,5 +165,8 @@ def _summarise(
     return made
 
 
-def _save(repository: Repository, request: SummaryRequest, summary: Summary) -> str:
-    return repository.save("moments", summary)
+def _save(repository: Repository, request: SummaryRequest, summary: Summary) -> str | StoreError:
+    try:
+        return repository.save("moments", summary)
+    except StoreError as error:
+        return type(error)(*error.args)  # without its frames, which hold the summary
