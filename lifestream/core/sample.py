@@ -6,7 +6,8 @@ two samples therefore gives the sample of all their rows, in whatever order they
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
 from typing import Any
 
 import numpy as np
@@ -36,6 +37,14 @@ def row_keys(first_column: Rows, start: int) -> NDArray[np.uint64]:
     return keys
 
 
+def joined_rows(parts: Sequence[Any]) -> Any:
+    """The parts end to end, or None unless all of them are there and hold the same kind of row."""
+    if any(part is None for part in parts):
+        return None
+    alike = len({(part.shape[1:], part.dtype.kind == "M") for part in parts}) == 1
+    return np.concatenate(parts) if alike else None
+
+
 @dataclass(frozen=True, eq=False)
 class Sample:
     """Rows in ascending order of key, so that any prefix is a random sample too."""
@@ -45,6 +54,12 @@ class Sample:
     labels: NDArray[Any] | None = axes("sample", default=None)
     """The class of each row, as Python strings."""
     targets: NDArray[np.float64] | None = axes("sample", "target", default=None)
+    times: NDArray[Any] | None = axes("sample", default=None)
+    """`datetime64[ns]` in UTC, or plain numbers."""
+    predicted: NDArray[Any] | None = axes("sample", default=None)
+    """The label that the user's own model gave each row, as Python strings. "" is none."""
+    outputs: NDArray[np.float64] | None = axes("sample", "output", default=None)
+    """Or the numbers that it gave."""
 
     def __len__(self) -> int:
         return len(self.keys)
@@ -70,11 +85,11 @@ class Sample:
 
     @staticmethod
     def merge(samples: list[Sample]) -> Sample:
-        """The sample of all these rows. Targets survive only if every row has them."""
+        """The sample of all these rows. Targets and the like survive only if every row has them."""
         joined = samples[0]
         if len(samples) > 1:
             parts: list[Any] = [
-                None if any(part is None for part in same) else np.concatenate(same)
+                joined_rows(same)
                 for same in zip(*(sample._parts for sample in samples), strict=True)
             ]
             joined = Sample(*parts)
@@ -87,7 +102,7 @@ class Sample:
 
     @property
     def _parts(self) -> tuple[Any, ...]:
-        return self.keys, self.features, self.labels, self.targets
+        return tuple(getattr(self, part.name) for part in fields(self))
 
 
 class Reservoir:
@@ -115,7 +130,7 @@ class Reservoir:
         displaced = np.flatnonzero(held.keys > self._bar)
         pairs = [(a, b) for a, b in zip(held._parts, new._parts, strict=True) if a is not None]
         if len(displaced) == len(new) and all(
-            b is not None and a.dtype == b.dtype for a, b in pairs
+            b is not None and (a.dtype, a.shape[1:]) == (b.dtype, b.shape[1:]) for a, b in pairs
         ):
             for old, fresh in pairs:
                 old[displaced] = fresh

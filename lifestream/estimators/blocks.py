@@ -15,7 +15,7 @@ from lifestream.core.errors import DataError
 from lifestream.core.extremes.bounds import Fences
 from lifestream.core.features.feature_map import FeatureMap
 from lifestream.core.states import Summary, add
-from lifestream.core.summarising.kernel import Coded, Summariser, Target
+from lifestream.core.summarising.kernel import Beside, Coded, Summariser, Target
 from lifestream.core.summarising.precision import Precision, choose_product
 from lifestream.core.threads import in_partitions, stop_if_abandoned
 from lifestream.life.model import Projection
@@ -67,6 +67,7 @@ def summarise_any(
     levels: Levels | None = None,
     features: FeatureMap | None = None,
     fences: Mapping[str, Fences] | None = None,
+    beside: Beside | None = None,
 ) -> dict[str, Summary]:
     """Each state's summary, from a NumPy array, a CSR matrix or a Dask array of whole rows.
 
@@ -77,7 +78,7 @@ def summarise_any(
     product = choose_product(precision, X.dtype, X.shape, partial(_pilot, X))
     new = partial(Summariser, product, fences, features, fences=fences)
     if not is_lazy(X):
-        whole = partial(_summarise_block, X, states, target, new, 0, {}, levels)
+        whole = partial(_summarise_block, X, states, target, new, 0, {}, levels, beside)
         most = 1 if issparse(X) else X.size // _LEAST_PARTITION
         return reduce(add, in_partitions(whole, most, X.shape[1]))
 
@@ -96,6 +97,7 @@ def summarise_any(
             start=start,
             seen=before,
             levels=None,
+            beside=_cut_all(beside, rows),
         )
         parts.append(delayed(task, traverse=False)(block))
         start, seen = start + size, seen + np.bincount(states.codes[rows], minlength=len(seen))
@@ -164,6 +166,10 @@ def _cut(target: Target, rows: slice) -> Target:
     return None if target is None else target[rows]
 
 
+def _cut_all(beside: Beside | None, rows: slice) -> Beside:
+    return {name: values[rows] for name, values in (beside or {}).items()}
+
+
 def _summarise_block(
     X: Rows,
     states: Coded,
@@ -172,6 +178,7 @@ def _summarise_block(
     start: int,
     seen: dict[str, int],
     levels: Levels | None,
+    beside: Beside | None,
     partition: int = 0,
     partitions: int = 1,
 ) -> dict[str, Summary]:
@@ -180,7 +187,8 @@ def _summarise_block(
     try:
         for rows, block in dense_blocks(X):
             parts = block, states[rows], _cut(target, rows), partition, partitions
-            summariser.add(*parts, places=start + rows.start, levels=levels)
+            more = _cut_all(beside, rows)
+            summariser.add(*parts, places=start + rows.start, levels=levels, beside=more)
         return dict(summariser.finish())
     except DataError:
         refuse_infinity(X, start)  # only now worth a pass: it says where

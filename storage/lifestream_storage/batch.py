@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
@@ -12,6 +14,9 @@ if TYPE_CHECKING:
     import pyarrow as pa
 
     from lifestream_storage.levels import Levels
+
+BESIDE = "state", "target", "time", "sequence", "prediction"
+"""The parts of a batch that are stored beside its features."""
 
 
 @dataclass(frozen=True)
@@ -30,6 +35,22 @@ class Labels:
         return Labels(codes.astype(np.int32), tuple(self.names[code] for code in used))
 
 
+def crossed(parts: Sequence[Labels]) -> Labels:
+    """A name for each combination, such as `north/2024`. A slash within a part is escaped."""
+    if len(parts) == 1:
+        return parts[0]
+    rows, codes = np.unique([part.codes for part in parts], axis=1, return_inverse=True)
+    names = [[n.replace("\\", "\\\\").replace("/", "\\/") for n in part.names] for part in parts]
+    joined = ("/".join(part[code] for part, code in zip(names, row, strict=True)) for row in rows.T)
+    return Labels(codes.ravel().astype(np.int32), tuple(joined))
+
+
+def unit_of(state: str) -> str:
+    """The first part of a name that `crossed` made."""
+    first = re.findall(r"^(?:\\.|[^/])*", state, re.DOTALL)[0]
+    return re.sub(r"\\(.)", r"\1", first)
+
+
 @dataclass(frozen=True)
 class Batch:
     """Rows of one table. All its batches have the same parts and types."""
@@ -44,6 +65,8 @@ class Batch:
     sequence: Labels | None = None
     carried: pa.Table | None = None
     """Columns that the caller asked to pass through untouched. They are never stored."""
+    prediction: Labels | NDArray[np.float64] | None = field(default=None, kw_only=True)
+    """A user's model's labels, where "" is none; or its (rows, outputs) numbers, or NaN."""
     key: pa.Array | None = field(default=None, kw_only=True)
     """What identifies each row, as text. It is null where the input has none."""
     levels: Levels = field(default_factory=dict, kw_only=True)
@@ -58,7 +81,7 @@ class Batch:
 
     def take(self, rows: Any) -> Batch:
         """Some of the rows, by a slice or by position."""
-        parts = {n: getattr(self, n) for n in ("features", "state", "target", "time", "sequence")}
+        parts = {name: getattr(self, name) for name in ("features", *BESIDE)}
         taken = {name: part[rows] for name, part in parts.items() if part is not None}
         for name in "carried", "key":
             if (arrow := getattr(self, name)) is not None:

@@ -5,12 +5,13 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, get_args
 
 from lifestream_storage.errors import InputError
 from lifestream_storage.messages import Message, Option, joined
 
-_CHOICES = {"state_from": ("filename", "hour", "day", "month"), "target_type": ("class", "numeric")}
+StateFrom = Literal["filename", "hour", "day", "week", "month"]
+_CHOICES = {"state_from": get_args(StateFrom), "target_type": ("class", "numeric")}
 
 
 @dataclass(frozen=True)
@@ -21,7 +22,7 @@ class Roles:
     """With several, each combination of their values is a state."""
     state: str | None = None
     """One state for every row."""
-    state_from: Literal["filename", "hour", "day", "month"] | None = None
+    state_from: StateFrom | None = None
     """The file's name, or a period of `time_column`."""
     target: tuple[str, ...] = ()
     target_type: Literal["class", "numeric"] | None = None
@@ -45,6 +46,10 @@ class Roles:
     """A second table about the same rows. `{name}` stands for the first one's name."""
     key_column: str | None = None
     """What identifies a row. It joins the second table, is stored, and is never a feature."""
+    unit_column: str | None = None
+    """The machine that a row comes from. A state is then named `unit/state`."""
+    prediction_column: tuple[str, ...] = ()
+    """The outputs of the user's own model. They are stored, and are never features."""
     missing_values: tuple[float, ...] = ()
     """Numbers that stand for a gap in features and targets, such as -999."""
     common_levels: dict[str, list[str]] | None = None
@@ -59,12 +64,12 @@ class Roles:
 
     @property
     def named(self) -> tuple[str, ...]:
-        """The columns of the state, target, time, sequence and key."""
-        single = self.time_column, self.sequence_column, self.key_column
-        return *self.state_columns, *self.target, *filter(None, single)
+        """The columns of the state, target, predictions, time, sequence, key and unit."""
+        single = self.time_column, self.sequence_column, self.key_column, self.unit_column
+        return *self.state_columns, *self.target, *self.prediction_column, *filter(None, single)
 
     def of_features(self) -> Roles:
-        """Without the state, target, time, sequence and key."""
+        """Without the roles whose columns are `named`."""
         kept: tuple[str, ...] = "exclude", "features", "include", "categorical", "blank", "padded"
         kept += "missing_values", "common_levels"
         return Roles(**{name: getattr(self, name) for name in kept})

@@ -44,6 +44,16 @@ class Coded:
 
 Target = Coded | Array | None
 """Classes, numbers of shape (rows, targets), or nothing."""
+Beside = Mapping[str, Rows]
+"""Arrays with an entry for each row, by their field in a `Sample`."""
+
+
+def beside_rows(times: Rows | None, predictions: Target) -> Beside:
+    """The rows' times and a user's predictions for them, as far as there are any."""
+    parts = {} if times is None else {"times": times}
+    if isinstance(predictions, Coded):
+        return parts | {"predicted": np.array(predictions.names, object)[predictions.codes]}
+    return parts if predictions is None else parts | {"outputs": predictions}
 
 
 def summarise(
@@ -103,6 +113,7 @@ class Summariser:
         places: NDArray[Any] | int = 0,
         levels: Levels | None = None,
         weights: Array | None = None,
+        beside: Beside | None = None,
     ) -> None:
         """Add rows, in which a gap is NaN. The caller may overwrite `X` afterwards.
 
@@ -117,6 +128,8 @@ class Summariser:
             The levels of each column that is a category.
         weights
             Positive. A row counts as so many copies of itself, except in the sample.
+        beside
+            What else the sample is to keep of each row.
         """
         targets: Any = np.empty((len(X), 0)) if target is None else target
         if isinstance(target, Coded):
@@ -150,7 +163,9 @@ class Summariser:
                 keys = row_keys(features[:, 0], self._seen[name])
                 self._seen[name] += len(picked)
                 counted = None if weights is None else weights[where]
-                self._running[name].add(Block(features, keys, targets[where], located, counted))
+                more = {part: values[where].copy() for part, values in (beside or {}).items()}
+                block = Block(features, keys, targets[where], located, counted, **more)
+                self._running[name].add(block)
 
     def finish(self) -> Iterator[tuple[str, Summary]]:
         """Each state's summary in turn. Its running sums are released as it goes."""

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,7 +15,7 @@ from lifestream.core.extremes.probe import Probe, column_ends
 from lifestream.core.extremes.tally import Tally, tally_of, with_gaps
 from lifestream.core.indicators import with_indicators
 from lifestream.core.moments import Moments, pooled_eps
-from lifestream.core.sample import Reservoir, Sample
+from lifestream.core.sample import Reservoir, Sample, joined_rows
 from lifestream.core.states import Summary, add
 from lifestream.core.summarising.sums import Scratch, ShiftedSums
 
@@ -35,6 +34,10 @@ class Block:
     places: NDArray[np.intp] | None
     """Each row's shard, and its number there. Only states with fences need them."""
     weights: Array | None
+    times: Rows | None = None
+    predicted: Rows | None = None
+    outputs: Rows | None = None
+    """These three go only into the sample."""
 
     def __len__(self) -> int:
         return len(self.X)
@@ -42,8 +45,7 @@ class Block:
     @staticmethod
     def joined(blocks: list[Block]) -> Block:
         fields = zip(*(vars(block).values() for block in blocks), strict=True)
-        parts: list[Any] = [None if same[0] is None else np.concatenate(same) for same in fields]
-        return Block(*parts)
+        return Block(*map(joined_rows, fields))
 
 
 @dataclass(frozen=True, eq=False)
@@ -120,9 +122,10 @@ class RunningSummary:
         else:
             self._sums = ShiftedSums(shared.scratch, shared.classes, X, *tags)
         if self._reservoir and len(rows := self._reservoir.admit(block.keys, X.shape[1])):
-            self._reservoir.add(
-                sample_of(block.keys[rows], taken(X, rows), block.target[rows], shared.classes)
-            )
+            sample = sample_of(block.keys[rows], taken(X, rows), block.target[rows], shared.classes)
+            beside = {name: getattr(block, name) for name in ("times", "predicted", "outputs")}
+            beside = {name: part[rows] for name, part in beside.items() if part is not None}
+            self._reservoir.add(replace(sample, **beside))
 
     def _fenced(self, block: Block) -> tuple[Rows, bool]:
         """Probe the rows. Gives them with extreme values as gaps, and whether they are plain."""

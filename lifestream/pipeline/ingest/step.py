@@ -323,8 +323,7 @@ def _fingerprint(reading: Reading, source: str) -> str:
 
 def _refuse_lost_features(roles: Roles) -> None:
     """Refuse another role for a stored feature. The reader cannot, if it skips every file."""
-    single = *roles.state_columns, roles.time_column, roles.sequence_column
-    named = {*roles.exclude, *roles.target, *single}
+    named = {*roles.exclude, *roles.named}
     if clash := [name for name in roles.features or () if name in named]:
         raise InputError(
             f"The store has {listed(clash)} among its features, which cannot be excluded or take "

@@ -118,6 +118,7 @@ def stage_summary_file(repository: Repository, wanted: Roles, source: str) -> St
     if wanted.features is not None:  # the site's other columns are nothing to this store
         roles = replace(roles, exclude=(), include=(), state_column=None, state_from=None)
         roles = replace(roles, time_column=None, sequence_column=None, date_format=None)
+        roles = replace(roles, prediction_column=())
     named = {
         name: None if i is None else offered[i] for name, i in zip(features, order, strict=True)
     }

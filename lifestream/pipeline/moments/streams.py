@@ -11,13 +11,21 @@ from collections import deque
 from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
+from lifestream.core.arrays import Array
 from lifestream.core.extremes.bounds import Bounds, Fences
 from lifestream.core.extremes.probe import probe_rows
 from lifestream.core.features.feature_map import FeatureMap
 from lifestream.core.sample import capacity
 from lifestream.core.screening import Screened, screen
 from lifestream.core.states import StatesInMemory, Summary, add
-from lifestream.core.summarising.kernel import Coded, Product, Summariser, block_rows
+from lifestream.core.summarising.kernel import (
+    Coded,
+    Product,
+    Summariser,
+    Target,
+    beside_rows,
+    block_rows,
+)
 from lifestream.core.summarising.precision import Precision, product_for_stream
 from lifestream.core.summarising.running import WAITING_ROWS
 from lifestream_storage.batch import Batch, Labels
@@ -105,13 +113,13 @@ class StreamSummariser:
                 self._summariser.start_shard(before or {}, shard)
             if self._wanted is None:
                 self._choose(batch, batch.state.names)
-            target = batch.target
             self._summariser.add(
                 batch.features,
                 Coded(batch.state.codes, batch.state.names),
-                Coded(target.codes, target.names) if isinstance(target, Labels) else target,
+                _coded(batch.target),
                 places=rows if before is None else batch.places,
                 levels=batch.levels,
+                beside=beside_rows(batch.time, _coded(batch.prediction)),
             )
             rows += len(batch)
             yield batch
@@ -137,6 +145,10 @@ class StreamSummariser:
         for name in names:
             if not (name in self._chosen or name in self.left or name in self._known):
                 (self._chosen if len(self._chosen) < self._most else self.left).add(name)
+
+
+def _coded(column: Labels | Array | None) -> Target:
+    return Coded(column.codes, column.names) if isinstance(column, Labels) else column
 
 
 def screened_groups(

@@ -36,6 +36,8 @@ def by_role(roles: Roles) -> dict[str, tuple[str, ...]]:
     found = {
         "state": roles.state_columns or (roles.state_from and f"(each {roles.state_from})",),
         "target": roles.target,
+        "unit": (roles.unit_column,),
+        "predictions": roles.prediction_column,
         "time": (roles.time_column,),
         "sequence": (roles.sequence_column,),
         "key": (roles.key_column,),
@@ -119,6 +121,9 @@ def _overlay(stored: Roles, given: Roles, stateless: bool) -> Roles:
     if given.include and set(given.include) != set(stored.include):
         problem = "The store's first file settled its features, so "
         raise InputError(Message(problem, Option("include"), " needs a new store."))
+    if given.unit_column and not stored.unit_column:
+        problem = "The store's states have no units, so "
+        raise InputError(Message(problem, Option("unit_column"), " needs a new store."))
     return Roles(
         state_column=state.state_column,
         state=state.state,
@@ -136,6 +141,8 @@ def _overlay(stored: Roles, given: Roles, stateless: bool) -> Roles:
         date_format=given.date_format or stored.date_format,
         roles_from=given.roles_from,
         key_column=given.key_column or stored.key_column,
+        unit_column=given.unit_column or stored.unit_column,
+        prediction_column=given.prediction_column or stored.prediction_column,
         missing_values=tuple(dict.fromkeys([*stored.missing_values, *given.missing_values])),
         common_levels=stored.common_levels,
         classes=stored.classes,

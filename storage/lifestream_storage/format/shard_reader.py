@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from lifestream_storage.batch import Batch, Labels
+from lifestream_storage.batch import BESIDE, Batch, Labels
 from lifestream_storage.format.chunks import CHUNK_BYTES, StoredArray
 from lifestream_storage.format.folder import Folder
 from lifestream_storage.format.grouping import InInputOrder, Pieces
@@ -17,7 +17,6 @@ from lifestream_storage.format.repository import Repository
 from lifestream_storage.format.shards import Shard
 from lifestream_storage.levels import Levels
 
-_BESIDE = "state", "target", "time", "sequence"
 _SCANNED_ROWS = 1 << 18
 """In a grouped shard, the tags of so many rows are read at a time, to choose the pieces."""
 
@@ -38,7 +37,7 @@ class ShardReader:
         is_grouped = "position" in self._rows.arrays
         self._pieces = Pieces(self._rows) if is_grouped and any_order and not tags else None
         self._arrays: dict[str, StoredArray | InInputOrder] = {}
-        for part in "features", *_BESIDE:
+        for part in "features", *BESIDE:
             if part in (folder := self._folder(part)).arrays:
                 shuffled = "position" in folder.arrays and not self._pieces
                 self._arrays[part] = InInputOrder(folder, part) if shuffled else folder.arrays[part]
@@ -54,7 +53,7 @@ class ShardReader:
         return levels
 
     def column(self, part: str, start: int, stop: int) -> Any:
-        """Rows `start:stop` of "state", "target", "time" or "sequence"; None if there is none."""
+        """Rows `start:stop` of a part in `BESIDE`; None if there is none."""
         if part not in self._arrays:
             return None
         values, folder = self._arrays[part].read(start, stop), self._folder(part)
@@ -108,9 +107,9 @@ class ShardReader:
         for edge in range(start - start % layout.chunk_rows, stop, step):
             span = max(edge, start), min(edge + step, stop)
             if states is None or _among(self.column("state", *span), states).any():
-                beside = (self.column(part, *span) for part in _BESIDE)
+                beside = {part: self.column(part, *span) for part in BESIDE}
                 features = self.features.read(*span, out)
-                yield Batch(features, *beside, levels=self.levels, places=span[0])
+                yield Batch(features, **beside, levels=self.levels, places=span[0])
 
     def counts_before(self, row: int) -> dict[str, int]:
         """How many rows of each state precede those that `batches(row)` gives."""
@@ -137,17 +136,17 @@ class ShardReader:
     ) -> Iterator[Batch]:
         """The pieces that begin in `start:stop` and hold rows of these states, each one whole."""
         # Many numeric targets make long rows too, so no more than a chunk of them is held.
-        chunks = [self._arrays[part].layout.chunk_rows for part in _BESIDE if part in self._arrays]
+        chunks = [self._arrays[part].layout.chunk_rows for part in BESIDE if part in self._arrays]
         scanned = min(_SCANNED_ROWS, *chunks)
         for edge in range(start, stop, scanned):
             first, last = pieces.edge(edge), pieces.edge(min(edge + scanned, stop))
-            beside = [self.column(part, first, last) for part in _BESIDE]
+            beside = {p: self.column(p, first, last) for p in BESIDE if p in self._arrays}
             places = self._rows.arrays["position"].read(first, last)
-            wanted = _among(beside[0], self.shard.states if states is None else states)
+            wanted = _among(beside["state"], self.shard.states if states is None else states)
             for some, rows in pieces.blocks(first + np.flatnonzero(wanted), step):
                 features = pieces.read(some, out)
-                parts: list[Any] = [None if part is None else part[rows - first] for part in beside]
-                yield Batch(features, *parts, levels=self.levels, places=places[rows - first])
+                parts = {name: part[rows - first] for name, part in beside.items()}
+                yield Batch(features, **parts, levels=self.levels, places=places[rows - first])
 
 
 def _among(labels: Labels, names: Collection[str]) -> NDArray[np.bool_]:

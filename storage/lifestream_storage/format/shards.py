@@ -10,7 +10,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from lifestream_storage.batch import Batch, Labels
+from lifestream_storage.batch import BESIDE, Batch, Labels
 from lifestream_storage.errors import DamagedStoreError
 from lifestream_storage.format.catalogue import (
     KEY,
@@ -250,7 +250,7 @@ def write_shard(
     """Write rows under a fresh name. Gives the uncommitted record, and the classes seen."""
     counts = RowCounts(features)
     with repository.new_folder("shards") as folder:
-        labels = {part: LabelWriter(folder, part) for part in ("state", "target", "sequence")}
+        labels = {part: LabelWriter(folder, part) for part in BESIDE}
         levels: dict[tuple[int, str], None] = {}
         written, key_bytes, grouping = 0, 0, False
         for batch in filter(len, batches):
@@ -269,10 +269,8 @@ def write_shard(
             for part, writer in labels.items():
                 if isinstance(column := getattr(batch, part), Labels):
                     writer.append(column)
-            if isinstance(batch.target, np.ndarray):
-                folder.append("target", ["row", "target_column"], batch.target)
-            if batch.time is not None:
-                folder.append("time", ["row"], batch.time)
+                elif column is not None:
+                    folder.append(part, ["row", f"{part}_column"][: column.ndim], column)
         for writer in labels.values():
             writer.finish()
         if levels:

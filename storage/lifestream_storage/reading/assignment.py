@@ -34,10 +34,13 @@ class Assignment:
     time: Column | None
     sequence: Column | None
     key: Column | None
+    unit: Column | None
+    prediction: list[Column]
 
     @property
     def with_roles(self) -> list[Column]:
-        return list(filter(None, [*self.target, *self.state, self.time, self.sequence, self.key]))
+        single = self.time, self.sequence, self.key, self.unit
+        return [*self.target, *self.state, *self.prediction, *filter(None, single)]
 
 
 def assign(index: ColumnIndex, roles: Roles, also_used: Sequence[str]) -> Assignment:
@@ -46,14 +49,19 @@ def assign(index: ColumnIndex, roles: Roles, also_used: Sequence[str]) -> Assign
     state = [c for name in roles.state_columns if (c := index.require_one(name, "state_column"))]
     time = index.require_one(roles.time_column, "time_column")
     sequence = index.require_one(roles.sequence_column, "sequence_column")
-    key, target = None, []
+    unit = index.require_one(roles.unit_column, "unit_column")
+    key, target, outputs = None, [], []
+    if first or any(map(index.find, roles.prediction_column)):
+        outputs = [
+            c for n in roles.prediction_column for c in index.require(n, "prediction_column")
+        ]
     if roles.key_column and (first or index.find(roles.key_column)):
         key = index.require_one(roles.key_column, "key_column")
     elif roles.key_column:
         source.note(f"lacks {names([roles.key_column])}, so its rows have no keys.")
     if first or any(map(index.find, roles.target)):
         target = [c for name in roles.target for c in index.require(name, "target")]
-    taken = {c for c in (*state, time, sequence, key, *target) if c is not None}
+    taken = {c for c in (*state, time, sequence, key, unit, *target, *outputs) if c is not None}
     excluded = index.select(roles.exclude, "exclude" if first else None)
     expected = taken.union(excluded, *map(index.find, also_used))
     free = [c for c in index.columns if c not in expected]
@@ -81,7 +89,8 @@ def assign(index: ColumnIndex, roles: Roles, also_used: Sequence[str]) -> Assign
         said = f", as there are no numbers or categories in {names(unusable)}" if unusable else ""
         problem = f"{source.label} has no column left to be a feature{said}. Check it, and "
         raise refusal(problem, EXCLUDE, ".")
-    return Assignment(features, feature_names, unusable, state, target, time, sequence, key)
+    parts = state, target, time, sequence, key, unit, outputs
+    return Assignment(features, feature_names, unusable, *parts)
 
 
 def _choose(index: ColumnIndex, roles: Roles, free: Sequence[Column]) -> dict[Column, Use]:

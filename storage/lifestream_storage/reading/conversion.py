@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from lifestream_storage.batch import Batch, Labels
+from lifestream_storage.batch import Batch, Labels, crossed
 from lifestream_storage.errors import InputError
 from lifestream_storage.levels import Levels, level_codes
 from lifestream_storage.limits import MAX_LEVELS
@@ -151,12 +151,14 @@ class Converter:
         if columns.time and self._time:
             time, missing = self._time.read(block)
             note(columns.time, missing)
+        tags = [_required_labels(block, column, "state") for column in columns.state]
         if self._state is not None:
-            state = labels.constant(self._state, block.rows)
-        elif columns.state:
-            state = labels.crossed([_required_labels(block, c, "state") for c in columns.state])
+            tags = [labels.constant(self._state, block.rows)]
         elif self.roles.state_from and time is not None:
-            state = periods(time, self.roles.state_from)
+            tags = [periods(time, self.roles.state_from)]
+        if tags:
+            unit = [_required_labels(block, columns.unit, "unit")] if columns.unit else []
+            state = crossed([*unit, *tags])
         if columns.sequence:
             sequence = _required_labels(block, columns.sequence, "sequence")
         if self._carried:
@@ -165,7 +167,22 @@ class Converter:
         indicators = int(self._gappy.sum()) + sum(map(len, levels.values()))
         parts = features, state, target, time, sequence, carried
         key = labels.to_keys(columns.key.values(block)) if columns.key else None
-        return Batch(*parts, key=key, levels=levels, indicators=indicators), gaps
+        outputs = self._predictions(block) if columns.prediction else None
+        return Batch(
+            *parts, prediction=outputs, key=key, levels=levels, indicators=indicators
+        ), gaps
+
+    def _predictions(self, block: Block) -> Labels | NDArray[np.float64]:
+        first, *others = columns = self._columns.prediction
+        if first.field.kind in ("text", "bool") and not others:
+            given = labels.to_classes(first.values(block), first.field.kind)
+            given = labels.respelt(given, set(self._classes), None)
+            return Labels(given.codes % (len(given.names) + 1), (*given.names, ""))
+        if text := [column.name for column in columns if not column.field.is_numeric]:
+            problem = f"{self._source.label}: {names(text)} does not hold numbers. "
+            remedy = " takes one column of labels, or columns of numbers."
+            raise refusal(problem, Option("prediction_column"), remedy)
+        return Matrix(columns, np.float64, self.roles.missing_values).read(block)
 
     def _carry(self, block: Block, column: Column) -> pa.Array:
         if column in self._parsed and column.field.constant is None:

@@ -121,16 +121,6 @@ def respelt(classes: Labels, known: set[str], numbered: Sequence[str] | None) ->
     return Labels(np.array([*codes, -1], np.int32)[classes.codes], tuple(names))
 
 
-def crossed(parts: Sequence[Labels]) -> Labels:
-    """A name for each combination, such as `north/2024`. A slash within a part is escaped."""
-    if len(parts) == 1:
-        return parts[0]
-    rows, codes = np.unique([part.codes for part in parts], axis=1, return_inverse=True)
-    names = [[n.replace("\\", "\\\\").replace("/", "\\/") for n in part.names] for part in parts]
-    joined = ("/".join(part[code] for part, code in zip(names, row, strict=True)) for row in rows.T)
-    return Labels(codes.ravel().astype(np.int32), tuple(joined))
-
-
 def guess_target_type(blocks: Iterable[pa.Array]) -> tuple[bool, bool]:
     """Whether some numbers are whole, and whether they are all so few as to be classes."""
     names: set[str] = set()

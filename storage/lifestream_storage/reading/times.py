@@ -218,6 +218,10 @@ def _nanoseconds(times: NDArray[np.datetime64]) -> NDArray[np.datetime64]:
 
 
 def periods(times: NDArray[np.datetime64], period: str) -> Labels:
-    """Each time's period in UTC, named as in 2024-03-01T14, 2024-03-01 or 2024-03."""
+    """Each time's period in UTC, named as in 2024-03-01T14, 2024-03-01, 2024-W09 or 2024-03."""
+    if period == "week":  # NumPy's begin on Thursday, the day that decides a week's ISO year
+        weeks = (times.astype("datetime64[D]") + 3).astype("datetime64[W]")
+        thursdays, codes = np.unique(weeks, return_inverse=True)
+        return Labels(codes.astype(np.int32), tuple(f"{day:%G-W%V}" for day in thursdays.tolist()))
     starts, codes = np.unique(times.astype(f"datetime64[{_UNITS[period]}]"), return_inverse=True)
     return Labels(codes.astype(np.int32), tuple(map(str, starts)))
