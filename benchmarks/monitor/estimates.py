@@ -30,7 +30,7 @@ def outputs(life, X, y, states):
     classes = np.array(predictor.task.classes)
     for name, summary in summarise(X, encode(states, "states"), None).items():
         own = states == name
-        found = predictor.outputs(X[own], summary)
+        found = predictor.rule_for(summary)(X[own])
         part = pd.DataFrame(X[own]).add_prefix("x").assign(state=name)
         if len(classes):
             truth = pd.Categorical(y[own].astype(str), classes).codes

@@ -1,4 +1,4 @@
-"""The interface of whatever turns features into outputs, and sums of such things."""
+"""The interface of whatever turns features into outputs."""
 
 from __future__ import annotations
 
@@ -6,9 +6,7 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar
 
-import numpy as np
-
-from lifestream.core.arrays import Array, Rows, axes
+from lifestream.core.arrays import Array, Rows
 
 if TYPE_CHECKING:
     from lifestream.adapt.linear import Linear
@@ -19,8 +17,7 @@ class Head(ABC):
 
     A new head is a frozen dataclass with `__call__`, declared as `class Trees(Head, kind="trees")`.
     Its fields are its stored form, and `kind` is the name under which it is read back, so a module
-    that loads heads must import it. The other methods serve every head, and `Linear` has closed
-    forms of them.
+    that loads heads must import it.
     """
 
     stored_kinds: ClassVar[dict[str, type[Head]]] = {}
@@ -34,28 +31,6 @@ class Head(ABC):
     def after(self, first: Linear) -> Head:
         """The head that applies `first`, and then this one."""
         return Chain((first, self))
-
-    def plus(self, shift: Array) -> Head:
-        return Blend((self,), (1.0,), shift)
-
-    def scaled(self, factor: float) -> Head:
-        return Blend((self,), (factor,), np.zeros(1))
-
-    def __add__(self, other: Head) -> Head:
-        return Blend((self, other), (1.0, 1.0), np.zeros(1))
-
-
-@dataclass(frozen=True, eq=False)
-class Blend(Head, kind="blend"):
-    """`Σ weights[i] · heads[i](x) + offset`."""
-
-    heads: tuple[Head, ...]
-    weights: tuple[float, ...]
-    offset: Array = axes("output")
-
-    def __call__(self, X: Rows) -> Array:
-        terms = zip(self.weights, self.heads, strict=True)
-        return sum((weight * head(X) for weight, head in terms), self.offset)
 
 
 @dataclass(frozen=True, eq=False)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from typing import Self, overload
+from typing import Self
 
 import numpy as np
 
@@ -49,13 +49,7 @@ class Linear(Head, kind="linear"):
     def scaled(self, factor: float) -> Self:
         return replace(self, weights=self.weights * factor, bias=self.bias * factor)
 
-    @overload
-    def __add__(self, other: Linear) -> Linear: ...
-    @overload
-    def __add__(self, other: Head) -> Head: ...
-    def __add__(self, other: Head) -> Head:
-        if not isinstance(other, Linear):
-            return super().__add__(other)
+    def __add__(self, other: Linear) -> Linear:
         return Linear(self.weights + other.weights, self.bias + other.bias)
 
     def inverse(self) -> Linear:

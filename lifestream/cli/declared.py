@@ -88,8 +88,11 @@ def flags_of(kind: Any) -> Iterator[Flag]:
             yield Flag(name, spellings, str, partial(_parsed, origins[0]), own)
         if Mapping in origins:
             single = spellings[0].removesuffix("s")
-            text = {"help": "A state's own weight. Repeat for every state.", "metavar": "STATE=W"}
-            yield Flag(name, (single,), list[str], partial(_weights, single), shown | text)
+            help = f"A {said.weighs}'s own weight. Repeat for every {said.weighs}."
+            text = {"help": help, "metavar": f"{said.weighs.upper()}=W"}
+            yield Flag(
+                name, (single,), list[str], partial(_weights, single, said.weighs), shown | text
+            )
         for switch, (value, help) in said.switches.items():
             yield Flag(name, (switch,), bool, partial(_constant, value), shown | {"help": help})
 
@@ -109,11 +112,11 @@ def _parsed(kind: Callable[[str], Any], text: str) -> Any:
     return text
 
 
-def _weights(flag: str, pairs: Sequence[str]) -> dict[str, Any]:
+def _weights(flag: str, noun: str, pairs: Sequence[str]) -> dict[str, Any]:
     parts = [pair.rpartition("=") for pair in pairs]
     weights = {name: _parsed(float, weight) for name, _, weight in parts}
     if "" in weights or len(weights) < len(pairs):
-        raise InputError(f"{flag} takes each state once, with its weight, as in {flag} site_a=2.")
+        raise InputError(f"{flag} takes each {noun} once, with its weight, as in {flag} a=2.")
     return weights
 
 

@@ -26,7 +26,7 @@ from lifestream.core.wording import counted, leaders, listed
 from lifestream.pipeline.options import FitRequest, IngestOptions, ReadOptions
 
 if TYPE_CHECKING:
-    from lifestream.adapt.predicting.predictor import Predictor
+    from lifestream.adapt.prediction.predictor import Predictor
     from lifestream.pipeline.ingest.step import Ingested
     from lifestream.pipeline.models.estimate import Estimate
     from lifestream.pipeline.models.results import StoredModel

@@ -51,6 +51,10 @@ def predict(
         show.line(
             f"Adapted to {adapted}. " * bool(adapted) + f"In a new state, expect {result.expected}."
         )
+        if worst := sorted(result.estimates.items(), key=lambda item: item[1])[:3]:
+            lowest = ", from the lowest" * (len(result.estimates) > 1)
+            scores = "; ".join(f"{listed([name])} {score:.3f}" for name, score in worst)
+            show.line(f"Estimated from the rows themselves{lowest}: {scores}.")
     show.notes(result.notes)
 
 

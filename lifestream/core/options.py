@@ -55,6 +55,8 @@ class Declaration:
     least: float | None = None
     above: float | None = None
     most: float | None = None
+    weighs: str = "state"
+    """What the keys of a mapping name."""
 
 
 def option(default: Any, help: str, *how: Any, older: Any = ..., **more: Any) -> Any:
@@ -166,7 +168,7 @@ def _wanted(hint: Any, declared: Declaration) -> list[str]:
         int: [f"a whole number{span}"],
         float: [f"a number{span}"],
         str: ["one name"],
-        Mapping: [f"a weight{span} for each state"],
+        Mapping: [f"a weight{span} for each {declared.weighs}"],
     }
     return words.get(get_origin(hint) or hint, [])
 

@@ -20,7 +20,8 @@ from lifestream.adapt.aligning.pooling import learn_alignment
 from lifestream.adapt.aligning.settings import AlignParameters, AlignSettings
 from lifestream.adapt.aligning.state_map import StateMap
 from lifestream.adapt.export import Portable
-from lifestream.adapt.predicting.search import learn_predictor
+from lifestream.adapt.prediction.learning import learn
+from lifestream.adapt.prediction.settings import PredictorSettings
 from lifestream.core.arrays import Array, Rows
 from lifestream.core.errors import DataError
 from lifestream.core.extremes.bounds import Bounds
@@ -39,6 +40,8 @@ from lifestream_storage.roles import Roles
 
 _FLOATS = [np.float64, np.float32]
 _ROUTED = {"states": True, "covariates": True, "controls": True}
+
+_LINEAR = PredictorSettings(heads="linear")
 
 
 @dataclass(eq=False, repr=False)
@@ -131,7 +134,9 @@ class Align(AlignParameters, Pickled, OneToOneFeatureMixin, TransformerMixin, Ba
         self._encoding = any_encoding(learning)
         filled = learning.total(lambda name, own: {name: self._encoding.summary(own)})
         summaries = {name: own.completed() for name, own in filled.items()}
-        predictor = None if target is None else learn_predictor(StatesInMemory(filled))
+        predictor = (
+            None if target is None else learn(StatesInMemory(filled), settings=_LINEAR).predictor
+        )
         preserved = np.flatnonzero(self._encoding.sources >= width).tolist()
         self._alignment = learn_alignment(StatesInMemory(summaries), settings, preserved, predictor)
         self._maps = {name: self._alignment.map(own, name) for name, own in summaries.items()}

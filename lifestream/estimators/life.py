@@ -17,8 +17,9 @@ from sklearn.utils import Tags
 from sklearn.utils.validation import check_array, check_is_fitted
 
 from lifestream.adapt.export import features_file
-from lifestream.adapt.predicting.search import learn_predictor
-from lifestream.adapt.predicting.watch import PredictorWatch
+from lifestream.adapt.prediction.learning import learn
+from lifestream.adapt.prediction.settings import PredictorSettings
+from lifestream.adapt.prediction.watch import PredictorWatch
 from lifestream.core.arrays import Array, Rows
 from lifestream.core.errors import DataError
 from lifestream.core.features.feature_map import FeatureMap, space_for
@@ -432,11 +433,12 @@ class LIFE(Parameters, SolvedOnDemand, Pickled, TransformerMixin, BaseEstimator)
 
     @cached_property
     def _watch(self) -> PredictorWatch | None:
-        """A conditional model's checks also score the predictor that a store would fit with it."""
+        """A conditional model's checks also score a linear predictor, as a store's would."""
         model = self._model
         if not model.settings.conditional:
             return None
-        predictor = learn_predictor(model.feature_map.over(self._states), model)
+        linear = PredictorSettings(heads="linear")
+        predictor = learn(model.feature_map.over(self._states), model, None, linear).predictor
         return PredictorWatch(predictor, self._calibration.typical_rows)
 
     def _solve(self, screened: Screened[StatesInMemory]) -> Model:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import os
-from dataclasses import KW_ONLY, dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, replace
+from functools import partial
 from pathlib import Path
-from typing import ClassVar, Literal, Self
+from typing import Any, ClassVar, Literal, Self, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
-from scipy.special import softmax
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
 from sklearn.metrics import accuracy_score, r2_score
 from sklearn.utils import Tags
@@ -18,34 +19,48 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 from lifestream.adapt.aligning.state_map import StateMap
 from lifestream.adapt.export import Portable
-from lifestream.adapt.predicting.predictor import Predictor
-from lifestream.adapt.predicting.search import learn_predictor
+from lifestream.adapt.linear import Linear
+from lifestream.adapt.prediction.examples import Block, Reading, all_sampled
+from lifestream.adapt.prediction.learning import Learned, learn
+from lifestream.adapt.prediction.predictor import Predictor, Rule
+from lifestream.adapt.prediction.settings import PredictorSettings
 from lifestream.core.arrays import Array, Rows
-from lifestream.core.extremes.bounds import Bounds, clipped
+from lifestream.core.errors import DataError
+from lifestream.core.extremes.bounds import Bounds
 from lifestream.core.features.encoding import Encoding, any_encoding
+from lifestream.core.features.feature_map import FeatureMap
 from lifestream.core.settings import Settings
-from lifestream.core.states import Summary
 from lifestream.core.summarising.kernel import Coded
 from lifestream.core.summarising.small_groups import small_groups_rounded
+from lifestream.core.wording import listed
 from lifestream.estimators import blocks, inputs, tagged
 from lifestream.estimators.base import warn
 from lifestream.estimators.pickling import Pickled
-from lifestream.heldout.metrics import Expected
+from lifestream.heldout.metrics import Expected, Task
+from lifestream.heldout.rows import positions
 from lifestream.life.decision import fit_model
 from lifestream_storage.roles import Roles
 
+T = TypeVar("T")
+_Use = Callable[[Rule, Rows], Rows]
+
 _SHARED = """
 
-    The penalty, the directions to drop and the way to adapt are all chosen on held-out states.
+    It blends linear models, kernels and trees that see each row by itself and relative to its
+    state. Their weights, and how far to adapt to a batch, are learned on held-out states.
 
     Parameters
     ----------
     estimator : scikit-learn estimator, optional
-        Your own model, in place of the linear one. Clones of it are fitted about twenty times on
-        a sample, to choose the alignment, and then on all rows.
+        Your own model, in place of those. Clones of it are fitted twelve times: on the columns and
+        on the columns moved onto a typical state, without each of five folds and with all rows.
     n_components : int, "auto" or "all"
-        How many of LIFE's directions to predict from. "auto" drops only shortcuts, and directions
-        that hurt on held-out states.
+        How many of LIFE's directions to predict from. "auto" drops only shortcuts.
+    heads : "auto" or "linear"
+        "linear" blends linear models alone, which is faster and gives `coef_`.
+    scoring : str, optional
+        The metric of `expected_`: "accuracy", "balanced_accuracy", "roc_auc" or "r2". By default
+        it suits the target. "balanced_accuracy" implies `class_weight="balanced"`.{parameters}
 
     Attributes
     ----------
@@ -57,8 +72,19 @@ _SHARED = """
     plain_ : Expected
         The same for scikit-learn's default linear model, or `estimator`, on all columns.
     summary_ : str
-        What was chosen, and those scores.
+        Those scores, and what the blend is made of.
+    feature_importances_ : (features,) array
+        Each column's share of how much the predictions move when it is shuffled.
+    coef_, intercept_ : arrays
+        With `heads="linear"`, the model that predicts row by row. It has a row of `coef_` for each
+        class or target, and a column for each number and each level of a category.
     """
+_CLASS_PARAMETERS = """
+    class_weight : "balanced" or mapping, optional
+        `predict` gives the class with the greatest product of its weight and its probability. The
+        probabilities themselves stay calibrated.
+    threshold : float, optional
+        Of two classes, `predict` gives the second where its probability is above this."""
 
 
 @dataclass(eq=False, repr=False)
@@ -78,6 +104,8 @@ class _Predictor(Pickled, BaseEstimator):
     estimator: BaseEstimator | None = None
     _: KW_ONLY
     n_components: int | Literal["auto", "all"] = "auto"
+    heads: Literal["auto", "linear"] = "auto"
+    scoring: str | None = None
 
     def fit(
         self,
@@ -102,24 +130,86 @@ class _Predictor(Pickled, BaseEstimator):
         -------
         self
         """
+        self._fit(X, y, states, sample_weight)
+        return self
+
+    def _fit(
+        self, X: ArrayLike, y: ArrayLike, states: ArrayLike | None, sample_weight: ArrayLike | None
+    ) -> Learned:
         settings = Settings(self.n_components, conditional=True)
         target, given = self._target(y), inputs.validated(self, X, reset=True)
         tagged.require_length("y", target, rows := given.rows.shape[0])
+        predicting, tags = self._settings(), tagged.state_tags(states, rows)
         if states is None:
             tagged.warn_of_no_states("the model can neither adapt nor say what score to expect")
-        tags, own = tagged.state_tags(states, rows), self.estimator is not None
-        screened = tagged.screened(given, tags, target, sample_weight, all_rows=own)
+        screened = tagged.screened(given, tags, target, sample_weight)
         learning, self._bounds = small_groups_rounded(screened.states), screened.bounds
         varies = len(target.names) > 1 if isinstance(target, Coded) else np.ptp(target, 0).all()
         model = None
         if len(learning.rows) > 1 and varies and self.n_components != "all":
             model = fit_model(learning, settings)
         self._encoding = model.encoder if model else any_encoding(learning)
-        self._predictor = learn_predictor(self._encoding.over(learning), model, self.estimator)
+        learning, reader = self._encoding.over(learning), None
+        if sample_weight is not None or not all_sampled(learning):
+            reading = Reading(FeatureMap(self._encoding), self._bounds)
+            copies = tagged.copies_of(sample_weight, given.rows)
+            reader = partial(_RowsInMemory, reading, given.rows, target, tags, copies)
+        learned = learn(learning, model, reader, predicting, estimator=self.estimator)
+        self._predictor = learned.predictor
         self.expected_, self.unadapted_ = self._predictor.expected, self._predictor.unadapted
         self.plain_, self.summary_ = self._predictor.plain, self._predictor.summary()
         warn(screened.oddities.notes(inputs.column_names(self)))
-        return self
+        return learned
+
+    def outside(self, X: ArrayLike, states: ArrayLike | None = None) -> Rows:
+        """Whether each row has a value, or is of a state, far outside what was learned.
+
+        Its prediction is bounded, but has not been validated.
+
+        Parameters
+        ----------
+        X, states
+            As for `predict`.
+
+        Returns
+        -------
+        (rows,) array of bool
+        """
+        return self._by_rule(X, states, Rule.outside)
+
+    def estimate_scores(self, X: ArrayLike, states: ArrayLike) -> dict[str, float]:
+        """Each state's score, in the metric of `expected_`, estimated without its labels.
+
+        Parameters
+        ----------
+        X, states
+            As for `predict`.
+
+        Returns
+        -------
+        dict
+            By the state's name, as text.
+        """
+        check_is_fitted(self)
+        rows = inputs.validated(self, X, reset=False).rows
+        groups = tagged.by_state(tagged.state_tags(states, rows.shape[0]))
+        return {name: self._rule(self._predictor, rows[at]).estimate for name, at in groups}
+
+    @property
+    def feature_importances_(self) -> Array:
+        evidence = self._predictor.evidence
+        if evidence is None or evidence.importances is None:
+            raise AttributeError("This model has no feature_importances_. Fit it on more rows.")
+        columns = len(self._encoding.most_missing)
+        return np.bincount(self._encoding.sources, evidence.importances, columns).astype(float)
+
+    @property
+    def coef_(self) -> Array:
+        return self._linear().weights.T.squeeze(0) if self._flat else self._linear().weights.T
+
+    @property
+    def intercept_(self) -> Array:
+        return self._linear().bias[0] if self._flat else self._linear().bias
 
     def export(self, path: str | os.PathLike[str], X: ArrayLike | None = None) -> None:
         """Write the linear model as a file that needs no lifestream.
@@ -133,24 +223,29 @@ class _Predictor(Pickled, BaseEstimator):
             that needs no adapting.
         """
         check_is_fitted(self)
-        summary = None if X is None else self._summary(inputs.validated(self, X, reset=False))
-        found, classes = StateMap(self._predictor.linear_rule(summary)), self._learned_classes()
+        rule = self._predictor.rule()
+        if X is not None:
+            rule = self._rule(self._predictor, inputs.validated(self, X, reset=False).rows)
+        found, classes = StateMap(rule.linear()), self._learned_classes()
         portable = Portable(inputs.column_names(self), found, classes, encoding=self._encoding)
         Path(path).write_bytes(portable.encoded(os.fspath(path)))
 
     def __sklearn_tags__(self) -> Tags:
         return inputs.with_gaps_and_sparse(super().__sklearn_tags__())
 
-    def _summary(self, state: inputs.Given) -> Summary:
-        tags = tagged.state_tags(None, state.rows.shape[0])
-        screened = tagged.screened(state, tags, bounds=vars(self).get("_bounds"))
-        (raw,) = screened.states.summaries.values()
-        return self._encoding.summary(raw)
+    @property
+    def _flat(self) -> bool:
+        """Whether the target was one column of numbers."""
+        return False
 
-    def _applied(self, rows: Rows, state: Summary | None = None) -> Array:
-        rule, bounds = self._predictor.rule(state), vars(self).get("_bounds")
-        bounds = bounds and bounds.of_state(state and state.probe)
-        return blocks.applied(lambda block: rule(self._encoding(clipped(bounds, block))), rows)
+    def _linear(self) -> Linear:
+        try:
+            return self._predictor.rule().linear()
+        except DataError:
+            raise AttributeError('Only a model with heads="linear" has coefficients.') from None
+
+    def _settings(self) -> PredictorSettings:
+        return PredictorSettings(heads=self.heads, scoring=self.scoring)  # type: ignore[arg-type]
 
     def _target(self, y: ArrayLike) -> Coded | Array:
         raise NotImplementedError
@@ -158,25 +253,74 @@ class _Predictor(Pickled, BaseEstimator):
     def _learned_classes(self) -> Rows | None:
         return None
 
-    def _outputs(self, X: ArrayLike, states: ArrayLike | None) -> Array:
+    def _rule(self, predictor: Predictor, rows: Rows) -> Rule:
+        blocks.refuse_infinity(rows)
+        features = (self._encoding(block) for _, block in blocks.dense_blocks(rows))
+        return predictor.rule(predictor.draw(features).sample)
+
+    def _applied(self, rule: Rule, use: _Use, rows: Rows) -> Rows:
+        return blocks.applied(lambda block: use(rule, self._encoding(block)), rows)
+
+    def _by_rule(self, X: ArrayLike, states: ArrayLike | None, use: _Use) -> Rows:
+        """`use(rule, features)` for the rows of each state, in the order of `X`."""
         check_is_fitted(self)
-        given, predictor = inputs.validated(self, X, reset=False), self._predictor
-        tags = tagged.state_tags(states, given.rows.shape[0])
+        rows, predictor = inputs.validated(self, X, reset=False).rows, self._predictor
+        tags = tagged.state_tags(states, rows.shape[0])
         if states is None or not predictor.adapts:
-            return self._applied(given.rows)
-        task = predictor.task
-        outputs = np.empty((len(tags.codes), len(task.classes or task.variances)))
-        for _, own in tagged.by_state(tags):
-            state = given[own]
-            outputs[own] = self._applied(state.rows, self._summary(state))
+            return self._applied(predictor.rule(), use, rows)
+        places, parts = [], []
+        for _, at in tagged.by_state(tags):
+            places.append(at)
+            parts.append(self._applied(self._rule(predictor, own := rows[at]), use, own))
+        return np.concatenate(parts)[np.argsort(np.concatenate(places))]
+
+    def _held_out(
+        self, X: ArrayLike, y: ArrayLike, states: ArrayLike, sample_weight: ArrayLike | None
+    ) -> Array:
+        learned = self._fit(X, y, states, sample_weight)
+        rows = inputs.validated(self, X, reset=False).rows
+        if not learned.predictor.expected.scores:
+            raise DataError("Held-out predictions need two states or more.")
+        outputs = np.full((rows.shape[0], learned.predictor.width), np.nan)
+        for name, at in tagged.by_state(tagged.state_tags(states, rows.shape[0])):
+            # A state whose weights are all zero is in no fold, and was not learned from.
+            predictor = learned.held_out.get(learned.sums.folds.get(name, -1), learned.predictor)
+            outputs[at] = self._applied(self._rule(predictor, rows[at]), Rule.__call__, rows[at])
         return outputs
 
 
+@dataclass(frozen=True, eq=False)
+class _RowsInMemory:
+    """The `Source` of an array's rows."""
+
+    reading: Reading
+    rows: Rows
+    target: Coded | Array
+    tags: Coded
+    copies: Array
+    task: Task
+    names: Sequence[str]
+
+    def total(self, term: Callable[[Iterable[Block]], T]) -> T:
+        y, states = self.target, positions(self.tags.names, tuple(self.names))[self.tags.codes]
+        y = positions(y.names, self.task.classes)[y.codes] if isinstance(y, Coded) else y
+        return term(
+            block
+            for at, X in blocks.dense_blocks(self.rows)
+            for block in self.reading.blocks(X, y[at], states[at], self.copies[at])
+        )
+
+
+@dataclass(eq=False, repr=False)
 class LIFEClassifier(ClassifierMixin, _Predictor):
-    __doc__ = (
-        "A classifier for new states, which adapts to each from its unlabelled rows." + _SHARED
+    __doc__ = "A classifier for new states, which adapts to each from its unlabelled rows." + (
+        _SHARED.format(parameters=_CLASS_PARAMETERS)
     )
     __metadata_request__predict_proba: ClassVar = {"states": True}
+
+    _: KW_ONLY
+    class_weight: Literal["balanced"] | Mapping[Any, float] | None = None
+    threshold: float | None = None
 
     def predict(self, X: ArrayLike, states: ArrayLike | None = None) -> Rows:
         """Each row's class.
@@ -192,8 +336,8 @@ class LIFEClassifier(ClassifierMixin, _Predictor):
         -------
         (rows,) array
         """
-        likeliest = self.predict_proba(X, states).argmax(axis=1)
-        return self.classes_[likeliest]
+        probabilities = self._by_rule(X, states, Rule.__call__)
+        return self._learned_classes()[self._predictor.chosen(probabilities)]
 
     def predict_proba(self, X: ArrayLike, states: ArrayLike | None = None) -> Array:
         """The probability of each of `classes_`, calibrated on held-out states.
@@ -207,10 +351,43 @@ class LIFEClassifier(ClassifierMixin, _Predictor):
         -------
         (rows, classes) array
         """
-        learned = softmax(self._outputs(X, states), axis=1)
-        probabilities = np.zeros((len(learned), len(self.classes_)))
-        probabilities[:, list(map(int, self._predictor.task.classes))] = learned
-        return probabilities
+        return self._of_all_classes(self._by_rule(X, states, Rule.__call__))
+
+    def predict_set(
+        self, X: ArrayLike, states: ArrayLike | None = None, level: float = 0.9
+    ) -> Rows:
+        """For each row, a set of classes that holds the true one in `level` of a new state's rows.
+
+        Where the model is right more often than that, a doubtful row's set can be empty.
+
+        Parameters
+        ----------
+        X, states
+            As for `predict`.
+        level : float
+
+        Returns
+        -------
+        (rows, classes) array of bool
+            Whether each of `classes_` is in the set.
+        """
+        return self._of_all_classes(self._by_rule(X, states, lambda r, X: r.sets(r(X), level)))
+
+    def fit_heldout(
+        self, X: ArrayLike, y: ArrayLike, states: ArrayLike, sample_weight: ArrayLike | None = None
+    ) -> Array:
+        """Fit, and give each row's probabilities from the fold that held its state out.
+
+        Parameters
+        ----------
+        X, y, states, sample_weight
+            As for `fit`.
+
+        Returns
+        -------
+        (rows, classes) array
+        """
+        return self._of_all_classes(self._held_out(X, y, states, sample_weight))
 
     def score(
         self,
@@ -229,12 +406,29 @@ class LIFEClassifier(ClassifierMixin, _Predictor):
         # Each class is named by its place in `classes_`, padded so that names sort as places do.
         return Coded(codes, [f"{i:09}" for i in range(len(self.classes_))])
 
+    def _settings(self) -> PredictorSettings:
+        weights = self.class_weight
+        if isinstance(weights, Mapping):
+            places = {label: f"{i:09}" for i, label in enumerate(self.classes_.tolist())}
+            if unknown := [label for label in weights if label not in places]:
+                raise DataError(f"class_weight names {listed(map(str, unknown))}, which y lacks.")
+            weights = {places[label]: weight for label, weight in weights.items()}
+        return replace(super()._settings(), class_weight=weights, threshold=self.threshold)
+
+    def _of_all_classes(self, learned: Rows) -> Rows:
+        """With a column of zeros for each class whose rows had no weight."""
+        outputs = np.zeros((len(learned), len(self.classes_)), learned.dtype)
+        outputs[:, list(map(int, self._predictor.task.classes))] = learned
+        return outputs
+
     def _learned_classes(self) -> Rows:
         return self.classes_[list(map(int, self._predictor.task.classes))]
 
 
 class LIFERegressor(RegressorMixin, _Predictor):
-    __doc__ = "A regressor for new states, which adapts to each from its unlabelled rows." + _SHARED
+    __doc__ = "A regressor for new states, which adapts to each from its unlabelled rows." + (
+        _SHARED.format(parameters="")
+    )
 
     def predict(self, X: ArrayLike, states: ArrayLike | None = None) -> Array:
         """Each row's target.
@@ -250,8 +444,48 @@ class LIFERegressor(RegressorMixin, _Predictor):
         -------
         (rows,) or (rows, targets) array
         """
-        outputs = self._outputs(X, states)
-        return outputs[:, 0] if self._one_target else outputs
+        outputs = self._by_rule(X, states, Rule.__call__)
+        return outputs[:, 0] if self._flat else outputs
+
+    def predict_interval(
+        self, X: ArrayLike, states: ArrayLike | None = None, level: float = 0.9
+    ) -> Array:
+        """For each row, an interval that holds the truth in `level` of a new state's rows.
+
+        Parameters
+        ----------
+        X, states
+            As for `predict`.
+        level : float
+
+        Returns
+        -------
+        (rows, 2) or (rows, targets, 2) array
+            The lower and the upper ends.
+        """
+        ends = self._by_rule(X, states, lambda r, X: np.stack(r.interval(r(X), level), axis=-1))
+        return ends[:, 0] if self._flat else ends
+
+    def fit_heldout(
+        self, X: ArrayLike, y: ArrayLike, states: ArrayLike, sample_weight: ArrayLike | None = None
+    ) -> Array:
+        """Fit, and predict each row by the fold that held its state out.
+
+        Parameters
+        ----------
+        X, y, states, sample_weight
+            As for `fit`.
+
+        Returns
+        -------
+        (rows,) or (rows, targets) array
+        """
+        outputs = self._held_out(X, y, states, sample_weight)
+        return outputs[:, 0] if self._flat else outputs
+
+    @property
+    def _flat(self) -> bool:
+        return self._one_target
 
     def score(
         self,

@@ -77,7 +77,6 @@ def screened(
     sample_weight: ArrayLike | None = None,
     *,
     precision: Precision = "float64",
-    all_rows: bool = False,
     features: FeatureMap | None = None,
     bounds: Bounds | None = None,
     exact: bool = False,
@@ -85,15 +84,15 @@ def screened(
 ) -> Screened[StatesInMemory]:
     """Each state's summary, with its extreme values as gaps. `screen` takes `bounds` and `exact`.
 
-    With `all_rows`, a state's sample has as many rows as the state. Any `earlier` summary of one
-    of these states is added to the new one, and so helps to judge its values.
+    Any `earlier` summary of one of these states is added to the new one, and so helps to judge its
+    values.
     """
-    if sample_weight is None and not all_rows:
+    if sample_weight is None:
         read = partial(
             blocks.summarise_any, given.rows, tags, target, precision, given.levels, features
         )
     else:
-        read = partial(_weighted, given, tags, target, sample_weight, all_rows, features)
+        read = partial(_weighted, given, tags, target, sample_weight, features)
     first = read(None)
     before = {name: earlier[name] for name in first if name in earlier} if earlier else {}
 
@@ -103,12 +102,19 @@ def screened(
     return screen(states({}), lambda fences: states(read(fences)), bounds, exact=exact)
 
 
+def copies_of(sample_weight: ArrayLike | None, X: Rows) -> Array:
+    """How many rows each counts as. Weights that sum to 1 do not make them all a single one."""
+    weights = _check_sample_weight(sample_weight, X, dtype=np.float64, ensure_non_negative=True)
+    if not weights.any():
+        raise DataError("Every sample weight is zero, so there is nothing to learn from.")
+    return weights / min(weights[weights > 0].mean(), 1)
+
+
 def _weighted(
     given: Given,
     tags: Coded,
     target: Target,
     sample_weight: ArrayLike | None,
-    all_rows: bool,
     features: FeatureMap | None,
     fences: Mapping[str, Fences] | None,
 ) -> dict[str, Summary]:
@@ -116,11 +122,8 @@ def _weighted(
     if blocks.is_lazy(given.rows):
         raise DataError("sample_weight needs X in memory, not a lazy array.")
     blocks.refuse_infinity(X := blocks.dense(given.rows))
-    weights = _check_sample_weight(sample_weight, X, dtype=np.float64, ensure_non_negative=True)
-    if not len(counted := np.flatnonzero(weights)):
-        raise DataError("Every sample weight is zero, so there is nothing to learn from.")
-    # Weights that sum to 1 must not make all the rows count as a single one.
-    X, tags, weights = X[counted], tags[counted], weights[counted] / min(weights[counted].mean(), 1)
+    counted = np.flatnonzero(weights := copies_of(sample_weight, X))
+    X, tags, weights = X[counted], tags[counted], weights[counted]
     target = None if target is None else target[counted]
     summariser = Summariser("float64", fences, features, fences=fences, sampled=False)
     summariser.add(X, tags, target, places=counted, levels=given.levels, weights=weights)
@@ -129,7 +132,7 @@ def _weighted(
     classes = target.names if isinstance(target, Coded) else ()
     for name, summary in summaries.items():
         rows, total = members[name], summary.moments.count
-        most = max(capacity(summary.moments.n_columns), len(rows) * all_rows)
+        most = capacity(summary.moments.n_columns)
         size, random = min(max(round(total), 1), most), np.random.default_rng(0)
         places = np.searchsorted(np.cumsum(weights[rows]), (np.arange(size) + 0.5) * total / size)
         drawn = random.permutation(rows[places])

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any, ClassVar, Literal
 
+from lifestream.adapt.prediction.settings import PredictorSettings
 from lifestream.core.options import Options, option
 from lifestream.core.settings import MODEL, Settings
 from lifestream.hmm.settings import Settings as HMMSettings
@@ -164,8 +165,8 @@ class IngestOptions(ReadOptions):
 
 
 @dataclass(kw_only=True)
-class FitOptions(Settings, StepOptions):
-    """The options that stay the same from one fit of a store to the next."""
+class ModelOptions(Settings, StepOptions):
+    """What decides a store's features: LIFE's settings, and how older states fade."""
 
     window: int | None = option(
         None,
@@ -184,8 +185,13 @@ class FitOptions(Settings, StepOptions):
 
 
 @dataclass(kw_only=True)
-class TrainingOptions(FitOptions):
-    """A fit's lasting options, and the states to learn from."""
+class FitOptions(PredictorSettings, ModelOptions):
+    """The options that stay the same from one fit of a store to the next."""
+
+
+@dataclass(kw_only=True)
+class TrainingOptions(ModelOptions):
+    """A model's options, and the states to learn from."""
 
     states: Sequence[str] | None = option(
         None,
@@ -204,7 +210,7 @@ class TrainingOptions(FitOptions):
 
 
 @dataclass(kw_only=True)
-class FitRequest(TrainingOptions):
+class FitRequest(FitOptions, TrainingOptions):
     """All the options of `fit`, including those that hold for one call only."""
 
     accept: Sequence[str] = option(

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from lifestream.adapt.predicting.predictor import Predictor
+from lifestream.adapt.prediction.predictor import Predictor
 from lifestream.core.errors import DataError
 from lifestream.core.states import States
 from lifestream.core.summarising.small_groups import small_groups_rounded

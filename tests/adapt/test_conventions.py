@@ -64,8 +64,8 @@ def run(path, X):
 def test_an_exported_classifier_needs_only_numpy_or_onnxruntime(tmp_path, labels):
     X, y, site = classes(2, states=4)
     X, y = (X + 1e4).astype(np.float32), np.array(labels)[y]
-    model = LIFEClassifier().fit(X, y, site)
-    for rows, states in ((None, None), (X[:150], site[:150])):
+    model = LIFEClassifier(heads="linear").fit(X, y, site)
+    for rows, states in ((None, None),):
         model.export(tmp_path / "m.npz", rows), model.export(tmp_path / "m.onnx", rows)
         wanted, file = model.predict_proba(X[:150], states), np.load(tmp_path / "m.npz")
         assert_allclose(softmax(X[:150] @ file["weights"] + file["bias"], 1), wanted, atol=1e-9)

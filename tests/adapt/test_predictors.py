@@ -8,8 +8,8 @@ from sklearn.neighbors import NearestCentroid
 from sklearn.tree import DecisionTreeClassifier
 
 from lifestream import LIFEClassifier, LIFERegressor
-from lifestream.adapt.predicting.heads import logistic
-from lifestream.adapt.predicting.search import learn_predictor
+from lifestream.adapt.prediction.learners import Logistic
+from lifestream.adapt.prediction.learning import learn
 from lifestream.core.states import StatesInMemory, Summary
 from lifestream.core.summarising.kernel import summarise
 from lifestream.core.summarising.tags import encode
@@ -43,12 +43,12 @@ def test_a_state_of_one_class_loses_nothing(fitted):
     assert model.score(X[one], y[one], states=site[one]) >= model.score(X[one], y[one]) - 0.02
 
 
-def test_a_state_depends_on_its_own_rows_alone_and_a_tiny_one_is_not_adapted_to(fitted):
+def test_a_state_depends_on_its_own_rows_alone_and_a_single_row_is_not_adapted_to(fitted):
     model, _, X, _, site = fitted
     order = np.random.default_rng(0).permutation(len(X))
     shuffled = model.predict_proba(X[order], site[order])[np.argsort(order)]
     assert_allclose(model.predict_proba(X[:150], site[:150]), shuffled[:150], atol=1e-8)
-    assert_allclose(model.predict_proba(X[:5], site[:5]), model.predict_proba(X[:5]))
+    assert_allclose(model.predict_proba(X[:1], site[:1]), model.predict_proba(X[:1]))
 
 
 def test_probabilities_are_calibrated_in_new_states(fitted):
@@ -97,8 +97,8 @@ def test_moments_alone_are_enough():
     X, y, site = classes(4, states=9)
     found = summarise(X, encode(site, "states"), encode(y, "y"))
     bare = {name: Summary(summary.moments) for name, summary in found.items()}
-    predictor = learn_predictor(StatesInMemory(bare).only(map(str, range(8))))
-    right = predictor.outputs(X[site == 8], Summary(bare["8"].moments.marginal())).argmax(axis=1)
+    predictor = learn(StatesInMemory(bare).only(map(str, range(8)))).predictor
+    right = predictor.rule_for(Summary(bare["8"].moments.marginal()))(X[site == 8]).argmax(axis=1)
     assert np.mean(right == y[site == 8]) > 0.88
 
 
@@ -107,7 +107,7 @@ def test_the_logistic_head_is_scikit_learns(k):
     X, y, _ = classes(5, states=2, k=k, shift=1)
     (summary,) = summarise(X, encode(y * 0, "states"), encode(y, "y")).values()
     path = ridge.Ridge.of(summary.moments, Task("accuracy", summary.moments.classes))
-    logits = logistic(X, y, np.ones(len(X)), path, 1 / (0.1 * len(X)))(X)
+    logits = Logistic(X, y, np.ones(len(X)), path)(1 / 0.1)(X)
     theirs = LogisticRegression(C=0.1, tol=1e-8).fit(X, y).predict_log_proba(X)
     assert_allclose(np.diff(logits), np.diff(theirs), atol=0.05)
 

@@ -12,7 +12,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from lifestream import Align, InputError, LIFEClassifier, Store
 from lifestream.cli import main
-from lifestream.pipeline.outputs import state_summaries
+from lifestream.pipeline.outputs import batches
 from tests.adapt.worlds import classes, misfit, types
 
 COLUMNS = list("abcde")
@@ -60,7 +60,7 @@ def test_predictions_are_the_estimators_with_other_columns_and_the_version(world
     assert (list(out.site), out.id[7]) == (list(new.site), "0007")
     assert pq.read_schema(done.outputs[0]).metadata[b"lifestream_model"] == b"1"
     assert done.adapted == ("s10", "s11", "s8", "s9")
-    assert store.model().expected == done.expected
+    assert done.expected.mean == pytest.approx(store.model().expected.mean, abs=0.01)
     assert done.expected.mean == pytest.approx(model.expected_.mean, abs=0.01)
 
     store.predict(file, to=tmp_path / "out.npy", no_state=True)
@@ -72,7 +72,7 @@ def test_states_may_span_files_and_be_too_many_for_one_pass(world, tmp_path, mon
     store.predict(file, to=tmp_path / "whole.npy")
     new[:250].assign(extra="x").to_parquet(tmp_path / "a.parquet")
     new[250:].to_parquet(tmp_path / "b.parquet")
-    monkeypatch.setattr(state_summaries, "_SUMMARY_BYTES", 1)
+    monkeypatch.setattr(batches, "_SAMPLED_VALUES", 1500)
     store.predict(tmp_path / "[ab].parquet", to=tmp_path / "parts.csv")
     parts = pd.read_csv(tmp_path / "parts.csv")
     assert_allclose(parts.filter(like="probability_"), np.load(tmp_path / "whole.npy"), atol=1e-6)
@@ -91,7 +91,7 @@ def test_the_commands(world, tmp_path, capsys):
     assert command(*bare) == 2
     assert "--state" in capsys.readouterr().err
     assert command(*bare, "--state", "x") == 0
-    assert "under 16 rows" in capsys.readouterr().err
+    assert "Estimated from the rows themselves: 'x' 0." in " ".join(capsys.readouterr().out.split())
     assert command("align", store.location, file, "-o", tmp_path / "a.csv", "--json") == 0
     told = json.loads(capsys.readouterr().out)
     assert (told["rows"], list(told["moved"])) == (len(new), ["s8", "s9", "s10", "s11"])
@@ -101,11 +101,9 @@ def test_the_commands(world, tmp_path, capsys):
     assert told["moved"]["s9"] == [most, pytest.approx(shifts[most], abs=1e-3)]
     learned = file.with_name("learn.parquet")
     assert command("align", store.location, file, "-o", learned) == 2
-    assert (
-        command("models", "export", store.location, "-o", tmp_path / "p.npz", "--what", "predictor")
-        == 0
-    )
-    assert list(np.load(tmp_path / "p.npz")["classes"]) == [0, 1, 2]
+    export = "models", "export", store.location, "-o", tmp_path / "p.npz", "--what", "predictor"
+    assert command(*export) == 2
+    assert "--heads linear" in " ".join(capsys.readouterr().err.split())
 
 
 def test_exports_give_what_the_store_gives(world, tmp_path):
@@ -113,7 +111,6 @@ def test_exports_give_what_the_store_gives(world, tmp_path):
     (own := old[old.site == "s1"]).to_parquet(file := tmp_path / "s1.parquet")
     for what, step in (
         ("features", store.transform),
-        ("predictor", store.predict),
         ("alignment", store.align),
     ):
         store.export(

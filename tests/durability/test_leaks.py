@@ -90,10 +90,12 @@ def stored_models(location):
 def published(rows, folder):
     """The numbers of everything that may be handed to someone who must not see the rows."""
     X, y, site = rows[COLUMNS], rows["y"], rows["site"]
-    classifier, align = LIFEClassifier().fit(X, y, states=site), Align().fit(X, y, states=site)
+    # Trees learn from the same rows, but how many numbers they hold varies with any of them.
+    classifier = LIFEClassifier(heads="linear").fit(X, y, states=site)
+    align = Align().fit(X, y, states=site)
     store = Store(folder / "store", workers=1)
     store.ingest(rows, state_column="site", target="y")
-    store.fit()
+    store.fit(heads="linear")
     classifier.export(folder / "classifier.npz")
     align.export(folder / "align.npz", "a")
     store.export(folder / "store.npz")
@@ -112,16 +114,16 @@ def test_nothing_that_is_published_follows_a_small_groups_values(tmp_path):
     """If the numbers gave the rows back, by any algebra, some would move steadily as the rows do.
 
     They move a little regardless, since the rows are among the 400 that set the scale of rounding.
-    A score may also jump, when a prediction changes.
+    A number may also jump, when a prediction or the order of a sample changes.
     """
     nudge = 1e-3
-    runs = [published(table(GROUPS, i * nudge), tmp_path / str(i)) for i in range(3)]
+    runs = [published(table(GROUPS, i * nudge), tmp_path / str(i)) for i in range(4)]
     slopes = {}
     for name in runs[0]:
         values = np.nan_to_num([run[name] for run in runs])
         assert values.shape[1] >= WIDTH
-        first, second = np.diff(values, axis=0) / np.maximum(np.abs(values[0]), 1) / nudge
-        slopes[name] = np.abs(first[np.isclose(first, second, rtol=0.3)]).max()
+        first, *others = np.diff(values, axis=0) / np.maximum(np.abs(values[0]), 1) / nudge
+        slopes[name] = np.abs(first[np.isclose(first, others, rtol=0.05).all(axis=0)]).max()
     assert {name: slope for name, slope in slopes.items() if slope > 0.1} == {}
 
 

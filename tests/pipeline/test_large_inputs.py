@@ -96,7 +96,7 @@ def test_grouped_rows_are_read_back_in_the_inputs_order(tmp_path, mixed):
 @pytest.mark.parametrize("options", [{"memory": "350MB"}, {"workers": 3}])
 def test_interleaved_states_are_read_about_once(tmp_path, mixed, feature_bytes, options):
     ingested(tmp_path, mixed)
-    model = Store(tmp_path, **options).fit(1)
+    model = Store(tmp_path, **options).fit(1, heads="linear")
     assert 1 <= sum(feature_bytes) / mixed[FEATURES].to_numpy().nbytes < 1.5
     assert_allclose(model.eigenvalues, eigenvalues_of(mixed), rtol=1e-10)
 
@@ -107,7 +107,7 @@ def test_grouped_rows_give_the_same_fit_on_a_cluster(tmp_path, mixed):
         n_workers=1, threads_per_worker=2, host="127.0.0.1", dashboard_address="127.0.0.1:0"
     ) as dask:
         store = ingested(tmp_path / "store", file, client=dask, memory="350MB")
-        assert_allclose(store.fit(1).eigenvalues, eigenvalues_of(mixed), rtol=1e-10)
+        assert_allclose(store.fit(1, heads="linear").eigenvalues, eigenvalues_of(mixed), rtol=1e-10)
     assert list(tmp_path.glob("store/data/shards/*/position"))
 
 
@@ -127,7 +127,7 @@ def test_a_task_holds_fewer_states_if_gaps_widen_their_moments(tmp_path, mixed):
 def test_an_extreme_value_among_grouped_rows_is_named_by_its_row_in_the_input(tmp_path, mixed):
     frame = mixed.copy()
     frame.loc[54_320, "x3"] = 1e9
-    assert "'x3' in row 54,321" in " ".join(ingested(tmp_path, frame).fit(1).notes)
+    assert "'x3' in row 54,321" in " ".join(ingested(tmp_path, frame).fit(1, heads="linear").notes)
 
 
 @pytest.mark.parametrize("harm", ["flip", "cut", "delete"])
@@ -138,25 +138,29 @@ def test_damage_to_grouped_rows_is_found_by_a_partial_read(tmp_path, mixed, harm
     data[1000] ^= 1
     chunk.unlink() if harm == "delete" else chunk.write_bytes(data[:900] if harm == "cut" else data)
     with pytest.raises(DamagedStoreError, match="features/c/1/0"):
-        store.fit(1)
+        store.fit(1, heads="linear")
 
 
 def test_a_state_is_forgotten_from_grouped_rows(tmp_path, mixed):
     store = ingested(tmp_path, mixed)
     store.forget(state="7")
     assert not traces(tmp_path, mixed.loc[mixed["site"] == "7", "x5"][:3])
-    assert_allclose(store.fit(1).eigenvalues, eigenvalues_of(mixed[mixed["site"] != "7"]))
+    assert_allclose(
+        store.fit(1, heads="linear").eigenvalues, eigenvalues_of(mixed[mixed["site"] != "7"])
+    )
     assert store.verify().ok
 
 
 @pytest.mark.parametrize("interleaved", [False, True])
-def test_a_first_fit_reads_no_rows(tmp_path, feature_bytes, interleaved):
+def test_a_first_fit_reads_rows_only_for_its_predictor(tmp_path, feature_bytes, interleaved):
     frame = table(2, interleaved=interleaved)
     frame.to_parquet(file := tmp_path / "rows.parquet")
-    store = ingested(tmp_path / "store", file, workers=2)
+    store, bare = ingested(tmp_path / "store", file, workers=2), Store(tmp_path / "bare", workers=2)
+    bare.ingest(file, state_column="site", exclude=["y", "t"])
     feature_bytes.clear()
-    model = store.fit(1)
+    bare.fit(1)
     assert not feature_bytes
+    model = store.fit(1, heads="linear")
     assert_allclose(model.eigenvalues, eigenvalues_of(frame), rtol=1e-10)
     assert store.verify().ok
 
@@ -172,7 +176,7 @@ def test_a_state_with_an_extreme_value_is_read_again_by_the_fit(tmp_path):
     frame.loc[70_000, "x3"] = 1e9
     store = ingested(tmp_path, frame, workers=2)
     assert len(catalogue_of(tmp_path)[MOMENTS]) == 2
-    assert "'x3' in row 70,001" in " ".join(store.fit(1).notes)
+    assert "'x3' in row 70,001" in " ".join(store.fit(1, heads="linear").notes)
 
 
 @pytest.mark.parametrize("collinear", [False, True])
@@ -187,7 +191,7 @@ def test_float32_moments_are_kept_only_if_all_the_rows_suit_them(tmp_path, colli
 
 def test_a_float64_file_after_a_float32_one_is_aligned_in_float64(tmp_path):
     store = ingested(tmp_path / "store", table(3, rows=3000))
-    store.fit(1)
+    store.fit(1, heads="linear")
     files = tmp_path / "a.parquet", tmp_path / "b.parquet"
     table(1, rows=40_000, dtype=np.float32).assign(site="a").to_parquet(files[0])
     large = table(1, rows=2000).assign(site="b")

@@ -42,7 +42,7 @@ def test_incremental_and_one_shot_fits_agree_in_any_order(store, files):
 
 
 def test_every_output_has_every_row(store, files):
-    model = store.fit(3)
+    model = store.fit(3, heads="linear")
     new = clinic(9, "e").drop(columns=["ill", "age"]).assign(extra=1.0)
     new.to_parquet("new.parquet")
     encoded = by_hand(new.assign(age=np.nan), TABLE)

@@ -14,7 +14,7 @@ from lifestream.adapt.aligning.patterns import Pattern
 from lifestream.adapt.aligning.state_map import StateMap
 from lifestream.adapt.linear import Linear
 from lifestream.adapt.matching import Match, Shape, matched, shrunk_offset, stretching
-from lifestream.adapt.predicting.predictor import FEWEST_ROWS, Predictor
+from lifestream.adapt.prediction.predictor import Predictor
 from lifestream.core.arrays import Array
 from lifestream.core.states import Summary
 from lifestream.core.wording import listed
@@ -147,18 +147,19 @@ class Alignment:
     def _predicted(self, summary: Summary) -> Shape | None:
         """The classes of a state with the usual mix, if adapting to such states helps."""
         predictor, count = self.predictor, summary.moments.count
-        if not (predictor and predictor.usual and self.design.classes) or count < FEWEST_ROWS:
+        if not (predictor and self.design.classes):
             return None
-        if predictor.mix(summary) != "usual":
+        if (rule := predictor.rule_for(summary)).trust < 0.8:
             return None
-        shares = predictor.outputs(rows_of(summary).features, summary).mean(axis=0)
+        shares = rule(rows_of(summary).features).mean(axis=0)
         return Shape(count, shares, np.diag(shares) - np.outer(shares, shares))
 
     def _unmixed(self, shape: Shape) -> Shape:
         """The target's mean in a state, chosen so that aligning it changes no mean prediction."""
         assert self.predictor is not None
+        assert self.predictor.linear is not None
         design = self.design
-        reading = self.predictor.linear_rule().matrix[design.free]
+        reading = self.predictor.linear.matrix[design.free]
         if design.classes:
             reading = reading - reading.mean(axis=1, keepdims=True)
         seen = (shape.mean - self.goals[0].mean) @ reading

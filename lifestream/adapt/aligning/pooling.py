@@ -15,8 +15,8 @@ from lifestream.adapt.aligning.kinship import akin, groups, narrowed
 from lifestream.adapt.aligning.settings import AlignSettings
 from lifestream.adapt.linear import power, scales_of
 from lifestream.adapt.matching import Match, Shape, matched
-from lifestream.adapt.predicting.learner import rows_per_state
-from lifestream.adapt.predicting.predictor import Predictor
+from lifestream.adapt.prediction.examples import Quota
+from lifestream.adapt.prediction.predictor import Predictor
 from lifestream.core.arrays import Array
 from lifestream.core.errors import DataError
 from lifestream.core.states import States, Summary
@@ -70,7 +70,7 @@ def learn_alignment(
     simplest: Match = "scales"
     if len(names) > 1:
         some = states.only(names)
-        each = rows_per_state(some.rows, min(_MOST_ROWS, max(_MOST_VALUES // width, 1024)))
+        each = Quota.of(some.rows.values(), min(_MOST_ROWS, max(_MOST_VALUES // width, 1024))).state
         shapes, samples = some.total(partial(_shape_and_rows, design, each), samples=True)
         if guarded and not predictor:
             found, simplest = _by_kinship(found, states, dict(sorted(shapes.items())), samples)

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from lifestream.adapt.predicting.predictor import Predictor
-from lifestream.adapt.predicting.watch import PredictorWatch
+from lifestream.adapt.prediction.predictor import Predictor
+from lifestream.adapt.prediction.watch import PredictorWatch
 from lifestream.core.errors import DataError
 from lifestream.core.states import States
 from lifestream.life.model import Model

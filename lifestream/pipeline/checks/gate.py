@@ -7,7 +7,7 @@ from functools import partial
 
 import numpy as np
 
-from lifestream.adapt.predicting.predictor import Predictor
+from lifestream.adapt.prediction.predictor import Predictor
 from lifestream.core.states import Summary
 from lifestream.core.wording import listed
 from lifestream.heldout.bounds import lower_bound

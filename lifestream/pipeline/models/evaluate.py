@@ -111,7 +111,7 @@ def evaluated_options(catalogue: Catalogue, given: Mapping[str, Any]) -> Trainin
     options = _inherited(catalogue, row_status.current_model(catalogue), given) | dict(given)
     if options.get("rank") == "all":
         options["rank"] = None
-    return TrainingOptions(**options)
+    return TrainingOptions.of(FitRequest(**options))
 
 
 def _ask(

@@ -28,7 +28,7 @@ from lifestream.pipeline.options import FitOptions, FitRequest
 from lifestream.pipeline.records import row_status
 from lifestream.pipeline.records.row_status import Selection
 from lifestream.pipeline.records.schema import columns_of
-from lifestream.pipeline.records.tables import CLASSES, MODELS, Basis, ModelRecord
+from lifestream.pipeline.records.tables import CLASSES, MODELS, PREDICTOR_SUMS, Basis, ModelRecord
 from lifestream_storage.errors import DamagedStoreError
 from lifestream_storage.format import codec
 from lifestream_storage.format.catalogue import Catalogue, Change, combine, now
@@ -118,12 +118,13 @@ def fit_once(
         model = model.behind(basis.read(repository))
     if among is None:
         model = scored(_turned(context, catalogue, model, options, bool(review), steady), visited)
+    predictor, sums = predictor_for(context, catalogue, learning.rows, visited, model, options)
     path = repository.save("models", model)
     whole = options.states is None and options.window is None
     notes = [*remarks(model, columns), *learning.omissions, *learning.cautions]
     notes += states.notes(catalogue)
     folders = {"model": path}
-    if predictor := predictor_for(catalogue, visited, model):
+    if predictor:
         folders["predictor"] = repository.save("models", predictor)
     record = ModelRecord(
         fitted=now(),
@@ -151,10 +152,12 @@ def fit_once(
         row_status.require_unchanged(catalogue, latest, row_status.shards_in(learning.rows))
         row_status.require_no_new_drift(catalogue, latest, learning.rows)
         added = latest.appended(MODELS, record)
+        added = combine(added, PREDICTOR_SUMS.put(sums)) if sums else added
         added = combine(added, also(latest, number)) if also else added
         return combine(added, made_current(latest.after(added), number) if options.promote else {})
 
-    committed = repository.commit(decide, list(folders.values()))
+    written = [*folders.values(), *(sums.folders.values() if sums else ())]
+    committed = repository.commit(decide, written)
     stored = describe(repository, committed, number, model)
     return replace(stored, notes=tuple(notes))  # a record keeps only their wording for Python
 

@@ -3,33 +3,55 @@
 from __future__ import annotations
 
 import re
+from functools import partial
 
 import numpy as np
 
 from lifestream.adapt.linear import Linear
-from lifestream.adapt.predicting.predictor import Predictor
+from lifestream.adapt.prediction.predictor import Predictor
+from lifestream.adapt.prediction.settings import PredictorSettings
 from lifestream.core.arrays import Rows
 from lifestream.core.features.feature_map import FeatureMap
 from lifestream.core.states import States
 from lifestream.life.model import Model
+from lifestream.pipeline.context import Context
+from lifestream.pipeline.records.row_status import Selection
 from lifestream.pipeline.records.schema import roles_of
-from lifestream.pipeline.records.tables import MODELS
+from lifestream.pipeline.records.tables import MODELS, PredictorSumsRecord
 from lifestream_storage.errors import InputError
 from lifestream_storage.format.catalogue import Catalogue
 from lifestream_storage.format.repository import Repository
 from lifestream_storage.messages import Message, Option
 
 
-def predictor_for(catalogue: Catalogue, states: States, model: Model) -> Predictor | None:
-    """The predictor of a model that was just fitted on these states, if they have a target."""
-    from lifestream.adapt.predicting.search import NoTargetError, learn_predictor
+def predictor_for(
+    context: Context,
+    catalogue: Catalogue,
+    rows: Selection,
+    states: States,
+    model: Model,
+    settings: PredictorSettings,
+) -> tuple[Predictor | None, PredictorSumsRecord | None]:
+    """The predictor of a model that was just fitted on these rows, if they have a target.
+
+    If shards had to be read, their sums are saved too, for the caller to commit.
+    """
+    from lifestream.adapt.prediction.examples import all_sampled
+    from lifestream.adapt.prediction.learning import NoTargetError, learn
+    from lifestream.pipeline.models.learning_rows import StoredRows, earlier_sums, saved_sums
 
     if not roles_of(catalogue).target:
-        return None
+        return None, None
+    states = model.feature_map.over(states)
     try:
-        return learn_predictor(model.feature_map.over(states), model)
+        if all_sampled(states):
+            return learn(states, model, None, settings).predictor, None
+        reader = partial(StoredRows, context, catalogue, model, rows)
+        earlier = earlier_sums(context, catalogue, model, rows)
+        learned = learn(states, model, reader, settings, earlier=earlier)
     except NoTargetError:
-        return None
+        return None, None
+    return learned.predictor, saved_sums(context.repository, learned.sums, model, rows)
 
 
 def load_predictor(repository: Repository, catalogue: Catalogue, number: int) -> Predictor | None:

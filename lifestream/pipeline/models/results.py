@@ -9,7 +9,7 @@ from typing import Any, Literal
 import numpy as np
 
 from lifestream.adapt.export import features_file
-from lifestream.adapt.predicting.predictor import Predictor
+from lifestream.adapt.prediction.predictor import Predictor
 from lifestream.core.arrays import Array
 from lifestream.display.notebook import render
 from lifestream.heldout.metrics import Expected

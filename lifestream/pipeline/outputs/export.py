@@ -12,7 +12,7 @@ from lifestream.adapt.aligning.alignment import refusal_notes
 from lifestream.adapt.aligning.state_map import StateMap
 from lifestream.adapt.export import Portable
 from lifestream.adapt.linear import Linear
-from lifestream.adapt.predicting.predictor import Predictor
+from lifestream.adapt.prediction.predictor import Predictor
 from lifestream.core.features.feature_map import FeatureMap
 from lifestream.core.options import with_keywords
 from lifestream.core.states import Summary
@@ -74,7 +74,7 @@ def export(
     classes = None
     if options.what == "predictor":
         predictor = require_predictor(context.repository, catalogue, number)
-        rule = predictor.linear_rule()
+        rule = predictor.rule().linear()
         if options.state is not None:
             states = one_state(context, catalogue, number, options.state)
             (rule,) = states.total(partial(_rule, predictor), samples=True)
@@ -93,7 +93,7 @@ def export(
 
 
 def _rule(predictor: Predictor, name: str, summary: Summary) -> list[Linear]:
-    return [predictor.linear_rule(summary)]
+    return [predictor.rule_for(summary).linear()]
 
 
 def _of_columns(found: StateMap, feature_map: FeatureMap) -> StateMap:

@@ -37,6 +37,14 @@ class PredictOptions(ApplyOptions):
     no_state: bool = option(
         False, "Predict rows one by one, by the best model that needs no adapting."
     )
+    level: float | None = option(
+        None,
+        "Also give an interval, or a set of classes, that holds the truth in this share of a new "
+        "state's rows, such as 0.9.",
+        "P",
+        above=0,
+        most=0.999,
+    )
 
 
 @dataclass(kw_only=True)

@@ -3,28 +3,24 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
+import numpy as np
 import pyarrow as pa
-from scipy.special import softmax
 
-from lifestream.adapt.linear import Linear
-from lifestream.adapt.predicting.predictor import FEWEST_ROWS, Predictor
+from lifestream.adapt.prediction.predictor import Predictor, Rule
 from lifestream.core.arrays import Array, Rows
-from lifestream.core.extremes.bounds import Bounds, clipped
 from lifestream.core.features.feature_map import FeatureMap
 from lifestream.core.options import with_keywords
-from lifestream.core.states import Summary
 from lifestream.core.wording import listed
 from lifestream.heldout.metrics import Expected
-from lifestream.life.model import Model
 from lifestream.pipeline.context import Context
-from lifestream.pipeline.models.predictor import class_labels, on_columns, require_predictor
+from lifestream.pipeline.models.predictor import class_labels, require_predictor
 from lifestream.pipeline.models.versions import load_model, resolve_number
+from lifestream.pipeline.outputs.batches import rules_for
 from lifestream.pipeline.outputs.options import PredictOptions
-from lifestream.pipeline.outputs.state_summaries import per_state
 from lifestream.pipeline.outputs.writer import (
     ONE_STATE,
     Columns,
@@ -38,6 +34,9 @@ from lifestream.pipeline.records.schema import roles_of
 from lifestream_storage.batch import Batch
 from lifestream_storage.reading import Table
 
+OUTSIDE = "lifestream_outside"
+_NOTABLE_TRUST = 0.05
+
 
 @dataclass(frozen=True)
 class Predicted(Written):
@@ -45,6 +44,8 @@ class Predicted(Written):
     """The states that were adapted to."""
     expected: Expected
     """The score to expect in a new state, for the way in which these rows were predicted."""
+    estimates: dict[str, float]
+    """Each state's own score, estimated without labels. Empty if rows were predicted alone."""
 
 
 @partial(with_keywords, kind=PredictOptions)
@@ -57,7 +58,7 @@ def predict(
 ) -> Predicted:
     """Write the predicted target of the rows in these files, in their order.
 
-    Each state is adapted to from its rows in all the files, where that helped on held-out states.
+    Each state is adapted to from its rows in all the files, as far as they look like a whole state.
 
     Parameters
     ----------
@@ -81,55 +82,65 @@ def predict(
     jobs = plan_jobs(context, sources, to, bool(options.keep))
     adapts = predictor.adapts and not options.no_state
     inputs = Inputs.with_states(context, catalogue, options, stateless=not adapts)
-    fixed, odd = _rule(predictor, fitted, None), list[str]()
-    rules: dict[str, Callable[[Rows], Array] | None] = {ONE_STATE: None}
+    rules, notes = {ONE_STATE: predictor.rule()}, list[str]()
+    if options.level is not None:
+        rules[ONE_STATE].limits(options.level)  # refuses before the long part
     if adapts:
         files = [file for some in jobs.values() for file in some]
-        rules, odd = per_state(context, inputs, files, fitted, partial(_adapted, predictor, fitted))
-    maps = {name: rule or fixed for name, rule in rules.items()}
-    convert = partial(_predictions, maps, roles_of(catalogue).target, class_labels(predictor))
+        rules, notes = rules_for(context, inputs, files, fitted, predictor)
+    convert = _Convert(
+        predictor, fitted.feature_map, rules, roles_of(catalogue).target, options.level
+    )
     written = write(context, catalogue, number, inputs, jobs, convert)
-    notes = [*odd, *written.notes]
-    if adapts and (small := sorted(name for name, rule in rules.items() if rule is None)):
-        notes.append(f"Not adapted to, as they have under {FEWEST_ROWS} rows: {listed(small)}.")
+    notes = [*written.notes, *notes]
+    if outside := sorted(name for name, rule in rules.items() if rule.any_outside):
+        notes.append(
+            f"Rows of {listed(outside)} lie far outside what was learned, so trust them less. "
+            f"In a table, the column {OUTSIDE!r} marks them."
+        )
+    reliance = float(np.mean([rule.reliance for rule in rules.values()] or 0))
     return Predicted(
-        adapted=tuple(sorted(name for name, rule in rules.items() if rule)),
-        expected=predictor.expected if adapts else predictor.unadapted,
+        adapted=tuple(sorted(name for name, rule in rules.items() if rule.trust >= _NOTABLE_TRUST)),
+        expected=predictor.expected_with(reliance),
+        estimates={name: rules[name].estimate for name in sorted(rules) if adapts},
         **vars(replace(written, notes=tuple(notes))),
     )
 
 
-def _adapted(predictor: Predictor, model: Model, state: Summary) -> Callable[[Rows], Array] | None:
-    return _rule(predictor, model, state) if state.moments.count >= FEWEST_ROWS else None
+@dataclass(frozen=True, eq=False)
+class _Convert:
+    """Gives the writer the predictions of a batch."""
 
+    predictor: Predictor
+    feature_map: FeatureMap
+    rules: Mapping[str, Rule]
+    targets: Sequence[str]
+    level: float | None
 
-def _rule(predictor: Predictor, model: Model, state: Summary | None) -> Callable[[Rows], Array]:
-    bounds = model.bounds and model.bounds.of_state(state.probe if state else None)
-    rule = on_columns(predictor.linear_rule(state), model.feature_map)
-    return partial(_applied, bounds, model.feature_map.front, rule)
+    def __call__(self, table: Table, batch: Batch, suffix: str) -> Columns:
+        classes, width = class_labels(self.predictor), self.predictor.width
+        if len(classes):
+            names = [f"probability_{name}" for name in classes]
+            more = [f"in_set_{name}" for name in classes] if self.level else []
+            more.append(f"predicted_{self.targets[0]}")
+        else:
+            kinds = ["predicted", "lower", "upper"] if self.level else ["predicted"]
+            names, more = [f"{kind}_{name}" for kind in kinds for name in self.targets], []
+        present = set(batch.state.names if batch.state else ()) & self.rules.keys()
+        maps = {name: partial(self._columns, self.rules[name]) for name in present}
+        outputs = by_state(maps, batch, len(names) + len(more) + 1)
+        flags = outputs[:, len(names) :]
+        columns = {name: pa.array(flags[:, j] > 0) for j, name in enumerate([*more, OUTSIDE])}
+        if len(classes):
+            chosen = flags[:, width if self.level else 0].astype(int)
+            columns[more[-1]] = pa.array(classes.tolist()).take(chosen)
+        return Columns(names, np.ascontiguousarray(outputs[:, : len(names)]), columns)
 
-
-def _applied(bounds: Bounds | None, feature_map: FeatureMap, rule: Linear, X: Rows) -> Array:
-    return rule(feature_map(clipped(bounds, X)))
-
-
-def _predictions(
-    rules: Mapping[str, Callable[[Rows], Array]],
-    targets: Sequence[str],
-    classes: Rows,
-    table: Table,
-    batch: Batch,
-    suffix: str,
-) -> Columns:
-    if not len(classes):
-        outputs = by_state(rules, batch, len(targets))
-        return Columns([f"predicted_{name}" for name in targets], outputs)
-    maps = {name: partial(_probabilities, rule) for name, rule in rules.items()}
-    outputs = by_state(maps, batch, len(classes))
-    likeliest = pa.array(classes.tolist()).take(outputs.argmax(axis=1))
-    names = [f"probability_{name}" for name in classes]
-    return Columns(names, outputs, {f"predicted_{targets[0]}": likeliest})
-
-
-def _probabilities(rule: Callable[[Rows], Array], X: Rows) -> Array:
-    return softmax(rule(X), axis=1)
+    def _columns(self, rule: Rule, rows: Rows) -> Array:
+        X, level = self.feature_map(rows), self.level
+        outputs = rule(X)
+        if self.predictor.task.classes:
+            more = [*([rule.sets(outputs, level)] if level else []), rule.predictor.chosen(outputs)]
+        else:
+            more = list(rule.interval(outputs, level)) if level else []
+        return np.column_stack([outputs, *more, rule.outside(X)])

@@ -123,6 +123,22 @@ class MomentsRecord(Folders):
 
 
 @dataclass(frozen=True, kw_only=True)
+class PredictorSumsRecord(Folders):
+    """The sample and the folds' moments from which the last predictor was learned."""
+
+    shards: dict[str, list[int]]
+    """For each state, the shards that they cover."""
+    features: str
+    """Names the features that they are of."""
+
+    def invalidated(self, key: str, removal: Removal) -> Self | None:
+        return None if any(removal.touches(*item) for item in self.shards.items()) else self
+
+    def remedy(self, at: Owner, catalogue: Catalogue) -> tuple[str, str]:
+        return "the predictor's sums", f"{REPAIR} drops them, and the next fit makes them again."
+
+
+@dataclass(frozen=True, kw_only=True)
 class ModelRecord(Folders):
     """A model version. It learned from the `states` as of commit `version`, less `left_out`."""
 
@@ -341,6 +357,7 @@ CLASSES = Slot("settings", "classes", Classes)
 CURRENT = Slot("settings", "current", CurrentModel)
 BASIS = Slot("settings", "basis", BasisRecord)
 RUNNING_SUMS = Slot("tallies", "current", Folders)
+PREDICTOR_SUMS = Slot("predictor_sums", "current", PredictorSumsRecord)
 ROW_KEYS = Table("row_keys", int, KeysRecord, belongs_to=SHARDS)
 ROW_INDEX = Table("row_index", str, IndexRecord)  # by folder
 MOMENTS = Table("moments", str, MomentsRecord)  # by folder ID

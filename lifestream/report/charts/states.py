@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 import plotly.graph_objects as go
 
-from lifestream.adapt.predicting.predictor import Predictor
+from lifestream.adapt.prediction.predictor import Predictor
 from lifestream.core.errors import DataError
 from lifestream.core.wording import METRICS, natural
 from lifestream.display.text import moment

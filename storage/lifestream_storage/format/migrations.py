@@ -16,7 +16,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
-from lifestream_storage.format import codec, documents, hmm_migrations
+from lifestream_storage.format import codec, documents, hmm_migrations, predictor_migrations
 from lifestream_storage.format.catalogue import Catalogue, Change, Json, combine
 
 T = TypeVar("T")
@@ -70,16 +70,6 @@ def _metric(scored: Document) -> Document:
     return scored | {"metric": "roc_auc"} if scored["metric"] == "auc" else scored
 
 
-def _head(recipe: Document) -> Document:
-    """Up to format 2 a head was an affine map, with any estimator of the user's behind it."""
-    old = recipe["head"]
-    head = {"kind": "linear", "weights": old["weights"], "bias": old["bias"]}
-    if "model" in old:
-        foreign = old | {"kind": "foreign", "outputs": len(old["offset"])}
-        head = {"kind": "chain", "steps": [head, foreign]}
-    return recipe | {"head": head}
-
-
 DOCUMENTS: list[tuple[int, str, Callable[[Document], Document]]] = [
     (2, "LIFE", _life_settings),
     (3, "NonparametricHMM", hmm_migrations.estimator),
@@ -87,7 +77,7 @@ DOCUMENTS: list[tuple[int, str, Callable[[Document], Document]]] = [
     (3, "hmm statistic", hmm_migrations.statistic),
     (3, "hmm model", hmm_migrations.model),
     (3, "scored", _metric),
-    (3, "Recipe", _head),
+    (3, "predictor", predictor_migrations.predictor),
 ]
 """In order, each with the format that it leads to and the `stored_as` of the class that it serves.
 

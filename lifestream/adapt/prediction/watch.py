@@ -6,10 +6,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from lifestream.adapt.predicting.predictor import Predictor
+from lifestream.adapt.prediction.predictor import Predictor
 from lifestream.core.states import Summary
-from lifestream.heldout.metrics import area_under_curve
-from lifestream.heldout.rows import rows_of
 from lifestream.monitor import Performance, StateCheck
 from lifestream.monitor.calibration import FEWEST_HELD_OUT
 
@@ -28,29 +26,15 @@ class PredictorWatch:
         expected, labelled = self.predictor.expected, summary.moments.labelled
         if found.score is None or not expected.scores:
             return found
-        score = self.predictor.score(summary) if labelled else self.estimate(summary)
+        score = (
+            self.predictor.score(summary) if labelled else self.predictor.rule_for(summary).estimate
+        )
         if not np.isfinite(score):
             return found
         limit = self._limit(summary) if labelled else None
         performance = Performance(expected.metric, score, not labelled, expected.mean, limit)
         found = replace(found, performance=performance)
         return found.as_drift(str(performance)) if performance.too_low else found
-
-    def estimate(self, summary: Summary) -> float:
-        """The score that these rows would get if the predictor's probabilities were right.
-
-        A numeric predictor has no probabilities, so its estimate is its held-out score.
-        """
-        task = self.predictor.task
-        if not task.classes:
-            return self.predictor.expected.mean
-        chances = self.predictor.outputs(rows_of(summary).features, summary)
-        if task.metric == "roc_auc":
-            return area_under_curve(chances[:, 1], chances[:, 1])
-        if task.metric == "accuracy":
-            return float(chances.max(axis=1).mean())
-        called = np.argmax(chances / task.shares, axis=1)[:, None] == np.arange(len(task.shares))
-        return float(np.mean(np.sum(chances * called, axis=0) / (chances.sum(axis=0) + 1e-300)))
 
     def _limit(self, summary: Summary) -> float | None:
         """The worst held-out score, less the scores' standard deviation and sampling error.

@@ -1,0 +1,320 @@
+"""The rows that a predictor learns from or adapts to, and a bounded sample of them.
+
+A row's key is a hash of its values, and a sample holds the rows with the smallest keys. So it does
+not depend on the order of the rows or on how they were split, and two samples merge into the
+sample of all their rows (Cohen and Kaplan 2007, "Summarizing data using bottom-k sketches").
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, Protocol, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lifestream.core.arrays import Array, Rows, axes
+from lifestream.core.extremes.bounds import Bounds
+from lifestream.core.features.feature_map import FeatureMap
+from lifestream.core.states import States, Summary
+from lifestream.heldout.metrics import Task
+from lifestream.heldout.rows import rows_of
+
+T = TypeVar("T")
+Keys = NDArray[np.uint64]
+Indices = NDArray[np.intp]
+Keying = Callable[[Rows], tuple[Keys, Array]]
+"""Gives the keys of some rows, and the features that are kept of them."""
+
+_BLOCK_VALUES = 2**20
+_ROWS_OF_EACH_CLASS = 64
+"""A sample keeps so many rows of a class however rare it is, if there are not too many classes."""
+
+
+@dataclass(frozen=True, eq=False)
+class Block:
+    """Labelled rows as a `Source` gives them."""
+
+    X: Rows
+    """(rows, features), without gaps."""
+    y: Rows
+    """Each row's place among the task's classes, or (rows, targets)."""
+    states: Indices
+    """Each row's place among the sorted names of the states."""
+    copies: Array
+    """How many rows each one counts as."""
+
+
+class Source(Protocol):
+    """Labelled rows that may be too many for memory, and may lie on other machines."""
+
+    def total(self, term: Callable[[Iterable[Block]], T]) -> T:
+        """The sum of `term(blocks)` over some partition of the rows. `term` must pickle."""
+
+
+@dataclass(frozen=True, eq=False)
+class SampledRows:
+    """The `Source` of states whose rows are not at hand. Their summaries' samples stand in."""
+
+    states: States
+    task: Task
+    names: Sequence[str]
+
+    def total(self, term: Callable[[Iterable[Block]], T]) -> T:
+        return term(self._blocks())
+
+    def _blocks(self) -> Iterator[Block]:
+        places, names = {name: i for i, name in enumerate(self.names)}, list(self.states.rows)
+        for start in range(0, len(names), 32):
+            some = self.states.only(names[start : start + 32])
+            yield from some.total(partial(_sampled, self.task, places), samples=True)
+
+
+def _sampled(task: Task, places: Mapping[str, int], name: str, summary: Summary) -> list[Block]:
+    return [sampled_block(summary, task, places[name])]
+
+
+def sampled_block(summary: Summary, task: Task, state: int) -> Block:
+    """A summary's sample, or Gaussian rows if it has none, counted as all its rows."""
+    rows = rows_of(summary)
+    states, copies = (np.full(len(rows), v) for v in (state, summary.moments.count / len(rows)))
+    return Block(rows.features, task.truth(rows), states, copies)
+
+
+def all_sampled(states: States) -> bool:
+    """Whether the summaries' samples hold every row, so that none need be read again."""
+    return not states.total(_unsampled, samples=True)
+
+
+def _unsampled(name: str, summary: Summary) -> int:
+    return int(summary.sample is None or len(summary.sample) < summary.rows)
+
+
+@dataclass(frozen=True, eq=False)
+class Reading:
+    """How rows as they are read become a model's features. An extreme value counts as a gap."""
+
+    feature_map: FeatureMap
+    bounds: Bounds | None
+
+    def blocks(self, X: Rows, y: Rows, states: Indices, copies: Array) -> Iterator[Block]:
+        """Of the rows that count for anything."""
+        step = max(_BLOCK_VALUES // X.shape[1], 1)
+        for start in range(0, len(X), step):
+            counted = copies[start : start + step] > 0
+            at = slice(start, start + step) if counted.all() else start + np.flatnonzero(counted)
+            if len(rows := X[at]):
+                if self.bounds and (extreme := self.bounds.outside(rows)).any():
+                    rows = np.where(extreme, np.nan, rows)
+                yield Block(self.feature_map(rows), y[at], states[at], copies[at])
+
+
+@dataclass(frozen=True, eq=False)
+class Masked:
+    """A `Source` in which each row of some classes has been replaced by a stand-in."""
+
+    source: Source
+    stand_ins: Mapping[int, Array]
+
+    def total(self, term: Callable[[Iterable[Block]], T]) -> T:
+        return self.source.total(partial(_masked, self.stand_ins, term))
+
+
+def _masked(
+    stand_ins: Mapping[int, Array], term: Callable[[Iterable[Block]], T], blocks: Iterable[Block]
+) -> T:
+    def mask(block: Block) -> Block:
+        if not len(rows := np.flatnonzero(np.isin(block.y, list(stand_ins)))):
+            return block
+        X = block.X.astype(float)
+        X[rows] = [stand_ins[label] for label in block.y[rows].tolist()]
+        return replace(block, X=X)
+
+    return term(map(mask, blocks))
+
+
+@dataclass(frozen=True, eq=False)
+class Examples:
+    """Distinct rows in ascending order of key. Equal rows are one row with several `copies`."""
+
+    keys: Keys = axes("example")
+    X: Array = axes("example", "feature")
+    y: Array = axes("example", "target")
+    """The targets, or one column that holds each row's class."""
+    states: Indices = axes("example")
+    copies: Array = axes("example")
+    chances: Array = axes("example")
+    """The probability with which each row was drawn."""
+
+    def __len__(self) -> int:
+        return len(self.keys)
+
+    def __getitem__(self, rows: Any) -> Examples:
+        return Examples(*(part[rows] for part in vars(self).values()))
+
+    @property
+    def weights(self) -> Array:
+        """How many rows each one stands for."""
+        return self.copies / self.chances
+
+    @property
+    def labels(self) -> Indices:
+        return self.y[:, 0].astype(np.intp)
+
+    @staticmethod
+    def stacked(parts: Sequence[Examples]) -> Examples:
+        """The rows as they come, neither sorted nor distinct."""
+        columns = zip(*(vars(part).values() for part in parts), strict=True)
+        return parts[0] if len(parts) == 1 else Examples(*map(np.concatenate, columns))
+
+    @staticmethod
+    def joined(parts: Sequence[Examples]) -> Examples:
+        rows = Examples.stacked(parts)
+        order = np.lexsort((rows.states, rows.keys))
+        keys, states = rows.keys[order], rows.states[order]
+        new = np.ones(len(order), bool)
+        new[1:] = (keys[1:] != keys[:-1]) | (states[1:] != states[:-1])
+        copies = np.add.reduceat(rows.copies[order], np.flatnonzero(new))
+        return replace(rows[order[new]], copies=copies)
+
+    def by_state(self) -> Iterator[tuple[int, Indices]]:
+        """Each state's number and the positions of its rows."""
+        order = np.argsort(self.states, stable=True)
+        for rows in np.split(order, np.flatnonzero(np.diff(self.states[order])) + 1):
+            yield int(self.states[rows[0]]), rows
+
+
+@dataclass(frozen=True)
+class Quota:
+    """How many rows a sample keeps of each state and, beside those, of each class."""
+
+    state: int
+    label: int = 0
+
+    @classmethod
+    def of(cls, sizes: Iterable[int], most: int, classes: int = 0) -> Quota:
+        """For about `most` rows in all. Small states leave their share to the others."""
+        label = classes and max(min(_ROWS_OF_EACH_CLASS, most // (4 * classes)), 1)
+        ordered = sorted(sizes)
+        for i, size in enumerate(ordered):
+            if size * (len(ordered) - i) > most:
+                return cls(max(most // (len(ordered) - i), 1), label)
+            most -= size
+        return cls(ordered[-1] + most, label)
+
+    def bars(self, rows: Examples) -> Keys:
+        """For each row, the least key that its state and its class both have no room for."""
+        bars = _key_at_rank(rows.keys, rows.states, self.state)[rows.states]
+        if self.label:
+            bars = np.maximum(bars, _key_at_rank(rows.keys, rows.labels, self.label)[rows.labels])
+        return bars
+
+    def drawn(self, rows: Examples) -> Examples:
+        """The sample, in which a row's chance is its bar as a share of all keys."""
+        bars = self.bars(rows)
+        return replace(rows, chances=np.minimum(rows.chances, bars / 2.0**64))[rows.keys < bars]
+
+
+def thinned(rows: Examples, most: int, classes: int) -> Examples:
+    """About `most` of these rows, with weights that make up for the others."""
+    if len(rows) <= most:
+        return rows
+    return Quota.of(np.bincount(rows.states).tolist(), most, classes).drawn(rows)
+
+
+def _key_at_rank(keys: Keys, groups: Indices, rank: int) -> Keys:
+    """For each group, the key at this rank among its ascending `keys`, or else the largest key."""
+    sizes = np.bincount(groups)
+    bars, full = np.full(len(sizes), np.iinfo(np.uint64).max, np.uint64), sizes > rank
+    bars[full] = keys[np.argsort(groups, stable=True)[(sizes.cumsum() - sizes)[full] + rank]]
+    return bars
+
+
+@dataclass(frozen=True, eq=False)
+class Draw:
+    """What one pass over rows keeps: the candidates for a sample, and every variable's range."""
+
+    quota: Quota
+    rows: Examples
+    """The sample and the rows that set its bars."""
+    low: Array = axes("variable")
+    high: Array = axes("variable")
+    """The least and greatest value of each feature, and then of each column of `y`."""
+
+    def __add__(self, other: Draw) -> Draw:
+        rows = _candidates(self.quota, [self.rows, other.rows])
+        low, high = np.minimum(self.low, other.low), np.maximum(self.high, other.high)
+        return Draw(self.quota, rows, low, high)
+
+    @property
+    def sample(self) -> Examples:
+        return self.quota.drawn(self.rows)
+
+    def by_state(self) -> Iterator[tuple[int, Draw]]:
+        """Each state's number and its own draw, in which it is state 0."""
+        for state, at in self.rows.by_state():
+            yield state, replace(self, rows=replace(self.rows[at], states=np.zeros_like(at)))
+
+
+def draw(frame: Keying, quota: Quota, blocks: Iterable[Block]) -> dict[str, Draw]:
+    """The `Draw` of these blocks, in a dictionary that is empty if they hold no rows."""
+    held: list[Examples] = []
+    low: Any = np.inf
+    high: Any = -np.inf
+    waiting, state_bars, class_bars = 0, np.zeros(0, np.uint64), np.zeros(0, np.uint64)
+    for rows in examples_of(frame, blocks):
+        X, y = rows.X, rows.y
+        low = np.minimum(low, np.append(X.min(axis=0), y.min(axis=0, initial=np.inf)))
+        high = np.maximum(high, np.append(X.max(axis=0), y.max(axis=0, initial=-np.inf)))
+        bars = _looked_up(state_bars, rows.states)
+        if quota.label:
+            bars = np.maximum(bars, _looked_up(class_bars, rows.labels))
+        held.append(rows[rows.keys <= bars])
+        waiting += len(held[-1])
+        if waiting > len(held[0]) and waiting * X.shape[1] > _BLOCK_VALUES:
+            held, waiting = [kept := _candidates(quota, held)], 0
+            state_bars = _key_at_rank(kept.keys, kept.states, quota.state)
+            if quota.label:
+                class_bars = _key_at_rank(kept.keys, kept.labels, quota.label)
+    return {"draw": Draw(quota, _candidates(quota, held), low, high)} if held else {}
+
+
+def _candidates(quota: Quota, parts: Sequence[Examples]) -> Examples:
+    rows = Examples.joined(parts)
+    kept = rows.keys <= quota.bars(rows)
+    return rows if kept.all() else rows[kept]
+
+
+def _looked_up(bars: Keys, groups: Indices) -> Keys:
+    """Each group's bar. A group that has not been seen has room for any key."""
+    return np.append(bars, np.uint64(2**64 - 1))[np.minimum(groups, len(bars))]
+
+
+def examples_of(frame: Keying, blocks: Iterable[Block]) -> Iterator[Examples]:
+    """The rows with their keys, in pieces of bounded size."""
+    for block in blocks:
+        step = max(_BLOCK_VALUES // block.X.shape[1], 1)
+        for start in range(0, len(block.X), step):
+            X, y, states, copies = (part[start : start + step] for part in vars(block).values())
+            keys, X = frame(X)
+            y = np.asarray(y, float).reshape(len(X), -1)
+            yield Examples(mixed(keys + hashed(y)), X, y, states, copies, np.ones(len(X)))
+
+
+def hashed(X: Array) -> Keys:
+    """A key for each row. The last 16 bits of a value are rounded off, as a gap's fill varies."""
+    bits = (X + 0.0).view(np.uint64)  # the sum is a copy, in which no zero is negative
+    bits += np.uint64(1 << 15)
+    bits >>= np.uint64(16)
+    bits ^= bits >> np.uint64(24)
+    return mixed(bits @ (mixed(np.arange(1, X.shape[1] + 1, dtype=np.uint64)) | np.uint64(1)))
+
+
+def mixed(keys: Keys) -> Keys:
+    """SplitMix64's output function (Steele, Lea and Flood 2014)."""
+    keys = keys + np.uint64(0x9E3779B97F4A7C15)
+    for shift, factor in (30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB):
+        keys = (keys ^ (keys >> np.uint64(shift))) * np.uint64(factor)
+    return keys ^ (keys >> np.uint64(31))

@@ -1,0 +1,153 @@
+"""The gate, which weighs the ways of predicting a batch by how much it looks like a whole state.
+
+Adapting takes a batch's mean and spread for its state's. That is wrong for a few consecutive rows,
+for one class, or for the largest third of some column. A few `signs` of the batch give that away,
+and the weights are `softmax(signs @ slopes + bias)`, as in a mixture of experts (Jacobs et al.
+1991). They are learned on such batches of held-out states.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from lifestream.adapt.linear import Linear
+from lifestream.adapt.prediction.blending import softmax
+from lifestream.adapt.prediction.corrections import Batch
+from lifestream.core.arrays import Array, Rows, axes
+
+_MOST_AXES = 32
+_FLOOR = 0.02
+"""Added to a ratio of variances before its logarithm is taken."""
+_MOST_DEVIATIONS = 4
+_HARM, _SLIGHT = 3, 0.03
+"""How many times more an error costs beyond the row-by-row one, and the width of that kink."""
+_PENALTY, _CAUTION = 0.03, 0.1
+"""The cost of squared slopes, and of the squared weight of adapting, if there were one state."""
+
+
+def within_axes(residuals: Rows) -> Array:
+    """(features, axes): the leading axes of rows less their state's mean, at unit variance."""
+    values, vectors = np.linalg.eigh((residuals.T @ residuals).astype(float) / len(residuals))
+    values = values[-_MOST_AXES:].clip(0)
+    return vectors[:, -_MOST_AXES:] / np.sqrt(values + 1e-3 * values.mean() + 1e-12)
+
+
+@dataclass(frozen=True, eq=False)
+class Usual:
+    """What whole states look like, in the `own` view."""
+
+    directions: Array = axes("feature", "axis")
+    """Along them, rows have unit variance within states, and states' means are uncorrelated."""
+    centre: Array = axes("axis")
+    between: Array = axes("axis")
+    """The variance of the states' means."""
+    variance: Array = axes("feature")
+    spread: Array = axes("feature")
+    unsteady: Array = axes("feature")
+    """The mean and deviation, over states, of a feature's log variance as a share of `variance`."""
+
+    @classmethod
+    def of(cls, means: Array, variances: Array, within: Array) -> Usual:
+        """From each learning state's means and variances, and the `within_axes`."""
+        places = means @ within
+        centred = places - places.mean(axis=0)
+        values, vectors = np.linalg.eigh(centred.T @ centred / len(means))
+        pull = len(values) / (len(values) + len(means))  # few states span few directions
+        between = (1 - pull) * values.clip(0) + pull * values.mean() + 1e-3
+        variance = variances.mean(axis=0) + 1e-6
+        spreads = np.log(variances / variance + _FLOOR)
+        centre, unsteady = places.mean(axis=0) @ vectors, spreads.std(axis=0) + 0.1
+        return cls(within @ vectors, centre, between, variance, spreads.mean(axis=0), unsteady)
+
+    def distance(self, batch: Batch) -> float:
+        """How far the batch's mean lies from the states' means, in their standard deviations."""
+        offset = batch.shares @ batch.own @ self.directions - self.centre
+        return float(np.sqrt(np.mean(offset**2 / (self.between + 1 / batch.count))))
+
+    def signs(self, batch: Batch) -> list[float]:
+        """How small the batch is, and how narrow: overall, at most, and towards its own offset."""
+        mean = batch.shares @ batch.own
+        centred, offset = batch.own - mean, mean @ self.directions - self.centre
+        spreads = np.log(batch.shares @ centred**2 / self.variance + _FLOOR) - self.spread
+        along = centred @ (self.directions @ offset) / (np.linalg.norm(offset) + 1e-12)
+        return [
+            batch.count**-0.5,
+            spreads.mean(),
+            np.arcsinh(np.min(spreads / self.unsteady)),
+            np.log(batch.shares @ along**2 + _FLOOR),
+        ]
+
+
+def class_signs(batch: Batch, alone: Array, adapted: Array, usual: Array) -> list[float]:
+    """From each blend's probabilities: how odd and how varied its classes are, and how sure."""
+    signs = [batch.shares @ np.abs(alone - adapted).sum(axis=1)]
+    for probabilities in alone, adapted:
+        mean = batch.shares @ probabilities
+        variance = batch.shares @ np.sum((probabilities - mean) ** 2, axis=1)
+        signs += [np.sqrt(np.abs(np.sqrt(mean) - np.sqrt(usual)).sum()), np.sqrt(variance)]
+    return signs
+
+
+def number_signs(batch: Batch, alone: Array, adapted: Array, usual: Array) -> list[float]:
+    """The same from standardised predictions, where `usual` is the batch's estimated level."""
+    mean = batch.shares @ alone
+    spreads = [
+        batch.shares @ (y - batch.shares @ y) ** 2 for y in (alone, adapted, alone - adapted)
+    ]
+    return [np.sqrt(np.mean(square)) for square in (mean**2, (usual - mean) ** 2, *spreads)]
+
+
+@dataclass(frozen=True, eq=False)
+class Gate:
+    """From a batch's signs to the weight of each part. The first part is not to adapt."""
+
+    logits: Linear
+    centre: Array = axes("sign")
+    scale: Array = axes("sign")
+
+    def __call__(self, signs: Array) -> Array:
+        """(batches, parts), from (batches, signs)."""
+        return softmax(self.logits(self._standardised(signs)))
+
+    @classmethod
+    def of(cls, signs: Array, products: Array, weights: Array, states: int) -> Gate:
+        """The gate under which these batches have the least squared error.
+
+        `products` is (batches, parts, parts), as for `stacked`. A batch's error is relative to what
+        it has without adapting, and harm costs more than a gain is worth. The fewer the `states`,
+        the more the gate is drawn to equal weights for all batches, and to not adapting.
+        """
+        from scipy.optimize import minimize
+        from scipy.special import expit
+
+        weights, parts = weights / weights.sum(), products.shape[1]
+        centre = weights @ signs
+        scale = np.sqrt(weights @ (signs - centre) ** 2) + 1e-6
+        gate = cls(Linear(np.zeros((len(scale), parts)), np.zeros(parts)), centre, scale)
+        Z = np.column_stack([gate._standardised(signs), np.ones(len(signs))])
+        unadapted = products[:, 0, 0]
+        products = products / ((unadapted + weights @ unadapted) / 2 + 1e-12)[:, None, None]
+        penalties = np.append(np.ones(len(scale)), 0.1)[:, None] * _PENALTY / states
+
+        def loss(flat: Array) -> tuple[float, Array]:
+            slopes = flat.reshape(-1, parts)
+            mix = softmax(Z @ slopes)
+            pulled = np.einsum("bij,bj->bi", products, mix)
+            errors, trust = np.sum(mix * pulled, axis=1), 1 - mix[:, 0]
+            harm = (errors - products[:, 0, 0]) / _SLIGHT
+            pulled *= 1 + _HARM * expit(harm)[:, None]
+            errors += _HARM * _SLIGHT * np.logaddexp(0, harm) + _CAUTION / states * trust**2
+            pulled[:, 0] -= _CAUTION / states * trust
+            pulled = mix * (pulled - np.sum(mix * pulled, axis=1, keepdims=True))
+            slope = Z.T @ (pulled * weights[:, None]) + penalties * slopes
+            return weights @ errors + np.sum(penalties * slopes**2), 2 * slope.ravel()
+
+        start, options = np.zeros(Z.shape[1] * parts), {"maxiter": 200, "ftol": 1e-8}
+        best = minimize(loss, start, jac=True, method="L-BFGS-B", options=options)
+        slopes = best.x.reshape(-1, parts)
+        return cls(Linear(slopes[:-1], slopes[-1]), centre, scale)
+
+    def _standardised(self, signs: Array) -> Array:
+        return np.clip((signs - self.centre) / self.scale, -_MOST_DEVIATIONS, _MOST_DEVIATIONS)

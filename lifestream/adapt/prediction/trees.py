@@ -1,0 +1,183 @@
+"""Ensembles of decision trees. Libraries grow them, and they are kept as a few plain arrays."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lifestream.adapt.head import Head
+from lifestream.core.arrays import Array, Rows, axes
+
+_EXTRA_TREES = 32
+_LEAST_LEAF = 3
+"""No leaf tells of fewer rows."""
+
+
+@dataclass(frozen=True, eq=False)
+class Trees(Head, kind="trees"):
+    """`bias` plus the values of the leaf that a row reaches in each tree.
+
+    A row goes to a split's first child if its float32 feature is at most the threshold. A child or
+    a root `i` is a split if `i ≥ 0`, and otherwise the leaf `−1 − i`.
+    """
+
+    roots: NDArray[np.int32] = axes("tree")
+    starts: NDArray[np.int32] = axes("tree")
+    """The first of the outputs to which each tree's values are added."""
+    features: NDArray[np.int32] = axes("split")
+    thresholds: NDArray[np.float32] = axes("split")
+    children: NDArray[np.int32] = axes("split", "side")
+    values: NDArray[np.float32] = axes("leaf", "value")
+    bias: Array = axes("output")
+    shares: bool = False
+    """Whether the sums are the classes' shares, whose logarithms are then the outputs."""
+
+    def __call__(self, X: Rows) -> Array:
+        outputs = np.tile(self.bias, (len(X), 1))
+        splits = self.features, self.thresholds, self.children
+        rows = np.ascontiguousarray(X, np.float32)
+        _compiled_walk()(rows, self.roots, self.starts, *splits, self.values, outputs)
+        return np.log(outputs) if self.shares else outputs
+
+    def first(self, share: float) -> Trees:
+        """The first of the boosting rounds for each output."""
+        kept = np.zeros(len(self.roots), bool)
+        for start in np.unique(self.starts):
+            trees = np.flatnonzero(self.starts == start)
+            kept[trees[: max(round(share * len(trees)), 1)]] = True
+        return replace(self, roots=self.roots[kept], starts=self.starts[kept])
+
+
+def _walk(
+    X: Rows,
+    roots: Rows,
+    starts: Rows,
+    features: Rows,
+    thresholds: Rows,
+    children: Rows,
+    values: Rows,
+    outputs: Rows,
+) -> None:
+    """Sixteen rows go down a tree in step, so that the processor need not guess at any branch."""
+    nodes = np.empty(16, np.int32)
+    for tree in range(len(roots)):
+        for first in range(0, len(X), len(nodes)):
+            count = min(len(nodes), len(X) - first)
+            nodes[:] = deepest = roots[tree]
+            while deepest >= 0:
+                deepest = -1
+                for i in range(count):
+                    at = max(nodes[i], 0)
+                    child = children[at, np.int32(X[first + i, features[at]] > thresholds[at])]
+                    nodes[i] = child if nodes[i] >= 0 else nodes[i]
+                    deepest = max(deepest, nodes[i])
+            for i in range(count):
+                for j in range(values.shape[1]):
+                    outputs[first + i, starts[tree] + j] += values[-1 - nodes[i], j]
+
+
+@cache
+def _compiled_walk() -> Callable[..., None]:
+    from lifestream.core.compiling import compiled
+
+    return compiled(_walk)
+
+
+def extra_trees(X: Rows, y: Rows, weights: Array, classes: int) -> Trees:
+    """Extremely randomised trees (Geurts, Ernst and Wehenkel 2006), by scikit-learn."""
+    from sklearn.tree import ExtraTreeClassifier, ExtraTreeRegressor
+
+    width, random = X.shape[1], np.random.RandomState(0)
+    options = {"min_samples_leaf": max(_LEAST_LEAF, len(X) // 3000), "random_state": random}
+    if classes:
+        tree = ExtraTreeClassifier(max_features="sqrt", **options)
+        # A little of the usual shares keeps every class possible.
+        bias, scale = 0.05 * (np.bincount(y, weights, classes) / weights.sum() + 1e-6), 1.0
+    else:
+        tree = ExtraTreeRegressor(max_features=min(0.5, 2 / width**0.5), **options)
+        bias, scale = y.mean(axis=0), y.std(axis=0) + 1e-300
+        y = (y - bias) / scale
+    X, grown = np.asfortranarray(X, np.float32), []
+    for _ in range(_EXTRA_TREES):
+        nodes = tree.fit(X, y, weights, check_input=False).tree_
+        leaf = nodes.children_left < 0
+        numbers = np.where(leaf, -leaf.cumsum(), (~leaf).cumsum() - 1)
+        children = numbers[np.column_stack([nodes.children_left, nodes.children_right])[~leaf]]
+        values = np.zeros((leaf.sum(), len(bias)))
+        values[:, tree.classes_ if classes else slice(None)] = nodes.value[leaf].reshape(
+            len(values), -1
+        )
+        values *= scale / _EXTRA_TREES
+        grown.append((0, nodes.feature[~leaf], nodes.threshold[~leaf], children, values))
+    return replace(_joined(grown, bias), shares=bool(classes))
+
+
+def boosted_trees(X: Rows, y: Rows, weights: Array, classes: int) -> Trees:
+    """Gradient-boosted trees, by LightGBM (Ke et al. 2017)."""
+    import lightgbm
+
+    options: dict[str, Any] = {
+        "learning_rate": 0.15,
+        "num_leaves": 12 if classes > 2 else 24,
+        "min_data_in_leaf": 10,
+        "lambda_l2": 1,
+        "feature_fraction": min(0.7, 3 / X.shape[1] ** 0.5),
+        "max_bin": 63,
+        "num_threads": 1,
+        "force_col_wise": True,
+        "verbose": -1,
+    }
+    if classes > 2:
+        options |= {"objective": "multiclass", "num_class": classes}
+    elif classes:
+        options["objective"] = "binary"
+    bias, scales = np.zeros(classes), np.ones(1)
+    if not classes:
+        bias, scales = y.mean(axis=0), y.std(axis=0) + 1e-300
+        y = (y - bias) / scales
+    grown = []
+    for target, (column, scale) in enumerate(zip(y.reshape(len(y), -1).T, scales, strict=True)):
+        data = lightgbm.Dataset(X, column.astype(np.float32), weight=weights / weights.mean())
+        rounds = 40 if classes > 2 else 80 if classes else 120
+        booster = lightgbm.train(options, data, rounds, keep_training_booster=True)
+        for i, tree in enumerate(booster.model_to_string().split("\nTree=")[1:]):
+            lines = dict(line.split("=") for line in tree.split("\n\n")[0].splitlines()[1:])
+            features, thresholds, left, right, values = (
+                np.array(lines[name].split(), float)
+                for name in (
+                    "split_feature",
+                    "threshold",
+                    "left_child",
+                    "right_child",
+                    "leaf_value",
+                )
+            )
+            start = i % classes if classes > 2 else 1 if classes else target
+            children = np.column_stack([left, right])
+            grown.append((start, features, thresholds, children, values[:, None] * scale))
+    return _joined(grown, bias)
+
+
+def _joined(grown: Iterable[tuple[int, Rows, Rows, Rows, Rows]], bias: Array) -> Trees:
+    """From each tree's first output, features, thresholds, children and values."""
+    starts, features, thresholds, children, values = zip(*grown, strict=True)
+    splits, leaves = (np.cumsum([0, *map(len, part)]) for part in (features, values))
+    renumbered = [
+        np.where(own >= 0, own + splits[i], own - leaves[i]) for i, own in enumerate(children)
+    ]
+    exact = np.concatenate(thresholds).clip(-1e38, 1e38)
+    rounded = exact.astype(np.float32)
+    return Trees(
+        np.where(np.diff(splits) > 0, splits[:-1], -1 - leaves[:-1]).astype(np.int32),
+        np.array(starts, np.int32),
+        np.concatenate(features).astype(np.int32),
+        np.where(rounded > exact, np.nextafter(rounded, -np.inf), rounded),
+        np.concatenate(renumbered).astype(np.int32),
+        np.concatenate(values).astype(np.float32),
+        bias,
+    )

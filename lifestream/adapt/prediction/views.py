@@ -1,0 +1,262 @@
+"""How heads see a row: by itself, relative to its state, and through random Fourier features.
+
+    plain      each feature standardised, within the range that was learned
+    own        the same, within tighter limits that a few wild values do not move
+    relative   each feature less its state's mean, over its state's deviation
+    both       `own` beside `relative`
+    fourier …  cosines and sines of random projections of one of the last three
+
+Ridge regression on Fourier features is a Gaussian process (Rahimi and Recht 2007) that needs only
+their moments.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from lifestream.adapt.linear import Linear
+from lifestream.adapt.prediction.examples import Examples, Indices, Keys, hashed
+from lifestream.core.arrays import Array, Rows, axes
+from lifestream.core.extremes.bounds import LARGEST
+
+FOURIER = "fourier own", "fourier relative", "fourier both"
+ROW_ALONE = "plain", "own", "fourier own"
+"""The views that need no state."""
+
+MOST_RELATIVE = 6
+"""A relative value is clipped to so many of its state's deviations."""
+_TAIL = 0.005
+_LEAST_VARIANCE = 0.05
+"""Added to a state's variance, as a share of the usual one, so that a flat column stays flat."""
+_BANDWIDTHS = 0.4, 1.6
+"""The range of the frequencies, for rows whose mean squared length is 1."""
+_MOST_BESIDE = 128
+"""A view of up to this width stands beside its Fourier features, for a linear trend."""
+
+
+@dataclass(frozen=True, eq=False)
+class Frame:
+    """From a model's features to the predictor's, whatever order the columns came in."""
+
+    order: Indices = axes("given")
+    projection: Linear | None = None
+    """Of the ordered features, if directions were dropped or there were too many."""
+
+    @property
+    def width(self) -> int:
+        return len(self.projection.bias if self.projection else self.order)
+
+    def __call__(self, X: Rows) -> Array:
+        return self._projected(self._ordered(X))
+
+    def keyed(self, X: Rows) -> tuple[Keys, Array]:
+        return hashed(ordered := self._ordered(X)), self._projected(ordered)
+
+    def on_given(self, head: Linear) -> Linear:
+        """A map of the predictor's features, as a map of the model's."""
+        head = head.after(self.projection) if self.projection else head
+        return Linear(head.matrix[np.argsort(self.order)], head.bias)
+
+    def _ordered(self, X: Rows) -> Array:
+        return np.asarray(X).take(self.order, axis=1).astype(float, copy=False)
+
+    def _projected(self, X: Array) -> Array:
+        return self.projection(X.clip(-LARGEST, LARGEST)) if self.projection else X
+
+
+@dataclass(frozen=True, eq=False)
+class Context:
+    """A state's mean and deviation in each feature. They may also hold one row for each state."""
+
+    mean: Array
+    deviation: Array
+
+    def __getitem__(self, states: Any) -> Context:
+        return Context(self.mean[states], self.deviation[states])
+
+    @staticmethod
+    def stacked(contexts: list[Context]) -> Context:
+        return Context(*map(np.array, zip(*(vars(c).values() for c in contexts), strict=True)))
+
+
+@dataclass(frozen=True, eq=False)
+class Limits:
+    """`(x − centre) / scale`, after `x` has been clipped to `low` and `high`."""
+
+    low: Array = axes("feature")
+    high: Array = axes("feature")
+    centre: Array = axes("feature")
+    scale: Array = axes("feature")
+
+    @classmethod
+    def of(cls, X: Array, weights: Array, low: Array, high: Array, alike: bool) -> Limits:
+        """With `alike`, the features are axes of one space, and share their scale."""
+        centre, variance = _mean_and_variance(X.clip(low, high), weights[:, None])
+        flat = variance <= (1e-12 * centre) ** 2
+        scale = np.sqrt(np.full(len(low), variance.mean()) if alike else variance)
+        return cls(low, high, centre, np.where(flat, np.abs(centre) + 1, scale))
+
+    def __call__(self, X: Array) -> Array:
+        X = X.clip(self.low, self.high)
+        X -= self.centre
+        X /= self.scale
+        return X
+
+    def outside(self, X: Array) -> Rows:
+        """Whether each value had to be clipped. The slack is for a constant column's rounding."""
+        slack = 1e-6 * self.scale
+        return (self.low - slack > X) | (self.high + slack < X)
+
+
+@dataclass(frozen=True, eq=False)
+class Prior:
+    """How the learning states vary, which is what a state's own rows are weighed against.
+
+    A state of `n` rows with mean `m` and variance `v` is given the mean and variance
+    `(n m + a μ) / (n + a)` and `(n v + b σ²) / (n + b)`. The prior counts `a` and `b` are small
+    where the learning states differ much, as in ComBat (Johnson, Li and Rabinovic 2007).
+    """
+
+    mean: Array = axes("feature")
+    variance: Array = axes("feature")
+    """`μ` and `σ²`: the pool's mean, and the usual variance within a state."""
+    mean_rows: Array = axes("feature")
+    variance_rows: Array = axes("feature")
+    """`a` and `b`."""
+    unit: Array = axes("feature")
+    """What one deviation becomes in the relative view."""
+
+    def context(self, count: float, mean: Array, variance: Array) -> Context:
+        """From sums that merge: a state's number of rows, and their means and variances."""
+        mean = self.mean + (mean - self.mean) * count / (count + self.mean_rows)
+        variance = self.variance + (variance - self.variance) * count / (count + self.variance_rows)
+        return Context(mean, np.sqrt(variance + _LEAST_VARIANCE * self.variance))
+
+
+@dataclass(frozen=True, eq=False)
+class Views:
+    """The frozen maps from the predictor's features to each view."""
+
+    plain: Limits
+    own: Limits
+    prior: Prior
+    frequencies: Rows = axes("both", "frequency")
+    """For `both`. The narrower views take their own half of it."""
+
+    @classmethod
+    def of(cls, rows: Examples, low: Array, high: Array, *, alike: bool) -> Views:
+        """From a sample, and the range of every learning row."""
+        X, weights = rows.X, rows.weights
+        plain = Limits.of(X, weights, *widened(low, high, 0.5), alike)
+        bulk = np.quantile(X[:8192], [_TAIL, 1 - _TAIL], axis=0)  # the first rows are a sample too
+        inner = np.where(bulk[1] > bulk[0], widened(bulk[0], bulk[1], 0.5), [plain.low, plain.high])
+        own = Limits.of(X, weights, inner[0], inner[1], alike)
+        each = [measured(X[at], weights[at], own) for _, at in rows.by_state()]
+        means, variances = np.array(each).transpose(1, 0, 2)
+        sizes = np.array([len(at) for _, at in rows.by_state()])
+        # States are put in an order of their own, so that not even rounding follows their names.
+        order = np.lexsort((variances.sum(axis=1), means.sum(axis=1)))
+        means, variances, sizes = means[order], variances[order], sizes[order]
+        within = sizes @ variances / sizes.sum() + 1e-8 * own.scale**2
+        between = np.mean((means - own.centre) ** 2, axis=0) + 1e-8 * own.scale**2
+        unsteady = np.log(variances / within + _LEAST_VARIANCE).var(axis=0) + 1e-3
+        relative = within / own.scale**2
+        unit = np.sqrt(relative / relative.mean()) if alike else np.ones(len(within))
+        prior = Prior(own.centre, within, within / between, 2 / unsteady, unit)
+        return cls(plain, own, prior, _frequencies(X.shape[1], int(np.clip(len(X) // 16, 64, 384))))
+
+    @property
+    def sampled_rows(self) -> int:
+        """A batch is adapted to from so many of its rows."""
+        return int(np.clip(2**18 // len(self.prior.mean), 512, 2048))
+
+    def context(self, X: Array, weights: Array, count: float) -> Context:
+        """Of a state of `count` rows, from a weighted sample of them."""
+        return self.prior.context(count, *measured(X, weights, self.own))
+
+    def about_state(self, X: Array, context: Context) -> Array:
+        """The `own` view, but with limits that move with the state, which may lie beyond them."""
+        reach = self.own.high - self.own.low
+        X = X.clip(context.mean - reach, context.mean + reach)
+        return (X - self.own.centre) / self.own.scale
+
+    def __call__(self, X: Array, context: Context | None = None) -> Seen:
+        return Seen(self, X, context)
+
+
+class Seen(dict[str, Rows]):
+    """Some rows in each view, which is worked out when it is first asked for."""
+
+    def __init__(self, views: Views, X: Array, context: Context | None) -> None:
+        self._views, self._X, self._context = views, X, context
+
+    def __missing__(self, view: str) -> Rows:
+        self[view] = self.once(view)
+        return self[view]
+
+    def once(self, view: str) -> Rows:
+        """A new array, which is not kept."""
+        return self._fourier(view.split()[1]) if view in FOURIER else self._columns(view)
+
+    def _columns(self, view: str) -> Rows:
+        views, X = self._views, self._X
+        if view == "plain":
+            return views.plain(X)
+        if view == "own":
+            return views.own(X).astype(np.float32)
+        if view == "both":
+            return np.hstack([self["own"], self["relative"]])
+        assert self._context is not None
+        relative = (X - self._context.mean) / self._context.deviation
+        relative.clip(-MOST_RELATIVE, MOST_RELATIVE, out=relative)
+        return (relative * views.prior.unit).astype(np.float32)
+
+    def _fourier(self, view: str) -> Rows:
+        """`[cos(xW), sin(xW)] / √frequencies`, and then the row itself, scaled to length 1."""
+        X, frequencies = self[view], self._views.frequencies
+        width, count = X.shape[1], frequencies.shape[1]
+        angles = X @ (frequencies[-width:] if view == "relative" else frequencies[:width])
+        angles *= width**-0.5
+        beside = width if width <= _MOST_BESIDE else 0
+        features = np.empty((len(X), 2 * count + beside), np.float32)
+        np.multiply(np.cos(angles), count**-0.5, out=features[:, :count])
+        np.multiply(np.sin(angles), count**-0.5, out=features[:, count : 2 * count])
+        np.multiply(X[:, :beside], width**-0.5, out=features[:, 2 * count :])
+        return features
+
+
+def measured(X: Array, weights: Array, own: Limits) -> tuple[Array, Array]:
+    """One state's means and variances, without the values that are `wild`."""
+    return _mean_and_variance(X, weights[:, None] * ~wild(X, own))
+
+
+def wild(X: Array, own: Limits) -> Rows:
+    """Whether each value lies further from its state's median than the limits lie apart."""
+    middle = len(X) // 2
+    return np.abs(X - np.partition(X, middle, axis=0)[middle]) > own.high - own.low
+
+
+def widened(low: Array, high: Array, margin: float) -> tuple[Array, Array]:
+    """Each range with this share of its length added at both ends.
+
+    The ends are then rounded outwards, so that they give no row's value away.
+    """
+    reach = margin * (high - low)
+    step = 2 ** np.floor(np.log2(np.where(reach > 0, reach / 4, 1)))
+    ends = np.floor((low - reach) / step) * step, np.ceil((high + reach) / step) * step
+    return np.where(reach > 0, ends[0], low), np.where(reach > 0, ends[1], high)
+
+
+def _mean_and_variance(X: Array, weights: Array) -> tuple[Array, Array]:
+    total = weights.sum(axis=0)
+    mean = np.sum(X * weights, axis=0) / total
+    return mean, np.sum(np.where(weights > 0, X - mean, 0) ** 2 * weights, axis=0) / total
+
+
+def _frequencies(width: int, count: int) -> Rows:
+    """Gaussian frequencies for a range of bandwidths, and so for a mixture of Gaussian kernels."""
+    directions = np.random.default_rng(0).standard_normal((2 * width, count))
+    return (directions * np.geomspace(*_BANDWIDTHS, count)).astype(np.float32)

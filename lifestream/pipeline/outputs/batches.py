@@ -1,0 +1,127 @@
+"""Sampling each state in users' files, and finding the rule by which its rows are predicted."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+
+from lifestream.adapt.prediction.examples import Block, Draw, Quota, draw
+from lifestream.adapt.prediction.predictor import Predictor, Rule
+from lifestream.core.states import Summary, add
+from lifestream.life.model import Model
+from lifestream.pipeline.context import Context
+from lifestream.pipeline.outputs.state_summaries import per_state
+from lifestream.pipeline.outputs.writer import Inputs
+from lifestream.pipeline.streaming import has_spare_cores, ticked
+from lifestream_storage.reading.messages import NoRowsError
+
+_SAMPLED_VALUES = 12 << 20
+"""For the samples of the states that are read together. More states take more passes."""
+
+
+@dataclass(frozen=True, eq=False)
+class _Pass:
+    rows: Counter[str]
+    holders: dict[str, list[str]]
+    """The files that hold each state."""
+    draws: dict[str, Draw] | None
+    """None if the states were too many."""
+    extreme: bool
+    """Whether any value lies beyond the model's bounds."""
+
+    def __add__(self, other: _Pass) -> _Pass:
+        draws = None if self.draws is None or other.draws is None else add(self.draws, other.draws)
+        holders = add(self.holders, other.holders)
+        return _Pass(self.rows + other.rows, holders, draws, self.extreme or other.extreme)
+
+
+def rules_for(
+    context: Context,
+    inputs: Inputs,
+    files: Sequence[str],
+    model: Model,
+    predictor: Predictor,
+) -> tuple[dict[str, Rule], list[str]]:
+    """The rule for each state in the files, and notes on their extreme values."""
+    compute = context.compute
+    inputs = replace(inputs, read_ahead=has_spare_cores(compute, 1))
+    tasks = min(compute.cluster.processes() if compute.cluster else 1, len(files))
+    room = _SAMPLED_VALUES // predictor.frame.width
+
+    def read(wanted: Collection[str] | None, some: Sequence[str]) -> _Pass:
+        task = partial(_sample, inputs, model, predictor, wanted, room // tasks)
+        partitions = [some[i::tasks] for i in range(min(tasks, len(some)))]
+        need = inputs.memory + 16 * _SAMPLED_VALUES
+        with compute.progress("Sampling states", None) as advance:
+            return compute.reduce(task, [partitions], need=need, advance=advance)[0]
+
+    def rules(found: _Pass) -> dict[str, Rule]:
+        return {name: predictor.rule(one.sample) for name, one in (found.draws or {}).items()}
+
+    first = read(None, files)
+    # Only files that have extreme values are worth the pass that says where they are.
+    notes = per_state(context, inputs, files, model, _nothing)[1] if first.extreme else []
+    if first.draws is not None:
+        return rules(first), notes
+    names, result = sorted(first.rows), dict[str, Rule]()
+    sizes = np.minimum([first.rows[name] for name in names], predictor.views.sampled_rows)
+    for group in np.split(names, np.flatnonzero(np.diff(sizes.cumsum() // room)) + 1):
+        wanted = set(group.tolist())
+        result |= rules(read(wanted, sorted({f for name in wanted for f in first.holders[name]})))
+    return result, notes
+
+
+def _nothing(summary: Summary) -> None:
+    pass
+
+
+def _sample(
+    inputs: Inputs,
+    model: Model,
+    predictor: Predictor,
+    wanted: Collection[str] | None,
+    room: int,
+    files: Sequence[str],
+) -> _Pass:
+    """Sample the `wanted` states. With None, try all, for as long as `room` rows hold them."""
+    rows, holders, numbers = Counter[str](), dict[str, list[str]](), dict[str, int]()
+    quota, held, extreme = Quota(predictor.views.sampled_rows), 0, False
+
+    def blocks(file: str) -> Iterator[Block]:
+        nonlocal held, extreme
+        for table in inputs.tables([file]):
+            for batch in ticked(table.batches()):
+                assert batch.state is not None
+                extreme |= bool(model.bounds and model.bounds.outside(batch.features).any())
+                names, codes = batch.state.names, batch.state.codes
+                states, counts = np.full(len(names), -1), np.bincount(codes)
+                for code in np.flatnonzero(counts).tolist():
+                    name = names[code]
+                    held += int(np.clip(quota.state - rows[name], 0, counts[code]))
+                    rows[name] += int(counts[code])
+                    if file not in holders.setdefault(name, [])[-1:]:
+                        holders[name].append(file)
+                    if wanted is None or name in wanted:
+                        states[code] = numbers.setdefault(name, len(numbers))
+                if (wanted or held <= room) and len(at := np.flatnonzero(states[codes] >= 0)):
+                    X = batch.features if len(at) == len(codes) else batch.features[at]
+                    X = model.feature_map(X)
+                    yield Block(X, np.zeros((len(at), 1)), states[codes[at]], np.ones(len(at)))
+
+    def all_blocks() -> Iterator[Block]:
+        for file in files:
+            try:
+                yield from blocks(file)
+            except NoRowsError:  # an empty partition, which the writer passes over too
+                continue
+
+    drawn = draw(predictor.frame.keyed, quota, all_blocks()).get("draw")
+    if not wanted and held > room:
+        return _Pass(rows, holders, None, extreme)
+    names = list(numbers)
+    draws = {names[i]: one for i, one in drawn.by_state()} if drawn else {}
+    return _Pass(rows, holders, draws, extreme)
