@@ -11,7 +11,7 @@ from lifestream.compute.runner import Compute
 from lifestream.core.options import documented
 from lifestream.display.notebook import render
 from lifestream.pipeline import status
-from lifestream.pipeline.checks import history, refit
+from lifestream.pipeline.checks import columns, history, refit, responses
 from lifestream.pipeline.checks import step as check
 from lifestream.pipeline.context import Context
 from lifestream.pipeline.ingest import step as ingest
@@ -95,7 +95,10 @@ class Store:
     status = _step(status.status)
 
     sensitivity = _step(check.sensitivity)
-    dismiss = _step(check.dismiss)
+    incidents = _step(responses.incidents)
+    dismiss = _step(responses.dismiss)
+    accept = _step(responses.accept)
+    column = _step(columns.column)
     check = _step(check.check)
     refit = _step(refit.refit)
     history = _step(history.history)

@@ -7,6 +7,7 @@ from prefect.logging.handlers import APILogHandler
 from prefect.runtime import flow_run
 
 from lifestream.core.errors import DataError
+from lifestream.pipeline.checks.responses import accept
 from lifestream.pipeline.context import Context
 from lifestream.pipeline.records import row_status
 from lifestream.pipeline.records.tables import HMM_MODELS
@@ -78,17 +79,7 @@ def _pass(config: Config, done: Pass) -> None:
             _tell(repository, config, done)
         context = _predict(stack, context, config, done)  # by a model that has not seen the rows
         if context and situation:
-            arguments = policy.first_fit(catalogue := repository.read(), config)
-            if arguments is not None:  # they are empty on default settings
-                done.fitted(tasks.fit(context, **arguments))
-            elif policy.wants_refit(catalogue, config, done.check):
-                refit = tasks.refit(
-                    context, config.given_fit, steady=config.refit.policy == "always"
-                )
-                if refit.model:
-                    done.fitted(refit.model)
-                if refit.model or refit.reasons:
-                    _tell(repository, config, done)
+            _learn(context, config, done)
             policy.mark_done(repository, situation)
             if policy.claim_cleaning(repository):
                 tasks.clean(context)
@@ -98,6 +89,28 @@ def _pass(config: Config, done: Pass) -> None:
             context = context or stack.enter_context(config.compute.opened(config.store))
             written = tasks.report(context, page.path, evaluate=page.evaluate)
             logs.info("report", f"Wrote {written.path}.", path=written.path)
+
+
+def _learn(context: Context, config: Config, done: Pass) -> None:
+    """Accept the changes that have lasted, and fit or refit, as the policy says."""
+    repository = context.repository
+    for number in (lasting := policy.lasting(repository.read(), config)):
+        try:
+            model = tasks.step("accept", accept)(context, number).model
+            logs.info("accepted", f"Model {model} has learned incident {number}.", incident=number)
+        except InputError as error:  # it stays open, and must not stop the other work
+            logs.warning("not_accepted", str(error), incident=number)
+    news, catalogue = bool(lasting), repository.read()
+    if (arguments := policy.first_fit(catalogue, config)) is not None:
+        done.fitted(first := tasks.fit(context, **arguments))
+        policy.mark_provisional(repository, config, first.number)
+    elif policy.wants_refit(catalogue, config, done.check):
+        refit = tasks.refit(context, config.given_fit, steady=config.refit.policy == "always")
+        if refit.model:
+            done.fitted(refit.model)
+        news = news or bool(refit.model or refit.reasons)
+    if news:
+        _tell(repository, config, done)
 
 
 def _tell(repository: Repository, config: Config, done: Pass) -> None:

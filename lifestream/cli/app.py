@@ -9,7 +9,18 @@ from typing import Annotated
 
 import typer
 
-from lifestream.cli import evaluate, hmm, learning, models, outputs, show, start, upkeep, watching
+from lifestream.cli import (
+    evaluate,
+    hmm,
+    incidents,
+    learning,
+    models,
+    outputs,
+    show,
+    start,
+    upkeep,
+    watching,
+)
 from lifestream.cli.parser import App
 from lifestream.core.errors import DataError
 from lifestream_storage.errors import DamagedStoreError, InputError, StoreError
@@ -35,8 +46,11 @@ _PANELS: dict[str, list[Callable[..., None]]] = {
     "Predict, or remove a batch effect": [outputs.predict, outputs.align, outputs.transform],
     "Watch a stream": [
         watching.check,
-        watching.dismiss,
         watching.serve,
+        incidents.incidents,
+        incidents.dismiss,
+        incidents.accept,
+        incidents.column,
         watching.history,
         watching.report,
     ],

@@ -1,4 +1,4 @@
-"""The commands that watch a stream: `check`, `dismiss`, `history`, `report` and `serve`."""
+"""The commands that watch a stream: `check`, `history`, `report` and `serve`."""
 
 from __future__ import annotations
 
@@ -122,27 +122,11 @@ def _next_steps(store: str, result: StoreCheck) -> dict[str, str]:
     if flagged := result.drifted + result.novel:
         state = shlex.quote(flagged[0]) if len(flagged) == 1 else "STATE"
         steps["If the alarm is false"] = f"lifestream dismiss {store} {state}"
+        steps["If it is the new normal"] = f"lifestream accept {store}"
         steps["To see each column"] = f"lifestream report {store}"
     if result.refit_advised:
         steps["To refit"] = f"lifestream fit {store}"
     return steps
-
-
-def dismiss(
-    store: StoreArgument,
-    states: Annotated[list[str], typer.Argument(metavar="STATE", help="Whose alarm was false.")],
-    json: JsonOption = False,
-) -> None:
-    """Call a state's drifted, novel or undecided rows harmless. Nothing is deleted or fitted."""
-    from lifestream.pipeline.checks.step import dismiss as step
-
-    with opened(store) as context:
-        rows = step(context, states)
-    if json:
-        show.as_json({"dismissed": rows})
-        return
-    for state, count in rows.items():
-        show.line(f"{state}: dismissed the alarm on {count:,} rows. Later fits will learn them.")
 
 
 def history(

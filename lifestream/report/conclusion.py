@@ -53,7 +53,12 @@ def _monitor(found: Contents) -> Point | None:
     states, latest = found.status.states, found.checks.latest
     waiting = sum(state.unchecked > 0 for state in states.values())
     rest = f" Rows of {counted(waiting, 'state')} await a check." if waiting else ""
-    if drifted := [name for name, state in states.items() if state.drifted]:
+    # Rows stay out of fits after their incident has ended, but they are no alarm then.
+    over = {s for one in found.incidents for s in one.rows}
+    over -= {s for one in found.incidents if not one.ending for s in one.rows}
+    if ended := sum(bool(one.ending) for one in found.incidents):
+        rest += f" {counted(ended, 'earlier incident')} ended."
+    if drifted := [name for name, state in states.items() if state.drifted and name not in over]:
         drifts = [e for e in found.checks.entries if e.result.verdict == "drift"]
         why = next((e for e in reversed(drifts) if e.state in drifted), None)
         where = counted(len(drifted), "state")
@@ -68,7 +73,9 @@ def _monitor(found: Contents) -> Point | None:
             " Fits leave these rows out. If the alarm is false, run `lifestream dismiss`, and if "
             "the rows are bad, `lifestream forget`."
         )
-        blamed = [shortened(c.name, _LONGEST_NAME) for c in found.columns if c.health == "drift"]
+        ongoing = {name for one in found.incidents if not one.ending for name in one.columns}
+        blamed = [c.name for c in found.columns if c.health == "drift" and c.name in ongoing]
+        blamed = [shortened(name, _LONGEST_NAME) for name in blamed]
         columns = f", in column{'s' * (len(blamed) > 1)} {listed(blamed, 2)}" * bool(blamed)
         headline = f"Drift in {where}{columns}."
         return Point("alarm", "Checks", "checks", headline, detail + advice + rest)
@@ -76,7 +83,7 @@ def _monitor(found: Contents) -> Point | None:
         text = "Run `lifestream check` for their verdicts."
         headline = f"New rows of {counted(waiting, 'state')} await a check."
         return Point("caution", "Checks", "", headline, text) if waiting else None
-    if novel := [name for name in latest.novel if name in states]:
+    if novel := [name for name in latest.novel if name in states and name not in over]:
         detail = f"In {shortened(novel[0])!r}: {latest.states[novel[0]].explanation}"
         headline = f"Novel columns in {counted(len(novel), 'state')}."
         advice = " Automatic refits leave these rows out until you dismiss the alarm."

@@ -12,6 +12,7 @@ from lifestream.core.errors import DataError
 from lifestream.core.states import States
 from lifestream.core.summarising.small_groups import small_groups_rounded
 from lifestream.life.evaluation import Evaluation, Explanation, explain_model
+from lifestream.pipeline.checks.incidents import followed
 from lifestream.pipeline.context import Context
 from lifestream.pipeline.models.evaluate import recent_evaluation
 from lifestream.pipeline.models.explain import learning_states
@@ -24,6 +25,7 @@ from lifestream.pipeline.moments.stored import in_memory_if_small
 from lifestream.pipeline.outputs.options import PoolOptions
 from lifestream.pipeline.outputs.pool import ModelAlignment
 from lifestream.pipeline.records import row_status
+from lifestream.pipeline.records.alarms import COLUMNS, INCIDENTS, ColumnSettings, Incident
 from lifestream.pipeline.records.tables import HMM_MODELS
 from lifestream.pipeline.spelling import as_flag
 from lifestream.pipeline.status import Status, status_at
@@ -55,6 +57,9 @@ class Contents:
     predictor: Predictor | None = None
     alignment: BeforeAndAfter | None = None
     columns: list[Column] = field(default_factory=list)
+    incidents: list[Incident] = field(default_factory=list)
+    """The open ones first, and then the newest."""
+    settings: dict[str, ColumnSettings] = field(default_factory=dict)
     hidden: list[Hidden] = field(default_factory=list)
     charts: dict[str, Any] = field(default_factory=dict)
     missing: dict[str, str] = field(default_factory=dict)
@@ -74,6 +79,9 @@ def collect(context: Context, evaluate: bool) -> Contents:
     found = Contents(
         status_at(repository.location, catalogue), recent_checks(repository, catalogue)
     )
+    incidents = followed(repository, catalogue)[INCIDENTS].values()
+    found.incidents = sorted(incidents, key=lambda one: (bool(one.ending), -one.number))
+    found.settings = dict(catalogue[COLUMNS])
     number = row_status.current_model(catalogue)
     if number:
         _add_model(found, context, catalogue, number)

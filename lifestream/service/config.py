@@ -91,7 +91,8 @@ class Schedule(Section):
 
 class RefitPolicy(Section):
     policy: Literal["never", "advised", "always"] = "never"
-    min_states: Annotated[int, Field(ge=2)] = 2
+    min_states: Annotated[int, Field(ge=2)] | None = None
+    accept_after: Annotated[int, Field(ge=1)] | None = None
 
 
 class HiddenChecks(Section):

@@ -15,24 +15,27 @@ from functools import partial
 from itertools import islice
 from typing import Any
 
-from lifestream.core.wording import counted, listed
+from lifestream.core.wording import counted, listed, natural
 from lifestream.pipeline.checks.gaps import is_outage, losses, usual_loss
 from lifestream.pipeline.checks.history import Finding, load_findings
+from lifestream.pipeline.checks.incidents import follow
 from lifestream.pipeline.records import row_status
-from lifestream.pipeline.records.tables import CHECKS, HMM_CHECKS, REFITS, WINDOWS, Window
+from lifestream.pipeline.records.alarms import INCIDENTS, Incident
+from lifestream.pipeline.records.tables import CHECKS, HMM_CHECKS, REFITS
 from lifestream.service.config import Config
 from lifestream.service.tables import (
     OUTBOX,
+    PAGED,
+    PROVISIONAL,
     RAISED,
-    REPORTED,
     SEEN_CHECKS,
     SEEN_HMM_CHECKS,
     SEEN_REFITS,
     SEEN_SHARDS,
     SEEN_UNDECIDED,
     SILENCE,
+    Paged,
     Raised,
-    Reported,
     Seen,
     Silence,
     Undelivered,
@@ -44,7 +47,14 @@ from lifestream_storage.format.shards import SHARDS
 _MOST_DETAILED = 50
 """States or files in one finding. Prefect limits the size of an event."""
 _LONGEST_TEXT = 3000
-_HEADLINES = {"drift": "Drift", "novel": "Novel columns", "undecided": "No verdict can be given"}
+_HEADLINES = {
+    "drift": "Drift",
+    "novel": "Novel columns",
+    "hidden_drift": "Drift of the hidden states",
+    "hidden_anomaly": "An anomaly of the hidden states",
+}
+_MOST_APART = 10
+"""Where more incidents than this have news at once, those of one kind share a finding."""
 _MOST_TOLD = 3
 
 
@@ -80,8 +90,8 @@ def _unseen(
 
 def collect(repository: Repository, config: Config) -> None:
     """Raise the findings of all that has happened since the last call, whoever did it."""
-    checks = partial(_checks, repository)
-    for decide in checks, _resolved, _gaps, _refits, _hidden_verdicts, _resumed, _silence:
+    of_checks = partial(_incidents, repository), partial(_undecided, repository)
+    for decide in *of_checks, _gaps, _refits, _resumed, _silence:
         repository.retrying(partial(repository.commit, partial(decide, config)))
 
 
@@ -99,17 +109,6 @@ def last_arrival(catalogue: Catalogue) -> float | None:
     """When the store last gained rows."""
     latest = max((shard.ingested for shard in catalogue[SHARDS].values()), default=None)
     return datetime.fromisoformat(latest).timestamp() if latest else None
-
-
-def _hidden_verdicts(config: Config, catalogue: Catalogue) -> Change:
-    numbers, change = _unseen(catalogue, HMM_CHECKS, SEEN_HMM_CHECKS)
-    for number in numbers:
-        result = catalogue[HMM_CHECKS][number].result
-        if (verdict := result["verdict"]) in ("drift", "anomaly"):
-            summary = f"The hidden-state model of {result['column']!r} gave the verdict {verdict}."
-            details = {"check": number, "result": result}
-            change = _with_finding(catalogue, config, change, f"hidden_{verdict}", summary, details)
-    return change
 
 
 def _resumed(config: Config, catalogue: Catalogue) -> Change:
@@ -140,58 +139,106 @@ def _silence(config: Config, catalogue: Catalogue) -> Change:
     return _with_finding(catalogue, config, reported, "silence", summary, details)
 
 
-def _checks(repository: Repository, config: Config, catalogue: Catalogue) -> Change:
-    """Raise the drifts, novel columns and undecided verdicts of the checks since the last call.
+def _incidents(repository: Repository, config: Config, catalogue: Catalogue) -> Change:
+    """Raise a finding for each incident that has opened or worsened, and for each that has ended.
 
-    A new model judges old rows again, so an alarm is raised only for rows not yet reported.
+    An incident that a user ended before anybody was told of it is no news.
     """
-    numbers, change = _unseen(catalogue, CHECKS, SEEN_CHECKS)
-    for number in numbers:
-        record = catalogue[CHECKS][number]
-        if not (record.drifted or record.novel or record.verdicts.get("undecided")):
-            continue
-        so_far = catalogue.after(change)
-        news: dict[str, dict[str, Finding]] = {kind: {} for kind in _HEADLINES}
-        reported: dict[str, Reported] = {}
-        for one in load_findings(repository, catalogue, number).findings:
-            # Rows that were dismissed, accepted or forgotten meanwhile are no longer flagged.
-            flagged = catalogue[WINDOWS].get(one.state, Window()).flagged.intersection(one.shards)
-            before = reported.get(one.state) or so_far[REPORTED].get(one.state, Reported())
-            if one.result.flagged and not flagged.issubset(before.shards):
-                reported[one.state] = Reported(sorted(flagged.union(before.shards)))
-                news["novel" if one.result.novel else "drift"][one.state] = one
-            # A blunt model is blunt for every state, so this is said once for each model.
-            elif one.result.verdict == "undecided" and so_far[SEEN_UNDECIDED] != Seen(record.model):
-                news["undecided"][one.state] = one
-                change = combine(change, SEEN_UNDECIDED.put(Seen(record.model)))
-        for kind, by_state in news.items():
-            if by_state:
-                summary = f"{_HEADLINES[kind]} in {listed(by_state)}, against model {record.model}."
-                first = dict(islice(by_state.items(), _MOST_DETAILED))
-                details: Json = {"model": record.model, "check": number, "n_states": len(by_state)}
-                details["states"] = {state: _details(one) for state, one in first.items()}
-                told = [f"{s}: {one.result.explanation}" for s, one in first.items()][:_MOST_TOLD]
-                change = _with_finding(catalogue, config, change, kind, summary, details, told)
-        change = combine(change, REPORTED.put_all(reported))
-    return change
+    checks, seen = _unseen(catalogue, CHECKS, SEEN_CHECKS)
+    hidden, seen_hidden = _unseen(catalogue, HMM_CHECKS, SEEN_HMM_CHECKS)
+    change = combine(follow(repository, catalogue), seen, seen_hidden)
+    incidents = catalogue.after(change)[INCIDENTS].values()
+    paged = (catalogue[PAGED] or Paged()).incidents
+    worse = {
+        one.number
+        for one in incidents
+        if one.check in (hidden if one.hidden else checks) and one.ending in (None, "recovered")
+    }
+    due = [one for one in incidents if one.number in worse or (one.ending and one.number in paged)]
+    for batch in [due] if len(due) > _MOST_APART else [[one] for one in due]:
+        for kind in _HEADLINES:
+            if alike := [one for one in batch if one.kind == kind and one.number in worse]:
+                news = _alarm(repository, catalogue, alike, paged)
+                change = _with_finding(catalogue, config, change, kind, *news)
+        if ended := [one for one in batch if one.ending]:
+            change = _with_finding(catalogue, config, change, "resolved", *_resolution(ended))
+    ongoing = [one.number for one in incidents if not one.ending]
+    return combine(change, PAGED.put(Paged(ongoing)) if ongoing != paged else {})
 
 
-def _resolved(config: Config, catalogue: Catalogue) -> Change:
-    """Say once that a reported state needs no more attention, and why."""
-    ended: dict[str, str] = {}
-    records: dict[str, Reported | None] = {}
-    for state, record in catalogue[REPORTED].items():
-        window = catalogue[WINDOWS].get(state, Window())
-        if record.open and (how := _ending(window, record)):
-            ended[state], records[state] = how, replace(record, open=False)
-        if window.flagged.isdisjoint(record.shards):
-            records[state] = None
-    change = REPORTED.put_all(records) if records else {}
-    if not ended:
-        return change
-    details = {"n_states": len(ended), "states": dict(islice(ended.items(), _MOST_DETAILED))}
-    summary = f"The alarm on {listed(ended)} is over: {', '.join(sorted({*ended.values()}))}."
-    return _with_finding(catalogue, config, change, "resolved", summary, details)
+def _alarm(
+    repository: Repository, catalogue: Catalogue, incidents: list[Incident], paged: list[int]
+) -> tuple[str, Json, list[str]]:
+    """The summary, details and further lines of a finding on incidents of one kind."""
+    first, worsened = incidents[0], all(one.number in paged for one in incidents)
+    details = _about(incidents) | {"event": "worsened" if worsened else "opened"}
+    details |= {"model": first.model, "check": first.check}
+    if first.hidden:
+        details["result"] = result = catalogue[HMM_CHECKS][first.check].result
+        names, lines = [one.series for one in incidents], [result.get("explanation", "")]
+    else:
+        rows: dict[int, dict[str, list[int]]] = {}
+        for one in incidents:
+            rows.setdefault(one.check, {}).update(one.rows)
+        alarms = [
+            finding
+            for check, shards in rows.items()
+            for finding in load_findings(repository, catalogue, check, shards).findings
+            if finding.result.flagged and set(finding.shards) & set(shards[finding.state])
+        ]
+        by_state = {one.state: one for one in sorted(alarms, key=lambda one: one.result.gravity)}
+        names = sorted(by_state, key=natural)
+        details["n_states"] = len(names)
+        details["states"] = {name: _details(by_state[name]) for name in names[:_MOST_DETAILED]}
+        lines = [f"{name}: {by_state[name].result.explanation}" for name in names[:_MOST_TOLD]]
+    summary = f"{_HEADLINES[first.kind]} in {listed(names)}, against model {first.model}."
+    summary += f" {_named(incidents)} {'worsened' if worsened else 'opened'}"
+    if len(incidents) == 1:
+        began = first.onset.time or first.onset.state
+        summary += f": {first.subject}" + f", since {began}" * (began not in ("", first.series))
+    return f"{summary}.", details, list(filter(None, lines))
+
+
+def _resolution(incidents: list[Incident]) -> tuple[str, Json]:
+    states = {state: one.ending for one in incidents for state in one.rows}
+    details = _about(incidents) | {"event": "ended", "n_states": len(states)}
+    details["states"] = dict(islice(states.items(), _MOST_DETAILED))
+    where = listed(states or [one.series for one in incidents], _MOST_TOLD)
+    endings = ", ".join(sorted({str(one.ending) for one in incidents}))
+    return f"{_named(incidents)} ended, in {where}: {endings}.", details
+
+
+def _named(incidents: list[Incident]) -> str:
+    return f"{len(incidents):,} incidents" if incidents[1:] else f"Incident {incidents[0].number}"
+
+
+def _about(incidents: list[Incident]) -> Json:
+    described = [
+        {key: getattr(one, key) for key in ("number", "kind", "series", "alarms", "ending")}
+        | {"causes": one.causes[:_MOST_DETAILED], "opened": one.opened}
+        | {"onset": {"state": one.onset.state, "time": one.onset.time}}
+        for one in incidents[:_MOST_DETAILED]
+    ]
+    return {"n_incidents": len(incidents), "incidents": described}
+
+
+def _undecided(repository: Repository, config: Config, catalogue: Catalogue) -> Change:
+    """A blunt model is blunt for every state, so say it once: for all provisional ones, too."""
+    model, said = row_status.current_model(catalogue), catalogue[SEEN_UNDECIDED]
+    if model is None or (said and Seen(model) in (said, catalogue[PROVISIONAL])):
+        return {}
+    for number, record in catalogue[CHECKS].items():
+        if record.model == model and record.verdicts.get("undecided"):
+            findings = load_findings(repository, catalogue, number).findings
+            unsure = {one.state: one for one in findings if one.result.verdict == "undecided"}
+            first = dict(islice(unsure.items(), _MOST_DETAILED))
+            summary = f"No verdict can be given in {listed(unsure)}, against model {model}."
+            details: Json = {"model": model, "check": number, "n_states": len(unsure)}
+            details["states"] = {state: _details(one) for state, one in first.items()}
+            lines = [f"{s}: {one.result.explanation}" for s, one in first.items()][:_MOST_TOLD]
+            mark = SEEN_UNDECIDED.put(Seen(model))
+            return _with_finding(catalogue, config, mark, "undecided", summary, details, lines)
+    return {}
 
 
 def _gaps(config: Config, catalogue: Catalogue) -> Change:
@@ -226,13 +273,6 @@ def _refits(config: Config, catalogue: Catalogue) -> Change:
         details = {"model": record.promoted, "previous": record.previous, "reasons": record.reasons}
         change = _with_finding(catalogue, config, change, kind, summary, details, record.reasons)
     return change
-
-
-def _ending(window: Window, reported: Reported) -> str | None:
-    if window.flagged.isdisjoint(reported.shards):
-        return "released" if set(window.dismissed).isdisjoint(reported.shards) else "dismissed"
-    newer = max(window.latest, default=0) > max(reported.shards)
-    return "recovered" if newer and window.doubted.isdisjoint(window.latest) else None
 
 
 def _details(finding: Finding) -> dict[str, Any]:

@@ -8,13 +8,16 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from datetime import datetime
+from typing import get_args
 
 from prometheus_client import CollectorRegistry, generate_latest, start_http_server
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from lifestream.monitor.results import SEVERITY
 from lifestream.pipeline.checks.history import load_findings
+from lifestream.pipeline.checks.incidents import followed
 from lifestream.pipeline.records import row_status
+from lifestream.pipeline.records.alarms import COLUMNS, INCIDENTS, Kind
 from lifestream.pipeline.records.tables import CHECKS, MODELS
 from lifestream.service import findings, inbox, logs
 from lifestream.service.config import Config
@@ -75,6 +78,7 @@ class _Collector:
                 catalogue = self._repository.read(may_be_new=True)
                 metrics += _store(catalogue)
                 metrics += _checks(self._repository, catalogue)
+                metrics += _incidents(followed(self._repository, catalogue))
                 metrics += _inbox(self._config, catalogue)
             up = 1
         except (StoreError, InputError, OSError) as error:
@@ -146,6 +150,25 @@ def _checks(repository: Repository, catalogue: Catalogue) -> Iterator[Metric]:
             yield _gauge("eigengap", "Between the kept and the discarded directions.", effect.gap)
         advised = bool(latest.harmless and latest.harmless.refit_advised)
         yield _gauge("refit_advised", "Whether the harmless ones call for a refit.", advised)
+
+
+def _incidents(catalogue: Catalogue) -> Iterator[Metric]:
+    incidents, none = catalogue[INCIDENTS].values(), dict.fromkeys(get_args(Kind), 0)
+    ongoing = [one for one in incidents if not one.ending]
+    kinds = none | Counter(one.kind for one in ongoing)
+    yield _by(GaugeMetricFamily, "open_incidents", "Incidents that are open.", "kind", kinds)
+    yield CounterMetricFamily("lifestream_incidents", "Incidents opened.", len(incidents))
+    if ongoing:
+        oldest = datetime.fromisoformat(ongoing[0].opened).timestamp()
+        yield _gauge(
+            "oldest_incident_timestamp_seconds", "When the oldest open one opened.", oldest
+        )
+    columns = dict.fromkeys((name for one in incidents for name in one.columns), 0)
+    columns |= Counter(name for one in ongoing for name in one.columns)
+    meaning = "Open incidents that name a column, for each that any incident has named."
+    yield _by(GaugeMetricFamily, "column_incidents", meaning, "column", columns)
+    muted = {name: 1 for name, settings in catalogue[COLUMNS].items() if settings.muted}
+    yield _by(GaugeMetricFamily, "column_muted", "1 for each muted column.", "column", muted)
 
 
 def _inbox(config: Config, catalogue: Catalogue) -> Iterator[Metric]:

@@ -38,12 +38,10 @@ class Pause(Record):
 
 
 @dataclass(frozen=True)
-class Reported(Record):
-    """The shards of one state whose drift, or novel column, has been reported."""
+class Paged(Record):
+    """The incidents that have been reported, and whose end has not."""
 
-    shards: list[int] = field(default_factory=list)
-    open: bool = True
-    """Whether the end of the alarm is yet to be reported."""
+    incidents: list[int] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -90,13 +88,14 @@ class Cleaning(Record):
 INBOX = Table("inbox", str, Taken)  # by the file's location
 PREDICTED = Table("predicted", str, Taken)  # likewise
 OUTBOX = Table("outbox", int, Undelivered)
-REPORTED = Table("reported", str, Reported)  # by state
+PAGED = Slot("service", "paged", Paged)
 RAISED = Slot("service", "raised", Raised)
 SEEN_CHECKS = Slot("service", "checks", Seen)
 SEEN_HMM_CHECKS = Slot("service", "hmm_checks", Seen)
 SEEN_SHARDS = Slot("service", "shards", Seen)
 SEEN_REFITS = Slot("service", "refits", Seen)
 SEEN_UNDECIDED = Slot("service", "undecided", Seen)  # a model's number
+PROVISIONAL = Slot("service", "provisional", Seen)  # likewise
 PAUSE = Slot("service", "pause", Pause)
 SILENCE = Slot("service", "silence", Silence)
 DONE = Slot("service", "done", Done)

@@ -23,21 +23,6 @@ def checked(plant, *tables):
     return plant.store.check()
 
 
-def test_a_drift_is_news_once_and_again_only_in_new_rows(plant):
-    checked(plant.fitted(), site("bad", x=3), site("fine", 2))
-    (event,), _ = notify(plant)
-    assert (event["kind"], list(event["states"])) == ("drift", ["bad"])
-    assert next(iter(event["states"]["bad"]["columns"])) == "x"
-
-    plant.store.fit(2)
-    assert plant.store.check().drifted == ("bad",)
-    assert notify(plant) == ([], [])
-
-    checked(plant, site("bad", x=3, seed=1))
-    (again,), _ = notify(plant)
-    assert again["id"] != event["id"]
-
-
 def test_a_drift_is_reported_though_the_state_recovered_before_anyone_looked(plant):
     checked(plant.fitted(), site("bad", x=3))
     checked(plant, site("bad", seed=1))

@@ -10,10 +10,30 @@ ALWAYS = 'refit.policy = "always"'
 def follow(plant):
     """Check, and give the model that the policy then fits, if any."""
     found = plant.store.check(new_only=True) if plant.catalogue[MODELS] else None
+    if (arguments := policy.first_fit(plant.catalogue, plant.config)) is not None:
+        model = plant.store.fit(**arguments)
+        policy.mark_provisional(plant.repository, plant.config, model.number)
+        return model
     if policy.wants_refit(plant.catalogue, plant.config, found):
         return plant.store.refit(plant.config.given_fit).model
-    arguments = policy.first_fit(plant.catalogue, plant.config)
-    return arguments and plant.store.fit(**arguments)
+    return None
+
+
+@pytest.mark.parametrize(("name", "last"), [("never", 8), ("always", 10)])
+def test_by_default_the_first_model_grows_until_it_can_judge(plant, name, last):
+    plant.configure(f'refit.policy = "{name}"')
+    for number, offset in enumerate([-2, 2, 0, 1, -1, 1.5, -1.5, 0.5, -0.5, 0.2]):
+        plant.add(site(f"s{number}", offset))
+        follow(plant)
+    assert plant.store.model().n_states == last
+
+
+def test_a_model_that_was_fitted_by_hand_is_not_provisional(plant):
+    plant.add(site("a", -2), site("b"))
+    follow(plant)
+    plant.store.fit(1)
+    plant.add(site("c", 2))
+    assert follow(plant) is None
 
 
 def test_the_first_fit_waits_for_enough_states_whatever_the_policy(plant):

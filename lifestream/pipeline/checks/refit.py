@@ -31,6 +31,7 @@ from lifestream.pipeline.records.tables import (
 )
 from lifestream_storage.errors import ConflictError
 from lifestream_storage.format.catalogue import Catalogue, Change, combine, now
+from lifestream_storage.format.repository import Repository
 
 
 @dataclass(frozen=True)
@@ -89,9 +90,7 @@ def _refit(context: Context, changes: Mapping[str, Any], steady: bool) -> Refit:
     repository = context.repository
     catalogue = repository.read()
     number = resolve_number(catalogue, None)
-    options = vars(catalogue[MODELS][number].options) | dict(changes)
-    options |= _pinned(load_model(repository, catalogue, number), changes)
-    request = FitRequest(**options, checked_only=True)
+    request = refit_request(repository, catalogue, changes)
     if not _has_news(catalogue, number, request):
         return Refit()
     try:
@@ -100,6 +99,16 @@ def _refit(context: Context, changes: Mapping[str, Any], steady: bool) -> Refit:
         refused = RefitRecord(now(), number, None, list(error.args))
         repository.commit(lambda latest: latest.appended(REFITS, refused))
         return Refit(None, error.args)
+
+
+def refit_request(
+    repository: Repository, catalogue: Catalogue, changes: Mapping[str, Any] | None = None
+) -> FitRequest:
+    """A fit like the current model's, but for `changes`, of its rows and the harmless new ones."""
+    number, changes = resolve_number(catalogue, None), changes or {}
+    options = vars(catalogue[MODELS][number].options) | dict(changes)
+    options |= _pinned(load_model(repository, catalogue, number), changes)
+    return FitRequest(**options, checked_only=True)
 
 
 def _pinned(model: Model, changes: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,9 +1,9 @@
-"""The steps on rows that the current model has not learned: check them, or dismiss an alarm."""
+"""The check step: verdicts on the rows that the current model has not learned."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from lifestream.core.wording import listed
@@ -11,7 +11,9 @@ from lifestream.monitor import Check, Sensitivity
 from lifestream.monitor import sensitivity as state_sensitivity
 from lifestream.monitor.calibration import require_floor
 from lifestream.pipeline.checks.calibrated import load_calibrated
+from lifestream.pipeline.checks.columns import with_limits
 from lifestream.pipeline.checks.history import Finding, Findings
+from lifestream.pipeline.checks.incidents import follow
 from lifestream.pipeline.checks.recording import commit_check, earlier_findings, unrecorded_findings
 from lifestream.pipeline.checks.running_sums import sums_after
 from lifestream.pipeline.checks.windows import judge_windows, plan_windows
@@ -20,8 +22,6 @@ from lifestream.pipeline.models.versions import stale_notes
 from lifestream.pipeline.moments import step as moments
 from lifestream.pipeline.records import row_status
 from lifestream.pipeline.records.tables import CHECKS, WINDOWS, Window
-from lifestream_storage.errors import InputError
-from lifestream_storage.format.catalogue import Catalogue, Change
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -84,6 +84,7 @@ def check(context: Context, *, floor: float | None = None, new_only: bool = Fals
     require_floor(floor)
     nats = None if floor is None else float(floor)
     result, scattered = _check(context, nats, new_only)
+    context.repository.commit(partial(follow, context.repository))
     if scattered:
         moments.update(context)  # merges the cached summaries of finished windows
     return result
@@ -110,42 +111,6 @@ def sensitivity(
     return state_sensitivity(current.model, current.calibration, rows, floor)
 
 
-def dismiss(context: Context, states: str | Sequence[str]) -> dict[str, int]:
-    """Call the drifted, novel and undecided rows of these states harmless.
-
-    No check judges or reports those rows again, and later fits learn them, automatic ones too. The
-    history keeps their verdicts, and the states' later rows are checked as usual.
-
-    Parameters
-    ----------
-    states
-        One name, or several.
-
-    Returns
-    -------
-    dict of int
-        How many rows of each state were dismissed.
-    """
-    names = [states] if isinstance(states, str) else list(map(str, states))
-    rows: dict[str, int] = {}
-
-    def decide(catalogue: Catalogue) -> Change:
-        open_ = {state: w for state, w in catalogue[WINDOWS].items() if w.doubted}
-        if unknown := [name for name in names if name not in open_]:
-            others = f"There is for {listed(open_)}." if open_ else "No state has one."
-            raise InputError(f"There is no alarm to dismiss for {listed(unknown)}. {others}")
-        rows.update({s: row_status.count_rows(catalogue, s, open_[s].doubted) for s in names})
-        return WINDOWS.put_all({name: _dismissed(open_[name]) for name in names})
-
-    context.repository.commit(decide)
-    return rows
-
-
-def _dismissed(window: Window) -> Window:
-    dismissed = sorted(window.doubted.union(window.dismissed))
-    return replace(window, drifted=[], novel=[], undecided=[], dismissed=dismissed)
-
-
 @retried
 def _check(context: Context, floor: float | None, new_only: bool) -> tuple[StoreCheck, bool]:
     """The check, and whether a state that it judged has many separately cached summaries."""
@@ -155,6 +120,7 @@ def _check(context: Context, floor: float | None, new_only: bool) -> tuple[Store
     judged = judge_windows(
         context, current, plan_windows(catalogue, current, unlearned, floor), floor
     )
+    judged = with_limits(context, current, judged)
     earlier = (
         {} if new_only else earlier_findings(context, catalogue, model, unlearned, judged.findings)
     )

@@ -107,6 +107,13 @@ def fit(context: Context, column: Named, settings: HMMOptions) -> Fitted:
     )
 
 
+def refit(context: Context, name: str) -> Fitted:
+    """Fit a model again on all rows, with as many regimes."""
+    record = context.repository.read()[HMM_MODELS][name]
+    method: Any = record.method
+    return fit(context, name, HMMOptions(n_states=record.n_states, method=method))
+
+
 def _sample(context: Context, updated: UpdatedStatistic, earlier: Current | None) -> Sample:
     """Add the new rows to the earlier model's sample, or sample all if it no longer holds."""
     timeline, sample = updated.timeline, Sample.empty(len(updated.timeline.channel.places))
