@@ -4,6 +4,10 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from lifestream.compute.runner import Compute
+from lifestream.pipeline.checks.incidents import series_of
+from lifestream.pipeline.context import Context
+from lifestream.pipeline.hmm.checking import check_arrivals
 from lifestream.service import metrics, policy
 from lifestream_storage.errors import InputError
 from tests.service.plant import site
@@ -50,11 +54,11 @@ def test_a_fault_of_several_days_pages_once_and_resolves_despite_a_lull(day):
     assert (first.onset.state, second.ending) == ("2025-01-14", None)
 
 
-def test_days_that_arrive_together_give_the_same_incidents(day):
-    rows = [day.rows(x=shift) for shift in (3, 3, 0, 0, 3)]
+def test_days_that_arrive_together_give_an_incident_for_each_fault(day):
+    rows = [day.rows(x=shift) for shift in (3, 3, 0, 0, 3, 0)] + [day.rows(y=3)]
     day.store.ingest(pd.concat(rows, ignore_index=True))
     day.store.check()
-    assert told(day.plant) == OPENED + ENDED + OPENED
+    assert told(day.plant) == (OPENED + ENDED) * 2 + OPENED
 
 
 def test_a_lasting_incident_hides_neither_a_broken_column_nor_a_later_change(day):
@@ -112,6 +116,21 @@ def test_novel_rows_that_a_later_model_calls_a_drift_are_news(plant):
     assert told(plant) == WORSENED
 
 
+@pytest.mark.parametrize(
+    ("state", "column", "series"),
+    [
+        ("17", "day", ""),
+        ("17", "hospital", "17"),
+        ("2025-03-01 06:00", "shift", ""),
+        ("pump_2_20250301", "file", "pump_2"),
+        ("north/Run-7", "file", "north"),
+        ("monday3", "site", "monday3"),
+    ],
+)
+def test_untimed_states_form_a_series_by_the_period_in_their_names(state, column, series):
+    assert series_of(state, [column]) == series
+
+
 def test_many_incidents_at_once_share_a_finding(plant):
     checked(plant.fitted(), *(site(f"bad {name}", x=3) for name in "abcdefghijkl"))
     (event,), _ = notify(plant)
@@ -158,3 +177,22 @@ def test_bad_settings_are_refused(plant, name, settings, message):
     with pytest.raises(InputError, match=message):
         plant.store.column(name, **settings)
     assert plant.store.column() == {}
+
+
+def test_a_hidden_state_model_pages_once_and_can_accept_the_change(plant):
+    def series(seed, stay):
+        rng = np.random.default_rng(seed)
+        regime = np.cumsum(rng.random(3000) > stay) % 2
+        return pd.DataFrame({"v": 4.0 * regime + rng.normal(size=3000)})
+
+    def arrives(seed, stay):
+        plant.store.ingest(series(seed, stay), no_state=True)
+        check_arrivals(Context(plant.repository, Compute(None, 1, None)))
+        return told(plant)
+
+    plant.store.ingest(series(0, 0.97), no_state=True)
+    plant.store.hmm.fit("v", n_states=2)
+    pages = [arrives(seed, stay) for seed, stay in enumerate([0.5, 0.5, 0.97, 0.97, 0.5], 1)]
+    assert pages == [[("hidden_drift", "opened")], [], [], ENDED, [("hidden_drift", "opened")]]
+    assert plant.store.accept().model == 2
+    assert told(plant) == ENDED

@@ -8,7 +8,8 @@ or the score. Everything here follows from the stored checks, whoever ran them.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -29,6 +30,12 @@ from lifestream_storage.format.catalogue import COUNTERS, Catalogue, Change, Cou
 from lifestream_storage.format.repository import Repository
 
 _BROKEN = "stuck", "missing", "varying", "impossible", "limit"
+_PERIOD = re.compile(
+    r"(?<!\d)(19|20)\d\d(-W?\d\d(-\d\d)?|[01]\d[0-3]\d)([T_ ]\d\d([-:]?\d\d)*Z?)?(?!\d)"
+    r"|(?<![a-z])(hour|day|week|month|run|batch)[-_ ]?\d+",
+    re.IGNORECASE,
+)
+"""A date in a state's name, or a numbered period such as "run7"."""
 _RECOVERY = 2
 """The harmless windows in a row that end an incident, so that one missed alarm does not."""
 _SETTLED = 3
@@ -80,9 +87,11 @@ class _Ledger:
                 self.put(_calmed(ongoing, verdict))
         elif owners and all(owners):  # old rows, judged again by a later model or with labels
             self.put(_revised(self.incidents[owners[-1]], verdict))
-        elif ongoing:
+        elif ongoing and not (ongoing.calm and set(verdict.causes).isdisjoint(ongoing.causes)):
             self.put(_continued(ongoing, verdict))
         else:
+            if ongoing:  # after a lull, another cause is another fault
+                self.put(_ended(ongoing, "recovered"))
             self.last += 1
             self.put(_opened(self.last, verdict, verdict.kind))
 
@@ -190,21 +199,28 @@ def _released(catalogue: Catalogue, incident: Incident) -> Ending | None:
 
 def _verdicts(repository: Repository, catalogue: Catalogue, number: int) -> Iterator[_Verdict]:
     """Those that are harmless, or whose rows are still flagged."""
-    periods = roles_of(catalogue).state_from not in (None, "filename")
+    columns = roles_of(catalogue).state_columns
     for finding in load_findings(repository, catalogue, number).findings:
-        if periods and finding.result.unit is None:  # older formats' findings name no series
-            finding = replace(finding, result=replace(finding.result, unit=""))
         flagged = catalogue[WINDOWS].get(finding.state, Window()).flagged
         if finding.result.harmless or (finding.result.flagged and flagged & set(finding.shards)):
-            yield _verdict(finding, number, catalogue[CHECKS][number].model)
+            yield _verdict(finding, columns, number, catalogue[CHECKS][number].model)
 
 
-def _verdict(finding: Finding, check: int, model: int) -> _Verdict:
-    result, alone = finding.result, finding.result.unit is None
+def series_of(state: str, state_columns: Sequence[str]) -> str:
+    """The series of a state that its check put in none: its name, less any period in it."""
+    if _PERIOD.fullmatch(" ".join([*state_columns, state])):
+        return ""
+    rest, periods = _PERIOD.subn("", state)
+    return rest.strip("-_/. ") if periods else state
+
+
+def _verdict(finding: Finding, state_columns: Sequence[str], check: int, model: int) -> _Verdict:
+    result = finding.result
+    series = series_of(finding.state, state_columns) if result.unit is None else result.unit
     position = Position(finding.state, result.time, max(finding.shards))
     broken = [f"column:{name}" for name, how in result.changes.items() if how.kind in _BROKEN]
     return _Verdict(
-        series=finding.state if result.unit is None else result.unit,
+        series=series,
         hidden=False,
         check=check,
         model=model,
@@ -215,7 +231,7 @@ def _verdict(finding: Finding, check: int, model: int) -> _Verdict:
         broken=tuple(cause for cause in result.causes if cause in broken),
         shards=finding.shards,
         scored=result.performance is not None and not result.performance.estimated,
-        recovery=1 if alone else _RECOVERY,  # its next window may be a long time coming
+        recovery=1 if series == finding.state else _RECOVERY,  # a site may send rows seldom
     )
 
 
