@@ -89,6 +89,8 @@ def show_ingested(result: Ingested) -> None:
     duplicates = sum(file.outcome == "duplicate" for file in taken)
     remarks = f" Dropped {dropped:,} as not finite." if dropped else ""
     remarks += f" Skipped {counted(duplicates, 'file')} already in the store." if duplicates else ""
+    if (labels := result.labels).added or labels.corrected:
+        remarks += f" {str(labels).capitalize()}."
     show.line(f"Added {result.rows:,} rows.{remarks}", "bold")
 
 

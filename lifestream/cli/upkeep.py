@@ -125,9 +125,12 @@ def forget(
     keep_models: Annotated[
         bool, typer.Option("--keep-models", help="Only mark the models that learned from the rows.")
     ] = False,
+    waiting_labels: Annotated[
+        bool, typer.Option("--waiting-labels", help="Forget the labels that have found no row.")
+    ] = False,
     json: JsonOption = False,
 ) -> None:
-    """Delete a state's or a shard's rows, moments and samples from the disk, for good.
+    """Delete a state's or a shard's rows, labels, moments and samples from the disk, for good.
 
     Models that learned from them are deleted too, and the current one is fitted again without
     them. If it is interrupted, run it again.
@@ -135,7 +138,13 @@ def forget(
     from lifestream.pipeline.maintenance.forget import forget as step
 
     with opened(store, computing) as context:
-        result = step(context, state=state, shard=shard, keep_models=keep_models)
+        result = step(
+            context,
+            state=state,
+            shard=shard,
+            keep_models=keep_models,
+            waiting_labels=waiting_labels,
+        )
     if json:
         show.as_json(result.to_dict())
     elif result.rows:
@@ -143,6 +152,8 @@ def forget(
         done = [f"removed {counted(removed, 'shard')}"] * bool(removed)
         done += [f"wrote {counted(rewritten, 'shard')} again without them"] * bool(rewritten)
         show.line(f"Forgot {counted(result.rows, 'row')}: {', and '.join(done)}.", "bold")
+    elif waiting_labels or result.waiting_labels:
+        show.line(f"Forgot {counted(result.waiting_labels, 'waiting label')}.", "bold")
     else:
         show.line("Finished the `forget` that was interrupted.", "bold")
     if not json and result.deleted_models:

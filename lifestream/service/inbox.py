@@ -100,7 +100,9 @@ def take(context: Context, config: Config, arrivals: Sequence[Arrival]) -> list[
             with suppress(StoreError, OSError):  # `set_aside` will report such an inbox
                 _write_reason(config.inbox, arrival, message)
             message = without_values(message, arrival.location)
-        files.append(replace(file, message=message))
+        keyed = file.labels.notes(arrival.location)  # a key may name a person
+        notes = tuple(without_values(n, arrival.location) if n in keyed else n for n in file.notes)
+        files.append(replace(file, message=message, notes=notes))
 
     def decide(catalogue: Catalogue) -> Change:
         taken, reasons = {}, {}

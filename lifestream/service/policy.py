@@ -23,7 +23,7 @@ _ENOUGH = 8
 
 def situation(catalogue: Catalogue, config: Config) -> str:
     """A digest of all that a check or a refit depends on."""
-    shards = [(n, s.arrival, s.rows) for n, s in catalogue[SHARDS].items()]
+    shards = [(n, s.arrival, s.rows, *s.relabelled.values()) for n, s in catalogue[SHARDS].items()]
     models = row_status.current_model(catalogue), [*catalogue[HMM_MODELS].values()]
     choices = config.model_dump(include={"fit", "refit", "hidden"})
     dismissed = sorted(row_status.dismissed(catalogue).items())

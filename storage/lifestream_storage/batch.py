@@ -21,7 +21,7 @@ BESIDE = "state", "target", "time", "sequence", "prediction"
 
 @dataclass(frozen=True)
 class Labels:
-    """A column of text: row `i` holds `names[codes[i]]`."""
+    """A column of text: row `i` holds `names[codes[i]]`, or nothing if that code is -1."""
 
     codes: NDArray[np.int32]
     names: tuple[str, ...]
@@ -31,8 +31,8 @@ class Labels:
 
     def compact(self) -> Labels:
         """The same labels without the names that no row has."""
-        used, codes = np.unique(self.codes, return_inverse=True)
-        return Labels(codes.astype(np.int32), tuple(self.names[code] for code in used))
+        used, codes = np.unique(np.append(self.codes, -1), return_inverse=True)
+        return Labels(codes[:-1].astype(np.int32) - 1, tuple(self.names[code] for code in used[1:]))
 
 
 def crossed(parts: Sequence[Labels]) -> Labels:
@@ -59,7 +59,7 @@ class Batch:
     """(rows, features), in float16, float32 or float64. A gap is NaN, and nothing is infinite."""
     state: Labels | None = None
     target: Labels | NDArray[np.float64] | None = None
-    """Classes, or numbers of shape (rows, targets)."""
+    """Classes, or numbers of shape (rows, targets). A row without its label has -1, or a NaN."""
     time: NDArray[Any] | None = None
     """`datetime64[ns]` in UTC, or int64 or float64 where the time column holds plain numbers."""
     sequence: Labels | None = None
@@ -78,6 +78,13 @@ class Batch:
 
     def __len__(self) -> int:
         return len(self.features)
+
+    @property
+    def labelled(self) -> NDArray[np.bool_]:
+        """Which rows have their label."""
+        if isinstance(self.target, np.ndarray):
+            return np.asarray(~np.isnan(self.target).any(axis=1))
+        return self.target.codes >= 0 if self.target else np.zeros(len(self), bool)
 
     def take(self, rows: Any) -> Batch:
         """Some of the rows, by a slice or by position."""

@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 
 from lifestream import LIFE
+from lifestream.pipeline.labels.stored import as_values, state_rows
 from lifestream_storage.backends import local as backend
 from lifestream_storage.format import repository
 from lifestream_storage.format.shard_reader import ShardReader
@@ -72,6 +73,29 @@ def stored_rows(location):
 
 def rows_of(*frames):
     return Counter(pair for frame in frames for pair in zip(frame["site"], frame["p"], strict=True))
+
+
+def shards_of(location):
+    return list(catalogue_of(location)[SHARDS].values())
+
+
+def stored_labels(location):
+    """How often each (state, first value, label) is among the store's rows. None is no label."""
+    store, rows = repository.Repository(str(location)), Counter()
+    for shard in shards_of(location):
+        for state in shard.states:
+            for batch in state_rows(store, shard, state):
+                labels = as_values(batch.target).ravel() if batch.labelled.any() else batch.labelled
+                labels = np.where(batch.labelled, labels, None).tolist()
+                rows.update(
+                    (state, *row) for row in zip(batch.features[:, 0].tolist(), labels, strict=True)
+                )
+    return rows
+
+
+def labels_of(*frames):
+    rows = (row for f in frames for row in zip(f["site"], f["p"], f["y"], strict=True))
+    return Counter((state, value, None if pd.isna(y) else y) for state, value, y in rows)
 
 
 def delete(path):

@@ -43,11 +43,15 @@ class CalibratedModel:
     def columns(self) -> tuple[str, ...]:
         return columns_of(self.catalogue)
 
-    def gather(self, context: Context, rows: Mapping[str, Sequence[int]]) -> StoredStates:
+    def gather(
+        self, context: Context, rows: Mapping[str, Sequence[int]], *, only_labelled: bool = False
+    ) -> StoredStates:
         """The summaries of these rows, using all that has been cached so far."""
         latest = context.repository.read()
         row_status.require_unchanged(self.catalogue, latest, row_status.shards_in(rows))
-        return gather(context, latest, rows, self.basis, bounds=self.model.bounds)
+        return gather(
+            context, latest, rows, self.basis, bounds=self.model.bounds, only_labelled=only_labelled
+        )
 
 
 def load_calibrated(
@@ -84,7 +88,8 @@ def _calibrate(context: Context, catalogue: Catalogue, number: int, model: Model
             f"None of the rows that model {number} learned from remain, so its checks cannot be "
             "calibrated. Run `fit` again."
         )
-    states = gather(context, catalogue, rows, model_basis(catalogue, number), bounds=model.bounds)
+    basis, labelled = model_basis(catalogue, number), model.pool.embedder.conditional
+    states = gather(context, catalogue, rows, basis, bounds=model.bounds, only_labelled=labelled)
     calibration = calibrate(model, states)
     path = context.repository.save("calibrations", calibration)
 

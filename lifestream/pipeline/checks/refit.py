@@ -81,9 +81,11 @@ def refit(
 
 
 def _has_news(catalogue: Catalogue, number: int, request: FitRequest) -> bool:
-    """Whether this fit would learn any rows that this model has not."""
+    """Whether this fit would learn any rows, or labels, that this model has not."""
     rows = choose_rows(catalogue, request).rows
-    return bool(row_status.without(rows, row_status.learned(catalogue, number)))
+    changed = row_status.changed_since(catalogue, catalogue[MODELS][number].version)
+    known = row_status.without(row_status.learned(catalogue, number), changed)
+    return bool(row_status.without(rows, known))
 
 
 def _refit(context: Context, changes: Mapping[str, Any], steady: bool) -> Refit:

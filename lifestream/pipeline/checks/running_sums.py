@@ -69,7 +69,7 @@ def _checked(
         if window.model == current.number:
             bad = window.doubted
             for number in window.checked:
-                if not conditional or shards[number].labelled:
+                if not conditional or shards[number].is_labelled(state):
                     (drifted if number in bad else harmless).setdefault(state, []).append(number)
     return harmless, drifted
 

@@ -72,7 +72,7 @@ def _groups(
     groups: list[list[int]] = []
     for labelled in True, False:
         rows = full
-        for number in (n for n in shards if records[n].labelled == labelled):
+        for number in (n for n in shards if records[n].is_labelled(state) == labelled):
             if rows >= full:
                 groups.append([])
                 rows = 0
@@ -98,6 +98,7 @@ def judge_windows(
         check = current.check(states, floor)
         checks.append(replace(check, notes=(*check.notes, *states.notes(catalogue))))
         results = dict(check.states)
+        results |= _scored_on_labels(context, current, due, results, floor)
         passed = {s: due[s] for s, result in results.items() if result.verdict != "drift"}
         if reference and passed:
             again = reference.check(reference.gather(context, passed), floor).states
@@ -120,6 +121,28 @@ def judge_windows(
         all(check.calibrated for check in checks),
         tuple(dict.fromkeys(note for check in checks for note in check.notes)),
     )
+
+
+def _scored_on_labels(
+    context: Context,
+    current: CalibratedModel,
+    windows: Mapping[str, tuple[int, ...]],
+    results: Mapping[str, StateCheck],
+    floor: float | None,
+) -> dict[str, StateCheck]:
+    """The findings on partly labelled windows, with the predictor's score on the labelled rows.
+
+    Nothing else is taken from those rows, since they may have been chosen for being unusual.
+    """
+    shards, scored = current.catalogue[SHARDS], {}
+    partly = {s: ns for s, ns in windows.items() if not all(shards[n].is_labelled(s) for n in ns)}
+    if current.predictor and row_status.with_labels(current.catalogue, partly):
+        labelled = current.check(current.gather(context, partly, only_labelled=True), floor)
+        for state, result in labelled.states.items():
+            if performance := result.performance:
+                result = replace(results[state], performance=performance)
+                scored[state] = result.as_drift(str(performance)) if performance.too_low else result
+    return scored
 
 
 def _against_reference(result: StateCheck, fixed: StateCheck, reference: int) -> StateCheck:

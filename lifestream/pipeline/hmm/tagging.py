@@ -20,12 +20,13 @@ from lifestream.pipeline.hmm.models import Current, Named
 from lifestream.pipeline.hmm.results import Tagged
 from lifestream.pipeline.hmm.statistic import update_statistic
 from lifestream.pipeline.hmm.timeline import SPAN_ROWS, Placed, Stream
+from lifestream.pipeline.records.row_status import require_unchanged
 from lifestream.pipeline.records.tables import HMM_MODELS, HMM_TAGS, HMMTagRecord
 from lifestream_storage.batch import Labels
 from lifestream_storage.errors import ConflictError, InputError
 from lifestream_storage.format.catalogue import Catalogue, Change, combine
 from lifestream_storage.format.repository import Repository
-from lifestream_storage.format.shards import SHARDS, LabelWriter, Shard, retagged
+from lifestream_storage.format.shards import SHARDS, LabelWriter, Shard, counted_labels, retagged
 from lifestream_storage.messages import Message, Option
 
 _UNSURE = 0.8
@@ -110,6 +111,7 @@ def _tag(context: Context, catalogue: Catalogue, current: Current, due: Sequence
             now[HMM_TAGS].keys() - catalogue[HMM_TAGS].keys()
         ):
             raise ConflictError("Another process fitted or tagged meanwhile.")
+        require_unchanged(catalogue, now, offsets)
         return combine(
             retagged(now, tagged, "states that `hmm tag` has since replaced"),
             HMM_TAGS.put_all(dict.fromkeys(offsets, HMMTagRecord(current.version))),
@@ -158,4 +160,5 @@ def _write(
             codes = np.frombuffer(scratch.read(min(SPAN_ROWS, shard.rows - start)), np.uint8)
             writer.append(Labels(codes.astype(np.int32), names))
         writer.finish()
-    return replace(shard, states=writer.counts, folders=shard.folders | {"tags": folder.path})
+    tagged = replace(shard, states=writer.counts, folders=shard.folders | {"tags": folder.path})
+    return counted_labels(repository, tagged)

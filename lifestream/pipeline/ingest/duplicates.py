@@ -25,7 +25,7 @@ from lifestream_storage.messages import Message, Option
 
 LARGE = 0.05
 """An overlap of this share of the input, or of a stored shard, is refused."""
-_BEYOND_CHANCE = 40
+BEYOND_CHANCE = 40
 """The bits in which two inputs must agree, so that chance hardly pairs any of 10,000 files."""
 _FEWEST_FINE, _FEWEST_COARSE = 3, 10
 """Matches beyond chance that make an overlap, where values are finely spaced and where not."""
@@ -83,7 +83,7 @@ class Copies:
                     continue
                 certain = (
                     hashed is None  # a summary file, which stands for many rows
-                    or hashed.feature_bits + same_targets * hashed.target_bits >= _BEYOND_CHANCE
+                    or hashed.feature_bits + same_targets * hashed.target_bits >= BEYOND_CHANCE
                     or bool(same_states and new.shard.time_range and content == stored)
                     or bool(path and path == shards[numbers[0]].source)
                 )

@@ -100,7 +100,7 @@ def update_index(context: Context) -> None:
 def _hash(repository: Repository, shard: Shard) -> KeysRecord | None:
     hasher = RowHasher()
     try:
-        for batch in ShardReader(repository, shard.as_ingested).batches():
+        for batch in ShardReader(repository, shard.as_ingested).batches(keys=True):
             hasher.add(batch)
             tick(len(batch))
     except DamagedStoreError:

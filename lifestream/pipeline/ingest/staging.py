@@ -11,6 +11,7 @@ from typing import Any
 
 from lifestream.core.sample import capacity
 from lifestream.core.summarising.precision import Precision, begins_stream
+from lifestream.pipeline.labels.joining import LabelSet, parts_of
 from lifestream.pipeline.moments.streams import StreamSummariser, kernel_memory, state_memory
 from lifestream.pipeline.moments.summarising import product_for
 from lifestream.pipeline.new_folders import discarded_on_error
@@ -23,6 +24,8 @@ from lifestream_storage.format.repository import Repository
 from lifestream_storage.format.row_keys import Hashed, RowHasher, write_keys
 from lifestream_storage.format.shards import Delivery, Shard, write_shard
 from lifestream_storage.reading import Table
+from lifestream_storage.reading.conversion import LateLabels
+from lifestream_storage.reading.messages import NoRowsError
 from lifestream_storage.roles import Roles
 
 EARLY_MOMENTS_BYTES = 100 * 10**6
@@ -43,6 +46,7 @@ class Reading:
     read_ahead: bool = False
     precision: Precision | None = None
     """If it is given, a large input's moments are formed while its rows are stored."""
+    late_labels: LateLabels | None = None
 
     def open(self, source: Any) -> Table:
         return Table(
@@ -50,6 +54,8 @@ class Reading:
             self.roles,
             drop_nonfinite=self.drop_nonfinite,
             drop_unlabelled=self.drop_unlabelled,
+            keep_unlabelled=bool(self.late_labels),
+            late_labels=self.late_labels,
             decimal=self.decimal,
             block_bytes=self.block_bytes,
             read_ahead=self.read_ahead,
@@ -78,6 +84,15 @@ class Staged:
     def folders(self) -> dict[str, str]:
         cached = {f"moments:{one.state}": one.folders["summary"] for one in self.moments}
         return self.shard.folders | (self.keys.folders if self.keys else {}) | cached
+
+
+@dataclass(frozen=True)
+class StagedLabels:
+    """An input that holds only labels, and what names their rows."""
+
+    labels: LabelSet
+    roles: Roles
+    notes: list[str]
 
 
 class NotGrownError(Exception):
@@ -137,15 +152,27 @@ class NewRows:
 
 def stage_rows(
     repository: Repository, reading: Reading, source: Any, earlier: Delivery | None
-) -> Staged:
+) -> Staged | StagedLabels:
     """Write an input's rows: all of them, or those that follow its `earlier` delivery."""
-    rows = NewRows(reading.open(source), earlier)
+    if not (table := reading.open(source)).roles.features:
+        if not table.roles.target:
+            raise NoRowsError(
+                f"{source if isinstance(source, str) else 'The input'} has no labels."
+            )
+        sets = [LabelSet.of(batch, parts_of(batch)) for batch in table.batches()]
+        return StagedLabels(LabelSet.joined(sets), table.roles, list(table.notes))
+    rows = NewRows(table, earlier)
     features, batches = rows.table.roles.features or (), rows.batches()
     early = EarlyMoments(reading.precision) if reading.precision else None
     if early:
         batches = ahead(early.watch(batches)) if reading.read_ahead else early.watch(batches)
     with closing(batches):
         staged = rows.staged(repository, *write_shard(repository, features, rows.hashed(batches)))
+    if not staged.roles.target:  # the store is to know it for when the labels come
+        known = reading.roles
+        staged = replace(
+            staged, roles=replace(staged.roles, target=known.target, target_type=known.target_type)
+        )
     if not early:
         return staged
     with discarded_on_error(repository, staged.folders):
@@ -167,8 +194,8 @@ def keys_record(repository: Repository, hashed: Hashed) -> KeysRecord:
 class EarlyMoments:
     """Summarises a large input's batches as they pass, so that a fit need not read them again.
 
-    It gives up once the states outgrow `EARLY_MOMENTS_BYTES`. The result is only a cache: whatever
-    is left out here, the moments step computes from the rows.
+    It gives up once the states outgrow `EARLY_MOMENTS_BYTES`, or some rows lack labels. The result
+    is only a cache: whatever is left out here, the moments step computes from the rows.
     """
 
     def __init__(self, precision: Precision) -> None:
@@ -185,14 +212,24 @@ class EarlyMoments:
         large = first.state and begins_stream(first.features)
         rest = chain(iter([first]), rest)  # which lets go of the batch once it has passed
         del first
+        partly: list[Batch] = []
+
+        def whole(batches: Iterable[Batch]) -> Iterator[Batch]:
+            for batch in batches:
+                if batch.target is not None and not batch.labelled.all():
+                    partly.append(batch)
+                    return
+                yield batch
+
         if large and room > state_memory(width, itemsize):
             self._summariser = StreamSummariser(self._precision, room=room)
-            for batch in self._summariser.watch(rest):
+            for batch in self._summariser.watch(whole(rest)):
                 yield batch
                 if self._summariser.left:
-                    self._summariser = None
                     break
-        yield from rest
+            if self._summariser.left or partly:
+                self._summariser = None
+        yield from chain(partly, rest)
 
     def save(self, repository: Repository, shard: Shard, width: int) -> list[MomentsRecord]:
         """Write the summaries that are worth keeping. Their records do not name the shard yet."""

@@ -18,13 +18,21 @@ from lifestream.core.options import with_keywords
 from lifestream.core.summarising.kernel import Product
 from lifestream.core.wording import counted, listed
 from lifestream.pipeline.context import Context, Result
-from lifestream.pipeline.ingest.admission import Admission, IngestedFile, holding, skipped
-from lifestream.pipeline.ingest.row_index import RowIndex, update_index
+from lifestream.pipeline.ingest.admission import (
+    Admission,
+    IngestedFile,
+    holding,
+    known_labels,
+    skipped,
+)
+from lifestream.pipeline.ingest.labelling import JoinedLabels, Labeller
+from lifestream.pipeline.ingest.row_index import update_index
 from lifestream.pipeline.ingest.staging import (
     EARLY_MOMENTS_BYTES,
     NotGrownError,
     Reading,
     Staged,
+    StagedLabels,
     stage_rows,
 )
 from lifestream.pipeline.ingest.summary_file import SUFFIX, is_summary_file, stage_summary_file
@@ -34,6 +42,7 @@ from lifestream.pipeline.new_folders import write_all
 from lifestream.pipeline.options import IngestOptions
 from lifestream.pipeline.records import schema
 from lifestream.pipeline.records.erasures import erase
+from lifestream.pipeline.records.tables import LABEL_FILES, WAITING
 from lifestream.pipeline.streaming import HELPERS, block_size, has_spare_cores
 from lifestream_storage.errors import InputError
 from lifestream_storage.format.catalogue import Catalogue, Change
@@ -65,6 +74,11 @@ class Ingested(Result):
     def rows(self) -> int:
         """How many rows the store gained."""
         return sum(file.rows for file in self.files)
+
+    @property
+    def labels(self) -> JoinedLabels:
+        """What became of the labels that came apart from their rows."""
+        return sum((file.labels for file in self.files), JoinedLabels())
 
     @property
     def refused(self) -> list[IngestedFile]:
@@ -109,7 +123,8 @@ def ingest(
 ) -> Ingested:
     """Add rows to the store, making it if need be. Repeating a call changes nothing.
 
-    The store remembers the columns' roles, so later calls need not give them.
+    The store remembers the columns' roles, so later calls need not give them. Rows may lack their
+    labels, which a later or earlier file can bring, with their keys or times or a copy of the rows.
 
     Parameters
     ----------
@@ -167,7 +182,26 @@ def ingest_inputs(
     if not erase(repository) and changed == "replace" and repository.read(may_be_new=True).version:
         sweep_superseded(repository, grace=0)
     roles = schema.stored_roles(repository.read(may_be_new=True)) if is_new else None
-    return Ingested(tuple(files.values()), schema.by_role(roles) if roles else {})
+    return Ingested(
+        _reported(repository, [*files.values()]), schema.by_role(roles) if roles else {}
+    )
+
+
+def _reported(repository: Repository, files: list[IngestedFile]) -> tuple[IngestedFile, ...]:
+    """The files with words on their labels. Those that a later input's rows took wait no more."""
+    waiting, reported = None, []
+    if any(f.labels.waiting for f in files) and any(f.rows for f in files):
+        waiting = Labeller(repository).waiting(repository.read())
+    for file in files:
+        names = tuple(name for name in file.labels.waiting if waiting is None or name in waiting)
+        labels = replace(file.labels, waiting=names)
+        done = str(labels) * bool(labels.added or labels.corrected or file.outcome == "labelled")
+        message = "; ".join(filter(None, [file.message, done]))
+        notes = *file.notes, *labels.notes(file.source or "The input")
+        reported.append(
+            replace(file, message=message, notes=notes, labels=labels) if done or notes else file
+        )
+    return tuple(reported)
 
 
 def _orphaned(repository: Repository, files: dict[int, IngestedFile]) -> list[int]:
@@ -210,7 +244,13 @@ class CommitGroup:
         stored = schema.stored_roles(catalogue)
         roles = schema.resolve(stored, self.given.roles, stateless=self.no_state)
         _refuse_lost_features(roles)
-        reading = replace(self.given, roles=roles)
+        reading = replace(self.given, roles=(roles := schema.with_waiting_target(catalogue, roles)))
+        if self.options.keep_rows:
+            # An inbox's first file cannot be sent again with other options.
+            expected = (
+                roles.key_column or catalogue[WAITING] or (roles.time_column and not self.restore)
+            )
+            reading = replace(reading, late_labels="expected" if expected else "possible")
         # The first good file settles the columns, to which all others are aligned.
         sources = waiting[: _FILES_PER_SLOT * self.context.compute.slots() if stored else 1]
         done: dict[int, IngestedFile] = {}
@@ -225,6 +265,10 @@ class CommitGroup:
             if holders and unchanged and not replacing:
                 done[i] = skipped(source, holders[0])
                 continue
+            taken = catalogue[LABEL_FILES].get(source) if marks.get(i) else None
+            if taken and taken.fingerprint == marks[i] and not replacing:
+                done[i] = known_labels(source)
+                continue
             may_grow = earlier and earlier.rows and (holders or earlier.shards) and not unchanged
             # Replacing moments by rows, or the reverse, takes the whole file.
             alike = all(shard.has_rows == self.options.keep_rows for shard in holders)
@@ -233,7 +277,8 @@ class CommitGroup:
             return [done[i] for i in range(len(sources))]
         update_index(self.context)
 
-        staged: dict[int, Staged] = {}
+        staged: dict[int, Staged | StagedLabels] = {}
+        labeller = Labeller(repository)
         for i, result in zip(jobs, self._stage(reading, list(jobs.values())), strict=True):
             path = sources[i] if i in marks else None
             if isinstance(result, NoRowsError) and not holding(catalogue, last.get(i)):
@@ -241,21 +286,28 @@ class CommitGroup:
             elif isinstance(result, InputError):
                 outage = isinstance(result, UnavailableError)
                 done[i] = IngestedFile(path, "refused", message=str(result), unavailable=outage)
+            elif isinstance(result, StagedLabels):
+                staged[i] = result
             else:
                 staged[i] = replace(result, shard=replace(result.shard, source=path))
-        index = RowIndex(repository)
+                labeller.written += result.folders.values()
 
         def decide(catalogue: Catalogue) -> Change:
-            admission = Admission(catalogue, self.options, index, self.restore)
+            admission = Admission(catalogue, self.options, labeller, self.restore)
             for i, one in staged.items():
-                done[i] = admission.admit(one, last.get(i), marks.get(i, ""))
+                if isinstance(one, StagedLabels):
+                    path = sources[i] if i in marks else None
+                    done[i] = admission.admit_labels(one, path, marks.get(i, ""))
+                else:
+                    done[i] = admission.admit(one, last.get(i), marks.get(i, ""))
             return admission.change
 
-        folders = [path for one in staged.values() for path in one.folders.values()]
-        repository.commit(decide, folders)
+        repository.commit(decide, labeller.written)
         return [done[i] for i in range(len(sources))]
 
-    def _stage(self, reading: Reading, jobs: list[_Job]) -> list[Staged | InputError]:
+    def _stage(
+        self, reading: Reading, jobs: list[_Job]
+    ) -> list[Staged | StagedLabels | InputError]:
         context, budget = self.context, self.context.compute.budget
         memory = block_size(context.compute)[1]
         product: Product | None = None
@@ -293,7 +345,7 @@ def _summarises_early(compute: Compute, memory: int, files: int) -> bool:
 
 def _stage(
     repository: Repository, reading: Reading, product: Product | None, budget: Budget, job: _Job
-) -> Staged | InputError:
+) -> Staged | StagedLabels | InputError:
     """A fault of the input is returned and not raised, so that the other inputs go on."""
     source, earlier = job
     try:

@@ -10,6 +10,7 @@ from functools import partial
 from lifestream.core.errors import DataError
 from lifestream.core.wording import listed
 from lifestream.pipeline.context import Context, Result
+from lifestream.pipeline.ingest.labelling import Labeller
 from lifestream.pipeline.maintenance.rewriting import Holders, redacted, rewrite_mixed
 from lifestream.pipeline.models.fit import refit
 from lifestream.pipeline.models.versions import load_model, without_models
@@ -50,6 +51,8 @@ class Forgotten(Result):
     model: int | None = None
     """The model that was fitted in place of the current one."""
     notes: tuple[str, ...] = ()
+    waiting_labels: int = 0
+    """How many labels went that were still waiting for their rows."""
 
 
 def forget(
@@ -58,6 +61,7 @@ def forget(
     state: str | None = None,
     shard: int | None = None,
     keep_models: bool = False,
+    waiting_labels: bool = False,
 ) -> Forgotten:
     """Delete a state's or a shard's rows, and the models that learned from them, for good.
 
@@ -72,19 +76,23 @@ def forget(
         A shard's number, as `status` lists it.
     keep_models
         Only mark those models as stale. Their means and covariances can give the rows away.
+    waiting_labels
+        In place of rows, forget all the labels that have found none.
 
     Returns
     -------
     Forgotten
     """
     repository = context.repository
-    if shard is not None and state is None:
+    if (state is not None) + (shard is not None) + waiting_labels != 1:
+        either = Option("state"), " or ", Option("shard"), ", or ", Option("waiting_labels", True)
+        raise InputError(Message("Name what to forget with either ", *either, "."))
+    if shard is not None:
         step = partial(_forget_shard, repository, shard, keep_models)
-    elif state is not None and shard is None:
+    elif state is not None:
         step = partial(_forget_state, context, str(state), keep_models)
     else:
-        either = Option("state"), " or ", Option("shard")
-        raise InputError(Message("Name what to forget with either ", *either, "."))
+        step = partial(_forget_waiting, repository, None)
     result = repository.retrying(step)
     erase(repository)
     if not (earlier := _current(repository.read()).to_refit):
@@ -118,16 +126,33 @@ def _forget_shard(repository: Repository, number: int, keep_models: bool) -> For
     return result
 
 
+def _forget_waiting(repository: Repository, state: str | None) -> Forgotten:
+    labeller, count = Labeller(repository), 0
+
+    def decide(now: Catalogue) -> Change:
+        nonlocal count
+        change, count = labeller.forget(now, state)
+        return change and combine(
+            change, erasure("labels" if state is None else f"state {state!r}")
+        )
+
+    repository.read()  # says so if there is no store
+    repository.commit(decide, labeller.written)
+    return Forgotten(waiting_labels=count)
+
+
 def _forget_state(context: Context, state: str, keep_models: bool) -> Forgotten:
     repository, what, result = context.repository, f"state {state!r}", Forgotten()
     catalogue, holders = repository.read(), Holders(repository, state)
     if not holders.shards(catalogue):
-        if _was_interrupted(catalogue, what):
+        result = _forget_waiting(repository, state)
+        if result.waiting_labels or _was_interrupted(catalogue, what):
             return result
         known = row_status.everything(catalogue)
         others = f", only {listed(sorted(known))}" if known else ""
         raise InputError(f"There is no {what}{others}.")
-    fresh = rewrite_mixed(context, holders)
+    fresh, labeller = rewrite_mixed(context, holders), Labeller(repository)
+    labeller.written += [path for new in fresh.values() for path in new.folders.values()]
 
     def decide(now: Catalogue) -> Change:
         nonlocal result
@@ -151,14 +176,17 @@ def _forget_state(context: Context, state: str, keep_models: bool) -> Forgotten:
         rows = sum(map(holders.rows, shards.values()))
         result = Forgotten(rows, whole, kept, sources=_sources(list(shards.values())))
         change, result = _forgetting(repository, removal, state, keep_models, result)
+        waiting, count = labeller.forget(now, state)
+        result = replace(result, waiting_labels=count)
         return combine(
             change,
+            waiting,
             SHARDS.put_all({number: fresh[number].shard for number in kept}),
             ROW_KEYS.put_all({number: fresh[number].keys for number in kept}),
             erasure(what),
         )
 
-    repository.commit(decide, [p for new in fresh.values() for p in new.folders.values()])
+    repository.commit(decide, labeller.written)
     return result
 
 

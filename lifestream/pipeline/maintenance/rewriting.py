@@ -25,7 +25,14 @@ from lifestream_storage.format.chunks import CHUNK_BYTES
 from lifestream_storage.format.repository import Repository
 from lifestream_storage.format.row_keys import LABEL, KeyReader, RowHasher, state_labels, write_keys
 from lifestream_storage.format.shard_reader import ShardReader
-from lifestream_storage.format.shards import SHARDS, LabelWriter, Shard, count_states, write_shard
+from lifestream_storage.format.shards import (
+    SHARDS,
+    LabelWriter,
+    Shard,
+    count_states,
+    counted_labels,
+    write_shard,
+)
 
 _KEPT = "verdict", "rows", "conditional", "mean", "covariance", "overall_divergence", "perturbation"
 
@@ -94,6 +101,9 @@ def _rewrite(
             folders=left.folders,
             time_range=left.time_range,
             remains=left.contents,
+            labelled=left.labelled,
+            labels=left.labels,
+            relabelled={s: v for s, v in shard.relabelled.items() if s != state},
         )
         return Rewritten(shard, new, keys_record(repository, hasher.finish()))
     if keys:
@@ -111,33 +121,33 @@ def _rewrite(
 def _other_rows(
     repository: Repository, columns: Sequence[str], state: str, shard: Shard, hasher: RowHasher
 ) -> Shard:
-    """The shard's other rows in new folders, with any later tags beside them as before."""
+    """The shard's other rows in new folders, with any later tags and labels beside them."""
     current, original = ShardReader(repository, shard), ShardReader(repository, shard.as_ingested)
     with ExitStack() as stack:
-        folder = stack.enter_context(repository.new_folder("tags")) if shard.is_tagged else None
-        tags = LabelWriter(folder, "state") if folder else None
+        parts = {r: p for r, p in [("tags", "state"), ("labels", "target")] if r in shard.folders}
+        folders = {role: stack.enter_context(repository.new_folder(role)) for role in parts}
+        later = {part: LabelWriter(folders[role], part) for role, part in parts.items()}
 
         def others() -> Iterator[Batch]:
-            start = 0
-            for batch in original.batches():
-                batch = replace(batch, key=original.keys(start, start + len(batch)))
-                states = current.column("state", start, start + len(batch))
-                named: Any = states if state in shard.states else batch.state
+            for batch in original.batches(keys=True):
+                span = int(batch.places), int(batch.places) + len(batch)
+                named: Any = (
+                    current.column("state", *span) if state in shard.states else batch.state
+                )
                 keep = np.flatnonzero(named.codes != named.names.index(state))
-                start += len(batch)
                 tick(len(batch))
                 if len(keep):
-                    if tags:
-                        tags.append(states[keep])
+                    for part, writer in later.items():
+                        writer.append(current.column(part, *span)[keep])
                     hasher.add(left := batch.take(keep))
                     yield left
 
         new, _ = write_shard(repository, columns, others())
-        if tags:
-            tags.finish()
-    if tags and folder:
-        return replace(new, states=tags.counts, folders=new.folders | {"tags": folder.path})
-    return new
+        for writer in later.values():
+            writer.finish()
+    states = later["state"].counts if shard.is_tagged else new.states
+    paths = new.folders | {role: folder.path for role, folder in folders.items()}
+    return counted_labels(repository, replace(new, states=states, folders=paths))
 
 
 def redacted(repository: Repository, removal: Removal, state: str | None) -> Change:

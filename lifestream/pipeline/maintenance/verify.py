@@ -24,7 +24,7 @@ from lifestream_storage.format.chunks import CHUNK_BYTES
 from lifestream_storage.format.folder import Folder
 from lifestream_storage.format.repository import Repository
 from lifestream_storage.format.shard_reader import ShardReader
-from lifestream_storage.format.shards import SHARDS, RowCounts, Shard, count_states
+from lifestream_storage.format.shards import SHARDS, RowCounts, Shard, count_states, counted_labels
 from lifestream_storage.format.sweep import sweep_superseded
 
 _Faults = list[tuple[str, str]]
@@ -170,6 +170,12 @@ def _disagreement(
         counted = len(folder.arrays["features"]) == shard.rows and (
             shard.is_tagged or recounted.states == shard.states
         )
+    elif role == "labels":
+        try:
+            recounted = counted_labels(repository, shard)
+        except DamagedStoreError:  # of the rows or tags, whose own check reports it
+            return None
+        counted = len(folder.arrays["target"]) == shard.rows and recounted == shard
     elif role == "tags":
         counted = count_states(folder) == shard.states
     else:
@@ -237,7 +243,12 @@ def _rounds(
         given = [shards[n].folders[f"summary:{state}"] for n in numbers if not shards[n].has_rows]
         unread = [n for n in numbers if shards[n].has_rows]
         free[0][0][path] = SummaryRequest(
-            state, tuple(numbers), tuple(given), tuple(unread), fences=record.fences
+            state,
+            tuple(numbers),
+            tuple(given),
+            tuple(unread),
+            fences=record.fences,
+            only_labelled=record.only_labelled,
         )
         free[0][1].update(units)
     return [cached for cached, _ in rounds]

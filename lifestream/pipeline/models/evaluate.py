@@ -81,8 +81,7 @@ def recent_evaluation(context: Context, catalogue: Catalogue) -> Evaluation:
     question = _ask(catalogue, {})
     if record := catalogue[EVALUATIONS].get(question.key):
         rows = question.learning.rows
-        shards, version = catalogue[SHARDS], record.version
-        old = {s: [n for n in ns if shards[n].arrival <= version] for s, ns in rows.items()}
+        old = row_status.without(rows, row_status.changed_since(catalogue, record.version))
         total, covered = row_status.count_all(catalogue, rows), row_status.count_all(catalogue, old)
         changed = max(total - covered, abs(record.rows - covered))
         if changed <= _OUTDATED * total:
@@ -170,9 +169,8 @@ def _run(context: Context, catalogue: Catalogue, question: _Question) -> Evaluat
             f"The rows are wide, so “raw” stands for their {basis.width:,} leading principal axes, "
             "which may have been found with the held-out states among the rows."
         )
-    stored = gather(
-        context, catalogue, learning.rows, basis, exact=learning.settings.shrinkage == 0
-    )
+    exact, labelled = learning.settings.shrinkage == 0, bool(learning.settings.conditional)
+    stored = gather(context, catalogue, learning.rows, basis, exact=exact, only_labelled=labelled)
     notes += stored.notes(catalogue)
     states = in_memory_if_small(stored)
     order = _in_time_order(catalogue, learning) if question.forward else None

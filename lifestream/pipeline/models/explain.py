@@ -44,5 +44,6 @@ def learning_states(context: Context, catalogue: Catalogue, number: int) -> Stor
             f"This needs model {number}'s rows, but it learned from {stale[0]}. Fit again."
         )
     rows = row_status.learned(catalogue, number)
-    bounds = load_model(context.repository, catalogue, number).bounds
-    return gather(context, catalogue, rows, model_basis(catalogue, number), bounds=bounds)
+    model, basis = load_model(context.repository, catalogue, number), model_basis(catalogue, number)
+    labelled = model.pool.embedder.conditional
+    return gather(context, catalogue, rows, basis, bounds=model.bounds, only_labelled=labelled)

@@ -109,7 +109,15 @@ def fit_once(
     basis = learned_basis(context, catalogue, learning.rows, learning.settings, basis)
 
     exact = learning.settings.shrinkage == 0
-    states = gather(context, catalogue, learning.rows, basis, merge=options.promote, exact=exact)
+    states = gather(
+        context,
+        catalogue,
+        learning.rows,
+        basis,
+        merge=options.promote,
+        exact=exact,
+        only_labelled=conditional,
+    )
     visited = in_memory_if_small(states) if conditional else states
     visited = small_groups_rounded(visited, has_classes=bool(catalogue[CLASSES]))
     model = scored(fit_model(visited, learning.settings), visited)

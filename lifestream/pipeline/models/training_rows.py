@@ -75,9 +75,7 @@ def choose_rows(
         if names := [state for state in unproven if state not in held]:
             notes.append(f"Left out, as no check found them harmless: rows of {listed(names)}.")
     if settings.conditional == "auto":
-        shards = catalogue[SHARDS]
-        labelled = sum(any(shards[n].labelled for n in numbers) for numbers in kept.values())
-        settings = replace(settings, conditional=labelled > 1)
+        settings = replace(settings, conditional=len(row_status.with_labels(catalogue, kept)) > 1)
     if settings.conditional:
         kept = _labelled(catalogue, kept, notes)
     left_out = row_status.without(rows, kept)
@@ -91,7 +89,8 @@ def choose_rows(
             joined(" ", [f"LIFE compares states and needs at least two, but {found}.", *notes])
         )
 
-    counts = {state: row_status.count_rows(catalogue, state, kept[state]) for state in kept}
+    labelled = bool(settings.conditional)
+    counts = {s: row_status.count_rows(catalogue, s, kept[s], only_labelled=labelled) for s in kept}
     priors = state_priors(settings, counts)
     if options.half_life is not None:
         settings = replace(settings, priors=_decayed(priors, options.half_life))
@@ -99,9 +98,7 @@ def choose_rows(
 
 
 def _labelled(catalogue: Catalogue, rows: Selection, notes: list[str]) -> Selection:
-    shards = catalogue[SHARDS]
-    bare = {s: [n for n in numbers if not shards[n].labelled] for s, numbers in rows.items()}
-    kept = row_status.without(rows, bare)
+    shards, kept = catalogue[SHARDS], row_status.with_labels(catalogue, rows)
     if rows and not kept:
         raise DataError(
             Message(
@@ -113,7 +110,7 @@ def _labelled(catalogue: Catalogue, rows: Selection, notes: list[str]) -> Select
                 " out.",
             )
         )
-    if lacking := [state for state, numbers in bare.items() if numbers]:
+    if lacking := [s for s in rows if not all(shards[n].is_labelled(s) for n in rows[s])]:
         notes.append(f"Left out, as they have no target: rows of {listed(lacking)}.")
     return kept
 

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import reduce
+from functools import cached_property, reduce
 from operator import add
 from pathlib import PurePosixPath
 
@@ -12,11 +13,15 @@ from lifestream.core.extremes.bounds import Fences
 from lifestream.core.states import Summary
 from lifestream.core.summarising.kernel import Product
 from lifestream.pipeline.moments.basis import FrozenMap
-from lifestream.pipeline.records.tables import MOMENTS, MomentsRecord
+from lifestream.pipeline.records.row_status import Selection, everything
+from lifestream.pipeline.records.tables import MOMENTS, ROLES, MomentsRecord
 from lifestream_storage.errors import InputError
 from lifestream_storage.format.catalogue import Catalogue, Change, combine
 from lifestream_storage.format.repository import Repository
 from lifestream_storage.format.shards import SHARDS
+
+_MOST_MERGED = 32
+"""With a target, a summary covers at most so many shards: all that a new label can cost."""
 
 
 @dataclass(frozen=True)
@@ -25,7 +30,7 @@ class SummaryRequest:
 
     state: str
     shards: tuple[int, ...]
-    """All the shards that it covers. Either all have targets, or none has."""
+    """All the shards that it covers. Either all have targets, or none has all of them."""
     parts: tuple[str, ...]
     """Folders with summaries of some of the shards."""
     unread: tuple[int, ...]
@@ -33,6 +38,8 @@ class SummaryRequest:
     exact: bool = True
     """Whether all the parts come from float64 products."""
     fences: Fences = ()
+    only_labelled: bool = False
+    """Whether to take just the labelled rows. Otherwise partly labelled rows give no targets."""
 
     @property
     def is_cached(self) -> bool:
@@ -50,18 +57,38 @@ class SummaryCache:
                 self._by_state.setdefault(cached.state, {})[key] = cached
 
     def requests(
-        self, state: str, shards: Sequence[int], fences: Fences = (), *, exact: bool
+        self,
+        state: str,
+        shards: Sequence[int],
+        fences: Fences = (),
+        *,
+        exact: bool,
+        only_labelled: bool = False,
     ) -> list[SummaryRequest]:
-        """One request for the labelled shards and one for the rest, as their sum has no targets."""
-        records = self._catalogue[SHARDS]
-        split = [[n for n in shards if records[n].labelled == b] for b in (True, False)]
-        return [self._request(state, same, fences, exact) for same in split if same]
+        """Labelled shards are requested apart from the rest, as their sum has no targets."""
+        records, alike = self._catalogue[SHARDS], dict[tuple[bool, int], list[int]]()
+        for number in shards:
+            block = bisect_left(self._blocked.get(state, ()), number) // _MOST_MERGED
+            alike.setdefault((not records[number].is_labelled(state), block), []).append(number)
+        return [
+            self._request(state, numbers, fences, exact, only_labelled and partly)
+            for (partly, _), numbers in sorted(alike.items())
+        ]
+
+    @cached_property
+    def _blocked(self) -> Selection:
+        roles = self._catalogue[ROLES]
+        return everything(self._catalogue) if roles and roles.target else {}
 
     def _request(
-        self, state: str, shards: Sequence[int], fences: Fences, exact: bool
+        self, state: str, shards: Sequence[int], fences: Fences, exact: bool, only_labelled: bool
     ) -> SummaryRequest:
         left, parts, products = set(shards), [], set()
-        stored = [one for one in self._by_state.get(state, {}).values() if one.fences == fences]
+        stored = [
+            one
+            for one in self._by_state.get(state, {}).values()
+            if (one.fences, one.only_labelled) == (fences, only_labelled)
+        ]
         for cached in sorted(stored, key=lambda cached: -len(cached.shards)):
             if left.issuperset(cached.shards) and not (exact and cached.product != "float64"):
                 left.difference_update(cached.shards)
@@ -77,9 +104,8 @@ class SummaryCache:
                 parts.append(given)
             else:
                 unread.append(number)
-        return SummaryRequest(
-            state, tuple(shards), tuple(parts), tuple(unread), "float32" not in products, fences
-        )
+        how = "float32" not in products, fences, only_labelled
+        return SummaryRequest(state, tuple(shards), tuple(parts), tuple(unread), *how)
 
     def added(self, made: Mapping[str, SummaryRequest], product: Product, merge: bool) -> Change:
         """The change that enters new folders, and retires the summaries that they contain.
@@ -93,7 +119,8 @@ class SummaryCache:
             for key, cached in self._by_state.get(request.state, {}).items():
                 refenced = merge and request.fences and cached.fences
                 replaced = refenced or cached.fences in (None, request.fences)
-                if replaced and covered.issuperset(cached.shards):
+                alike = cached.only_labelled == request.only_labelled
+                if alike and replaced and covered.issuperset(cached.shards):
                     retired[key] = None
             exact = request.exact and (product == "float64" or not request.unread)
             new.append(
@@ -103,6 +130,7 @@ class SummaryCache:
                     basis=self._basis,
                     product="float64" if exact else "float32",
                     fences=request.fences,
+                    only_labelled=request.only_labelled,
                     folders={"summary": path},
                 )
             )

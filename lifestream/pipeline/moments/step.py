@@ -65,22 +65,26 @@ def gather(
     merge: bool = False,
     bounds: Bounds | None = None,
     exact: bool = False,
+    only_labelled: bool = False,
 ) -> StoredStates:
     """The summaries of these rows. Call it, and use its result, in a `retried` step.
 
     Whatever has to be read is cached. With `merge`, each state's cached summaries become one,
     so a later call for only some of these shards has to read them again. Extreme values are gaps,
-    as `screen` finds them with these `bounds` and `exact`.
+    as `screen` finds them with these `bounds` and `exact`. A state of which some rows lack
+    their labels has no targets, unless `only_labelled` leaves those rows out.
     """
-    counts = {state: row_status.count_rows(catalogue, state, rows[state]) for state in sorted(rows)}
-    width = basis.width if basis else len(columns_of(catalogue))
-    parts = _parts(context, catalogue, rows, basis, merge, dict.fromkeys(rows, ()))
+    rows = row_status.with_labels(catalogue, rows) if only_labelled else rows
+    count = partial(row_status.count_rows, catalogue, only_labelled=only_labelled)
+    counts = {state: count(state, rows[state]) for state in sorted(rows)}
+    width, how = basis.width if basis else len(columns_of(catalogue)), (basis, merge, only_labelled)
+    parts = _parts(context, catalogue, rows, *how, dict.fromkeys(rows, ()))
     whole = StoredStates(context, counts, parts, width)
 
     def reread(fences: Mapping[str, Fences]) -> StoredStates:
         latest = context.repository.read()
         row_status.require_unchanged(catalogue, latest, row_status.shards_in(rows))
-        return replace(whole, parts=parts | _parts(context, latest, rows, basis, merge, fences))
+        return replace(whole, parts=parts | _parts(context, latest, rows, *how, fences))
 
     if not rows:
         return whole
@@ -94,6 +98,7 @@ def _parts(
     rows: Mapping[str, Sequence[int]],
     basis: FrozenMap | None,
     merge: bool,
+    only_labelled: bool,
     fences: Mapping[str, Fences],
 ) -> dict[str, list[str]]:
     """For each state in `fences`, the folders whose summaries add up to its own within them."""
@@ -101,7 +106,8 @@ def _parts(
     parts: dict[str, list[str]] = {state: [] for state in fences}
     work = []
     for state in fences:
-        for request in cache.requests(state, rows[state], fences[state], exact=exact):
+        wanted = state, rows[state], fences[state]
+        for request in cache.requests(*wanted, exact=exact, only_labelled=only_labelled):
             if merge and not request.is_cached:
                 work.append(request)
                 continue

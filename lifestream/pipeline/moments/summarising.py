@@ -80,24 +80,32 @@ def _summarise_partition(
     summariser = StreamSummariser(product, feature_map, fences)
     buffer = np.empty(MIXED_BLOCK_BYTES, np.uint8)
     for shard, start, stop in partition:
-        reader = ShardReader(repository, shard, any_order=True)
-        wanted = {s: owner[s, shard.number] for s in shard.states if (s, shard.number) in owner}
-        block_bytes = MIXED_BLOCK_BYTES if len(shard.states) > 8 else CHUNK_BYTES
-        only = None if len(wanted) == len(shard.states) else wanted
+        reader, sides = ShardReader(repository, shard, any_order=True), dict[bool, dict[str, str]]()
+        for state in shard.states:
+            if key := owner.get((state, shard.number)):
+                labelled = requests[int(key)].only_labelled or shard.is_labelled(state)
+                sides.setdefault(labelled, {})[state] = key
+        size = MIXED_BLOCK_BYTES if len(shard.states) > 8 else CHUNK_BYTES
         counts = reader.counts_before(start)
-        before = {key: counts[state] for state, key in wanted.items()}
-        batches = reader.batches(start, stop, block_bytes=block_bytes, states=only, buffer=buffer)
-        summariser.read(_renamed(ticked(batches), wanted), shard.number, before)
+        for labelled, wanted in sides.items():
+            only = None if len(wanted) == len(shard.states) else wanted
+            before = {key: counts[state] for state, key in wanted.items()}
+            batches = reader.batches(start, stop, block_bytes=size, states=only, buffer=buffer)
+            summariser.read(_renamed(ticked(batches), wanted, labelled), shard.number, before)
     return summariser.finish().summaries
 
 
-def _renamed(batches: Iterable[Batch], keys: Mapping[str, str]) -> Iterator[Batch]:
-    """One shard's batches, which share their states' names, with these keys for names."""
+def _renamed(batches: Iterable[Batch], keys: Mapping[str, str], labelled: bool) -> Iterator[Batch]:
+    """One shard's batches, which share their states' names, with these keys for names.
+
+    If `labelled`, rows without a label get no key. Otherwise all rows lose their labels.
+    """
     names: tuple[str, ...] = ()
     for batch in batches:
         assert batch.state is not None
-        names = names or tuple(keys.get(name, "") for name in batch.state.names)
-        yield replace(batch, state=Labels(batch.state.codes, names))
+        names = names or (*(keys.get(name, "") for name in batch.state.names), "")
+        codes = np.where(batch.labelled | (not labelled), batch.state.codes, len(names) - 1)
+        yield replace(batch, state=Labels(codes, names), target=batch.target if labelled else None)
 
 
 def _finished(

@@ -28,8 +28,12 @@ def everything(catalogue: Catalogue) -> Selection:
     return rows_by_state(catalogue[SHARDS].values())
 
 
-def count_rows(catalogue: Catalogue, state: str, shards: Iterable[int]) -> int:
+def count_rows(
+    catalogue: Catalogue, state: str, shards: Iterable[int], *, only_labelled: bool = False
+) -> int:
     records = catalogue[SHARDS]
+    if only_labelled:
+        return sum(records[number].labelled_rows(state) for number in shards)
     return sum(records[number].states[state] for number in shards)
 
 
@@ -48,6 +52,25 @@ def without(rows: Mapping[str, Sequence[int]], others: Mapping[str, Sequence[int
         if kept := [number for number in shards if number not in gone]:
             left[state] = kept
     return left
+
+
+def with_labels(catalogue: Catalogue, rows: Mapping[str, Sequence[int]]) -> Selection:
+    """Those of these shards in which the state has any labels."""
+    shards = catalogue[SHARDS]
+    return without(rows, {s: [n for n in rows[s] if not shards[n].labelled_rows(s)] for s in rows})
+
+
+def changed_since(catalogue: Catalogue, version: int) -> Selection:
+    """The rows that arrived after this commit, or whose labels have changed since."""
+    changed: Selection = {}
+    for number, shard in catalogue[SHARDS].items():
+        for state in shard.states if shard.arrival > version else shard.relabelled:
+            if (
+                state in shard.states
+                and max(shard.arrival, shard.relabelled.get(state, 0)) > version
+            ):
+                changed.setdefault(state, []).append(number)
+    return changed
 
 
 def current_model(catalogue: Catalogue) -> int | None:
@@ -158,7 +181,7 @@ def release(catalogue: Catalogue, rows: Mapping[str, Sequence[int]]) -> Change:
 
 
 def require_unchanged(before: Catalogue, now: Catalogue, shards: Iterable[int]) -> None:
-    """For `Repository.commit`: refuse a result whose rows have since been removed or retagged."""
+    """For `Repository.commit`: refuse a result whose rows have since changed, or their labels."""
     if not before[MODELS].keys() <= now[MODELS].keys():
         raise ConflictError("Another process deleted a model meanwhile.")
     old, new = before[SHARDS], now[SHARDS]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from lifestream.core.wording import listed
-from lifestream.pipeline.records.tables import CLASSES, ROLES, RolesRecord
+from lifestream.pipeline.records.tables import CLASSES, ROLES, WAITING, RolesRecord
 from lifestream_storage.errors import ConflictError, InputError
 from lifestream_storage.format.catalogue import Catalogue, Change
 from lifestream_storage.messages import Message, Option
@@ -89,6 +89,15 @@ def remember(catalogue: Catalogue, read: Roles) -> Change:
             ways = {"state_column": stored.state_column, "state_from": stored.state_from}
             roles = replace(roles, exclude=exclude, **ways)  # type: ignore[arg-type]
     return {} if roles == stored else ROLES.put(RolesRecord(**vars(replace(roles, classes=()))))
+
+
+def with_waiting_target(catalogue: Catalogue, roles: Roles) -> Roles:
+    """The roles with the target of any labels that came before the store's first rows."""
+    for waiting in catalogue[WAITING].values():
+        known = Roles(target=waiting.target, target_type=waiting.target_type)
+        both = _overlay(known, Roles(target=roles.target, target_type=roles.target_type), True)
+        return replace(roles, target=both.target, target_type=both.target_type)
+    return roles
 
 
 def names_state(roles: Roles) -> bool:

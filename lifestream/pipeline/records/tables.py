@@ -6,9 +6,9 @@ its damage is called. See `Record` for their defaults, and docs/store-format.md 
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Self
+from typing import Literal, Self
 
 from lifestream.core.extremes.bounds import Fences
 from lifestream.core.summarising.kernel import Product
@@ -41,6 +41,34 @@ class Classes(Record):
     """Every class of the target that was ever ingested."""
 
     names: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class LabelFile(Record):
+    """The version of a file of labels that was last ingested."""
+
+    rows: int
+    digest: str
+    fingerprint: str = ""
+
+
+@dataclass(frozen=True)
+class WaitingRecord(Record):
+    """Labels whose rows have not come. Its folder "labels" holds a `LabelSet`."""
+
+    target: tuple[str, ...]
+    target_type: Literal["class", "numeric"] | None
+    arrivals: int
+    """The greatest `LabelSet.arrival` among them."""
+    size: int = 0
+    folders: dict[str, str] = field(default_factory=dict)
+
+    def invalidated(self, key: str, removal: Removal) -> Self:
+        return self
+
+    def remedy(self, at: Owner, catalogue: Catalogue) -> tuple[str, str]:
+        remedy = f"{REPAIR} drops them. Then ingest their files again, with `--replace`."
+        return "the labels that wait for their rows", remedy
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -111,6 +139,11 @@ class MomentsRecord(Folders):
     fences: Fences | None = None
     """Values beyond them are gaps. None in formats 1 and 2, whose summaries are not used, as they
     have no probe and may lack rows."""
+    only_labelled: bool = False
+    """Whether it is of just the labelled rows of partly labelled shards."""
+
+    def after_labels(self, key: str, rows: Mapping[str, Collection[int]]) -> Self | None:
+        return self if set(rows.get(self.state, ())).isdisjoint(self.shards) else None
 
     def invalidated(self, key: str, removal: Removal) -> Self | None:
         return None if removal.touches(self.state, self.shards) else self
@@ -270,6 +303,13 @@ class Window(Record):
     def invalidated(self, key: str, removal: Removal) -> Self | None:
         return self.without(removal.rows[key]) if key in removal.rows else self
 
+    def after_labels(self, key: str, rows: Mapping[str, Collection[int]]) -> Self:
+        """Those rows are due for a check again. Any that were flagged stay so until then."""
+        if (due := set(rows.get(key, ()))).isdisjoint(self.checked):
+            return self
+        checked, latest = (sorted(set(shards) - due) for shards in (self.checked, self.latest))
+        return replace(self, checked=checked, latest=latest)
+
 
 @dataclass(frozen=True)
 class RefitRecord(Record):
@@ -360,6 +400,8 @@ RUNNING_SUMS = Slot("tallies", "current", Folders)
 PREDICTOR_SUMS = Slot("predictor_sums", "current", PredictorSumsRecord)
 ROW_KEYS = Table("row_keys", int, KeysRecord, belongs_to=SHARDS)
 ROW_INDEX = Table("row_index", str, IndexRecord)  # by folder
+LABEL_FILES = Table("label_files", str, LabelFile)  # by path or URL
+WAITING = Table("waiting_labels", str, WaitingRecord)  # by the parts that name their rows
 MOMENTS = Table("moments", str, MomentsRecord)  # by folder ID
 MODELS = Table("models", int, ModelRecord)
 CALIBRATIONS = Table("calibrations", int, OfModel, belongs_to=MODELS)

@@ -73,6 +73,10 @@ class Record:
         """
         return None if self.owned() else self
 
+    def after_labels(self, key: Any, rows: Mapping[str, Collection[int]]) -> Self | None:
+        """The same, after labels have changed in these shards of each state."""
+        return self
+
     def repaired(self, at: Owner, repository: Repository, catalogue: Catalogue) -> Change:
         """What `verify --repair` does if a folder is damaged. Nothing, if it cannot be mended."""
         return catalogue.dropped(at.table, [at.key])
@@ -218,6 +222,19 @@ class Catalogue:
     def explained(self, owner: Owner, file: str, problem: str) -> DamagedStoreError:
         """The error for a damaged file, with its owner and its remedy."""
         return DamagedStoreError(file, problem, *self[owner.table][owner.key].remedy(owner, self))
+
+
+def relabelling(catalogue: Catalogue, rows: Mapping[str, Collection[int]]) -> Change:
+    """Drop or mark whatever was derived from the labels in these shards of each state."""
+    return combine(
+        *(
+            table.put(key, new)
+            for table in list(TABLES.values())
+            if rows and table.record.after_labels is not Record.after_labels
+            for key, record in catalogue[table].items()
+            if (new := record.after_labels(key, rows)) is not record
+        )
+    )
 
 
 def owned(records: Iterable[Json | None]) -> set[str]:

@@ -16,7 +16,7 @@ from google_crc32c import value as crc32c
 from numpy.typing import NDArray
 
 from lifestream_storage.batch import Batch
-from lifestream_storage.format.chunks import as_bytes
+from lifestream_storage.format.chunks import StoredArray, as_bytes
 from lifestream_storage.format.folder import Folder, FolderWriter
 from lifestream_storage.format.identity import name_order
 
@@ -94,6 +94,14 @@ class InInputOrder:
             span, self._cached = self._edges[run : run + 2].tolist(), None
             self._cached = run, self._array.read(*span), np.argsort(self._positions.read(*span))
         return self._cached[1:]
+
+
+def in_input_order(folder: Folder, name: str) -> StoredArray | InInputOrder | None:
+    """One of any folder's arrays of rows, or None if it has no such array."""
+    array = folder.arrays.get(name)
+    return (
+        InInputOrder(folder, name) if array is not None and "position" in folder.arrays else array
+    )
 
 
 class Pieces:

@@ -65,4 +65,4 @@ def as_numbers(column: Any) -> Any:
     if not isinstance(column, Labels):
         return column
     hashes = [xxh3_64_intdigest(name.encode(errors="surrogateescape")) for name in column.names]
-    return np.array(hashes, np.uint64)[column.codes]
+    return np.array([*hashes, 0], np.uint64)[column.codes]

@@ -3,17 +3,19 @@
 A key is 64 bits. The upper 48 hash the row's features (as float32, so that a rounded copy
 matches), time and sequence. The lower 16 are a label: in a shard's own keys, a hash of the state.
 A row with a target has a second key, which differs from the first in bits 16 to 31 by a hash of
-the target. So one index tells whether rows match, and whether their targets do.
+the target. So one index tells whether rows match, and whether their targets do. What the user's key
+column calls a row is hashed into a third key, by which late labels find their shards.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
+from xxhash import xxh3_64_intdigest
 
 from lifestream_storage.batch import Batch, Labels
 from lifestream_storage.format.identity import as_numbers
@@ -59,16 +61,20 @@ class Hashed:
     feature_bits: float
     target_bits: float
     """Cautious estimates of −log₂ of the chance that another input has just the same ones."""
+    names: Keys
+    """The third keys, ascending. An input of over `MOST_KEYS` rows has none."""
 
     def all_keys(self) -> Keys:
-        return np.sort(np.r_[self.keys, self.target_keys]) if len(self.target_keys) else self.keys
+        others = self.target_keys, self.names
+        return np.sort(np.concatenate([self.keys, *others])) if any(map(len, others)) else self.keys
 
     def probes(self) -> Hashed:
         """With only the keys that are to be looked up."""
         if self.distinct <= _PROBES:
-            return self
+            return replace(self, names=self.names[:_PROBES])
         keys = self.keys[self.keys < row_hashes(self.keys)[_PROBES]]
-        return replace(self, keys=keys, target_keys=_of_rows(self.target_keys, keys))
+        second = _of_rows(self.target_keys, keys)
+        return replace(self, keys=keys, target_keys=second, names=self.names[:_PROBES])
 
 
 class RowHasher:
@@ -77,6 +83,7 @@ class RowHasher:
     def __init__(self) -> None:
         self._keys, self._target_keys, self._features = ([np.empty(0, np.uint64)] for _ in range(3))
         self._limit, self._rows, self._digest = np.uint64(2**64 - 1), 0, 0
+        self._names = [np.empty(0, np.uint64)]
         self._fine = self._timed = False
         self._feature_bits = self._target_bits = 0.0
 
@@ -96,6 +103,11 @@ class RowHasher:
         rows = _extended(features, batch.time, batch.sequence)
         self._digest += int(_extended(rows, batch.state, batch.target).sum())
         keys = rows & ~LABEL | (state_labels(batch.state) if batch.state else np.uint64(0))
+        if self._rows > MOST_KEYS:
+            del self._names[1:]
+        elif batch.key is not None:
+            names = key_hashes(batch.key) & ~LABEL | keys & LABEL
+            self._names.append(names[batch.key.is_valid().to_numpy(False)])
         kept = keys <= self._limit
         self._keys.append(keys[kept])
         if batch.target is not None:
@@ -127,6 +139,7 @@ class RowHasher:
             repeated=float(alike[alike > 1].sum()) / sampled,
             feature_bits=self._feature_bits,
             target_bits=self._target_bits,
+            names=np.unique(np.concatenate(self._names)),
         )
 
     def _sorted(self) -> Keys:
@@ -144,6 +157,27 @@ def row_hashes(keys: Keys) -> Keys:
     """Ascending keys without their labels, each once."""
     hashes = keys & ~LABEL
     return np.delete(hashes, np.flatnonzero(hashes[1:] == hashes[:-1]))
+
+
+def key_hashes(keys: Any) -> Keys:
+    """A hash of each text in a key column. 007 is 7, as a spreadsheet would have it."""
+    import pyarrow as pa
+    import pyarrow.compute as pc
+
+    plain = pc.replace_substring_regex(pa.array(keys, pa.string()), r"^0+([0-9]+)$", r"\1")
+    texts = plain.fill_null("").cast(pa.binary()).to_pylist()
+    return np.fromiter(map(xxh3_64_intdigest, texts), np.uint64, len(texts))
+
+
+def identities(batch: Batch, parts: Collection[str]) -> Keys:
+    """One hash for each row, of these parts of it. The time 3.0 is 3."""
+    columns = {part: getattr(batch, part) for part in sorted(parts)}
+    if "key" in columns:
+        columns["key"] = key_hashes(batch.key)
+    if (time := columns.get("time")) is not None and time.dtype.kind == "f":
+        whole = (time == np.rint(time)) & (np.abs(time) < 2**63)
+        columns["time"] = np.where(whole, (time * whole).astype(np.int64), time.view(np.int64))
+    return _extended(np.zeros(len(batch), np.uint64), *columns.values())
 
 
 def _of_rows(target_keys: Keys, keys: Keys) -> Keys:
@@ -179,14 +213,15 @@ class KeyReader:
         self._last: tuple[int, Keys] | None = None
 
     def matching(self, probes: Keys) -> Keys:
-        """The keys that hash the same row as one of these, whatever their labels."""
+        """The keys that hash the same row as one of these ascending ones, whatever their labels."""
         found, low, high = [probes[:0]], probes & ~LABEL, probes | LABEL
         for page in np.unique(self.firsts.searchsorted(np.r_[low, high], "right")) - 1:
             if page >= 0:
                 if self._last is None or self._last[0] != page:
                     self._last = page, self.array.read(page * _PAGE, (page + 1) * _PAGE)
                 keys = self._last[1]
-                starts, stops = keys.searchsorted(low), keys.searchsorted(high, "right")
+                near = slice(high.searchsorted(keys[0]), low.searchsorted(keys[-1], "right"))
+                starts, stops = keys.searchsorted(low[near]), keys.searchsorted(high[near], "right")
                 found += [keys[starts[i] : stops[i]] for i in np.flatnonzero(stops > starts)]
         return np.concatenate(found)
 

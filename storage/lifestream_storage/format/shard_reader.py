@@ -12,13 +12,10 @@ from numpy.typing import NDArray
 from lifestream_storage.batch import BESIDE, Batch, Labels
 from lifestream_storage.format.chunks import CHUNK_BYTES, StoredArray
 from lifestream_storage.format.folder import Folder
-from lifestream_storage.format.grouping import InInputOrder, Pieces
+from lifestream_storage.format.grouping import InInputOrder, Pieces, in_input_order
 from lifestream_storage.format.repository import Repository
-from lifestream_storage.format.shards import Shard
+from lifestream_storage.format.shards import SCANNED_ROWS, Shard
 from lifestream_storage.levels import Levels
-
-_SCANNED_ROWS = 1 << 18
-"""In a grouped shard, the tags of so many rows are read at a time, to choose the pieces."""
 
 
 class ShardReader:
@@ -32,15 +29,16 @@ class ShardReader:
     def __init__(self, repository: Repository, shard: Shard, *, any_order: bool = False) -> None:
         self.shard = shard
         self._rows = repository.folder(shard.folders["rows"])
-        tags = shard.folders.get("tags")
-        self._tags = repository.folder(tags) if tags else self._rows
+        roles = {"state": shard.folders.get("tags"), "target": shard.folders.get("labels")}
+        self._later = {part: repository.folder(path) for part, path in roles.items() if path}
         is_grouped = "position" in self._rows.arrays
-        self._pieces = Pieces(self._rows) if is_grouped and any_order and not tags else None
+        self._pieces = Pieces(self._rows) if is_grouped and any_order and not self._later else None
         self._arrays: dict[str, StoredArray | InInputOrder] = {}
         for part in "features", *BESIDE:
-            if part in (folder := self._folder(part)).arrays:
-                shuffled = "position" in folder.arrays and not self._pieces
-                self._arrays[part] = InInputOrder(folder, part) if shuffled else folder.arrays[part]
+            folder = self._folder(part)
+            array = folder.arrays.get(part) if self._pieces else in_input_order(folder, part)
+            if array is not None:
+                self._arrays[part] = array
         self._names: dict[str, tuple[str, ...]] = {}
         self.features = self._arrays["features"]
 
@@ -57,8 +55,8 @@ class ShardReader:
         if part not in self._arrays:
             return None
         values, folder = self._arrays[part].read(start, stop), self._folder(part)
-        if f"{part}_names" not in folder.arrays:
-            return values
+        if f"{part}_names" not in folder.arrays:  # numbers, or classes of which no row has one
+            return Labels(values, ()) if part == "target" and values.ndim == 1 else values
         if part not in self._names:
             self._names[part] = tuple(folder[f"{part}_names"])
         return Labels(values, self._names[part])
@@ -87,12 +85,13 @@ class ShardReader:
         block_bytes: int = CHUNK_BYTES,
         states: Collection[str] | None = None,
         buffer: Any = None,
+        keys: bool = False,
     ) -> Iterator[Batch]:
         """The rows, in blocks of about `block_bytes`.
 
         Blocks and pieces that hold none of `states` are skipped, but rows of other states may
         still be among those given. With a `buffer` of bytes, at least as large as a block, each
-        block's features overwrite the last one's.
+        block's features overwrite the last one's. Rows in the input's order may have their `keys`.
         """
         layout = self.features.layout
         stop = self.shard.rows if stop is None else min(stop, self.shard.rows)
@@ -107,9 +106,19 @@ class ShardReader:
         for edge in range(start - start % layout.chunk_rows, stop, step):
             span = max(edge, start), min(edge + step, stop)
             if states is None or _among(self.column("state", *span), states).any():
-                beside = {part: self.column(part, *span) for part in BESIDE}
-                features = self.features.read(*span, out)
-                yield Batch(features, **beside, levels=self.levels, places=span[0])
+                yield self._batch(self.features.read(*span, out), span[0], keys)
+
+    def without_features(self, *, keys: bool = False) -> Iterator[Batch]:
+        """All the rows, in batches that have no feature columns."""
+        for start in range(0, self.shard.rows, SCANNED_ROWS):
+            yield self._batch(
+                np.empty((min(SCANNED_ROWS, self.shard.rows - start), 0)), start, keys
+            )
+
+    def _batch(self, features: NDArray[Any], start: int, keys: bool) -> Batch:
+        beside = {part: self.column(part, start, start + len(features)) for part in BESIDE}
+        key = self.keys(start, start + len(features)) if keys else None
+        return Batch(features, **beside, key=key, levels=self.levels, places=start)
 
     def counts_before(self, row: int) -> dict[str, int]:
         """How many rows of each state precede those that `batches(row)` gives."""
@@ -123,7 +132,7 @@ class ShardReader:
         return dict(zip(labels.names, counts.tolist(), strict=True))
 
     def _folder(self, part: str) -> Folder:
-        return self._tags if part == "state" else self._rows
+        return self._later.get(part, self._rows)
 
     def _by_pieces(
         self,
@@ -137,7 +146,7 @@ class ShardReader:
         """The pieces that begin in `start:stop` and hold rows of these states, each one whole."""
         # Many numeric targets make long rows too, so no more than a chunk of them is held.
         chunks = [self._arrays[part].layout.chunk_rows for part in BESIDE if part in self._arrays]
-        scanned = min(_SCANNED_ROWS, *chunks)
+        scanned = min(SCANNED_ROWS, *chunks)
         for edge in range(start, stop, scanned):
             first, last = pieces.edge(edge), pieces.edge(min(edge + scanned, stop))
             beside = {p: self.column(p, first, last) for p in BESIDE if p in self._arrays}

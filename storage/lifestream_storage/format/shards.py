@@ -9,6 +9,7 @@ from itertools import compress
 from typing import Any, Self
 
 import numpy as np
+from numpy.typing import NDArray
 
 from lifestream_storage.batch import BESIDE, Batch, Labels
 from lifestream_storage.errors import DamagedStoreError
@@ -22,12 +23,16 @@ from lifestream_storage.format.catalogue import (
     Removal,
     Table,
     combine,
+    relabelling,
 )
 from lifestream_storage.format.folder import Folder, FolderWriter
-from lifestream_storage.format.grouping import grouped, needs_grouping
+from lifestream_storage.format.grouping import grouped, in_input_order, needs_grouping
 from lifestream_storage.format.identity import Identity
 from lifestream_storage.format.repository import Repository
 from lifestream_storage.levels import level_codes
+
+SCANNED_ROWS = 1 << 18
+"""Without their features, so many rows are read at a time."""
 
 
 @dataclass(frozen=True)
@@ -58,11 +63,12 @@ class Shard(Record):
     states: dict[str, int]
     """Rows per state, in order of first appearance. Empty until the rows are tagged."""
     labelled: bool
+    """Whether every row has a label."""
     dtype: str
     contents: dict[str, str]
     """The content hash of each input that this shard stands for, with the hash of its tags."""
     folders: dict[str, str]
-    """Its "rows", and "tags" if states were assigned later; or a "summary:STATE" for each."""
+    """Its "rows", with "tags" and "labels" if those came later; or a "summary:STATE" for each."""
     time_range: list[Any] | None = None
     """The least and the greatest time, as stored."""
     source: str | None = None
@@ -83,6 +89,10 @@ class Shard(Record):
     """If its rows were appended to a file, how many came before them."""
     indicators: int = 0
     """How many levels, and columns with gaps, its rows have at most. Each widens their moments."""
+    labels: dict[str, int] | None = None
+    """How many rows of each state have a label. None if `labelled` has always said it all."""
+    relabelled: dict[str, int] = field(default_factory=dict)
+    """The commit that last changed each state's labels, if one did."""
     number: int = field(default=0, metadata={"stored": KEY})
 
     @property
@@ -99,27 +109,46 @@ class Shard(Record):
 
     @property
     def as_ingested(self) -> Shard:
-        """The shard without later tags, so that a reader gives the states that it came with."""
+        """The shard without later tags and labels, so that a reader gives those it came with."""
         return replace(self, folders={"rows": self.folders["rows"]})
+
+    def without(self, role: str) -> Shard:
+        """The shard without its later "tags" or "labels"."""
+        return replace(self, folders={r: path for r, path in self.folders.items() if r != role})
+
+    def labelled_rows(self, state: str) -> int:
+        return self.labels.get(state, 0) if self.labels else self.labelled * self.states[state]
+
+    def is_labelled(self, state: str) -> bool:
+        """Whether all this state's rows have labels."""
+        return self.labelled_rows(state) == self.states[state]
 
     def invalidated(self, key: int, removal: Removal) -> Self | None:
         return None if key in removal.shrunk and key in removal.emptied else self
 
     def repaired(self, at: Owner, repository: Repository, catalogue: Catalogue) -> Change:
-        """Damaged tags give way to the states that the rows came with. Rows are never dropped."""
+        """Damaged tags and labels give way to those that the rows came with. Rows are kept."""
+        if at.role == "labels":
+            changed = dict.fromkeys(self.states, catalogue.version + 1)
+            plain = counted_labels(repository, replace(self.without("labels"), relabelled=changed))
+            rows = {state: [self.number] for state in self.states}
+            return combine(relabelling(catalogue, rows), SHARDS.put(self.number, plain))
         if at.role != "tags":
             return {}
         try:
             states = count_states(repository.folder(self.folders["rows"]))
         except DamagedStoreError:
             states = {}  # storing the rows afresh will bring them back
-        untagged = replace(self.as_ingested, states=states)
+        untagged = counted_labels(repository, replace(self.without("tags"), states=states))
         return retagged(catalogue, [untagged], "states whose tags were damaged")
 
     def remedy(self, at: Owner, catalogue: Catalogue) -> tuple[str, str]:
         if at.role == "tags":
             remedy = f"{REPAIR} drops these tags, and `lifestream hmm tag` assigns them again."
             return f"the tags of {self.label}", remedy
+        if at.role == "labels":
+            remedy = f"{REPAIR} drops them. Then ingest their files again, under new names."
+            return f"the late labels of {self.label}", remedy
         forget = f"`lifestream forget STORE --shard {self.number}`"
         last = catalogue[DELIVERIES].get(self.source or "")
         if not (self.source and last and self.number in last.shards):
@@ -176,6 +205,7 @@ def count_states(folder: Folder) -> dict[str, int]:
 
 def count_labels(counts: dict[str, int], labels: Labels) -> None:
     """Add these rows to the count of each name. New names come in order of first appearance."""
+    labels = labels[labels.codes >= 0] if labels.codes.min(initial=0) < 0 else labels
     sizes = np.bincount(labels.codes, minlength=len(labels.names))
     present: Any = np.flatnonzero(sizes)
     if len(present) > 1 and any(labels.names[code] not in counts for code in present):
@@ -184,19 +214,41 @@ def count_labels(counts: dict[str, int], labels: Labels) -> None:
         counts[labels.names[code]] = counts.get(labels.names[code], 0) + int(sizes[code])
 
 
+def counted_labels(repository: Repository, shard: Shard) -> Shard:
+    """The record with its counts of labels, after its labels or its tags have changed."""
+    if shard.labels is None and "labels" not in shard.folders:
+        return shard
+    counts, total = dict[str, int](), 0
+    rows = shard.folders["rows"]
+    tags, labels = (repository.folder(shard.folders.get(r, rows)) for r in ("tags", "labels"))
+    states, target = in_input_order(tags, "state"), in_input_order(labels, "target")
+    for start in range(0, shard.rows if target is not None else 0, SCANNED_ROWS):
+        assert target is not None
+        values = target.read(start, start + SCANNED_ROWS)
+        labelled = values >= 0 if values.ndim == 1 else ~np.isnan(values).any(axis=1)
+        total += int(np.count_nonzero(labelled))
+        if states is not None:
+            codes = states.read(start, start + SCANNED_ROWS)[labelled]
+            count_labels(counts, Labels(codes, tuple(tags["state_names"])))
+    return replace(shard, labelled=total == shard.rows, labels=counts)
+
+
 class LabelWriter:
-    """Writes a column of text as codes `NAME`, which index the array `NAME_names`."""
+    """Writes text as codes `NAME`, which index the array `NAME_names`, and numbers as they are."""
 
     def __init__(self, folder: FolderWriter, name: str) -> None:
         self.counts: dict[str, int] = {}
         self._folder, self._name = folder, name
         self._codes: dict[str, int] = {}
 
-    def append(self, labels: Labels) -> None:
+    def append(self, labels: Labels | NDArray[Any]) -> None:
+        if not isinstance(labels, Labels):
+            self._folder.append(self._name, ["row", f"{self._name}_column"][: labels.ndim], labels)
+            return
         count_labels(self.counts, labels)
         if len(self._codes) < len(self.counts):
             self._codes = {name: code for code, name in enumerate(self.counts)}
-        recode = np.array([self._codes.get(name, 0) for name in labels.names], np.int32)
+        recode = np.array([*(self._codes.get(name, 0) for name in labels.names), -1], np.int32)
         self._folder.append(self._name, ["row"], recode[labels.codes])
 
     def finish(self) -> None:
@@ -212,15 +264,19 @@ class RowCounts:
         self.states: dict[str, int] = {}
         self.classes: dict[str, int] = {}
         self._identity = Identity(features)
-        self._rows, self._labelled, self._dtype = 0, False, ""
+        self._rows, self._labelled, self._dtype = 0, 0, ""
+        self._unlabelled: dict[str, int] = {}
         self._times: list[Any] = []
 
     def add(self, batch: Batch) -> None:
         self._identity.add(batch)
         self._rows += len(batch)
-        self._labelled, self._dtype = batch.target is not None, batch.features.dtype.name
+        self._labelled += int(np.count_nonzero(labelled := batch.labelled))
+        self._dtype = batch.features.dtype.name
         if batch.state is not None:
             count_labels(self.states, batch.state)
+            if batch.target is not None and not labelled.all():
+                count_labels(self._unlabelled, batch.state[~labelled])
         if isinstance(batch.target, Labels):
             count_labels(self.classes, batch.target)
         if batch.time is not None:
@@ -229,7 +285,12 @@ class RowCounts:
 
     def shard(self, folders: dict[str, str]) -> Shard:
         contents, times = self._identity.contents, self._times or None
-        return Shard(self._rows, self.states, self._labelled, self._dtype, contents, folders, times)
+        whole = self._labelled == self._rows
+        shard = Shard(self._rows, self.states, whole, self._dtype, contents, folders, times)
+        counts = {
+            state: rows - self._unlabelled.get(state, 0) for state, rows in self.states.items()
+        }
+        return replace(shard, labels=counts) if self._labelled and not whole else shard
 
 
 def _append_keys(folder: FolderWriter, keys: Any, start: int) -> int:
@@ -267,10 +328,8 @@ def write_shard(
                 levels |= {(j, name): None for name in compress(names, held)}
             folder.append("features", ["row", "feature"], batch.features)
             for part, writer in labels.items():
-                if isinstance(column := getattr(batch, part), Labels):
+                if (column := getattr(batch, part)) is not None:
                     writer.append(column)
-                elif column is not None:
-                    folder.append(part, ["row", f"{part}_column"][: column.ndim], column)
         for writer in labels.values():
             writer.finish()
         if levels:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import re
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 from lifestream_storage.errors import InputError
 from lifestream_storage.limits import check_features
@@ -85,12 +86,40 @@ def assign(index: ColumnIndex, roles: Roles, also_used: Sequence[str]) -> Assign
                 "excluded or take another role. Start a new store to change the features."
             )
         features = _as_before(source, roles, dict(zip(columns, feature_names, strict=True)))
-    if not features:
+    if not features and roles.features != ():
         said = f", as there are no numbers or categories in {names(unusable)}" if unusable else ""
         problem = f"{source.label} has no column left to be a feature{said}. Check it, and "
         raise refusal(problem, EXCLUDE, ".")
     parts = state, target, time, sequence, key, unit, outputs
     return Assignment(features, feature_names, unusable, *parts)
+
+
+def roles_for_labels(index: ColumnIndex, roles: Roles) -> Roles | None:
+    """The roles by which to read a table of labels alone. None for a table of rows.
+
+    It has the target, a key or a time, and none of the features. Other columns, such as a
+    reviewer's name, are passed over, unless so many hold numbers that they may be renamed features.
+    """
+    single = "key_column", "time_column", "sequence_column", "unit_column"
+    lacking: dict[str, Any] = {r: None for r in single if not index.find(getattr(roles, r) or "")}
+    if not (roles.target and all(map(index.find, roles.target))) or lacking.keys() >= {*single[:2]}:
+        return None
+    used = {c for name in roles.named for c in index.find(name)} | {
+        *index.select(roles.exclude, None)
+    }
+    others = [
+        c for c in index.columns if not (c in used or c.field.is_index or UNNAMED.fullmatch(c.name))
+    ]
+    numeric, features = sum(column.field.is_numeric for column in others), roles.features or ()
+    if others and (2 * numeric >= len(features) or any(map(index.find, features))):
+        return None
+    timed = roles.state_from not in (None, "filename") and "time_column" not in lacking
+    has_state = (
+        roles.state or timed or (roles.state_columns and all(map(index.find, roles.state_columns)))
+    )
+    if not has_state or (roles.unit_column and "unit_column" in lacking):
+        lacking |= dict.fromkeys(["state", "state_column", "state_from", "unit_column"])
+    return replace(roles, features=(), prediction_column=(), **lacking)
 
 
 def _choose(index: ColumnIndex, roles: Roles, free: Sequence[Column]) -> dict[Column, Use]:

@@ -17,7 +17,7 @@ from lifestream_storage.levels import Levels, level_codes
 from lifestream_storage.limits import MAX_LEVELS
 from lifestream_storage.messages import Option, decodable
 from lifestream_storage.reading import kinds, labels
-from lifestream_storage.reading.assignment import assign
+from lifestream_storage.reading.assignment import assign, roles_for_labels
 from lifestream_storage.reading.columns import Column, ColumnIndex, Matrix
 from lifestream_storage.reading.kinds import OTHER_LEVELS, Use
 from lifestream_storage.reading.labels import to_levels
@@ -29,6 +29,7 @@ from lifestream_storage.roles import Roles
 
 Gap = tuple[Sequence[Column], NDArray[np.bool_]]
 """Some columns, and a (rows, columns) mask of their missing or infinite values."""
+LateLabels = Literal["possible", "expected"]
 
 _AS_CLASSES = Option("target_type", "class")
 
@@ -52,13 +53,24 @@ class Converter:
         carry: Sequence[str],
         features_only: bool,
         keep_gaps: bool,
+        keep_unlabelled: bool,
+        late_labels: LateLabels | None,
     ) -> None:
-        self._source, self._keep_gaps = source, keep_gaps
+        self._source, self._keep_gaps, self._keep_unlabelled = source, keep_gaps, keep_unlabelled
         index = ColumnIndex(source, folder_values(location), roles.exclude)
         quantities = roles.target if roles.target_type == "numeric" else ()
         ignored = roles.named if features_only else ()
         roles = roles.of_features() if features_only else roles
         roles.check()
+        if late_labels:
+            roles = roles_for_labels(index, roles) or roles
+        may_lack = late_labels == "expected" and roles.features is None and roles.target
+        if may_lack and not any(map(index.find, roles.target)):
+            source.note(
+                f"has no column {names(roles.target)}, so its rows wait for their labels. If "
+                "it has them under another name, they are now a feature: start a new store."
+            )
+            roles = replace(roles, target=())
         self._state = _constant_state(source.label, location, roles)
         columns = assign(index, roles, [*ignored, *carry])
         is_first = roles.features is None
@@ -67,7 +79,8 @@ class Converter:
             roles = replace(roles, common_levels=kinds.common_levels(source, categories))
         roles = replace(roles, features=columns.feature_names)
         self.features, self._classes = FeatureReader(columns.features, roles), set(roles.classes)
-        self.target = columns.target if _has_labels(source, columns.target) else []
+        has_labels = _has_labels(source, columns.target, roles, keep_unlabelled)
+        self.target = columns.target if has_labels else []
         self._columns = columns = replace(columns, target=self.target)
         self._gappy = np.zeros(len(self.features.columns), bool)
         self._carried = {name: _find_carried(name, index) for name in carry}
@@ -141,13 +154,16 @@ class Converter:
         if self.roles.target_type == "numeric":
             target = Matrix(columns.target, np.float64, self.roles.missing_values).read(block)
             if not (good := np.isfinite(target)).all():
-                gaps.append((columns.target, ~good))
+                target[np.isnan(target)] = np.nan
+                if (bad := np.isinf(target) if self._keep_unlabelled else ~good).any():
+                    gaps.append((columns.target, bad))
         elif columns.target:
             (column,) = columns.target
             kind = "text" if column.field.classes else column.field.kind
             target = labels.to_classes(column.values(block), kind, self.roles.missing_values)
             target = labels.respelt(target, self._classes, column.field.classes)
-            note(column, target.codes < 0)
+            if not self._keep_unlabelled:
+                note(column, target.codes < 0)
         if columns.time and self._time:
             time, missing = self._time.read(block)
             note(columns.time, missing)
@@ -190,11 +206,16 @@ class Converter:
         return column.values(block)
 
 
-def _has_labels(source: Source, target: Sequence[Column]) -> bool:
-    """False for a `ClassLabel` that is -1 throughout, as in a test split."""
-    if len(target) != 1 or not (field := target[0].field).classes:
+def _has_labels(source: Source, target: Sequence[Column], roles: Roles, optional: bool) -> bool:
+    """False for an `optional` target that is empty, and a `ClassLabel` that is -1 throughout."""
+    if not target or (field := target[0].field).constant or not (optional or field.classes):
         return True
-    return any(block.values(field).null_count < block.rows for block in source.scan(field))
+    kind = "text" if field.classes else field.kind
+    return any(
+        labels.to_classes(some, kind, roles.missing_values).names
+        for values in map(target[0].values, source.scan(field))
+        for some in (values[:64], values)
+    )
 
 
 def _constant_state(label: str, location: str, roles: Roles) -> str | None:

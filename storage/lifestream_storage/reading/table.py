@@ -19,7 +19,7 @@ from lifestream_storage.errors import InputError
 from lifestream_storage.messages import Message, Option
 from lifestream_storage.reading import labels
 from lifestream_storage.reading.columns import Column
-from lifestream_storage.reading.conversion import Converter, Gap
+from lifestream_storage.reading.conversion import Converter, Gap, LateLabels
 from lifestream_storage.reading.formats.text_cells import PADDED
 from lifestream_storage.reading.joining import joined
 from lifestream_storage.reading.locations import normalise, split_name
@@ -54,6 +54,11 @@ class Table:
         feature is kept as NaN, and the others are refused.
     drop_unlabelled
         Drop and count the rows that lack their target.
+    keep_unlabelled
+        Keep those rows instead, unless they are to be dropped. See `Batch.labelled`.
+    late_labels
+        If "possible", a table of labels alone is read too, and has no features. If "expected",
+        even a store's first table may lack the target.
     carry
         Columns to pass through in `Batch.carried`.
     features_only
@@ -92,6 +97,8 @@ class Table:
         *,
         drop_nonfinite: bool = False,
         drop_unlabelled: bool = False,
+        keep_unlabelled: bool = False,
+        late_labels: LateLabels | None = None,
         carry: Sequence[str] = (),
         features_only: bool = False,
         decimal: str | None = None,
@@ -124,8 +131,9 @@ class Table:
                 sheet.decimal = decimal
             self._source, roles = joined(self._source, sheet, roles)
             self._label, self.notes = self._source.label, self._source.notes
+            kept = not drop_nonfinite, keep_unlabelled and not (drop_unlabelled or drop_nonfinite)
             self._convert = Converter(
-                self._source, self._location, roles, carry, features_only, not drop_nonfinite
+                self._source, self._location, roles, carry, features_only, *kept, late_labels
             )
         self.roles = self._convert.roles
         width = sum(field.width or 1 for field in self._convert.fields)
