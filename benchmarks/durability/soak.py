@@ -2,7 +2,8 @@
 
 The writers ingest the same files, partly under different names, and note each one that `ingest`
 acknowledges. A fourth process fits, checks, forgets, verifies and cleans with no grace, and is
-killed too. Each row's time is its identity.
+killed too. Each row's time is its identity. A third of the rows come with their labels. The others'
+come before or after them, in files of times or in labelled copies, and some are then corrected.
 """
 
 from __future__ import annotations
@@ -16,7 +17,7 @@ import tempfile
 import time
 import traceback
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -25,30 +26,40 @@ import numpy as np
 import pandas as pd
 
 from lifestream import DataError, InputError, Store
+from lifestream.pipeline.labels.stored import state_rows
 from lifestream_storage.errors import ConflictError
 from lifestream_storage.format.repository import Repository
-from lifestream_storage.format.shard_reader import ShardReader
 from lifestream_storage.format.shards import SHARDS
 
 WRITERS, ROWS = 3, 120
 FEATURES = [f"x{i}" for i in range(5)]
 KEPT, PASSING = ["a", "b", "c"], "passing"
 """Every fourth file also holds rows of the passing state, which is forgotten again and again."""
-ROLES: dict[str, Any] = {"state_column": "state", "time_column": "id"}
+ROLES: dict[str, Any] = {"state_column": "state", "time_column": "id", "target": "y"}
 _PRELOAD = ["lifestream.store", "dask.threaded", "pandas", "pyarrow.dataset", "scipy.stats"]
 """So that a new process starts working at once."""
 
 
-def table(index: int) -> pd.DataFrame:
+KINDS = "rows", "labels", "copy", "corrections"
+"""Each of the first three labels its own third of the rows. Corrections follow the second's."""
+
+
+def table(index: int, kinds: Collection[str] = KINDS) -> pd.DataFrame:
+    """A file's rows, with the labels that these kinds of file give them."""
     frame = pd.DataFrame(np.random.default_rng(index).normal(size=(ROWS, 5)), columns=FEATURES)
     states = [*KEPT, PASSING] if index % 4 == 3 else KEPT
-    return frame.assign(state=np.resize(states, ROWS), id=index * ROWS + np.arange(ROWS))
+    ids, third = index * ROWS + np.arange(ROWS), np.arange(ROWS) * 3 // ROWS
+    y = np.where(np.isin(KINDS, list(kinds))[third], np.sin(ids) + frame["x0"], np.nan)
+    y = np.where((third == 1) & (ids % 2 == 0) & ("corrections" in kinds), np.cos(ids), y)
+    return frame.assign(state=np.resize(states, ROWS), id=ids, y=y)
 
 
-def file_of(folder: Path, index: int, copy: int) -> Path:
-    path = folder / f"{index}-{copy}.parquet"
+def file_of(folder: Path, index: int, kind: str, copy: int = 0) -> Path:
+    path = folder / f"{index}-{kind}-{copy}.parquet"
     if not path.exists():
-        table(index).to_parquet(staged := folder / f".{os.getpid()}-{index}-{copy}")
+        frame = table(index, [kind])
+        frame = frame if kind in ("rows", "copy") else frame[["state", "id", "y"]]
+        frame.to_parquet(staged := folder / f".{os.getpid()}-{path.name}")
         with suppress(FileExistsError):
             os.link(staged, path)
         staged.unlink()
@@ -66,11 +77,16 @@ def noted(folder: Path, kind: str) -> list[Any]:
 
 
 def write(store: Store, folder: Path, rng: random.Random) -> None:
-    newest = max(noted(folder, "acknowledged"))
-    indexes = [newest + rng.randint(0, 3) for _ in range(rng.randint(1, 2))]
-    store.ingest([file_of(folder, index, rng.randrange(2)) for index in indexes], **ROLES)
-    for index in indexes:
-        note(folder, "acknowledged", index)
+    done = noted(folder, "acknowledged")
+    newest, files = max(index for index, kind in done if kind == "rows"), {}
+    for _ in range(rng.randint(1, 3)):
+        index = max(newest + rng.randint(-1, 2), 0)
+        kind = rng.choice(KINDS if [index, "labels"] in done else KINDS[:3])
+        # Under a new name, old labels would rightly count as the latest.
+        files[file_of(folder, index, kind, rng.randrange(2) * (kind != "labels"))] = index, kind
+    store.ingest(list(files), **ROLES)
+    for sent in files.values():
+        note(folder, "acknowledged", sent)
 
 
 def maintain(store: Store, folder: Path, rng: random.Random) -> None:
@@ -134,34 +150,46 @@ def kill_at_random(folder: Path, kills: int, pause: float, seed: int) -> Counter
     return killed
 
 
-def stored_ids(repository: Repository) -> Counter[int]:
-    """How often each row of the kept states is in the store."""
-    found = Counter[int]()
-    for shard in repository.read()[SHARDS].values():
-        for batch in ShardReader(repository, shard).batches():
-            assert batch.state is not None
-            assert batch.time is not None
-            found.update(batch.time[np.isin(batch.state.names, KEPT)[batch.state.codes]].tolist())
-    return found
+def stored_labels(repository: Repository) -> pd.Series:
+    """The label of each stored row of the kept states, by its time."""
+    return pd.concat(
+        pd.Series(np.ravel(batch.target), batch.time)
+        for shard in repository.read()[SHARDS].values()
+        for state in KEPT
+        for batch in state_rows(repository, shard, state)
+    )
 
 
 def soak(folder: Path, kills: int, pause: float = 0.3, seed: int = 0) -> dict[str, Any]:
     from lifestream import LIFE
 
     store = Store(folder / "store")
-    store.ingest(file_of(folder, 0, 0), **ROLES)
+    store.ingest(file_of(folder, 0, "rows"), **ROLES)
     store.fit(2)
-    note(folder, "acknowledged", 0)
+    note(folder, "acknowledged", (0, "rows"))
     killed = kill_at_random(folder, kills, pause, seed)
 
     repository = Repository(store.location)
-    found, acknowledged = stored_ids(repository), set(noted(folder, "acknowledged"))
-    present = {row // ROWS for row in found}
-    rows = pd.concat(map(table, sorted(acknowledged | present))).query("state in @KEPT")
+    labels, done = stored_labels(repository), noted(folder, "acknowledged")
+    found, present = Counter(labels.index), set(labels.index // ROWS)
+    acknowledged = {index for index, kind in done if kind in ("rows", "copy")}
+    indexes, labels = sorted(acknowledged | present), labels[~labels.index.duplicated()]
+    owed, first, last = (
+        pd.concat(table(i, kinds or [k for j, k in done if j == i]) for i in indexes)
+        .query(f"state in {KEPT}")
+        .set_index("id")
+        for kinds in ((), KINDS[:3], KINDS)
+    )
+    rows = last.assign(y=labels)
+    # A file that was committed but never acknowledged may have added labels, or corrected them.
+    right = (rows["y"] == last["y"]) | ((rows["y"] == first["y"]) & (owed["y"] != last["y"]))
+    learned = rows.dropna()
     with suppress(InputError, DataError):  # it may be gone already
         store.forget(state=PASSING)
     model = store.fit(2, shrinkage=0, accept=KEPT)
-    expected = LIFE(2, shrinkage=0).fit(rows[FEATURES], states=rows["state"])
+    expected = LIFE(2, shrinkage=0, conditional=True).fit(
+        learned[FEATURES], learned["y"], states=learned["state"]
+    )
     store.clean(grace_hours=0)
     on_disk = {path.relative_to(store.location).as_posix() for path in folder.glob("store/*/*/*")}
     return {
@@ -174,8 +202,11 @@ def soak(folder: Path, kills: int, pause: float = 0.3, seed: int = 0) -> dict[st
         "other steps finished": dict(Counter(noted(folder, "step"))),
         "steps that gave up after ten conflicts": dict(Counter(noted(folder, "gave up"))),
         "rows": found.total(),
+        "labels": len(learned),
         "faults": {
-            "rows lost": sum(row not in found for row in rows["id"]),
+            "rows lost": sum(row not in found for row in rows.index),
+            "labels lost": int((rows["y"].isna() & owed["y"].notna()).sum()),
+            "labels wrong or outdated": int((rows["y"].notna() & ~right).sum()),
             "rows counted twice": sum(count > 1 for count in found.values()),
             "wrong fit": not np.allclose(model.eigenvalues, expected.eigenvalues_, rtol=1e-9),
             "damaged files": len(store.verify().damage),

@@ -47,6 +47,10 @@ def status(
         show.notes(f"It learned from {what}. Fit again to be rid of it." for what in model.stale)
     else:
         show.line("No model is current. `lifestream fit` learns one.")
+    if 0 < (labelled := sum(state.labelled for state in result.states.values())) < result.rows:
+        show.line(f"Labels: {labelled:,} of the rows have theirs.")
+    if result.waiting_labels:
+        show.line(f"Waiting for their rows: {counted(result.waiting_labels, 'label')}.")
     if result.hidden_models:
         show.line(f"Columns with a hidden-state model: {listed(result.hidden_models)}.")
     if shards:

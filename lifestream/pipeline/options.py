@@ -111,7 +111,7 @@ class ReadOptions(ParseOptions):
     )
     drop_unlabelled: bool = option(
         False,
-        "Drop and count rows that lack the target, rather than refuse the input.",
+        "Drop and count rows that lack the target, rather than keep them for later labels.",
         None,
         _READING,
     )

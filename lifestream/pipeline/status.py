@@ -10,7 +10,7 @@ from lifestream.pipeline.context import Context, Result
 from lifestream.pipeline.models.results import ModelVersion
 from lifestream.pipeline.models.versions import versions
 from lifestream.pipeline.records import row_status, schema
-from lifestream.pipeline.records.tables import HMM_MODELS
+from lifestream.pipeline.records.tables import HMM_MODELS, WAITING
 from lifestream_storage.format.catalogue import Catalogue
 from lifestream_storage.format.shards import SHARDS
 
@@ -25,6 +25,8 @@ class StateStatus:
     """The rows that await a verdict."""
     drifted: int
     """The rows that a fit leaves out, until they are accepted or forgotten."""
+    labelled: int
+    """The rows that have their labels."""
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,8 @@ class Status(Result):
     """The current one."""
     hidden_models: tuple[str, ...]
     """The columns that have a hidden-state model."""
+    waiting_labels: int
+    """The labels whose rows have not come."""
     states: dict[str, StateStatus] = field(repr=False)
     shards: tuple[ShardStatus, ...] = field(repr=False)
 
@@ -73,6 +77,7 @@ def status_at(location: str, catalogue: Catalogue) -> Status:
                 row_status.count_rows(catalogue, state, s.get(state, ()))
                 for s in (learned, unchecked, held)
             ),
+            row_status.count_rows(catalogue, state, numbers, only_labelled=True),
         )
         for state, numbers in sorted(
             row_status.everything(catalogue).items(), key=lambda item: natural(item[0])
@@ -88,6 +93,7 @@ def status_at(location: str, catalogue: Catalogue) -> Status:
         roles=roles,
         model=next((version for version in versions(catalogue) if version.current), None),
         hidden_models=tuple(catalogue[HMM_MODELS]),
+        waiting_labels=sum(record.size for record in catalogue[WAITING].values()),
         states=states,
         shards=tuple(
             ShardStatus(

@@ -214,8 +214,11 @@ def test_rows_with_other_states_and_targets_are_other_rows(empty, target, timed,
     assert [(file.rows, file.notes) for file in files] == [(len(rows), ()) for rows in inputs]
 
     assert outcome(empty, shops[1][::-1], **options).outcome == "duplicate"
-    for rows, holder in [(shops[2].assign(site="z"), 3), (shops[9], 10), (shops[3], 4)]:
-        rows = rows.drop(columns="y") if holder == 4 else rows
+    copies = {3: shops[2].assign(site="z"), 10: shops[9], 4: shops[3].drop(columns="y")}
+    if keep_rows:
+        assert outcome(empty, copies.pop(10), **options).labels.added == 1500
+        assert outcome(empty, copies.pop(4), **options).outcome == "duplicate"
+    for holder, rows in copies.items():
         assert f"same rows as shard {holder}," in outcome(empty, rows, **options).message
         assert f"already in shard {holder}." in outcome(empty, rows[:300], **options).message
 

@@ -1,4 +1,4 @@
-"""Any order of steps on files that change, grow and overlap, each killed at any point."""
+"""Any order of steps on files that change, grow, overlap or bring labels, killed at any point."""
 
 import shutil
 import tempfile
@@ -12,10 +12,11 @@ import pandas as pd
 import pytest
 from hypothesis import HealthCheck, Phase, settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 from xxhash import xxh3_128_hexdigest
 
 from lifestream import DataError, InputError, Store
+from lifestream.pipeline.records.tables import WAITING
 from lifestream_storage.format.shards import SHARDS
 from tests.durability import helpers
 from tests.durability.helpers import killed_after, table
@@ -214,12 +215,100 @@ class Machine(RuleBasedStateMachine):
         assert helpers.stored_rows(self.location) == helpers.rows_of(*kept)
 
 
+DAYS = [table(i, "ab", 8).assign(id=range(8 * i, 8 * i + 8)) for i in range(4)]
+ROLES = {"state_column": "site", "key_column": "id", "target": "y"}
+
+
+class LabelMachine(RuleBasedStateMachine):
+    """Rows and labels in any order. Each label is its own number, so none can pass for another."""
+
+    def __init__(self):
+        super().__init__()
+        self.folder = Path(tempfile.mkdtemp())
+        self.location, self.fresh = self.folder / "store", iter(np.arange(1, 10**4) / np.pi)
+        self.rows, self.waiting, self.paths = {}, {}, []  # labels by key; None is no label
+        self.forgotten = set()
+
+    def teardown(self):
+        shutil.rmtree(self.folder)
+
+    def held(self):
+        catalogue = helpers.catalogue_of(self.location)
+        return helpers.stored_labels(self.location), sum(
+            w.size for w in catalogue[WAITING].values()
+        )
+
+    def frame(self, labels):
+        return (
+            pd.concat(DAYS)
+            .set_index("id", drop=False)
+            .loc[list(labels)]
+            .assign(y=np.array([*labels.values()], float))
+        )
+
+    def expected(self):
+        return helpers.labels_of(self.frame(self.rows)), len(self.waiting)
+
+    def run(self, step, death):
+        """A killed step has happened wholly or not at all, and repeating it completes it."""
+        before = self.held()
+        with killed_after(10**9 if death is None else death) as died:
+            step(Store(self.location, workers=1))
+        if died:
+            assert self.held() in (before, self.expected())
+            with suppress(InputError):  # it had nothing left to do
+                step(Store(self.location, workers=1))
+
+    def send(self, frame, death):
+        self.paths.append(helpers.saved(self.folder, len(self.paths), frame.reset_index(drop=True)))
+        self.run(lambda store: store.ingest(self.paths[-1], **ROLES, target_type="numeric"), death)
+
+    @rule(day=st.integers(0, 3), labelled=st.sets(st.integers(0, 7)), death=deaths)
+    def rows_or_a_copy(self, day, labelled, death):
+        if self.forgotten.isdisjoint(keys := DAYS[day]["id"]):
+            own = {key: next(self.fresh) if key % 8 in labelled else None for key in keys}
+            for key, label in own.items():
+                self.rows[key] = self.waiting.pop(key, None) or label or self.rows.get(key)
+            self.send(self.frame(own), death)
+
+    @rule(keys=st.sets(st.integers(0, 31), min_size=1), death=deaths)
+    def labels(self, keys, death):
+        labels = {key: next(self.fresh) for key in keys}
+        for key, label in labels.items():
+            (self.rows if key in self.rows else self.waiting)[key] = label
+        self.send(self.frame(labels)[["id", "site", "y"]], death)
+
+    @precondition(lambda self: self.paths)
+    @rule(death=deaths)
+    def everything_again(self, death):
+        if not self.forgotten:
+            self.run(lambda store: store.ingest(self.paths, **ROLES), death)
+
+    @precondition(lambda self: any(key % 2 for key in self.rows))
+    @rule(death=deaths)
+    def forget_b(self, death):
+        self.forgotten |= {key for key in self.rows if key % 2}
+        gone = [part.pop(k) for part in (self.rows, self.waiting) for k in list(part) if k % 2]
+        self.run(lambda store: store.forget(state="b"), death)
+        assert not helpers.traces(self.location, [label for label in gone if label])
+
+    @precondition(lambda self: self.rows)
+    @rule(death=deaths)
+    def summarise(self, death):
+        self.run(lambda store: store.update(), death)
+        assert Store(self.location, workers=1).verify().ok
+
+    @invariant()
+    def each_row_has_its_last_label(self):
+        assert self.held() == self.expected()
+
+
 def content(tables):
     return xxh3_128_hexdigest(rows_in(tables)[helpers.FEATURES].to_numpy().tobytes()) + "//"
 
 
-TestMachine = Machine.TestCase
-TestMachine.settings = settings(
+TestMachine, TestLabelMachine = Machine.TestCase, LabelMachine.TestCase
+TestMachine.settings = TestLabelMachine.settings = settings(
     max_examples=8,
     stateful_step_count=16,
     suppress_health_check=list(HealthCheck),

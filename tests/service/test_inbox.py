@@ -3,10 +3,12 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import pytest
 
 from lifestream.service import inbox
+from lifestream.service.policy import situation
 from lifestream.service.tables import OUTBOX
 from lifestream_storage.errors import StoreError
 from lifestream_storage.format.repository import Repository
@@ -127,6 +129,23 @@ def test_a_changed_file_is_set_aside_until_the_config_says_what_it_means(plant):
     assert sweep(plant.config) == ["added"]
 
 
+def test_labels_arrive_before_and_after_their_rows(plant):
+    plant.configure('ingest.target = "label"', 'ingest.time_column = "t"')
+    rows = site("a").assign(t=np.arange(400), label=np.resize(["ok", "bad"], 400))
+    plant.drop("rows.parquet", rows[:300].drop(columns="label"))
+    assert sweep(plant.config) == ["added"]
+    before = situation(plant.catalogue, plant.config)
+    plant.drop("labels.parquet", rows[["site", "t", "label"]])
+    (file,) = take(plant.config)
+    assert (file.outcome, file.labels.added, len(file.labels.waiting)) == ("labelled", 300, 100)
+    assert file.notes[0].endswith("100 labels found no row, and will be used if one comes: …")
+    assert situation(plant.catalogue, plant.config) != before
+    plant.drop("more.parquet", rows[300:].drop(columns="label"))
+    assert take(plant.config)[0].labels.added == 100
+    assert plant.store.status().states["a"].labelled == 400
+    assert plant.store.status().waiting_labels == 0
+
+
 class Killed(BaseException):
     pass
 
@@ -138,10 +157,10 @@ def test_a_kill_around_any_commit_loses_and_repeats_nothing(plant, monkeypatch, 
     (plant.inbox / "bad.csv").write_bytes(b"\xff\xfe")
     commit, count = Repository.commit, iter(range(99))
 
-    def dying(self, decide):
+    def dying(self, *arguments):
         last = next(count) == step
         if not last or when == "after":
-            result = commit(self, decide)
+            result = commit(self, *arguments)
         if last:
             raise Killed
         return result

@@ -158,6 +158,8 @@ class Admission:
                 self._apply(combine(roles, classes))
                 message = self._remove(outgoing, name)
                 file = IngestedFile(source, "labelled", copy.shards[0], message=message)
+                if joined == JoinedLabels() and not outgoing:
+                    return skipped(source, shards[copy.shards[0]]), whole
                 return replace(file, notes=tuple(notes), replaced=tuple(gone), labels=joined), whole
             staged = new_rows(self._labeller.repository, staged, copy.new)
             self._labeller.written += staged.folders.values()

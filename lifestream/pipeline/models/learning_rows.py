@@ -96,8 +96,11 @@ def _blocks(
         ):
             assert batch.state is not None
             states = np.array([numbers.get(name, -1) for name in batch.state.names])
-            states, y = states[batch.state.codes], batch.target
-            y = positions(y.names, task.classes)[y.codes] if isinstance(y, Labels) else y
+            states, y = np.where(batch.labelled, states[batch.state.codes], -1), batch.target
+            if isinstance(y, Labels):
+                y = np.append(positions(y.names, task.classes), 0)[y.codes]
+            elif y is not None:
+                y = np.nan_to_num(y)
             yield from reading.blocks(
                 batch.features, np.asarray(y), states, np.where(states < 0, 0.0, 1.0)
             )

@@ -167,6 +167,9 @@ class PredictorSumsRecord(Folders):
     def invalidated(self, key: str, removal: Removal) -> Self | None:
         return None if any(removal.touches(*item) for item in self.shards.items()) else self
 
+    def after_labels(self, key: str, rows: Mapping[str, Collection[int]]) -> Self | None:
+        return self if all(set(rows[s]).isdisjoint(self.shards.get(s, ())) for s in rows) else None
+
     def remedy(self, at: Owner, catalogue: Catalogue) -> tuple[str, str]:
         return "the predictor's sums", f"{REPAIR} drops them, and the next fit makes them again."
 
