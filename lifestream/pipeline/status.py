@@ -73,10 +73,9 @@ def status_at(location: str, catalogue: Catalogue) -> Status:
         state: StateStatus(
             row_status.count_rows(catalogue, state, numbers),
             len(numbers),
-            *(
-                row_status.count_rows(catalogue, state, s.get(state, ()))
-                for s in (learned, unchecked, held)
-            ),
+            row_status.count_rows(catalogue, state, learned.get(state, ())),
+            row_status.count_rows(catalogue, state, unchecked.get(state, ())),
+            row_status.count_rows(catalogue, state, held.get(state, ())),
             row_status.count_rows(catalogue, state, numbers, only_labelled=True),
         )
         for state, numbers in sorted(

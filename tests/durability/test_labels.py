@@ -263,14 +263,15 @@ def test_an_update_reads_only_the_shards_that_it_concerns(store, monkeypatch, by
     assert opened == {5, 6, 7, 8}
 
 
-def test_a_predictor_that_reads_the_rows_follows_their_labels(store, tmp_path):
-    frame = table(0, "abc", 18_000)  # more than its samples hold
+def test_a_predictor_that_reads_the_rows_follows_their_labels(store, tmp_path, monkeypatch):
+    monkeypatch.setattr("lifestream.adapt.prediction.examples.all_sampled", lambda states: False)
+    frame = table(0, "abc", 600)
     store.ingest(partly(frame, 8), **ROLES)
     for labels in frame[:1], flipped(frame):
         store.ingest(labels[["id", "y"]])
         store.fit(2)
         store.predict(
-            saved(tmp_path, "new", bare(table(1, "d"))), tmp_path / "out.csv", overwrite=True
+            saved(tmp_path, "new", bare(table(1, "d"))), to=tmp_path / "out.csv", overwrite=True
         )
         agree = np.mean(pd.read_csv(tmp_path / "out.csv")["prediction"] == table(1, "d")["y"])
         assert agree > 0.9 if len(labels) == 1 else agree < 0.1
