@@ -158,7 +158,7 @@ def _incidents(repository: Repository, config: Config, catalogue: Catalogue) -> 
     for batch in [due] if len(due) > _MOST_APART else [[one] for one in due]:
         for kind in _HEADLINES:
             if alike := [one for one in batch if one.kind == kind and one.number in worse]:
-                news = _alarm(repository, catalogue, alike, paged)
+                news = _alarm(repository, catalogue, alike)
                 change = _with_finding(catalogue, config, change, kind, *news)
         if ended := [one for one in batch if one.ending]:
             change = _with_finding(catalogue, config, change, "resolved", *_resolution(ended))
@@ -167,10 +167,12 @@ def _incidents(repository: Repository, config: Config, catalogue: Catalogue) -> 
 
 
 def _alarm(
-    repository: Repository, catalogue: Catalogue, incidents: list[Incident], paged: list[int]
+    repository: Repository, catalogue: Catalogue, incidents: list[Incident]
 ) -> tuple[str, Json, list[str]]:
     """The summary, details and further lines of a finding on incidents of one kind."""
-    first, worsened = incidents[0], all(one.number in paged for one in incidents)
+    first = incidents[0]
+    seen = (catalogue[SEEN_HMM_CHECKS if first.hidden else SEEN_CHECKS] or Seen()).seen
+    worsened = all(one.first_check <= seen for one in incidents)
     details = _about(incidents) | {"event": "worsened" if worsened else "opened"}
     details |= {"model": first.model, "check": first.check}
     if first.hidden:

@@ -73,7 +73,8 @@ class _Ledger:
     def put(self, incident: Incident) -> None:
         number, key = incident.number, (incident.hidden, incident.series)
         self.incidents[number] = incident
-        self.owners |= {(s, n): number for s, shards in incident.rows.items() for n in shards}
+        if incident.ending in (None, "recovered"):  # else its rows are no longer flagged
+            self.owners |= {(s, n): number for s, shards in incident.rows.items() for n in shards}
         if not incident.ending:
             self.open[key] = number
         elif self.open.get(key) == number:
@@ -138,6 +139,7 @@ def _opened(number: int, alarm: _Verdict, kind: Kind) -> Incident:
         broken=list(alarm.broken),
         onset=alarm.onset,
         opened=now(),
+        first_check=alarm.check,
         check=alarm.check,
         model=alarm.model,
         rows={} if alarm.hidden else {alarm.position.state: list(alarm.shards)},

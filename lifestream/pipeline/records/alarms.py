@@ -55,8 +55,10 @@ class Incident(Record):
         None while it is open. `released`: its rows were learned, removed or judged harmless.
     alarms : int
         How many windows alarmed.
+    first_check : int
+        The check that opened it.
     check, model : int
-        The check that opened it or last made it worse, and the version of that check's model.
+        That check, or the last that made it worse, and the version of its model.
     rows : dict of list of int
         For each state, the shards that alarmed.
     reached : Position
@@ -77,6 +79,7 @@ class Incident(Record):
     closed: str | None = None
     ending: Ending | None = None
     alarms: int = 1
+    first_check: int
     check: int
     model: int
     rows: dict[str, list[int]] = field(repr=False)
