@@ -6,7 +6,7 @@ that each add a gain and an offset of their own.
 
 import numpy as np
 import pytest
-from sklearn.datasets import load_diabetes, load_digits, load_wine
+from sklearn.datasets import load_breast_cancer, load_diabetes, load_digits, load_wine
 from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.metrics import r2_score
 from sklearn.neighbors import KNeighborsClassifier
@@ -50,7 +50,7 @@ def test_patients_of_a_new_age_are_predicted_about_as_well_as_by_ridge_regressio
     assert r2_score(y, ours) > r2_score(y, ridge) - 0.03
 
 
-@pytest.mark.parametrize("load", [load_wine])
+@pytest.mark.parametrize("load", [load_wine, load_breast_cancer])
 def test_aligning_without_labels_lets_labels_transfer_between_instruments(load):
     X, y = load(return_X_y=True)
     measured, states = through_instruments(scale(X), 3)

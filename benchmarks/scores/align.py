@@ -5,6 +5,10 @@
 - *transfer*: how often a row's 15 neighbours from other states vote for its own target.
 - *left*: the mean share of a column's variance that the state explains.
 - *clusters*: the adjusted Rand index of k-means on 20 principal axes, against the target.
+- *later*: the worst state's loss of transfer when it is mapped onto the pool of the others.
+- *replicates*: the squared difference between samples of one genotype, over that between any two.
+
+The cases of sc_mixology with fewer lines are means over ten draws of so many lines for each state.
 """
 
 from __future__ import annotations
@@ -31,7 +35,8 @@ FILES = {
     "fcon1000": "tables/fcon1000_age",
     "sc_mixology": "tables/sc_mixology",
 }
-CASES = list(FILES)
+LINES = {"sc_mixology, two lines": 2, "sc_mixology, one line": 1}
+CASES = [*FILES, *LINES, "lcms, run order"]
 
 
 def load(folder, case):
@@ -77,12 +82,50 @@ def clusters(Z, classes):
     return adjusted_rand_score(classes, means.fit_predict(axes))
 
 
+def fewer_lines(correct, folder, count):
+    X, states, classes = load(folder, "sc_mixology")
+    scores = []
+    for rng in map(np.random.default_rng, range(10)):
+        keep = np.zeros(len(X), bool)
+        for rows in (states == state for state in np.unique(states)):
+            keep |= rows & np.isin(classes, rng.permutation(np.unique(classes[rows]))[:count])
+        scores.append(clusters(correct(X[keep], states[keep]), classes[keep]))
+    return np.mean(scores)
+
+
+def replicates(correct, folder):
+    """Only `Align` can take the run order. The controls are not scored."""
+    X, states, genotypes = load(folder, "lcms")
+    order = pd.read_parquet(folder / f"{FILES['lcms']}.parquet")["order"]
+    Z = correct(X, states, **({"order": order} if correct is ours else {}))
+    samples = pd.DataFrame(Z[genotypes != "ref"])
+    return np.mean(samples.groupby(genotypes[genotypes != "ref"]).var().mean() / samples.var())
+
+
+def later(X, Z, states, classes):
+    losses = []
+    for rows in (states == state for state in np.unique(states)):
+        mapped = Align().fit(X[~rows], states=states[~rows]).transform(X, states)
+        jointly, afterwards = (
+            KNeighborsClassifier(15).fit(A[~rows], classes[~rows]).score(A[rows], classes[rows])
+            for A in (Z, mapped)
+        )
+        losses.append(jointly - afterwards)
+    return max(losses)
+
+
 def figures(correct, folder, case):
+    if case in LINES:
+        return {"clusters": fewer_lines(correct, folder, LINES[case])}
+    if case not in FILES:
+        return {"replicates": replicates(correct, folder)}
     X, states, classes = load(folder, case)
     Z = correct(X, states)
     measured = {"mixing": mixing(Z, states), "kept": kept(X, Z, states), "left": left(Z, states)}
     if case in ("pancreas_cepo", "cytonorm", "digester", "sc_mixology"):
         measured["transfer"] = transfer(Z, states, classes)
+    if case in ("pancreas_cepo", "cytonorm", "sc_mixology") and correct is ours:
+        measured["later"] = later(X, Z, states, classes)
     if case == "sc_mixology":
         measured["clusters"] = clusters(Z, classes)
     return measured
@@ -110,8 +153,8 @@ def combat(X, states):
     return Z
 
 
-def ours(X, states):
-    return Align().fit_transform(X, states=states)
+def ours(X, states, **more):
+    return Align().fit_transform(X, states=states, **more)
 
 
 METHODS = {

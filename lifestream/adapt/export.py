@@ -19,6 +19,7 @@ from lifestream.life.model import Model
 
 _OPSET, _IR_VERSION = 17, 8
 """Old enough for any runtime of the last few years."""
+_CONSTRAINTS = "keep_zeros", "nonnegative"
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,6 +53,13 @@ class Portable:
         arrays: dict[str, Rows] = {"weights": linear.matrix, "bias": linear.bias}
         if types and offsets is not None:
             arrays |= {"gate_weights": types.matrix, "gate_bias": types.bias, "offsets": offsets}
+        if drift := self.map.drift:
+            arrays |= {
+                "drift": drift.coefficients,
+                "span": drift.span,
+                "order": np.array(drift.column),
+            }
+        arrays |= {name: np.array(True) for name in _CONSTRAINTS if getattr(self.map, name)}
         if self.encoding:
             arrays["fill"] = self.encoding.fill
         if self.classes is not None:
@@ -75,10 +83,29 @@ class Portable:
         X = node("Cast", "X", to=TensorProto.DOUBLE)
         if "fill" in arrays:
             X = node("Where", node("IsNaN", "X"), "fill", X)
+        given = X
+        if "drift" in arrays:
+            start, end = arrays.pop("span")
+            arrays |= {
+                "start": np.array(start),
+                "end": np.array(end),
+                "order": arrays["order"][None],
+            }
+            arrays |= {"middle": np.array((start + end) / 2), "half": np.array((end - start) / 2)}
+            arrays["powers"] = np.arange(len(arrays["drift"]), dtype=float)
+            order = node("Min", node("Max", node("Gather", X, "order", axis=1), "start"), "end")
+            powers = node("Pow", node("Div", node("Sub", order, "middle"), "half"), "powers")
+            X = node("Sub", X, node("MatMul", powers, "drift"))
         Y = node("Add", node("MatMul", X, "weights"), "bias")
         if "offsets" in arrays:
             logits = node("Add", node("MatMul", X, "gate_weights"), "gate_bias")
             Y = node("Add", Y, node("MatMul", node("Softmax", logits), "offsets"))
+        if arrays.pop("keep_zeros", False):
+            arrays["zero"] = np.array(0.0)
+            Y = node("Where", node("Equal", given, "zero"), "zero", Y)
+        if arrays.pop("nonnegative", False):
+            arrays["zero"] = np.array(0.0)
+            Y = node("Where", node("Less", given, "zero"), Y, node("Max", Y, "zero"))
         outputs, last = [], "Y"
         if "classes" in arrays:
             if arrays["classes"].dtype.kind == "U":

@@ -75,12 +75,23 @@ def align(
 
     with opened(store, computing) as context:
         result = step(context, *files, to=output, model=model, **options)
+    verdict = result.verdict
+    show.notes(verdict.failures)
     _show(result, json)
     if not json:
-        show.line(result.summary)
-        if rows := [(name, column, f"{by:+.2f}σ") for name, (column, by) in result.moved.items()]:
-            show.table(["State", "Column moved most", "By"], rows)
-    show.notes(result.notes)
+        show.line(f"{result.summary} {verdict.figures()}")
+        rows = [
+            (
+                name,
+                *(f"{by:.2f}σ" for by in left.distance),
+                f"{left.unlike:.0%}",
+                "{} {:+.2f}σ".format(*left.moved),
+            )
+            for name, left in verdict.states.items()
+        ]
+        if rows:
+            show.table(["State", "From the pool", "After", "Unlike it", "Column moved most"], rows)
+    show.notes(result.notes[len(verdict.failures) :])
 
 
 def transform(

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
+from functools import reduce
 from pathlib import Path
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self, TypeVar
 
 import numpy as np
 import pandas as pd
@@ -15,33 +16,76 @@ from sklearn.base import BaseEstimator, OneToOneFeatureMixin, TransformerMixin
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_array, check_is_fitted
 
-from lifestream.adapt.aligning.alignment import Alignment, refusal_notes
-from lifestream.adapt.aligning.pooling import learn_alignment
+from lifestream.adapt.aligning.alignment import Alignment
+from lifestream.adapt.aligning.design import Design, chunks
+from lifestream.adapt.aligning.learning import learn_alignment
+from lifestream.adapt.aligning.rows import Block, Blocks, Draw, Draws, in_order
 from lifestream.adapt.aligning.settings import AlignParameters, AlignSettings
 from lifestream.adapt.aligning.state_map import StateMap
+from lifestream.adapt.aligning.verdict import Verdict, judge
 from lifestream.adapt.export import Portable
-from lifestream.adapt.prediction.learning import learn
-from lifestream.adapt.prediction.settings import PredictorSettings
 from lifestream.core.arrays import Array, Rows
 from lifestream.core.errors import DataError
-from lifestream.core.extremes.bounds import Bounds
-from lifestream.core.features.encoding import Encoding, any_encoding
+from lifestream.core.features.encoding import any_encoding
+from lifestream.core.features.feature_map import FeatureMap
 from lifestream.core.options import documented
 from lifestream.core.screening import Screened
-from lifestream.core.states import StatesInMemory
+from lifestream.core.states import StatesInMemory, add
 from lifestream.core.summarising.kernel import Coded, Target
 from lifestream.core.summarising.small_groups import small_groups_rounded
+from lifestream.core.threads import in_partitions
 from lifestream.core.wording import as_text, listed
 from lifestream.estimators import blocks, inputs, tagged
 from lifestream.estimators.base import warn
 from lifestream.estimators.covariates import Covariates
 from lifestream.estimators.pickling import Pickled
+from lifestream_storage.batch import Labels, crossed
 from lifestream_storage.roles import Roles
 
+T = TypeVar("T")
 _FLOATS = [np.float64, np.float32]
-_ROUTED = {"states": True, "covariates": True, "controls": True}
+_NEEDED = {"states": True, "covariates": True, "order": True}
+_ROUTED = _NEEDED | {"controls": True}
+_BLOCK_NUMBERS = 1 << 20
 
-_LINEAR = PredictorSettings(heads="linear")
+
+@dataclass(frozen=True, eq=False)
+class _Rows:
+    """Rows in memory, followed by their covariates and run order, as an alignment's `Source`."""
+
+    given: inputs.Given
+    tags: Coded
+    weights: Array
+    target: Array
+
+    def total(self, task: Callable[[Blocks], T], states: Collection[str] | None = None) -> T:
+        def blocks_of(pieces: list[tuple[str, Rows]]) -> Blocks:
+            for name, some in pieces:
+                yield (
+                    name,
+                    Block(
+                        self.given.rows.take(some, axis=0), self.weights[some], self.target[some]
+                    ),
+                )
+
+        return reduce(add, self.in_parallel(lambda pieces: task(blocks_of(pieces)), states))
+
+    def in_parallel(
+        self, task: Callable[[list[tuple[str, Rows]]], T], states: Collection[str] | None = None
+    ) -> list[T]:
+        """`task` for each thread's share of the pieces: a state's name, and some of its rows."""
+        rows, step = self.given.rows, max(_BLOCK_NUMBERS // self.given.rows.shape[1], 512)
+        pieces = [
+            (name, numbers[start : start + step])
+            for name, numbers in tagged.by_state(self.tags)
+            if states is None or name in states
+            for start in range(0, len(numbers), step)
+        ]
+        most = min(len(pieces), rows.size // _BLOCK_NUMBERS)
+        return in_partitions(lambda i, count: task(pieces[i::count]), most, rows.shape[1])
+
+    def draws(self, states: Collection[str] | None = None) -> dict[str, Draw]:
+        return in_order(self.total(Draws.of, states))
 
 
 @dataclass(eq=False, repr=False)
@@ -61,6 +105,10 @@ class Align(AlignParameters, Pickled, OneToOneFeatureMixin, TransformerMixin, Ba
     match_ : "means", "scales" or "covariance"
     summary_ : str
         What is matched, within what, and onto what.
+    verdict_ : Verdict
+        Whether it worked on the rows of `fit`: any `failures`, the variance that the state
+        `explained` and the `mixing` before and after, the neighbours `kept`, and what is left in
+        each of the `states`. Failures are also warned of.
 
     Examples
     --------
@@ -74,15 +122,14 @@ class Align(AlignParameters, Pickled, OneToOneFeatureMixin, TransformerMixin, Ba
 
     __metadata_request__fit: ClassVar = _ROUTED
     __metadata_request__transform: ClassVar = _ROUTED
-    __metadata_request__inverse_transform: ClassVar = {"states": True, "covariates": True}
+    __metadata_request__inverse_transform: ClassVar = _NEEDED
     stored_as: ClassVar = "Align"
     _stored: ClassVar = {
         "_roles": Roles,
         "_covariates": Covariates,
-        "_encoding": Encoding,
-        "_bounds": Bounds,
         "_alignment": Alignment,
         "_maps": dict[str, StateMap],
+        "verdict_": Verdict,
     }
 
     def fit(
@@ -93,6 +140,7 @@ class Align(AlignParameters, Pickled, OneToOneFeatureMixin, TransformerMixin, Ba
         covariates: ArrayLike | None = None,
         controls: ArrayLike | None = None,
         sample_weight: ArrayLike | None = None,
+        order: ArrayLike | None = None,
     ) -> Self:
         """Learn the pool, and the map of each of these states.
 
@@ -101,8 +149,8 @@ class Align(AlignParameters, Pickled, OneToOneFeatureMixin, TransformerMixin, Ba
         X : (rows, features) array or data frame
         y : (rows,) array, optional
             Classes or numbers whose effects are to be kept. Later states need none.
-        states : (rows,) array
-            The state of each row.
+        states : (rows,) or (rows, variables) array or data frame
+            The state of each row. Several variables, such as plate and site, each get an effect.
         covariates : (rows,) or (rows, covariates) array or data frame, optional
             Numbers or text, such as age and sex, whose effects are to be kept. Every later call
             needs them too.
@@ -110,6 +158,8 @@ class Align(AlignParameters, Pickled, OneToOneFeatureMixin, TransformerMixin, Ba
             Only these rows are learned from, and are taken to be alike in every state.
         sample_weight : (rows,) array, optional
             A row counts as this many copies of itself.
+        order : (rows,) array, optional
+            The run order, by which each state drifts smoothly. Every later call needs it too.
 
         Returns
         -------
@@ -117,31 +167,47 @@ class Align(AlignParameters, Pickled, OneToOneFeatureMixin, TransformerMixin, Ba
         """
         settings = AlignSettings.of(self)
         given = self._given(X, reset=True)
-        rows, width = given.rows.shape
         if states is None:
             tagged.warn_of_no_states("there is nothing to align")
-        self._covariates = Covariates.of(covariates)
-        self._controlled, self._tagged = controls is not None, states is not None
-        target: Target = None
-        if self._controlled:
-            settings = replace(settings, mix="same")
-        elif y is not None and self._tagged and settings.mix == "auto":
-            target = tagged.target_of(y, rows, "auto")
-        joined, tags = self._joined(given, states, covariates)
-        self._bounds: Bounds | None = None
-        screened = self._screened(joined, tags, np.arange(rows), controls, target, sample_weight)
-        learning, self._bounds = small_groups_rounded(screened.states), screened.bounds
-        self._encoding = any_encoding(learning)
-        filled = learning.total(lambda name, own: {name: self._encoding.summary(own)})
-        summaries = {name: own.completed() for name, own in filled.items()}
-        predictor = (
-            None if target is None else learn(StatesInMemory(filled), settings=_LINEAR).predictor
+        self._covariates, self._tagged = Covariates.of(covariates), states is not None
+        columns, width = (
+            (*inputs.column_names(self), *self._covariates.sources),
+            given.rows.shape[1],
         )
-        preserved = np.flatnonzero(self._encoding.sources >= width).tolist()
-        self._alignment = learn_alignment(StatesInMemory(summaries), settings, preserved, predictor)
-        self._maps = {name: self._alignment.map(own, name) for name, own in summaries.items()}
+        design = Design(
+            columns + ("order",) * (order is not None),
+            tuple(range(width, len(columns))),
+            None if order is None else len(columns),
+            controlled=controls is not None,
+            crossed=_has_several_columns(states),
+        )
+        rows = self._rows(design, given, states, covariates, order)
+        rows, target = _of_controls(design, rows, controls), None
+        if y is not None and self._tagged and settings.mix == "auto" and not design.controlled:
+            target = tagged.target_of(y, len(given.rows), "auto")
+            if isinstance(target, Coded):
+                design, numbers = (
+                    replace(design, classes=tuple(target.names)),
+                    target.codes[:, None],
+                )
+            else:
+                design, numbers = replace(design, targets=target.shape[1]), target
+            rows = replace(rows, target=numbers.astype(float))
+        screened = _screened(design, rows, np.arange(len(given.rows)), target, sample_weight)
+        encoding = replace(any_encoding(small_groups_rounded(screened.states)), reference=None)
+        design = replace(design, feature_map=FeatureMap(encoding), bounds=screened.bounds)
+        del screened
+        if sample_weight is not None:  # weights that sum to 1 must not count as a single row
+            weights = np.asarray(sample_weight, float)
+            rows = replace(
+                rows, weights=rows.weights * weights / min(weights[weights > 0].mean(), 1)
+            )
+        draws = rows.draws()
+        self._alignment, effects = learn_alignment(rows, draws, design, settings)
+        self._maps = self._alignment.maps(effects)
         self.match_, self.summary_ = self._alignment.match, self._alignment.summary()
-        _warn_of_refusals(self._maps)
+        self.verdict_ = judge(self._alignment, self._maps, effects.refused, draws)
+        warn([*self.verdict_.failures, *self._alignment.notes])
         return self
 
     def transform(
@@ -150,12 +216,13 @@ class Align(AlignParameters, Pickled, OneToOneFeatureMixin, TransformerMixin, Ba
         states: ArrayLike | None = None,
         covariates: ArrayLike | None = None,
         controls: ArrayLike | None = None,
+        order: ArrayLike | None = None,
     ) -> Rows | pd.DataFrame:
         """The aligned rows. A state that is not among `states_` is aligned from its rows in `X`.
 
         Parameters
         ----------
-        X, states, covariates
+        X, states, covariates, order
             As for `fit`.
         controls : (rows,) array of bool, optional
             Needed for new states, if `fit` had them.
@@ -165,11 +232,8 @@ class Align(AlignParameters, Pickled, OneToOneFeatureMixin, TransformerMixin, Ba
         (rows, features) array or data frame
             A data frame if `X` has categories or lists, and otherwise an array.
         """
-        check_is_fitted(self)
-        given = self._given(X, reset=False)
-        joined, tags = self._joined(given, states, covariates)
-        maps = self._maps | self._new_maps(joined, tags, controls)
-        return self._like(X, given, self._applied(maps.__getitem__, joined, tags, given.rows))
+        given, rows, maps = self._mapped(X, states, covariates, controls, order)
+        return self._like(X, given, self._applied(maps.__getitem__, rows, given.rows))
 
     def fit_transform(
         self,
@@ -179,10 +243,11 @@ class Align(AlignParameters, Pickled, OneToOneFeatureMixin, TransformerMixin, Ba
         covariates: ArrayLike | None = None,
         controls: ArrayLike | None = None,
         sample_weight: ArrayLike | None = None,
+        order: ArrayLike | None = None,
     ) -> Rows | pd.DataFrame:
         """`fit`, and then `transform` the same rows."""
-        fitted = self.fit(X, y, states, covariates, controls, sample_weight)
-        return fitted.transform(X, states, covariates, controls)
+        fitted = self.fit(X, y, states, covariates, controls, sample_weight, order)
+        return fitted.transform(X, states, covariates, controls, order)
 
     def register(
         self,
@@ -190,6 +255,7 @@ class Align(AlignParameters, Pickled, OneToOneFeatureMixin, TransformerMixin, Ba
         states: ArrayLike,
         covariates: ArrayLike | None = None,
         controls: ArrayLike | None = None,
+        order: ArrayLike | None = None,
     ) -> Self:
         """Fix the maps of new states, so that their later rows can come one at a time.
 
@@ -197,27 +263,80 @@ class Align(AlignParameters, Pickled, OneToOneFeatureMixin, TransformerMixin, Ba
 
         Parameters
         ----------
-        X, states, covariates, controls
+        X, states, covariates, controls, order
             As for `transform`.
 
         Returns
         -------
         self
         """
-        check_is_fitted(self)
-        given = self._given(X, reset=False)
-        joined, tags = self._joined(given, states, covariates)
-        self._maps = self._maps | self._new_maps(joined, tags, controls)
+        self._maps = self._mapped(X, states, covariates, controls, order)[2]
         return self
 
+    def judge(
+        self,
+        X: ArrayLike,
+        states: ArrayLike | None = None,
+        covariates: ArrayLike | None = None,
+        controls: ArrayLike | None = None,
+        order: ArrayLike | None = None,
+    ) -> Verdict:
+        """Whether aligning these rows works, as `verdict_` says of those of `fit`.
+
+        Parameters
+        ----------
+        X, states, covariates, controls, order
+            As for `transform`. To see how a new state mixes, give rows of other states too.
+
+        Returns
+        -------
+        Verdict
+        """
+        _, rows, maps = self._mapped(X, states, covariates, controls, order)
+        refused = {name: "they could not be aligned safely" for name in maps if maps[name].refused}
+        return judge(
+            self._alignment, maps, refused, rows.draws(), self._maps.keys() <= set(rows.tags.names)
+        )
+
+    def describe(
+        self,
+        X: ArrayLike,
+        states: ArrayLike | None = None,
+        covariates: ArrayLike | None = None,
+        controls: ArrayLike | None = None,
+        order: ArrayLike | None = None,
+    ) -> pd.DataFrame:
+        """Each row's type, and how unlike the pool it is once aligned.
+
+        Parameters
+        ----------
+        X, states, covariates, controls, order
+            As for `transform`.
+
+        Returns
+        -------
+        data frame
+            `type` is a number, or a class of `y`. `unlike` is the root mean square distance from
+            the type's mean, in standard deviations, and so is about 1 for a usual row.
+        """
+        _, rows, maps = self._mapped(X, states, covariates, controls, order)
+        aligned = self._applied(maps.__getitem__, rows, rows.given.rows)
+        types, unlike = self._alignment.described(aligned)
+        index = X.index if isinstance(X, pd.DataFrame) else None
+        return pd.DataFrame({"type": types, "unlike": unlike}, index)
+
     def inverse_transform(
-        self, X: ArrayLike, states: ArrayLike | None = None, covariates: ArrayLike | None = None
+        self,
+        X: ArrayLike,
+        states: ArrayLike | None = None,
+        covariates: ArrayLike | None = None,
+        order: ArrayLike | None = None,
     ) -> Rows | pd.DataFrame:
         """Aligned rows as they would be in the given states, which must be among `states_`.
 
         Parameters
         ----------
-        X, states, covariates
+        X, states, covariates, order
             As for `transform`.
 
         Returns
@@ -232,14 +351,14 @@ class Align(AlignParameters, Pickled, OneToOneFeatureMixin, TransformerMixin, Ba
             given = inputs.Given(check_array(X, dtype=_FLOATS, ensure_all_finite="allow-nan"))
             if (width := given.rows.shape[1]) != self.n_features_in_:
                 raise DataError(f"X has {width} features, not {self.n_features_in_}.")
-        joined, tags = self._joined(given, states, covariates)
-        out = self._applied(lambda name: self._known(name).inverse, joined, tags, given.rows)
+        rows = self._rows(self._alignment.design, given, states, covariates, order)
+        out = self._applied(lambda name: self._known(name).inverse, rows, given.rows)
         return self._like(X, given, out)
 
     def export(self, path: str | os.PathLike[str], state: object) -> None:
         """Write one state's map as a file that needs no lifestream.
 
-        It takes and gives the features followed by any covariates.
+        It takes and gives the features, followed by any covariates and run order.
 
         Parameters
         ----------
@@ -248,8 +367,11 @@ class Align(AlignParameters, Pickled, OneToOneFeatureMixin, TransformerMixin, Ba
         state : str or number
             One of `states_`.
         """
+        design = self._alignment.design
         columns = [*inputs.column_names(self), *self._covariates.names]
-        portable = Portable(columns, self._known(as_text(state)), encoding=self._encoding)
+        columns += design.columns[len(columns) :]
+        state_map = self._known(as_text(state))
+        portable = Portable(columns, state_map, encoding=design.feature_map.encoding)
         Path(path).write_bytes(portable.encoded(os.fspath(path)))
 
     @property
@@ -266,26 +388,68 @@ class Align(AlignParameters, Pickled, OneToOneFeatureMixin, TransformerMixin, Ba
         blocks.refuse_infinity(rows := blocks.dense(given.rows))
         return replace(given, rows=rows)
 
-    def _joined(
-        self, given: inputs.Given, states: ArrayLike | None, covariates: ArrayLike | None
-    ) -> tuple[inputs.Given, Coded]:
-        """The rows followed by their covariates, and each row's state."""
-        joined = inputs.Given(self._covariates.after(given.rows, covariates), given.levels)
+    def _rows(
+        self,
+        design: Design,
+        given: inputs.Given,
+        states: ArrayLike | None,
+        covariates: ArrayLike | None,
+        order: ArrayLike | None,
+    ) -> _Rows:
+        """Rows that have a level of a covariate that is not known get no weight."""
+        X, count = self._covariates.after(given.rows, covariates), len(given.rows)
+        weights = np.isfinite(X[:, given.rows.shape[1] :]).all(axis=1).astype(float)
+        if (order is None) != (design.order is None):
+            raise DataError("order must be given if, and only if, `fit` had it.")
+        if order is not None:
+            X = np.hstack([X, _order_column(order, count)])
         if states is None and self._tagged:
             raise DataError("Align needs the state of each row: pass states=.")
-        return joined, tagged.state_tags(states, len(given.rows))
+        if design.crossed:
+            parts = [tagged.state_tags(one, count) for _, one in pd.DataFrame(states).items()]
+            joined = crossed([Labels(part.codes, tuple(part.names)) for part in parts])
+            tags = Coded(joined.codes, joined.names)
+        else:
+            tags = tagged.state_tags(states, count)
+        return _Rows(inputs.Given(X, given.levels), tags, weights, np.empty((count, 0)))
+
+    def _mapped(
+        self,
+        X: ArrayLike,
+        states: ArrayLike | None,
+        covariates: ArrayLike | None,
+        controls: ArrayLike | None,
+        order: ArrayLike | None,
+    ) -> tuple[inputs.Given, _Rows, dict[str, StateMap]]:
+        """The rows, and the fixed maps together with those of any new states among them."""
+        check_is_fitted(self)
+        alignment, given = self._alignment, self._given(X, reset=False)
+        rows = self._rows(design := alignment.design, given, states, covariates, order)
+        if not (new := set(rows.tags.names) - self._maps.keys()):
+            return given, rows, self._maps
+        rows = _of_controls(design, rows, controls, new)
+        draws = rows.draws(new)
+        for name, numbers in tagged.by_state(rows.tags):
+            if name in new and design.fences(draws[name]):
+                _screened(design, rows, numbers)
+        maps = alignment.maps(effects := alignment.later(rows, draws))
+        warn(judge(alignment, maps, effects.refused, draws, whole_pool=False).failures)
+        return given, rows, self._maps | maps
 
     def _applied(
-        self,
-        maps: Callable[[str], Callable[[Rows], Array]],
-        joined: inputs.Given,
-        tags: Coded,
-        like: Rows,
+        self, maps: Callable[[str], Callable[[Rows], Array]], rows: _Rows, like: Rows
     ) -> Rows:
-        out, encoding = np.empty_like(like), self._encoding
-        for name, own in tagged.by_state(tags):
-            rows = joined.rows[own]
-            out[own] = encoding.decoded(maps(name)(encoding(rows)), rows)[:, : out.shape[1]]
+        out, feature_map = np.empty_like(like, order="C"), self._alignment.design.feature_map
+
+        def apply(pieces: list[tuple[str, Rows]]) -> None:
+            for name, numbers in pieces:
+                for some in chunks(len(numbers), rows.given.rows.shape[1]):
+                    moved = feature_map.moved(
+                        maps(name), rows.given.rows.take(numbers[some], axis=0)
+                    )
+                    out[numbers[some]] = moved[:, : out.shape[1]]
+
+        rows.in_parallel(apply)
         return out
 
     def _like(self, X: ArrayLike, given: inputs.Given, rows: Rows) -> Rows | pd.DataFrame:
@@ -302,48 +466,50 @@ class Align(AlignParameters, Pickled, OneToOneFeatureMixin, TransformerMixin, Ba
             raise DataError(f"State {name!r} has no map yet. Give its rows to `register` first.")
         return self._maps[name]
 
-    def _screened(
-        self,
-        given: inputs.Given,
-        tags: Coded,
-        numbers: Rows,
-        controls: ArrayLike | None,
-        target: Target = None,
-        weights: ArrayLike | None = None,
-    ) -> Screened[StatesInMemory]:
-        """The summaries of these rows, or of their controls. Warnings name rows by `numbers`."""
-        if self._controlled:
-            mask = np.asarray(controls)
-            if mask.dtype != bool or mask.shape != (len(given.rows),):
-                raise DataError("controls must hold True or False for each row, as in `fit`.")
-            if lacking := [name for name, own in tagged.by_state(tags) if not mask[own].any()]:
-                raise DataError(f"There are no control rows in {listed(lacking)}.")
-            given, tags, numbers = given[mask], tags[mask], numbers[mask]
-            weights = None if weights is None else np.asarray(weights)[mask]
-        screened = tagged.screened(given, tags, target, weights, bounds=vars(self).get("_bounds"))
-        columns = [*inputs.column_names(self), *self._covariates.names]
-        warn(screened.oddities.notes(columns, lambda _, row: f"row {numbers[row]}"))
-        return screened
-
-    def _new_maps(
-        self, given: inputs.Given, tags: Coded, controls: ArrayLike | None
-    ) -> dict[str, StateMap]:
-        """The maps of the states that have none yet. Only one is summarised at a time."""
-        maps = {}
-        mask = np.asarray(controls)
-        whole = mask.shape == (len(given.rows),)
-        for name, own in tagged.by_state(tags):
-            if name not in self._maps:
-                alone = tagged.state_tags(None, len(own), default=name)
-                screened = self._screened(given[own], alone, own, mask[own] if whole else None)
-                raw = screened.states.summaries[name]
-                maps[name] = self._alignment.map(self._encoding.summary(raw).completed())
-        _warn_of_refusals(maps)
-        return maps
-
 
 Align.__doc__ = documented(Align.__doc__, AlignParameters)
 
 
-def _warn_of_refusals(maps: Mapping[str, StateMap]) -> None:
-    warn(refusal_notes([name for name, found in maps.items() if found.refused]))
+def _has_several_columns(states: Any) -> bool:
+    shape = np.shape(states)
+    return len(shape) == 2 and shape[-1] > 1
+
+
+def _order_column(order: Any, rows: int) -> Array:
+    """(rows, 1) numbers. Times count in seconds."""
+    values = pd.Series(np.ravel(order)).infer_objects()
+    if values.dtype.kind == "M":
+        values = (values - pd.Timestamp(0, tz=values.dt.tz)).dt.total_seconds()
+    tagged.require_length("order", values.to_numpy(), rows)
+    return np.asarray(check_array(values.to_frame(), dtype=float, input_name="order"))
+
+
+def _of_controls(
+    design: Design, rows: _Rows, controls: ArrayLike | None, states: Collection[str] | None = None
+) -> _Rows:
+    """The rows with no weight on any but the controls, which these states must have."""
+    if not design.controlled:
+        return rows
+    mask = np.asarray(controls)
+    if mask.dtype != bool or mask.shape != rows.weights.shape:
+        raise DataError("controls must hold True or False for each row, as in `fit`.")
+    lacking = [name for name, own in tagged.by_state(rows.tags) if not mask[own].any()]
+    if lacking := [name for name in lacking if states is None or name in states]:
+        raise DataError(f"There are no control rows in {listed(lacking)}.")
+    return replace(rows, weights=rows.weights * mask)
+
+
+def _screened(
+    design: Design,
+    rows: _Rows,
+    numbers: Rows,
+    target: Target = None,
+    weights: ArrayLike | None = None,
+) -> Screened[StatesInMemory]:
+    """The summaries of the rows with these numbers. It warns of their extreme values."""
+    given, tags = rows.given, rows.tags
+    if len(numbers) < len(given.rows):
+        given, tags = given[numbers], tags[numbers]
+    screened = tagged.screened(given, tags, target, weights, bounds=design.bounds)
+    warn(screened.oddities.notes(design.columns, lambda _, row: f"row {numbers[row]}"))
+    return screened

@@ -11,20 +11,23 @@ from sklearn.utils.validation import check_array
 
 from lifestream.core.arrays import Rows
 from lifestream.core.errors import DataError
+from lifestream.core.summarising.small_groups import SMALLEST_GROUP
 from lifestream.core.summarising.tags import encode
-from lifestream.core.wording import listed
 
 
 @dataclass(frozen=True)
 class Covariates:
     levels: dict[str, list[str] | None]
-    """Each covariate's levels, or None if it holds numbers. The first level gets no column."""
+    """Each covariate's levels, or None if it holds numbers. The first level gets no column.
+
+    A level of one or two rows is not among them, as its effect would give those rows away.
+    """
 
     @classmethod
     def of(cls, given: ArrayLike | None) -> Covariates:
         return cls(
             {
-                name: None if column.dtype.kind in "biuf" else list(encode(column, name).names)
+                name: None if column.dtype.kind in "biuf" else _levels(column, name)
                 for name, column in _frame(given).items()
             }
         )
@@ -37,8 +40,17 @@ class Covariates:
             for one in ([name] if levels is None else [f"{name}={level}" for level in levels[1:]])
         ]
 
+    @property
+    def sources(self) -> list[str]:
+        """For each column, the name of its covariate."""
+        return [
+            name
+            for name, levels in self.levels.items()
+            for _ in (levels[1:] if levels is not None else "x")
+        ]
+
     def after(self, rows: Rows, given: ArrayLike | None) -> Rows:
-        """The rows, followed by their covariates."""
+        """The rows, followed by their covariates. A level that is not known gives NaN."""
         if given is None and not self.levels:
             return rows
         frame, levels = _frame(given), self.levels
@@ -59,6 +71,12 @@ def _numbers(name: str, column: pd.Series, levels: list[str] | None) -> Rows:
     if levels is None:
         return check_array(column.to_frame(), dtype=float, input_name=f"covariate {name!r}")
     found = encode(column, f"The covariate {name!r}")
-    if unknown := sorted(set(found.names) - set(levels)):
-        raise DataError(f"The covariate {name!r} has {listed(unknown)}, which `fit` did not see.")
-    return np.equal.outer(np.array(found.names, object), np.array(levels[1:], object))[found.codes]
+    flags = np.equal.outer(np.array(found.names, object), np.array(levels, object))
+    return np.where(flags.any(axis=1, keepdims=True), flags[:, 1:], np.nan)[found.codes]
+
+
+def _levels(column: pd.Series, name: str) -> list[str]:
+    coded = encode(column, name)
+    common = np.bincount(coded.codes) >= SMALLEST_GROUP
+    levels = [level for level, kept in zip(coded.names, common, strict=True) if kept]
+    return levels * 2 if len(levels) == 1 else levels  # a constant column can still be NaN

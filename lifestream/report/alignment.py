@@ -8,13 +8,15 @@ from functools import partial
 
 import numpy as np
 
-from lifestream.adapt.aligning.alignment import Alignment
+from lifestream.adapt.aligning.verdict import Left, Verdict
 from lifestream.core.arrays import Array
 from lifestream.core.errors import DataError
-from lifestream.core.states import States, Summary, pooled
+from lifestream.core.states import States, Summary
+from lifestream.core.states import pooled as pooled_moments
 from lifestream.core.summarising.small_groups import SMALLEST_GROUP
 from lifestream.core.wording import natural
 from lifestream.heldout.rows import has_rows
+from lifestream.pipeline.outputs.pool import Pooled
 
 MOST_STATES = 8
 _POINTS = 1600
@@ -27,7 +29,8 @@ class BeforeAndAfter:
     """Distances and points are in the learning rows' standard deviations."""
 
     summary: str
-    refused: list[str]
+    verdict: Verdict
+    notes: tuple[str, ...]
     n_states: int
     columns: tuple[str, str]
     """The two that are moved most."""
@@ -36,29 +39,36 @@ class BeforeAndAfter:
     points: dict[str, tuple[Array, Array]]
     """Some rows of the states that are moved most, as (rows, 2), before and after."""
 
+    @property
+    def farthest(self) -> list[tuple[str, Left]]:
+        """The states of which most is left."""
+        states = sorted(self.verdict.states.items(), key=lambda item: -item[1].distance[1])
+        return states[:MOST_STATES]
 
-def before_and_after(alignment: Alignment, states: States, names: Sequence[str]) -> BeforeAndAfter:
+
+def before_and_after(pooled: Pooled, states: States, names: Sequence[str]) -> BeforeAndAfter:
     if len(names) < 2:
         raise DataError("A picture of the alignment needs two columns, and the store has one.")
-    found = states.total(partial(_moves, alignment), samples=True)
+    found = states.total(partial(_moves, pooled), samples=True)
     if not found:
         raise DataError("A picture of the alignment needs rows, and the store has only moments.")
-    pool = pooled(states)
+    pool = pooled_moments(states)
     spread = np.sqrt(pool.covariance.diagonal())
     unit = np.where(spread > 0, spread, 1)
-    before, after, moves, varied, refused = map(np.array, zip(*found.values(), strict=True))
+    before, after, moves, varied = map(np.array, zip(*found.values(), strict=True))
     moves = moves / unit
     axes = np.lexsort((-moves.mean(axis=0), ~varied.any(axis=0)))[:2].tolist()
     ranked = np.array(list(found), object)[np.argsort(-moves[:, axes].sum(axis=1))]
     drawn = [name for name in ranked if states.rows[name] >= SMALLEST_GROUP][:MOST_STATES]
     if not drawn:
         raise DataError("A picture of states of one or two rows would give those rows away.")
-    rows = partial(_rows, alignment, axes, _POINTS // len(drawn))
+    rows = partial(_rows, pooled, axes, _POINTS // len(drawn))
     points = states.only(drawn).total(rows, samples=True)
     centre, scale = pool.mean[axes], unit[axes]
     return BeforeAndAfter(
-        alignment.summary(),
-        [name for name, left in zip(found, refused, strict=True) if left],
+        pooled.alignment.summary(),
+        pooled.verdict,
+        pooled.alignment.notes,
         len(states.rows),
         (names[axes[0]], names[axes[1]]),
         (np.ptp(before[:, axes[0]]) / scale[0], np.ptp(after[:, axes[0]]) / scale[0]),
@@ -70,21 +80,21 @@ def before_and_after(alignment: Alignment, states: States, names: Sequence[str])
 
 
 def _moves(
-    alignment: Alignment, name: str, summary: Summary
-) -> dict[str, tuple[Array, Array, Array, Array, bool]]:
+    pooled: Pooled, name: str, summary: Summary
+) -> dict[str, tuple[Array, Array, Array, Array]]:
     """By column: the mean before and after, the typical move, and whether it has many values."""
     if summary.sample is None or not has_rows(summary):
         return {}
-    X, state_map = summary.sample.features.astype(float), alignment.map(summary, name)
+    X, state_map = summary.sample.features.astype(float), pooled.maps([name])[name]
     aligned = state_map(X)
     varied = np.count_nonzero(np.diff(np.sort(X, axis=0), axis=0), axis=0) >= _FEW_VALUES
     move = np.abs(aligned - X).mean(axis=0)
-    return {name: (X.mean(axis=0), aligned.mean(axis=0), move, varied, state_map.refused)}
+    return {name: (X.mean(axis=0), aligned.mean(axis=0), move, varied)}
 
 
 def _rows(
-    alignment: Alignment, axes: list[int], most: int, name: str, summary: Summary
+    pooled: Pooled, axes: list[int], most: int, name: str, summary: Summary
 ) -> dict[str, tuple[Array, Array]]:
     assert summary.sample is not None
     X = summary.sample.features[:most]
-    return {name: (X[:, axes], alignment.map(summary, name)(X)[:, axes])}
+    return {name: (X[:, axes], pooled.maps([name])[name](X)[:, axes])}

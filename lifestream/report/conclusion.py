@@ -133,9 +133,11 @@ def _alignment(found: Contents) -> Point | None:
         return None
     column, (before, after) = shortened(own.columns[0], _LONGEST_NAME), own.apart
     headline = f"In {column!r} the states lie {before:.1f}σ apart, and {after:.1f}σ once aligned."
-    left = f" Left as they are: {listed(map(shortened, own.refused), 3)}." * bool(own.refused)
-    detail = f"{own.summary}{left} `lifestream align` writes the aligned rows."
-    return Point("plain", "Alignment", "alignment", headline, detail)
+    failures, figures = own.verdict.failures, own.verdict.figures()
+    parts = [*failures, headline, figures, own.summary, *own.notes]
+    headline, *details = parts
+    detail = " ".join([*details, "`lifestream align` writes the aligned rows."])
+    return Point("caution" if failures else "plain", "Alignment", "alignment", headline, detail)
 
 
 def _model(found: Contents) -> Point | None:

@@ -23,7 +23,7 @@ from lifestream.pipeline.moments.basis import WIDE
 from lifestream.pipeline.moments.step import gather
 from lifestream.pipeline.moments.stored import in_memory_if_small
 from lifestream.pipeline.outputs.options import PoolOptions
-from lifestream.pipeline.outputs.pool import ModelAlignment
+from lifestream.pipeline.outputs.pool import load_pooled
 from lifestream.pipeline.records import row_status
 from lifestream.pipeline.records.alarms import COLUMNS, INCIDENTS, ColumnSettings, Incident
 from lifestream.pipeline.records.tables import HMM_MODELS
@@ -154,10 +154,12 @@ def _last_checked(
 
 
 def _add_alignment(found: Contents, context: Context, catalogue: Catalogue, number: int) -> None:
-    assert found.model is not None
-    pool = ModelAlignment.of(context, number, PoolOptions())
-    names = tuple(pool.feature_map.names(found.model.columns))
-    found.alignment = before_and_after(pool.alignment, pool.states, names)
+    pooled = load_pooled(context, number, PoolOptions())
+    design = pooled.alignment.design
+    states = design.feature_map.over(
+        small_groups_rounded(learning_states(context, catalogue, number))
+    )
+    found.alignment = before_and_after(pooled, states, design.feature_map.names(design.columns))
     found.charts["alignment"] = state_charts.alignment(found.alignment)
 
 

@@ -5,7 +5,9 @@ import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.linear_model import LogisticRegression
+from sklearn.metrics import adjusted_rand_score
 
+from benchmarks.scores import align as scores
 from lifestream import Align, DataError, LifestreamWarning
 from tests.adapt.worlds import classes, misfit, types
 
@@ -28,15 +30,15 @@ def test_offsets_of_any_size_are_taken_off(size):
     align = Align()
     aligned = align.fit_transform(clean + size * rng.normal(size=(4, 5))[site], states=site)
     assert misfit(aligned, clean) < 0.15
-    assert align.match_ == "means"
+    assert align.summary_ == "States are matched to the pool in their means and scales."
 
 
-def test_it_matches_scales_and_covariances_where_they_differ():
+def test_it_matches_scales_and_on_request_covariances():
     rng, clean, site = blob(1, rows=2000)
     scaled = clean * rng.uniform(0.5, 2, (4, 5))[site] + site[:, None]
     mixed = np.einsum("ni,nij->nj", clean, (np.eye(5) + 0.3 * rng.normal(size=(4, 5, 5)))[site])
     for X, match in ((scaled, "scales"), (mixed, "covariance")):
-        align = Align()
+        align = Align(match=match.replace("scales", "auto"))
         aligned = align.fit_transform(X, states=site)
         assert align.match_ == match
         own = [np.cov((aligned / aligned.std(axis=0))[site == s].T) for s in range(4)]
@@ -67,14 +69,13 @@ def test_covariates_that_are_confounded_with_the_state_keep_their_effects():
     clean += np.outer(age, [0.2, 0, 0, 0.1, 0]) + np.outer(sex == "f", [0, 3, 0, 0, 0])
     X, about = clean + 2 * rng.normal(size=(4, 5))[site], pd.DataFrame({"age": age, "sex": sex})
     old = site < 3
-    align = Align().fit(X[old], states=site[old], covariates=about[old])
+    with pytest.warns(LifestreamWarning, match="unbalanced in the covariate 'age'.*later model"):
+        align = Align().fit(X[old], states=site[old], covariates=about[old])
     aligned = align.transform(X, site, about[["sex", "age"]])
     assert misfit(aligned, clean) < 0.3 < 1 < misfit(centred(X, site), clean)
     assert_allclose(align.inverse_transform(aligned[old], site[old], about[old]), X[old], atol=1e-9)
     with pytest.raises(DataError, match="covariates must hold"):
         align.transform(X, site)
-    with pytest.raises(DataError, match="'x', which `fit` did not see"):
-        align.transform(X, site, about.assign(sex="x"))
 
 
 def test_only_control_rows_are_learned_from():
@@ -163,5 +164,138 @@ def test_a_numeric_target_keeps_its_level_in_a_new_state():
     y = 3 * rng.normal(size=10)[site] + rng.normal(size=len(site))
     clean = 0.1 * clean + np.outer(y, [1, 0, 0, 0, 0])
     X, old = clean + np.outer(rng.normal(size=10)[site], [0, 3, 0, 0, 0]), site < 7
-    aligned = Align().fit(X[old], y[old], site[old]).transform(X, site)
+    with pytest.warns(LifestreamWarning, match="unbalanced in the target"):
+        aligned = Align().fit(X[old], y[old], site[old]).transform(X, site)
     assert misfit(aligned, clean) < 0.2 < 1 < misfit(centred(X, site), clean)
+
+
+def test_one_type_gives_each_large_state_the_pools_mean_and_deviation_as_combat_does():
+    rng, clean, site = blob(13, rows=6000)  # more rows than a state's sample holds
+    X = clean * rng.uniform(0.5, 2, (4, 5))[site] + 3 * rng.normal(size=(4, 5))[site]
+    states = pd.DataFrame(X).groupby(site)
+    standard = (X - states.transform("mean")) / states.transform("std")
+    wanted = X.mean(axis=0) + standard * np.sqrt(states.var().mean())
+    assert_allclose(Align().fit_transform(X, states=site) / X.std(0), wanted / X.std(0), atol=0.01)
+
+
+@pytest.mark.parametrize("rows", [300, 6000])
+def test_row_order_names_and_float32_change_nothing(rows):
+    X, _, _, site = types(14, [(1, 1, 1), (5, 1, 1), (1, 2, 0)], rows=rows)
+    shuffled = np.random.default_rng(0).permutation(len(X))
+    again = Align().fit_transform(X[shuffled].astype("f4"), states=9 - site[shuffled])
+    assert_allclose(again, Align().fit_transform(X, states=site)[shuffled], atol=1e-3)
+
+
+def test_types_are_shared_by_many_states_that_lie_far_apart():
+    X, clean, kind, site = types(15, [(1, 1, 1), (3, 1, 1)] * 24, rows=60, shift=5)
+    align = Align()
+    assert misfit(align.fit_transform(X, states=site), clean) < 0.3
+    assert "each of 3 types" in align.summary_
+    assert adjusted_rand_score(kind, align.describe(X, site).type) > 0.99
+
+
+def test_rows_of_a_new_type_score_as_unlike_the_pool():
+    X, _, kind, site = types(8, [(1, 1, 0), (1, 1, 0), (1, 1, 1)])
+    unlike = Align().fit(X[site < 2], states=site[site < 2]).describe(X, site).unlike
+    assert unlike[kind < 2].max() < 2.2 < unlike[kind == 2].min()
+
+
+def test_the_verdict_gives_what_is_measured_on_the_rows():
+    X, _, _, site = types(16, [(1, 1, 1), (2, 1, 1), (1, 1, 2)], rows=130, shift=1.5)
+    align = Align()
+    aligned, verdict = align.fit_transform(X, states=site), align.verdict_
+    assert verdict.worked
+    assert verdict.explained == pytest.approx([scores.left(Z, site) for Z in (X, aligned)])
+    assert verdict.mixing == pytest.approx([scores.mixing(Z, site) for Z in (X, aligned)])
+    assert verdict.kept == pytest.approx(scores.kept(X, aligned, site))
+    distance = np.sqrt(np.mean(((aligned[:130].mean(0) - X.mean(0)) / X.std(0)) ** 2))
+    assert verdict.states["0"].distance[1] == pytest.approx(distance, abs=0.01)
+    assert align.judge(X, site) == verdict
+
+
+def test_a_failure_is_said_first():
+    rng, site = np.random.default_rng(17), np.repeat([0, 1], 400)
+    X = rng.normal(size=(800, 6))
+    X[400:] = 20 * X[400:] / np.linalg.norm(X[400:], axis=1, keepdims=True)  # a shell around them
+    with pytest.warns(LifestreamWarning, match="failed for '0'"):
+        verdict = Align(match="means", mix="same").fit(X, states=site).verdict_
+    assert not verdict.worked
+    assert str(verdict).startswith("The alignment failed")
+
+
+def test_several_batch_variables_have_separate_effects():
+    rng = np.random.default_rng(18)
+    batches = pd.DataFrame({"plate": rng.integers(0, 12, 700), "site": rng.integers(0, 12, 700)})
+    clean = rng.normal(size=(700, 30))
+    X = clean + sum(2 * rng.normal(size=(12, 30))[batches[name]] for name in batches)
+    old = (batches.plate != batches.site).to_numpy()
+    align = Align(match="means").fit(X[old], states=batches[old])
+    crossed = X - centred(X, batches.plate * 12 + batches.site)
+    assert misfit(align.transform(X, batches), clean) < 0.25 < 0.4 < misfit(X - crossed, clean)
+    one = np.flatnonzero(~old)[:1]  # of a pair that was never seen
+    assert np.std(align.transform(X[one], batches.iloc[one]) - clean[one] - X.mean(axis=0)) < 0.5
+
+
+@pytest.mark.parametrize("controlled", [False, True])
+def test_drift_by_run_order_is_taken_off(controlled):
+    rng, site, order = np.random.default_rng(19), np.repeat(range(4), 200), np.arange(800)
+    clean, control = rng.normal(size=(800, 8)), order % 4 == 0
+    if controlled:  # the other rows have a trend of their own, which is to be kept
+        clean = np.where(control[:, None], 0.3 * clean, clean + (order % 200)[:, None] / 50)
+    t = order[:, None] % 200 / 100 - 1
+    X = clean + sum(curve * rng.normal(size=(4, 8))[site] for curve in (1, t, np.sin(3 * t)))
+    old, controls = site < 3, control if controlled else None
+    some = {"controls": control[old]} if controlled else {}
+    align = Align().fit(X[old], states=site[old], order=order[old], **some)
+    aligned = align.transform(X, site, controls=controls, order=order)
+    assert misfit(aligned, clean) < 0.25 < 0.7 < misfit(centred(X, site), clean)
+    assert_allclose(align.inverse_transform(aligned[old], site[old], order=order[old]), X[old])
+    with pytest.raises(DataError, match="order must be given"):
+        align.transform(X, site)
+
+
+def test_two_controls_in_each_state_are_enough():
+    rng, site = np.random.default_rng(20), np.repeat(range(8), 20)
+    control = np.arange(160) % 20 < 2
+    clean = rng.normal(size=(160, 6)) * np.where(control, 0.2, 1)[:, None]
+    X = clean + 3 * rng.normal(size=(8, 6))[site]
+    align = Align().fit(X[:120], states=site[:120], controls=control[:120])
+    aligned = align.transform(X, site, controls=control)
+    assert misfit(aligned, clean) < 0.25
+    means = aligned[control].reshape(8, 2, 6).mean(axis=1)
+    assert np.ptp(means, axis=0).min() > 0.02  # they were rounded, so the maps do not hold them
+
+
+def test_yes_no_columns_and_codes_stay_and_zeros_may():
+    rng, clean, site = blob(21)
+    X = np.maximum(clean + 1 + site[:, None], 0)
+    flags = np.c_[rng.random(1600) < 0.05 + 0.3 * site, rng.integers(0, 3, 1600) + site]
+    assert_array_equal(Align().fit_transform(np.c_[X, flags], states=site)[:, 5:], flags)
+    plain = Align(mix="same").fit_transform(X, states=site)
+    assert_array_equal(
+        Align(mix="same", nonnegative=True).fit_transform(X, states=site), plain.clip(0)
+    )
+    assert plain.min() < 0
+    aligned = Align(mix="same", keep_zeros=True).fit_transform(X, states=site)
+    assert_array_equal(aligned == 0, X == 0)
+    assert np.ptp(pd.DataFrame(aligned).where(X > 0).groupby(site).mean(), axis=0).max() < 0.1
+
+
+@pytest.mark.parametrize("role", ["covariates", "y"])
+def test_a_group_that_the_state_settles_is_said_to_be_so(role):
+    rng, clean, site = blob(22)
+    with pytest.warns(LifestreamWarning, match="The state settles the .* cannot be told apart"):
+        Align().fit(clean + site[:, None], states=site, **{role: np.where(site < 2, "a", "b")})
+    Align().fit(clean + site[:, None], states=site, **{role: rng.choice(["a", "b"], len(site))})
+
+
+def test_a_level_that_only_a_new_state_has_is_not_taken_for_its_batch_effect():
+    rng, clean, site = blob(23)
+    group = np.where((site == 3) & (rng.random(1600) < 0.4), "new", rng.choice(["a", "b"], 1600))
+    clean += 3 * (group == "new")[:, None]
+    X, old = clean + rng.normal(size=(4, 5))[site], site < 3
+    align = Align().fit(X[old], states=site[old], covariates=group[old])
+    assert misfit(align.transform(X, site, group), clean) < 0.2
+    only = group == "new"
+    with pytest.warns(LifestreamWarning, match="a level of a covariate that the pool lacks"):
+        assert_array_equal(align.transform(X[only], site[only], group[only]), X[only])

@@ -16,6 +16,7 @@ from lifestream.pipeline.outputs import batches
 from tests.adapt.worlds import classes, misfit, types
 
 COLUMNS = list("abcde")
+DESCRIBED = ["lifestream_type", "lifestream_unlike"]
 
 
 def table(X, site, **more):
@@ -138,7 +139,7 @@ def test_aligning_on_dask_keeps_a_list_column_and_earlier_states(tmp_path):
             store.predict(tmp_path / "few.parquet", to=tmp_path / "p.npy")
     out = pd.read_parquet(tmp_path / "out.parquet")
     aligned = np.stack(out.embedding)
-    assert (list(out), aligned.dtype) == (["site", "id", "embedding"], np.float32)
+    assert (list(out), aligned.dtype) == (["site", "id", "embedding", *DESCRIBED], np.float32)
     assert misfit(aligned, clean) < 0.2
     assert_array_equal(np.load(tmp_path / "few.npy"), aligned[:5])
 

@@ -96,8 +96,6 @@ def test_the_held_out_score_survives_pickling_and_follows_new_rows():
 
 
 ADAPTING = (
-    "align, classes",
-    "align, frame",
     "classifier",
     "classifier, frame",
     "classifier, estimator",
@@ -122,6 +120,11 @@ def test_a_pickle_of_format_2_gives_what_it_gave_and_so_does_a_new_one_of_it(nam
         for *call, expected in calls:
             if isinstance(expected, str):
                 assert output(estimator, *call) == expected
+            elif name.startswith("align") and call[0] == "transform":
+                # It knows the state of the first 60 rows. A new one is mapped in today's way.
+                aligned = np.array(output(estimator, *call))
+                np.testing.assert_allclose(aligned[:60], expected[:60], atol=1e-6)
+                assert np.nanmean(np.abs(aligned - expected)[60:]) < 0.25
             elif name in ADAPTING and "states" in call[-1]:  # its way of adapting was migrated
                 assert np.nanmean(np.abs(output(estimator, *call) - expected)) < 0.03
             else:

@@ -1,177 +1,311 @@
-"""A learned alignment: a frozen pool, onto which any state is mapped from its own summary."""
+"""A learned alignment: a frozen pool, and the map onto it of any state.
+
+The model is that a row of state `s` and type `k`, with covariates `z` and run order `t`, is
+
+    x = m[k] + z β + a[s] + b[s, k] + drift[s](t) + scale[s] ε.
+
+Aligning leaves `m[k] + z β + ε`. With one type that is ComBat. With a target, its classes are the
+types, or its numbers join `z`.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
+from numpy.polynomial import legendre
 
-from lifestream.adapt.aligning.design import Design
-from lifestream.adapt.aligning.kinship import akin, alike, narrowed, overlapping
-from lifestream.adapt.aligning.mixture import PRIOR_ROWS, Mixture, Placing
-from lifestream.adapt.aligning.patterns import Pattern
-from lifestream.adapt.aligning.state_map import StateMap
+from lifestream.adapt.aligning.design import DEGREE, Design, Prepared
+from lifestream.adapt.aligning.effects import Cells, Pool, Regression, centres_of, stretches_of
+from lifestream.adapt.aligning.kinship import Shape, akin
+from lifestream.adapt.aligning.mixture import (
+    SMOOTHING,
+    TEMPERATURE,
+    Placing,
+    place_classes,
+    place_types,
+    recognised,
+)
+from lifestream.adapt.aligning.rows import Block, Draw, Source
+from lifestream.adapt.aligning.settings import AlignSettings
+from lifestream.adapt.aligning.state_map import Drift, StateMap
+from lifestream.adapt.aligning.sums import Estimate, Summing, Sums
 from lifestream.adapt.linear import Linear
-from lifestream.adapt.matching import Match, Shape, matched, shrunk_offset, stretching
-from lifestream.adapt.prediction.predictor import Predictor
-from lifestream.core.arrays import Array
-from lifestream.core.states import Summary
-from lifestream.core.wording import listed
-from lifestream.heldout.rows import has_rows, rows_of
-from lifestream_storage.messages import Message, Option
+from lifestream.core.arrays import Array, Rows, axes
+from lifestream.core.summarising.small_groups import SMALLEST_GROUP
+from lifestream.core.wording import counted
 
-FEWEST_TO_ALIGN = 3
-"""Aligning fewer rows would erase their differences, and their map would reveal their values."""
+FEW_ROWS = f"they have under {SMALLEST_GROUP} rows"
+NOTHING_KNOWN = "all their rows have a level of a covariate that the pool lacks"
+UNLIKE = "they are so unlike the pool that they may hold other kinds of rows"
 
 
 @dataclass(frozen=True, eq=False)
-class Types:
-    """The pool as a mixture of types of rows, in the user's columns."""
+class Effects:
+    """What is taken off each of some states."""
 
-    mixture: Mixture
-    centres: Array
-    """(components, columns): where each component's rows are taken."""
-    within: Shape
-    """The covariance about those centres."""
-    back: Array
-    """From the mixture's axes to standardised ones, on which lengths can be compared."""
-    starts: Mapping[str, Array]
-    """The offsets that were found together with the mixture."""
-
-    def placing(self, name: str | None, rows: Array, shape: Shape, pool: Shape) -> Placing | None:
-        """Where the types lie in one state, or None if they cannot be recognised."""
-        mixture, U = self.mixture, self.mixture.axes(rows)
-        if name is not None and name in self.starts:
-            return mixture.place(U, self.starts[name])
-
-        def recognised(found: Placing) -> bool:
-            return mixture.holds_several(found.counts) and found.counts.sum() > len(U) / 2
-
-        pattern = Pattern(mixture.means @ self.back, mixture.counts / mixture.counts.sum())
-        offset, proven = Pattern.of(U @ self.back).within(pattern)
-        if proven or alike(shape, pool):
-            found = mixture.place(U, offset @ np.linalg.inv(self.back))
-            if recognised(found):
-                return found
-        found = mixture.place(U, np.zeros(U.shape[1]))
-        sound = mixture.is_near(found) or (recognised(found) and overlapping(shape, pool))
-        return found if sound else None
-
-    def located(self, placing: Placing, rows: Array, mean: Array) -> tuple[Array, Shape]:
-        """The state's centres, and its covariance about them. `mean` is that of all its rows."""
-        weights, counts = placing.weights, placing.counts[:, None]
-        sums = weights.T @ rows - counts * self.centres
-        count = max(counts.sum(), 1)
-        offset = sums.sum(axis=0) / count
-        own = (sums - counts * offset) / (counts + PRIOR_ROWS)
-        centres = self.centres + shrunk_offset(offset, count, self.within.scale) + own
-        used = weights.sum(axis=1) > 0.5
-        residuals = rows[used] - weights[used] @ centres / weights[used].sum(axis=1, keepdims=True)
-        within = Shape(count, self.within.mean, residuals.T @ residuals / count)
-        return centres + mean - rows.mean(axis=0), within
+    names: tuple[str, ...]
+    refused: dict[str, str]
+    """The states that are left as they are, each with the reason."""
+    centres: Array = axes("state", "centre", "moved")
+    """Where each type lies in the state or, if rows are not assigned to types, where it lies."""
+    goals: Array = axes("state", "goal", "moved")
+    """Where that one centre is taken. It is empty where types go to the pool's means."""
+    priors: Array = axes("state", "prior")
+    stretches: Array = axes("state", "stretch")
+    """A factor for each feature, or a flattened matrix."""
+    spans: Array = axes("state", "end")
+    drifts: Array = axes("state", "degree", "moved")
 
 
 @dataclass(frozen=True, eq=False)
 class Alignment:
-    """What states are moved onto, and how. It holds no rows."""
+    """It holds no rows."""
 
-    match: Match
+    settings: AlignSettings
     design: Design
-    goals: tuple[Shape, ...]
-    """Of the residuals. There are several if the learning states are not all akin."""
-    guarded: bool
-    """Whether a state must be akin to a goal to be moved onto it."""
-    homes: Mapping[str, int]
-    """The goal of each learning state that was compared with the others."""
-    reference: str | None = None
-    types: Types | None = None
-    predictor: Predictor | None = None
+    pool: Pool
+    spread: Array = axes("moved")
+    """The standard deviation of the learning rows."""
+    projection: Array | None = axes("moved", "axis", default=None)
+    """Onto axes that tell types or classes apart, from a residual less the pool's mean."""
+    shapes: tuple[Shape, ...] = ()
+    """Of each group of states that are akin. With none, any state is merged with the pool."""
+    types: tuple[int, ...] = ()
+    """For each of the pool's components, the number of the type that rows are said to have."""
+    notes: tuple[str, ...] = ()
+    """What is to be said of the design."""
+
+    @property
+    def soft(self) -> bool:
+        """Whether a state's map assigns its rows to types."""
+        return self.projection is not None and not self.design.classes
+
+    @property
+    def match(self) -> str:
+        return "scales" if self.settings.match == "auto" else self.settings.match
 
     def summary(self) -> str:
-        within = ", keeping the target's effects" if len(self.design.effects) else ""
-        if self.types:
-            within = f", within each of {self.types.mixture.types.max() + 1} types of rows"
-        onto = "the pool" if self.reference is None else repr(self.reference)
+        within = ", keeping the target's effects" * bool(self.design.classes or self.design.targets)
+        if self.soft:
+            within = f", within each of {counted(max(self.types) + 1, 'type')} of rows"
+            within = within if any(self.types) else ", part by part"
+        onto = "the pool" if self.settings.reference is None else repr(self.settings.reference)
         what = {"scales": "means and scales", "covariance": "means and covariances"}
-        return f"States are matched to {onto} in their {what.get(self.match, 'means')}{within}."
+        drift = " Drift by run order is taken off." * (self.design.order is not None)
+        return (
+            f"States are matched to {onto} in their {what.get(self.match, 'means')}{within}.{drift}"
+        )
 
-    def map(self, summary: Summary, name: str | None = None) -> StateMap:
-        """The map of the state with this summary. `name` is given for a learning state only."""
-        if name is not None and name == self.reference:
-            return StateMap.identity(summary.moments.n_features)
-        if summary.moments.count < FEWEST_TO_ALIGN:
-            return StateMap.identity(summary.moments.n_features, refused=True)
-        own = self.design.residuals(summary)
-        shape = Shape.of(own.moments)
-        if len(self.design.effects):
-            found = self._by_target(summary, shape)
-        elif self.types and has_rows(summary):
-            found = self._by_type(self.types, name, rows_of(own).features, shape)
+    def residuals(self, features: Rows) -> Array:
+        """The moved features, less the covariates' effects."""
+        X, kept = self.design.of_moved(features), self.design.kept
+        return X - features[:, kept] @ self.pool.slopes[: len(kept)] if len(kept) else X
+
+    def described(self, aligned: Rows) -> tuple[Rows, Array]:
+        """Each aligned row's type, and its root mean square distance from it, in deviations."""
+        pool, numbers = self.pool, slice(len(self.design.kept), None)
+        E = self.residuals(self.design.feature_map(aligned)) - pool.mean
+        means, slopes = pool.means - pool.mean, pool.slopes[numbers]
+        if len(slopes):  # a row may have any target
+            E -= pool.middle[numbers] @ slopes
+            E -= E / pool.unit @ np.linalg.pinv(slopes / pool.unit) @ slopes
+        projection = self.projection
+        U, centres = ((X / pool.unit if projection is None else X @ projection) for X in (E, means))
+        nearest = Placing(centres, np.log(pool.counts)).logits(U).argmax(axis=1)
+        # Among many columns a new type stands out more on the axes, and a wild value in its own.
+        in_columns, on_axes = (E - means[nearest]) / pool.unit, U - centres[nearest]
+        squares = [np.einsum("ij,ij->i", V, V) / max(V.shape[1], 1) for V in (in_columns, on_axes)]
+        types = np.array(self.design.classes or self.types or range(len(means)))
+        return types[nearest], np.sqrt(np.maximum(squares[0], TEMPERATURE * self.soft * squares[1]))
+
+    def later(self, source: Source, draws: Mapping[str, Draw]) -> Effects:
+        """The effects of states that the pool did not learn from. Their targets are not used."""
+        design, pool, estimates, refused = self.design, self.pool, {}, {}
+        summing, samples = self.summing(), {}
+        for name, draw in draws.items():
+            block = replace(draw.learned.block, target=draw.learned.block.target[:, :0])
+            estimate, rows = first_estimate(design, draw, block, self.settings.keep_zeros)
+            estimate = with_slopes(estimate, rows, self._padded(pool.slopes))
+            if pool.drifts is not None:
+                regression = Regression(
+                    Sums.stacked([summing.sums(rows, estimate)]), [estimate], design.shared
+                )
+                slopes = regression.cells(pool.slopes, pool.drifts, pool.unit).slopes[0]
+                estimate = with_slopes(estimate, rows, slopes)
+            estimates[name], is_akin = self.placed(estimate, rows)
+            samples[name] = summing.sums(rows, estimates[name])
+            if not is_akin:
+                refused[name] = UNLIKE
+        regression = self.regression(source, draws, estimates, samples)
+        cells = regression.cells(pool.slopes, pool.drifts, pool.unit)
+        if pool.reading is not None:
+            slopes = pool.slopes[numbers := slice(len(design.kept), design.shared)]
+            means = cells.means - pool.middle[numbers] @ slopes
+            cells.regressors[..., numbers] = (
+                pool.middle[numbers] + (means - pool.mean) @ pool.reading
+            )
+            cells = replace(cells, means=cells.means - cells.regressors[..., numbers] @ slopes)
+        # The spread of a target that is not known would be taken for a scale.
+        match = "means" if design.targets else self.settings.match
+        return self.effects(cells, draws, estimates, refused, match)
+
+    def _padded(self, slopes: Array) -> Array:
+        return np.pad(slopes, ((0, self.design.regressors - len(slopes)), (0, 0)))
+
+    def summing(self, estimates: Mapping[str, Estimate] | None = None) -> Summing:
+        zeros, scatter = self.settings.keep_zeros, self.settings.match == "covariance"
+        return Summing(
+            self.design, zeros, scatter, self.projection, self.pool.mean, estimates or {}
+        )
+
+    def regression(
+        self,
+        source: Source,
+        draws: Mapping[str, Draw],
+        estimates: Mapping[str, Estimate],
+        samples: Mapping[str, Sums],
+    ) -> Regression:
+        """Of all the rows. They are read only for the states that are larger than their samples."""
+        if large := {name: estimates[name] for name, draw in draws.items() if not draw.is_whole}:
+            samples = {**samples, **source.total(self.summing(large), large.keys())}
+        sums = Sums.stacked([samples[name] for name in draws])
+        return Regression(sums, [estimates[name] for name in draws], self.design.shared)
+
+    def placed(self, estimate: Estimate, rows: Prepared) -> tuple[Estimate, bool]:
+        """The estimate with the pool's types placed in it, and whether the state may be merged."""
+        pool, E = self.pool, rows.X - rows.Z @ estimate.slopes
+        estimate = replace(estimate, types=len(pool.counts))
+        means = pool.means - pool.mean
+        if self.projection is not None:
+            U, means = (E - pool.mean) @ self.projection, means @ self.projection
+            if len(E) < SMALLEST_GROUP:
+                return replace(estimate, placing=Placing(means, np.log(pool.counts))), True
+            if not self.soft:
+                return replace(estimate, placing=place_classes(U, means, pool.counts)), True
+            placing = place_types(U, means, pool.counts)
+            estimate = replace(estimate, placing=placing)
+            unmoved = np.median(Placing(means, placing.priors).distances(U))
+            if unmoved < placing.reach or recognised(U, placing, means, np.array(self.types)):
+                return estimate, True
+        if not self.shapes or len(E) < SMALLEST_GROUP:
+            return estimate, True
+        shape = Shape.of(E)
+        distances = [np.sum(((one.mean - shape.mean) / one.scale) ** 2) for one in self.shapes]
+        homes = [i for i in np.argsort(distances).tolist() if akin(shape, self.shapes[i])]
+        return replace(estimate, type_=homes[0] if homes else 0), bool(homes)
+
+    def effects(
+        self,
+        cells: Cells,
+        draws: Mapping[str, Draw],
+        estimates: Mapping[str, Estimate],
+        refused: Mapping[str, str],
+        match: str,
+    ) -> Effects:
+        pool, design, names = self.pool, self.design, tuple(draws)
+        trusted = np.array([draw.count >= SMALLEST_GROUP for draw in draws.values()])
+        expected = pool.expected_offsets(names)
+        helped = np.zeros(len(names), bool) if expected is None else expected.any(axis=1)
+        reasons = dict(refused)
+        for i in np.flatnonzero(~helped & (~trusted | (cells.sizes == 0))):
+            reasons[names[i]] = NOTHING_KNOWN if trusted[i] else FEW_ROWS
+        centres = centres_of(cells, pool, names, trusted, self.soft)
+        stretches = stretches_of(cells, pool, match, self.soft)
+        priors, goals = np.zeros((len(names), 0)), centres[:, :0]
+        if self.soft:
+            placings = (estimates[name].placing for name in names)
+            priors = np.array([placing.priors for placing in placings if placing])
+            priors[~trusted] = np.log(pool.counts)
         else:
-            found = self._whole(name, shape)
-        return self.design.restored(found)
+            shares = cells.counts * trusted[:, None] + 1e-12 * pool.counts / pool.counts.sum()
+            shares = (shares / shares.sum(axis=1, keepdims=True))[:, None]
+            numbers = slice(len(design.kept), design.shared)
+            targets = shares @ cells.regressors[..., numbers]
+            targets[~trusted] = pool.middle[numbers]
+            targets = targets @ pool.slopes[numbers]
+            centres, goals = shares @ centres + targets, shares @ pool.means + targets
+        spans = np.array([estimates[name].span for name in names])
+        drifts = cells.slopes[:, design.shared :]
+        stretches = stretches.reshape(len(names), -1)
+        return Effects(names, reasons, centres, goals, priors, stretches, spans, drifts)
 
-    def _whole(self, name: str | None, shape: Shape) -> StateMap:
-        """One map for all the rows, onto the nearest goal that the state may be merged with."""
-        goals = sorted(self.goals, key=lambda g: np.sum(((g.mean - shape.mean) / g.scale) ** 2))
-        if name is not None and name in self.homes:
-            alone = len(goals) > 1 and list(self.homes.values()).count(self.homes[name]) == 1
-            goals = [] if alone else [self.goals[self.homes[name]]]
-        elif self.guarded:
-            goals = [goal for goal in goals if akin(narrowed(shape), narrowed(goal))]
-        if not goals:
-            return StateMap.identity(len(shape.mean), refused=True)
-        return StateMap(matched(shape, goals[0], self.match))
+    def maps(self, effects: Effects, names: Collection[str] | None = None) -> dict[str, StateMap]:
+        """The maps of all these states, or of those that are named, as maps of the features."""
+        wanted = set(effects.names if names is None else names)
+        return {
+            name: self._map(effects, i) for i, name in enumerate(effects.names) if name in wanted
+        }
 
-    def _by_type(self, types: Types, name: str | None, rows: Array, shape: Shape) -> StateMap:
-        placing = types.placing(name, rows, narrowed(shape), narrowed(self.goals[0]))
-        if placing is None:
-            return StateMap.identity(len(shape.mean), refused=True)
-        centres, within = types.located(placing, rows, shape.mean)
-        linear = Linear(stretching(within, types.within, self.match), np.zeros(len(shape.mean)))
-        membership = placing.membership.after(types.mixture.axes)
-        return StateMap(linear, membership, types.centres - linear(centres))
+    def _map(self, effects: Effects, i: int) -> StateMap:
+        width, name = len(self.design.sources), effects.names[i]
+        if name in effects.refused:
+            return StateMap.identity(width, refused=True)
+        stays = name == self.settings.reference
+        return replace(
+            StateMap.identity(width) if stays else self._offsets_and_scales(effects, i),
+            drift=self._drift(effects, i),
+            keep_zeros=self.settings.keep_zeros,
+            nonnegative=self.settings.nonnegative,
+        )
 
-    def _by_target(self, summary: Summary, shape: Shape) -> StateMap:
-        """Onto the pool as it would be with this state's target, known or estimated."""
-        design, match = self.design, self.match
-        if summary.moments.labelled:
-            target = design.target_of(summary.moments)
-        elif predicted := self._predicted(summary):
-            target = predicted
+    def _offsets_and_scales(self, effects: Effects, i: int) -> StateMap:
+        """`x + (e − centre) (stretch − 1) + goal − centre`, for the residual `e` of a row `x`."""
+        design, pool, centres = self.design, self.pool, effects.centres[i]
+        width, stretch = len(design.sources), effects.stretches[i]
+        if len(stretch) > len(design.moved):
+            stretch = stretch.reshape(len(design.moved), -1)
+        scaling = Linear(stretch, np.zeros(len(stretch)))
+        if stretch.ndim == 1 and not len(design.kept):
+            weights = 1 + design.placed(stretch - 1)
         else:
-            target, match = self._unmixed(shape), "means"
-        return StateMap(matched(shape, design.given(self.goals[0], target), match))
+            change = self._of_features(scaling.matrix - np.eye(len(stretch)))
+            weights = np.eye(width) + design.placed(change)
+        offsets = design.placed((pool.means if self.soft else effects.goals[i]) - scaling(centres))
+        if self.projection is None or not self.soft:
+            return StateMap(Linear(weights, offsets[0]))
+        onto = Linear(self._of_features(self.projection), -pool.mean @ self.projection)
+        logits = Placing((centres - pool.mean) @ self.projection, effects.priors[i]).logits
+        membership = logits.after(onto).scaled(1 / SMOOTHING)
+        return StateMap(Linear(weights, np.zeros(width)), membership, offsets)
 
-    def _predicted(self, summary: Summary) -> Shape | None:
-        """The classes of a state with the usual mix, if adapting to such states helps."""
-        predictor, count = self.predictor, summary.moments.count
-        if not (predictor and self.design.classes):
+    def _of_features(self, weights: Array) -> Array:
+        """Weights of the residuals, as weights of the features."""
+        full, kept = self.design.placed(weights.T).T, self.design.kept
+        full[kept] = -self.pool.slopes[: len(kept)] @ weights
+        return full
+
+    def _drift(self, effects: Effects, i: int) -> Drift | None:
+        if (order := self.design.order) is None:
             return None
-        if (rule := predictor.rule_for(summary)).trust < 0.8:
-            return None
-        shares = rule(rows_of(summary).features).mean(axis=0)
-        return Shape(count, shares, np.diag(shares) - np.outer(shares, shares))
-
-    def _unmixed(self, shape: Shape) -> Shape:
-        """The target's mean in a state, chosen so that aligning it changes no mean prediction."""
-        assert self.predictor is not None
-        assert self.predictor.linear is not None
-        design = self.design
-        reading = self.predictor.linear.matrix[design.free]
-        if design.classes:
-            reading = reading - reading.mean(axis=1, keepdims=True)
-        seen = (shape.mean - self.goals[0].mean) @ reading
-        change = seen @ np.linalg.pinv(design.effects @ reading, 1e-6)
-        return replace(design.target, mean=design.target.mean + change)
+        powers = np.zeros((DEGREE + 1, DEGREE + 1))
+        for degree, polynomial in enumerate(np.eye(DEGREE + 1)):
+            powers[: degree + 1, degree] = legendre.leg2poly(polynomial)
+        coefficients = self.design.placed(powers[:, 1:] @ effects.drifts[i])
+        return Drift(
+            int(np.searchsorted(self.design.sources, order)), effects.spans[i], coefficients
+        )
 
 
-def refusal_notes(names: Sequence[str]) -> list[str]:
-    """What to tell the user of the states that were left as they are."""
-    left = (
-        f"Left as they are: {listed(names)}. They have under {FEWEST_TO_ALIGN} rows, or are so "
-        "unlike the pool that they may hold other kinds of rows. If all states hold the same mix, "
-        "pass "
-    )
-    return [Message(left, Option("mix", "same"), ".")] if names else []
+def first_estimate(
+    design: Design, draw: Draw, block: Block, keep_zeros: bool
+) -> tuple[Estimate, Prepared]:
+    """The estimate of a state whose regressors have no effect, and its sample's rows."""
+    fences, span = design.fences(draw), design.span(draw)
+    rows = design.prepared(block, fences, span, keep_zeros)
+    slopes = np.zeros((design.regressors, len(design.moved)))
+    middle = rows.Z.sum(axis=0) / max(len(rows.Z), 1)
+    return with_slopes(
+        Estimate(fences, span, slopes.sum(axis=0), middle, slopes), rows, slopes
+    ), rows
+
+
+def with_slopes(estimate: Estimate, rows: Prepared, slopes: Array) -> Estimate:
+    E = rows.X - rows.Z @ slopes if rows.Z.size else rows.X
+    if rows.gaps is None:
+        centre = rows.weights @ E / (rows.weights.sum() or 1)
+    else:
+        seen = rows.weights[:, None] * ~rows.gaps
+        centre = np.sum(seen * E, axis=0) / np.maximum(seen.sum(axis=0), 1e-300)
+    return replace(estimate, centre=centre, slopes=slopes)

@@ -1,109 +1,177 @@
-"""What an alignment must leave in place: the effects of covariates, and of the target."""
+"""Which columns an alignment moves, and what else it knows of each row."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
+from numpy.polynomial import legendre
 
-from lifestream.adapt.aligning.state_map import StateMap
-from lifestream.adapt.linear import Linear, scales_of
-from lifestream.adapt.matching import Shape
+from lifestream.adapt.aligning.rows import Block, Draw
+from lifestream.adapt.aligning.state_map import StateMap, progress
 from lifestream.core.arrays import Array, Rows
-from lifestream.core.moments import Moments
-from lifestream.core.states import States, Summary
-from lifestream.heldout.rows import positions
+from lifestream.core.extremes.bounds import Bounds, Fences
+from lifestream.core.extremes.probe import Probe
+from lifestream.core.extremes.tally import with_gaps
+from lifestream.core.features.feature_map import FeatureMap
+from lifestream_storage.levels import level_codes
 
-_BETWEEN = 1e-4
-"""The weight of differences between states, which decide only what is constant within them."""
+DEGREE = 6
+"""Of the polynomial that follows a drift."""
+_MOST_CODES = 8
+_CACHED_NUMBERS = 1 << 17
+
+
+class Prepared(NamedTuple):
+    """The rows of a block that are learned from."""
+
+    X: Array
+    """(rows, moved features), with gaps filled."""
+    gaps: Rows | None
+    """Which cells say nothing: gaps, extreme values, and zeros that are to be kept."""
+    Z: Array
+    """The regressors: covariates, a numeric target, and Legendre polynomials of the run order."""
+    weights: Array
+    classes: Rows | None
 
 
 @dataclass(frozen=True, eq=False)
 class Design:
-    """The regression of the columns on covariates and the target, within states.
+    columns: tuple[str, ...]
+    """The names of the columns as they are read. The next three fields are places among them."""
+    covariates: tuple[int, ...] = ()
+    order: int | None = None
+    codes: tuple[int, ...] = ()
+    """Those that hold yes and no, or a few whole numbers. They stay as they are."""
+    classes: tuple[str, ...] = ()
+    targets: int = 0
+    """How many numbers the target has, if it is not classes."""
+    controlled: bool = False
+    crossed: bool = False
+    """Whether a state's name joins the levels of several batch variables."""
+    timed: bool = False
+    """Whether the last column is the rows' time, which is no feature of their table."""
+    feature_map: FeatureMap = field(default_factory=FeatureMap)
+    bounds: Bounds | None = None
 
-    The target enters as its numbers, or as an indicator of each class.
+    @cached_property
+    def sources(self) -> Rows:
+        """The column of each feature, or -1 for a principal axis."""
+        if (axes := self.feature_map.folded) is not None:
+            return np.full(axes.shape[1], -1)
+        encoding = self.feature_map.encoding
+        return encoding.sources if encoding else np.arange(len(self.columns))
+
+    @cached_property
+    def categories(self) -> list[int]:
+        encoding = self.feature_map.encoding
+        return [category.column for category in encoding.categories] if encoding else []
+
+    @cached_property
+    def moved(self) -> Rows:
+        """The features that are aligned."""
+        order = [] if self.order is None else [self.order]
+        staying = [*self.covariates, *self.codes, *self.categories, *order]
+        return np.flatnonzero(~np.isin(self.sources, staying))
+
+    @cached_property
+    def kept(self) -> Rows:
+        """The features that are covariates."""
+        return np.flatnonzero(np.isin(self.sources, self.covariates))
+
+    @property
+    def shared(self) -> int:
+        """How many regressors have the same slopes in every state. They come first."""
+        return len(self.kept) + self.targets
+
+    @property
+    def regressors(self) -> int:
+        return self.shared + DEGREE * (self.order is not None)
+
+    @property
+    def names(self) -> list[str]:
+        """Of the moved features."""
+        names = self.feature_map.names(self.columns)
+        return [names[i] for i in self.moved]
+
+    def fences(self, draw: Draw) -> Fences:
+        """Beyond which a state's values are extreme."""
+        if self.bounds is None or draw.made_up or not self.bounds.outside(draw.ends).any():
+            return ()
+        return self.bounds.fences(Probe.of(draw.shown.block.rows, self.categories, ends=draw.ends))
+
+    def span(self, draw: Draw) -> Array:
+        """The first and last run order of a state."""
+        first, last = np.nan_to_num([0, 0] if self.order is None else draw.ends[:, self.order])
+        return np.array([first, last if last > first else first + 1])
+
+    def unseen(self, rows: Rows) -> Rows:
+        """Which rows have a level of a covariate whose effect was not learned."""
+        unseen, encoding = np.zeros(len(rows), bool), self.feature_map.encoding
+        for category in encoding.categories if encoding else ():
+            if category.column in self.covariates:
+                codes = rows[:, category.column]
+                unseen |= ~np.isin(codes, level_codes(category.known)) & ~np.isnan(codes)
+        return unseen
+
+    def prepared(self, block: Block, fences: Fences, span: Array, keep_zeros: bool) -> Prepared:
+        if not (counted := (block.weights > 0) & ~self.unseen(block.rows)).all():
+            block = block[counted]
+        rows = with_gaps(block.rows, fences) if fences else block.rows
+        features, gaps = self.feature_map(rows), None
+        if self.feature_map.by_column and (keep_zeros or np.isnan(rows.min(initial=0))):
+            values = rows[:, self.sources[self.moved]]
+            gaps = np.isnan(values) | (keep_zeros & (values == 0))
+        target = np.zeros((len(rows), self.targets)) if not block.target.size else block.target
+        Z = np.hstack([features[:, self.kept], target[:, : self.targets]], dtype=float)
+        if self.order is not None:
+            order = features[:, np.searchsorted(self.sources, self.order)]
+            Z = np.hstack([Z, legendre.legvander(progress(order, span), DEGREE)[:, 1:]])
+        classes = block.target[:, 0].astype(int) if self.classes and block.target.shape[1] else None
+        return Prepared(self.of_moved(features), gaps, Z, block.weights, classes)
+
+    def of_moved(self, features: Rows) -> Array:
+        whole = len(self.moved) == features.shape[1]
+        return np.asarray(features if whole else features[:, self.moved], float)
+
+    def placed(self, values: Array) -> Array:
+        """Values of the moved features, along the last axis, with zeros for the other features."""
+        full = np.zeros((*values.shape[:-1], len(self.sources)))
+        full[..., self.moved] = values
+        return full
+
+    def applied(self, state_map: StateMap, rows: Rows) -> Array:
+        """Rows as they are read, aligned. Gaps, categories and codes stay as they are."""
+        aligned = self.feature_map.moved(state_map.unconstrained, rows)
+        if self.codes and not self.feature_map.by_column:
+            aligned[:, self.codes] = rows[:, self.codes]
+        return state_map.constrained(aligned, rows)
+
+
+def codes_among(blocks: Sequence[Block]) -> tuple[int, ...]:
+    """The columns that hold yes and no, or a few whole numbers that each recur.
+
+    If most columns hold a few whole numbers they are counts or ratings, which are to be aligned.
     """
-
-    free: Rows
-    """The columns that are aligned. The others are covariates."""
-    residual: Linear | None
-    """From all columns to the free ones, less the covariates' effects. None without covariates."""
-    classes: tuple[str, ...]
-    effects: Array
-    """(target, free columns). It has no rows if the target is not used."""
-    target: Shape
-    """The target's pooled mean, and its covariance within states."""
-
-    def residuals(self, summary: Summary) -> Summary:
-        if self.residual is None:
-            return summary
-        sample = summary.sample and replace(
-            summary.sample, features=self.residual(summary.sample.features)
-        )
-        return Summary(self.residual.moments(summary.moments), sample)
-
-    def target_of(self, moments: Moments) -> Shape:
-        joint, m = _joint(self.classes, True, moments), moments.n_features
-        return Shape(joint.count, joint.mean[m:], joint.covariance[m:, m:])
-
-    def given(self, goal: Shape, target: Shape, sign: int = 1) -> Shape:
-        """`goal` with this target's effects added, or with sign -1, taken away."""
-        mean = goal.mean + sign * (target.mean - self.target.mean) @ self.effects
-        spread = self.effects.T @ target.covariance @ self.effects
-        return Shape(goal.count, mean, goal.covariance + sign * spread)
-
-    def restored(self, found: StateMap) -> StateMap:
-        """A map of the residuals, as a map of all columns that keeps the covariates' effects."""
-        if self.residual is None:
-            return found
-        width = len(self.residual.weights)
-        place = Linear(np.eye(width)[self.free], np.zeros(width))
-        change = Linear(found.linear.matrix - np.eye(len(self.free)), found.linear.bias)
-        linear = place.after(change.after(self.residual)) + Linear(np.eye(width), place.bias)
-        membership = found.membership and found.membership.after(self.residual)
-        offsets = None if found.offsets is None else place(found.offsets)
-        return StateMap(linear, membership, offsets, found.refused)
+    block = Block.joined(block[: max(8192 // len(blocks), 8)] for block in blocks)
+    X = block.rows.astype(float)
+    with np.errstate(all="ignore"):
+        # This holds for 0 and 1 alone, and also for rows that stand in for such a column's moments.
+        squares, excess = (block.weights @ np.nan_to_num(v) for v in (X**2, X**2 - X))
+        flags = np.abs(excess) < 1e-9 * squares
+    few = np.zeros(X.shape[1], bool)
+    for j in np.flatnonzero(np.all((X.round() == X) | np.isnan(X), axis=0)):
+        distinct = len(np.unique(X[~np.isnan(X[:, j]), j]))
+        few[j] = distinct <= min(_MOST_CODES, len(X) / 5)
+        flags[j] |= few[j] and distinct <= 2
+    counts = np.count_nonzero(few & ~flags) > X.shape[1] / 2
+    return tuple(np.flatnonzero(flags | (few & (not counts))).tolist())
 
 
-def learn_design(
-    states: States, width: int, preserved: Sequence[int], classes: tuple[str, ...], labelled: bool
-) -> Design:
-    """`labelled` says that every state has a target, whose effects are to be kept."""
-    free = np.setdiff1d(np.arange(width), preserved)
-    if not len(preserved) and not labelled:
-        return Design(free, None, (), np.zeros((0, width)), Shape(0, np.zeros(0), np.zeros((0, 0))))
-    total, within = states.total(partial(_term, classes, labelled))
-    known = np.array([*preserved, *range(width, len(within))], int)
-    mixed = within + _BETWEEN * total.scatter
-    scale = scales_of(total.mean, total.covariance)[known, None]
-    inner = mixed[np.ix_(known, known)] / scale / scale.T
-    slopes = np.linalg.pinv(inner, 1e-10, True) @ (mixed[np.ix_(known, free)] / scale) / scale
-    residual = None
-    if len(preserved):
-        weights = np.eye(width)[:, free]
-        weights[list(preserved)] = -slopes[: len(preserved)]
-        residual = Linear(weights, total.mean[list(preserved)] @ slopes[: len(preserved)])
-    target = Shape(total.count, total.mean[width:], within[width:, width:] / total.count)
-    return Design(free, residual, classes, slopes[len(preserved) :], target)
-
-
-def _term(
-    classes: tuple[str, ...], labelled: bool, name: str, summary: Summary
-) -> tuple[Moments, Array]:
-    joint = _joint(classes, labelled, summary.moments)
-    return joint, joint.scatter
-
-
-def _joint(classes: tuple[str, ...], labelled: bool, moments: Moments) -> Moments:
-    """The moments of the features and the target side by side, as if all were features."""
-    if not labelled:
-        return moments.marginal()
-    if classes:
-        indicators = positions(moments.classes, classes)[:, None] == np.arange(len(classes))
-        means = np.hstack([moments.means, indicators])
-        scatter = np.pad(moments.scatter, (0, len(classes)))
-        return replace(moments, means=means, scatter=scatter).without_classes()
-    return replace(moments, n_targets=0)
+def chunks(rows: int, width: int) -> list[slice]:
+    """Pieces of so many rows, whose float64 steps stay in the cache."""
+    step = max(_CACHED_NUMBERS // width, 512)
+    return [slice(start, start + step) for start in range(0, rows, step)]

@@ -6,33 +6,48 @@ cannot prove which, so they are merged only if they overlap, or have the same co
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
-from lifestream.adapt.matching import Shape
-from lifestream.core.arrays import Rows
+from lifestream.adapt.linear import scales_of
+from lifestream.core.arrays import Array, Rows, axes
 
-MOST_COLUMNS = 512
-_APART = 6.0
-"""Means this many standard deviations apart leave three on either side of the boundary."""
+_MOST_COLUMNS = 512
+_APART = 7.0
+"""Means this many standard deviations apart leave hardly a row near the boundary."""
 _SWITCHED = 0.05
 """The share of columns that may be constant in one state only, as a silent gene is."""
 _UNLIKE = 0.1
 """The most that two states' correlations may differ, as one minus their cosine."""
 
 
-def narrowed(shape: Shape) -> Shape:
-    """Evenly spaced columns, which bounds the cost of comparing many wide states."""
-    some = slice(None, None, -(-len(shape.mean) // MOST_COLUMNS))
-    return Shape(shape.count, shape.mean[some], shape.covariance[some, some].copy())
+@dataclass(frozen=True, eq=False)
+class Shape:
+    """The mean and covariance of some rows, in a bounded number of evenly spaced columns."""
+
+    count: float
+    mean: Array = axes("compared")
+    covariance: Array = axes("compared", "compared_2")
+
+    @classmethod
+    def of(cls, *states: Array) -> Shape:
+        """The covariance is that within these states."""
+        rows = [X[:, :: -(-X.shape[1] // _MOST_COLUMNS)] for X in states]
+        centred = np.vstack([X - X.mean(axis=0) for X in rows])
+        return cls(len(centred), np.vstack(rows).mean(axis=0), centred.T @ centred / len(centred))
+
+    @property
+    def scale(self) -> Array:
+        return scales_of(self.mean, self.covariance)
 
 
 def akin(a: Shape, b: Shape) -> bool:
-    return overlapping(a, b) or alike(a, b)
+    return _overlapping(a, b) or _alike(a, b)
 
 
-def overlapping(a: Shape, b: Shape) -> bool:
+def _overlapping(a: Shape, b: Shape) -> bool:
     """Whether they overlap along the line between their means, in standardised columns."""
     within = (a.count * a.covariance + b.count * b.covariance) / (a.count + b.count)
     gap = a.mean - b.mean
@@ -42,7 +57,7 @@ def overlapping(a: Shape, b: Shape) -> bool:
     return bool(gap @ line - noise <= _APART * np.sqrt(abs(line @ within @ line)))
 
 
-def alike(a: Shape, b: Shape) -> bool:
+def _alike(a: Shape, b: Shape) -> bool:
     """Whether their correlations agree, apart from sampling noise."""
     varies = [shape.covariance.diagonal() / shape.scale**2 > 0.5 for shape in (a, b)]
     if min(a.count, b.count) < 3 or np.mean(varies[0] != varies[1]) > _SWITCHED:
@@ -60,11 +75,11 @@ def alike(a: Shape, b: Shape) -> bool:
     return bool(np.sum((first - second) ** 2) - noise <= _UNLIKE * max(size, 0) + chance)
 
 
-def groups(count: int, linked: Callable[[int, int], bool]) -> Rows:
-    """The number of each item's group, where links join groups."""
-    found = np.arange(count)
-    for i in range(count):
+def groups(shapes: Sequence[Shape]) -> Rows:
+    """The number of each state's group, where any two that are akin join their groups."""
+    numbers = np.arange(len(shapes))
+    for i, shape in enumerate(shapes):
         for j in range(i):
-            if found[i] != found[j] and linked(i, j):
-                found[found == found[i]] = found[j]
-    return np.unique(found, return_inverse=True)[1]
+            if numbers[i] != numbers[j] and akin(shape, shapes[j]):
+                numbers[numbers == numbers[i]] = numbers[j]
+    return np.unique(numbers, return_inverse=True)[1]

@@ -14,8 +14,8 @@ ALIGNMENT = "The alignment"
 class AlignParameters:
     match: Literal["auto", "means", "scales", "covariance"] = option(
         "auto",
-        'What is matched: the means, the scales too, or the whole covariance. "auto" takes the '
-        "least of these that leaves little of the states' differences.",
+        'What is matched: the means, the scales too, or the whole covariance. "auto" matches '
+        "a scale as far as the state's types of rows agree on it.",
         None,
         ALIGNMENT,
     )
@@ -28,6 +28,12 @@ class AlignParameters:
         "says that all hold the same, so that every difference is removed.",
         None,
         ALIGNMENT,
+    )
+    keep_zeros: bool = option(
+        False, "Leave zeros as they are, and learn from the other values only.", None, ALIGNMENT
+    )
+    nonnegative: bool = option(
+        False, "Stop at zero any value that would turn negative.", None, ALIGNMENT
     )
 
 

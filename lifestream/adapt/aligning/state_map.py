@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 import numpy as np
-from scipy.special import softmax
 
+from lifestream.adapt.aligning.mixture import softmax
 from lifestream.adapt.linear import Linear
 from lifestream.core.arrays import Array, Rows
 from lifestream.core.errors import DataError
@@ -15,8 +15,30 @@ _MOST_STEPS = 200
 
 
 @dataclass(frozen=True, eq=False)
+class Drift:
+    """A polynomial in the run order, which is held level outside the run that it was fitted to."""
+
+    column: int
+    span: Array
+    """The run's first and last order."""
+    coefficients: Array
+    """(powers, columns), of the order as it goes from -1 to 1."""
+
+    def __call__(self, X: Rows) -> Array:
+        powers = np.vander(progress(X[:, self.column], self.span), len(self.coefficients), True)
+        return powers @ self.coefficients
+
+
+def progress(order: Rows, span: Array) -> Array:
+    return np.interp(order, span, [-1, 1])
+
+
+@dataclass(frozen=True, eq=False)
 class StateMap:
-    """`linear(x)`, plus `softmax(membership(x)) @ offsets` where rows fall into types."""
+    """`linear(x)`, plus `softmax(membership(x)) @ offsets` where rows fall into types.
+
+    Any `drift` is taken off `x` first.
+    """
 
     linear: Linear
     membership: Linear | None = field(default=None, metadata={"stored": "gate"})
@@ -25,19 +47,38 @@ class StateMap:
     """(components, columns)."""
     refused: bool = False
     """Whether the state was left as it is, as too unlike the others to be aligned safely."""
+    drift: Drift | None = None
+    keep_zeros: bool = False
+    nonnegative: bool = False
 
     @classmethod
     def identity(cls, width: int, *, refused: bool = False) -> StateMap:
         return cls(Linear.shift(np.zeros(width)), refused=refused)
 
     def __call__(self, X: Rows) -> Array:
+        return self.constrained(self.unconstrained(X), X)
+
+    def unconstrained(self, X: Rows) -> Array:
+        X = X - self.drift(X) if self.drift else np.asarray(X, float)
         aligned = self.linear(X)
         if self.membership is not None and self.offsets is not None:
-            aligned += softmax(self.membership(X), axis=1) @ self.offsets
+            aligned += softmax(self.membership(X)) @ self.offsets
+        return aligned
+
+    def constrained(self, aligned: Array, X: Rows) -> Array:
+        """The aligned rows with the zeros of `X` kept, and no new negative values, if asked."""
+        if self.keep_zeros:
+            aligned[X == 0] = 0
+        if self.nonnegative:
+            aligned[(X >= 0) & (aligned < 0)] = 0
         return aligned
 
     def inverse(self, aligned: Rows) -> Array:
-        """Rows that this map takes to `aligned`."""
+        """Rows that this map takes to `aligned`. A value that was stopped at zero is lost."""
+        X = self._before_offsets(aligned)
+        return self.constrained(X + self.drift(X) if self.drift else X, aligned)
+
+    def _before_offsets(self, aligned: Rows) -> Array:
         back = self.linear.inverse()
         X = back(aligned)
         if self.membership is None or self.offsets is None:
@@ -45,9 +86,9 @@ class StateMap:
         # Newton's method on the components' weights, damped as it may overshoot between two.
         turn = self.membership.times(back.times(self.offsets))
         free, eye = self.membership(X), np.eye(len(turn))
-        weights = softmax(free - turn.diagonal(), axis=1)
+        weights = softmax(free - turn.diagonal())
         for step in range(_MOST_STEPS):
-            found = softmax(free - weights @ turn, axis=1)
+            found = softmax(free - weights @ turn)
             if not len(rows := np.flatnonzero(np.abs(found - weights).max(axis=1) > 1e-9)):
                 return X - back.times(weights @ self.offsets)
             p, gap = found[rows], (found - weights)[rows, :, None]

@@ -3,49 +3,93 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import TypeVar
 
 import numpy as np
 import pyarrow as pa
 
-from lifestream.adapt.aligning.alignment import Alignment, refusal_notes
+from lifestream.adapt.aligning.alignment import Alignment
+from lifestream.adapt.aligning.design import chunks
+from lifestream.adapt.aligning.rows import Blocks, Draws, in_order
 from lifestream.adapt.aligning.state_map import StateMap
-from lifestream.core.arrays import Array, Rows
+from lifestream.adapt.aligning.verdict import Verdict, judge
 from lifestream.core.options import with_keywords
-from lifestream.core.states import Summary, pooled
-from lifestream.core.wording import listed, natural
-from lifestream.heldout.rows import rows_of
+from lifestream.core.wording import listed
+from lifestream.life.model import Projection
 from lifestream.pipeline.context import Context
-from lifestream.pipeline.models.versions import resolve_number
+from lifestream.pipeline.models.versions import load_model, resolve_number
+from lifestream.pipeline.outputs.extreme_values import extreme_notes
 from lifestream.pipeline.outputs.options import AlignOptions
-from lifestream.pipeline.outputs.pool import ModelAlignment
-from lifestream.pipeline.outputs.state_summaries import per_state
-from lifestream.pipeline.outputs.writer import (
-    Columns,
-    Inputs,
-    Written,
-    by_state,
-    plan_jobs,
-    write,
+from lifestream.pipeline.outputs.pool import (
+    TASK_MEMORY,
+    Weighing,
+    load_pooled,
+    require_controls,
+    with_time,
 )
-from lifestream.pipeline.records.schema import columns_of
+from lifestream.pipeline.outputs.writer import Columns, Inputs, Written, by_state, plan_jobs, write
+from lifestream.pipeline.streaming import has_spare_cores, ticked
 from lifestream_storage.batch import Batch
-from lifestream_storage.errors import InputError
+from lifestream_storage.messages import Message
 from lifestream_storage.reading import Table
+from lifestream_storage.reading.messages import NoRowsError
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
 class Aligned(Written):
     summary: str
     """What is matched, within what, and onto what."""
+    verdict: Verdict
+    """Whether it worked on these rows. Its failures also lead the notes."""
     states: tuple[str, ...]
     refused: tuple[str, ...]
     """The states that were left as they are."""
     moved: dict[str, tuple[str, float]]
     """For each state, the column whose mean is moved most, and by how many standard deviations of
     the learning rows. It is empty for rows that are aligned along principal axes."""
+
+
+@dataclass(frozen=True)
+class _Files:
+    """Users' files, as an alignment's `Source`."""
+
+    context: Context
+    inputs: Inputs
+    files: Sequence[str]
+    weighing: Weighing
+
+    def total(self, task: Callable[[Blocks], T], states: Collection[str] | None = None) -> T:
+        compute, need = self.context.compute, self.inputs.memory + TASK_MEMORY
+        count = min(compute.cluster.processes() if compute.cluster else 1, len(self.files))
+        inputs = replace(self.inputs, read_ahead=has_spare_cores(compute, count))
+        read = partial(_read, inputs, self.weighing, None if states is None else set(states), task)
+        with compute.progress("Summarising states", None) as advance:
+            shares = [self.files[i::count] for i in range(count)]
+            totals: list[T] = compute.reduce(read, [shares], need=need, advance=advance)
+        return totals[0]
+
+
+def _read(
+    inputs: Inputs,
+    weighing: Weighing,
+    states: Collection[str] | None,
+    task: Callable[[Blocks], T],
+    files: Sequence[str],
+) -> T:
+    def blocks() -> Blocks:
+        for file in files:
+            with suppress(NoRowsError):  # an empty partition, which the writer passes over too
+                for table in inputs.tables([file], target=weighing.control is not None):
+                    for batch in ticked(table.batches()):
+                        yield from weighing.blocks(batch, states)
+
+    return task(blocks())
 
 
 @partial(with_keywords, kind=AlignOptions)
@@ -80,90 +124,72 @@ def align(
     number = resolve_number(catalogue, model)
     jobs = plan_jobs(context, sources, to, bool(options.keep))
     inputs = Inputs.with_states(context, catalogue, options, stateless=False)
-    pool = context.repository.retrying(lambda: ModelAlignment.of(context, number, options))
-    files, learned = [file for some in jobs.values() for file in some], pool.states.rows
-    new, odd = per_state(
-        context,
-        inputs,
-        files,
-        pool.model,
-        partial(_map_and_move, pool.alignment, None),
-        learned,
-        options.control,
-    )
-    if lacking := sorted(name for name, pair in new.items() if not pair and name not in learned):
-        raise InputError(
-            f"There are no rows of the class {options.control!r} in {listed(lacking)}."
-        )
-    mapped = {name: pair for name, pair in new.items() if pair}
-    if known := new.keys() & learned:
-        mapped |= pool.states.only(known).total(partial(_learned, pool.alignment), samples=True)
-    maps = {name: state_map for name, (state_map, _) in mapped.items()}
-    applied = {name: partial(pool.feature_map.moved, one) for name, one in maps.items()}
-    convert = partial(_aligned, applied, columns_of(catalogue), inputs.roles.categorical)
-    written = write(context, catalogue, number, inputs, jobs, convert)
-    moves = {name: move for name, (_, move) in mapped.items()}
-    refused = sorted(name for name, one in maps.items() if one.refused)
-    notes = [*refusal_notes(refused), *odd, *written.notes]
-    if (axes := pool.feature_map.folded) is not None:
+    pooled = context.repository.retrying(lambda: load_pooled(context, number, options))
+    alignment, design = pooled.alignment, pooled.alignment.design
+    files = [file for some in jobs.values() for file in some]
+    if design.timed:
+        inputs = replace(inputs, roles=replace(inputs.roles, time_column=options.order_column))
+    source = _Files(context, inputs, files, Weighing(options.control, timed=design.timed))
+    draws = in_order(source.total(Draws.of))
+    maps, reasons, odd = pooled.maps(draws.keys()), pooled.refused, list[str]()
+    if new := {name: draw for name, draw in draws.items() if name not in maps}:
+        require_controls(new, options.control)
+        effects = alignment.later(source, new)
+        maps, reasons = maps | alignment.maps(effects), reasons | effects.refused
+    if extreme := {name for name, draw in new.items() if design.fences(draw)}:
+        fitted = load_model(context.repository, catalogue, number)
+        odd = extreme_notes(context, inputs, files, fitted, draws.keys() - extreme)
+    whole_pool = draws.keys() >= set(pooled.effects[0].names)
+    verdict = judge(alignment, maps, reasons, draws, whole_pool)
+    written = write(context, catalogue, number, inputs, jobs, partial(_aligned, alignment, maps))
+    notes = [*verdict.failures, *alignment.notes, *odd, *written.notes]
+    if not whole_pool and verdict.worked and not pooled.verdict.worked:
+        notes.append(Message("Among the learning states: ", pooled.verdict.failures[0]))
+    if codes := listed(design.columns[j] for j in design.codes):
+        notes.append(f"Yes/no columns and codes stay as they are: {codes}.")
+    moved = {name: left.moved for name, left in verdict.states.items()}
+    if (axes := design.feature_map.folded) is not None:
         notes.append(f"Wide rows are aligned along {axes.shape[1]} principal axes only.")
     return Aligned(
-        summary=pool.alignment.summary(),
+        summary=alignment.summary(),
+        verdict=verdict,
         states=tuple(sorted(maps)),
-        refused=tuple(refused),
-        moved=_largest_moves(pool, columns_of(catalogue), moves),
+        refused=tuple(sorted(reasons.keys() & maps.keys())),
+        moved=moved if axes is None else {},
         **vars(replace(written, notes=tuple(notes))),
     )
 
 
-def _map_and_move(
-    alignment: Alignment, name: str | None, summary: Summary
-) -> tuple[StateMap, Array]:
-    """A state's map, and what that adds to its mean. `name` is given for a learning state only."""
-    state_map = alignment.map(summary.completed() if name is None else summary, name)
-    X = rows_of(summary).features
-    return state_map, (state_map(X) - X).mean(axis=0)
-
-
-def _learned(
-    alignment: Alignment, name: str, summary: Summary
-) -> dict[str, tuple[StateMap, Array]]:
-    return {name: _map_and_move(alignment, name, summary)}
-
-
-def _largest_moves(
-    pool: ModelAlignment, columns: Sequence[str], moves: Mapping[str, Array]
-) -> dict[str, tuple[str, float]]:
-    if not pool.feature_map.by_column:
-        return {}
-    spread, encoding = np.sqrt(pooled(pool.states).covariance.diagonal()), pool.feature_map.encoding
-    if encoding:
-        columns = encoding.columns(columns)
-        spread *= [level is None for level in encoding.levels]  # categories are not aligned
-    shifts = {name: move / np.where(spread > 0, spread, np.inf) for name, move in moves.items()}
-    most = {name: int(np.abs(shifts[name]).argmax()) for name in sorted(shifts, key=natural)}
-    return {name: (columns[i], float(shifts[name][i])) for name, i in most.items()}
-
-
 def _aligned(
-    maps: Mapping[str, Callable[[Rows], Array]],
-    columns: Sequence[str],
-    categories: Sequence[str],
-    table: Table,
-    batch: Batch,
-    suffix: str,
+    alignment: Alignment, maps: Mapping[str, StateMap], table: Table, batch: Batch, suffix: str
 ) -> Columns:
-    rows = by_state(maps, batch, len(columns))
-    lists = table.lists if suffix == ".parquet" else {}
-    if not lists and not categories:
+    design, width = alignment.design, batch.features.shape[1]
+    columns, dtype = design.columns[:width], Projection.dtype(batch.features.dtype)
+    batch = replace(batch, features=with_time(batch)) if design.timed else batch
+    present = () if batch.state is None else maps.keys() & batch.state.names
+    applied = {name: partial(design.applied, maps[name]) for name in present}
+    whole = by_state(applied, batch, len(design.columns))
+    rows = whole[:, :width].astype(dtype, copy=False)
+    if suffix in (".npy", ".zarr"):
         return Columns(columns, rows)
-    packed = {
+    described = (alignment.described(whole[some]) for some in chunks(*rows.shape))
+    types, unlike = map(np.concatenate, zip(*described, strict=True))
+    lists = table.lists if suffix == ".parquet" else {}
+    others = {
         name: pa.ListArray.from_arrays(
             np.arange(len(rows) + 1) * len(places), rows[:, places].ravel()
         )
         for name, places in lists.items()
     }
+    others |= {
+        "lifestream_type": pa.array(types),
+        "lifestream_unlike": pa.array(unlike.astype("f4")),
+    }
     # Categories are not aligned. They pass through with the columns that are no features.
-    apart = set(map(columns.index, categories)).union(*lists.values())
+    apart = set(design.categories).union(*lists.values())
     single = [i for i in range(len(columns)) if i not in apart]
-    return Columns([columns[i] for i in single], rows[:, single], packed)
+    matrix = next((name for name, places in table.lists.items() if sorted(places) == single), "")
+    if matrix and suffix == ".h5ad":  # in the file's own order, which may not be the store's
+        single = table.lists[matrix]
+    numbers = rows if single == list(range(len(columns))) else rows[:, single]
+    return Columns([columns[i] for i in single], numbers, others, matrix)

@@ -11,10 +11,10 @@ import numpy as np
 
 from lifestream.adapt.prediction.examples import Block, Draw, Quota, draw
 from lifestream.adapt.prediction.predictor import Predictor, Rule
-from lifestream.core.states import Summary, add
+from lifestream.core.states import add
 from lifestream.life.model import Model
 from lifestream.pipeline.context import Context
-from lifestream.pipeline.outputs.state_summaries import per_state
+from lifestream.pipeline.outputs.extreme_values import extreme_notes
 from lifestream.pipeline.outputs.writer import Inputs
 from lifestream.pipeline.streaming import has_spare_cores, ticked
 from lifestream_storage.reading.messages import NoRowsError
@@ -64,7 +64,7 @@ def rules_for(
 
     first = read(None, files)
     # Only files that have extreme values are worth the pass that says where they are.
-    notes = per_state(context, inputs, files, model, _nothing)[1] if first.extreme else []
+    notes = extreme_notes(context, inputs, files, model) if first.extreme else []
     if first.draws is not None:
         return rules(first), notes
     names, result = sorted(first.rows), dict[str, Rule]()
@@ -73,10 +73,6 @@ def rules_for(
         wanted = set(group.tolist())
         result |= rules(read(wanted, sorted({f for name in wanted for f in first.holders[name]})))
     return result, notes
-
-
-def _nothing(summary: Summary) -> None:
-    pass
 
 
 def _sample(

@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
 
-from lifestream.adapt.aligning.alignment import refusal_notes
+from lifestream.adapt.aligning.design import Design
 from lifestream.adapt.aligning.state_map import StateMap
+from lifestream.adapt.aligning.verdict import refusals
 from lifestream.adapt.export import Portable
 from lifestream.adapt.linear import Linear
 from lifestream.adapt.prediction.predictor import Predictor
-from lifestream.core.features.feature_map import FeatureMap
 from lifestream.core.options import with_keywords
 from lifestream.core.states import Summary
 from lifestream.pipeline.context import Context, Result
@@ -71,7 +71,8 @@ def export(
     fitted = versions.load_model(context.repository, catalogue, number)
     feature_map = fitted.feature_map
     feature_map.require_linear("Exporting")
-    classes = None
+    classes, notes = None, list[str]()
+    columns, encoding = columns_of(catalogue), fitted.encoder
     if options.what == "predictor":
         predictor = require_predictor(context.repository, catalogue, number)
         rule = predictor.rule().linear()
@@ -85,10 +86,18 @@ def export(
             Message("An alignment is one state's. Name it with ", Option("state"), ".")
         )
     else:
-        found = _of_columns(stored_map(context, number, options.state, options), feature_map)
-    portable = Portable(columns_of(catalogue), found, classes, {"model": number}, fitted.encoder)
+        read = partial(stored_map, context, number, options.state, options)
+        state_map, alignment, reasons = context.repository.retrying(read)
+        found, notes = (
+            _of_columns(state_map, alignment.design),
+            [*refusals(reasons), *alignment.notes],
+        )
+        columns, encoding = (
+            alignment.design.columns,
+            alignment.design.feature_map.encoding or encoding,
+        )
+    portable = Portable(columns, found, classes, {"model": number}, encoding)
     write_file(path, portable.encoded(path))
-    notes = refusal_notes([options.state] if found.refused and options.state else [])
     return Exported(number, path, (*stale_notes(catalogue, number), *notes))
 
 
@@ -96,16 +105,17 @@ def _rule(predictor: Predictor, name: str, summary: Summary) -> list[Linear]:
     return [predictor.rule_for(summary).linear()]
 
 
-def _of_columns(found: StateMap, feature_map: FeatureMap) -> StateMap:
+def _of_columns(state_map: StateMap, design: Design) -> StateMap:
     """Wide rows move along the prefilter's axes only."""
+    feature_map, linear, offsets = design.feature_map, state_map.linear, state_map.offsets
     if (prefilter := feature_map.folded) is None:
-        return found
-    change = prefilter @ (found.linear.matrix - np.eye(prefilter.shape[1])) @ prefilter.T
-    linear = Linear(np.eye(len(prefilter)) + change, prefilter @ found.linear.bias)
-    offsets = None if found.offsets is None else found.offsets @ prefilter.T
-    return StateMap(
-        linear,
-        found.membership and on_columns(found.membership, feature_map),
-        offsets,
-        found.refused,
+        return state_map
+    assert feature_map.encoding is not None
+    back = prefilter.T * ~np.isin(feature_map.encoding.sources, design.codes)
+    change = prefilter @ (linear.matrix - np.eye(len(back))) @ back
+    return replace(
+        state_map,
+        linear=Linear(np.eye(len(prefilter)) + change, linear.bias @ back),
+        membership=state_map.membership and on_columns(state_map.membership, feature_map),
+        offsets=None if offsets is None else offsets @ back,
     )

@@ -61,6 +61,12 @@ class PoolOptions(AlignSettings, StepOptions):
     control: str | None = option(
         None, "Learn only from the rows of this class of the target.", "CLASS", ALIGNMENT
     )
+    order_column: str | None = option(
+        None,
+        "The time column or feature that is the run order. Drift along it is taken off.",
+        "COLUMN",
+        ALIGNMENT,
+    )
 
 
 @dataclass(kw_only=True)

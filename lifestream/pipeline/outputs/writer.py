@@ -33,6 +33,7 @@ from lifestream_storage.reading.locations import normalise, split_name
 from lifestream_storage.reading.opening import annotations_of
 from lifestream_storage.roles import Roles
 from lifestream_storage.writing import check_output, write_table
+from lifestream_storage.writing.destination import staging
 
 VERSION = "lifestream_model"
 """The column, metadata key or attribute that records the model's version."""
@@ -54,6 +55,8 @@ class Columns(NamedTuple):
     """(rows, names). An .npy or .zarr output holds only these."""
     others: Mapping[str, Any] = {}
     """Arrow columns of any other type, such as labels, flags or lists."""
+    matrix: str | None = None
+    """If the numbers are the input's own, aligned: the list column that they are all of, or ""."""
 
 
 Convert = Callable[[Table, Batch, str], Columns]
@@ -187,8 +190,10 @@ def _write_one(
 ) -> tuple[int, int, list[str]]:
     """Write one output. Gives the rows written, the rows dropped, and the readers' notes."""
     path, files = job
-    suffix = os.path.splitext(path.rstrip("/"))[1].lower()  # noqa: PTH122 (it may be a URL)
+    suffix = _suffix(path)
     is_table = suffix not in (".npy", ".zarr")
+    if suffix == ".h5ad" and not inputs.features_only and [*map(_suffix, files)] == [".h5ad"]:
+        return _add_to_input(inputs, model, convert, path, files[0])
     if inputs.features_only and suffix == ".h5ad":
         inputs = replace(inputs, keep=[*annotations_of(files), *inputs.keep])
 
@@ -224,6 +229,26 @@ def _write_one(
 
     like = [assembled(*sample) for sample in samples]
     return write_table(path, names, batches(), like, {VERSION: str(model)}), dropped, notes
+
+
+def _add_to_input(
+    inputs: Inputs, model: int, convert: Convert, path: str, file: str
+) -> tuple[int, int, list[str]]:
+    """Write an AnnData input again, with the step's columns added."""
+    from lifestream_storage.writing.anndata import add_to_h5ad
+
+    (table,) = inputs.tables([file])
+    first = convert(table, replace(table.first_row(), state=None), ".h5ad")
+    made = (convert(table, batch, ".h5ad") for batch in ticked(table.batches()))
+    batches = (Batch(one.numbers, carried=pa.table(dict(one.others))) for one in made)
+    with staging(path) as staged:
+        about = {VERSION: str(model)}
+        rows, place = add_to_h5ad(staged, file, first.matrix, first.names, batches, about)
+    return rows, 0, [*table.notes, f"{path} is {file}, with the result added in {place}."]
+
+
+def _suffix(path: str) -> str:
+    return os.path.splitext(path.rstrip("/"))[1].lower()  # noqa: PTH122 (it may be a URL)
 
 
 def _carried(batch: Batch) -> dict[str, Any]:

@@ -408,6 +408,9 @@ WAITING = Table("waiting_labels", str, WaitingRecord)  # by the parts that name 
 MOMENTS = Table("moments", str, MomentsRecord)  # by folder ID
 MODELS = Table("models", int, ModelRecord)
 CALIBRATIONS = Table("calibrations", int, OfModel, belongs_to=MODELS)
+ALIGNMENTS = Table(
+    "alignments", int, OfModel, belongs_to=MODELS
+)  # a folder for each set of options
 CHECKS = Table("checks", int, CheckRecord)
 WINDOWS = Table("windows", str, Window)  # by state
 REFITS = Table("refits", int, RefitRecord)

@@ -16,7 +16,13 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
-from lifestream_storage.format import codec, documents, hmm_migrations, predictor_migrations
+from lifestream_storage.format import (
+    align_migrations,
+    codec,
+    documents,
+    hmm_migrations,
+    predictor_migrations,
+)
 from lifestream_storage.format.catalogue import Catalogue, Change, Json, combine
 
 T = TypeVar("T")
@@ -78,6 +84,7 @@ DOCUMENTS: list[tuple[int, str, Callable[[Document], Document]]] = [
     (3, "hmm model", hmm_migrations.model),
     (3, "scored", _metric),
     (3, "predictor", predictor_migrations.predictor),
+    (3, "Align", align_migrations.estimator),
 ]
 """In order, each with the format that it leads to and the `stored_as` of the class that it serves.
 

@@ -20,6 +20,8 @@ from lifestream_storage.reading.messages import no_rows
 from lifestream_storage.roles import Roles, loose, matching
 
 Kind = Literal["number", "bool", "text", "time", "other"]
+CELL_NAMES = "obs_names"
+"""The column that names the rows of an AnnData."""
 
 
 @dataclass(frozen=True, eq=False, slots=True)

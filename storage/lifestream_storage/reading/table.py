@@ -32,7 +32,7 @@ from lifestream_storage.reading.messages import (
     refusal,
 )
 from lifestream_storage.reading.opening import fingerprint, open_location, open_object
-from lifestream_storage.reading.source import Block, skipping
+from lifestream_storage.reading.source import CELL_NAMES, Block, skipping
 from lifestream_storage.roles import Roles
 
 _MOST_ROWS = 262_144
@@ -143,10 +143,15 @@ class Table:
 
     @property
     def others(self) -> list[str]:
-        """The names of the source's columns other than its numeric features."""
-        features = self._convert.features
+        """The names of the source's columns other than its numeric features.
+
+        The matrices of an AnnData are not among them, as they are read only when named.
+        """
+        features, fields = self._convert.features, self._source.fields
+        if any(field.name == CELL_NAMES and field.is_index for field in fields):
+            fields = [field for field in fields if not field.width]
         used = {c.field for j, c in enumerate(features.columns) if j not in features.levels}
-        return [field.name for field in self._source.fields if field not in used and field.name]
+        return [field.name for field in fields if field not in used and field.name]
 
     @property
     def lists(self) -> dict[str, list[int]]:

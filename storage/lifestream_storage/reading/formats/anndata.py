@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import cache, partial
-from typing import Any
+from typing import Any, BinaryIO
 
 import h5py
 import numpy as np
@@ -17,17 +18,15 @@ from numpy.typing import NDArray
 from lifestream_storage.reading.files import File
 from lifestream_storage.reading.formats.arrays import Array, ArraySource, wrap
 from lifestream_storage.reading.formats.zarr import check_chunks, open_node
-from lifestream_storage.reading.source import is_skipped
-
-CELL_NAMES = "obs_names"
+from lifestream_storage.reading.source import CELL_NAMES, is_skipped
 
 
 def open_anndata(location: str) -> ArraySource:
     if location.lower().endswith(".zarr"):
         root = open_node(location)[0]
     else:
-        file = File(location)
-        root = h5py.File(file.path or file.open(), locking=False)
+        # Through a Python file, HDF5 neither locks it nor minds that the user has it open.
+        root = h5py.File(stream := File(location).open())
     matrices = {"X": root["X"]} if "X" in root else {}
     for group in filter(root.__contains__, ("layers", "obsm")):
         matrices |= {f"{group}/{key}": root[group][key] for key in sorted(root[group])}
@@ -38,13 +37,20 @@ def open_anndata(location: str) -> ArraySource:
         if not is_skipped(path.split("/")[-1])
     }
     source, paths = _source(location, obs, read_elem(var[var.attrs["_index"]]), arrays)
-    if not isinstance(root, h5py.File):
+    if isinstance(root, h5py.File):
+        weakref.finalize(source, _close, root, stream)
+    else:
         for name, path in paths.items():
             matrix = matrices[path]
             if hasattr(matrix, "shape") or "data" in matrix:
                 values = matrix if hasattr(matrix, "shape") else matrix["data"]
                 source.checks[name] = partial(check_chunks, source, name, values)
     return source
+
+
+def _close(file: h5py.File, stream: BinaryIO) -> None:
+    file.close()
+    stream.close()
 
 
 def from_anndata(data: Any) -> ArraySource:

@@ -1,43 +1,32 @@
-"""Summarising the states in users' files, before `by_state` maps their rows."""
+"""Naming the extreme values in users' files, which takes a pass of its own over their rows."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import TypeVar
-
-import numpy as np
 
 from lifestream.core.screening import Oddities
-from lifestream.core.states import Summary, add
+from lifestream.core.states import add
 from lifestream.life.model import Model
 from lifestream.pipeline.context import Context
 from lifestream.pipeline.moments.streams import Pass, StreamSummariser, Wanted, screened_groups
 from lifestream.pipeline.outputs.writer import Inputs
 from lifestream.pipeline.streaming import has_spare_cores, helpers_beside, ticked
-from lifestream_storage.batch import Batch, Labels
 from lifestream_storage.reading.messages import NoRowsError
 
-T = TypeVar("T")
 _SUMMARY_BYTES = 256 << 20
 """For the summaries of the states that are read together. More states take more passes."""
 
 
-def per_state(
+def extreme_notes(
     context: Context,
     inputs: Inputs,
     files: Sequence[str],
     model: Model,
-    finish: Callable[[Summary], T],
     known: Collection[str] = (),
-    control: str | None = None,
-) -> tuple[dict[str, T | None], list[str]]:
-    """For each state in the files, what `finish` makes of its summary; and notes on their values.
-
-    With `control`, only the rows of that class are summarised. The result is None for a state
-    that has no such rows, and for the `known` states, which are not summarised.
-    """
+) -> list[str]:
+    """What to say of the values of the states in these files, other than the `known` ones."""
     compute, feature_map, columns = context.compute, model.feature_map, inputs.roles.features or ()
     inputs, precision = replace(inputs, read_ahead=has_spare_cores(compute, 1)), context.precision
     # "auto" goes by the first rows, which do not show that a later file is in float64.
@@ -54,7 +43,7 @@ def per_state(
         some = [(number, files[number]) for number in sorted(numbers)]
         with compute.progress("Summarising states", None) as advance:
             totals: list[tuple[Pass, dict[str, list[int]]]] = compute.reduce(
-                partial(_summarise, partial(start, wanted), inputs, control),
+                partial(_summarise, partial(start, wanted), inputs),
                 [[some[i::tasks] for i in range(min(tasks, len(some)))]],
                 need=inputs.memory + _SUMMARY_BYTES,
                 helpers=helpers_beside(feature_map.width(len(columns))),
@@ -64,20 +53,17 @@ def per_state(
         return totals[0][0]
 
     def place(number: int, row: int) -> str:
-        return f"{'' if control is None else 'control '}row {row + 1:,} of {files[number]}"
+        return f"row {row + 1:,} of {files[number]}"
 
-    results: dict[str, T | None] = {}
     oddities = Oddities()
     for group in screened_groups(read, model.bounds):
         oddities += group.oddities
-        results |= {s: finish(feature_map.summary(x)) for s, x in group.states.summaries.items()}
-    return dict.fromkeys(holders) | results, oddities.notes(columns, place, ingested=True)
+    return oddities.notes(columns, place, ingested=True)
 
 
 def _summarise(
     start: Callable[[], StreamSummariser],
     inputs: Inputs,
-    control: str | None,
     files: Sequence[tuple[int, str]],
 ) -> tuple[Pass, Mapping[str, list[int]]]:
     """One task's pass over some numbered files, and the numbers of those that hold each state."""
@@ -85,21 +71,10 @@ def _summarise(
     for number, file in files:
         names: set[str] = set()
         try:
-            for batch in summariser.watch(_batches(inputs, file, control), number):
+            batches = (batch for table in inputs.tables([file]) for batch in table.batches())
+            for batch in summariser.watch(ticked(batches), number):
                 names.update(batch.state.names if batch.state else ())
         except NoRowsError:  # an empty partition, which the writer passes over too
             continue
         holders = add(holders, {name: [number] for name in names})
     return summariser.finish(), holders
-
-
-def _batches(inputs: Inputs, file: str, control: str | None) -> Iterator[Batch]:
-    for table in inputs.tables([file], target=control is not None):
-        for batch in ticked(table.batches()):
-            if control is None:
-                yield batch
-                continue
-            target, rows = batch.target, np.zeros(len(batch), bool)
-            if isinstance(target, Labels) and control in target.names:
-                rows = target.codes == target.names.index(control)
-            yield replace(batch.take(rows), target=None)
