@@ -6,9 +6,11 @@ from typing import Any
 
 from xxhash import xxh3_64_hexdigest
 
+from lifestream.pipeline.checks.incidents import series_of
 from lifestream.pipeline.checks.step import StoreCheck
 from lifestream.pipeline.records import row_status
 from lifestream.pipeline.records.alarms import COLUMNS, INCIDENTS
+from lifestream.pipeline.records.schema import roles_of
 from lifestream.pipeline.records.tables import CHECKS, HMM_MODELS, MODELS
 from lifestream.service import logs
 from lifestream.service.config import Config
@@ -55,7 +57,9 @@ def first_fit(catalogue: Catalogue, config: Config) -> dict[str, Any] | None:
     if model := row_status.current_model(catalogue):
         grown = states.keys() - row_status.offered(catalogue, catalogue[MODELS][model], None).keys()
         return config.fit.keywords() if grown and _is_provisional(catalogue, config) else None
-    if len(states) >= (needed := config.refit.min_states or 2):
+    # A stream is sure to bring more periods, and a model of two would take most of them for drift.
+    periods = all(series_of(s, roles_of(catalogue).state_columns) != s for s in states)
+    if len(states) >= (needed := config.refit.min_states or (_ENOUGH if periods else 2)):
         return config.fit.keywords()
     if states:
         message = f"The first fit waits for {needed:,} states. There are {len(states):,}."

@@ -28,6 +28,13 @@ def test_by_default_the_first_model_grows_until_it_can_judge(plant, name, last):
     assert plant.store.model().n_states == last
 
 
+def test_the_first_fit_of_a_stream_waits_for_eight_periods(plant):
+    plant.add(*(site(f"2025-01-0{day}") for day in range(1, 8)))
+    assert follow(plant) is None
+    plant.add(site("2025-01-08"))
+    assert follow(plant).n_states == 8
+
+
 def test_a_model_that_was_fitted_by_hand_is_not_provisional(plant):
     plant.add(site("a", -2), site("b"))
     follow(plant)
