@@ -51,8 +51,12 @@ def validated(
     """
     if reset:
         vars(estimator).pop("_roles", None)
-    X = _from_tensor(_as_pandas(X))
+    X = _from_tensor(as_pandas(X))
     known: Roles | None = getattr(estimator, "_roles", None)
+    if known and isinstance(X, np.ndarray) and X.dtype == object:  # as MAPIE and SHAP pass a frame
+        names = getattr(estimator, "feature_names_in_", None)
+        if names is not None and X.shape[1:] == names.shape:
+            X = pd.DataFrame(X, columns=names).infer_objects()
     if not isinstance(X, pd.DataFrame) or (known is None and len(_numeric(X)) == X.shape[1]):
         if known is not None:
             raise DataError("X must be a data frame with the same columns as in `fit`.")
@@ -131,7 +135,7 @@ def _numeric(frame: pd.DataFrame) -> list[str]:
     return [name for name, dtype in frame.dtypes.items() if dtype.kind in "biuf"]
 
 
-def _as_pandas(X: Any) -> Any:
+def as_pandas(X: Any) -> Any:
     """Any library's data frame as that of pandas, so that none is read by position."""
     if isinstance(X, pd.DataFrame):
         return X

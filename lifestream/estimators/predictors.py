@@ -33,7 +33,7 @@ from lifestream.core.settings import Settings
 from lifestream.core.summarising.kernel import Coded
 from lifestream.core.summarising.small_groups import small_groups_rounded
 from lifestream.core.wording import listed
-from lifestream.estimators import blocks, inputs, tagged
+from lifestream.estimators import blocks, inputs, state_column, tagged
 from lifestream.estimators.base import warn
 from lifestream.estimators.pickling import Pickled
 from lifestream.heldout.metrics import Expected, Task
@@ -44,6 +44,10 @@ from lifestream_storage.roles import Roles
 T = TypeVar("T")
 _Use = Callable[[Rule, Rows], Rows]
 
+_NOT_ADAPTED = (
+    "No states were given, so the rows are predicted one by one: expect a score of {:.3f}, against "
+    "{:.3f} when adapting. Pass states=, or set state_column= so that they travel in X."
+)
 _SHARED = """
 
     It blends linear models, kernels and trees that see each row by itself and relative to its
@@ -60,7 +64,10 @@ _SHARED = """
         "linear" blends linear models alone, which is faster and gives `coef_`.
     scoring : str, optional
         The metric of `expected_`: "accuracy", "balanced_accuracy", "roc_auc" or "r2". By default
-        it suits the target. "balanced_accuracy" implies `class_weight="balanced"`.{parameters}
+        it suits the target. "balanced_accuracy" implies `class_weight="balanced"`.
+    state_column : str or int, optional
+        The name or position of the column of `X` that holds each row's state, in place of `states`.
+        It is no feature. Use it with scorers and servers, which pass on only `X`.{parameters}
 
     Attributes
     ----------
@@ -106,6 +113,7 @@ class _Predictor(Pickled, BaseEstimator):
     n_components: int | Literal["auto", "all"] = "auto"
     heads: Literal["auto", "linear"] = "auto"
     scoring: str | None = None
+    state_column: str | int | None = None
 
     def fit(
         self,
@@ -136,6 +144,7 @@ class _Predictor(Pickled, BaseEstimator):
     def _fit(
         self, X: ArrayLike, y: ArrayLike, states: ArrayLike | None, sample_weight: ArrayLike | None
     ) -> Learned:
+        X, states = state_column.split(self, X, states, reset=True)
         settings = Settings(self.n_components, conditional=True)
         target, given = self._target(y), inputs.validated(self, X, reset=True)
         tagged.require_length("y", target, rows := given.rows.shape[0])
@@ -177,7 +186,7 @@ class _Predictor(Pickled, BaseEstimator):
         """
         return self._by_rule(X, states, Rule.outside)
 
-    def estimate_scores(self, X: ArrayLike, states: ArrayLike) -> dict[str, float]:
+    def estimate_scores(self, X: ArrayLike, states: ArrayLike | None = None) -> dict[str, float]:
         """Each state's score, in the metric of `expected_`, estimated without its labels.
 
         Parameters
@@ -190,8 +199,7 @@ class _Predictor(Pickled, BaseEstimator):
         dict
             By the state's name, as text.
         """
-        check_is_fitted(self)
-        rows = inputs.validated(self, X, reset=False).rows
+        rows, states = self._given(X, states)
         groups = tagged.by_state(tagged.state_tags(states, rows.shape[0]))
         return {name: self._rule(self._predictor, rows[at]).estimate for name, at in groups}
 
@@ -225,7 +233,7 @@ class _Predictor(Pickled, BaseEstimator):
         check_is_fitted(self)
         rule = self._predictor.rule()
         if X is not None:
-            rule = self._rule(self._predictor, inputs.validated(self, X, reset=False).rows)
+            rule = self._rule(self._predictor, self._given(X, None)[0])
         found, classes = StateMap(rule.linear()), self._learned_classes()
         portable = Portable(inputs.column_names(self), found, classes, encoding=self._encoding)
         Path(path).write_bytes(portable.encoded(os.fspath(path)))
@@ -253,6 +261,12 @@ class _Predictor(Pickled, BaseEstimator):
     def _learned_classes(self) -> Rows | None:
         return None
 
+    def _given(self, X: ArrayLike, states: ArrayLike | None) -> tuple[Rows, ArrayLike | None]:
+        """The checked rows of a call after the fit, and their states."""
+        check_is_fitted(self)
+        X, states = state_column.split(self, X, states)
+        return inputs.validated(self, X, reset=False).rows, states
+
     def _rule(self, predictor: Predictor, rows: Rows) -> Rule:
         blocks.refuse_infinity(rows)
         features = (self._encoding(block) for _, block in blocks.dense_blocks(rows))
@@ -263,9 +277,10 @@ class _Predictor(Pickled, BaseEstimator):
 
     def _by_rule(self, X: ArrayLike, states: ArrayLike | None, use: _Use) -> Rows:
         """`use(rule, features)` for the rows of each state, in the order of `X`."""
-        check_is_fitted(self)
-        rows, predictor = inputs.validated(self, X, reset=False).rows, self._predictor
+        (rows, states), predictor = self._given(X, states), self._predictor
         tags = tagged.state_tags(states, rows.shape[0])
+        if states is None and predictor.adapts and rows.shape[0] > 1:
+            warn([_NOT_ADAPTED.format(predictor.unadapted.mean, predictor.expected.mean)])
         if states is None or not predictor.adapts:
             return self._applied(predictor.rule(), use, rows)
         places, parts = [], []
@@ -275,10 +290,10 @@ class _Predictor(Pickled, BaseEstimator):
         return np.concatenate(parts)[np.argsort(np.concatenate(places))]
 
     def _held_out(
-        self, X: ArrayLike, y: ArrayLike, states: ArrayLike, sample_weight: ArrayLike | None
+        self, X: ArrayLike, y: ArrayLike, states: ArrayLike | None, sample_weight: ArrayLike | None
     ) -> Array:
         learned = self._fit(X, y, states, sample_weight)
-        rows = inputs.validated(self, X, reset=False).rows
+        rows, states = self._given(X, states)
         if not learned.predictor.expected.scores:
             raise DataError("Held-out predictions need two states or more.")
         outputs = np.full((rows.shape[0], learned.predictor.width), np.nan)
@@ -374,7 +389,11 @@ class LIFEClassifier(ClassifierMixin, _Predictor):
         return self._of_all_classes(self._by_rule(X, states, lambda r, X: r.sets(r(X), level)))
 
     def fit_heldout(
-        self, X: ArrayLike, y: ArrayLike, states: ArrayLike, sample_weight: ArrayLike | None = None
+        self,
+        X: ArrayLike,
+        y: ArrayLike,
+        states: ArrayLike | None = None,
+        sample_weight: ArrayLike | None = None,
     ) -> Array:
         """Fit, and give each row's probabilities from the fold that held its state out.
 
@@ -467,7 +486,11 @@ class LIFERegressor(RegressorMixin, _Predictor):
         return ends[:, 0] if self._flat else ends
 
     def fit_heldout(
-        self, X: ArrayLike, y: ArrayLike, states: ArrayLike, sample_weight: ArrayLike | None = None
+        self,
+        X: ArrayLike,
+        y: ArrayLike,
+        states: ArrayLike | None = None,
+        sample_weight: ArrayLike | None = None,
     ) -> Array:
         """Fit, and predict each row by the fold that held its state out.
 
