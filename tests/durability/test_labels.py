@@ -269,12 +269,30 @@ def test_a_predictor_that_reads_the_rows_follows_their_labels(store, tmp_path, m
     store.ingest(partly(frame, 8), **ROLES)
     for labels in frame[:1], flipped(frame):
         store.ingest(labels[["id", "y"]])
-        store.fit(2)
+        store.fit(2, heads="linear")
         store.predict(
-            saved(tmp_path, "new", bare(table(1, "d"))), to=tmp_path / "out.csv", overwrite=True
+            saved(tmp_path, "new", bare(table(1, "d"))), to=tmp_path / f"{len(labels)}.csv"
         )
-        agree = np.mean(pd.read_csv(tmp_path / "out.csv")["prediction"] == table(1, "d")["y"])
+        agree = np.mean(
+            pd.read_csv(tmp_path / f"{len(labels)}.csv")["predicted_y"] == table(1, "d")["y"]
+        )
         assert agree > 0.9 if len(labels) == 1 else agree < 0.1
+
+
+def test_the_first_few_labels_do_not_take_over_a_fit(store):
+    store.ingest(bare(frame := table(0)), **ROLES)
+    store.ingest(frame[["id", "y"]][:6])
+    model = store.fit(1, shrinkage=0)
+    np.testing.assert_allclose(model.eigenvalues, helpers.eigenvalues_of(frame), rtol=1e-8)
+    assert "Only 6 rows have labels" in " ".join(model.notes)
+
+
+def test_an_empty_key_names_no_row(store):
+    frame = table(0, rows=3).assign(id=[None, "b", "c"])
+    store.ingest(bare(frame), **ROLES)
+    (file,) = store.ingest(frame[["id", "y"]]).files
+    assert file.notes == ("The input: passed over 1 label without a key.",)
+    assert_holds(store, frame.assign(y=frame["y"][1:]))
 
 
 def test_renamed_features_are_not_taken_for_labels(store):

@@ -189,7 +189,7 @@ class Labeller:
 
 def _one_each(labels: LabelSet) -> tuple[LabelSet, list[str]]:
     """Without blanks and repeats, and without the keys with differing labels, which it names."""
-    labels = labels[is_given(labels.values)]
+    labels = labels[is_given(labels.values) & (labels.key is None or labels.key != "")]
     _, first, same = np.unique(labels.ids, return_index=True, return_inverse=True)
     conflicting = np.unique(first[same][differ(labels.values, labels.values[first[same]])])
     return labels[np.setdiff1d(first, conflicting)], labels[conflicting].names()

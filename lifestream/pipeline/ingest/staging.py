@@ -11,7 +11,9 @@ from typing import Any
 
 from lifestream.core.sample import capacity
 from lifestream.core.summarising.precision import Precision, begins_stream
+from lifestream.core.wording import counted
 from lifestream.pipeline.labels.joining import LabelSet, parts_of
+from lifestream.pipeline.labels.stored import is_given
 from lifestream.pipeline.moments.streams import StreamSummariser, kernel_memory, state_memory
 from lifestream.pipeline.moments.summarising import product_for
 from lifestream.pipeline.new_folders import discarded_on_error
@@ -155,12 +157,7 @@ def stage_rows(
 ) -> Staged | StagedLabels:
     """Write an input's rows: all of them, or those that follow its `earlier` delivery."""
     if not (table := reading.open(source)).roles.features:
-        if not table.roles.target:
-            raise NoRowsError(
-                f"{source if isinstance(source, str) else 'The input'} has no labels."
-            )
-        sets = [LabelSet.of(batch, parts_of(batch)) for batch in table.batches()]
-        return StagedLabels(LabelSet.joined(sets), table.roles, list(table.notes))
+        return _stage_labels(table, source if isinstance(source, str) else "The input")
     rows = NewRows(table, earlier)
     features, batches = rows.table.roles.features or (), rows.batches()
     early = EarlyMoments(reading.precision) if reading.precision else None
@@ -177,6 +174,15 @@ def stage_rows(
         return staged
     with discarded_on_error(repository, staged.folders):
         return replace(staged, moments=early.save(repository, staged.shard, len(features)))
+
+
+def _stage_labels(table: Table, name: str) -> StagedLabels:
+    if not table.roles.target:
+        raise NoRowsError(f"{name} has no labels.")
+    labels = LabelSet.joined([LabelSet.of(batch, parts_of(batch)) for batch in table.batches()])
+    keyless = 0 if labels.key is None else int(sum(labels.key[is_given(labels.values)] == ""))
+    notes = [f"{name}: passed over {counted(keyless, 'label')} without a key."] * bool(keyless)
+    return StagedLabels(labels, table.roles, [*table.notes, *notes])
 
 
 def keys_record(repository: Repository, hashed: Hashed) -> KeysRecord:

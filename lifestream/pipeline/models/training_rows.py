@@ -17,6 +17,7 @@ from lifestream_storage.format.shards import SHARDS
 from lifestream_storage.messages import Message, Option, joined
 
 _LEAST_WEIGHT = 1e-12
+_FEWEST_LABELS = 50
 
 
 @dataclass(frozen=True)
@@ -75,7 +76,7 @@ def choose_rows(
         if names := [state for state in unproven if state not in held]:
             notes.append(f"Left out, as no check found them harmless: rows of {listed(names)}.")
     if settings.conditional == "auto":
-        settings = replace(settings, conditional=len(row_status.with_labels(catalogue, kept)) > 1)
+        settings = replace(settings, conditional=_has_enough_labels(catalogue, kept, notes))
     if settings.conditional:
         kept = _labelled(catalogue, kept, notes)
     left_out = row_status.without(rows, kept)
@@ -95,6 +96,16 @@ def choose_rows(
     if options.half_life is not None:
         settings = replace(settings, priors=_decayed(priors, options.half_life))
     return TrainingRows(kept, left_out, settings, notes, _unchecked(catalogue, kept))
+
+
+def _has_enough_labels(catalogue: Catalogue, rows: Selection, notes: list[str]) -> bool:
+    """Whether two states have labels, and they are not just the first few to trickle in."""
+    some = row_status.with_labels(catalogue, rows)
+    labels = sum(row_status.count_rows(catalogue, s, some[s], only_labelled=True) for s in some)
+    if 0 < labels < min(_FEWEST_LABELS, row_status.count_all(catalogue, some)):
+        notes.append(f"Only {labels} rows have labels so far, so the fit does without the target.")
+        return False
+    return len(some) > 1
 
 
 def _labelled(catalogue: Catalogue, rows: Selection, notes: list[str]) -> Selection:
