@@ -295,6 +295,28 @@ def test_an_empty_key_names_no_row(store):
     assert_holds(store, frame.assign(y=frame["y"][1:]))
 
 
+def test_labels_are_counted_by_the_states_that_rows_are_tagged_with(store):
+    frame = table(0, rows=600).drop(columns="site")
+    frame["r"] = np.arange(600) // 50 % 2 * 9 + frame["q"]
+    store.ingest(partly(frame), no_state=True, key_column="id", target="y")
+    store.hmm.fit("r", n_states=2)
+    store.hmm.tag()
+    assert [state.labelled for state in store.status().states.values()] in ([222, 228], [228, 222])
+    store.ingest(frame[["id", "y"]], no_state=True)
+    assert [state.labelled for state in store.status().states.values()] == [300, 300]
+    assert store.verify().damage == ()
+
+
+def test_a_large_input_may_stop_having_labels_half_way(store, monkeypatch):
+    monkeypatch.setattr("lifestream.pipeline.ingest.staging.begins_stream", lambda rows: True)
+    monkeypatch.setattr("lifestream.pipeline.ingest.staging._LEAST_SHRINKING", 0)
+    monkeypatch.setattr("lifestream_storage.reading.table._MOST_ROWS", 20)
+    frame = table(0)
+    store.ingest(frame := frame.assign(y=frame["y"][:70]), **ROLES)
+    assert_fits(store, frame)
+    assert_holds(store, frame)
+
+
 def test_renamed_features_are_not_taken_for_labels(store):
     store.ingest(table(0), **ROLES)
     with pytest.raises(InputError, match="lacks most of the store's features"):
