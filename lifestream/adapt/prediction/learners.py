@@ -42,6 +42,8 @@ _MOST_BOOSTED = 32
 """Boosting grows separate trees for each class or target."""
 _FEWEST_FOR_TREES = 100
 _MOST_FOR_EXTRA_TREES = 16_384
+_EXTRA_TREES = 16, 40
+"""For a fold, and for the final head."""
 _ROWS_AT_ONCE = 4096
 
 
@@ -208,7 +210,7 @@ class Training:
         if learner.kind == "boosted trees":
             return boosted_trees(X, y, weights, classes).first
         if learner.kind == "extra trees":
-            head = extra_trees(X, y, weights, classes)
+            head = extra_trees(X, y, weights, classes, _EXTRA_TREES[without is None])
         else:
             assert self._own is not None
             estimator, before = self._own[0], self._own[1][learner.view]

@@ -13,7 +13,8 @@ from numpy.typing import NDArray
 from lifestream.adapt.head import Head
 from lifestream.core.arrays import Array, Rows, axes
 
-_EXTRA_TREES = 32
+_ROWS_OF_A_TREE = 4096
+"""An extra tree is grown on so many rows, or on half of them if that is more."""
 _LEAST_LEAF = 3
 """No leaf tells of fewer rows."""
 
@@ -88,32 +89,38 @@ def _compiled_walk() -> Callable[..., None]:
     return compiled(_walk)
 
 
-def extra_trees(X: Rows, y: Rows, weights: Array, classes: int) -> Trees:
-    """Extremely randomised trees (Geurts, Ernst and Wehenkel 2006), by scikit-learn."""
+def extra_trees(X: Rows, y: Rows, weights: Array, classes: int, count: int) -> Trees:
+    """`count` extremely randomised trees (Geurts, Ernst and Wehenkel 2006), by scikit-learn."""
+    from sklearn import config_context
     from sklearn.tree import ExtraTreeClassifier, ExtraTreeRegressor
 
-    width, random = X.shape[1], np.random.RandomState(0)
-    options = {"min_samples_leaf": max(_LEAST_LEAF, len(X) // 3000), "random_state": random}
-    if classes:
-        tree = ExtraTreeClassifier(max_features="sqrt", **options)
-        # A little of the usual shares keeps every class possible.
+    random, share = np.random.RandomState(0), X.shape[1] ** -0.5
+    # For two classes a regression on the second makes the same splits, and is faster.
+    tree = (ExtraTreeClassifier if classes > 2 else ExtraTreeRegressor)(
+        max_features=share if classes else min(0.5, 2 * share),
+        min_samples_leaf=_LEAST_LEAF,
+        random_state=random,
+    )
+    if classes:  # a little of the usual shares keeps every class possible
         bias, scale = 0.05 * (np.bincount(y, weights, classes) / weights.sum() + 1e-6), 1.0
     else:
-        tree = ExtraTreeRegressor(max_features=min(0.5, 2 / width**0.5), **options)
         bias, scale = y.mean(axis=0), y.std(axis=0) + 1e-300
         y = (y - bias) / scale
-    X, grown = np.asfortranarray(X, np.float32), []
-    for _ in range(_EXTRA_TREES):
-        nodes = tree.fit(X, y, weights, check_input=False).tree_
+    X, chance, grown = np.asfortranarray(X, np.float32), max(_ROWS_OF_A_TREE / len(X), 0.5), []
+    for _ in range(count):
+        drawn = weights * (random.random_sample(len(X)) < chance)
+        with config_context(skip_parameter_validation=True, assume_finite=True):
+            nodes = tree.fit(X, y, drawn, check_input=False).tree_
         leaf = nodes.children_left < 0
         numbers = np.where(leaf, -leaf.cumsum(), (~leaf).cumsum() - 1)
         children = numbers[np.column_stack([nodes.children_left, nodes.children_right])[~leaf]]
-        values = np.zeros((leaf.sum(), len(bias)))
-        values[:, tree.classes_ if classes else slice(None)] = nodes.value[leaf].reshape(
-            len(values), -1
-        )
-        values *= scale / _EXTRA_TREES
-        grown.append((0, nodes.feature[~leaf], nodes.threshold[~leaf], children, values))
+        values = nodes.value[leaf].reshape(leaf.sum(), -1)
+        if classes == 2:
+            values = np.hstack([1 - values, values]).clip(0)
+        elif classes:
+            values = values @ np.eye(classes)[tree.classes_]
+        splits = nodes.feature[~leaf], nodes.threshold[~leaf], children
+        grown.append((0, *splits, values * scale / count))
     return replace(_joined(grown, bias), shares=bool(classes))
 
 
@@ -143,7 +150,7 @@ def boosted_trees(X: Rows, y: Rows, weights: Array, classes: int) -> Trees:
     grown = []
     for target, (column, scale) in enumerate(zip(y.reshape(len(y), -1).T, scales, strict=True)):
         data = lightgbm.Dataset(X, column.astype(np.float32), weight=weights / weights.mean())
-        rounds = 40 if classes > 2 else 80 if classes else 120
+        rounds = 40 if classes > 2 else 70 if classes else 120
         booster = lightgbm.train(options, data, rounds, keep_training_booster=True)
         for i, tree in enumerate(booster.model_to_string().split("\nTree=")[1:]):
             lines = dict(line.split("=") for line in tree.split("\n\n")[0].splitlines()[1:])
