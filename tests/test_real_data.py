@@ -22,7 +22,7 @@ def through_instruments(X, count):
     return X * gains[states] + offsets[states], states
 
 
-@pytest.mark.parametrize("load", [load_digits])
+@pytest.mark.parametrize("load", [load_breast_cancer, load_digits])
 def test_adapting_wins_back_most_of_what_new_instruments_cost(load):
     X, y = load(return_X_y=True)
     clean = (X - X.mean(axis=0)) / (X.std(axis=0) + (load is load_digits))

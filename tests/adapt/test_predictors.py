@@ -1,13 +1,16 @@
 """The predictors adapt where it helps, and know what to expect."""
 
 import numpy as np
+import pandas as pd
 import pytest
-from numpy.testing import assert_allclose
+from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.linear_model import LinearRegression, LogisticRegression, Ridge
+from sklearn.metrics import balanced_accuracy_score
 from sklearn.neighbors import NearestCentroid
 from sklearn.tree import DecisionTreeClassifier
 
-from lifestream import LIFEClassifier, LIFERegressor
+from lifestream import DataError, LIFEClassifier, LIFERegressor
+from lifestream.adapt.prediction import learning
 from lifestream.adapt.prediction.learners import Logistic
 from lifestream.adapt.prediction.learning import learn
 from lifestream.core.states import StatesInMemory, Summary
@@ -131,3 +134,118 @@ def test_awkward_data_gives_probabilities(case):
         X = np.column_stack([X, X[:, 0], np.ones(300), site])
     found = LIFEClassifier().fit(X, y, site).predict_proba(X, site)
     assert_allclose(found.sum(axis=1), 1)
+
+
+def curved(seed, states=12, rows=120):
+    """A target that no line fits. A state's offsets mean nothing, and it has a level of its own."""
+    rng = np.random.default_rng(seed)
+    site, true = np.repeat(np.arange(states), rows), rng.normal(size=(states * rows, 3))
+    y = true[:, 0] * true[:, 1] + true[:, 2] + 0.3 * rng.normal(size=len(site))
+    return true + rng.normal(size=(states, 3))[site], y + 0.2 * rng.normal(size=states)[site], site
+
+
+@pytest.fixture(scope="module")
+def regressor():
+    X, y, site = curved(9, states=60)
+    old, model = site < 15, LIFERegressor()
+    held_out = model.fit_heldout(X[old], y[old], site[old])
+    return model, X[~old], y[~old], site[~old], (held_out - y[old]) / y[old].std()
+
+
+def test_a_curved_target_is_learned_and_its_held_out_predictions_are_honest(regressor):
+    model, X, y, site, held_out_errors = regressor
+    assert model.plain_.mean < 0.4 < 0.8 < (real := model.score(X, y, states=site))
+    assert 1 - np.mean(held_out_errors**2) == pytest.approx(model.expected_.mean, abs=0.01)
+    assert model.expected_.mean == pytest.approx(real, abs=0.07)
+    assert not hasattr(model, "coef_")
+
+
+def test_intervals_and_sets_cover_new_states(regressor, fitted):
+    model, X, y, site, _ = regressor
+    for states, level in (site, 0.9), (site, 0.5), (None, 0.9):
+        low, high = model.predict_interval(X, states, level).T
+        assert np.mean((low < y) & (y < high)) == pytest.approx(level, abs=0.06)
+    with pytest.raises(DataError, match="level= must lie between 0 and 1"):
+        model.predict_interval(X, level=90)
+    model, _, X, y, site = fitted
+    sets = model.predict_set(X, site, level=0.98)
+    assert np.mean(sets[np.arange(len(y)), y]) == pytest.approx(0.98, abs=0.015)
+    assert 1 < sets.sum(axis=1).mean() < 1.5
+
+
+def test_batches_that_are_not_like_their_state_lose_nothing(regressor):
+    model, X, y, site, _ = regressor
+    ranks = np.concatenate([X[site == s, 2].argsort().argsort() for s in np.unique(site)])
+    for rows in ranks >= 80, ranks % 30 == 0, (ranks >= 10) & (ranks < 26):
+        alone = model.score(X[rows], y[rows])
+        assert model.score(X[rows], y[rows], states=site[rows]) > alone - 0.01
+
+
+def test_a_wild_value_gives_a_bounded_prediction_and_marks_only_its_row(regressor):
+    model, X, y, site, _ = regressor
+    X, site = X[:120], site[:120]
+    bad = X.copy()
+    bad[:6, 2] = [1e300, -1e9, 999, -999, -999, -999]
+    for states in site, None:
+        predicted = model.predict(bad, states)
+        assert np.abs(predicted).max() < 3 * np.abs(y).max()
+        assert np.abs(predicted - model.predict(X, states))[6:].mean() < 0.1
+        assert_array_equal(model.outside(bad, states), np.arange(120) < 6)
+    assert model.outside(X + 100, site).all()
+
+
+def test_the_estimated_score_falls_in_a_state_that_is_harder(fitted):
+    model, _, X, y, site = fitted
+    rows = site == site[0]
+    noisy = X[rows] + 2 * np.random.default_rng(0).normal(size=X[rows].shape)
+    estimates = model.estimate_scores(np.vstack([X[rows], noisy]), np.repeat(["a", "b"], 150))
+    assert estimates["a"] == pytest.approx(
+        model.score(X[rows], y[rows], states=site[rows]), abs=0.05
+    )
+    assert estimates["b"] < estimates["a"] - 0.05
+
+
+@pytest.mark.parametrize("sampled", [False, True])
+def test_the_order_of_rows_and_columns_and_the_names_of_states_change_nothing(sampled, monkeypatch):
+    X, y, site = curved(10, states=5, rows=4200 if sampled else 80)
+    if sampled:
+        monkeypatch.setattr(learning, "_SAMPLE_ROWS", (1000, 1000))
+    frame, rng = pd.DataFrame(X, columns=list("abc")), np.random.default_rng(0)
+    order, renamed = rng.permutation(len(X)), np.array(list("qazws"))[site]
+    first = LIFEClassifier().fit(frame, y > 0, site).predict_proba(frame, site)
+    frame, y, renamed = frame.iloc[order, [2, 0, 1]], y[order], renamed[order]
+    second = LIFEClassifier().fit(frame, y > 0, renamed).predict_proba(frame, renamed)
+    assert_allclose(first[order], second, atol=0.005)
+
+
+def test_weights_and_a_threshold_move_the_choice_and_not_the_probabilities():
+    X, y, site = classes(11, k=2, shift=0.3)
+    X, y = X + 2 * np.random.default_rng(0).normal(size=X.shape), np.where(y, "ill", "well")
+    kept = (y == "well") | (np.arange(len(y)) % 5 == 0)
+    X, y, site = X[kept], y[kept], site[kept]
+
+    def fit(**settings):
+        return LIFEClassifier(heads="linear", **settings).fit(X, y, site)
+
+    usual, cut = fit(scoring="accuracy"), fit(threshold=0.8, scoring="accuracy")
+    assert_allclose(cut.predict_proba(X), chances := usual.predict_proba(X))
+    assert_array_equal(cut.predict(X) == "well", chances[:, 1] > 0.8)
+    assert_array_equal(fit(class_weight={"ill": 4}).predict(X), cut.predict(X))
+    assert cut.expected_.mean == pytest.approx(cut.score(X, y, states=site), abs=0.03)
+    balanced = fit(scoring="balanced_accuracy")
+    real = balanced_accuracy_score(y, balanced.predict(X, site))
+    assert real > balanced_accuracy_score(y, usual.predict(X, site)) + 0.03
+    assert balanced.expected_.mean == pytest.approx(real, abs=0.04)
+    for bad in {"class_weight": {"dead": 2}}, {"threshold": 1.5}, {"scoring": "r2"}:
+        with pytest.raises(DataError, match=next(iter(bad))):
+            fit(**bad)
+
+
+def test_linear_heads_have_coefficients_in_the_users_units():
+    rng = np.random.default_rng(12)
+    X = rng.normal(size=(600, 3)) * [1, 100, 0.1] + [0, 1000, 5]
+    y = X @ [2, 0.01, 0] + 3 + 0.1 * rng.normal(size=600)
+    model = LIFERegressor(heads="linear").fit(X, y, np.arange(600) % 4)
+    assert_allclose(X @ model.coef_ + model.intercept_, model.predict(X))
+    assert_allclose(model.coef_ * X.std(axis=0), [2, 1, 0], atol=0.1)
+    assert_allclose(model.feature_importances_, [0.8, 0.2, 0], atol=0.05)

@@ -80,6 +80,22 @@ def test_states_may_span_files_and_be_too_many_for_one_pass(world, tmp_path, mon
     assert (parts.extra.count(), set(parts.lifestream_model)) == (250, {1})
 
 
+def test_sets_and_the_expected_score_are_for_what_was_done(world, tmp_path):
+    store, _, new, _ = world
+    predictor, file = store.model().predictor, tmp_path / "in.csv"
+    new.assign(a=new.a.mask(new.index == 3, 1e6)).to_csv(file, index=False)
+    done = store.predict(file, to=tmp_path / "out.csv", level=0.97)
+    out = pd.read_csv(tmp_path / "out.csv")
+    covered = out.filter(like="in_set_").to_numpy()[np.arange(len(new)), new.y]
+    assert covered.mean() == pytest.approx(0.97, abs=0.03)
+    assert np.flatnonzero(out.lifestream_outside).tolist() == [3]
+    assert any(f"{new.site[3]!r} lie far outside" in note for note in done.notes)
+
+    new.drop_duplicates("site").to_csv(file, index=False)
+    done = store.predict(file, to=tmp_path / "out.csv")
+    assert (done.adapted, done.expected) == ((), predictor.unadapted)
+
+
 def test_the_commands(world, tmp_path, capsys):
     store, _, new, file = world
     new[COLUMNS][:10].to_csv(tmp_path / "bare.csv", index=False)
