@@ -78,7 +78,7 @@ def _sampled(task: Task, places: Mapping[str, int], name: str, summary: Summary)
 
 def sampled_block(summary: Summary, task: Task, state: int) -> Block:
     """A summary's sample, or Gaussian rows if it has none, counted as all its rows."""
-    rows = rows_of(summary)
+    rows = rows_of(summary)[: 4 * summary.rows]  # a small state needs few stand-ins
     states, copies = (np.full(len(rows), v) for v in (state, summary.moments.count / len(rows)))
     return Block(rows.features, task.truth(rows), states, copies)
 

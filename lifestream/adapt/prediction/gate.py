@@ -3,7 +3,9 @@
 Adapting takes a batch's mean and spread for its state's. That is wrong for a few consecutive rows,
 for one class, or for the largest third of some column. A few `signs` of the batch give that away,
 and the weights are `softmax(signs @ slopes + bias)`, as in a mixture of experts (Jacobs et al.
-1991). They are learned on such batches of held-out states.
+1991). They are learned on such batches of held-out states. No sign is how far the batch lies from
+the learning states, since a state that has moved furthest needs adapting most. Every sign is high
+in whole states, and a higher one never means less adapting.
 """
 
 from __future__ import annotations
@@ -13,7 +15,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from lifestream.adapt.linear import Linear
-from lifestream.adapt.prediction.blending import softmax
+from lifestream.adapt.prediction.blending import log, softmax
 from lifestream.adapt.prediction.corrections import Batch
 from lifestream.core.arrays import Array, Rows, axes
 
@@ -67,36 +69,35 @@ class Usual:
         return float(np.sqrt(np.mean(offset**2 / (self.between + 1 / batch.count))))
 
     def signs(self, batch: Batch) -> list[float]:
-        """How small the batch is, and how narrow: overall, at most, and towards its own offset."""
+        """How large the batch is, and how wide: overall, at least, and towards its own offset."""
         mean = batch.shares @ batch.own
         centred, offset = batch.own - mean, mean @ self.directions - self.centre
         spreads = np.log(batch.shares @ centred**2 / self.variance + _FLOOR) - self.spread
         along = centred @ (self.directions @ offset) / (np.linalg.norm(offset) + 1e-12)
         return [
-            batch.count**-0.5,
+            -(batch.count**-0.5),
             spreads.mean(),
             np.arcsinh(np.min(spreads / self.unsteady)),
             np.log(batch.shares @ along**2 + _FLOOR),
         ]
 
 
-def class_signs(batch: Batch, alone: Array, adapted: Array, usual: Array) -> list[float]:
-    """From each blend's probabilities: how odd and how varied its classes are, and how sure."""
-    signs = [batch.shares @ np.abs(alone - adapted).sum(axis=1)]
-    for probabilities in alone, adapted:
-        mean = batch.shares @ probabilities
-        variance = batch.shares @ np.sum((probabilities - mean) ** 2, axis=1)
-        signs += [np.sqrt(np.abs(np.sqrt(mean) - np.sqrt(usual)).sum()), np.sqrt(variance)]
-    return signs
+def class_signs(batch: Batch, adapted: Array, usual: Array) -> list[float]:
+    """How widely the plain logits spread, and how usual and varied the adapted classes are."""
+    logits = log(batch.outputs[0])
+    spread = _variance(batch, logits - logits.mean(axis=1, keepdims=True))
+    odd = np.abs(np.sqrt(batch.shares @ adapted) - np.sqrt(usual)).sum()
+    return [np.log(spread + _FLOOR), -np.sqrt(odd), np.sqrt(_variance(batch, adapted))]
 
 
-def number_signs(batch: Batch, alone: Array, adapted: Array, usual: Array) -> list[float]:
-    """The same from standardised predictions, where `usual` is the batch's estimated level."""
-    mean = batch.shares @ alone
-    spreads = [
-        batch.shares @ (y - batch.shares @ y) ** 2 for y in (alone, adapted, alone - adapted)
-    ]
-    return [np.sqrt(np.mean(square)) for square in (mean**2, (usual - mean) ** 2, *spreads)]
+def number_signs(batch: Batch, alone: Array, adapted: Array) -> list[float]:
+    """How widely each blend's standardised predictions spread, and how well they agree."""
+    spreads = [np.sqrt(_variance(batch, y)) for y in (alone, adapted, alone - adapted)]
+    return [spreads[0], spreads[1], -spreads[2]]
+
+
+def _variance(batch: Batch, values: Array) -> float:
+    return float(np.sum(batch.shares @ (values - batch.shares @ values) ** 2))
 
 
 @dataclass(frozen=True, eq=False)
@@ -119,7 +120,7 @@ class Gate:
         it has without adapting, and harm costs more than a gain is worth. The fewer the `states`,
         the more the gate is drawn to equal weights for all batches, and to not adapting.
         """
-        from scipy.optimize import minimize
+        from scipy.optimize import Bounds, minimize
         from scipy.special import expit
 
         weights, parts = weights / weights.sum(), products.shape[1]
@@ -145,7 +146,10 @@ class Gate:
             return weights @ errors + np.sum(penalties * slopes**2), 2 * slope.ravel()
 
         start, options = np.zeros(Z.shape[1] * parts), {"maxiter": 200, "ftol": 1e-8}
-        best = minimize(loss, start, jac=True, method="L-BFGS-B", options=options)
+        low, high = np.full((2, Z.shape[1], parts), [[[-np.inf]], [[np.inf]]])
+        low[:-1, 1:] = high[:-1, 0] = 0
+        bounds = Bounds(low.ravel(), high.ravel())
+        best = minimize(loss, start, jac=True, method="L-BFGS-B", bounds=bounds, options=options)
         slopes = best.x.reshape(-1, parts)
         return cls(Linear(slopes[:-1], slopes[-1]), centre, scale)
 

@@ -161,8 +161,6 @@ def learn(
 
     wrapped = (estimator, _to_own_units(frame, views)) if own else None
     training = Training(layout, moments, thinned(sample, most // 2, len(task.classes)), wrapped)
-    low, high = widened(first.low[width:], first.high[width:], _TARGET_MARGIN)
-    means = np.zeros(1) if task.classes else pooled.mean[pooled.n_features :]
     unknown = Expected.of(task.metric, {})
     blank = Predictor(
         task,
@@ -174,7 +172,7 @@ def learn(
         expected=unknown,
         unadapted=unknown,
         plain=unknown,
-        target_range=np.array([low, means, high]),
+        target_range=np.array(widened(first.low[width:], first.high[width:], _TARGET_MARGIN)),
         class_weights=class_weights,
     )
     numbers = {name: i for i, name in enumerate(names)}

@@ -97,7 +97,7 @@ class Predictor:
     plain: Expected
     """Of scikit-learn's default logistic or ridge regression on standardised columns."""
     target_range: Array = axes("end", "target")
-    """Numeric predictions are clipped to it. Its middle row holds the targets' means."""
+    """Numeric predictions are clipped to it."""
     class_weights: tuple[float, ...] = ()
     """If given, the class that is predicted has the greatest product of weight and probability."""
     coverage: tuple[Coverage, ...] = ()
@@ -187,8 +187,7 @@ class Predictor:
             means, place = batch.shares @ batch.outputs, profile(self.views, batch.context)
             levels = [batch.shares @ blends[0], *(level(means, place) for level in adapter.levels)]
             parts += [Part(True, level - batch.shares @ blends[1]) for level in levels]
-            centre, scale = self.target_range[1], np.sqrt(self.task.variances)
-            signs += number_signs(batch, *((y - centre) / scale for y in (*blends, levels[1])))
+            signs += number_signs(batch, *(y / np.sqrt(self.task.variances) for y in blends))
             return parts, np.array(signs)
         parts += [
             Part(True, zero),
@@ -197,12 +196,12 @@ class Predictor:
         if adapter.scales:
             parts = [p.tempered(s, self.usual) for p, s in zip(parts, adapter.scales, strict=True)]
         shares = adapter.classes.shares if adapter.classes else np.array(self.task.shares)
-        signs += class_signs(batch, softmax(blends[0]), softmax(blends[1]), shares)
+        signs += class_signs(batch, softmax(blends[1]), shares)
         return parts, np.array(signs)
 
     def finished(self, outputs: Array) -> Array:
         """A part's logits as probabilities, or its targets within their range."""
-        return softmax(outputs) if self.task.classes else outputs.clip(*self.target_range[::2])
+        return softmax(outputs) if self.task.classes else outputs.clip(*self.target_range)
 
     @property
     def width(self) -> int:

@@ -48,7 +48,7 @@ def predictor(old: Document) -> Document:
         "members": members,
         "alone": {"weights": np.eye(len(members))[0]},
         "adapter": _adapter(old, np.array(weights), outputs) if old["usual"] else None,
-        "target_range": np.outer([-_UNBOUNDED, 0, _UNBOUNDED], np.ones(outputs)),
+        "target_range": np.outer([-_UNBOUNDED, _UNBOUNDED], np.ones(outputs)),
     } | {name: old[name] for name in ("expected", "unadapted", "plain")}
 
 
@@ -108,14 +108,14 @@ def _adapter(old: Document, weights: Any, outputs: int) -> Document:
     }
     # It adapts unless a batch is small (sign 0), or narrow in the direction of its offset (sign 3).
     parts, chosen = (5, 3) if followed else (2, 1) if classes else (3, 2)
-    slopes, bias = np.zeros((9, parts)), np.full(parts, -50.0)
-    slopes[0, chosen], slopes[3, chosen], bias[[0, chosen]] = -24, 8 * classes, (0, 9)
+    slopes, bias = np.zeros((7, parts)), np.full(parts, -50.0)
+    slopes[0, chosen], slopes[3, chosen], bias[[0, chosen]] = 24, 8 * classes, (0, 9)
     logits = _linear({"weights": slopes, "bias": bias})
     return {
         "blend": {"weights": weights},
         "usual": usual,
         "classes": followed and followed["classes"],
         "levels": levels,
-        "gate": {"centre": np.zeros(9), "scale": np.ones(9), "logits": logits},
+        "gate": {"centre": np.zeros(7), "scale": np.ones(7), "logits": logits},
         "whole_trust": 0.9,
     }
