@@ -7,7 +7,7 @@ neighbours stand in for them.
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import cycle, islice
 
 import numpy as np
@@ -20,6 +20,7 @@ from lifestream.core.arrays import Array
 MOST_STATES = 256
 _WHOLE_ROWS = 12_288
 _PARTIAL_BATCHES, _PARTIAL_ROWS = 160, 128
+_MOVED_STATES = 24
 _KINDS = "random", "neighbours", "by column", "by target", "neighbours", "by column", "by target"
 
 
@@ -34,6 +35,8 @@ class Episode:
     """The positions in the sample of the rows that are scored."""
     count: float
     context: Context
+    shift: Array | None = None
+    """What is added to each of the rows."""
 
 
 def whole_states(layout: Layout, sample: Examples, order: Sequence[int]) -> list[Episode]:
@@ -89,6 +92,28 @@ def partial_batches(
             size = sample.copies[at].sum()
             context = layout.views.context(sample.X[at], all_weights[at], size)
             yield Episode(episode.state, episode.fold, kind, at[:_PARTIAL_ROWS], size, context)
+
+
+def moved_states(layout: Layout, sample: Examples, whole: Sequence[Episode]) -> Iterator[Episode]:
+    """States of classes with their offsets doubled or reversed, as a new state's may be.
+
+    An offset is how far a state's rows lie from their classes' means. A few states seldom include
+    one that lies far enough out to show what row-by-row prediction can lose.
+    """
+    at = np.concatenate([episode.rows for episode in whole])
+    X, labels = sample.X[at].clip(layout.views.own.low, layout.views.own.high), sample.labels[at]
+    means = np.zeros((len(layout.task.classes), X.shape[1]))
+    np.add.at(means, labels, X / np.bincount(labels)[labels, None])
+    parts = np.split(X - means[labels], np.cumsum([len(episode.rows) for episode in whole])[:-1])
+    moves = [
+        (e, k * part.mean(axis=0)) for e, part in zip(whole, parts, strict=True) for k in (1, -2)
+    ]
+    for episode, shift in moves[:_MOVED_STATES]:
+        rows = episode.rows[: layout.views.sampled_rows]
+        context = layout.views.context(sample.X[rows] + shift, sample.weights[rows], len(rows))
+        yield replace(
+            episode, kind="moved", rows=rows[:_PARTIAL_ROWS], context=context, shift=shift
+        )
 
 
 def _log_uniform(rng: np.random.Generator, low: int, high: int) -> int:

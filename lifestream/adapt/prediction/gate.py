@@ -22,7 +22,7 @@ from lifestream.core.arrays import Array, Rows, axes
 _MOST_AXES = 32
 _FLOOR = 0.02
 """Added to a ratio of variances before its logarithm is taken."""
-_MOST_DEVIATIONS = 4
+_MOST_DEVIATIONS = 3
 _HARM, _SLIGHT = 3, 0.03
 """How many times more an error costs beyond the row-by-row one, and the width of that kink."""
 _PENALTY, _CAUTION = 0.03, 0.1
@@ -46,9 +46,7 @@ class Usual:
     between: Array = axes("axis")
     """The variance of the states' means."""
     variance: Array = axes("feature")
-    spread: Array = axes("feature")
-    unsteady: Array = axes("feature")
-    """The mean and deviation, over states, of a feature's log variance as a share of `variance`."""
+    """Within states."""
 
     @classmethod
     def of(cls, means: Array, variances: Array, within: Array) -> Usual:
@@ -58,10 +56,8 @@ class Usual:
         values, vectors = np.linalg.eigh(centred.T @ centred / len(means))
         pull = len(values) / (len(values) + len(means))  # few states span few directions
         between = (1 - pull) * values.clip(0) + pull * values.mean() + 1e-3
-        variance = variances.mean(axis=0) + 1e-6
-        spreads = np.log(variances / variance + _FLOOR)
-        centre, unsteady = places.mean(axis=0) @ vectors, spreads.std(axis=0) + 0.1
-        return cls(within @ vectors, centre, between, variance, spreads.mean(axis=0), unsteady)
+        centre = places.mean(axis=0) @ vectors
+        return cls(within @ vectors, centre, between, variances.mean(axis=0) + 1e-6)
 
     def distance(self, batch: Batch) -> float:
         """How far the batch's mean lies from the states' means, in their standard deviations."""
@@ -69,25 +65,24 @@ class Usual:
         return float(np.sqrt(np.mean(offset**2 / (self.between + 1 / batch.count))))
 
     def signs(self, batch: Batch) -> list[float]:
-        """How large the batch is, and how wide: overall, at least, and towards its own offset."""
+        """How large the batch is, and how wide: overall, and towards its own offset."""
         mean = batch.shares @ batch.own
         centred, offset = batch.own - mean, mean @ self.directions - self.centre
-        spreads = np.log(batch.shares @ centred**2 / self.variance + _FLOOR) - self.spread
+        spreads = np.log(batch.shares @ centred**2 / self.variance + _FLOOR)
         along = centred @ (self.directions @ offset) / (np.linalg.norm(offset) + 1e-12)
         return [
             -(batch.count**-0.5),
             spreads.mean(),
-            np.arcsinh(np.min(spreads / self.unsteady)),
             np.log(batch.shares @ along**2 + _FLOOR),
         ]
 
 
-def class_signs(batch: Batch, adapted: Array, usual: Array) -> list[float]:
-    """How widely the plain logits spread, and how usual and varied the adapted classes are."""
+def class_signs(batch: Batch, followed: Array, usual: Array) -> list[float]:
+    """How widely the plain logits spread, and how usual and varied the followed classes are."""
     logits = log(batch.outputs[0])
     spread = _variance(batch, logits - logits.mean(axis=1, keepdims=True))
-    odd = np.abs(np.sqrt(batch.shares @ adapted) - np.sqrt(usual)).sum()
-    return [np.log(spread + _FLOOR), -np.sqrt(odd), np.sqrt(_variance(batch, adapted))]
+    odd = np.abs(np.sqrt(batch.shares @ followed) - np.sqrt(usual)).sum()
+    return [np.log(spread + _FLOOR), -np.sqrt(odd), np.sqrt(_variance(batch, followed))]
 
 
 def number_signs(batch: Batch, alone: Array, adapted: Array) -> list[float]:

@@ -17,7 +17,7 @@ import numpy as np
 
 from lifestream.adapt.linear import Linear
 from lifestream.adapt.prediction.corrections import Part
-from lifestream.adapt.prediction.episodes import partial_batches, whole_states
+from lifestream.adapt.prediction.episodes import moved_states, partial_batches, whole_states
 from lifestream.adapt.prediction.evidence import sensitivities
 from lifestream.adapt.prediction.examples import (
     Draw,
@@ -210,7 +210,8 @@ def _validated(
         return {None: replace(blank, members=(Member(first.name, first.view, head),))}
     adapts, held = len(names) > 1, [names[episode.state] for episode in episodes]
     if adapts:
-        episodes += partial_batches(layout, sample, episodes, relevance(sample, layout))
+        moved = list(moved_states(layout, sample, episodes)) if task.classes else []
+        episodes += [*partial_batches(layout, sample, episodes, relevance(sample, layout)), *moved]
     validation = Validation(training, sample, episodes)
     tuned = _in_threads(
         [

@@ -193,10 +193,11 @@ class Predictor:
             Part(True, zero),
             *(adapter.classes.parts(batch, blends) if adapter.classes else []),
         ]
+        followed = softmax(parts[-2 if adapter.classes else -1](blends, batch.relative))
         if adapter.scales:
             parts = [p.tempered(s, self.usual) for p, s in zip(parts, adapter.scales, strict=True)]
         shares = adapter.classes.shares if adapter.classes else np.array(self.task.shares)
-        signs += class_signs(batch, softmax(blends[1]), shares)
+        signs += class_signs(batch, followed, shares)
         return parts, np.array(signs)
 
     def finished(self, outputs: Array) -> Array:

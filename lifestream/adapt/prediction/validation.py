@@ -40,7 +40,7 @@ Fold = int | None
 _TUNING_VALUES = 2**15
 _SLIGHT = 0.003
 """A setting is left only for one whose loss is lower by more than this share."""
-_PULL, _LEVEL_PULL = 1.0, 3.0
+_PULL, _LEVEL_PULL = 0.5, 3.0
 """How many states' evidence the prior weights are worth, for heads and for levels."""
 _LEVEL_PENALTIES = 0.01, 0.3
 _FAR = 3
@@ -76,6 +76,8 @@ class Validation:
         self.folds: list[int] = np.unique(self.fold_of).tolist()
         self.contexts = Context.stacked([episode.context for episode in episodes])
         self._sample, self._at = sample, np.concatenate([episode.rows for episode in episodes])
+        still = np.zeros(sample.X.shape[1])
+        self._shifts = np.array([still if e.shift is None else e.shift for e in episodes])
         weights = sample.weights[self._at]
         self.shares = weights / np.bincount(self.episode_of, weights)[self.episode_of]
         self.usual = log_shares(np.array(task.shares)) if task.classes else None
@@ -134,7 +136,8 @@ class Validation:
         for fold in self.folds:
             held = np.flatnonzero(folds == fold)
             for at in np.array_split(held, -(-len(held) // 2048)):
-                X, context = self._sample.X[self._at[rows[at]]], self.episode_of[rows[at]]
+                context = self.episode_of[rows[at]]
+                X = self._sample.X[self._at[rows[at]]] + self._shifts[context]
                 yield fold, at, self.layout.views(X, self.contexts[context])[view]
 
     def _outputs(
@@ -160,8 +163,10 @@ class Validation:
         """The episodes, whole by default, on which a fold's predictor may be decided."""
         return np.flatnonzero((self.is_whole if among is None else among) & (self.fold_of != fold))
 
-    def blends(self, outputs: Rows, allowed: Rows, *, within: bool = False) -> dict[Fold, Blend]:
-        """For each fold, the blend of the `allowed` members."""
+    def blends(
+        self, outputs: Rows, allowed: Rows, plain: int = 1, *, within: bool = False
+    ) -> dict[Fold, Blend]:
+        """For each fold, the blend of the `allowed` members, drawn to the first `plain` of them."""
         products = []
         for span in self.spans[: self.is_whole.sum()]:
             heads, truth = outputs[allowed, span] / self.units, self.truth[span] / self.units
@@ -169,7 +174,7 @@ class Validation:
                 heads = heads - (self.shares[span] @ heads)[:, None]
                 truth = truth - self.shares[span] @ truth
             products.append(error_products(heads, truth, self.weights[span]))
-        prior, blends = _prior(allowed.sum()), {}
+        prior, blends = _prior(allowed.sum(), plain), {}
         for fold in *self.folds, None:
             weights, learning = np.zeros(len(allowed)), self._learning(fold)
             mean = np.mean([products[i] for i in learning], axis=0)
@@ -194,13 +199,13 @@ class Validation:
 
     def batch(self, episode: int, outputs: Rows) -> Batch:
         span, own = self.spans[episode], self.episodes[episode]
-        X, of = self._sample.X[own.rows], self.layout.views
+        X, of = self._sample.X[own.rows] + self._shifts[episode], self.layout.views
         views = of.about_state(X, own.context), of(X, own.context)["relative"]
         return Batch(own.count, own.context, self.shares[span], *views, outputs[:, span])
 
     def adapters(self, outputs: Rows, alone: dict[Fold, Blend]) -> dict[Fold, Adapter]:
         """For each fold, an adapter that still lacks its gate."""
-        blends = self.blends(outputs, np.ones(len(outputs), bool), within=self.usual is None)
+        blends = self.blends(outputs, np.ones(len(outputs), bool), 2, within=self.usual is None)
         contexts = self.contexts[self.episode_of[self.whole]]
         X = self.layout.views.about_state(self._sample.X[self._at[self.whole]], contexts)
         means, truths, variances = [], [], []
@@ -341,9 +346,9 @@ class Validation:
         return scores, coverage, ScoreModel.of(self.task.metric, clues, scores), evidence
 
 
-def _prior(count: int) -> Array:
-    """Weights of which half is on the first and plainest, and the rest is shared evenly."""
-    return (np.eye(count)[0] + 1 / count) / 2
+def _prior(count: int, plain: int = 1) -> Array:
+    """Weights of which half is on the first `plain` ones, and the rest is shared evenly."""
+    return ((np.arange(count) < plain) / plain + 1 / count) / 2
 
 
 def _regressions(X: Array, weights: Array) -> Callable[[Array], list[Linear]]:

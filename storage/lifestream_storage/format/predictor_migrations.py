@@ -103,19 +103,17 @@ def _adapter(old: Document, weights: Any, outputs: int) -> Document:
         "centre": old["goal"]["mean"] @ axes,
         "between": np.ones(axes.shape[1]),
         "variance": covariance.diagonal().clip(1e-12),
-        "spread": np.zeros(width),
-        "unsteady": np.ones(width),
     }
-    # It adapts unless a batch is small (sign 0), or narrow in the direction of its offset (sign 3).
+    # It adapts unless a batch is small (sign 0), or narrow in the direction of its offset (sign 2).
     parts, chosen = (5, 3) if followed else (2, 1) if classes else (3, 2)
-    slopes, bias = np.zeros((7, parts)), np.full(parts, -50.0)
-    slopes[0, chosen], slopes[3, chosen], bias[[0, chosen]] = 24, 8 * classes, (0, 9)
+    slopes, bias = np.zeros((6, parts)), np.full(parts, -50.0)
+    slopes[0, chosen], slopes[2, chosen], bias[[0, chosen]] = 24, 8 * classes, (0, 9)
     logits = _linear({"weights": slopes, "bias": bias})
     return {
         "blend": {"weights": weights},
         "usual": usual,
         "classes": followed and followed["classes"],
         "levels": levels,
-        "gate": {"centre": np.zeros(7), "scale": np.ones(7), "logits": logits},
+        "gate": {"centre": np.zeros(6), "scale": np.ones(6), "logits": logits},
         "whole_trust": 0.9,
     }
