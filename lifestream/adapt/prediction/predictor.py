@@ -231,7 +231,8 @@ class Predictor:
             return self.expected if reliance else self.unadapted
         alone, adapted = self.unadapted.scores, self.expected.scores
         scores = {s: alone[s] + reliance * (adapted[s] - alone[s]) for s in adapted if s in alone}
-        return Expected.of(self.task.metric, scores)
+        new = Expected.of(self.task.metric, scores)
+        return replace(self.expected, mean=new.mean, low=new.low, high=new.high, scores=new.scores)
 
     def summary(self) -> str:
         """The score to expect in a new state, and what the blend is made of."""
