@@ -27,7 +27,6 @@ from lifestream.adapt.prediction.examples import (
     SampledRows,
     Source,
     draw,
-    thinned,
 )
 from lifestream.adapt.prediction.framing import frame_for, relevance
 from lifestream.adapt.prediction.learners import (
@@ -57,8 +56,8 @@ T = TypeVar("T")
 Reader = Callable[[Task, Sequence[str]], Source]
 """Gives the rows of the states with these sorted names."""
 
-_SAMPLE_VALUES, _SAMPLE_ROWS = 2**23, (8192, 2**17)
-"""The size of the sample. Logistic regression and trees learn from half as many."""
+_SAMPLE_VALUES, _SAMPLE_ROWS = 2**22, (8192, 2**16)
+"""The size of the sample, from which logistic regression and trees learn."""
 _TARGET_MARGIN = 0.5
 """How far a prediction may go past the range of the learning targets, as a share of it."""
 _MOST_GROWTH = 4
@@ -160,7 +159,7 @@ def learn(
     sums = Sums(names, task.classes, folds, frame, first, views, {} if complete else moments, size)
 
     wrapped = (estimator, _to_own_units(frame, views)) if own else None
-    training = Training(layout, moments, thinned(sample, most // 2, len(task.classes)), wrapped)
+    training = Training(layout, moments, sample, wrapped)
     unknown = Expected.of(task.metric, {})
     blank = Predictor(
         task,
