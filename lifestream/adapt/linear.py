@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from functools import singledispatch
 from typing import Self
 
 import numpy as np
@@ -64,6 +65,16 @@ class Linear(Head, kind="linear"):
         return replace(
             moments, means=means, scatter=np.hstack([self.times(half[:, :m]), half[:, m:]])
         )
+
+
+@singledispatch  # so that `tracing` can give it an ONNX form
+def softmax(logits: Array) -> Array:
+    """Along each row. SciPy's takes four times as long when the rows are short."""
+    powers = np.array(logits.T, order="C")
+    powers -= powers.max(axis=0)
+    np.exp(np.maximum(powers, -80, out=powers), out=powers)
+    powers /= powers.sum(axis=0)
+    return powers.T
 
 
 def power(matrix: Array, exponent: float) -> Array:

@@ -23,7 +23,7 @@ from lifestream.adapt.aligning.rows import Block, Blocks, Draw, Draws, in_order
 from lifestream.adapt.aligning.settings import AlignParameters, AlignSettings
 from lifestream.adapt.aligning.state_map import StateMap
 from lifestream.adapt.aligning.verdict import Verdict, judge
-from lifestream.adapt.export import Portable
+from lifestream.adapt.export import Export
 from lifestream.core.arrays import Array, Rows
 from lifestream.core.errors import DataError
 from lifestream.core.features.encoding import any_encoding
@@ -371,8 +371,8 @@ class Align(AlignParameters, Pickled, OneToOneFeatureMixin, TransformerMixin, Ba
         columns = [*inputs.column_names(self), *self._covariates.names]
         columns += design.columns[len(columns) :]
         state_map = self._known(as_text(state))
-        portable = Portable(columns, state_map, encoding=design.feature_map.encoding)
-        Path(path).write_bytes(portable.encoded(os.fspath(path)))
+        export = Export(os.fspath(path), columns, design.feature_map.encoding)
+        Path(path).write_bytes(export.alignment(state_map))
 
     @property
     def states_(self) -> list[str]:

@@ -16,7 +16,7 @@ from sklearn.base import BaseEstimator, TransformerMixin
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_array, check_is_fitted
 
-from lifestream.adapt.export import features_file
+from lifestream.adapt.export import Export
 from lifestream.adapt.prediction.learning import learn
 from lifestream.adapt.prediction.settings import PredictorSettings
 from lifestream.adapt.prediction.watch import PredictorWatch
@@ -250,7 +250,8 @@ class LIFE(Parameters, SolvedOnDemand, Pickled, TransformerMixin, BaseEstimator)
         path : str or path
             It ends in .npz or .onnx.
         """
-        Path(path).write_bytes(features_file(self._model, inputs.column_names(self), str(path)))
+        export = Export(os.fspath(path), inputs.column_names(self), self._model.encoder)
+        Path(path).write_bytes(export.features(self._model))
 
     def check(
         self,

@@ -17,8 +17,7 @@ from sklearn.utils import Tags
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from lifestream.adapt.aligning.state_map import StateMap
-from lifestream.adapt.export import Portable
+from lifestream.adapt.export import Export
 from lifestream.adapt.linear import Linear
 from lifestream.adapt.prediction.examples import Block, Reading, all_sampled
 from lifestream.adapt.prediction.learning import Learned, learn
@@ -220,12 +219,12 @@ class _Predictor(Pickled, BaseEstimator):
         return self._linear().bias[0] if self._flat else self._linear().bias
 
     def export(self, path: str | os.PathLike[str], X: ArrayLike | None = None) -> None:
-        """Write the linear model as a file that needs no lifestream.
+        """Write the model as a file that needs no lifestream.
 
         Parameters
         ----------
         path : str or path
-            It ends in .npz or .onnx.
+            It ends in .onnx, or in .npz for a model with `heads="linear"` that is not adapted.
         X : (rows, features) array or data frame, optional
             Rows of one state, to which the exported model is adapted. By default it is the model
             that needs no adapting.
@@ -234,9 +233,8 @@ class _Predictor(Pickled, BaseEstimator):
         rule = self._predictor.rule()
         if X is not None:
             rule = self._rule(self._predictor, self._given(X, None)[0])
-        found, classes = StateMap(rule.linear()), self._learned_classes()
-        portable = Portable(inputs.column_names(self), found, classes, encoding=self._encoding)
-        Path(path).write_bytes(portable.encoded(os.fspath(path)))
+        export = Export(os.fspath(path), inputs.column_names(self), self._encoding)
+        Path(path).write_bytes(export.predictor(rule, self._learned_classes()))
 
     def __sklearn_tags__(self) -> Tags:
         return inputs.with_gaps_and_sparse(super().__sklearn_tags__())

@@ -65,16 +65,39 @@ def test_an_exported_classifier_needs_only_numpy_or_onnxruntime(tmp_path, labels
     X, y, site = classes(2, states=4)
     X, y = (X + 1e4).astype(np.float32), np.array(labels)[y]
     model = LIFEClassifier(heads="linear").fit(X, y, site)
-    for rows, states in ((None, None),):
-        model.export(tmp_path / "m.npz", rows), model.export(tmp_path / "m.onnx", rows)
-        wanted, file = model.predict_proba(X[:150], states), np.load(tmp_path / "m.npz")
-        assert_allclose(softmax(X[:150] @ file["weights"] + file["bias"], 1), wanted, atol=1e-9)
-        assert_array_equal(file["classes"], model.classes_)
-        label, probabilities = run(tmp_path / "m.onnx", X[:150])
-        assert_allclose(probabilities, wanted, atol=1e-6)
-        assert_array_equal(label, model.predict(X[:150], states))
+    model.export(tmp_path / "m.npz"), model.export(tmp_path / "m.onnx")
+    wanted, file = model.predict_proba(X[:150]), np.load(tmp_path / "m.npz")
+    assert_allclose(softmax(X[:150] @ file["weights"] + file["bias"], 1), wanted, atol=1e-9)
+    assert_array_equal(file["classes"], model.classes_)
+    label, probabilities = run(tmp_path / "m.onnx", X[:150])
+    assert_allclose(probabilities, wanted, atol=1e-6)
+    assert_array_equal(label, model.predict(X[:150]))
     with pytest.raises(DataError, match=r"\.npz or \.onnx"):
         model.export(tmp_path / "m.txt")
+
+
+@pytest.mark.parametrize("count", [0, 2, 3])
+def test_onnx_gives_the_whole_blend_alone_and_adapted(tmp_path, count):
+    rng = np.random.default_rng(count)
+    site, signal = np.arange(1200) % 6, rng.normal(size=(1200, 3))
+    y = np.sign(signal[:, 0]) * signal[:, 1] + (signal[:, 2] > 0.5) + rng.normal(0, 0.2, 1200)
+    X = (signal + rng.normal(0, 0.5, (6, 3))[site]).astype(np.float32)
+    X[::50, 1] = np.nan
+    if count:
+        y = np.digitize(y, [0, 0.8][: count - 1])
+    model = (LIFEClassifier(class_weight={0: 3}) if count else LIFERegressor()).fit(X, y, site)
+    assert "trees" in model.summary_
+    assert "kernel" in model.summary_
+    new = X[site == 0] + np.float32(1)
+    new[3, 0] = 1e6
+    for rows, states in (None, None), (new, np.zeros(len(new))):
+        model.export(tmp_path / "m.onnx", rows)
+        outputs, predicted = run(tmp_path / "m.onnx", new), model.predict(new, states)
+        wanted = model.predict_proba(new, states) if count else predicted[:, None]
+        assert_allclose(outputs[-1], wanted, atol=1e-4)
+        assert_allclose(outputs[0].ravel(), predicted, atol=1e-4)
+        with pytest.raises(DataError, match="linear"):  # arrays would hold only a part of it
+            model.export(tmp_path / "m.npz", rows)
 
 
 def test_an_exported_alignment_keeps_its_types_and_covariates(tmp_path):

@@ -129,6 +129,7 @@ def test_exports_give_what_the_store_gives(world, tmp_path):
     for what, step in (
         ("features", store.transform),
         ("alignment", store.align),
+        ("predictor", store.predict),
     ):
         store.export(
             path := tmp_path / "m.onnx", what=what, state=None if what == "features" else "s1"

@@ -6,8 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from lifestream.adapt.aligning.mixture import softmax
-from lifestream.adapt.linear import Linear
+from lifestream.adapt.linear import Linear, softmax
 from lifestream.core.arrays import Array, Rows
 from lifestream.core.errors import DataError
 
@@ -25,12 +24,12 @@ class Drift:
     """(powers, columns), of the order as it goes from -1 to 1."""
 
     def __call__(self, X: Rows) -> Array:
-        powers = np.vander(progress(X[:, self.column], self.span), len(self.coefficients), True)
-        return powers @ self.coefficients
+        order = progress(X[:, [self.column]], self.span)
+        return order ** np.arange(len(self.coefficients)) @ self.coefficients
 
 
 def progress(order: Rows, span: Array) -> Array:
-    return np.interp(order, span, [-1, 1])
+    return (order.clip(*span) - span.mean()) / (np.ptp(span) / 2 or 1)
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,7 +58,7 @@ class StateMap:
         return self.constrained(self.unconstrained(X), X)
 
     def unconstrained(self, X: Rows) -> Array:
-        X = X - self.drift(X) if self.drift else np.asarray(X, float)
+        X = X - self.drift(X) if self.drift else X.astype(float, copy=False)
         aligned = self.linear(X)
         if self.membership is not None and self.offsets is not None:
             aligned += softmax(self.membership(X)) @ self.offsets
@@ -68,9 +67,9 @@ class StateMap:
     def constrained(self, aligned: Array, X: Rows) -> Array:
         """The aligned rows with the zeros of `X` kept, and no new negative values, if asked."""
         if self.keep_zeros:
-            aligned[X == 0] = 0
+            aligned = np.where(X == 0, 0, aligned)
         if self.nonnegative:
-            aligned[(X >= 0) & (aligned < 0)] = 0
+            aligned = np.where((X >= 0) & (aligned < 0), 0, aligned)
         return aligned
 
     def inverse(self, aligned: Rows) -> Array:

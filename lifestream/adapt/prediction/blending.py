@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from lifestream.adapt.linear import softmax as softmax
 from lifestream.core.arrays import Array, Rows
 
 _LEAST_WEIGHT = 0.02
@@ -31,15 +32,6 @@ def error_products(outputs: Rows, truth: Array, weights: Array) -> Array:
     """(heads, heads): the weighted sum over rows of the products of each two heads' errors."""
     errors = ((outputs - truth) * np.sqrt(weights)[:, None]).reshape(len(outputs), -1)
     return errors @ errors.T
-
-
-def softmax(logits: Array) -> Array:
-    """Along each row. SciPy's takes four times as long when the rows are short."""
-    powers = np.array(logits.T, order="C")
-    powers -= powers.max(axis=0)
-    np.exp(np.maximum(powers, -80, out=powers), out=powers)
-    powers /= powers.sum(axis=0)
-    return powers.T
 
 
 def log(probabilities: Rows) -> Array:

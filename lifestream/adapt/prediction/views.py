@@ -61,7 +61,7 @@ class Frame:
         return Linear(head.matrix[np.argsort(self.order)], head.bias)
 
     def _ordered(self, X: Rows) -> Array:
-        return np.asarray(X).take(self.order, axis=1).astype(float, copy=False)
+        return X.take(self.order, axis=1).astype(float, copy=False)
 
     def _projected(self, X: Array) -> Array:
         return self.projection(X.clip(-LARGEST, LARGEST)) if self.projection else X
@@ -221,10 +221,9 @@ class Seen(dict[str, Rows]):
         angles = X @ (frequencies[-width:] if view == "relative" else frequencies[:width])
         angles *= width**-0.5
         beside = width if width <= _MOST_BESIDE else 0
-        features = np.empty((len(X), 2 * count + beside), np.float32)
-        np.multiply(np.cos(angles), count**-0.5, out=features[:, :count])
-        np.multiply(np.sin(angles), count**-0.5, out=features[:, count : 2 * count])
-        np.multiply(X[:, :beside], width**-0.5, out=features[:, 2 * count :])
+        waves = [np.cos(angles), np.sin(angles), X[:, :beside] * (count / width) ** 0.5]
+        features = np.hstack(waves)
+        features *= count**-0.5
         return features
 
 

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from lifestream.adapt.export import features_file
+from lifestream.adapt.export import Export
 from lifestream.adapt.prediction.predictor import Predictor
 from lifestream.core.arrays import Array
 from lifestream.display.notebook import render
@@ -161,7 +161,8 @@ class StoredModel(ModelVersion):
         if not (path := os.fspath(path)).endswith((".npz", ".onnx")):
             raise InputError(f"The exported model {path} must end in .npz or .onnx.")
         require_free(self._repository, [path])
-        write_file(path, features_file(self._model, self.columns, path, model=self.number))
+        export = Export(path, self.columns, self._model.encoder, {"model": self.number})
+        write_file(path, export.features(self._model))
 
     def to_dict(self) -> dict[str, Any]:
         figures = {"eigenvalues": self.eigenvalues.tolist(), "noise_floor": self.noise_floor}

@@ -11,9 +11,9 @@ import numpy as np
 from lifestream.adapt.aligning.design import Design
 from lifestream.adapt.aligning.state_map import StateMap
 from lifestream.adapt.aligning.verdict import refusals
-from lifestream.adapt.export import Portable
+from lifestream.adapt.export import Export
 from lifestream.adapt.linear import Linear
-from lifestream.adapt.prediction.predictor import Predictor
+from lifestream.adapt.prediction.predictor import Predictor, Rule
 from lifestream.core.options import with_keywords
 from lifestream.core.states import Summary
 from lifestream.pipeline.context import Context, Result
@@ -71,16 +71,16 @@ def export(
     fitted = versions.load_model(context.repository, catalogue, number)
     feature_map = fitted.feature_map
     feature_map.require_linear("Exporting")
-    classes, notes = None, list[str]()
-    columns, encoding = columns_of(catalogue), fitted.encoder
+    notes, about = list[str](), {"model": number}
     if options.what == "predictor":
         predictor = require_predictor(context.repository, catalogue, number)
-        rule = predictor.rule().linear()
+        rule = predictor.rule()
         if options.state is not None:
             states = one_state(context, catalogue, number, options.state)
             (rule,) = states.total(partial(_rule, predictor), samples=True)
-        found = StateMap(on_columns(rule, feature_map))
         classes = class_labels(predictor) if predictor.task.classes else None
+        file = Export(path, columns_of(catalogue), fitted.encoder, about)
+        content = file.predictor(rule, classes, feature_map.folded)
     elif options.state is None:
         raise InputError(
             Message("An alignment is one state's. Name it with ", Option("state"), ".")
@@ -88,21 +88,15 @@ def export(
     else:
         read = partial(stored_map, context, number, options.state, options)
         state_map, alignment, reasons = context.repository.retrying(read)
-        found, notes = (
-            _of_columns(state_map, alignment.design),
-            [*refusals(reasons), *alignment.notes],
-        )
-        columns, encoding = (
-            alignment.design.columns,
-            alignment.design.feature_map.encoding or encoding,
-        )
-    portable = Portable(columns, found, classes, {"model": number}, encoding)
-    write_file(path, portable.encoded(path))
+        notes, design = [*refusals(reasons), *alignment.notes], alignment.design
+        file = Export(path, design.columns, design.feature_map.encoding or fitted.encoder, about)
+        content = file.alignment(_of_columns(state_map, design))
+    write_file(path, content)
     return Exported(number, path, (*stale_notes(catalogue, number), *notes))
 
 
-def _rule(predictor: Predictor, name: str, summary: Summary) -> list[Linear]:
-    return [predictor.rule_for(summary).linear()]
+def _rule(predictor: Predictor, name: str, summary: Summary) -> list[Rule]:
+    return [predictor.rule_for(summary)]
 
 
 def _of_columns(state_map: StateMap, design: Design) -> StateMap:
