@@ -53,6 +53,8 @@ class Export:
         labels = None if classes is None else np.array(classes.tolist())
         if not self._is_onnx:
             linear = rule.linear()
+            if rule.predictor.class_weights:
+                raise DataError("Arrays cannot hold the classes' weights. Export to .onnx.")
             weights = linear.matrix if prefilter is None else prefilter @ linear.matrix
             arrays = {"weights": weights, "bias": linear.bias}
             return self._npz(arrays if labels is None else arrays | {"classes": labels})

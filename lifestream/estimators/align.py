@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Collection
-from dataclasses import dataclass, replace
+from dataclasses import KW_ONLY, dataclass, replace
 from functools import reduce
 from pathlib import Path
 from typing import Any, ClassVar, Self, TypeVar
@@ -35,7 +35,7 @@ from lifestream.core.summarising.kernel import Coded, Target
 from lifestream.core.summarising.small_groups import small_groups_rounded
 from lifestream.core.threads import in_partitions
 from lifestream.core.wording import as_text, listed
-from lifestream.estimators import blocks, inputs, tagged
+from lifestream.estimators import blocks, inputs, state_column, tagged
 from lifestream.estimators.base import warn
 from lifestream.estimators.covariates import Covariates
 from lifestream.estimators.pickling import Pickled
@@ -97,6 +97,9 @@ class Align(AlignParameters, Pickled, OneToOneFeatureMixin, TransformerMixin, Ba
     Parameters
     ----------
     {options}
+    state_column : str or int, optional
+        The name or position of the column of `X` that holds each row's state, in place of `states`.
+        Use it with tools that pass on only `X`. The aligned rows come without it.
 
     Attributes
     ----------
@@ -132,6 +135,9 @@ class Align(AlignParameters, Pickled, OneToOneFeatureMixin, TransformerMixin, Ba
         "verdict_": Verdict,
     }
 
+    _: KW_ONLY
+    state_column: str | int | None = None
+
     def fit(
         self,
         X: ArrayLike,
@@ -166,6 +172,7 @@ class Align(AlignParameters, Pickled, OneToOneFeatureMixin, TransformerMixin, Ba
         self
         """
         settings = AlignSettings.of(self)
+        X, states = state_column.split(self, X, states, reset=True)
         given = self._given(X, reset=True)
         if states is None:
             tagged.warn_of_no_states("there is nothing to align")
@@ -345,6 +352,7 @@ class Align(AlignParameters, Pickled, OneToOneFeatureMixin, TransformerMixin, Ba
             A data frame if `X` has categories or lists, and otherwise an array.
         """
         check_is_fitted(self)
+        X, states = state_column.split(self, X, states)
         if hasattr(self, "_roles"):
             given = self._given(X, reset=False)
         else:  # `transform` gave an array, whatever `fit` had
@@ -373,6 +381,12 @@ class Align(AlignParameters, Pickled, OneToOneFeatureMixin, TransformerMixin, Ba
         state_map = self._known(as_text(state))
         export = Export(os.fspath(path), columns, design.feature_map.encoding)
         Path(path).write_bytes(export.alignment(state_map))
+
+    def get_feature_names_out(self, input_features: ArrayLike | None = None) -> Rows:
+        """The names of the aligned columns, among which the `state_column` is not."""
+        if input_features is not None and np.size(input_features) > self.n_features_in_:
+            input_features = np.delete(input_features, vars(self).get("_state_place", []))
+        return super().get_feature_names_out(input_features)
 
     @property
     def states_(self) -> list[str]:
@@ -423,6 +437,7 @@ class Align(AlignParameters, Pickled, OneToOneFeatureMixin, TransformerMixin, Ba
     ) -> tuple[inputs.Given, _Rows, dict[str, StateMap]]:
         """The rows, and the fixed maps together with those of any new states among them."""
         check_is_fitted(self)
+        X, states = state_column.split(self, X, states)
         alignment, given = self._alignment, self._given(X, reset=False)
         rows = self._rows(design := alignment.design, given, states, covariates, order)
         if not (new := set(rows.tags.names) - self._maps.keys()):
@@ -458,7 +473,7 @@ class Align(AlignParameters, Pickled, OneToOneFeatureMixin, TransformerMixin, Ba
             return rows
         frame = inputs.with_values(self, given.frame, rows)
         if isinstance(X, pd.DataFrame):
-            frame.index, frame.columns = X.index, X.columns
+            frame.index, frame.columns = X.index, state_column.split(self, X, None)[0].columns
         return frame
 
     def _known(self, name: str) -> StateMap:

@@ -31,6 +31,7 @@ from lifestream.pipeline.spelling import as_flag
 from lifestream.pipeline.status import Status, status_at
 from lifestream.report.alignment import BeforeAndAfter, before_and_after
 from lifestream.report.charts import checks as check_charts
+from lifestream.report.charts import evidence as evidence_charts
 from lifestream.report.charts import model as model_charts
 from lifestream.report.charts import scores as score_charts
 from lifestream.report.charts import states as state_charts
@@ -138,6 +139,11 @@ def _add_model(found: Contents, context: Context, catalogue: Catalogue, number: 
             found.charts["performance"] = state_charts.performance(
                 found.predictor, found.checks.entries
             )
+    if found.predictor and (evidence := found.predictor.evidence):
+        found.charts["errors"] = evidence_charts.errors(evidence, found.predictor.task.classes)
+        if evidence.importances is not None and model.feature_map.by_column:
+            sources = model.feature_map.sources(columns)
+            found.charts["importances"] = evidence_charts.importances(evidence.importances, sources)
 
 
 def _last_checked(

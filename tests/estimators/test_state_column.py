@@ -7,9 +7,11 @@ import numpy as np
 import pandas as pd
 import pytest
 from scipy import sparse
+from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import GridSearchCV, GroupKFold, cross_val_predict, cross_val_score
+from sklearn.pipeline import make_pipeline
 
-from lifestream import DataError, LIFEClassifier, LIFERegressor, LifestreamWarning
+from lifestream import Align, DataError, LIFEClassifier, LIFERegressor, LifestreamWarning
 
 
 @pytest.fixture(scope="module")
@@ -62,6 +64,16 @@ def test_a_position_names_a_column_of_an_array(sites, form):
     model = LIFERegressor(heads="linear", state_column=-1).fit(both, y)
     np.testing.assert_allclose(model.predict(both), apart, atol=1e-6)
     assert set(model.estimate_scores(both)) == set(map(str, range(12)))
+
+
+def test_align_takes_the_column_and_leaves_it_out(sites):
+    frame, y = sites
+    apart = Align().fit_transform(frame.drop(columns="site"), states=frame["site"])
+    pd.testing.assert_frame_equal(Align(state_column="site").fit_transform(frame), apart)
+    numbers, old = frame.drop(columns="kind"), frame.index < 640
+    pipeline = make_pipeline(Align(state_column="site"), LogisticRegression())
+    assert pipeline.fit(numbers[old], y[old]).score(numbers[~old], y[~old]) > 0.9
+    assert list(pipeline[:1].get_feature_names_out(numbers.columns)) == ["a", "b"]
 
 
 def test_a_column_that_is_absent_or_given_twice_is_refused(sites, model):

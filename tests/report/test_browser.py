@@ -35,7 +35,7 @@ def test_the_harness_sees_errors_and_requests(browser, tmp_path):
 def test_every_chart_is_drawn_offline_and_names_stay_text(browser, full, tmp_path):
     written = full.report(page := tmp_path / "report.html")
     browser.open(page)
-    assert browser.run("drawn.then(charts => charts.length)") == len(written.charts) == 9
+    assert browser.run("drawn.then(charts => charts.length)") == len(written.charts) == 11
     for chart in set(written.charts) - {"columns"}:
         marks = f"[...document.querySelectorAll('#chart-{chart} .point')]"
         assert browser.run(f"{marks}.filter(e => e.getBoundingClientRect().width > 1).length") > 1

@@ -10,7 +10,8 @@ from lifestream.report import checks
 from lifestream_storage.format.repository import Repository
 from tests.report.stores import ODD_DRIFT, figures, regimes, sites, words
 
-WITH_A_MODEL = {"spectrum", "states", "blame", "scores", "columns", "alignment", "performance"}
+OF_A_PREDICTOR = {"performance", "errors", "importances"}
+WITH_A_MODEL = {"spectrum", "states", "blame", "scores", "columns", "alignment"} | OF_A_PREDICTOR
 
 
 @pytest.fixture
@@ -67,7 +68,7 @@ def test_a_store_from_its_first_state_to_a_stale_model(store, page):
     store.forget(state="a", keep_models=True)
     assert not evaluations(store)
     assert "Model 1 is out of date." in store.report(page).conclusion
-    assert set(figures(page)) == {"spectrum", "scores", "checks", "performance"}
+    assert set(figures(page)) == {"spectrum", "scores", "checks"} | OF_A_PREDICTOR
 
 
 def test_an_evaluation_is_reused_until_rows_or_settings_change(store, page):
@@ -114,7 +115,7 @@ def test_hidden_states_alone(store, page, method):
 def test_one_column_and_the_papers_method(store, page):
     store.ingest(sites(list("abc"))[["c0", "site"]], state_column="site")
     store.fit()
-    assert set(store.report(page).charts) == WITH_A_MODEL - {"states", "alignment", "performance"}
+    assert set(store.report(page).charts) == WITH_A_MODEL - {"states", "alignment"} - OF_A_PREDICTOR
     assert "needs two directions" in words(page)
     store.fit(1, method="paper")
     assert set(store.report(page).charts) == {"spectrum", "scores", "columns"}
@@ -128,7 +129,7 @@ def test_wide_rows(store, page):
     assert store.report(page).charts == ()
     assert "with --rank" in words(page)
     store.fit(3, rank=4)
-    assert set(store.report(page).charts) == WITH_A_MODEL - {"columns", "performance"}
+    assert set(store.report(page).charts) == WITH_A_MODEL - {"columns"} - OF_A_PREDICTOR
     assert "'x7'" in words(page)
 
 

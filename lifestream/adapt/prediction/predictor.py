@@ -336,9 +336,10 @@ class Rule:
         if self.context is not None or predictor.alone.weights[1:].any():
             raise DataError(
                 Message(
-                    "Only a linear model that predicts row by row can be exported. Fit with ",
+                    "Arrays hold only a linear model that predicts row by row. Export to .onnx, "
+                    "or fit with ",
                     Option("heads", "linear"),
-                    ", and do not adapt it to a state.",
+                    " and do not adapt it to a state.",
                 )
             )
         return linear
