@@ -1,11 +1,13 @@
-"""Watching real streams, beside a PCA chart.
+"""Watching real streams, beside a PCA chart and Evidently.
 
-A method learns from fault-free windows, is frozen, and judges later ones. The figures count the
-harmless windows that it flags, and the faulty ones.
+A method learns from fault-free windows, is frozen, and judges later ones in order. The figures
+count the harmless windows that it flags, the faulty ones, and the events that it flags at all.
+Evidently pins an old plotly, so it runs in the Python that EVIDENTLY_PYTHON names, if any.
 """
 
 from __future__ import annotations
 
+import os
 from functools import partial
 
 import numpy as np
@@ -13,71 +15,32 @@ import pandas as pd
 from sklearn.decomposition import PCA
 from sklearn.preprocessing import StandardScaler
 
-from benchmarks.monitor.streams import (
-    ONSET,
-    judge,
-    learn,
-    plant_windows,
-    skab_runs,
-    subject_folds,
-    with_gain,
-)
+from benchmarks.monitor.peers import evidently
+from benchmarks.scores import labels
+from benchmarks.scores.streams import TRIALS
+from lifestream import LIFE
 
-
-def by_day(folder, name, learn_before):
-    """The whole days of a series: those to learn from, and the later harmless and faulty ones."""
-    frame = pd.read_parquet(folder / f"series/{name}.parquet")
-    channels = frame.columns.drop(["time", "fault", "part"], errors="ignore")
-    days = dict(list(frame.groupby(frame["time"].dt.floor("D"))))
-    usual = np.median([len(day) for day in days.values()])
-    learning, harmless, faulty = [], [], []
-    for date, day in days.items():
-        early, failed = date < pd.Timestamp(learn_before), day["fault"].any()
-        if len(day) >= usual and not (early and failed):
-            (learning if early else faulty if failed else harmless).append(day[channels])
-    return [(learning, harmless, faulty)]
-
-
-def engines(folder):
-    """Windows of 20 cycles. At least 120 cycles left is harmless, and 40 to 79 is a fault."""
-    frame = pd.read_parquet(folder / "series/cmapss.parquet").query("cycle > 20")
-    learning, harmless, faulty = [], [], []
-    for (unit, stage), window in frame.groupby(["unit", frame["rul"] // 20]):
-        rows = window.drop(columns=["unit", "cycle", "rul"])
-        if len(rows) == 20 and stage >= 6:
-            (learning if unit <= 50 else harmless).append(rows)
-        elif len(rows) == 20 and unit > 50 and stage in (2, 3):
-            faulty.append(rows)
-    return [(learning, harmless, faulty)]
-
-
-def subjects(folder):
-    return [(old, new, list(map(with_gain, new))) for old, new, _ in subject_folds(folder)]
-
-
-TRIALS = {
-    "batadal": partial(by_day, name="batadal", learn_before="2016"),
-    "machine_temperature": partial(by_day, name="machine_temperature", learn_before="2014-01-10"),
-    "taxi": partial(by_day, name="taxi", learn_before="2014-10-01"),
-    "cmapss": engines,
-    "tennessee_eastman": lambda folder: [plant_windows(folder, ONSET)],
-    "skab": lambda folder: [skab_runs(folder)],
-    "activity": subjects,
-}
-CASES = list(TRIALS)
+CASES = [*TRIALS, *labels.CASES]
 
 
 def figures(flag, folder, case):
-    alarms, caught = [], []
-    for learning, harmless, faulty in TRIALS[case](folder):
-        flagged = list(flag(learning, harmless + faulty))
-        alarms += flagged[: len(harmless)]
-        caught += flagged[len(harmless) :]
-    return {"false alarms, %": 100 * np.mean(alarms), "caught, %": 100 * np.mean(caught)}
+    if case in labels.CASES:
+        return labels.figures(folder, case) if flag is ours else {}
+    alarms, caught, events = [], [], {}
+    for trial, (learning, later) in enumerate(TRIALS[case](folder)):
+        for window, flagged in zip(later, flag(learning, later), strict=True):
+            if window.fault == 0:
+                alarms.append(flagged)
+            elif window.fault is not None:
+                caught.append(flagged)
+                events[trial, window.fault] = flagged or events.get((trial, window.fault), False)
+    counted = {"false alarms": alarms, "caught": caught, "events": list(events.values())}
+    return {f"{name}, %": 100 * np.mean(flags) for name, flags in counted.items() if flags}
 
 
-def pca_chart(learning, windows):
+def pca_chart(learning, later):
     """A window's mean T² and residual, against the learning windows' 99.5th percentiles."""
+    learning, later = less_first_window(learning), less_first_window(later)
     scaler = StandardScaler().fit(pd.concat(learning))
     axes = PCA(0.9, svd_solver="full").fit(scaler.transform(pd.concat(learning)))
 
@@ -88,11 +51,38 @@ def pca_chart(learning, windows):
         return np.mean(scores**2 @ (1 / axes.explained_variance_)), np.mean(residuals**2)
 
     limits = np.percentile(list(map(statistics, learning)), 99.5, axis=0)
-    return [np.any(statistics(window) > limits) for window in windows]
+    return [np.any(statistics(window) > limits) for window in later]
 
 
-def ours(learning, windows):
-    return [state.flagged for state in judge(learn(learning), windows)]
+def by_evidently(learning, later):
+    """Its default: half of the columns have drifted. Only the windows that count are run."""
+    learning, rows = pd.concat(less_first_window(learning)), less_first_window(later)
+    counted = [own for own, window in zip(rows, later, strict=True) if window.fault is not None]
+    counts = iter(evidently(os.environ["EVIDENTLY_PYTHON"], learning, counted))
+    return [w.fault is not None and next(counts) >= learning.shape[1] / 2 for w in later]
+
+
+def less_first_window(windows):
+    """The rows of each. The peers know no units, so a unit's first mean is taken off for them."""
+    first = {w.unit: w.rows.mean() for w in reversed(windows) if w.unit is not None}
+    return [w.rows - first.get(w.unit, 0) for w in windows]
+
+
+def ours(learning, later):
+    def arguments(windows):
+        sizes, first = [len(w.rows) for w in windows], windows[0]
+        return {
+            "X": pd.concat([w.rows for w in windows]),
+            "states": np.repeat(np.arange(len(windows)), sizes),
+            "units": None if first.unit is None else np.repeat([w.unit for w in windows], sizes),
+            "times": None if first.times is None else pd.concat([w.times for w in windows]),
+        }
+
+    states = LIFE().fit(**arguments(learning)).check(**arguments(later)).states
+    by_number = {int(name.rpartition("/")[2]): state for name, state in states.items()}
+    return [by_number[i].flagged for i in range(len(later))]
 
 
 METHODS = {"PCA chart": partial(figures, pca_chart), "lifestream": partial(figures, ours)}
+if os.environ.get("EVIDENTLY_PYTHON"):
+    METHODS["Evidently"] = partial(figures, by_evidently)

@@ -17,8 +17,7 @@ from sklearn.utils import Tags
 from sklearn.utils.validation import check_array, check_is_fitted
 
 from lifestream.adapt.export import Export
-from lifestream.adapt.prediction.learning import learn
-from lifestream.adapt.prediction.settings import PredictorSettings
+from lifestream.adapt.prediction.deployed import Deployed, learn_deployed, watches_of
 from lifestream.adapt.prediction.watch import PredictorWatch
 from lifestream.core.arrays import Array, Rows
 from lifestream.core.errors import DataError
@@ -35,20 +34,23 @@ from lifestream.core.summarising.withholding import without_rows
 from lifestream.core.wording import counted
 from lifestream.estimators import blocks, inputs, tagged
 from lifestream.estimators.base import SolvedOnDemand, warn
+from lifestream.estimators.beside import beside, by_first_row, with_units
 from lifestream.estimators.pickling import Pickled
 from lifestream.life.decision import fit_model, scored
 from lifestream.life.evaluation import Explanation, explain_model
 from lifestream.life.model import HeldOutScore, Model, Output
 from lifestream.life.remarks import remarks, summary
 from lifestream.monitor import Calibration, Check, Sensitivity, calibrate, check_states, sensitivity
+from lifestream.monitor.series import Learning
 from lifestream_storage.roles import Roles
 
-_CACHED = ("_value_notes", "_held_out", "_calibration", "_watch")
+_CACHED = ("_value_notes", "_held_out", "_learning", "_calibration", "_watch", "_deployed")
 """What goes with one solution, and so is dropped when more rows come."""
 _LEARNED = (
     "_summaries",
     "_target_type",
     "_withheld",
+    "_has_units",
     "_roles",
     "_solved",
     "_feature_map",
@@ -118,10 +120,12 @@ class LIFE(Parameters, SolvedOnDemand, Pickled, TransformerMixin, BaseEstimator)
         "_held_out": HeldOutScore,
         "_calibration": Calibration,
         "_watch": PredictorWatch,
+        "_deployed": Deployed,
     }
 
     _feature_map = FeatureMap()
     """What the summaries were made with. The first rows freeze it."""
+    _has_units = False
 
     _: KW_ONLY
     output: Output = "features"
@@ -134,6 +138,10 @@ class LIFE(Parameters, SolvedOnDemand, Pickled, TransformerMixin, BaseEstimator)
         y: ArrayLike | None = None,
         states: ArrayLike | None = None,
         sample_weight: ArrayLike | None = None,
+        *,
+        units: ArrayLike | None = None,
+        times: ArrayLike | None = None,
+        predictions: ArrayLike | None = None,
     ) -> Self:
         """Learn the features.
 
@@ -148,6 +156,14 @@ class LIFE(Parameters, SolvedOnDemand, Pickled, TransformerMixin, BaseEstimator)
             The state of each row. Required.
         sample_weight : (rows,) array, optional
             A row counts as this many copies of itself. `X` must then be in memory.
+        units : (rows,) array, optional
+            The machine that each row comes from, beside states such as days. A state is then named
+            `unit/state`, and `check` judges each unit against its own normal.
+        times : (rows,) array of dates or numbers, optional
+            With them, `check` knows the hours of the day and week, and the order of the states.
+        predictions : (rows,) or (rows, outputs) array, optional
+            Your own model's labels, probabilities or numbers, for `check` to watch. They should
+            be for rows that your model did not learn from.
 
         Returns
         -------
@@ -156,7 +172,10 @@ class LIFE(Parameters, SolvedOnDemand, Pickled, TransformerMixin, BaseEstimator)
         self._settings()
         for name in [name for name in vars(self) if name.endswith("_") or name in _LEARNED]:
             delattr(self, name)
-        screened, target_type = self._summarise(X, y, states, None, sample_weight, reset=True)
+        more = units, times, predictions
+        screened, target_type = self._summarise(
+            X, y, states, None, sample_weight, reset=True, more=more
+        )
         summaries = dict(screened.states.summaries)
         if sum(state.moments.count for state in summaries.values()) == 1:
             raise DataError("LIFE compares states and needs at least two, but X has only 1 sample.")
@@ -167,7 +186,14 @@ class LIFE(Parameters, SolvedOnDemand, Pickled, TransformerMixin, BaseEstimator)
         return self
 
     def partial_fit(
-        self, X: ArrayLike, y: ArrayLike | None = None, states: ArrayLike | None = None
+        self,
+        X: ArrayLike,
+        y: ArrayLike | None = None,
+        states: ArrayLike | None = None,
+        *,
+        units: ArrayLike | None = None,
+        times: ArrayLike | None = None,
+        predictions: ArrayLike | None = None,
     ) -> Self:
         """Add rows to those seen so far. A batch may hold a single state.
 
@@ -175,7 +201,7 @@ class LIFE(Parameters, SolvedOnDemand, Pickled, TransformerMixin, BaseEstimator)
 
         Parameters
         ----------
-        X, y, states
+        X, y, states, units, times, predictions
             As for `fit`. With `conditional="auto"`, the first batch settles whether `y` is used.
 
         Returns
@@ -187,7 +213,8 @@ class LIFE(Parameters, SolvedOnDemand, Pickled, TransformerMixin, BaseEstimator)
         known = None if first else self._target_type
         if self.conditional == "auto" and not first and known is None:
             y = None
-        screened, self._target_type = self._summarise(X, y, states, known, reset=first)
+        more = units, times, predictions
+        screened, self._target_type = self._summarise(X, y, states, known, reset=first, more=more)
         self._summaries = {**({} if first else self._summaries), **screened.states.summaries}
         self._solved: Model | None = None
         for name in _CACHED:
@@ -259,6 +286,10 @@ class LIFE(Parameters, SolvedOnDemand, Pickled, TransformerMixin, BaseEstimator)
         y: ArrayLike | None = None,
         states: ArrayLike | None = None,
         *,
+        units: ArrayLike | None = None,
+        times: ArrayLike | None = None,
+        predictions: ArrayLike | None = None,
+        after: Check | None = None,
         floor: float | None = None,
     ) -> Check:
         """Did a shift in these rows reach the kept features? The model does not change.
@@ -273,6 +304,11 @@ class LIFE(Parameters, SolvedOnDemand, Pickled, TransformerMixin, BaseEstimator)
             With it, a conditional model does not count a change in the target as drift.
         states : (rows,) array, optional
             Each state gets its own verdict. By default the rows are one state, "new".
+        units, times, predictions : optional
+            As for `fit`. A unit's states are judged in order of time, or else of their first rows.
+        after : Check, optional
+            The previous check. These rows then follow its own, for slow changes and for the
+            normal of a new unit.
         floor : float, optional
             The divergence beyond sampling noise to tolerate, in nats, in place of the calibrated
             one. A shift of δ standard deviations in one feature is δ² nats.
@@ -284,7 +320,7 @@ class LIFE(Parameters, SolvedOnDemand, Pickled, TransformerMixin, BaseEstimator)
         """
         model, given = self._model, inputs.validated_lazily(self, X, reset=False)
         rows, kind, columns = given.rows.shape[0], self._target_type, inputs.column_names(self)
-        tags = tagged.state_tags(states, rows, default="new")
+        tags = with_units(tagged.state_tags(states, rows, default="new"), units)
         target = None if y is None or kind is None else tagged.target_of(y, rows, kind)
         new = tagged.screened(
             given,
@@ -293,9 +329,23 @@ class LIFE(Parameters, SolvedOnDemand, Pickled, TransformerMixin, BaseEstimator)
             precision=self.precision,
             features=self._feature_map,
             bounds=model.bounds,
+            beside=beside(rows, times, predictions),
         )
-        check = check_states(model, self._calibration, new.states, columns, floor, self._watch)
-        return replace(check, notes=(*check.notes, *new.oddities.notes(columns)))
+        check = check_states(
+            model,
+            self._calibration,
+            new.states,
+            columns,
+            floor,
+            watches=watches_of(self._watch, self._deployed),
+            has_units=units is not None,
+            order=by_first_row(tags),
+            memory=after.memory if after else None,
+        )
+        notes = new.oddities.notes(columns)
+        if predictions is not None and not self._deployed:
+            notes.append("The predictions were not checked, as the learning rows came with none.")
+        return replace(check, notes=(*check.notes, *notes))
 
     def sensitivity(self, rows: int | None = None, *, floor: float | None = None) -> Sensitivity:
         """The smallest shift and change of scale in each kept feature that `check` detects.
@@ -386,9 +436,10 @@ class LIFE(Parameters, SolvedOnDemand, Pickled, TransformerMixin, BaseEstimator)
         if not hasattr(self, "_summaries"):
             return dict(vars(self))
         with suppress(DataError):  # as when only one state has come so far
-            _ = self._calibration, self._watch, self._held_out
+            _ = self._calibration, self._watch, self._deployed, self._held_out
         encoding = self._solved.encoding if self._solved else None
         state, kept = dict(vars(self)), without_rows(self._summaries, encoding)
+        state.pop("_learning", None)
         rows = [sum(state.rows for state in some.values()) for some in (self._summaries, kept)]
         if withheld := state.get("_withheld", 0) + rows[0] - rows[1]:
             state["_withheld"] = withheld
@@ -429,8 +480,17 @@ class LIFE(Parameters, SolvedOnDemand, Pickled, TransformerMixin, BaseEstimator)
         return scored(self._model, self._states).score
 
     @cached_property
+    def _learning(self) -> Learning:
+        self._model.require_basis("check")
+        return Learning.of(self._model, self._states, self._has_units)
+
+    @cached_property
     def _calibration(self) -> Calibration:
-        return calibrate(self._model, self._states)
+        return calibrate(self._model, self._states, self._learning)
+
+    @cached_property
+    def _deployed(self) -> Deployed | None:
+        return learn_deployed(self._model.feature_map.over(self._states), self._learning)
 
     @cached_property
     def _watch(self) -> PredictorWatch | None:
@@ -438,9 +498,7 @@ class LIFE(Parameters, SolvedOnDemand, Pickled, TransformerMixin, BaseEstimator)
         model = self._model
         if not model.settings.conditional:
             return None
-        linear = PredictorSettings(heads="linear")
-        predictor = learn(model.feature_map.over(self._states), model, None, linear).predictor
-        return PredictorWatch(predictor, self._calibration.typical_rows)
+        return PredictorWatch.of(model, model.feature_map.over(self._states), self._learning)
 
     def _solve(self, screened: Screened[StatesInMemory]) -> Model:
         model = fit_model(small_groups_rounded(screened.states), self._settings())
@@ -466,15 +524,23 @@ class LIFE(Parameters, SolvedOnDemand, Pickled, TransformerMixin, BaseEstimator)
         weights: ArrayLike | None = None,
         *,
         reset: bool,
+        more: tuple[ArrayLike | None, ...] = (None, None, None),
     ) -> tuple[Screened[StatesInMemory], TargetType | None]:
-        """These states' summaries so far, and the kind of target. `kind` is any earlier batch's."""
+        """These states' summaries so far, and the kind of target.
+
+        `more` is the units, times and predictions. `kind` is any earlier batch's.
+        """
         if states is None:
             raise DataError(f"LIFE needs the state of each row. {tagged.HOW_TO_GIVE_STATES}")
         if y is None and (kind or self.conditional not in (False, "auto")):
             raise DataError("A conditional LIFE requires y to be passed, but the target y is None.")
         given = inputs.validated_lazily(self, X, reset=reset, learning=True)
         rows = given.rows.shape[0]
-        tags, target = tagged.state_tags(states, rows), None
+        units, times, predictions = more
+        if not reset and self._has_units != (units is not None):
+            raise DataError("Give units with every batch, or with none.")
+        self._has_units = units is not None
+        tags, target = with_units(tagged.state_tags(states, rows), units), None
         if self.conditional and y is not None:
             target = tagged.target_of(y, rows, kind or self.target_type)
             kind = "class" if isinstance(target, Coded) else "numeric"
@@ -487,6 +553,7 @@ class LIFE(Parameters, SolvedOnDemand, Pickled, TransformerMixin, BaseEstimator)
             precision=self.precision,
             exact=self.shrinkage == 0,
             earlier=None if reset else self._summaries,
+            beside=beside(rows, times, predictions),
         )
         if reset and (space := space_for(settings := self._settings(), given.rows.shape[1])[0]):
             self._feature_map = FeatureMap().into(space, summarise().states, settings)

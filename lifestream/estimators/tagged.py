@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import partial
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -19,7 +19,7 @@ from lifestream.core.features.feature_map import FeatureMap
 from lifestream.core.sample import capacity
 from lifestream.core.screening import Screened, screen
 from lifestream.core.states import StatesInMemory, Summary, add
-from lifestream.core.summarising.kernel import Coded, Summariser, Target
+from lifestream.core.summarising.kernel import Beside, Coded, Summariser, Target
 from lifestream.core.summarising.precision import Precision
 from lifestream.core.summarising.running import sample_of
 from lifestream.core.summarising.tags import TargetType, encode, encode_target, infer_target_type
@@ -81,6 +81,7 @@ def screened(
     bounds: Bounds | None = None,
     exact: bool = False,
     earlier: Mapping[str, Summary] | None = None,
+    beside: Beside | None = None,
 ) -> Screened[StatesInMemory]:
     """Each state's summary, with its extreme values as gaps. `screen` takes `bounds` and `exact`.
 
@@ -88,11 +89,10 @@ def screened(
     values.
     """
     if sample_weight is None:
-        read = partial(
-            blocks.summarise_any, given.rows, tags, target, precision, given.levels, features
-        )
+        parts = given.rows, tags, target, precision, given.levels, features
+        read = partial(blocks.summarise_any, *parts, beside=beside)
     else:
-        read = partial(_weighted, given, tags, target, sample_weight, features)
+        read = partial(_weighted, given, tags, target, sample_weight, features, beside)
     first = read(None)
     before = {name: earlier[name] for name in first if name in earlier} if earlier else {}
 
@@ -116,6 +116,7 @@ def _weighted(
     target: Target,
     sample_weight: ArrayLike | None,
     features: FeatureMap | None,
+    beside: Beside | None,
     fences: Mapping[str, Fences] | None,
 ) -> dict[str, Summary]:
     """A weight counts as that many copies of its row, so the sample is drawn in proportion."""
@@ -139,5 +140,7 @@ def _weighted(
         sampled = with_gaps(X[drawn], fences[name]) if fences else X[drawn]
         sampled = features(sampled) if features and not features.by_column else sampled
         keys = np.sort(np.random.default_rng(1).integers(2**64, size=size, dtype=np.uint64))
-        summaries[name] = replace(summary, sample=sample_of(keys, sampled, values[drawn], classes))
+        more: dict[str, Any] = {part: rows[counted[drawn]] for part, rows in (beside or {}).items()}
+        sample = replace(sample_of(keys, sampled, values[drawn], classes), **more)
+        summaries[name] = replace(summary, sample=sample)
     return summaries

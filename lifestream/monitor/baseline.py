@@ -10,12 +10,11 @@ import numpy as np
 
 from lifestream.core.arrays import Array, axes
 from lifestream.life.model import Model
+from lifestream.monitor.budget import GROSS_SHIFT
 from lifestream.monitor.floor import fence, predict_floor, weigh_directions
 from lifestream.monitor.noise import Noise, gaussian_mean, gaussian_upper
 from lifestream.monitor.view import PARTS
 
-GROSS_SHIFT = 5.0
-"""In standard deviations. A check that cannot see this much does not call a state harmless."""
 _GROSS = np.array([GROSS_SHIFT**2, (GROSS_SHIFT - 1 / GROSS_SHIFT) ** 2 / 2])
 """Each part's divergence for such a shift, and for a scale of as many times."""
 _MOST_ASSUMED_TAILS = 4.0

@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from math import ceil
+from typing import ClassVar
 
 import numpy as np
 
@@ -14,25 +15,26 @@ from lifestream.core.arrays import Array
 from lifestream.core.errors import DataError
 from lifestream.core.states import States, Summary, add
 from lifestream.core.wording import listed
-from lifestream.heldout.folds import Split, deal, shuffled, splits_of
+from lifestream.heldout.folds import Split, deal, splits_of
 from lifestream.life.model import Model
 from lifestream.life.solver import solve
 from lifestream.monitor.baseline import Baseline, Trial, learn_baseline
-from lifestream.monitor.columns import ColumnLimits, learn_column_limits
-from lifestream.monitor.floor import LEAST_FLOOR
+from lifestream.monitor.budget import LEAST_FLOOR
+from lifestream.monitor.columns import Gauge, learn_columns
 from lifestream.monitor.noise import measure_noise, noise_of_tails
-from lifestream.monitor.stretches import MOST_STATES, Stretches, measure_stretches
+from lifestream.monitor.normal import Normal
+from lifestream.monitor.series import FOLDS, Learning
+from lifestream.monitor.stretches import Stretches, measure_stretches
 from lifestream.monitor.values import Ranges, learn_ranges
-from lifestream.monitor.view import FEWEST_ROWS, View, can_condition, rows_needed
+from lifestream.monitor.view import FEWEST_ROWS, PARTS, View, can_condition, rows_needed
 
 FEWEST_HELD_OUT = 3
 _MOST_HELD_OUT = 50
-_FOLDS = 10
 _PLENTY = 100
 """The fewest states that one refit may learn from, if it is to serve all that are held out."""
 _CLEAR_GAP = 3.0
 _MOST_COMPARED = 200
-"""How many learning states the columns' limits rest on."""
+"""How many learning states the columns' ranges rest on."""
 _MOST_INFLATION = 2.0
 
 
@@ -42,17 +44,25 @@ class Watch:
 
     separate: Baseline
     """The kept features one by one, for windows too small to test jointly."""
-    columns: ColumnLimits | None = None
     stretches: Stretches | None = None
+    gauge: Gauge | None = None
+    normal: Normal | None = None
+    """Of the gauge's statistics. Both take two learning states."""
 
-    def added(self, rows: float) -> tuple[Array, Array]:
-        """What the order of rows adds to a window of this size: see `Stretches`."""
-        return self.stretches.at(rows) if self.stretches else (np.zeros(2), np.zeros((2, 1)))
+    def is_correlated(self, rows: float) -> bool:
+        """Whether the order of rows at least doubles the variance of some level, at this size."""
+        if not (self.gauge and (normal := self.normal)):
+            return False
+        straying = normal.straying
+        plain = normal.variances.sum(axis=0) + straying.noise / rows
+        return bool(np.any(self.gauge.split(straying.of_order(rows) > plain)["level"]))
 
 
 @dataclass(frozen=True, eq=False)
 class Calibration:
     """All that checks need besides the model. It holds no rows."""
+
+    stored_as: ClassVar = "Calibration"
 
     pool_rows: float
     """How many equally weighted rows the pool is worth."""
@@ -61,10 +71,15 @@ class Calibration:
     marginal: Baseline
     conditional: Baseline | None = None
     watches: tuple[Watch, ...] = ()
-    """Without targets, then with. One stored by version 0.1 has none, and is made anew."""
+    """Without targets, then with."""
     ranges: Ranges | None = None
     held_out: dict[str, float] = field(default_factory=dict)
     """Each held-out state's plain divergence in the kept features, one by one."""
+    has_units: bool = False
+    is_stream: bool = False
+    """Whether the learning states were consecutive periods."""
+    outdated: bool = False
+    """Whether an earlier release made it. A store that still has the rows makes it anew."""
 
     def watch(self, conditional: bool) -> Watch:
         return self.watches[bool(conditional and self.conditional)]
@@ -76,10 +91,11 @@ class Calibration:
         joint = self.conditional if conditional and self.conditional else self.marginal
         watch = self.watch(conditional)
         small = replace(watch.separate, joint=False)
-        added, _ = watch.added(rows)
+        added = watch.stretches.at(rows) if watch.stretches else np.zeros(len(PARTS))
         inflation = 1 + added / np.sum(small.limits(rows, cells), axis=0)
         # A few correlated rows span few directions, so their covariance cannot be inverted safely.
         fits = rows >= rows_needed(len(joint.weights), cells) and inflation.max() < _MOST_INFLATION
+        fits = fits and not watch.is_correlated(rows)
         if fits and (joint.calibrated or not small.calibrated or floor is not None):
             test, added = joint, (inflation - 1) * np.sum(joint.limits(rows, cells), axis=0)
         else:
@@ -99,7 +115,7 @@ _Trials = dict[tuple[bool, bool], dict[str, Trial]]
 """By whether the target was used and whether the test was joint, then by state."""
 
 
-def calibrate(model: Model, states: States) -> Calibration:
+def calibrate(model: Model, states: States, learning: Learning | None = None) -> Calibration:
     """Measure sampling noise and the variation between harmless states.
 
     This costs up to ten refits, each without a fold of the states. Taking a state's term out of
@@ -111,16 +127,18 @@ def calibrate(model: Model, states: States) -> Calibration:
         The model to be deployed.
     states
         The states that it learned from, or those of them that remain.
+    learning
+        Those states as series. By default they have no units.
     """
     model.require_basis("check")
     if foreign := sorted(set(states.rows) - set(model.states)):
         raise DataError(f"These are not the model's learning states: see {listed(foreign)}.")
-    states, rng = model.compared(states), np.random.default_rng(0)
-    names = shuffled(states)
-    held_out, some = _hold_out(model, states, names), states.only(names[:_MOST_HELD_OUT])
-    compared = states.only(names[:_MOST_COMPARED])
-    learned = _try(model, some)
-    by_column = model.feature_map.by_column
+    learning = learning or Learning.of(model, states, has_units=False)
+    states, names, rng = model.compared(states), learning.shuffled, np.random.default_rng(0)
+    held_out, some = _hold_out(model, states, learning), states.only(names[:_MOST_HELD_OUT])
+    learned, by_column = _try(model, some), model.feature_map.by_column
+    compared, pool = states.only(names[:_MOST_COMPARED]), _pool(model, learning)
+    ranges = learn_ranges(compared, learning.facts, learning.sources, by_column, pool)
 
     joint, watches = {}, []
     for mode in _modes(model):
@@ -141,25 +159,42 @@ def calibrate(model: Model, states: States) -> Calibration:
             noises = kept_noise, all_noise
             baselines.append(learn_baseline(trials, calibrated, jointly, model, noises))
         separate, joint[mode] = baselines
-        columns = learn_column_limits(compared, view) if by_column else None
-        cut = states.only(names[:MOST_STATES])
-        stretches = measure_stretches(cut, view[: model.k], separate.weights)
-        watches.append(Watch(separate, columns, stretches))
+        gauge, normal = learn_columns(model, states, learning, ranges, view)
+        stretches = measure_stretches(states.only(learning.some), view[: model.k], separate.weights)
+        watches.append(Watch(separate, stretches, gauge, normal))
 
-    spread = np.sqrt(model.pool.covariance.diagonal().clip(0))
-    spread[list(model.null.constant)] = 0
     return Calibration(
         pool_rows=float(1 / np.sum(model.priors**2 / model.rows)),
         typical_rows=int(np.median(model.rows)),
         marginal=joint[False],
         conditional=joint.get(True),
         watches=tuple(watches),
-        ranges=learn_ranges(compared, model.pool.mean, spread) if by_column else None,
+        ranges=ranges,
         held_out={
             name: float(trial.parts.sum())
             for name, trial in held_out.get((model.pool.embedder.conditional, False), {}).items()
         },
+        has_units=learning.has_units,
+        is_stream=learning.is_stream,
     )
+
+
+def _pool(model: Model, learning: Learning) -> tuple[Array, Array]:
+    """Each column's mean and standard deviation, which is 0 if it is constant."""
+    if model.feature_map.by_column:
+        spread = np.sqrt(model.pool.covariance.diagonal().clip(0))
+        spread[list(model.null.constant)] = 0
+        return model.pool.mean, spread
+    facts = learning.facts.values()
+    means, weights = (
+        np.array([f.mean for f in facts]),
+        [f.rows * (1 - f.gaps) + 1e-99 for f in facts],
+    )
+    mean = np.average(means, 0, np.array(weights))
+    spread = (
+        np.average([f.variance for f in facts] + (means - mean) ** 2, 0, np.array(weights)) ** 0.5
+    )
+    return mean, spread * (spread > 1e-7 * np.abs(mean))
 
 
 def _larger(held_out: Trial, learned: Trial) -> Trial:
@@ -176,10 +211,10 @@ def _modes(model: Model) -> tuple[bool, ...]:
     return (False, True) if model.pool.embedder.conditional else (False,)
 
 
-def _hold_out(model: Model, states: States, names: Sequence[str]) -> _Trials:
+def _hold_out(model: Model, states: States, learning: Learning) -> _Trials:
     trials: _Trials = {}
     settings = replace(model.settings, n_components=model.k)
-    for split in _splits(model, states.rows, names):
+    for split in _splits(model, states.rows, learning):
         # The other states alone may not support k features. Such a fold tells nothing.
         with suppress(DataError):
             refit = solve(states.only(split.learning), settings)
@@ -187,18 +222,24 @@ def _hold_out(model: Model, states: States, names: Sequence[str]) -> _Trials:
     return trials
 
 
-def _splits(model: Model, rows: Mapping[str, int], names: Sequence[str]) -> list[Split]:
-    """The states of each refit, and those to try it on, which are the first of `names`."""
-    if len(names) < FEWEST_HELD_OUT:
+def _splits(model: Model, rows: Mapping[str, int], learning: Learning) -> list[Split]:
+    """The states of each refit, and those to try it on. A unit's states are held out together."""
+    if len(names := learning.shuffled) < FEWEST_HELD_OUT:
         return []
     tried, others = tuple(names[:_MOST_HELD_OUT]), tuple(names[_MOST_HELD_OUT:])
+    if learning.has_units and len(set(learning.sources.values())) >= FEWEST_HELD_OUT:
+        return [
+            Split(tuple(n for n in names if n not in fold)[: 2 * _PLENTY], held)
+            for fold in map(set, learning.folds)
+            if (held := tuple(name for name in tried if name in fold))
+        ]
     # A fit from n rows errs by about k (rank − k) / n nats. Once that is well under the least
     # floor, more states would only cost time.
     enough = 4 * model.k * (model.pool.rank - model.k) / LEAST_FLOOR
     count = max(int(np.searchsorted(np.cumsum([rows[s] for s in others]), enough)) + 1, _PLENTY)
     if count <= len(others):
         return [Split(others[:count], tried)]
-    splits = splits_of(deal(tried, ceil(_FOLDS * len(tried) / len(names))))
+    splits = splits_of(deal(tried, ceil(FOLDS * len(tried) / len(names))))
     return [Split(split.learning + others, split.held) for split in splits]
 
 

@@ -1,161 +1,124 @@
-"""What happened to the input columns in one set of rows, as values and in words."""
+"""What happened to the input columns in one window, from its faults and its statistics."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 
 from lifestream.core.arrays import Array
-from lifestream.core.features.encoding import Filled
-from lifestream.core.states import Summary
-from lifestream.monitor.calibration import Calibration
-from lifestream.monitor.columns import column_reach
+from lifestream.monitor.columns import Gauge
+from lifestream.monitor.normal import Comparison, Normal
 from lifestream.monitor.results import Change, ColumnChange
-from lifestream.monitor.values import is_constant
-from lifestream.monitor.view import FEWEST_ROWS, View
+from lifestream.monitor.values import MUCH, Ranges, is_many
+from lifestream.monitor.view import FEWEST_ROWS
+from lifestream.monitor.window import Window
 
 _LARGEST = 1e100
-_Findings = dict[int, tuple[Change, float | None]]
-_MUCH = 0.25
-"""By how much a column's share of gaps must pass that of every learning state, to be a fault."""
-_CERTAIN = 3.0
-"""In standard errors of that share."""
+_MOST_JOINT = 3
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Changes:
-    """Every column of one set of rows against the learning states. Columns go by position."""
+    """Every column of one window against the learning states. Columns go by position."""
 
-    level: Array
-    """The mean less what the pool expects, in the column's own units."""
+    window: Window
+    muted: Any
     shift: Array
+    """From what was expected, in the pool's standard deviations."""
     scale: Array
-    faults: _Findings
-    """What is wrong with a column, and in what share of the rows."""
-    novel: _Findings
+    faults: dict[int, ColumnChange] = field(default_factory=dict)
+    novel: dict[int, ColumnChange] = field(default_factory=dict)
     """The most unusual first."""
-    outside: list[int]
+    outside: list[int] = field(default_factory=list)
     """Columns whose level lies clearly past that of every learning state, the farthest first."""
-    levels: dict[int, tuple[str, ...]] = field(default_factory=dict)
-    """Of categories, those that are unseen."""
+    level_moved: bool = False
 
-    def describe(
-        self, columns: Iterable[int], name: Callable[[int], str]
-    ) -> dict[str, ColumnChange]:
+    def describe(self, columns: Iterable[int], names: Sequence[str]) -> dict[str, ColumnChange]:
         described: dict[str, ColumnChange] = {}
-        for column in columns:
-            plain: Change = "outside" if column in self.outside else "moved"
-            kind, share = self.faults.get(column) or self.novel.get(column) or (plain, None)
-            shift, scale = float(self.shift[column]), float(self.scale[column])
-            levels = self.levels.get(column, ())
-            described.setdefault(name(column), ColumnChange(kind, shift, scale, share, levels))
+        for j in columns:
+            plain = self._change(j, "outside" if j in self.outside else "moved")
+            described.setdefault(names[j], self.faults.get(j) or self.novel.get(j) or plain)
         return described
 
+    def find_faults(self, ranges: Ranges, steps: Array, source: str) -> None:
+        """Note the columns that are broken. A few bad values are only novel."""
+        window, rows = self.window, self.window.rows
+        impossible = ranges.impossible(window)
+        faults: list[tuple[Change, Array]] = [
+            ("impossible", impossible * is_many(impossible, rows))
+        ]
+        strays: list[tuple[Change, Array]] = [("spike", impossible)]
+        if rows >= FEWEST_ROWS:
+            departed = ranges.departed(window, steps) * ~window.categorical
+            faults += [
+                ("missing", ranges.missing(window, source)),
+                ("stuck", ranges.stuck(window, steps)),
+                ("reset", np.where(window.constant, departed, 0)),
+                ("varying", departed * is_many(departed, rows)),
+            ]
+            strays.append(("stray", departed))
+        for findings, tests in (self.faults, faults), (self.novel, strays):
+            for kind, shares in tests:
+                for j in _ranked(np.nan_to_num(shares, nan=1), 0):
+                    share = None if np.isnan(shares[j]) else float(shares[j])
+                    self._note(findings, j, kind, share=share)
+        for j, shares_of in ranges.unseen(window).items():
+            share = sum(shares_of.values())
+            self._note(self.novel, j, "unseen", share=share, levels=tuple(shares_of))
+        for j, levels in ranges.absent(window).items():
+            self._note(self.faults, j, "absent", levels=tuple(levels))
 
-@dataclass(frozen=True, eq=False)
-class Presence:
-    """The gaps and new levels in some rows. A column goes by the position of its first feature."""
+    def find_novel(
+        self,
+        ranges: Ranges,
+        gauge: Gauge,
+        normal: Normal,
+        compared: Comparison,
+        parts: Array | None,
+    ) -> None:
+        """Note the columns that are beyond their normal.
 
-    filled: Array
-    """For each feature, the share of the rows in which it was filled."""
-    missing: dict[int, float] = field(default_factory=dict)
-    """The share of gaps, where it is a fault."""
-    unseen: dict[int, dict[str, float]] = field(default_factory=dict)
-    """New levels, each with its share of the rows."""
+        `parts` is each column's part in the distance, if the model's features can tell.
+        """
+        score, slow = gauge.split(compared.score), gauge.split(compared.slow_score)
+        timed = gauge.calendar.columns if gauge.calendar else []
+        of_calendar, crept = np.zeros((2, len(self.shift)))
+        of_calendar[timed] = np.maximum(score["timed"], score["misfit"])
+        crept[timed] = slow["timed"]
+        for j in _ranked(np.maximum(score["level"], score["spread"]), 1):
+            self._note(self.novel, j, "level" if score["level"][j] > 1 else "spread")
+        if np.any(ends := np.array([score["low"], score["high"]]) > 1):
+            shares = np.sum(ends * ranges.out_of_range(self.window), axis=0)
+            for j in _ranked(shares, MUCH):
+                self._note(self.novel, j, "range", share=float(shares[j]))
+        for j in _ranked(of_calendar, 1):
+            self._note(self.novel, j, "calendar")
+        for j in _ranked(np.maximum(slow["level"], crept), 1):
+            self._note(self.novel, j, "slow")
+        along = max(score["axes"].max(initial=0), slow["axes"].max(initial=0)) > 1
+        if not self.novel and (along or score["distance"][0] > 1):
+            each = np.max([score["level"], slow["level"], score["spread"] * (not along)], axis=0)
+            each = (each if along or parts is None else parts) * ~self.muted
+            for j in _ranked(each, each.max() / 2)[:_MOST_JOINT]:
+                self._note(self.novel, j, "joint")
+        self.level_moved = bool(np.any(score["level"] > 1))
+        self.outside = _ranked(gauge.split(normal.past(compared, self.window.rows))["level"], 0)
 
-    @classmethod
-    def of(cls, summary: Summary) -> Presence:
-        if not isinstance(summary, Filled):
-            return cls(np.zeros(summary.moments.n_features))
-        raw, encoding = summary.raw.moments, summary.encoding
-        first = np.searchsorted(encoding.sources, np.arange(raw.n_columns)).tolist()
-        shares, usual = raw.missing() / raw.count, encoding.most_missing
-        allowed = usual + _MUCH + _CERTAIN * np.sqrt(usual * (1 - usual) / raw.count)
-        # A column that is gone altogether is a fault if its learned gaps could hardly do that.
-        gone = (shares == 1) & (usual**raw.count < 1e-3)
-        faults = np.flatnonzero(((shares > allowed) | gone) & (raw.count >= FEWEST_ROWS))
-        known = {(c.column, level) for c in encoding.categories for level in (*c.known, *c.rare)}
-        unseen: dict[int, dict[str, float]] = {}
-        for one, count in raw.indicator_counts().items():
-            if one.level is not None and (one.column, one.level) not in known:
-                unseen.setdefault(first[one.column], {})[one.level] = count / raw.count
-        missing = {first[j]: float(shares[j]) for j in faults.tolist()}
-        return cls(encoding.gaps(raw).diagonal(), missing, unseen)
+    def _note(self, findings: dict[int, ColumnChange], j: int, kind: Change, **more: Any) -> None:
+        if not self.muted[j] and j not in self.faults:
+            findings.setdefault(j, replace(self._change(j, kind), **more))
 
-
-def find_changes(
-    calibration: Calibration, view: View, summary: Summary, floor: float | None
-) -> Changes | None:
-    """Test each column of these rows for faults, and for values that no learning state had.
-
-    It gives None if the calibration does not know the columns, as behind a prefilter. A change
-    that a user's `floor` would tolerate in a kept feature is not novel in a column.
-    """
-    presence = Presence.of(summary)
-    changes = _in_values(calibration, view, summary, floor, presence.filled)
-    if not (presence.missing or presence.unseen):
-        return changes
-    none = np.zeros_like(presence.filled)
-    changes = changes or Changes(none, none, none + 1, {}, {}, [])
-    faults: _Findings = {column: ("missing", share) for column, share in presence.missing.items()}
-    novel: _Findings = {c: ("unseen", sum(new.values())) for c, new in presence.unseen.items()}
-    # These come first in the order, and replace any other finding on their columns.
-    return replace(
-        changes,
-        faults=faults | changes.faults | faults,
-        novel=novel | changes.novel | novel,
-        levels={column: tuple(new) for column, new in presence.unseen.items()},
-    )
+    def _change(self, j: int, kind: Change) -> ColumnChange:
+        shift, scale = np.clip([self.shift[j], self.scale[j]], -_LARGEST, _LARGEST).tolist()
+        level = next((n for (_, n), column in self.window.known.items() if column == j), None)
+        if level is None or kind not in ("level", "slow", "joint", "outside", "moved"):
+            return ColumnChange(kind, shift, scale)
+        return ColumnChange(kind, shift, scale, float(self.window.mean[j]), (level,))
 
 
-def _in_values(
-    calibration: Calibration, view: View, summary: Summary, floor: float | None, filled: Array
-) -> Changes | None:
-    watch, ranges = calibration.watch(view.embedder.conditional), calibration.ranges
-    if ranges is None or (limits := watch.columns) is None:
-        return None
-    moments, rows = summary.moments, summary.moments.count
-    level, variance = view.columns(moments)
-    faults: _Findings = {}
-    novel: _Findings = {}
-    outside: list[int] = []
-
-    def note(findings: _Findings, kind: Change, shares: Array) -> None:
-        for column in np.argsort(-shares, kind="stable").tolist():
-            if (share := float(shares[column])) != 0:
-                findings.setdefault(column, (kind, None if np.isnan(share) else share))
-
-    note(faults, "impossible", ranges.impossible(summary))
-    if rows >= FEWEST_ROWS:
-        stuck = ranges.stuck(summary)
-        note(faults, "stuck", stuck * (stuck > 2 * filled))  # filled gaps are equal too
-        note(faults, "varying", np.where(ranges.woken(moments), np.nan, 0))
-        _, added = watch.added(rows)
-        deviations = limits.deviations(level, variance, rows)
-        tolerated = np.sqrt(floor or 0)
-        least = [tolerated * limits.unit, np.full(len(level), np.arcsinh(tolerated / 2**0.5))]
-        scores = np.abs(deviations) / np.maximum(limits.limits(rows, added), least)
-        scores *= ranges.spread > 0
-        scores[1, is_constant(moments)] = 0  # not stuck, so a run as long was seen while learning
-        for column in np.argsort(-scores.max(axis=0), kind="stable").tolist():
-            if scores[:, column].max() > 1:
-                novel[column] = "level" if scores[0, column] > 1 else "spread", None
-        note(novel, "level", np.where(ranges.reset(moments), np.nan, 0))
-        if floor is None:
-            _, marginal = calibration.watch(False).added(rows)
-            note(novel, "range", ranges.out_of_range(summary, marginal[0]))
-        past = np.maximum(level - limits.highest[0], limits.lowest[0] - level)
-        past -= column_reach(np.inf, len(level)) * np.sqrt(limits.noise(rows, added)[0])
-        past *= (ranges.spread > 0) / limits.unit
-        outside = np.argsort(-past)[: np.count_nonzero(past > 0)].tolist()
-    within = np.where(limits.within > 0, limits.within, limits.unit**2)
-    return Changes(
-        level=level,
-        shift=np.clip(level / limits.unit, -_LARGEST, _LARGEST),
-        scale=np.fmin(np.sqrt(variance / within), _LARGEST),
-        faults=faults,
-        novel={column: what for column, what in novel.items() if column not in faults},
-        outside=outside,
-    )
+def _ranked(sizes: Array, least: float) -> list[int]:
+    """The places of those above `least`, the largest first."""
+    return np.argsort(-sizes, kind="stable")[: np.count_nonzero(sizes > least)].tolist()

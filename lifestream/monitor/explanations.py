@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Mapping
 
 from lifestream.core.moments import Moments
@@ -39,6 +40,14 @@ def kept_moved(parts: Mapping[str, Part]) -> str:
 def kept_held(parts: Mapping[str, Part]) -> str:
     share = max(part.score for part in parts.values())
     return f"The kept features held, at {share:.0%} of their limit."
+
+
+def rounding(steps: Mapping[str, float]) -> str:
+    step = Counter(steps.values()).most_common(1)[0][0]
+    return (
+        f"The rounding of {listed(steps, _NAMED)} differs from that of the learning rows. From "
+        f"here on, the checks allow for steps such as {step:g}."
+    )
 
 
 def undecided(baseline: Baseline, rows: int, shift: float) -> str:
@@ -85,8 +94,6 @@ def caveats(model: Model, baseline: Baseline, own_floor: bool) -> list[str]:
             "scaled to the learning states. Heavy tails, or rows that are correlated in time, can "
             "raise false alarms in small states."
         )
-    if model.feature_map.folded is not None:
-        notes.append("The rows are too wide to watch each column. Their leading axes are watched.")
     if own_floor:
         return notes
     if not baseline.calibrated:

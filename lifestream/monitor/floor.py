@@ -6,10 +6,9 @@ import numpy as np
 
 from lifestream.core.arrays import Array
 from lifestream.heldout.bounds import next_value
+from lifestream.monitor.budget import LEAST_FLOOR
+from lifestream.monitor.noise import LEVEL
 
-LEAST_FLOOR = 0.02
-"""In nats: a feature's mean moved by 0.14σ. Less than this is never a drift."""
-_LEVEL = 0.995
 _LEAST_HEADROOM = {"mean": 2.0, "covariance": 1.5}
 """As multiples of the largest excess. The mean's part sums far fewer terms, so it has the longer
 tail among real states."""
@@ -37,7 +36,7 @@ def predict_floor(excess: Array, noise: float, part: str) -> float:
     most = fence(excess, noise)
     excess = np.minimum(excess, most)
     largest = float(excess.max(initial=0.0))
-    limit = prediction_limit(excess + noise, _LEVEL) - noise
+    limit = prediction_limit(excess + noise, LEVEL) - noise
     limit = np.clip(limit, _LEAST_HEADROOM[part] * largest, min(_MOST_HEADROOM * largest, 2 * most))
     return max(LEAST_FLOOR, float(limit))
 

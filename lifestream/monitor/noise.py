@@ -13,10 +13,11 @@ import numpy as np
 from scipy.special import chdtri, digamma
 
 from lifestream.core.arrays import Array, axes, inverse_root
+from lifestream.monitor.budget import BUDGET
 from lifestream.monitor.view import jeffreys_parts, rows_needed
 
-LEVEL = 0.995
-"""For each of the two parts, so that noise alone gives 1% false alarms."""
+LEVEL = 1 - BUDGET["features"] / 2
+"""For each of the two parts."""
 MOST_RESAMPLED = 128
 """With more directions than this, the factor comes from the rows' kurtosis."""
 _LARGEST_RESAMPLE = 2048

@@ -3,29 +3,23 @@
 from __future__ import annotations
 
 from dataclasses import asdict, dataclass, field, replace
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, get_args
 
 from lifestream.core.wording import METRICS, listed
 from lifestream.display.notebook import render
 from lifestream.monitor.perturbation import Perturbation
+from lifestream.monitor.series import Memory, Reading
 
 Verdict = Literal["ok", "absorbed", "undecided", "too_few_rows", "drift"]
 
 SEVERITY: tuple[Verdict, ...] = ("ok", "absorbed", "undecided", "too_few_rows", "drift")
 
-Change = Literal[
-    "stuck",
-    "missing",
-    "varying",
-    "impossible",
-    "limit",
-    "level",
-    "spread",
-    "range",
-    "unseen",
-    "outside",
-    "moved",
+Fault = Literal["stuck", "missing", "varying", "reset", "impossible", "absent", "limit", "detached"]
+Novelty = Literal[
+    "level", "spread", "range", "calendar", "slow", "joint", "spike", "stray", "unseen"
 ]
+Change = Literal[Fault, Novelty, "outside", "moved"]
+FAULTS = get_args(Fault)
 
 
 @dataclass(frozen=True)
@@ -35,18 +29,21 @@ class ColumnChange:
     Attributes
     ----------
     kind : str
-        A fault, which is a drift: "stuck", "missing", "varying" (it was constant) or "impossible".
-        Novel: its "level", its "spread", the "range" of its values, or "unseen" levels of a
-        category. Otherwise "outside", if its level is past that of every learning state, or
-        just "moved".
+        A fault, which is a drift: "stuck", "missing", "impossible", "absent" levels of a category,
+        past its hard "limit", predictions that are "detached" from the features,
+        or a constant that is "varying" or was "reset".
+        Novel: its "level", "spread" or "range", its
+        course through the "calendar", a "slow" change, a "joint" one with other columns, a "spike",
+        a "stray" value in a constant, or "unseen" levels. Otherwise "outside", if its level is past
+        that of every learning state but within the limit, or just "moved".
     shift : float
-        How far its mean moved, in its standard deviations over the learning rows.
+        How far its mean moved from its normal, in its standard deviations over the learning rows.
     scale : float
         Its standard deviation, over the usual one within a state.
     share : float or None
-        The share of the rows that were stuck, missing, impossible or out of range, if known.
+        The share of the rows that it is about, if known.
     levels : tuple of str
-        Those that are unseen.
+        Of a category, those that it is about.
     """
 
     kind: Change
@@ -56,23 +53,34 @@ class ColumnChange:
     levels: tuple[str, ...] = ()
 
     def __str__(self) -> str:
-        rows = "" if self.share is None else f" in {self.share:.0%} of the rows"
+        rows = "" if self.share is None else f" in {rounded(100 * self.share)}% of the rows"
         moved = f"{'rose' if self.shift > 0 else 'fell'} by {rounded(abs(self.shift))}σ"
-        spread = f"has {rounded(self.scale)} times its usual spread"
+        spread, levels = f"has {rounded(self.scale)} times its usual spread", listed(self.levels)
         wider = not 0.8 < self.scale < 1.25
         plain = " and ".join([moved] * (abs(self.shift) >= 0.25) + [spread] * wider)
+        if self.levels:
+            plain = moved = f"has {levels} {'more' if self.shift > 0 else 'less'} often,{rows}"
+        plain = plain or "changed in relation to the other columns"
         return {
             "stuck": f"is stuck at one value{'' if self.share == 1 else rows}",
             "missing": f"is missing{rows}",
             "varying": "was constant while learning, and now varies",
+            "reset": "was constant while learning, and now holds another value",
             "impossible": f"has values far outside its learned range{rows}",
             "limit": "is beyond the hard limits that were set for it",
+            "absent": f"has lost a level: {levels} no longer occur{'s' * (len(self.levels) == 1)}",
+            "detached": "no longer follows the features as it did",
             "level": f"{moved}, beyond any harmless state",
             "spread": f"{spread}, beyond any harmless state",
             "range": f"is outside its learned range{rows}",
-            "unseen": f"has {listed(self.levels)}{rows}, which the model has not seen",
-            "outside": f"{moved}, past every learning state",
-            "moved": plain or "changed in relation to the other columns",
+            "calendar": "is far from what is usual at these times of the day or week",
+            "slow": f"{moved}, and has been off for longer than harmless states are",
+            "joint": f"{plain}, which with the other columns is beyond any harmless state",
+            "spike": f"has spikes far outside its learned range{rows}",
+            "stray": f"was constant while learning, and has another value{rows}",
+            "unseen": f"has {levels}{rows}, which the model has not seen",
+            "outside": f"{moved}, which is within its limit",
+            "moved": plain,
         }[self.kind]
 
 
@@ -110,7 +118,7 @@ class Part:
 
 @dataclass(frozen=True)
 class Performance:
-    """How well the model's predictor does on one state. `str` says it in words.
+    """How well the predictor, or your own model, does on one state. `str` says it in words.
 
     Attributes
     ----------
@@ -118,10 +126,14 @@ class Performance:
     score : float
     estimated : bool
         Whether the rows had no target, so that the score is only an estimate. It never alarms.
-    expected : float
+    expected : float or None
         The mean score of the held-out learning states.
     limit : float or None
         A score below it is a drift. None for an estimate, or with too few held-out states.
+    guessing : bool
+        Whether the model is no better than a guess, though it used to be. That is a drift too.
+    deployed : bool
+        Whether this is your own model, whose predictions came with the rows.
     """
 
     stored_as: ClassVar = "scored"
@@ -129,20 +141,27 @@ class Performance:
     metric: str
     score: float
     estimated: bool
-    expected: float
+    expected: float | None
     limit: float | None = None
+    guessing: bool = False
+    deployed: bool = False
 
     @property
     def too_low(self) -> bool:
-        return self.limit is not None and self.score < self.limit
+        return self.guessing or (self.limit is not None and self.score < self.limit)
 
     def __str__(self) -> str:
         name = METRICS.get(self.metric, self.metric)
-        verb = "is estimated at" if self.estimated else "fell to" if self.too_low else "is"
-        usual = f"Held-out states had {self.expected:.3f}"
-        limit = f", and the limit is {self.limit:.3f}" if self.too_low else ""
-        doubt = ", if its probabilities hold here" * (self.estimated and self.metric != "r2")
-        return f"The predictor's {name} {verb} {self.score:.3g}{doubt}. {usual}{limit}."
+        below = self.limit is not None and self.score < self.limit
+        verb = "is estimated at" if self.estimated else "fell to" if below else "is"
+        whose = "Your model's" if self.deployed else "The predictor's"
+        guess = ", and it tells no more about the target than a constant guess" * self.guessing
+        text = f"{whose} {name} {verb} {self.score:.3g}{guess}."
+        if self.expected is None:
+            return text
+        limit = f", and the limit is {self.limit:.3f}" if below else ""
+        states = "The learning states" if self.deployed else "Held-out states"
+        return f"{text} {states} had {self.expected:.3f}{limit}."
 
 
 @dataclass(frozen=True)
@@ -199,6 +218,8 @@ class StateCheck:
         When the window began, in ISO 8601 and UTC, if its rows have times.
     onset : Onset or None
         Where a slow change began, if that was before this window.
+    rounded : dict of float
+        For each column whose rounding has changed, the step that was allowed for.
     """
 
     verdict: Verdict
@@ -221,11 +242,24 @@ class StateCheck:
     unit: str | None = None
     time: str | None = None
     onset: Onset | None = None
+    rounded: dict[str, float] = field(default_factory=dict)
 
     def as_drift(self, why: str) -> StateCheck:
         """This finding as a drift, for a further reason that then leads its explanation."""
         more = f" {self.explanation}" if self.flagged else ""
         return replace(self, verdict="drift", explanation=why + more, novel=())
+
+    def with_change(self, name: str, change: ColumnChange) -> StateCheck:
+        """This finding with one more column that is broken or novel."""
+        result, why = replace(self, changes=self.changes | {name: change}), f"{name!r} {change}."
+        if change.kind in FAULTS:
+            return replace(result.as_drift(why), columns={name: 1.0})
+        if self.verdict == "drift":
+            return replace(result, explanation=f"{self.explanation} {why}")
+        verdict, more = self.verdict, f" {self.explanation}"
+        if verdict == "ok":
+            verdict, more = "absorbed", ""
+        return replace(result, verdict=verdict, explanation=why + more, novel=(*self.novel, name))
 
     @property
     def gravity(self) -> tuple[bool, bool, int]:
@@ -305,6 +339,8 @@ class Check:
     harmless: Perturbation | None = None
     calibrated: bool = True
     notes: tuple[str, ...] = ()
+    readings: dict[str, Reading] = field(default_factory=dict, compare=False, repr=False)
+    memory: Memory = field(default_factory=Memory, compare=False, repr=False)
 
     @property
     def verdict(self) -> Verdict:

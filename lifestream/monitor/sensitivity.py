@@ -10,6 +10,7 @@ from lifestream.core.arrays import Array
 from lifestream.core.errors import DataError
 from lifestream.life.model import Model
 from lifestream.monitor.baseline import Baseline
+from lifestream.monitor.budget import LEAST_FLOOR
 from lifestream.monitor.calibration import Calibration, require_floor
 from lifestream.monitor.results import rounded
 from lifestream.monitor.view import View, rows_needed
@@ -103,14 +104,15 @@ def with_columns(
     least: Sensitivity, model: Model, calibration: Calibration, conditional: bool
 ) -> Sensitivity:
     """The lesser of `least` and what the columns' own test detects, if features are columns."""
-    watch = calibration.watch(conditional)
-    if not model.keeps_columns or model.scale is None or (columns := watch.columns) is None:
+    gauge, normal = (watch := calibration.watch(conditional)).gauge, watch.normal
+    if not (model.keeps_columns and gauge and gauge.by_column and normal) or model.scale is None:
         return least
-    _, added = watch.added(least.rows)
-    wander = np.sqrt(columns.variance + columns.noise(least.rows, added))
-    shift, log_scale = (columns.limits(least.rows, added) + _SURE * wander)[:, model.scale > 0]
-    shift = np.minimum(least.shift, shift / columns.unit[model.scale > 0])
-    return Sensitivity(least.rows, shift, np.minimum(least.scale, np.exp(log_scale)))
+    limit, wander = normal.limits(least.rows)
+    limit = np.maximum(limit, gauge.least(LEAST_FLOOR, model.k)) + _SURE * wander
+    limits = gauge.split(np.where(np.isnan(normal.centre), np.inf, limit))
+    shift, log_scale = limits["level"][model.scale > 0], limits["spread"][model.scale > 0]
+    scale = np.minimum(least.scale, np.exp(log_scale.clip(max=700)))
+    return Sensitivity(least.rows, np.minimum(least.shift, shift), scale)
 
 
 def detectable(baseline: Baseline, features: Features, rows: float, cells: int) -> Sensitivity:

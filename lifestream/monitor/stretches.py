@@ -1,23 +1,25 @@
-"""How much more a short stretch of a state varies than a random draw of as many of its rows.
+"""How much further a short stretch of a state strays than the whole of it.
 
-Held-out states show what harmless variation is at their own size. Where rows are correlated in
-time, a shorter window strays further. So the learning states' samples are put back in order and cut
-into stretches, and the same cuts of the shuffled rows are the control.
+Held-out states show what harmless variation is at their own size. A shorter window has more
+sampling noise, and where rows are correlated in time it strays further still. So the learning
+states' samples are put back in order and cut into stretches, and the same cuts of the shuffled rows
+are the control.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from lifestream.core.arrays import Array, axes
+from lifestream.core.features.encoding import Filled
 from lifestream.core.states import States, Summary
-from lifestream.monitor.floor import prediction_limit
-from lifestream.monitor.noise import LEVEL
+from lifestream.heldout.bounds import next_value, reach
 from lifestream.monitor.view import FEWEST_ROWS, View, separate_parts
 
 MOST_STATES = 20
@@ -26,79 +28,127 @@ _MOST_STRETCHES = 32
 _FEWEST_SAMPLED = 5
 _SIGNIFICANT = 3.0
 """In standard errors."""
+_RARE = 0.005
+
+Measure = Callable[[NDArray[np.intp]], Array]
+"""From (..., rows) places in one state's sample to (..., statistics)."""
+Measuring = Callable[[str, Summary], Measure | None]
+"""Gives a state's `Measure`, if it has such statistics. It must pickle."""
+
+
+@dataclass(frozen=True, eq=False)
+class Straying:
+    """The variance of some statistics of a stretch, about those of its whole state."""
+
+    noise: Array = axes("statistic")
+    """That of `n` independent rows is `noise / n`."""
+    lengths: Array = axes("length")
+    added: Array = axes("length", "statistic")
+    """What the order of rows adds. The last length is a whole state's, and adds nothing."""
+
+    @classmethod
+    def unknown(cls, values: Array, rows: Array, known: Array | float = np.nan) -> Straying:
+        """With no rows to cut, all that (state, statistic) values vary by may be noise."""
+        noise = np.ma.masked_invalid(values).var(axis=0, ddof=1).filled(0) / np.mean(1 / rows)
+        noise = np.where(np.isnan(known), noise, known)
+        return cls(noise, np.ones(1), np.zeros((1, len(noise))))
+
+    def beyond(self, rows: float, whole: float) -> Array:
+        """How much more variance a window of `rows` has than one of `whole` rows."""
+        return self.noise * max(1 / rows - 1 / whole, 0) + self.of_order(rows)
+
+    def of_order(self, rows: float) -> Array:
+        return _at(self.lengths, self.added, rows)
+
+    def least(self, rows: float) -> Array:
+        """A floor for the variance between windows, which a few of them can understate."""
+        return self.noise / rows / 2
 
 
 @dataclass(frozen=True, eq=False)
 class Stretches:
-    """What the order of rows adds, by length of stretch. The last is a whole state: nothing."""
+    """What the order of rows adds to the limits of the kept features, by length of stretch."""
 
     lengths: Array = axes("length")
     kept: Array = axes("length", "part")
-    """To each part's limit, in nats."""
-    columns: Array = axes("length", "statistic", "feature")
-    """To the variances of a column's mean (as a share of its own) and of its log spread."""
+    """In nats."""
 
-    def at(self, rows: float) -> tuple[Array, Array]:
-        """`kept` and `columns` for a window of this many rows."""
-        places = np.arange(len(self.lengths))
-        place = np.interp(np.log(rows), np.log(self.lengths), places)
-        # Below the shortest stretch, assume the worst: that all of it grows as sampling noise does.
-        shares = np.maximum(1 - np.abs(places - place), 0) * max(self.lengths[0] / rows, 1)
-        return shares @ self.kept, np.tensordot(shares, self.columns, 1)
+    def at(self, rows: float) -> Array:
+        return _at(self.lengths, self.kept, rows)
 
 
 @dataclass(frozen=True, eq=False)
 class _Cuts:
-    """One state's stretches of one length. The first axis is in order, then shuffled."""
+    """Stretches of one length."""
 
-    kept: Array
-    """(2, stretches, part)."""
-    columns: Array
-    """(2, stretches, statistic, column), each squared."""
+    values: Array
+    """(in order or shuffled, stretch, statistic)."""
+    sampled: float
+    """How many sampled rows each has."""
     shards: float
     """A stretch mixes the rows of this many shards, which dilutes what their order adds."""
 
 
 def in_order(summary: Summary) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
     """The sampled rows whose places are known, as indices in order of place; and those places."""
-    places = np.empty(0, np.uint64) if summary.sample is None else summary.sample.positions()
+    sample = (summary.raw if isinstance(summary, Filled) else summary).sample
+    places = np.empty(0, np.uint64) if sample is None else sample.positions()
     known = np.flatnonzero(places < summary.rows)
     known = known[np.argsort(places[known], kind="stable")]
     return known, places[known].astype(np.intp)
 
 
-def measure_stretches(states: States, view: View, weights: Array) -> Stretches | None:
-    """Measure what the order of rows adds at half a state's length, a quarter, and so on.
+def chronological(summary: Summary) -> tuple[NDArray[np.intp], int]:
+    """The sampled rows in order of time, or else of place; and how many shards that interleaves."""
+    if (sample := summary.sample) is not None and sample.times is not None:
+        return np.lexsort((sample.positions(), sample.times)), 1
+    order, places = in_order(summary)
+    return order, max(round(summary.rows / (places.max(initial=0) + 1)), 1)
 
-    `view` holds the kept features. The result is None if no state has enough sampled rows.
-    """
-    whole = float(np.median(list(states.rows.values())))
-    lengths = [n for n in (int(whole / 2**i) for i in range(24, 0, -1)) if n >= FEWEST_ROWS]
-    cuts = states.total(partial(_cut, view, weights, lengths), samples=True)
+
+def measure_straying(states: States, measure: Measuring) -> Straying | None:
+    """How far these statistics stray. None if no state has enough sampled rows."""
+    lengths, cuts = _cut_all(states, measure, centred=True)
     if not cuts:
         return None
-    kept, columns = [], []
-    for length in sorted(cuts):
-        of_length = [cuts[length][name] for name in sorted(cuts[length])]
-        shards = np.median([cut.shards for cut in of_length])
-        parts = np.concatenate([cut.kept for cut in of_length], axis=1)
-        limits = np.apply_along_axis(_limit, 1, parts)
-        kept.append(shards * np.where(_adds(parts), limits[0] - limits[1], 0).clip(0))
-        squares = np.concatenate([cut.columns for cut in of_length], axis=1)
-        added = np.mean(squares[0] - squares[1], axis=0, dtype=float)
-        columns.append(shards * np.where(_adds(squares), added, 0))
-    return Stretches(
-        np.array([*sorted(cuts), whole]),
-        # What shows in long stretches is there in short ones too, even where noise hides it.
-        np.maximum.accumulate([0 * kept[0], *kept[::-1]])[::-1],
-        np.maximum.accumulate([0 * columns[0], *columns[::-1]])[::-1],
-    )
+    noises, added = [], []
+    for cut in cuts:
+        ordered, shuffled = squares = np.nan_to_num(cut.values.astype(float)) ** 2
+        # Where tails are heavy, this is the variance of the Gaussian that reaches as far.
+        far = np.quantile(squares, 1 - _RARE, axis=1) / reach(np.inf, _RARE / 2) ** 2
+        ordered, shuffled = np.maximum(squares.mean(axis=1), far)
+        noises.append(shuffled * cut.sampled)
+        added.append(cut.shards * np.where(_adds(squares), ordered - shuffled, 0))
+    return Straying(np.max(noises, axis=0), lengths, _never_falling(added))
+
+
+def measure_stretches(states: States, view: View, weights: Array) -> Stretches | None:
+    """The same for the divergence of the kept features, which `view` holds."""
+    lengths, cuts = _cut_all(states, partial(_divergence, view, weights), centred=False)
+    added = []
+    for cut in cuts:
+        ordered, shuffled = np.apply_along_axis(_limit, 1, cut.values.astype(float))
+        added.append(cut.shards * np.where(_adds(cut.values), ordered - shuffled, 0))
+    return Stretches(lengths, _never_falling(added)) if cuts else None
+
+
+def _at(lengths: Array, added: Array, rows: float) -> Array:
+    places = np.arange(len(lengths))
+    place = np.interp(np.log(rows), np.log(lengths), places)
+    # Below the shortest stretch, assume the worst: that all of it grows as sampling noise does.
+    return np.maximum(1 - np.abs(places - place), 0) * max(lengths[0] / rows, 1) @ added
+
+
+def _never_falling(added: Sequence[Array]) -> Array:
+    """What shows in long stretches is there in short ones too, even where noise hides it."""
+    return np.maximum.accumulate([0 * added[0], *added[::-1]])[::-1]
 
 
 def _limit(divergences: Array) -> float:
-    """The prediction limit of these divergences, or their top quantile if they are too few."""
-    predicted, seen = prediction_limit(divergences, LEVEL), float(np.quantile(divergences, LEVEL))
-    return max(predicted, seen) if np.isfinite(predicted) else seen
+    """Student's limit for one more, on logarithms; or their top quantile if that is more."""
+    logs = np.log(np.maximum(divergences, 1e-3 * np.abs(divergences).mean() + 1e-12))
+    predicted = np.exp(min(next_value(logs, _RARE)[1], 700)) if len(logs) >= 3 else 0
+    return float(max(predicted, np.quantile(divergences, 1 - _RARE)))
 
 
 def _adds(values: Array) -> NDArray[np.bool_]:
@@ -108,34 +158,50 @@ def _adds(values: Array) -> NDArray[np.bool_]:
     return np.mean(ordered - shuffled, axis=0) > chance
 
 
+def _divergence(view: View, weights: Array, name: str, summary: Summary) -> Measure | None:
+    if not len(z := view.residuals(summary.sample)):
+        return None
+    z -= z.mean(axis=0)
+    variance = np.where(z.any(axis=0), z.var(axis=0), 1)
+
+    def parts(rows: NDArray[np.intp]) -> Array:
+        x = z[rows]
+        return separate_parts(x.var(-2) / variance, x.mean(-2) ** 2, rows.shape[-1]) @ weights
+
+    return parts
+
+
+def _cut_all(states: States, measure: Measuring, *, centred: bool) -> tuple[Array, list[_Cuts]]:
+    """Stretches of half the median state, a quarter, and so on. The lengths end with the whole."""
+    whole = float(np.median(list(states.rows.values())))
+    lengths = [n for n in (int(whole / 2**i) for i in range(24, 0, -1)) if n >= FEWEST_ROWS]
+    cuts = states.total(partial(_cut, measure, lengths, centred), samples=True)
+    joined = []
+    for length in sorted(cuts):
+        alike = [cuts[length][name] for name in sorted(cuts[length])]
+        sampled, shards = np.median([(cut.sampled, cut.shards) for cut in alike], axis=0)
+        joined.append(_Cuts(np.concatenate([cut.values for cut in alike], 1), sampled, shards))
+    return np.array([*sorted(cuts), whole]), joined
+
+
 def _cut(
-    view: View, weights: Array, lengths: Sequence[int], name: str, summary: Summary
+    measure: Measuring,
+    lengths: Sequence[int],
+    centred: bool,
+    name: str,
+    summary: Summary,
 ) -> dict[int, dict[str, _Cuts]]:
-    order, places = in_order(summary)
-    x = view.column_residuals(summary.sample)
-    if len(x) == 0 or len(order) < 2 * _FEWEST_SAMPLED:
+    order, shards = chronological(summary)
+    if len(order) < 2 * _FEWEST_SAMPLED or (statistics := measure(name, summary)) is None:
         return {}
-    k, rng = len(weights), np.random.default_rng(0)
-    x = np.hstack([x @ view.weights.T, x])[order]
-    x -= x.mean(axis=0)
-    spread = np.where(x.std(axis=0) > 0, x.std(axis=0), 1)
-    both = np.stack([x, rng.permutation(x)]) / spread
-    zero = np.zeros((2, 1, x.shape[1]))
-    sums, squares = (np.concatenate([zero, v.cumsum(axis=1)], axis=1) for v in (both, both**2))
-    extent, cuts = places[-1] + 1, {}
+    both = np.stack([order, np.random.default_rng(0).permutation(order)])
+    whole: Any = statistics(order) if centred else 0
+    cuts = {}
     for length in lengths:
-        count = min(round(extent / length), _MOST_STRETCHES)
-        starts = np.linspace(0, extent - length, count)
-        first, last = np.searchsorted(places, [starts, starts + length])
-        enough = last - first >= _FEWEST_SAMPLED
-        if count < 2 or enough.mean() < 0.5:
-            continue
-        first, last = first[enough], last[enough]
-        n = (last - first)[:, None]
-        means = (sums[:, last] - sums[:, first]) / n
-        variances = ((squares[:, last] - squares[:, first]) / n - means**2).clip(0)
-        kept = separate_parts(variances[..., :k], (means[..., :k] * spread[:k]) ** 2, n) @ weights
-        columns = np.stack([means[..., k:], np.log(variances[..., k:] + 1 / n) / 2], axis=2) ** 2
-        shards = max(round(summary.moments.count / extent), 1)
-        cuts[length] = {name: _Cuts(kept, columns.astype(np.float32), shards)}
+        sampled = round(length * len(order) / summary.rows)
+        count = min(round(len(order) / max(sampled, 1)), _MOST_STRETCHES)
+        if count >= 2 and sampled >= _FEWEST_SAMPLED:
+            starts = np.linspace(0, len(order) - sampled, count).astype(int)
+            values = statistics(both[:, starts[:, None] + np.arange(sampled)]) - whole
+            cuts[length] = {name: _Cuts(values.astype(np.float32), sampled, shards)}
     return cuts

@@ -1,44 +1,42 @@
-"""Columns that stick, start to vary, or take values far outside those that were learned."""
+"""Columns that break: they stick, go missing, start to vary, or take impossible values."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import partial
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy.special import pdtrc
 
 from lifestream.core.arrays import Array, axes
-from lifestream.core.features.encoding import Filled
-from lifestream.core.moments import Moments
 from lifestream.core.states import States, Summary
-from lifestream.monitor.columns import column_reach
-from lifestream.monitor.floor import LEAST_FLOOR
-from lifestream.monitor.stretches import in_order
+from lifestream.monitor.rounding import changed_steps, steps_of
 from lifestream.monitor.view import FEWEST_ROWS
+from lifestream.monitor.window import Facts, Level, Window
 
 _RARE = 0.005
-"""The share of a state's values at each end that its range leaves out."""
-_END = 0.1
-"""The quantile that marks each end of a state's values."""
-_FEWEST_FOR_ENDS = 50
+"""The share of a state's values at each end that its range leaves out; and a rare chance."""
 _ASSUMED_RANGE = 4.0
 """In standard deviations each way: the least range, and the one assumed without sampled rows."""
 _IMPOSSIBLE = 3.0
 """In widths of the learned range, beyond its ends."""
-_FEWEST_IMPOSSIBLE = 3
-_MUCH = 0.25
-"""The share of a window for which a column must be stuck, or out of its range."""
+MUCH = 0.25
+"""The share of a window for which a column must be stuck, missing or out of its range."""
 
 Mask = NDArray[np.bool_]
 
 
 @dataclass(frozen=True, eq=False)
 class Ranges:
-    """The values that each column took while learning, regardless of the target."""
+    """The values that each column took while learning, regardless of the target.
 
-    states: int
-    """How many states had enough sampled rows to show their ends."""
+    Each test gives a share of the rows for every column, which is 0 where it passes.
+    """
+
     rows: float
     mean: Array = axes("feature")
     spread: Array = axes("feature")
@@ -47,117 +45,169 @@ class Ranges:
     """The most rows on end for which it may have held one value. Infinite if a whole state did."""
     reach: Array = axes("end", "feature")
     """How far below and above the mean its values went, in standard deviations, rounded up."""
-    end_centre: Array = axes("end", "feature")
-    end_variance: Array = axes("end", "feature")
-    """How the states' 10th and 90th percentiles varied, in the same measure."""
-    most_extreme: Array | None = axes("feature", default=None)
-    """The largest share of extreme values that a learning state had."""
-
-    def woken(self, moments: Moments) -> Mask:
-        """Constant while learning, and varying now."""
-        return (self.spread == 0) & ~is_constant(moments)
-
-    def reset(self, moments: Moments) -> Mask:
-        """Constant while learning, and at another value now."""
-        mean = moments.mean[: moments.n_features]
-        return (self.spread == 0) & (np.abs(mean - self.mean) > 1e-6 * np.abs(self.mean))
-
-    def stuck(self, summary: Summary) -> Array:
-        """The share of the rows for which each column held one value, if for too long; else 0."""
-        constant, rows = is_constant(summary.moments), summary.moments.count
-        longest = np.maximum(2 * self.longest_run, FEWEST_ROWS - 1)
-        shares = np.where(constant & (rows > np.minimum(longest, self._whole)), 1.0, 0.0)
-        order, _ = in_order(summary)
-        if summary.sample is not None and len(order) >= FEWEST_ROWS:
-            runs = _longest_runs(summary.sample.features[order], np.arange(len(order)))
-            partly = (runs > 2 * longest) & (runs >= _MUCH * len(order))
-            shares = np.maximum(shares, partly * runs / len(order))
-        return shares
+    usual: Array | None = axes("oddity", "feature", default=None)
+    """The `usual_share` of gaps, of extreme values, and of levels that no other state had."""
+    steps: Array | None = axes("end", "feature", default=None)
+    """The finest and the coarsest rounding of any state."""
+    lacking: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    """For a unit or a state, the columns that it lacked though others had them."""
+    levels: dict[str, float] = field(default_factory=dict)
+    """For each level that every state had, as "column level", its least share."""
 
     @property
-    def _whole(self) -> Array:
-        """The rows past which a constant window is stuck, even without a run twice the longest.
+    def unit(self) -> Array:
+        return np.where(self.spread > 0, self.spread, 1)
 
-        That is a learning state's size, or infinity if the column was constant in one of them.
-        """
-        return np.maximum(self.rows, self.longest_run)
-
-    def impossible(self, summary: Summary) -> Array:
-        """The share of each column's values that are impossible, if they are many; else 0.
-
-        It is NaN where the moments prove that there are some, and no sample shows how many.
-        """
-        rows, extreme = summary.moments.count, _extreme_shares(summary)
-        usual = 0 if self.most_extreme is None else self.most_extreme
-        extreme *= extreme >= np.maximum(_FEWEST_IMPOSSIBLE / rows, 2 * (_RARE + usual))
-        reach = np.maximum(self.reach, _ASSUMED_RANGE)
-        fences = reach + _IMPOSSIBLE * reach.sum(axis=0)
-        if summary.sample is None:
-            marginal = summary.moments.marginal()
-            distance = np.hypot(
-                marginal.mean - self.mean, np.sqrt(marginal.covariance.diagonal().clip(0))
-            )
-            proven = (distance > fences.max(axis=0) * self.spread) & (self.spread > 0)
-            return np.where(proven, np.nan, extreme)
-        beyond = np.any(self._outwards(summary.sample.features) > fences[:, None], axis=0)
-        counts, rows = beyond.sum(axis=0), len(beyond)
-        many = counts >= max(min(_FEWEST_IMPOSSIBLE, rows), 2 * _RARE * rows)
-        return many * counts / rows + extreme
-
-    def out_of_range(self, summary: Summary, added: Array | float) -> Array:
-        """The share of each column's values beyond the learned range, if it is novel; else 0.
-
-        It is novel if that share is large, and that end of the values lies too far from where the
-        learning states had it. This shows a small gain or offset in a column with a natural bound.
-        """
-        if self.states < 3 or summary.sample is None or len(summary.sample) < _FEWEST_FOR_ENDS:
+    def rounding(self, window: Window) -> Array:
+        """For each column whose rounding has changed, the step to allow for; else 0."""
+        if self.steps is None or window.as_read is None:
             return np.zeros(len(self.mean))
-        outwards = self._outwards(summary.sample.features)
-        ends = np.quantile(outwards, 1 - _END, axis=1)
-        # A quantile's sampling variance is that of a mean times about 3, for Gaussian rows.
-        noise = 3 * (max(1 / outwards.shape[1] - 1 / self.rows, 0) + added)
-        limit = column_reach(self.states, len(self.mean)) * np.sqrt(self.end_variance + noise)
-        limit = np.maximum(limit, np.sqrt(LEAST_FLOOR))
-        novel = ends > self.end_centre + limit
-        shares = np.mean(outwards > self.reach[:, None], axis=1)
-        return np.sum(shares * novel * (shares >= _MUCH), axis=0)
+        return changed_steps(window.as_read, self.steps)
 
-    def _outwards(self, X: Array) -> Array:
+    def missing(self, window: Window, source: str) -> Array:
+        """Far more gaps than learning states had, unless this `source` had them too."""
+        usual = self._usual(0)
+        allowed = usual + MUCH + 3 * np.sqrt(usual * (1 - usual) / window.rows)
+        # A column that is gone altogether is a fault if its learned gaps could hardly do that.
+        failed = (window.gaps > allowed) | ((window.gaps == 1) & (usual**window.rows < 1e-3))
+        failed[list(self.lacking.get(source, ()))] = False
+        return window.gaps * failed
+
+    def departed(self, window: Window, steps: Array) -> Array:
+        """Constant while learning, and not at that value now. NaN if the share is not known."""
+        close = 1e-6 * np.abs(self.mean) + steps / 2
+        held = window.constant & (np.abs(window.mean - self.mean) <= close)
+        shares = np.where(window.constant, 1, np.nan)
+        if window.values is not None:
+            seen = np.mean(np.abs(window.values - self.mean) > close, axis=0)
+            shares = np.maximum(seen, 1 / window.rows)
+        return np.where((self.spread > 0) | held | (window.gaps == 1), 0, shares)
+
+    def stuck(self, window: Window, steps: Array) -> Array:
+        """One value for far longer than while learning, which no gaps or rounding explain."""
+        shares = np.where(window.constant & (window.rows > self._too_long), 1.0, 0.0)
+        if window.values is not None and len(order := window.order) >= FEWEST_ROWS:
+            runs = _longest_runs(window.values[order], np.arange(len(order)))
+            longest = np.maximum(2 * self.longest_run, FEWEST_ROWS - 1)
+            partly = (runs > 2 * longest) & (runs >= MUCH * len(order))
+            shares = np.maximum(shares, partly * runs / len(order))
+        coarse = steps > self.spread / 4
+        return shares * (shares > 2 * window.gaps) * ~(coarse | window.categorical)
+
+    def absent(self, window: Window) -> dict[int, list[str]]:
+        """By category, the levels that no longer occur, though every learning state had them."""
+        absent: dict[int, list[str]] = {}
+        for (column, level), feature in window.known.items():
+            chance = (1 - self.levels.get(f"{column} {level}", 0)) ** window.rows
+            unlikely = chance < _RARE**2 and window.rows > self._too_long[feature]
+            if unlikely and not window.levels.get((column, level)):
+                absent.setdefault(column, []).append(level)
+        return absent
+
+    def unseen(self, window: Window) -> dict[int, dict[str, float]]:
+        """By category, its new levels and their shares, if more rows have them than is usual."""
+        new: dict[int, dict[str, float]] = {}
+        for (column, level), count in window.levels.items():
+            if (column, level) not in window.known and (column, level) not in window.rare:
+                new.setdefault(column, {})[level] = count / window.rows
+        expected = window.rows * self._usual(2)
+        counts = {column: window.rows * sum(shares.values()) for column, shares in new.items()}
+        return {j: new[j] for j in new if _too_many(counts[j], expected[j])}
+
+    def impossible(self, window: Window) -> Array:
+        """Extreme values, and those far beyond the learned range. NaN if the share is not known."""
+        counts, reach = window.extremes, np.maximum(self.reach, _ASSUMED_RANGE)
+        fences = reach + _IMPOSSIBLE * reach.sum(axis=0)
+        shares = _too_many(counts, window.rows * self._usual(1)) * counts / window.rows
+        if window.values is None:
+            distance = np.hypot(window.mean - self.mean, np.sqrt(window.variance))
+            proven = (distance > fences.max(axis=0) * self.spread) & (self.spread > 0)
+            return np.where(proven & ~window.categorical, np.nan, shares)
+        # A state that moved as a whole has no extreme values, and shows here.
+        beyond = np.any(self.outwards(window.values) > fences[:, None], axis=0).mean(axis=0)
+        return shares + beyond * (is_many(beyond, len(window.values)) & ~window.categorical)
+
+    def out_of_range(self, window: Window) -> Array:
+        """(end, column): the share of the values beyond the learned range."""
+        if window.values is None:
+            return np.zeros_like(self.reach)
+        return np.mean(self.outwards(window.values) > self.reach[:, None], axis=1)
+
+    def outwards(self, X: Array) -> Array:
         return _outwards(X, self.mean, self.spread)
 
+    def _usual(self, oddity: int) -> Array:
+        return np.zeros(len(self.mean)) if self.usual is None else self.usual[oddity]
 
-def is_constant(moments: Moments) -> Mask:
-    """Which columns vary by no more than rounding."""
-    m = moments.n_features
-    mean = moments.mean[:m]
-    between = moments.counts @ (moments.means[:, :m] - mean) ** 2
-    variance = (moments.scatter.diagonal()[:m] + between) / moments.count
-    return variance <= (max(moments.input_eps / 4, 1e-14) * mean) ** 2
+    @property
+    def _too_long(self) -> Array:
+        """Twice the longest run, or a whole learning state, unless one of them was constant."""
+        twice = np.maximum(2 * self.longest_run, FEWEST_ROWS - 1)
+        return np.minimum(twice, np.maximum(self.rows, self.longest_run))
 
 
-def learn_ranges(states: States, mean: Array, spread: Array) -> Ranges:
-    """Measure each column's range and longest run. `mean` and `spread` are the pool's."""
-    measured = states.total(partial(_measure, mean, spread), samples=True)
-    runs, reach, ends, extreme = zip(*(measured[name] for name in sorted(measured)), strict=True)
-    seen = np.array([end for end in ends if end is not None] or [0 * reach[0]])
+def is_many(share: Any, rows: float) -> Any:
+    """Whether bad values are a fault, and not a stray few: 1% of the rows, and three or all."""
+    return np.logical_not(share * rows < max(min(3, rows), 2 * _RARE * rows) - 1e-9)
+
+
+def usual_share(shares: Array) -> Array:
+    """The most that the states had, apart from the odd one in twenty. States are the first axis."""
+    odd = max(len(shares) // 20, 1) if len(shares) >= 5 else 0
+    return np.sort(shares, axis=0)[-1 - odd]
+
+
+def learn_ranges(
+    states: States,
+    facts: Mapping[str, Facts],
+    sources: Mapping[str, str],
+    by_column: bool,
+    pool: tuple[Array, Array],
+) -> Ranges:
+    """Measure the ranges and runs of these states, and take the rest from the `facts` of all.
+
+    `sources` gives each state's unit, or itself. `pool` is the columns' mean and spread.
+    """
+    measured = states.total(partial(_measure, by_column, *pool), samples=True)
+    runs, reach, steps = map(np.array, zip(*measured.values(), strict=True))
+    every = list(facts.values())
+    gaps = np.array([one.gaps for one in every])
+    rates = np.array([[one.extremes / one.rows for one in every], _strangers(every)])
+    usual = [usual_share(gaps), *(np.maximum(usual_share(r), r.mean(axis=0)) for r in rates)]
+    odd: dict[str, list[Mask]] = {}
+    for name, one in facts.items():
+        odd.setdefault(sources[name], []).append(one.gaps > usual[0] + MUCH / 2)
+    lacking = {name: np.flatnonzero(np.mean(odd[name], axis=0) > 0.5) for name in odd}
+    shared = set(every[0].levels).intersection(*(one.levels for one in every))
     return Ranges(
-        states=len(seen),
         rows=float(np.median(list(states.rows.values()))),
-        mean=mean,
-        spread=spread,
-        longest_run=np.max(runs, axis=0),
-        reach=np.ceil(np.max(reach, axis=0) * 32) / 32,  # rounded, so that it is no row's value
-        end_centre=seen.mean(axis=0),
-        end_variance=seen.var(axis=0) * len(seen) / max(len(seen) - 1, 1),
-        most_extreme=np.max(extreme, axis=0),
+        mean=pool[0],
+        spread=pool[1],
+        longest_run=runs.max(axis=0),
+        reach=np.ceil(reach.max(axis=0) * 32) / 32,  # rounded, so that it is no row's value
+        usual=np.array(usual),
+        steps=np.array([np.fmin.reduce(steps), np.fmax.reduce(steps)]),
+        lacking={name: tuple(some.tolist()) for name, some in lacking.items() if len(some)},
+        levels={
+            f"{column} {level}": min(one.levels[column, level] / one.rows for one in every)
+            for column, level in sorted(shared)
+        },
     )
 
 
-def _extreme_shares(summary: Summary) -> Array:
-    """For each feature, the share of the rows in which it is a gap for having been extreme."""
-    if isinstance(summary, Filled):
-        return summary.encoding.extreme_shares(summary, summary.moments.count)
-    return np.zeros(summary.moments.n_features)
+def _too_many(count: Any, expected: Any) -> Any:
+    """Whether so many rare events are more than Poisson's law allows."""
+    return (count > 0) & (pdtrc(np.maximum(np.round(count) - 1, 0), expected) < _RARE)
+
+
+def _strangers(facts: Sequence[Facts]) -> Array:
+    """(state, column): the share of rows whose level no other state has, as Good and Turing do."""
+    states = Counter[Level](level for one in facts for level in one.levels)
+    shares = np.zeros((len(facts), len(facts[0].mean)))
+    for row, one in zip(shares, facts, strict=True):
+        for level, count in one.levels.items():
+            row[level[0]] += (states[level] == 1) * count / one.rows
+    return shares
 
 
 def _outwards(X: Array, mean: Array, spread: Array) -> Array:
@@ -167,26 +217,22 @@ def _outwards(X: Array, mean: Array, spread: Array) -> Array:
 
 
 def _measure(
-    mean: Array, spread: Array, name: str, summary: Summary
-) -> dict[str, tuple[Array, Array, Array | None, Array]]:
-    moments, sample, ends = summary.moments, summary.sample, None
-    order, places = in_order(summary)
-    runs = np.full(len(mean), moments.count / 4)  # without rows, only a long run is too long
-    if sample is None:
-        marginal = moments.marginal()
-        width = _ASSUMED_RANGE * np.sqrt(marginal.covariance.diagonal().clip(0))
-        reach = _outwards(marginal.mean + np.array([-width, width]), mean, spread).max(axis=1)
+    by_column: bool, mean: Array, spread: Array, name: str, summary: Summary
+) -> dict[str, tuple[Array, Array, Array]]:
+    window = Window.of(summary, by_column)
+    runs = np.full(len(mean), window.rows / 4)  # without rows in order, only a long run is too long
+    if window.values is None:
+        width = _ASSUMED_RANGE * np.sqrt(window.variance)
+        reach = _outwards(window.mean + np.array([-width, width]), mean, spread).max(axis=1)
     else:
-        outwards = _outwards(sample.features, mean, spread)
-        reach, end = np.quantile(outwards, [1 - _RARE, 1 - _END], axis=1)
-        ends = end if len(sample) >= _FEWEST_FOR_ENDS else None
-        if len(order):
+        reach = _outwards(np.quantile(window.values, [_RARE, 1 - _RARE], axis=0), mean, spread)
+        reach = reach.max(axis=1)
+        if len(window.order):
             # Rows of several shards are interleaved here, which cuts their runs short.
-            shards = max(round(moments.count / (places[-1] + 1)), 1)
-            runs = _longest_runs(sample.features[order], places) * shards
-    return {
-        name: (np.where(is_constant(moments), np.inf, runs), reach, ends, _extreme_shares(summary))
-    }
+            shards = max(round(window.rows / (window.places[-1] + 1)), 1)
+            runs = _longest_runs(window.values[window.order], window.places) * shards
+    steps = mean * np.nan if window.as_read is None else steps_of(window.as_read)
+    return {name: (np.where(window.constant, np.inf, runs), reach, steps)}
 
 
 def _longest_runs(X: Array, places: NDArray[np.intp]) -> Array:

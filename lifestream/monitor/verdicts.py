@@ -1,34 +1,67 @@
-"""The verdicts on new states, from a frozen model and its calibration."""
+"""The verdicts on new states, from a frozen model and its calibration.
+
+The states are visited twice. The first visit measures each one's statistics. Those are then
+compared with their normal in order, since a window's depends on the earlier ones of its unit. The
+second visit gives the verdicts.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import Protocol
 
 import numpy as np
 
-from lifestream.core.errors import DataError
-from lifestream.core.moments import Moments
+from lifestream.core.arrays import Array
 from lifestream.core.states import States, Summary
-from lifestream.core.wording import totals
 from lifestream.life.model import Model
 from lifestream.life.ratio import state_term
 from lifestream.monitor import explanations
-from lifestream.monitor.baseline import GROSS_SHIFT, Baseline, count_calm
-from lifestream.monitor.blame import blame, blame_extrapolation
-from lifestream.monitor.calibration import Calibration, require_floor
-from lifestream.monitor.changes import Changes, find_changes
-from lifestream.monitor.floor import LEAST_FLOOR
+from lifestream.monitor.calendar import hours_of
+from lifestream.monitor.calibration import Calibration
+from lifestream.monitor.judge import Judge
+from lifestream.monitor.normal import Comparison, Normal
 from lifestream.monitor.perturbation import TermSum, prior_masses
-from lifestream.monitor.results import Check, Part, StateCheck, Verdict
-from lifestream.monitor.sensitivity import Features, detectable, with_columns
-from lifestream.monitor.view import FEWEST_ROWS, PARTS, View, can_condition, rows_needed
+from lifestream.monitor.results import Check, Onset, StateCheck
+from lifestream.monitor.series import Memory, Reading, earlier
+from lifestream.monitor.view import FEWEST_ROWS
+from lifestream.monitor.window import span_of
+from lifestream_storage.batch import unit_of
 
-Further = Callable[[Summary, StateCheck], StateCheck]
-_LARGEST = 1e200
-_MOST_DESCRIBED = 3
-"""Of the columns that moved harmlessly."""
+_MODES = "marginal", "conditional"
+"""The names of the columns' two normals."""
+
+
+class ModelWatch(Protocol):
+    """Tests of a predictive model, whose statistics have a normal of their own. It must pickle."""
+
+    @property
+    def normal(self) -> Normal | None: ...
+
+    def measure(self, summary: Summary) -> tuple[Array, Array] | None:
+        """A window's statistics and the least change of each, if it has any."""
+
+    def revise(
+        self,
+        summary: Summary,
+        result: StateCheck,
+        values: Array | None,
+        compared: Comparison | None,
+    ) -> StateCheck:
+        """The finding, with what those tests add."""
+
+
+@dataclass(eq=False)
+class _Measured:
+    """One window between the two visits. Its dictionaries go by the name of a `Normal`."""
+
+    reading: Reading
+    least: dict[str, Array]
+    series: str | None = None
+    compared: dict[str, Comparison] = field(default_factory=dict)
+    onset: Onset | None = None
 
 
 def check_states(
@@ -37,7 +70,12 @@ def check_states(
     states: States,
     columns: Sequence[str] | None = None,
     floor: float | None = None,
-    further: Further | None = None,
+    *,
+    watches: Mapping[str, ModelWatch] | None = None,
+    tolerances: Mapping[str, float] | None = None,
+    has_units: bool | None = None,
+    order: Sequence[str] | None = None,
+    memory: Memory | None = None,
 ) -> Check:
     """Judge each state, and measure what they would do to the model.
 
@@ -53,35 +91,116 @@ def check_states(
         The names of the input columns. By default `x0`, `x1`…
     floor
         The divergence beyond sampling noise to tolerate, in nats, in place of the calibrated one.
-    further
-        A further test, which may revise each state's finding. It must pickle.
+    watches
+        Of predictive models, by name.
+    tolerances
+        By column, a change of level to allow, in its own units. Infinity mutes the column.
+    has_units
+        Whether the states are named `unit/state`. By default, if the learning states were.
+    order
+        The states from the oldest, for rows that have no times.
+    memory
+        That of the previous check.
     """
-    judge = Judge.of(model, calibration, columns, floor)
-    rows = states.rows
-    if not rows:
-        return Check({})
-    term = partial(_term, judge, further, prior_masses(model, rows))
-    results, sums, notes, uncalibrated = model.feature_map.over(states).total(term, samples=True)
+    judge, memory = Judge.of(model, calibration, columns, floor, tolerances), memory or Memory()
+    if not (rows := states.rows):
+        return Check({}, memory=memory)
+    states, watches = model.feature_map.over(states), watches or {}
+    measured = states.total(partial(_measure, judge, watches), samples=True)
+    names = list(order or rows)
+    if all(one.reading.start is not None for one in measured.values()):
+        names.sort(key=lambda name: measured[name].reading.start)
+    normals = {mode: watch.normal for mode, watch in zip(_MODES, calibration.watches, strict=False)}
+    normals |= {name: watch.normal for name, watch in watches.items()}
+    known = memory
+    for name in names:
+        one = measured[name]
+        if calibration.has_units if has_units is None else has_units:
+            one.series = unit_of(name)
+        elif calibration.is_stream and one.reading.start is not None:
+            one.series = ""
+        _compare(one, rows[name], normals, known.before(one.series, one.reading))
+        calm = not any(one.compared[mode].flagged.any() for mode in one.compared.keys() & _MODES)
+        known = known.then([(one.series, replace(one.reading, harmless=calm))])
+
+    term = partial(_term, judge, watches, prior_masses(model, rows), measured)
+    results, sums, notes, uncalibrated = states.total(term, samples=True)
+    rounded = [name for name in names if results[name].rounded]
+    if rounded and not memory.rounded:
+        first = results[rounded[0]]
+        note = explanations.rounding(first.rounded)
+        results[rounded[0]] = replace(first, notes=(*first.notes, note))
     if len(results) == 1:
         effects = dict.fromkeys(sums, next(iter(results.values())).perturbation)
     else:
         effects = {group: total.effect(model) for group, total in sums.items()}
+    readings = {
+        name: replace(measured[name].reading, harmless=results[name].harmless)
+        for name in names
+        if measured[name].series is not None and measured[name].reading.values
+    }
     return Check(
         states=dict(sorted(results.items())),
         together=effects.get("together"),
         harmless=effects.get("harmless"),
         calibrated=not uncalibrated,
         notes=tuple(notes),
+        readings=readings,
+        memory=memory.then(((results[n].unit, readings[n]) for n in readings), bool(rounded)),
     )
 
 
+def _measure(
+    judge: Judge, watches: Mapping[str, ModelWatch], name: str, summary: Summary
+) -> dict[str, _Measured]:
+    figures: dict[str, tuple[Array, Array]] = {}
+    if of_columns := judge.measure(summary.completed()):
+        figures[_MODES[of_columns[0]]] = of_columns[1:]
+    for key, watch in watches.items():
+        if summary.moments.count >= FEWEST_ROWS and (of_model := watch.measure(summary)):
+            figures[key] = of_model
+    start = span[0] if (span := span_of(summary)) else None
+    dated = start is not None and hours_of(summary.sample) is not None
+    time = f"{np.datetime64(round(start or 0), 's')}+00:00" if dated else None
+    values: dict[str, Sequence[float]] = {key: pair[0].tolist() for key, pair in figures.items()}
+    least = {key: pair[1] for key, pair in figures.items()}
+    return {name: _Measured(Reading(name, values, start, time), least)}
+
+
+def _compare(
+    one: _Measured, rows: int, normals: Mapping[str, Normal | None], before: Sequence[Reading]
+) -> None:
+    """Compare a window's statistics with their normals, and find when any slow change began."""
+    for key, values in one.reading.values.items():
+        if normal := normals[key]:
+            past = earlier(before, key, len(values))
+            one.compared[key] = normal.compare(
+                np.array(values), rows, one.least[key], one.series, past
+            )
+    if (span := max((compared.lasted for compared in one.compared.values()), default=0)) > 1:
+        one.onset = Onset(before[1 - span].state, before[1 - span].time)
+
+
 def _term(
-    judge: Judge, further: Further | None, masses: Mapping[str, float], name: str, summary: Summary
+    judge: Judge,
+    watches: Mapping[str, ModelWatch],
+    masses: Mapping[str, float],
+    measured: Mapping[str, _Measured],
+    name: str,
+    summary: Summary,
 ) -> tuple[dict[str, StateCheck], dict[str, TermSum], dict[str, int], int]:
     """One state's finding, its part in the perturbations, its caveats, and 1 if uncalibrated."""
-    completed = summary.completed()
+    completed, one = summary.completed(), measured[name]
     model, mass, moments = judge.model, masses[name], completed.moments
-    result = further(summary, judge(completed)) if further else judge(completed)
+    compared = next((one.compared[mode] for mode in _MODES if mode in one.compared), None)
+    result = judge(completed, compared, one.series or name)
+    result = replace(result, unit=one.series, time=one.reading.time)
+    for key, watch in watches.items():
+        values = np.array(one.reading.values[key]) if key in one.reading.values else None
+        result = watch.revise(summary, result, values, one.compared.get(key))
+    if result.flagged and one.onset:
+        why = f"{result.explanation} The change began in {one.onset.state!r}."
+        result = replace(result, explanation=why, onset=one.onset)
     if result.score is None:
         return {name: result}, {}, {}, 0
     baseline, sums = judge.baseline(moments), {}
@@ -96,151 +215,3 @@ def _term(
         result = replace(result, perturbation=added.effect(model))
     notes = dict.fromkeys(explanations.caveats(model, baseline, judge.floor is not None), 1)
     return {name: result}, sums, notes, int(not baseline.calibrated)
-
-
-@dataclass(frozen=True, eq=False)
-class Judge:
-    """A model and its calibration, with what every verdict needs of them worked out once."""
-
-    model: Model
-    calibration: Calibration
-    columns: Sequence[str]
-    """For each feature. A category has several."""
-    floor: float | None
-    views: Mapping[bool, View]
-    """Of all directions, by whether the target is used."""
-    features: Mapping[bool, Features]
-
-    @classmethod
-    def of(
-        cls,
-        model: Model,
-        calibration: Calibration,
-        columns: Sequence[str] | None = None,
-        floor: float | None = None,
-    ) -> Judge:
-        require_floor(floor)
-        views = {mode: View.of(model, mode) for mode in {False, model.pool.embedder.conditional}}
-        features = {mode: Features.of(model, view[: model.k]) for mode, view in views.items()}
-        if columns is None:
-            columns = [f"x{j}" for j in range(len(model.encoder.most_missing))]
-        return cls(model, calibration, model.columns(columns), floor, views, features)
-
-    def baseline(self, moments: Moments) -> Baseline:
-        """The test that these rows get."""
-        conditional = can_condition(self.model, moments)
-        cells = self.views[conditional].cells(moments)
-        return self.calibration.baseline(conditional, moments.count, cells, self.floor)
-
-    def __call__(self, summary: Summary) -> StateCheck:
-        moments = summary.moments
-        self._validate(moments)
-        view = self.views[can_condition(self.model, moments)]
-        changes = find_changes(self.calibration, view, summary, self.floor)
-        if moments.count >= FEWEST_ROWS:
-            result, blamed = self._test_features(view, moments, changes)
-        else:
-            why = f"A verdict takes at least {FEWEST_ROWS} rows."
-            result, blamed = StateCheck("too_few_rows", round(moments.count), why), {}
-        if changes is not None:
-            return self._with_columns(result, blamed, changes)
-        return replace(result, columns=self._by_name(blamed))
-
-    def _test_features(
-        self, view: View, moments: Moments, changes: Changes | None
-    ) -> tuple[StateCheck, dict[int, float]]:
-        """The verdict on the kept features alone, and the columns behind a drift."""
-        model, rows, conditional = self.model, round(moments.count), view.embedder.conditional
-        baseline, seen = self.baseline(moments), view[: model.k](moments)
-        divergences = seen.divergence(baseline.joint) @ baseline.weights
-        limits = baseline.limits(rows, seen.cells)
-        figures = np.column_stack([np.fmin(divergences, _LARGEST), *limits])  # NaN too
-        parts = dict(zip(PARTS, (Part(*row) for row in figures.tolist()), strict=True))
-        overall, differs = self._compare_all(view, baseline, moments, seen.cells)
-        least = detectable(baseline, self.features[conditional], rows, seen.cells)
-        if self.floor is None:
-            least = with_columns(least, model, self.calibration, conditional)
-        shifts = np.sort(least.shift)
-        # Where state-dependent directions are kept, the sharper features speak for the check.
-        calm = count_calm(model)
-        blunt = shifts[-1] if calm == model.k else shifts[min(calm - 1, (len(shifts) - 1) // 2)]
-
-        verdict: Verdict
-        blamed: dict[int, float] = {}
-        if any(part.score > 1 for part in parts.values()):
-            verdict, why = "drift", explanations.kept_moved(parts)
-            if changes and parts["covariance"].score <= 1:
-                pushes = view.weights[: model.k] * changes.level
-                blamed = blame_extrapolation(pushes, changes.outside, baseline, parts["mean"])
-            blamed = blamed or blame(model, view, view(moments).state)
-        elif (blunt > GROSS_SHIFT and self.floor is None) or not baseline.calibrated:
-            verdict, why = "undecided", explanations.undecided(baseline, rows, float(shifts[-1]))
-        elif differs:
-            verdict, why = "absorbed", explanations.kept_held(parts)
-        else:
-            verdict, why = "ok", "No direction differs from the learning rows beyond noise."
-        result = StateCheck(
-            verdict=verdict,
-            rows=rows,
-            explanation=why,
-            conditional=conditional,
-            mean=parts["mean"],
-            covariance=parts["covariance"],
-            overall_divergence=overall,
-            detectable_shift=float(shifts[-1]),
-            notes=tuple(explanations.target_notes(model, moments, conditional)),
-            joint=baseline.joint,
-        )
-        return result, blamed
-
-    def _with_columns(
-        self, result: StateCheck, blamed: dict[int, float], changes: Changes
-    ) -> StateCheck:
-        """Add the column tests to the verdict, and lead its explanation with the columns."""
-        verdict, novel = result.verdict, list(changes.novel)
-        if changes.faults:
-            # A broken column is to blame whether or not it reached the features.
-            verdict, blamed = "drift", dict.fromkeys(changes.faults, 1 / len(changes.faults))
-        elif novel and verdict == "ok":
-            verdict = "absorbed"
-        told = list(dict.fromkeys([*blamed, *novel])) or changes.outside[:_MOST_DESCRIBED]
-        described = changes.describe(told, self._name)
-        sentences = [explanations.tell(described)] if described else []
-        if verdict == "drift" and not blamed:
-            sentences.append("No single column stands out.")
-        if verdict == result.verdict:
-            sentences.append(result.explanation)
-        elif result.verdict == "ok":
-            sentences.append("The kept features held.")
-        return replace(
-            result,
-            verdict=verdict,
-            explanation=" ".join(sentences),
-            columns=self._by_name(blamed),
-            novel=() if verdict == "drift" else tuple(dict.fromkeys(map(self._name, novel))),
-            changes=described,
-        )
-
-    def _validate(self, moments: Moments) -> None:
-        if moments.n_features != (learned := len(self.model.pool.mean)):
-            raise DataError(f"The model has {learned} features, but the rows {moments.n_features}.")
-        if not (np.isfinite(moments.scatter).all() and np.isfinite(moments.means).all()):
-            raise DataError("The moments hold NaN or infinity, so they cannot be checked.")
-
-    def _compare_all(
-        self, view: View, baseline: Baseline, moments: Moments, cells: int
-    ) -> tuple[float, bool]:
-        """The divergence over all directions, and whether it is beyond sampling noise."""
-        count = len(view.weights)
-        joint = moments.count >= rows_needed(count, cells)
-        divergence = float(np.fmin(view(moments).divergence(joint).sum(), _LARGEST))
-        pool_rows = max(self.calibration.pool_rows, rows_needed(count, cells))
-        sizes, even = (moments.count, pool_rows), np.ones(count)
-        limit = sum(baseline.all_noise.upper(n, even, cells, joint).sum() for n in sizes)
-        return divergence, bool(divergence > limit + LEAST_FLOOR)
-
-    def _name(self, column: int) -> str:
-        return self.columns[column]
-
-    def _by_name(self, shares: Mapping[int, float]) -> dict[str, float]:
-        return totals(map(self._name, shares), shares.values())

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 import numpy as np
+from scipy.linalg import orth
 
 from lifestream.algebra import Embedding
 from lifestream.core.arrays import Array, symmetric
@@ -87,6 +88,18 @@ class View:
 
     def __getitem__(self, coordinates: slice) -> View:
         return replace(self, weights=self.weights[coordinates], ridge=self.ridge[coordinates])
+
+    def blurred(self, noise: Array) -> View:
+        """As if the rows and the pool both had more noise, of covariance `noise @ noise.T`."""
+        inverse = np.linalg.inv(np.linalg.cholesky(np.eye(len(noise)) + noise @ noise.T))
+        ridge = np.hstack([self.ridge, np.linalg.qr(noise.T, mode="r").T])
+        return replace(self, weights=inverse @ self.weights, ridge=inverse @ ridge)
+
+    def blind_to(self, paths: Array) -> View:
+        """As if the rows were just like the pool along these (coordinate, path) directions."""
+        basis = orth(paths)
+        weights, ridge = (m - basis @ (basis.T @ m) for m in (self.weights, self.ridge))
+        return replace(self, weights=weights, ridge=np.hstack([ridge, basis]))
 
     def __call__(self, moments: Moments) -> ViewedState:
         state, W, n = self.embedder(moments), self.weights, moments.count

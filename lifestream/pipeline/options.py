@@ -15,7 +15,7 @@ from lifestream.core.settings import MODEL, Settings
 from lifestream.hmm.settings import Settings as HMMSettings
 from lifestream_storage.errors import InputError
 from lifestream_storage.messages import Message, Option
-from lifestream_storage.roles import Roles
+from lifestream_storage.roles import Roles, StateFrom
 
 _STATE, _COLUMNS, _READING, _KNOWN = "The state", "Other columns", "Reading", "Rows already known"
 _ROWS, _ORDER = "What it learns from", "The order of rows"
@@ -61,8 +61,14 @@ class ReadOptions(ParseOptions):
         _STATE,
     )
     state: str | None = option(None, "One state for every row.", "NAME", _STATE)
-    state_from: Literal["filename", "hour", "day", "month"] | None = option(
+    state_from: StateFrom | None = option(
         None, "The state is the file's name, or a period of the time column.", None, _STATE
+    )
+    unit_column: str | None = option(
+        None,
+        "The machine that a row comes from, beside states such as days. Each has its own normal.",
+        "COLUMN",
+        _STATE,
     )
     target: str | Sequence[str] = option(
         (), "The column to predict, or several numeric ones.", "COLUMN", _COLUMNS
@@ -127,6 +133,12 @@ class IngestOptions(ReadOptions):
     """The options of `ingest`: reading, and what to do about rows that the store already has."""
 
     no_state: bool = option(False, "The state is hidden: see `lifestream hmm`.", None, _STATE)
+    prediction_column: str | Sequence[str] = option(
+        (),
+        "Your own model's outputs, for checks to watch: labels, probabilities or numbers.",
+        "COLUMN",
+        _COLUMNS,
+    )
     sequence_column: str | None = option(
         None, "The series that each row belongs to.", "COLUMN", _COLUMNS
     )

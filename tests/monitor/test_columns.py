@@ -134,7 +134,7 @@ def test_short_stretches_of_a_correlated_series_are_harmless(rng):
 
 
 def test_independent_rows_lose_no_sensitivity_to_that(life):
-    assert not life._calibration.watch(False).added(50)[0].any()
+    assert not life._calibration.watch(False).stretches.at(50).any()
 
 
 def test_a_sample_knows_the_places_of_its_rows(rng):

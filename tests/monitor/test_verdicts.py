@@ -197,7 +197,9 @@ def test_a_constant_column_that_wakes_is_not_ok(rng):
         life = LIFE().fit(X, states=np.arange(4000) % 4)
     assert life.check(X[:500]).verdict == "ok"
     found = life.check(X[:500] + np.eye(3)[2]).states["new"]
-    assert (found.verdict, found.novel) == ("absorbed", ("x2",))
+    assert (found.verdict, found.changes["x2"].kind) == ("drift", "reset")
+    found = life.check(X[:500] + np.outer(np.arange(500) == 7, np.eye(3)[2])).states["new"]
+    assert (found.verdict, found.novel, found.changes["x2"].share) == ("absorbed", ("x2",), 0.002)
     found = life.check(X[:500] + np.outer(rng.normal(0, 1e-3, 500), np.eye(3)[2])).states["new"]
     assert (found.verdict, list(found.columns)) == ("drift", ["x2"])
     assert "'x2' was constant while learning, and now varies." in found.explanation

@@ -3,24 +3,40 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
+from lifestream.adapt.prediction.deployed import Deployed, learn_deployed, watches_of
 from lifestream.adapt.prediction.predictor import Predictor
-from lifestream.adapt.prediction.watch import PredictorWatch
+from lifestream.adapt.prediction.watch import PredictorWatch, Scoring
 from lifestream.core.errors import DataError
 from lifestream.core.states import States
+from lifestream.core.wording import natural
 from lifestream.life.model import Model
 from lifestream.monitor import Calibration, Check, calibrate, check_states
+from lifestream.monitor.series import Learning, Memory
+from lifestream.monitor.verdicts import ModelWatch
+from lifestream.pipeline.checks.columns import tolerances
 from lifestream.pipeline.context import Context
 from lifestream.pipeline.models.predictor import load_predictor
 from lifestream.pipeline.models.versions import load_model, resolve_number
 from lifestream.pipeline.moments.basis import FrozenMap, model_basis
 from lifestream.pipeline.moments.step import gather
-from lifestream.pipeline.moments.stored import StoredStates
+from lifestream.pipeline.moments.stored import StoredStates, in_memory_if_small
 from lifestream.pipeline.records import row_status
-from lifestream.pipeline.records.schema import columns_of
+from lifestream.pipeline.records.alarms import INCIDENTS
+from lifestream.pipeline.records.schema import columns_of, roles_of
 from lifestream.pipeline.records.tables import CALIBRATIONS, MODELS, OfModel
 from lifestream_storage.format.catalogue import Catalogue, Change
+from lifestream_storage.format.repository import Repository
+
+
+@dataclass(frozen=True, eq=False)
+class Scorings:
+    """What was learned of the predictor's score, and of the user's own model."""
+
+    predictor: Scoring | None = None
+    deployed: Deployed | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,12 +48,38 @@ class CalibratedModel:
     calibration: Calibration
     predictor: Predictor | None
     basis: FrozenMap | None
+    scorings: Scorings
 
-    def check(self, states: States, floor: float | None = None) -> Check:
-        """The verdicts on these states, with the predictor's score if there is a predictor."""
-        rows = self.calibration.typical_rows
-        watch = PredictorWatch(self.predictor, rows) if self.predictor else None
-        return check_states(self.model, self.calibration, states, self.columns, floor, watch)
+    def check(
+        self,
+        states: States,
+        floor: float | None = None,
+        order: Sequence[str] | None = None,
+        memory: Memory | None = None,
+    ) -> Check:
+        """The verdicts on these states, as `check_states` gives them."""
+        return check_states(
+            self.model,
+            self.calibration,
+            states,
+            self.columns,
+            floor,
+            watches=self.watches,
+            tolerances=tolerances(self.catalogue),
+            order=order,
+            memory=memory,
+        )
+
+    @property
+    def watches(self) -> dict[str, ModelWatch]:
+        rows, scorings = self.calibration.typical_rows, self.scorings
+        watch = PredictorWatch(self.predictor, scorings.predictor, rows) if self.predictor else None
+        return watches_of(watch, scorings.deployed)
+
+    def saved(self, repository: Repository) -> OfModel:
+        """The record of new folders that hold its calibration."""
+        parts = {"calibration": self.calibration, "scorings": self.scorings}
+        return OfModel({role: repository.save("calibrations", parts[role]) for role in parts})
 
     @property
     def columns(self) -> tuple[str, ...]:
@@ -59,15 +101,32 @@ def load_calibrated(
 ) -> CalibratedModel:
     """A model version: by default, the current one."""
     repository, number = context.repository, resolve_number(catalogue, number)
-    model, calibration = load_model(repository, catalogue, number), None
     if record := catalogue[CALIBRATIONS].get(number):
         calibration = repository.load(record.folders["calibration"], Calibration)
-    if calibration is None or not calibration.watches:  # version 0.1 did not watch columns
-        calibration = _calibrate(context, catalogue, number, model)
-    predictor = load_predictor(repository, catalogue, number)
-    return CalibratedModel(
-        catalogue, number, model, calibration, predictor, model_basis(catalogue, number)
-    )
+        path = record.folders.get("scorings")
+        if not calibration.outdated or (
+            calibration.watches and not row_status.learned(catalogue, number)
+        ):
+            return CalibratedModel(
+                catalogue,
+                number,
+                load_model(repository, catalogue, number),
+                calibration,
+                load_predictor(repository, catalogue, number),
+                model_basis(catalogue, number),
+                repository.load(path, Scorings) if path else Scorings(),
+            )
+    current = calibrated(context, catalogue, catalogue, number)
+    record, rows = current.saved(repository), row_status.learned(catalogue, number)
+
+    def decide(latest: Catalogue) -> Change:
+        row_status.require_unchanged(catalogue, latest, row_status.shards_in(rows))
+        if latest[CALIBRATIONS].get(number) != catalogue[CALIBRATIONS].get(number):
+            return {}  # another process has stored the same one
+        return CALIBRATIONS.put(number, record)
+
+    repository.commit(decide, list(record.folders.values()))
+    return current
 
 
 def load_reference(context: Context, current: CalibratedModel) -> CalibratedModel | None:
@@ -81,23 +140,30 @@ def load_reference(context: Context, current: CalibratedModel) -> CalibratedMode
     return load_calibrated(context, catalogue, number)
 
 
-def _calibrate(context: Context, catalogue: Catalogue, number: int, model: Model) -> Calibration:
-    rows = row_status.learned(catalogue, number)
-    if not rows:
+def calibrated(
+    context: Context, catalogue: Catalogue, with_it: Catalogue, number: int
+) -> CalibratedModel:
+    """A model with a new calibration. Its record is in `with_it`, which need not be committed."""
+    repository = context.repository
+    model, basis = load_model(repository, with_it, number), model_basis(with_it, number)
+    if not (rows := row_status.learned(with_it, number)):
         raise DataError(
             f"None of the rows that model {number} learned from remain, so its checks cannot be "
             "calibrated. Run `fit` again."
         )
-    basis, labelled = model_basis(catalogue, number), model.pool.embedder.conditional
-    states = gather(context, catalogue, rows, basis, bounds=model.bounds, only_labelled=labelled)
-    calibration = calibrate(model, states)
-    path = context.repository.save("calibrations", calibration)
-
-    def decide(latest: Catalogue) -> Change:
-        row_status.require_unchanged(catalogue, latest, row_status.shards_in(rows))
-        if latest[CALIBRATIONS].get(number) != catalogue[CALIBRATIONS].get(number):
-            return {}  # another process has stored the same one
-        return CALIBRATIONS.put(number, OfModel({"calibration": path}))
-
-    context.repository.commit(decide, [path])
-    return calibration
+    model.require_basis("check")
+    latest, labelled = repository.read(), model.pool.embedder.conditional
+    row_status.require_unchanged(catalogue, latest, row_status.shards_in(rows))
+    stored = gather(context, latest, rows, basis, bounds=model.bounds, only_labelled=labelled)
+    states = in_memory_if_small(stored) if model.feature_map.by_column else stored  # for its probes
+    accepted = [one for one in catalogue[INCIDENTS].values() if one.ending == "accepted"]
+    new_normals = {min(one.rows, key=natural) for one in accepted if one.rows}
+    learning = Learning.of(model, states, bool(roles_of(catalogue).unit_column), new_normals)
+    calibration, features = calibrate(model, states, learning), model.feature_map.over(states)
+    predictor, scoring = load_predictor(repository, with_it, number), None
+    if predictor and predictor.expected.scores:
+        with suppress(DataError):  # as when the labelled rows have been forgotten
+            scoring = PredictorWatch.of(model, features, learning, predictor).scoring
+    deployed = learn_deployed(features, learning) if roles_of(catalogue).prediction_column else None
+    scorings = Scorings(scoring, deployed)
+    return CalibratedModel(catalogue, number, model, calibration, predictor, basis, scorings)

@@ -13,6 +13,7 @@ from lifestream.core.wording import listed
 from lifestream.heldout.bounds import lower_bound
 from lifestream.life.model import Model
 from lifestream.monitor import StateCheck
+from lifestream.monitor.results import FAULTS
 from lifestream.monitor.view import View, can_condition
 from lifestream.pipeline.checks.calibrated import CalibratedModel
 from lifestream.pipeline.context import Context
@@ -26,7 +27,6 @@ _LEAST_GROWTH = np.log(1.25)
 """Of a divergence."""
 _CLEAR = 1.5
 """A drift with a lower score may fall under any refit's limit by chance."""
-_FAULTS = "stuck", "missing", "varying", "impossible"
 _MOST_FAULTS = 50
 _MOST_REPLAYED = 5
 """Of one state's drifted shards: the first, which are the mildest of a ramp."""
@@ -111,7 +111,7 @@ def _blind(context: Context, current: CalibratedModel, candidate: CalibratedMode
 
 def _is_clear(result: StateCheck) -> bool:
     """Whether it is a drift, for some other cause than a score that is only just over 1."""
-    broken = any(change.kind in _FAULTS for change in result.changes.values())
+    broken = any(change.kind in FAULTS for change in result.changes.values())
     failing = result.performance is not None and result.performance.too_low
     return result.verdict == "drift" and (broken or failing or not 1 < (result.score or 0) < _CLEAR)
 

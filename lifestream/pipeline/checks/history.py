@@ -15,7 +15,7 @@ from lifestream.monitor import Perturbation, StateCheck
 from lifestream.pipeline.context import Context
 from lifestream.pipeline.records.tables import CHECKS
 from lifestream_storage.format import codec, migrations
-from lifestream_storage.format.catalogue import Catalogue
+from lifestream_storage.format.catalogue import Catalogue, Json
 from lifestream_storage.format.repository import Repository
 
 if TYPE_CHECKING:
@@ -47,6 +47,8 @@ class Finding:
     state: str
     shards: tuple[int, ...]
     result: StateCheck
+    readings: str = ""
+    """The window's statistics, if later windows of its series need them: see `memory`."""
 
 
 @dataclass(frozen=True)
@@ -80,6 +82,12 @@ def load_findings(
     wanted = [json.loads(text) for state, text in texts if states is None or state in states]
     wanted.sort(key=lambda finding: natural(finding["state"]))  # a state's windows keep their order
     return migrations.decoded(Findings, {**folder.values, "findings": wanted}, folder.format)
+
+
+def load_details(repository: Repository, catalogue: Catalogue, number: int) -> list[Json]:
+    """A check's findings as they are stored, which is much quicker than decoding them."""
+    folder = repository.folder(catalogue[CHECKS][number].folders["findings"])
+    return list(map(json.loads, folder["detail"]))
 
 
 def history(context: Context, state: str | None = None) -> xarray.Dataset:

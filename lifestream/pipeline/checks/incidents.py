@@ -14,6 +14,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 
 from lifestream.core.wording import natural
+from lifestream.monitor.results import FAULTS
 from lifestream.pipeline.checks.history import Finding, load_findings
 from lifestream.pipeline.records.alarms import (
     FOLLOWED,
@@ -29,7 +30,6 @@ from lifestream.pipeline.records.tables import CHECKS, HMM_CHECKS, HMM_MODELS, W
 from lifestream_storage.format.catalogue import COUNTERS, Catalogue, Change, Counter, combine, now
 from lifestream_storage.format.repository import Repository
 
-_BROKEN = "stuck", "missing", "varying", "impossible", "limit"
 _PERIOD = re.compile(
     r"(?<!\d)(19|20)\d\d(-W?\d\d(-\d\d)?|[01]\d[0-3]\d)([T_ ]\d\d([-:]?\d\d)*Z?)?(?!\d)"
     r"|(?<![a-z])(hour|day|week|month|run|batch)[-_ ]?\d+",
@@ -220,7 +220,7 @@ def _verdict(finding: Finding, state_columns: Sequence[str], check: int, model: 
     result = finding.result
     series = series_of(finding.state, state_columns) if result.unit is None else result.unit
     position = Position(finding.state, result.time, max(finding.shards))
-    broken = [f"column:{name}" for name, how in result.changes.items() if how.kind in _BROKEN]
+    broken = [f"column:{name}" for name, how in result.changes.items() if how.kind in FAULTS]
     return _Verdict(
         series=series,
         hidden=False,

@@ -7,18 +7,14 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from lifestream.core.states import States
 from lifestream.life.model import Model
-from lifestream.monitor import calibrate
-from lifestream.pipeline.checks.calibrated import CalibratedModel, load_calibrated
+from lifestream.pipeline.checks.calibrated import calibrated, load_calibrated
 from lifestream.pipeline.checks.gate import objections
 from lifestream.pipeline.context import Context, retried
 from lifestream.pipeline.models.fit import fit_once
-from lifestream.pipeline.models.predictor import load_predictor
 from lifestream.pipeline.models.results import StoredModel
 from lifestream.pipeline.models.training_rows import choose_rows
 from lifestream.pipeline.models.versions import load_model, resolve_number
-from lifestream.pipeline.moments.basis import model_basis
 from lifestream.pipeline.options import FitRequest
 from lifestream.pipeline.records import row_status
 from lifestream.pipeline.records.tables import (
@@ -26,7 +22,6 @@ from lifestream.pipeline.records.tables import (
     MODELS,
     REFITS,
     ModelRecord,
-    OfModel,
     RefitRecord,
 )
 from lifestream_storage.errors import ConflictError
@@ -128,16 +123,11 @@ def _review(
     previous: int,
     catalogue: Catalogue,
     record: ModelRecord,
-    model: Model,
-    states: States,
 ) -> tuple[ModelRecord, Callable[[Catalogue, int], Change]]:
     """Refuse the model, or give its record and what to commit with it."""
     repository, number = context.repository, catalogue.next_number(MODELS)
     with_it = catalogue.after(catalogue.appended(MODELS, record))
-    predictor = load_predictor(repository, with_it, number)
-    candidate = CalibratedModel(
-        catalogue, number, model, calibrate(model, states), predictor, model_basis(with_it, number)
-    )
+    candidate = calibrated(context, catalogue, with_it, number)
     current = load_calibrated(context, catalogue, previous)
     new = row_status.without(
         row_status.learned(with_it, number), row_status.learned(catalogue, previous)
@@ -145,7 +135,7 @@ def _review(
     if reasons := objections(context, current, candidate, new):
         repository.discard(record.folders.values())
         raise _RefusedError(*reasons)
-    calibration = OfModel({"calibration": repository.save("calibrations", candidate.calibration)})
+    calibration = candidate.saved(repository)
 
     def promoted(latest: Catalogue, number: int) -> Change:
         if row_status.current_model(latest) != previous:

@@ -10,12 +10,14 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from lifestream.adapt.prediction.watch import with_performance
 from lifestream.monitor import Check, StateCheck
-from lifestream.monitor.floor import LEAST_FLOOR
+from lifestream.monitor.budget import LEAST_FLOOR
 from lifestream.monitor.view import rows_needed
 from lifestream.pipeline.checks.calibrated import CalibratedModel, load_reference
 from lifestream.pipeline.checks.gaps import losses, usual_loss, with_gaps
 from lifestream.pipeline.checks.history import Finding, Findings
+from lifestream.pipeline.checks.memory import Recollection, as_text
 from lifestream.pipeline.context import Context
 from lifestream.pipeline.records import row_status
 from lifestream.pipeline.records.row_status import Selection
@@ -89,33 +91,44 @@ def judge_windows(
         return Findings((), True, ())
     checks: list[Check] = []
     catalogue, reference = current.catalogue, load_reference(context, current)
-    usual = usual_loss(catalogue, current.number)
+    usual, past = (
+        usual_loss(catalogue, current.number),
+        Recollection(context.repository, current, plans),
+    )
 
     def judge(due: Mapping[str, tuple[int, ...]]) -> list[Finding]:
         if not due:
             return []
         states = current.gather(context, due)
-        check = current.check(states, floor)
+        order = past.order(due)
+        check = current.check(states, floor, order, past.memory(current.number, due))
+        readings = {current.number: check.readings}
         checks.append(replace(check, notes=(*check.notes, *states.notes(catalogue))))
         results = dict(check.states)
         results |= _scored_on_labels(context, current, due, results, floor)
         passed = {s: due[s] for s, result in results.items() if result.verdict != "drift"}
         if reference and passed:
-            again = reference.check(reference.gather(context, passed), floor).states
+            memory, order = past.memory(reference.number, due), [s for s in order if s in passed]
+            fixed = reference.check(reference.gather(context, passed), floor, order, memory)
+            again, readings[reference.number] = fixed.states, fixed.readings
             results |= {
                 s: _against_reference(results[s], again[s], reference.number) for s in again
             }
-        shards = {s: losses(catalogue, due[s]) for s in results}
-        return [
-            Finding(s, due[s], with_gaps(result, shards[s], usual)) for s, result in results.items()
-        ]
+        findings = []
+        for state, result in results.items():
+            result = with_gaps(result, losses(catalogue, due[state]), usual)
+            text = as_text({n: taken.get(state) for n, taken in readings.items()}, result.harmless)
+            findings.append(Finding(state, due[state], result, text))
+        return findings
 
     alone = judge({s: (plan.newest,) for s, plan in plans.items() if plan.newest is not None})
     late = {finding.state: finding for finding in alone if finding.result.flagged}
     windows = {state: plan.windows(state in late) for state, plan in plans.items()}
     findings = []
     for turn in range(max(map(len, windows.values()), default=0)):
-        findings += judge({s: runs[turn] for s, runs in windows.items() if turn < len(runs)})
+        judged = judge({s: runs[turn] for s, runs in windows.items() if turn < len(runs)})
+        past.add(judged)
+        findings += judged
     return Findings(
         (*findings, *late.values()),
         all(check.calibrated for check in checks),
@@ -136,12 +149,10 @@ def _scored_on_labels(
     """
     shards, scored = current.catalogue[SHARDS], {}
     partly = {s: ns for s, ns in windows.items() if not all(shards[n].is_labelled(s) for n in ns)}
-    if current.predictor and row_status.with_labels(current.catalogue, partly):
+    if current.watches and row_status.with_labels(current.catalogue, partly):
         labelled = current.check(current.gather(context, partly, only_labelled=True), floor)
         for state, result in labelled.states.items():
-            if performance := result.performance:
-                result = replace(results[state], performance=performance)
-                scored[state] = result.as_drift(str(performance)) if performance.too_low else result
+            scored[state] = with_performance(results[state], result.performance)
     return scored
 
 

@@ -178,4 +178,4 @@ def redacted(repository: Repository, removal: Removal, state: str | None) -> Cha
 def _bare(finding: Finding) -> Finding:
     kept = {name: getattr(finding.result, name) for name in _KEPT}
     explanation = "Some or all of these rows have since been forgotten."
-    return replace(finding, result=StateCheck(explanation=explanation, **kept))
+    return replace(finding, result=StateCheck(explanation=explanation, **kept), readings="")

@@ -9,7 +9,6 @@ from lifestream.core.errors import DataError
 from lifestream.core.features.feature_map import space_for
 from lifestream.core.options import taking
 from lifestream.core.settings import Settings
-from lifestream.core.states import States
 from lifestream.core.summarising.small_groups import small_groups_rounded
 from lifestream.life.decision import fit_model, scored
 from lifestream.life.model import Model
@@ -38,7 +37,7 @@ _SAME = "shrinkage", "priors"
 the rest itself."""
 
 Review = Callable[
-    [Catalogue, ModelRecord, Model, States],
+    [Catalogue, ModelRecord],
     tuple[ModelRecord, Callable[[Catalogue, int], Change]],
 ]
 """Sees a model before its commit, and may raise. It gives the record to commit, and a function of
@@ -152,7 +151,7 @@ def fit_once(
     )
     number, also = 0, None
     if review:
-        record, also = review(catalogue, record, model, visited)
+        record, also = review(catalogue, record)
 
     def decide(latest: Catalogue) -> Change:
         nonlocal number

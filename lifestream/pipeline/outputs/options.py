@@ -9,6 +9,7 @@ from typing import Literal
 from lifestream.adapt.aligning.settings import ALIGNMENT, AlignSettings
 from lifestream.core.options import option
 from lifestream.pipeline.options import ParseOptions, StepOptions
+from lifestream_storage.roles import StateFrom
 
 _STATE = "The files' states, if not as in the store"
 
@@ -24,7 +25,7 @@ class ApplyOptions(ParseOptions):
         None, "The column, or key=value folder, that holds the state; or several.", "COLUMN", _STATE
     )
     state: str | None = option(None, "One state for every row.", "NAME", _STATE)
-    state_from: Literal["filename", "hour", "day", "month"] | None = option(
+    state_from: StateFrom | None = option(
         None, "The state is the file's name, or a period of the time column.", None, _STATE
     )
     roles_from: str | None = option(

@@ -21,6 +21,7 @@ from lifestream_storage.format import (
     codec,
     documents,
     hmm_migrations,
+    monitor_migrations,
     predictor_migrations,
 )
 from lifestream_storage.format.catalogue import Catalogue, Change, Json, combine
@@ -82,6 +83,7 @@ DOCUMENTS: list[tuple[int, str, Callable[[Document], Document]]] = [
     (3, "hmm counts", hmm_migrations.counts),
     (3, "hmm statistic", hmm_migrations.statistic),
     (3, "hmm model", hmm_migrations.model),
+    (3, "Calibration", monitor_migrations.calibration),
     (3, "scored", _metric),
     (3, "predictor", predictor_migrations.predictor),
     (3, "Align", align_migrations.estimator),
