@@ -26,7 +26,10 @@ class Days:
     def rows(self, **shifts):
         self.count += 1
         time = pd.date_range(f"2025-01-{self.count:02}", periods=288, freq="5min")
-        return site("", rows=288, seed=self.count, **shifts).drop(columns="site").assign(time=time)
+        rows = site("", rows=288, seed=self.count).drop(columns="site")
+        if self.count > 12:  # so that no day happens to look like the tail of a slow change
+            rows -= rows.mean()
+        return rows.assign(time=time, **{name: rows[name] + by for name, by in shifts.items()})
 
     def __call__(self, change=lambda rows: rows, **shifts):
         self.store.ingest(change(self.rows(**shifts)))
