@@ -31,7 +31,8 @@ _BALANCE = 0.8
 """Sinkhorn's exponent: 0 would leave a state's shares to its rows, and 1 impose the pool's."""
 _SHRINKAGE = 0.2
 """`b` is shrunk as if this share of the type's expected rows had been seen with no offset."""
-_ROUNDS = 12
+_ROUNDS, _SETTLING = 12, 4
+"""`b` is zero in the first rounds, or it would hold on to rows that began in a wrong type."""
 _VALLEY = 4.5
 """Components this many standard deviations apart are reported as different types."""
 _MARGIN = 0.05
@@ -224,12 +225,13 @@ def _fit(rows: Sequence[Array], axes: Array, starts: Array, directions: Array) -
     rows = [U - middle for U, middle in zip(rows, middles, strict=True)]
     squares = sum(np.sum(U**2) for U in rows)
     merging = np.eye(directions.shape[1])
-    for _ in range(_ROUNDS):
+    for round_ in range(_ROUNDS):
         counts = np.array([R.sum(axis=0) for R in memberships]) @ merging + _TINY
         sums = np.array([merging.T @ (R.T @ U) for R, U in zip(memberships, rows, strict=True)])
         cells, totals = sums / counts[..., None], counts.sum(axis=0)
         means = shared_means(cells + middles[:, None], counts, starts @ axes)
         offsets, own = offsets_of(cells - means, counts, totals)
+        own *= round_ >= _SETTLING
         centres = means + offsets[:, None] + own
         spread = np.sqrt(TEMPERATURE * _variance(squares, cells, counts, centres, pooled.size))
         placings, memberships = [], []
@@ -310,14 +312,14 @@ def place_types(U: Array, means: Array, counts: Array) -> Placing:
     results = []
     for offset in np.zeros(U.shape[1]), U.mean(axis=0) - shares @ means:
         placing = Placing(means + offset, np.log(shares))
-        for _ in range(_ROUNDS):
+        for round_ in range(_ROUNDS):
             reach = 4 * max(typical, float(np.quantile(placing.distances(U), 0.25)))
             weights = Placing(placing.centres, placing.priors, reach).familiarity(U)
             priors, memberships = _balanced(U, placing.centres, shares, weights)
             observed = (weights @ memberships + _TINY)[None]
             gaps = memberships.T @ (U * weights[:, None]) / observed.T - means
             (offset,), (own,) = offsets_of(gaps[None], observed, counts)
-            placing = Placing(means + offset + own, priors, reach)
+            placing = Placing(means + offset + own * (round_ >= _SETTLING), priors, reach)
         score = _likelihood(U, Placing(means + offset, np.log(shares)), 4 * typical)
         results.append((score, placing))
     return results[int(results[1][0] > results[0][0] + _MARGIN)][1]
