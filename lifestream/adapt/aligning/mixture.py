@@ -78,11 +78,18 @@ class Types:
     """For each row, without `b`, which could make any two types seem one."""
 
 
+def memberships_of(X: Rows, logits: Linear) -> Array:
+    """The softmax of each row's logits. They are laid out by type, which NumPy reduces faster."""
+    scores = (logits.matrix.T @ X.T).T
+    scores += logits.bias
+    return softmax(scores)
+
+
 def softmax(logits: Array) -> Array:
     """Of each row, in place."""
     logits -= logits.max(axis=1, keepdims=True)
     np.exp(logits, out=logits)
-    logits /= (logits @ np.ones(logits.shape[1]))[:, None]
+    logits *= (1 / (logits @ np.ones(logits.shape[1])))[:, None]
     return logits
 
 
@@ -139,7 +146,10 @@ def learn_types(samples: Sequence[Array], safe: Array, most: int) -> Types | Non
     standard = [
         (X - X.mean(axis=0)) * spread / (X.std(axis=0) + spread / 100 + _TINY) for X in samples
     ]
-    holds, all_akin = _holds_types(np.vstack(standard) @ axes, directions), np.allclose(safe, means)
+    holds, all_akin = (
+        _holds_types(np.vstack(standard) @ axes, directions, len(samples)),
+        np.allclose(safe, means),
+    )
     if all_akin and not holds:
         return None
 
@@ -187,12 +197,16 @@ def _soft_k_means(U: Array, directions: Array) -> Array:
         means = memberships.T @ U / counts[:, None]
         lengths = np.sum(means**2, axis=1)
         variance = (squares - counts @ lengths) / U.size + _TINY
-        memberships = softmax(Linear(means.T / variance, -lengths / 2 / variance)(U))
+        memberships = memberships_of(U, Linear(means.T, -lengths / 2).scaled(1 / variance))
     return memberships
 
 
-def _holds_types(U: Array, directions: Array) -> bool:
-    """Whether a mixture with one covariance beats a single Gaussian, by Schwarz's criterion."""
+def _holds_types(U: Array, directions: Array, states: int) -> bool:
+    """Whether a mixture with one covariance beats a single Gaussian, by Schwarz's criterion.
+
+    It also pays for the noise in each state's `b`, so small states need clearer types.
+    """
+    noise = states * U.shape[1] / 2 / len(U)
     n, d = (U := U[:: -(-len(U) // 3000)]).shape
     total = U.T @ U / n + (1e-6 * U.var() + _TINY) * np.eye(d)
     volume = np.linalg.slogdet(total)[1]
@@ -203,10 +217,10 @@ def _holds_types(U: Array, directions: Array) -> bool:
             means = memberships.T @ U / len(U) / shares[:, None]
             within = total - means.T * shares @ means
             slopes = np.linalg.solve(within, means.T)
-            logits = U @ slopes + np.log(shares) - np.sum(means.T * slopes, axis=0) / 2
-            memberships = softmax(logits)
+            bias = np.log(shares) - np.sum(means.T * slopes, axis=0) / 2
+            memberships = memberships_of(U, Linear(slopes, bias))
         gain = (volume - np.linalg.slogdet(within)[1]) / 2 - _information(memberships, shares) / n
-        if gain > _MARGIN + (count - 1) * (d + 1) * np.log(n) / 2 / n:
+        if gain > _MARGIN + (count - 1) * (noise + (d + 1) * np.log(n) / 2 / n):
             return True
     return False
 
@@ -295,7 +309,7 @@ def _balanced(
 ) -> tuple[Array, Array]:
     """Log-weights that draw one state's mix towards these shares, and its rows' memberships."""
     weights = np.ones(len(U)) if weights is None else weights
-    memberships = softmax(Placing(centres, np.log(shares)).logits(U))
+    memberships = memberships_of(U, Placing(centres, np.log(shares)).logits)
     # Adding the expected rows to both counts bounds the pull into a type that the state lacks.
     factors, expected = np.ones(len(shares)), shares * weights.sum()
     for _ in range(4):
@@ -343,7 +357,7 @@ def place_classes(U: Array, means: Array, counts: Array) -> Placing:
     usual = Placing(means + U.mean(axis=0) - shares @ means, np.log(shares))
     for placing in (unmoved := Placing(means, np.log(shares))), usual:
         for _ in range(2 * _ROUNDS):
-            observed = softmax(placing.logits(U)).mean(axis=0)
+            observed = memberships_of(U, placing.logits).mean(axis=0)
             offset = U.mean(axis=0) - observed @ means
             placing = Placing(means + offset, np.log((2 * observed + shares) / 3))
         results.append((_likelihood(U, placing, np.inf), placing))

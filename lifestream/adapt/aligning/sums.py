@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from lifestream.adapt.aligning.design import Design, Prepared, chunks
-from lifestream.adapt.aligning.mixture import Placing, softmax
+from lifestream.adapt.aligning.mixture import Placing, memberships_of
 from lifestream.adapt.aligning.rows import Blocks
 from lifestream.core.arrays import Array
 from lifestream.core.extremes.bounds import Fences
@@ -101,7 +101,7 @@ class Summing:
             E -= rows.Z @ estimate.slopes
         if (placing := estimate.placing) and self.axes is not None:
             U = E @ self.axes + (estimate.centre - self.origin) @ self.axes
-            R = softmax(placing.logits(U))
+            R = memberships_of(U, placing.logits)
             if np.isfinite(placing.reach):
                 weights = weights * placing.familiarity(U)
         else:
