@@ -186,6 +186,12 @@ def test_row_order_names_and_float32_change_nothing(rows):
     assert_allclose(again, Align().fit_transform(X, states=site)[shuffled], atol=1e-3)
 
 
+@pytest.mark.parametrize("units", [1e-12, 10.0 ** np.arange(-6, 6)])
+def test_types_are_found_in_any_units(units):
+    X, clean, _, site = types(0, [(1, 1, 1), (3, 1, 1), (1, 1, 3)])
+    assert misfit(Align().fit_transform((X + 1000) * units, states=site) / units, clean) < 0.15
+
+
 def test_types_are_shared_by_many_states_that_lie_far_apart():
     X, clean, kind, site = types(15, [(1, 1, 1), (3, 1, 1)] * 24, rows=60, shift=5)
     align = Align()

@@ -92,7 +92,7 @@ def test_yes_and_no_stay_and_a_settled_covariate_is_said_to_be_so(tmp_path, caps
     rows = table(X, site, smoker=smoker, group=np.where(site < 2, "case", "control"))
     words = "align", fitted(tmp_path, rows).location, tmp_path / "learn.parquet"
     assert command(*words, "-o", tmp_path / "out.csv", "--covariates", "group") == 0
-    assert_array_equal(pd.read_csv(tmp_path / "out.csv").smoker, smoker)
+    assert pd.read_csv(tmp_path / "out.csv").smoker.equals(rows.smoker)
     told = capsys.readouterr()
     assert "The state settles the covariate 'group'" in " ".join(told.err.split())
     assert "The state explains" in " ".join(told.out.split())

@@ -217,8 +217,8 @@ def _transport(own: Array, count: float, factors: Array, wanted: Array, unit: Ar
 def _shrunk(differences: Array, noise: Array) -> Array:
     """James–Stein shrinkage of a state's columns together. One far above the noise shrinks less."""
     squares, weights = differences**2, 1 / noise
-    together = np.sum(weights * (squares - noise), axis=1) / weights.sum(axis=1)
-    alone = squares - noise * (1 + 2 * np.log(squares.shape[1]))
+    together = np.sum(weights * (squares - noise), axis=1) / (weights.sum(axis=1) + _TINY)
+    alone = squares - noise * (1 + 2 * np.log(max(squares.shape[1], 1)))
     signal = np.maximum(np.maximum(together, 0)[:, None], alone)
     return differences * signal / (signal + noise)
 

@@ -137,19 +137,17 @@ def learn_types(samples: Sequence[Array], safe: Array, most: int) -> Types | Non
     centred = np.vstack([rows - rows.mean(axis=0) for rows in samples])
     if (count := min(most, MOST_TYPES, len(centred) // _ROWS_PER_TYPE)) < 2:
         return None
-    axes = _leading_axes(centred)
+    weights = column_weights(spread := centred.std(axis=0))
+    axes = weights[:, None] * (vectors := _leading_axes(centred * weights))
     # The first split is along fixed directions, so that it is a smooth function of the rows.
-    directions = np.linalg.pinv(axes) @ np.random.default_rng(0).normal(size=(len(axes), count))
+    directions = vectors.T @ np.random.default_rng(0).normal(size=(len(axes), count))
     rows, means = [X @ axes for X in samples], np.array([X.mean(axis=0) for X in samples])
     means -= np.average(means, 0, [len(X) for X in samples])
-    spread = centred.std(axis=0)
-    standard = [
-        (X - X.mean(axis=0)) * spread / (X.std(axis=0) + spread / 100 + _TINY) for X in samples
-    ]
-    holds, all_akin = (
-        _holds_types(np.vstack(standard) @ axes, directions, len(samples)),
-        np.allclose(safe, means),
-    )
+    deviations = (np.where(spread > 0, X.std(axis=0) + spread / 100, 1) for X in samples)
+    states = zip(samples, deviations, strict=True)
+    standard = np.vstack([(X - X.mean(axis=0)) * spread / deviation for X, deviation in states])
+    holds = _holds_types(standard @ axes, directions, len(samples))
+    all_akin = np.allclose(safe * weights, means * weights, atol=1e-6)
     if all_akin and not holds:
         return None
 
@@ -165,27 +163,26 @@ def learn_types(samples: Sequence[Array], safe: Array, most: int) -> Types | Non
 
 
 def _leading_axes(centred: Array) -> Array:
-    """The principal axes within states.
-
-    Columns keep their relative sizes, as principal components must, but only within a factor of
-    four of the typical one, so that no choice of units can hide the others.
-    """
     from sklearn.utils.extmath import randomized_svd
 
-    weights = column_weights(centred.std(axis=0))
-    scaled = centred * weights
-    if scaled.shape[1] > 8 * MOST_AXES:
-        vectors = randomized_svd(scaled, MOST_AXES, transpose=False, random_state=0)[2].T
-    else:
-        vectors = np.linalg.eigh(scaled.T @ scaled)[1][:, -MOST_AXES:]
-    return (weights + _TINY * (weights == 0))[:, None] * vectors
+    if centred.shape[1] > 8 * MOST_AXES:
+        return np.asarray(randomized_svd(centred, MOST_AXES, transpose=False, random_state=0)[2].T)
+    return np.linalg.eigh(centred.T @ centred)[1][:, -MOST_AXES:]
 
 
 def column_weights(spreads: Array) -> Array:
-    """What to multiply columns with these standard deviations by, before distances are taken."""
-    varies = spreads > 0
-    typical = np.median(spreads[varies]) if varies.any() else 1
-    return varies * np.clip(spreads / typical, 1 / 4, 4) / np.where(varies, spreads, 1)
+    """What to multiply columns with these standard deviations by, before distances are taken.
+
+    Columns keep their relative sizes, as principal components must, within a factor of four of the
+    typical one. Where many differ by more, that is taken for their units, and they are evened out.
+    """
+    if not (varies := spreads > 0).any():
+        return np.zeros(len(spreads))
+    sizes, most = np.log(spreads[varies] / np.median(spreads[varies])), np.log(4)
+    sizes *= (most / max(np.quantile(np.abs(sizes), 0.8), most)) ** 2
+    weights = np.zeros(len(spreads))
+    weights[varies] = np.exp(np.clip(sizes, -most, most)) / spreads[varies]
+    return weights
 
 
 def _soft_k_means(U: Array, directions: Array) -> Array:

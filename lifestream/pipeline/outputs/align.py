@@ -141,7 +141,11 @@ def align(
         odd = extreme_notes(context, inputs, files, fitted, draws.keys() - extreme)
     whole_pool = draws.keys() >= set(pooled.effects[0].names)
     verdict = judge(alignment, maps, reasons, draws, whole_pool)
-    written = write(context, catalogue, number, inputs, jobs, partial(_aligned, alignment, maps))
+    flags = set(design.codes)
+    for table in inputs.tables(files) if flags else ():
+        flags &= set(table.flags)
+    convert = partial(_aligned, alignment, maps, sorted(flags))
+    written = write(context, catalogue, number, inputs, jobs, convert)
     notes = [*verdict.failures, *alignment.notes, *odd, *written.notes]
     if not whole_pool and verdict.worked and not pooled.verdict.worked:
         notes.append(Message("Among the learning states: ", pooled.verdict.failures[0]))
@@ -161,8 +165,14 @@ def align(
 
 
 def _aligned(
-    alignment: Alignment, maps: Mapping[str, StateMap], table: Table, batch: Batch, suffix: str
+    alignment: Alignment,
+    maps: Mapping[str, StateMap],
+    flags: Sequence[int],
+    table: Table,
+    batch: Batch,
+    suffix: str,
 ) -> Columns:
+    """`flags` are the places of the columns that are written as True and False."""
     design, width = alignment.design, batch.features.shape[1]
     columns, dtype = design.columns[:width], Projection.dtype(batch.features.dtype)
     batch = replace(batch, features=with_time(batch)) if design.timed else batch
@@ -181,12 +191,13 @@ def _aligned(
         )
         for name, places in lists.items()
     }
+    others |= {columns[j]: pa.array(rows[:, j] > 0, mask=np.isnan(rows[:, j])) for j in flags}
     others |= {
         "lifestream_type": pa.array(types),
         "lifestream_unlike": pa.array(unlike.astype("f4")),
     }
     # Categories are not aligned. They pass through with the columns that are no features.
-    apart = set(design.categories).union(*lists.values())
+    apart = set(design.categories).union(flags, *lists.values())
     single = [i for i in range(len(columns)) if i not in apart]
     matrix = next((name for name, places in table.lists.items() if sorted(places) == single), "")
     if matrix and suffix == ".h5ad":  # in the file's own order, which may not be the store's

@@ -154,6 +154,12 @@ class Table:
         return [field.name for field in fields if field not in used and field.name]
 
     @property
+    def flags(self) -> list[int]:
+        """The places of the features that the source holds as columns of True and False."""
+        fields = (column.field for column in self._convert.features.columns)
+        return [j for j, field in enumerate(fields) if field.kind == "bool" and not field.width]
+
+    @property
     def lists(self) -> dict[str, list[int]]:
         """For each named column that holds a list of features, their places among the features."""
         places: dict[str, dict[int, int]] = {}
