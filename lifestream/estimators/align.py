@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Collection
+from contextlib import nullcontext
 from dataclasses import KW_ONLY, dataclass, replace
 from functools import reduce
 from pathlib import Path
@@ -33,7 +34,7 @@ from lifestream.core.screening import Screened
 from lifestream.core.states import StatesInMemory, add
 from lifestream.core.summarising.kernel import Coded, Target
 from lifestream.core.summarising.small_groups import small_groups_rounded
-from lifestream.core.threads import in_partitions
+from lifestream.core.threads import blas_limited, in_partitions
 from lifestream.core.wording import as_text, listed
 from lifestream.estimators import blocks, inputs, state_column, tagged
 from lifestream.estimators.base import warn
@@ -82,6 +83,9 @@ class _Rows:
             for start in range(0, len(numbers), step)
         ]
         most = min(len(pieces), rows.size // _BLOCK_NUMBERS)
+        if most < 2:
+            with blas_limited(1):
+                return [task(pieces)]
         return in_partitions(lambda i, count: task(pieces[i::count]), most, rows.shape[1])
 
     def draws(self, states: Collection[str] | None = None) -> dict[str, Draw]:
@@ -525,6 +529,7 @@ def _screened(
     given, tags = rows.given, rows.tags
     if len(numbers) < len(given.rows):
         given, tags = given[numbers], tags[numbers]
-    screened = tagged.screened(given, tags, target, weights, bounds=design.bounds)
+    with design.small_products() if given.rows.size < _BLOCK_NUMBERS else nullcontext():
+        screened = tagged.screened(given, tags, target, weights, bounds=design.bounds)
     warn(screened.oddities.notes(design.columns, lambda _, row: f"row {numbers[row]}"))
     return screened

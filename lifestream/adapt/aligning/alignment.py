@@ -27,10 +27,10 @@ from lifestream.adapt.aligning.mixture import (
     place_types,
     recognised,
 )
-from lifestream.adapt.aligning.rows import Block, Draw, Source
+from lifestream.adapt.aligning.rows import Draw, Source
 from lifestream.adapt.aligning.settings import AlignSettings
 from lifestream.adapt.aligning.state_map import Drift, StateMap
-from lifestream.adapt.aligning.sums import Estimate, Summing, Sums
+from lifestream.adapt.aligning.sums import Estimate, Summing, first_estimate, with_slopes
 from lifestream.adapt.linear import Linear
 from lifestream.core.arrays import Array, Rows, axes
 from lifestream.core.summarising.small_groups import SMALLEST_GROUP
@@ -121,24 +121,25 @@ class Alignment:
         return types[nearest], np.sqrt(np.maximum(squares[0], TEMPERATURE * self.soft * squares[1]))
 
     def later(self, source: Source, draws: Mapping[str, Draw]) -> Effects:
-        """The effects of states that the pool did not learn from. Their targets are not used."""
-        design, pool, estimates, refused = self.design, self.pool, {}, {}
-        summing, samples = self.summing(), {}
-        for name, draw in draws.items():
-            block = replace(draw.learned.block, target=draw.learned.block.target[:, :0])
-            estimate, rows = first_estimate(design, draw, block, self.settings.keep_zeros)
-            estimate = with_slopes(estimate, rows, self._padded(pool.slopes))
-            if pool.drifts is not None:
-                regression = Regression(
-                    Sums.stacked([summing.sums(rows, estimate)]), [estimate], design.shared
-                )
-                slopes = regression.cells(pool.slopes, pool.drifts, pool.unit).slopes[0]
-                estimate = with_slopes(estimate, rows, slopes)
-            estimates[name], is_akin = self.placed(estimate, rows)
-            samples[name] = summing.sums(rows, estimates[name])
-            if not is_akin:
-                refused[name] = UNLIKE
-        regression = self.regression(source, draws, estimates, samples)
+        """The effects of states that the pool did not learn from, given without their targets."""
+        design, pool, estimates, refused, sums = self.design, self.pool, {}, {}, {}
+        zeros, scatter = self.settings.keep_zeros, self.settings.match == "covariance"
+        summing = Summing(design, zeros, scatter, self.projection, pool.mean)
+        shared = np.pad(pool.slopes, ((0, design.regressors - design.shared), (0, 0)))
+        with design.small_products():
+            for name, draw in draws.items():
+                estimate, rows = first_estimate(design, draw, zeros)
+                estimate = with_slopes(estimate, rows, shared)
+                if pool.drifts is not None:
+                    alone = Regression([summing.sums(rows, estimate)], [estimate], design.shared)
+                    slopes = alone.cells(pool.slopes, pool.drifts, pool.unit).slopes[0]
+                    estimate = with_slopes(estimate, rows, slopes)
+                estimates[name], is_akin = self.placed(estimate, rows)
+                sums[name] = summing.sums(rows, estimates[name])
+                if not is_akin:
+                    refused[name] = UNLIKE
+        sums |= summing.of_large_states(source, draws, estimates)
+        regression = Regression(list(sums.values()), list(estimates.values()), design.shared)
         cells = regression.cells(pool.slopes, pool.drifts, pool.unit)
         if pool.reading is not None:
             slopes = pool.slopes[numbers := slice(len(design.kept), design.shared)]
@@ -150,28 +151,6 @@ class Alignment:
         # The spread of a target that is not known would be taken for a scale.
         match = "means" if design.targets else self.settings.match
         return self.effects(cells, draws, estimates, refused, match)
-
-    def _padded(self, slopes: Array) -> Array:
-        return np.pad(slopes, ((0, self.design.regressors - len(slopes)), (0, 0)))
-
-    def summing(self, estimates: Mapping[str, Estimate] | None = None) -> Summing:
-        zeros, scatter = self.settings.keep_zeros, self.settings.match == "covariance"
-        return Summing(
-            self.design, zeros, scatter, self.projection, self.pool.mean, estimates or {}
-        )
-
-    def regression(
-        self,
-        source: Source,
-        draws: Mapping[str, Draw],
-        estimates: Mapping[str, Estimate],
-        samples: Mapping[str, Sums],
-    ) -> Regression:
-        """Of all the rows. They are read only for the states that are larger than their samples."""
-        if large := {name: estimates[name] for name, draw in draws.items() if not draw.is_whole}:
-            samples = {**samples, **source.total(self.summing(large), large.keys())}
-        sums = Sums.stacked([samples[name] for name in draws])
-        return Regression(sums, [estimates[name] for name in draws], self.design.shared)
 
     def placed(self, estimate: Estimate, rows: Prepared) -> tuple[Estimate, bool]:
         """The estimate with the pool's types placed in it, and whether the state may be merged."""
@@ -286,26 +265,3 @@ class Alignment:
         return Drift(
             int(np.searchsorted(self.design.sources, order)), effects.spans[i], coefficients
         )
-
-
-def first_estimate(
-    design: Design, draw: Draw, block: Block, keep_zeros: bool
-) -> tuple[Estimate, Prepared]:
-    """The estimate of a state whose regressors have no effect, and its sample's rows."""
-    fences, span = design.fences(draw), design.span(draw)
-    rows = design.prepared(block, fences, span, keep_zeros)
-    slopes = np.zeros((design.regressors, len(design.moved)))
-    middle = rows.Z.sum(axis=0) / max(len(rows.Z), 1)
-    return with_slopes(
-        Estimate(fences, span, slopes.sum(axis=0), middle, slopes), rows, slopes
-    ), rows
-
-
-def with_slopes(estimate: Estimate, rows: Prepared, slopes: Array) -> Estimate:
-    E = rows.X - rows.Z @ slopes if rows.Z.size else rows.X
-    if rows.gaps is None:
-        centre = rows.weights @ E / (rows.weights.sum() or 1)
-    else:
-        seen = rows.weights[:, None] * ~rows.gaps
-        centre = np.sum(seen * E, axis=0) / np.maximum(seen.sum(axis=0), 1e-300)
-    return replace(estimate, centre=centre, slopes=slopes)

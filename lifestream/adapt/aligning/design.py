@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
@@ -17,11 +18,13 @@ from lifestream.core.extremes.bounds import Bounds, Fences
 from lifestream.core.extremes.probe import Probe
 from lifestream.core.extremes.tally import with_gaps
 from lifestream.core.features.feature_map import FeatureMap
+from lifestream.core.threads import blas_limited
 from lifestream_storage.levels import level_codes
 
 DEGREE = 6
 """Of the polynomial that follows a drift."""
 _MOST_CODES = 8
+_THREADED_WIDTH = 1024
 _CACHED_NUMBERS = 1 << 17
 
 
@@ -96,6 +99,10 @@ class Design:
         """Of the moved features."""
         names = self.feature_map.names(self.columns)
         return [names[i] for i in self.moved]
+
+    def small_products(self) -> AbstractContextManager[None]:
+        """For work on samples, whose many small products threads would only slow down."""
+        return blas_limited(1) if len(self.sources) < _THREADED_WIDTH else nullcontext()
 
     def fences(self, draw: Draw) -> Fences:
         """Beyond which a state's values are extreme."""

@@ -85,8 +85,8 @@ class Cells:
 class Regression:
     """The sums of several states, centred within their cells."""
 
-    def __init__(self, sums: Sums, estimates: Sequence[Estimate], shared: int) -> None:
-        self.sums, self.shared = sums, shared
+    def __init__(self, states: Sequence[Sums], estimates: Sequence[Estimate], shared: int) -> None:
+        self.sums, self.shared = (sums := Sums.stacked(states)), shared
         self.centres = np.array([estimate.centre for estimate in estimates])
         self.slopes = np.array([estimate.slopes for estimate in estimates])
         self.means = sums.first / (sums.seen + _TINY)

@@ -16,8 +16,6 @@ from lifestream.adapt.aligning.alignment import (
     UNLIKE,
     Alignment,
     Effects,
-    first_estimate,
-    with_slopes,
 )
 from lifestream.adapt.aligning.design import Design, Prepared, codes_among
 from lifestream.adapt.aligning.effects import Cells, Pool, Regression
@@ -31,7 +29,7 @@ from lifestream.adapt.aligning.mixture import (
 )
 from lifestream.adapt.aligning.rows import Draw, Source
 from lifestream.adapt.aligning.settings import AlignSettings
-from lifestream.adapt.aligning.sums import Estimate, Summing, Sums
+from lifestream.adapt.aligning.sums import Estimate, Summing, Sums, first_estimate, with_slopes
 from lifestream.core.arrays import Array
 from lifestream.core.errors import DataError
 from lifestream.core.summarising.small_groups import SMALLEST_GROUP
@@ -53,22 +51,22 @@ def learn_alignment(
     if settings.reference is not None and settings.reference not in draws:
         known = f" names no learning state. They are {listed(sorted(draws))}."
         raise DataError(Message(Option("reference", settings.reference), known))
-    design = replace(design, codes=codes_among([draw.shown.block for draw in draws.values()]))
     if len(design.covariates) + (design.order is not None) == len(design.columns):
         raise DataError("Every column is a covariate, so there is nothing to align.")
-    learner = _Learner(design, settings, draws)
-    for _ in range(3 if design.regressors else 1):
-        alignment = learner.refined()
-    if design.classes:
-        learner.projection = learner.class_axes(alignment.pool)
-    elif settings.mix == "auto" and not (design.targets or design.controlled):
-        learner.find_types(alignment)
-        if design.regressors:
+    with design.small_products():
+        design = replace(design, codes=codes_among([draw.shown.block for draw in draws.values()]))
+        learner = _Learner(design, settings, draws)
+        for _ in range(3 if design.regressors else 1):
             alignment = learner.refined()
-    summing = learner.summing()
-    sums = learner.sums()
-    if large := {name: learner.estimates[name] for name, one in draws.items() if not one.is_whole}:
-        sums |= source.total(replace(summing, estimates=large), large.keys())
+        if design.classes:
+            learner.projection = learner.class_axes(alignment.pool)
+        elif settings.mix == "auto" and not (design.targets or design.controlled):
+            learner.find_types(alignment)
+            if design.regressors:
+                alignment = learner.refined()
+        summing = learner.summing()
+        sums = learner.sums()
+    sums |= summing.of_large_states(source, draws, learner.estimates)
     alignment, cells, regression = learner.solved(sums)
     alignment = replace(alignment, notes=_notes(design, regression))
     return alignment, alignment.effects(
@@ -84,7 +82,7 @@ class _Learner:
         self.estimates: dict[str, Estimate] = {}
         self.rows: dict[str, Prepared] = {}
         for name, draw in draws.items():
-            estimate, rows = first_estimate(design, draw, draw.learned.block, settings.keep_zeros)
+            estimate, rows = first_estimate(design, draw, settings.keep_zeros)
             self.estimates[name] = replace(estimate, types=max(len(design.classes), 1))
             self.rows[name] = rows
         self.projection: Array | None = None
@@ -96,7 +94,7 @@ class _Learner:
 
     def summing(self) -> Summing:
         zeros, scatter = self.settings.keep_zeros, self.settings.match == "covariance"
-        return Summing(self.design, zeros, scatter, self.projection, self.origin, {})
+        return Summing(self.design, zeros, scatter, self.projection, self.origin)
 
     def sums(self) -> dict[str, Sums]:
         summing = self.summing()
@@ -173,8 +171,9 @@ class _Learner:
     def solved(self, sums: Mapping[str, Sums]) -> tuple[Alignment, Cells, Regression]:
         design, names = self.design, list(sums)
         soft = self.projection is not None and not design.classes
-        stacked = Sums.stacked(list(sums.values()))
-        regression = Regression(stacked, [self.estimates[name] for name in names], design.shared)
+        regression = Regression(
+            list(sums.values()), [self.estimates[name] for name in names], design.shared
+        )
         unit, spread = _spreads(regression)
         slopes = regression.shared_slopes()
         drifts = None if design.order is None else regression.drift_variances(unit)

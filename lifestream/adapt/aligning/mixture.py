@@ -14,7 +14,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from lifestream.adapt.linear import Linear, power
+from lifestream.adapt.linear import Linear, power, softmax
 from lifestream.core.arrays import Array, Rows
 from lifestream.core.summarising.small_groups import SMALLEST_GROUP
 
@@ -83,14 +83,6 @@ def memberships_of(X: Rows, logits: Linear) -> Array:
     scores = (logits.matrix.T @ X.T).T
     scores += logits.bias
     return softmax(scores)
-
-
-def softmax(logits: Array) -> Array:
-    """Of each row, in place."""
-    logits -= logits.max(axis=1, keepdims=True)
-    np.exp(logits, out=logits)
-    logits *= (1 / (logits @ np.ones(logits.shape[1])))[:, None]
-    return logits
 
 
 def own_share(counts: Array, pooled: Array) -> Array:

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from lifestream.adapt.aligning.design import Design, Prepared, chunks
 from lifestream.adapt.aligning.mixture import Placing, memberships_of
-from lifestream.adapt.aligning.rows import Blocks
+from lifestream.adapt.aligning.rows import Blocks, Draw, Source
 from lifestream.core.arrays import Array
 from lifestream.core.extremes.bounds import Fences
 
@@ -70,9 +71,30 @@ class Estimate:
     """Whether it is part of the pool."""
 
 
+def first_estimate(design: Design, draw: Draw, keep_zeros: bool) -> tuple[Estimate, Prepared]:
+    """The estimate of a state whose regressors have no effect, and its sample's rows."""
+    fences, span = design.fences(draw), design.span(draw)
+    rows = design.prepared(draw.learned.block, fences, span, keep_zeros)
+    slopes = np.zeros((design.regressors, len(design.moved)))
+    middle = rows.Z.sum(axis=0) / max(len(rows.Z), 1)
+    return Estimate(fences, span, _centre(rows, slopes), middle, slopes), rows
+
+
+def with_slopes(estimate: Estimate, rows: Prepared, slopes: Array) -> Estimate:
+    return replace(estimate, centre=_centre(rows, slopes), slopes=slopes)
+
+
+def _centre(rows: Prepared, slopes: Array) -> Array:
+    E = rows.X - rows.Z @ slopes if rows.Z.size else rows.X
+    if rows.gaps is None:
+        return rows.weights @ E / (rows.weights.sum() or 1)
+    seen = rows.weights[:, None] * ~rows.gaps
+    return np.sum(seen * E, axis=0) / np.maximum(seen.sum(axis=0), 1e-300)
+
+
 @dataclass(frozen=True, eq=False)
 class Summing:
-    """A task that gives the `Sums` of each state that has an estimate."""
+    """Adds up states' rows about their estimates."""
 
     design: Design
     keep_zeros: bool
@@ -80,13 +102,18 @@ class Summing:
     axes: Array | None
     origin: Array
     """The residual that lies at zero on the axes."""
-    estimates: Mapping[str, Estimate]
 
-    def __call__(self, blocks: Blocks) -> dict[str, Sums]:
+    def of_large_states(
+        self, source: Source, draws: Mapping[str, Draw], estimates: Mapping[str, Estimate]
+    ) -> dict[str, Sums]:
+        """Of all the rows of the states that are larger than their samples. No others are read."""
+        large = {name: estimates[name] for name, draw in draws.items() if not draw.is_whole}
+        return source.total(partial(self._total, large), large.keys()) if large else {}
+
+    def _total(self, estimates: Mapping[str, Estimate], blocks: Blocks) -> dict[str, Sums]:
         totals: dict[str, Sums] = {}
         for name, block in blocks:
-            if not (estimate := self.estimates.get(name)):
-                continue
+            estimate = estimates[name]
             for some in chunks(*block.rows.shape):
                 rows = self.design.prepared(
                     block[some], estimate.fences, estimate.span, self.keep_zeros

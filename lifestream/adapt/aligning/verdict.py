@@ -118,33 +118,37 @@ def judge(
     goal = pool.mean + pool.middle[numbers] @ pool.slopes[numbers]
     total = sum(draws[name].count for name in names[:_MOST_STATES])
     states, means, variances, samples = {}, [], [], list[Array]()
-    for name in names:
-        draw = draws[name]
-        rows = with_gaps(draw.shown.block.rows, design.fences(draw))
-        aligned = design.applied(maps[name], rows)
-        pair = np.array(
-            [alignment.residuals(design.feature_map(X)) - goal for X in (rows, aligned)]
-        )
-        if design.feature_map.by_column and np.isnan(rows.min()):  # a gap takes the state's mean
-            gaps = np.isnan(rows[:, design.sources[design.moved]])
-            middle = np.sum(pair * ~gaps, axis=1) / np.maximum(np.sum(~gaps, axis=0), 1)
-            pair = np.where(gaps, middle[:, None], pair)
-        mean, variance = pair.mean(axis=1), pair.var(axis=1)
-        # What a sample adds by chance to the square of the whole state's mean.
-        squares = mean**2 - variance * (1 / len(rows) - 1 / draw.count)
-        before, after = np.sqrt(np.maximum(np.mean(squares / spread**2, axis=1), 0)).tolist()
-        move = (mean[1] - mean[0]) / spread
-        most = int(np.abs(move).argmax())
-        unlike = float(np.mean(alignment.described(aligned[:512])[1] > _FAR))
-        states[name] = Left((before, after), unlike, (columns[most], float(move[most])))
-        means.append(mean)
-        variances.append([variance, mean**2 - squares])
-        if len(samples) < _MOST_STATES:
-            samples.append(pair[:, : max(_MOST_ROWS * draw.count // total, SMALLEST_GROUP)])
+    with design.small_products():
+        for name in names:
+            draw = draws[name]
+            rows = with_gaps(draw.shown.block.rows, design.fences(draw))
+            aligned = design.applied(maps[name], rows)
+            pair = np.array(
+                [alignment.residuals(design.feature_map(X)) - goal for X in (rows, aligned)]
+            )
+            if design.feature_map.by_column and np.isnan(
+                rows.min()
+            ):  # a gap takes the state's mean
+                gaps = np.isnan(rows[:, design.sources[design.moved]])
+                middle = np.sum(pair * ~gaps, axis=1) / np.maximum(np.sum(~gaps, axis=0), 1)
+                pair = np.where(gaps, middle[:, None], pair)
+            mean, variance = pair.mean(axis=1), pair.var(axis=1)
+            # What a sample adds by chance to the square of the whole state's mean.
+            squares = mean**2 - variance * (1 / len(rows) - 1 / draw.count)
+            before, after = np.sqrt(np.maximum(np.mean(squares / spread**2, axis=1), 0)).tolist()
+            move = (mean[1] - mean[0]) / spread
+            most = int(np.abs(move).argmax())
+            unlike = float(np.mean(alignment.described(aligned[:512])[1] > _FAR))
+            states[name] = Left((before, after), unlike, (columns[most], float(move[most])))
+            means.append(mean)
+            variances.append([variance, mean**2 - squares])
+            if len(samples) < _MOST_STATES:
+                samples.append(pair[:, : max(_MOST_ROWS * draw.count // total, SMALLEST_GROUP)])
     counts = np.array([draws[name].count for name in names])
     explained = _explained(np.array(means), np.array(variances), counts) if len(names) > 1 else None
     weights = column_weights(np.vstack([X - X.mean(axis=0) for X, _ in samples]).std(axis=0))
-    mixing, best, kept, apart = _neighbours([pair * weights for pair in samples])
+    with design.small_products():
+        mixing, best, kept, apart = _neighbours([pair * weights for pair in samples])
     guided = design.controlled or design.targets or design.classes
     if (
         (stayed := [names[i] for i in apart if names[i] not in reasons])
