@@ -76,6 +76,16 @@ def real(folder: Path) -> Iterator[tuple[str, list[Case]]]:
     skab = pd.read_parquet(folder / "series/skab.parquet")
     runs = skab[skab["state"] != "anomaly-free"].groupby("state")
     yield "SKAB, each run", [case(own, "target", "state", skab.columns[3:]) for _, own in runs]
+    # The rest were set aside while the method was designed.
+    lifts = pd.read_parquet(folder / "tables/weight_lifting.parquet")
+    names = "target", "state", lifts.columns.drop(["state", "target", "time"], errors="ignore")
+    yield "Weight lifting, each person", [case(own, *names) for _, own in lifts.groupby("state")]
+    plant = pd.read_parquet(folder / "series/tennessee_eastman.parquet")
+    runs = [own for _, own in plant.groupby("state") if own["target"].nunique() == 2]
+    yield (
+        "Tennessee Eastman, each run",
+        [case(own, "target", "state", plant.columns[3:]) for own in runs],
+    )
 
 
 def planted(draws: int) -> Iterator[tuple[str, list[Case]]]:

@@ -18,6 +18,8 @@ SERIES = {
     "activity_each": "Activity, each subject",
     "activity_all": "Activity, all subjects",
     "skab": "SKAB, each run",
+    "weight_lifting": "Weight lifting, each person",
+    "tennessee_eastman": "Tennessee Eastman, each run",
 }
 CASES = list(SERIES)
 

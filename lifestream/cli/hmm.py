@@ -93,11 +93,14 @@ def tag(
     overwrite: Annotated[
         bool, option(None, "Also replace the states given at ingest.", "--overwrite")
     ] = False,
+    viterbi: Annotated[
+        bool, option(None, "Tag by the likeliest path as a whole.", "--viterbi")
+    ] = False,
     json: JsonOption = False,
 ) -> None:
     """Make each row's likeliest regime its state, for `lifestream fit` to learn from."""
     with _steps(store, computing) as steps:
-        _print(steps.tag(column, overwrite=overwrite), json, _show_tagged)
+        _print(steps.tag(column, overwrite=overwrite, viterbi=viterbi), json, _show_tagged)
 
 
 @app.command()
@@ -182,7 +185,7 @@ def _show_fitted(model: Fitted) -> None:
         "bold",
     )
     rows: list[tuple[object, ...]]
-    if len(model.columns) > 1:
+    if model.regimes and model.regimes[0].mean is None:
         rows = [
             (r.name, round(r.share, 3), r.duration, "; ".join(map(str, r.traits)))
             for r in model.regimes
@@ -255,7 +258,7 @@ def _show_checked(result: Checked) -> None:
 
 def _kind(anomaly: Anomaly) -> str:
     if anomaly.column is None:
-        return anomaly.kind.replace("_", " ")
+        return f"regimes: {anomaly.figure}" if anomaly.figure else anomaly.kind.replace("_", " ")
     return f"{anomaly.column}: {anomaly.figure}"
 
 

@@ -20,11 +20,11 @@ from lifestream.estimators.base import SolvedOnDemand, warn
 from lifestream.estimators.pickling import Pickled
 from lifestream.hmm import checks
 from lifestream.hmm.baum_welch import stream_expectations
-from lifestream.hmm.cells import Densities
+from lifestream.hmm.cells import Densities, spelled
 from lifestream.hmm.checks import Reference, StreamCheck
 from lifestream.hmm.fitting import Fit
 from lifestream.hmm.model import Filtered
-from lifestream.hmm.profile import WINDOW_ROWS, profile
+from lifestream.hmm.profile import WINDOW_ROWS
 from lifestream.hmm.regimes import Regime, describe, regime_names
 from lifestream.hmm.running import Running
 from lifestream.hmm.settings import Parameters, Settings
@@ -37,6 +37,7 @@ class NonparametricHMM(Parameters, SolvedOnDemand, Pickled, BaseEstimator):
     Every method takes the series `X` as an array or frame of shape (rows,) or (rows, channels), in
     time order. With several channels, each prediction gains a channel axis after that of the rows.
     Memory-mapped, Zarr and Dask arrays are read a part at a time. NaN is a missing value.
+    A channel of text or of categories holds symbols.
     `lengths` gives the rows of each of several sequences that lie end to end, as in hmmlearn.
 
     A pickle or a deep copy holds counts and means, and no rows. Making one freezes the cells.
@@ -80,7 +81,11 @@ class NonparametricHMM(Parameters, SolvedOnDemand, Pickled, BaseEstimator):
         learned = self._empty(series).extended(series)
         solved = learned.solve(settings, partial(stream_expectations, chunks=series))
         self._learned: Running = replace(learned, solved=solved, current=True)
-        warn(checks.cautions(profile(solved.model, learned.sample.chunk.split()).scores))
+        rows = learned.sample.chunk
+        warn(checks.range_cautions(solved.model.cells.count_outside(rows.values) / len(rows)))
+        if settings.method == "spectral":
+            restarts = sum(filtered.restarts for filtered in solved.model.filter(rows.split()))
+            warn(checks.restart_cautions(restarts / len(rows)))
         return self
 
     def partial_fit(self, X: ArrayLike, lengths: ArrayLike | None = None) -> Self:
@@ -101,7 +106,7 @@ class NonparametricHMM(Parameters, SolvedOnDemand, Pickled, BaseEstimator):
         lengths: ArrayLike | None = None,
         *,
         statistic: Literal["mean", "mode"] = "mean",
-    ) -> Array:
+    ) -> NDArray[Any]:
         """Predict each value from those before it: element `t` uses only `X[:t]`.
 
         Parameters
@@ -109,7 +114,7 @@ class NonparametricHMM(Parameters, SolvedOnDemand, Pickled, BaseEstimator):
         X, lengths
             The series.
         statistic : "mean" or "mode"
-            Which value of the predictive density to give.
+            Which value of the predictive density to give. Symbols always get the likeliest.
 
         Returns
         -------
@@ -117,9 +122,16 @@ class NonparametricHMM(Parameters, SolvedOnDemand, Pickled, BaseEstimator):
         """
         if statistic not in ("mean", "mode"):
             raise DataError(f"The statistic must be 'mean' or 'mode', not {statistic!r}.")
-        return self._each_row(
-            X, lengths, lambda rows: rows.mean if statistic == "mean" else rows.predictive.mode
-        )
+        symbolic = [bool(alphabet) for alphabet in self._fit.model.cells.alphabets]
+
+        def read(rows: Filtered) -> NDArray[Any]:
+            if statistic == "mode":
+                return rows.predictive.mode
+            return (
+                np.where(symbolic, rows.predictive.mode, rows.mean) if any(symbolic) else rows.mean
+            )
+
+        return self._each_row(X, lengths, read)
 
     def predict_quantiles(
         self, X: ArrayLike, levels: ArrayLike = (0.05, 0.5, 0.95), lengths: ArrayLike | None = None
@@ -162,12 +174,33 @@ class NonparametricHMM(Parameters, SolvedOnDemand, Pickled, BaseEstimator):
         series = self._series(X, lengths)
         return _gather(series, self._fit.regimes.posteriors(series))
 
-    def decode(self, X: ArrayLike, lengths: ArrayLike | None = None) -> NDArray[np.intp]:
-        """Return the likeliest hidden state of each row, given the whole series."""
-        series = self._series(X, lengths)
-        return _gather(
-            series, (rows.argmax(axis=1) for rows in self._fit.regimes.posteriors(series))
-        )
+    def decode(
+        self,
+        X: ArrayLike,
+        lengths: ArrayLike | None = None,
+        *,
+        algorithm: Literal["map", "viterbi"] = "map",
+    ) -> NDArray[np.intp]:
+        """Return the hidden state of each row, given the whole series.
+
+        Parameters
+        ----------
+        X, lengths
+            The series.
+        algorithm : "map" or "viterbi"
+            "map" gives each row its likeliest state, and so gets the most rows right. "viterbi"
+            gives the likeliest path as a whole, which switches less often.
+
+        Returns
+        -------
+        (rows,) array of int
+        """
+        if algorithm not in ("map", "viterbi"):
+            raise DataError(f"The algorithm must be 'map' or 'viterbi', not {algorithm!r}.")
+        series, model = self._series(X, lengths), self._fit.regimes
+        if algorithm == "viterbi":
+            return _gather(series, model.viterbi(series))
+        return _gather(series, (rows.argmax(axis=1) for rows in model.posteriors(series)))
 
     def sample(
         self, n_samples: int = 1, random_state: int | np.random.Generator | None = None
@@ -186,6 +219,7 @@ class NonparametricHMM(Parameters, SolvedOnDemand, Pickled, BaseEstimator):
         states : (n_samples,) array of int
         """
         values, states = self._fit.regimes.sample(n_samples, np.random.default_rng(random_state))
+        values = spelled(values, self._fit.model.cells.alphabets)
         return values if self._learned.channels > 1 else values[:, 0], states
 
     def check(
@@ -208,7 +242,7 @@ class NonparametricHMM(Parameters, SolvedOnDemand, Pickled, BaseEstimator):
             The series to compare with. By default, up to 250,000 rows that were learned from.
             A model that has been pickled needs one for any `window` or `block` of your own.
         window : int
-            Values in each window of the anomaly score.
+            Values in each window. A series of under 100 gets windows of 48 or 24 by default.
         block : int, optional
             Rows that the permutation test moves together. By default ten times the model's
             memory, and at least 250.
@@ -219,12 +253,15 @@ class NonparametricHMM(Parameters, SolvedOnDemand, Pickled, BaseEstimator):
         -------
         StreamCheck
         """
-        solved = self._fit
+        solved, series = self._fit, self._series(X, lengths)
+        kept = [usual.window for usual in self._learned.references] or checks.WINDOW_SIZES
+        if window == WINDOW_ROWS and (shorter := checks.window_rows(series.rows)) in kept:
+            window = shorter
         if reference is None:
             usual = self._reference(window, block)
         else:
-            usual = Reference.of(profile(solved.model, self._series(reference), window, block))
-        return checks.judge(solved.model, solved.bandwidth, usual, self._series(X, lengths), level)
+            usual = Reference.of(solved.model, self._series(reference), window, block)
+        return checks.judge(solved.model, solved.bandwidth, usual, series, level)
 
     @property
     def n_states_(self) -> int:
@@ -267,11 +304,14 @@ class NonparametricHMM(Parameters, SolvedOnDemand, Pickled, BaseEstimator):
         if not hasattr(self, "_learned"):
             return state
         try:
-            usual = self._reference(WINDOW_ROWS, None)
+            sizes = [usual.window for usual in self._learned.references] or checks.WINDOW_SIZES
+            full, *shorter = (self._reference(size, None) for size in sizes)
         except DataError as error:
             warn([f"The estimator is saved unfitted, as it has no model yet. {error}"])
             return state
-        return state | {"_learned": self._learned.without_rows(usual)}
+        # A series too short for a full window has no block either.
+        shorter = [replace(usual, densities=usual.densities[:0]) for usual in shorter]
+        return state | {"_learned": self._learned.without_rows((full, *shorter))}
 
     def _settings(self) -> Settings:
         return Settings.of(self)
@@ -285,16 +325,16 @@ class NonparametricHMM(Parameters, SolvedOnDemand, Pickled, BaseEstimator):
         return _read(self._learned, X, lengths)
 
     def _reference(self, window: int, block: int | None) -> Reference:
-        model = self._fit.model
-        rows, withheld = self._learned.sample.chunk.split(), self._learned.reference
-        if withheld is None:
-            return Reference.of(profile(model, rows, window, block))
-        if window != withheld.window or block not in (None, withheld.block):
-            raise DataError(
-                f"A pickled model keeps no rows, only windows of {withheld.window} and blocks of "
-                f"{withheld.block:,}. For other sizes, pass an ordinary series as `reference`."
-            )
-        return withheld.followed_by(Reference.of(profile(model, rows, window, withheld.block)))
+        solved = self._fit
+        if not (kept := self._learned.references):
+            return self._learned.held_out(solved, window, block)
+        for usual in kept:
+            if usual.window == window and block in (None, usual.block):
+                return usual.followed_by(self._learned.held_out(solved, window, usual.block))
+        raise DataError(
+            f"A pickled model keeps no rows, only windows of {kept[0].window} and blocks of "
+            f"{kept[0].block:,}. For other sizes, pass an ordinary series as `reference`."
+        )
 
     @property
     def _channels(self) -> tuple[str, ...]:
@@ -327,7 +367,7 @@ class NonparametricHMM(Parameters, SolvedOnDemand, Pickled, BaseEstimator):
 
 
 def _read(learned: Running, X: ArrayLike, lengths: ArrayLike | None) -> Series:
-    series = Series(X, lengths, learned.names)
+    series = Series(X, lengths, learned.names, learned.symbolic)
     if (given := series.channels) != (expected := learned.channels):
         raise DataError(
             f"The model has {counted(expected, 'channel')}, and the series has {given:,}."

@@ -1,4 +1,4 @@
-"""The verdict on a new stream: a two-sided anomaly score and a test for drift."""
+"""The verdict on a new stream: limits on the figures of its windows, and a test for drift."""
 
 from __future__ import annotations
 
@@ -8,15 +8,25 @@ from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.special import ndtri
 
 from lifestream.core.arrays import Array, axes
 from lifestream.core.errors import DataError
 from lifestream.core.wording import listed
-from lifestream.heldout.bounds import correlation_time, reach
+from lifestream.hmm.baum_welch import CodedRows, climb
 from lifestream.hmm.drift import PERMUTATIONS, Comparison, compare
-from lifestream.hmm.model import Model
-from lifestream.hmm.profile import FIGURES, MAX_BLOCKS, Profile, Scores, Windows, profile
+from lifestream.hmm.fitting import Fit
+from lifestream.hmm.limits import MIN_REFERENCE_WINDOWS, Limits, wanders
+from lifestream.hmm.model import Model, StateModel
+from lifestream.hmm.profile import (
+    FIGURES,
+    MAX_BLOCKS,
+    WINDOW_ROWS,
+    Profile,
+    Scores,
+    Windows,
+    profile,
+)
+from lifestream.hmm.search import emission_kernel
 from lifestream.hmm.smoothing import damping
 from lifestream.hmm.stream import SAMPLE_ROWS, Chunk
 
@@ -25,16 +35,12 @@ Verdict = Literal["ok", "anomaly", "drift", "too_few_rows"]
 LEVEL = 0.01
 MOST_OUTSIDE = 0.02
 """The share of values beyond the cells that passes without remark."""
-MIN_REFERENCE_WINDOWS = 10
-_TAIL = 0.01
-_MIN_SPREAD = 0.01
-"""In nats, so that a perfectly regular reference does not make rounding an anomaly."""
-_LEAST_INDEPENDENT = 3.0
-_SETTLED = 20
-"""The independent levels that show a channel's range."""
-_STEPWISE = 0.05
-"""Of the variance of a level's changes, the share that the median one implies. A Gaussian walk's
-is one, and it is far less if a few switches of regime make all the movement."""
+WINDOW_SIZES = (WINDOW_ROWS, 48, 24)
+_FOLDS = 4
+_FLATTERED_ROWS = 100_000
+"""A model of more rows than this scores them no better than it does new ones."""
+_LEAST_NATS = 0.01
+"""The least spread, so that a perfectly regular reference does not make rounding an anomaly."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,11 +52,43 @@ class Reference:
     scores: Array = axes("window")
     figures: Array = axes("window", "figure", "channel")
     densities: Array = axes("block", "feature", "other_feature")
+    regime_figures: Array = axes(
+        "window", "regime_figure", default_factory=lambda: np.empty((0, 3))
+    )
 
     @classmethod
-    def of(cls, usual: Profile) -> Reference:
+    def of(cls, model: Model, chunks: Iterable[Chunk], window: int, block: int | None) -> Reference:
+        """Describe a stream that the model did not learn from."""
+        usual = profile(model, chunks, window, block)
         windows = usual.windows
-        return cls(windows.size, usual.block, windows.scores, windows.figures, usual.densities)
+        return cls(
+            window,
+            usual.block,
+            windows.scores,
+            windows.figures,
+            usual.densities,
+            windows.regime_figures,
+        )
+
+    @classmethod
+    def held_out(cls, fit: Fit, rows: Chunk, window: int, block: int | None) -> Reference:
+        """Describe rows that the model learned from, as they would look if it had not.
+
+        Each quarter is scored by the model as one pass over the other three leaves it.
+        """
+        model, usual = fit.model, cls.of(fit.model, rows.split(), window, block)
+        if not isinstance(model, StateModel) or not _FOLDS * window <= len(rows) <= _FLATTERED_ROWS:
+            return usual
+        coded, kernel = CodedRows.of(model.cells, rows), emission_kernel(model.cells, fit.bandwidth)
+        fold = np.arange(len(rows)) // window * _FOLDS // -(-len(rows) // window)
+        parts = []
+        for number in range(_FOLDS):
+            other = climb(model, coded.taken(fold != number).expect, kernel, 1)[1]
+            first, last = np.searchsorted(fold, [number, number + 1])
+            parts.append(profile(other, rows[first:last].split(), window, usual.block).windows)
+        scores = np.concatenate([part.scores for part in parts])
+        figures = np.concatenate([part.regime_figures for part in parts])
+        return replace(usual, scores=scores, regime_figures=figures)
 
     def followed_by(self, later: Reference) -> Reference:
         """Return the end of both streams together. They must have the same sizes and cells."""
@@ -60,6 +98,7 @@ class Reference:
             scores=np.concatenate([self.scores, later.scores])[-windows:],
             figures=np.concatenate([self.figures, later.figures])[-windows:],
             densities=np.concatenate([self.densities, later.densities])[-MAX_BLOCKS:],
+            regime_figures=np.concatenate([self.regime_figures, later.regime_figures])[-windows:],
         )
 
 
@@ -78,11 +117,15 @@ class StreamCheck:
     too_predictable: NDArray[np.bool_]
     """The windows under the lower limit, or that hold one value where others never come close."""
     too_surprising: NDArray[np.bool_]
-    """The windows over the upper limit, or in which a channel's own figure is out of limits."""
+    """The windows over the upper limit, or in which another figure is out of limits."""
     unusual: NDArray[np.bool_]
     """Which of `windows.figures` are out of limits."""
     wandering: NDArray[np.bool_]
     """The channels whose level had not settled in the reference."""
+    unusual_regimes: NDArray[np.bool_]
+    """Which of `windows.regime_figures` are out of limits."""
+    excess: Array
+    """How far out each window's furthest figure is: 0 at the usual mean, and 1 at its limit."""
 
     def cause(self, window: int) -> tuple[int, str] | None:
         """Return a channel that is unusual in this window, and in which of the `FIGURES`."""
@@ -91,6 +134,11 @@ class StreamCheck:
             return None
         first = -1 if FIGURES[figures[-1]] == "stuck" else 0
         return int(channels[first]), FIGURES[figures[first]]
+
+
+def window_rows(rows: int) -> int:
+    """Return the size of window for a sequence of this many rows."""
+    return next((size for size in WINDOW_SIZES if size <= rows), WINDOW_ROWS)
 
 
 def check_level(level: float) -> None:
@@ -108,32 +156,64 @@ def judge(
     """
     check_level(level)
     new = profile(model, chunks, reference.window, reference.block)
-    scores, figures = new.windows.scores, new.windows.figures
+    windows, (_, kinds, channels) = new.windows, reference.figures.shape
     wandering = np.array([wanders(levels) for levels in reference.figures[:, 0].T])
-    # The cells show neither which of several channels is at fault, nor levels not yet visited.
-    by_channel = bool(len(wandering) > 1 or wandering.any())
-    limits = comparison = None
-    if not wandering.any():
-        limits = anomaly_limits(reference.scores, len(scores) * (1 + by_channel), level)
-        comparison = _compare(reference, new, bandwidth, model.n_states)
+    # Regimes know only the levels that they have seen, which a wandering channel soon leaves.
+    settled = not wandering.any()
+    comparison = _compare(reference, new, bandwidth, model.n_states) if settled else None
+    chance = level / (1 + settled)
+    score = Limits.of(
+        reference.scores[:, None], len(windows.scores), settled * chance / 5, _LEAST_NATS
+    )
+    regimes = Limits.of(
+        reference.regime_figures, len(windows.scores), settled * chance / 5, _LEAST_NATS
+    )
+    columns = Limits.of(
+        reference.figures[:, :-1], len(windows.scores), chance / (2 * (kinds - 1) * channels)
+    )
+    by_score, by_regime = (
+        score.excess(windows.scores[:, None])[:, 0],
+        regimes.excess(windows.regime_figures),
+    )
+    by_column = np.abs(columns.excess(windows.figures[:, :-1]))
+    if not settled and len(windows.scores):
+        # In place of the drift test, each channel's level over the whole stream is one figure.
+        levels = np.ma.masked_invalid(windows.figures[:, 0]).mean(axis=0).filled(np.nan)
+        lasting = Limits.of(reference.figures[:, 0], 1, level / (2 * channels)).excess(levels)
+        by_column[:, 0] = np.maximum(by_column[:, 0], np.abs(lasting))
+    # A window of one value counts, if the channel moves at most steps of every ordinary window.
+    moving = np.sum(reference.figures[:, -1] < 0.5, axis=0) >= MIN_REFERENCE_WINDOWS
+    stuck = (
+        (windows.figures[:, -1] == 1) & moving & ~np.any(reference.figures[:, -1] >= 0.5, axis=0)
+    )
+    excess = np.column_stack([np.abs(by_score), by_regime, by_column.max(axis=1), 2 * stuck]).max(
+        axis=1
+    )
+    low = (by_score < -1) | stuck.any(axis=1)
+    judged = (
+        np.isfinite(columns.upper + windows.figures[:, :-1]).any()
+        or np.isfinite(score.upper + windows.scores).any()
+    )
     p_value = comparison.p_value if comparison else None
-    lower, upper = figure_limits(reference.figures, len(scores) * (1 + bool(limits)), level)
-    unusual = (figures < lower) | (figures > upper)
-    unusual[:, :-1] &= by_channel
-    least, most = limits or (-np.inf, np.inf)
-    # A sensor that sticks at an ordinary value has an ordinary score.
-    low = (scores < least) | unusual[:, -1].any(axis=1)
-    high = ((scores > most) | unusual.any(axis=(1, 2))) & ~low
-    judged = np.isfinite(upper + figures)[:, :-1].any() if by_channel else limits is not None
     verdict: Verdict = "ok"
     if p_value is not None and p_value <= level:
         verdict = "drift"
-    elif low.any() or high.any():
+    elif (excess > 1).any():
         verdict = "anomaly"
     elif not judged and p_value is None:
         verdict = "too_few_rows"
     return StreamCheck(
-        verdict, new.scores, new.windows, limits, comparison, low, high, unusual, wandering
+        verdict,
+        new.scores,
+        windows,
+        (score.lower.item(), score.upper.item()) if np.isfinite(score.upper).all() else None,
+        comparison,
+        low,
+        (excess > 1) & ~low,
+        np.concatenate([by_column > 1, stuck[:, None]], axis=1),
+        wandering,
+        by_regime > 1,
+        excess,
     )
 
 
@@ -178,68 +258,3 @@ def restart_cautions(restart_share: float) -> list[str]:
 def cautions(scores: Scores) -> list[str]:
     """Say what a stream's scores show to be wrong with the model."""
     return range_cautions(scores.outside_share) + restart_cautions(scores.restart_share)
-
-
-def wanders(levels: Array) -> bool:
-    """Say whether a channel's level moves so slowly that its windows have not shown its range."""
-    levels = levels[~np.isnan(levels)]
-    if (time := correlation_time(levels)) == 1 or len(levels) / time >= _SETTLED:
-        return False
-    changes = np.abs(np.diff(levels))
-    return bool((np.median(changes) / ndtri(0.75)) ** 2 > _STEPWISE * np.mean(changes**2))
-
-
-def anomaly_limits(reference: Array, windows: int, level: float) -> tuple[float, float] | None:
-    """Return limits that `windows` ordinary scores all keep to, but with probability `level`.
-
-    Rare switches of regime give scores an upper tail that is exponential, so that limit also
-    reaches as far as their top tenth suggests.
-    """
-    reference = reference[~np.isnan(reference)]
-    if len(reference) < MIN_REFERENCE_WINDOWS or not windows:
-        return None
-    chance = level / (2 * windows)
-    lower, upper = _student(reference, chance, _MIN_SPREAD)
-    return lower, max(upper, _exponential(reference, chance))
-
-
-def figure_limits(reference: Array, windows: int, level: float) -> tuple[Array, Array]:
-    """Return the lower and the upper limit of each of the windows' figures, (figures, channels).
-
-    The last figure is the share of repeats. A window of nothing else is out of limits, if the
-    channel moves at most steps of every ordinary window. A limit that is not known is infinite.
-    """
-    _, figures, channels = reference.shape
-    lower, upper = np.full((figures, channels), -np.inf), np.full((figures, channels), np.inf)
-    chance = level / (2 * max(windows, 1) * (figures - 1) * channels)
-    for figure, channel in np.ndindex(figures, channels):
-        values = reference[:, figure, channel]
-        if len(values := values[~np.isnan(values)]) < MIN_REFERENCE_WINDOWS:
-            continue
-        if figure == figures - 1:
-            upper[figure, channel] = np.nextafter(1, 0) if values.max() < 0.5 else np.inf
-            continue
-        low, high = _student(values, chance, 1e-9 * np.abs(values).max())
-        lower[figure, channel] = min(low, -_exponential(-values, chance))
-        upper[figure, channel] = max(high, _exponential(values, chance))
-    return lower, upper
-
-
-def _student(reference: Array, chance: float, least_spread: float) -> tuple[float, float]:
-    """Return Student's prediction limits, for as many values as are independent.
-
-    Each side gets the wider of the standard deviation and the one that its own outer percentile
-    implies, because the values are skewed.
-    """
-    centre = reference.mean()
-    # Calm and restless spells make the spread uncertain, even where the values are uncorrelated.
-    time = max(correlation_time(reference), correlation_time(np.abs(reference - centre)))
-    n = max(len(reference) / time, _LEAST_INDEPENDENT)
-    tails = np.abs(np.quantile(reference, [_TAIL, 1 - _TAIL]) - centre) / ndtri(1 - _TAIL)
-    below, above = np.maximum(tails, max(reference.std() * np.sqrt(n / (n - 1)), least_spread))
-    return float(centre - reach(n, chance) * below), float(centre + reach(n, chance) * above)
-
-
-def _exponential(reference: Array, chance: float) -> float:
-    high = np.quantile(reference, 0.9)
-    return float(high + (reference[reference >= high] - high).mean() * np.log(0.1 / chance))

@@ -11,12 +11,13 @@ import numpy as np
 from lifestream.core.arrays import Array, axes
 from lifestream.core.errors import DataError
 from lifestream.hmm import kernels
-from lifestream.hmm.cells import MISSING, PILOT_ROWS, CellMap, Cells
+from lifestream.hmm.cells import MISSING, PILOT_ROWS, Alphabet, CellMap, Cells
 from lifestream.hmm.kernels import Integers
 from lifestream.hmm.quantiser import Quantiser
 from lifestream.hmm.stream import Chunk, Flags, sample_rows
+from lifestream_storage.levels import Levels
 
-Partition = CellMap | Quantiser
+Partition = CellMap | Alphabet | Quantiser
 """A frozen map from rows to cells."""
 
 LAGS = np.array([[1, 0, 0, 0], [4, 5, 6, 7], [16, 20, 24, 28], [64, 80, 96, 112]])
@@ -29,9 +30,17 @@ def pilot_rows(channels: int) -> int:
     return min(PILOT_ROWS, sample_rows(channels))
 
 
-def place_cells(pilot: Array) -> Partition:
-    """Place cells on rows, (rows, channels), that are mostly in time order."""
-    return (CellMap if pilot.shape[1] == 1 else Quantiser).from_pilot(pilot)
+def place_cells(pilot: Array, levels: Levels) -> Partition:
+    """Place cells on rows that are mostly in time order. `levels` names the channels' symbols."""
+    alphabets = [
+        Alphabet.of(values, levels[channel]) if channel in levels else None
+        for channel, values in enumerate(pilot.T)
+    ]
+    if len(alphabets) > 1:
+        return Quantiser.from_pilot(pilot, alphabets)
+    if (alphabet := alphabets[0]) and len(alphabet) <= 2:
+        raise DataError("Hidden states need two symbols that each occur more than once.")
+    return alphabet or CellMap.from_pilot(pilot)
 
 
 @dataclass(frozen=True, eq=False)

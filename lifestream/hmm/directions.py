@@ -6,12 +6,13 @@ import numpy as np
 
 from lifestream.core.arrays import Array, symmetric
 
-MOST_DIRECTIONS = 8
+MOST_DIRECTIONS = 16
 BLOCKS = (2, 8, 32, 128)
 """The rows in a stretch, for each scale of time that is tried."""
 _LEAST_BLOCKS = 16
 _NOISE_MARGIN = 1.5
-_MINOR = 0.1
+_MOST_ROWS = 32_768
+_STRETCH = 512
 
 
 def persistent_directions(white: Array, variances: Array) -> Array:
@@ -22,18 +23,16 @@ def persistent_directions(white: Array, variances: Array) -> Array:
     their covariances add the directions that differ only in a variance or a correlation. Blocks
     that are paired at random show how large either gets by chance.
 
-    If too many directions persist, the principal ones among them are kept, by the `variances`
-    that whitening removed. The faint ones tend merely to differ between recordings.
+    The directions that persist are turned into their principal axes, by the `variances` that
+    whitening removed. The faintest go if they are too many: they tend to differ between recordings.
     """
-    if white.shape[1] <= 2:
-        return np.eye(white.shape[1])
-    vectors, clear = _ranked(white)
-    if clear <= MOST_DIRECTIONS:
-        return vectors[:, : max(clear, 2)]
-    persistent = vectors[:, :clear]
-    explained, turn = np.linalg.eigh(persistent.T * variances @ persistent)
-    kept = np.clip(np.count_nonzero(explained > _MINOR * explained[-1]), 3, MOST_DIRECTIONS)
-    return persistent @ turn[:, ::-1][:, :kept]
+    persistent = np.eye(white.shape[1])
+    if white.shape[1] > 2:
+        every = -(-len(white) // _MOST_ROWS)
+        vectors, clear = _ranked(white[np.arange(len(white)) // _STRETCH % every == 0])
+        persistent = vectors[:, : max(clear, 2)]
+    turn = np.linalg.eigh(persistent.T * variances @ persistent)[1]
+    return persistent @ turn[:, ::-1][:, :MOST_DIRECTIONS]
 
 
 def _ranked(white: Array) -> tuple[Array, int]:

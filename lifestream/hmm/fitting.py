@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 
 import numpy as np
 from scipy.linalg import svdvals
@@ -12,9 +12,11 @@ from lifestream.core.errors import DataError
 from lifestream.hmm.baum_welch import FLOOR, CodedRows, Expect, climb
 from lifestream.hmm.cells import N_CELLS, CellMap
 from lifestream.hmm.counts import Counts
+from lifestream.hmm.kernels import add_by_cell
+from lifestream.hmm.lasting import lasting_regimes, prediction_scores
 from lifestream.hmm.model import JointModel, StateModel
 from lifestream.hmm.quantiser import Quantiser
-from lifestream.hmm.search import ROWS_PER_STATE, Search
+from lifestream.hmm.search import Search
 from lifestream.hmm.settings import Settings
 from lifestream.hmm.smoothing import choose_bandwidth, normalise, pair_density, smoother
 from lifestream.hmm.spectral import SpectralModel, numerical_rank, sampling_noise
@@ -25,9 +27,8 @@ MIN_TRIPLES = 30
 NOISE_MARGIN = 1.2
 CANDIDATES = (2, 4, 8, 16, 32)
 """The sizes that validation tries."""
-_SMOOTH = 0.7
-"""The correlation of one row's cell with the next's, from which states may be mere bands."""
-_SHORT_STAY = 50
+ROWS_PER_STATE = 10
+_DESCRIBED_ROWS = 50_000
 _MARGIN_BANDWIDTH = 0.01
 
 
@@ -83,7 +84,7 @@ def fit(counts: Counts, sample: Chunk, settings: Settings, expect: Expect | None
         If the rows are too few.
     """
     cells, n_states = counts.cells, settings.n_states
-    settings.check_channels(len(cells.scale))
+    settings.check_channels(len(cells.units))
     most = _most_states(counts, sample, 1 if isinstance(n_states, str) else n_states)
     search = _search(counts, sample, settings)
     singular, noise = _spectrum(counts, search.bandwidth)
@@ -92,15 +93,22 @@ def fit(counts: Counts, sample: Chunk, settings: Settings, expect: Expect | None
     elif n_states == "auto" and not search.lasting:
         visible = int(np.count_nonzero(singular > NOISE_MARGIN * noise))
         n_states = max(1, min(visible, numerical_rank(singular), CANDIDATES[-1], most))
-    model = search.regimes() if n_states == "auto" else _best(search, n_states, settings)
+    model = (
+        lasting_regimes(search, most) if n_states == "auto" else _best(search, n_states, settings)
+    )
     if isinstance(model, SpectralModel):
         return Fit(model, search.bandwidth, noise, singular)
-    model, lasting = search.finished(model), None
+    lasting = None
+    if settings.n_states == "auto" and not search.lasting:
+        plain, autoregressive = prediction_scores(search, model)
+        # A slow series also inflates the estimate of the noise, which may leave just one state.
+        if autoregressive > plain or model.n_states == 1:
+            slow = replace(search, lasting=True)
+            regimes = slow.finished(lasting_regimes(slow, most))
+            lasting = _ordered(regimes) if regimes.n_states != model.n_states else None
+    model = search.finished(model)
     if expect and settings.refine:
         model = climb(model, expect, search.kernel, settings.refine)[1]
-    if settings.n_states == "auto" and not search.lasting and _are_bands(model, counts):
-        regimes = search.finished(replace(search, lasting=True).regimes())
-        lasting = _ordered(regimes) if regimes.n_states != model.n_states else None
     if isinstance(cells, Quantiser):
         model = _described(model, cells, sample.values, search.sample)
     return Fit(_ordered(model), search.bandwidth, noise, singular, lasting)
@@ -117,11 +125,11 @@ def _most_states(counts: Counts, sample: Chunk, wanted: int) -> int:
                 + (", or ask for fewer states." if needed > MIN_TRIPLES else ".")
             )
         return n // ROWS_PER_STATE
-    known = np.isfinite(sample.values).sum(axis=1) > 0
+    known = sample.known
     if not counts.pairs.any() and not (known[1:] & known[:-1] & ~sample.starts[1:]).any():
         raise DataError("No row follows on from another, so there is no order to learn from.")
-    n = int(counts.singles.sum())
-    if wanted > (most := min(n // ROWS_PER_STATE, len(counts.cells))):
+    n = max(int(counts.singles.sum()), int(known.sum()))
+    if wanted > (most := n // ROWS_PER_STATE):
         raise DataError(
             f"These {n:,} rows can tell at most {most} states apart, not {wanted}. Add rows, or "
             "ask for fewer states."
@@ -131,9 +139,11 @@ def _most_states(counts: Counts, sample: Chunk, wanted: int) -> int:
 
 def _search(counts: Counts, sample: Chunk, settings: Settings) -> Search:
     bandwidth, several = settings.bandwidth, isinstance(counts.cells, Quantiser)
-    if bandwidth is None:
-        bandwidth = 0.0 if several else choose_bandwidth(counts.folds.sum(axis=(0, 1)))
-    coded = CodedRows(counts.cells.index(sample.values), sample.starts)
+    if type(counts.cells) is not CellMap:
+        bandwidth = 0.0
+    elif bandwidth is None:
+        bandwidth = choose_bandwidth(counts.folds.sum(axis=(0, 1)))
+    coded = CodedRows.of(counts.cells, sample)
     return Search(counts, coded, float(bandwidth), settings.random_state, lasting=several)
 
 
@@ -161,60 +171,58 @@ def _best(search: Search, n_states: int, settings: Settings) -> StateModel | Spe
 
 def _validated(counts: Counts, sample: Chunk, settings: Settings) -> int:
     """Return the size that best predicts the last fifth of the sample's rows from the others."""
-    known = np.flatnonzero(~np.isnan(sample.values).all(axis=1))
+    known = np.flatnonzero(sample.known)
     cut = int(known[len(known) * 4 // 5])
     learning, held_out = Counts.of(counts.cells, [sample[:cut]], cut), sample[cut:].split()
     search = _search(learning, sample[:cut], settings)
-    most = min(int(learning.singles.sum()) // ROWS_PER_STATE, len(counts.cells))
+    most = len(known) * 4 // 5 // ROWS_PER_STATE
     if settings.method == "spectral":
         most = min(most, numerical_rank(_spectrum(learning, search.bandwidth)[0]))
     sizes = [size for size in CANDIDATES if size <= most] or [1]
-    return max(sizes, key=lambda size: _best(search, size, settings).log_likelihood(held_out))
-
-
-def _are_bands(model: StateModel, counts: Counts) -> bool:
-    """Say whether the model's states are short steps in a smooth series."""
-    places = np.indices(counts.pairs.shape[1:]).reshape(2, -1)
-    moments = np.cov(places, aweights=counts.folds.sum(axis=(0, 1)).ravel(), bias=True)
-    # A slow series also inflates the estimate of the noise, which may then leave just one state.
-    leaving = float(np.median(1 - model.transition.diagonal()))
-    brief = model.n_states == 1 or leaving * min(_SHORT_STAY, model.memory / 1.5) >= 1
-    return bool(moments[0, 1] > _SMOOTH * moments[0, 0]) and brief
+    models = (_best(search, size, settings) for size in sizes)
+    whole = (search.finished(one) if isinstance(one, StateModel) else one for one in models)
+    return max(whole, key=lambda model: model.log_likelihood(held_out)).n_states
 
 
 def _ordered(model: StateModel) -> StateModel:
-    key = -model.initial if isinstance(model, JointModel) else model.emissions.mean
-    return model.reordered(np.argsort(key, kind="stable"))
+    by_mean = type(model.cells) is CellMap
+    return model.reordered(
+        np.argsort(model.emissions.mean if by_mean else -model.initial, kind="stable")
+    )
 
 
 def _described(model: StateModel, cells: Quantiser, values: Array, coded: CodedRows) -> JointModel:
-    """Add each channel's distribution in each state."""
+    """Add each channel's distribution in each state, and what sets each state apart."""
     # A state that the sample lacks is given the distribution of all its rows.
-    posterior = coded.smooth(model).posterior + 1e-12
-    values = np.clip(values, cells.low, cells.high)
-    kernel = smoother(N_CELLS, _MARGIN_BANDWIDTH)
+    step = len(values) // _DESCRIBED_ROWS + 1
+    taken = np.random.default_rng(0).integers(step, size=len(values)) == 0
+    posterior, values = coded.posterior(model)[taken] + 1e-12, values[taken]
+    values[:, cells.numeric] = np.clip(values[:, cells.numeric], cells.low, cells.high)
+    kernel, tables = (
+        smoother(N_CELLS, _MARGIN_BANDWIDTH),
+        iter(() if model.symbols is None else model.symbols),
+    )
     edges, margins, means = [], [], []
-    for channel, centre in zip(values.T, cells.mean, strict=True):
+    for channel, alphabet in zip(values.T, cells.alphabets, strict=True):
+        if alphabet:
+            edges.append(np.arange(N_CELLS + 1) - 0.5)
+            margins.append(next(tables))
+            means.append(np.full(model.n_states, np.nan))
+            continue
         known = ~np.isnan(channel)
-        seen, weights = channel[known], posterior[known]
-        if not len(seen) or seen.min() == seen.max():
-            seen, weights = seen[:1] if len(seen) else np.array([centre]), posterior[:1]
-            intervals = CellMap.from_pilot(seen + 1e-9 * max(abs(seen[0]), 1) * np.array([-1, 1]))
-        else:
-            intervals = CellMap.from_pilot(seen)
-        index = intervals.index(seen)
-        counts = np.column_stack([np.bincount(index, state, N_CELLS) for state in weights.T])
+        seen, weights = (
+            (channel[known], posterior[known]) if known.any() else (np.zeros(1), posterior[:1])
+        )
+        hair = 1e-9 * max(abs(seen[0]), 1) * np.array([-1, 1])
+        intervals = CellMap.from_pilot(seen if np.ptp(seen) else seen[0] + hair)
+        add_by_cell(intervals.index(seen), weights, counts := np.zeros((N_CELLS, model.n_states)))
         edges.append(intervals.edges)
         margins.append(normalise(kernel @ counts, FLOOR))
         means.append(seen @ weights / weights.sum(axis=0))
     return JointModel(
-        cells,
-        model.initial,
-        model.transition,
-        model.emission,
+        **{field.name: getattr(model, field.name) for field in fields(model)},
         edges=np.array(edges),
         margins=np.array(margins),
         means=np.array(means).T,
-        traits=traits(values, posterior),
-        weight=model.weight,
+        traits=traits(values, posterior, cells.alphabets),
     )

@@ -73,24 +73,64 @@ def backward(
     future = np.empty(m)
     linked = ahead.sum() > 0
     for t in range(rows - 1, -1, -1):
-        for j in range(m):
-            future[j] = 0.0 if linked else 1.0
-        for i in range(m):
-            for j in range(m):
-                future[j] += transition[i, j] * ahead[i]
         total = norm = 0.0
         for j in range(m):
-            beliefs[t, j] *= table[t, j]
+            behind = 0.0 if linked else 1.0
+            for i in range(m):
+                behind += transition[i, j] * ahead[i]
+            future[j] = behind * table[t, j]
             total += beliefs[t, j] * future[j]
-            norm += table[t, j] * future[j]
-        for i in range(m):
-            share = ahead[i] / total
-            for j in range(m):
-                moves[i, j] += share * beliefs[t, j]
+            norm += future[j]
+        for j in range(m):
+            share = beliefs[t, j] / total
+            beliefs[t, j] = share * future[j]
+            for i in range(m):
+                moves[i, j] += ahead[i] * share * table[t, j]
         linked = not starts[t]
         for j in range(m):
-            beliefs[t, j] *= future[j] / total
-            ahead[j] = table[t, j] * future[j] / norm if linked else 0.0
+            ahead[j] = future[j] / norm if linked else 0.0
+
+
+@_compiled
+def best_backward(
+    transition: Array, table: Array, starts: Flags, ahead: Array, best: Array
+) -> None:
+    """Fill in the likelihood of the best path on from each row and state, up to a factor.
+
+    `ahead` is as in `backward`.
+    """
+    rows, m = table.shape
+    linked = ahead.sum() > 0
+    for t in range(rows - 1, -1, -1):
+        total = 0.0
+        for j in range(m):
+            future = 0.0 if linked else 1.0
+            for i in range(m):
+                future = max(future, transition[i, j] * ahead[i])
+            best[t, j] = table[t, j] * future
+            total += best[t, j]
+        linked = not starts[t]
+        for j in range(m):
+            ahead[j] = best[t, j] / total if linked else 0.0
+
+
+@_compiled
+def best_forward(
+    transition: Array,
+    best: Array,
+    initial: Array,
+    starts: Flags,
+    state: int,
+    path: NDArray[np.intp],
+) -> None:
+    """Fill in the likeliest path on from `state`, which is -1 at the start of a sequence."""
+    for t in range(len(best)):
+        most, before = -1.0, -1 if starts[t] else state
+        for j in range(len(initial)):
+            score = best[t, j] * (initial[j] if before < 0 else transition[j, before])
+            if score > most:
+                most, state = score, j
+        path[t] = state
 
 
 @_compiled

@@ -13,13 +13,16 @@ from numpy.typing import NDArray
 
 from lifestream.core.arrays import Array
 from lifestream.core.errors import DataError
-from lifestream.hmm.model import Model
+from lifestream.hmm.model import Filtered, Model, StateModel
 from lifestream.hmm.stream import Chunk
 
 WINDOW_ROWS = 100
 FIGURES = ("level", "jump", "roughness", "stuck")
 """A window's mean; its change from the window before; the root of the mean absolute step; and
 the share of steps at which the value stays exactly the same."""
+REGIME_FIGURES = ("misfit", "order", "rarity")
+"""Means over a window's rows, in nats: how much more surprising each is in its own regime than
+that regime's rows are; how surprising that regime is after the earlier rows; and how rare it is."""
 BLOCK_ROWS = (250, 10_000)
 """The least and the most that a block is given unasked."""
 MAX_BLOCKS = 400
@@ -51,7 +54,7 @@ class Scores:
 
 @dataclass(frozen=True, eq=False)
 class Windows:
-    """The anomaly score, a mean of −log P(cell | past), of consecutive windows of a stream."""
+    """The anomaly score, a mean of −log P(row | past), of consecutive windows of a stream."""
 
     size: int
     scores: Array
@@ -61,6 +64,8 @@ class Windows:
     sequences: NDArray[np.object_]
     ends: NDArray[np.int64]
     """The position of each window's last row within its sequence, from zero."""
+    regime_figures: Array
+    """(windows, 3): the `REGIME_FIGURES`, which are NaN for a spectral model."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -118,12 +123,12 @@ class _Reservoir:
 
 
 def _summaries(windows: Array) -> Array:
-    """Reduce each window's rows of (place, start, surprise, values...) to one row.
+    """Reduce each window's rows of (place, start, four surprises, values...) to one row.
 
-    It holds the last place, whether a run starts, the score, and then each channel's level,
+    It holds the last place, whether a run starts, the four means, and then each channel's level,
     roughness and share of repeats.
     """
-    places, starts, values = windows[:, :, 0], windows[:, :, 1], windows[:, :, 3:]
+    places, starts, values = windows[:, :, 0], windows[:, :, 1], windows[:, :, 6:]
     steps = np.abs(np.diff(values, axis=1))
     steps[starts[:, 1:] == 1] = np.nan
     return np.column_stack(
@@ -144,15 +149,36 @@ def _mean(values: Array) -> Array:
 
 
 def _windows(size: int, summaries: dict[str, list[Array]], channels: int) -> Windows:
-    rows = np.concatenate([np.empty((0, 3 + 3 * channels)), *chain(*summaries.values())])
+    rows = np.concatenate([np.empty((0, 6 + 3 * channels)), *chain(*summaries.values())])
     counts = [sum(map(len, parts)) for parts in summaries.values()]
     names = np.repeat(np.array(list(summaries), dtype=object), counts)
-    level, roughness, stuck = np.split(rows[:, 3:], 3, axis=1)
+    level, roughness, stuck = np.split(rows[:, 6:], 3, axis=1)
     jump = np.full_like(level, np.nan)
     joined = (names[1:] == names[:-1]) & (rows[1:, 1] + rows[:-1, 1] == 0)
     jump[1:][joined] = np.diff(level, axis=0)[joined]
     figures = np.stack([level, jump, roughness, stuck], axis=1)
-    return Windows(size, rows[:, 2], figures, names, rows[:, 0].astype(np.int64))
+    return Windows(size, rows[:, 2], figures, names, rows[:, 0].astype(np.int64), rows[:, 3:6])
+
+
+def _surprises(filtered: Filtered) -> Array:
+    """Return −log P(row | past) and the `REGIME_FIGURES` of each row, or NaN if it has a gap.
+
+    The first is the sum of the row's surprise in its regime, and the divergence of the regime's
+    probabilities after the row from those before it.
+    """
+    figures = np.full((len(filtered.chunk), 4), np.nan)
+    figures[:, 0] = -filtered.log_density - filtered.log_volume
+    if (seen := filtered.seen) and isinstance(model := filtered.model, StateModel):
+        after = filtered.beliefs[:-1] * seen.table
+        after /= after.sum(axis=1, keepdims=True)
+        in_regime = np.einsum("ij,ij->i", after, seen.surprise)
+        figures[:, 1], figures[:, 2] = (
+            in_regime - after @ model.entropies,
+            figures[:, 0] - in_regime,
+        )
+        figures[:, 3] = -after @ np.log(model.shares)
+    figures[np.isnan(filtered.chunk.values).any(axis=1)] = np.nan
+    return figures
 
 
 def profile(
@@ -176,7 +202,7 @@ def profile(
     block
         Pairs in a block of the permutation test; by default `block_rows(model)`.
     windowed
-        Without it no windows are kept, and memory does not grow with the stream.
+        Without it no windows or blocks are kept, and memory does not grow with the stream.
     """
     block = block_rows(model) if block is None else block
     if not (2 <= window <= 100_000 and 2 <= block <= 100_000):
@@ -187,15 +213,17 @@ def profile(
     summaries: dict[str, list[Array]] = defaultdict(list)
     position: dict[str, int] = {}
     latest: dict[str, tuple[Array, int]] = {}
-    unknown = np.full(len(model.cells.scale), np.nan)
+    unknown = np.full(len(model.cells.units), np.nan)
+    numeric = np.where(np.isnan(model.cells.units), np.nan, 1)
     rows = steps = outside = restarts = 0
     log_density = error = persistence = 0.0
     for filtered in model.filter(chunks):
-        chunk, known, values = filtered.chunk, filtered.known, filtered.chunk.values
+        chunk, known, values = filtered.chunk, filtered.chunk.known, filtered.chunk.values
+        index = model.cells.index(values)
         last, last_cell = latest.get(chunk.sequence, (unknown, 0))
-        latest[chunk.sequence] = values[-1].copy(), int(filtered.index[-1])
-        before, previous = np.vstack([last, values[:-1]]), np.append(last_cell, filtered.index[:-1])
-        moved = np.abs(values - before) / model.cells.scale
+        latest[chunk.sequence] = values[-1].copy(), int(index[-1])
+        before, previous = np.vstack([last, values[:-1]]), np.append(last_cell, index[:-1])
+        moved = np.abs(values - before) / model.cells.units
         linked = ~np.isnan(moved) & ~chunk.starts[:, None]
         rows += int(known.sum())
         steps += int(linked.sum())
@@ -203,18 +231,22 @@ def profile(
         restarts += filtered.restarts
         log_density += float(filtered.log_density[known].sum())
         error += float(
-            (np.abs(values - filtered.mean.reshape(values.shape)) / model.cells.scale)[linked].sum()
+            (np.abs(values - filtered.mean.reshape(values.shape)) / model.cells.units)[linked].sum()
         )
         persistence += float(moved[linked].sum())
 
         first = position.get(chunk.sequence, 0)
         position[chunk.sequence] = first + len(chunk)
-        surprise = np.where(np.isnan(values).any(axis=1), np.nan, -np.log(filtered.likelihood))
-        items = np.column_stack([first + np.arange(len(chunk)), chunk.starts, surprise, values])
-        if windowed and len(full := windows.add(chunk.sequence, items[known])):
+        if not windowed:
+            continue
+        places = first + np.arange(len(chunk))
+        items = np.column_stack([places, chunk.starts, _surprises(filtered), values / numeric])
+        if len(full := windows.add(chunk.sequence, items[known])):
             summaries[chunk.sequence].append(_summaries(full))
-        cells = np.column_stack([filtered.index, previous])[linked.all(axis=1)].astype(np.uint8)
-        reservoir.add(blocks.add(chunk.sequence, cells))
+        whole = ~np.isnan(values + before).any(axis=1) & ~chunk.starts
+        reservoir.add(
+            blocks.add(chunk.sequence, np.column_stack([index, previous])[whole].astype(np.uint8))
+        )
     for name, closing in windows.closing():
         summaries[name].append(_summaries(closing))
     features = model.cells.features
@@ -230,7 +262,7 @@ def profile(
             outside / max(rows, 1),
             restarts / max(sum(position.values()), 1),
         ),
-        _windows(window, summaries, len(model.cells.scale)),
+        _windows(window, summaries, len(model.cells.units)),
         block,
         densities,
     )

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,43 +13,50 @@ from scipy.special import softmax
 
 from lifestream.core.arrays import Array, axes
 from lifestream.core.errors import DataError
-from lifestream.hmm.cells import MISSING, N_CELLS, N_FEATURES, Cells, Evidence, check_scale
+from lifestream.hmm.cells import MISSING, N_FEATURES, Alphabet, Cells, Placement, check_scale
 from lifestream.hmm.directions import persistent_directions
+from lifestream.hmm.stream import Flags
 
+_MOST_CELLS = 64
+_ROWS_PER_CELL = 15
 _LEAST_CELL_ROWS = 5
 """No cell is placed on fewer rows, so that no centre gives a row away."""
-ROWS_PER_CELL = 15
-_PLACING_ROWS = 30_000
-_ITERATIONS = 10
-LEAST_VARIANCE = 1e-4
-"""Of a cell, or of a direction among the standardised channels."""
+_PLACING_ROWS = 10_000
+_ITERATIONS = 5
+_LEAST_VARIANCE = 1e-4
+"""Of a density, or of a direction among the standardised channels."""
 _FINEST = 0.03
-"""Added to each cell's variance, as a share of the variance from one row to the next. Finer cells
-spend the regimes on faint differences between quiet stretches."""
-_ROWS_PER_DIRECTION = 3
-_BATCH_ROWS = 2048
+"""Added to each density's variance, as a share of the variance from one row to the next. Finer
+ones spend the regimes on faint differences between quiet stretches."""
+_ROWS_PER_DIRECTION = 20
+_BATCH_ROWS = 1024
 """Their weights fit in a processor's cache."""
-_TRIED_ROWS = 10_000
 _RIDGE = 1e-6
 
 
 @dataclass(frozen=True, eq=False)
-class Placement:
-    """Where rows lie among the cells."""
+class Observed:
+    """Rows that lack the same channels. A row's point `z` is seen as `z @ view`, plus noise."""
 
-    index: Cells
-    weights: Array
-    """(rows, cells): the probability of each cell, given the row's known channels."""
-    log_density: Array
-    """Of the known channels, over all regimes together."""
+    rows: slice | NDArray[np.intp]
+    points: Array
+    """(directions, rows), as seen."""
+    view: Array
+    noise: Array
+    """Its variance in each direction, which is zero for whole rows, and one if nothing is seen."""
+    standard: Array
+    """(rows, channels), with each gap at its mean given the rest of the row."""
+    log_volume: float
+    """Of the known channels' covariance: log det(2πΣ)."""
 
 
 @dataclass(frozen=True, eq=False)
 class Quantiser:
     """Round Gaussian cells in a few directions of the whitened rows.
 
-    In all other directions the rows are taken to be one Gaussian. So the cells define a density
-    of whole rows, from which a missing channel is integrated out exactly.
+    In all other directions the rows are taken to be one Gaussian. So a density of those few is
+    one of whole rows, from which a missing channel is integrated out. The arrays cover only the
+    channels that hold numbers.
     """
 
     low: Array = axes("channel")
@@ -64,10 +72,14 @@ class Quantiser:
     shares: Array = axes("cell")
     thin: float = -np.inf
     """The log-density under which one in 200 of the pilot's whole rows lay."""
+    finest: float = _LEAST_VARIANCE
+    """No density has a smaller variance."""
+    symbols: tuple[Alphabet | None, ...] = ()
+    """For each channel, if any holds symbols."""
 
     @classmethod
-    def from_pilot(cls, values: Array) -> Quantiser:
-        """Place up to `N_CELLS` cells on rows that are mostly in time order.
+    def from_pilot(cls, values: Array, alphabets: Sequence[Alphabet | None] = ()) -> Quantiser:
+        """Place cells on rows that are mostly in time order.
 
         Raises
         ------
@@ -75,32 +87,44 @@ class Quantiser:
             If the rows are too few, or no channel varies.
         """
         values = values[~np.isnan(values).all(axis=1)]
-        if len(values) < 2 * ROWS_PER_CELL:
+        if len(values) < 2 * _ROWS_PER_CELL:
             raise DataError(
                 f"Too few rows: the series has {len(values)} with a value, and a model of several "
-                f"channels needs {2 * ROWS_PER_CELL}."
+                f"channels needs {2 * _ROWS_PER_CELL}."
             )
-        low, high = np.array([_range(channel) for channel in values.T]).T
-        if not (varies := low < high).any():
+        symbols = tuple(alphabets) if any(alphabets) else ()
+        numbers = np.ascontiguousarray(values.T[[not one for one in symbols] or slice(None)])
+        low, high, mean, scale = np.array([_range(one) for one in numbers]).reshape(-1, 4).T
+        if not (varies := low < high).any() and not any(one and len(one) > 2 for one in symbols):
             raise DataError("Every channel is constant. Hidden states need one that varies.")
-        known = np.ma.masked_invalid(np.clip(values, low, high))
-        mean, scale = known.mean(axis=0).filled(0), np.where(varies, known.std(axis=0).filled(), 1)
-        correlation = _correlation(((known - mean) / scale).filled(np.nan), varies)
+        correlation = _correlation((np.clip(numbers.T, low, high) - mean) / scale, varies)
         variances, vectors = np.linalg.eigh(correlation * np.outer(varies, varies))
-        kept = variances > LEAST_VARIANCE
-        # Whitened in as many directions as there are rows, all rows would be equally far apart.
-        kept[: -(len(values) // _ROWS_PER_DIRECTION)] = False
+        kept = variances > _LEAST_VARIANCE
+        # Among too many directions for the rows, some would persist by chance.
+        kept[: -max(len(values) // _ROWS_PER_DIRECTION, 2)] = False
         whitening = vectors[:, kept] / np.sqrt(variances[kept])
-        none = np.empty(0)
-        whole = cls(low, high, mean, scale, correlation, whitening, none, none, none)
-        white = np.empty((len(values), whitening.shape[1]))
-        for rows, _, filled, _ in whole._by_gaps(values):
-            white[rows] = filled @ whitening
+        one_cell = np.zeros((1, kept.sum())), np.ones(1), np.ones(1)
+        cells = cls(low, high, mean, scale, correlation, whitening, *one_cell, symbols=symbols)
+        if not kept.any():
+            return cells
+        white = np.zeros((len(values), whitening.shape[1]))
+        for seen in cells.observed(values):
+            white[seen.rows] = seen.standard @ whitening
         rotation = persistent_directions(white, variances[kept])
-        centres, variances, shares = fit_mixture(white @ rotation)
-        directions = whitening @ rotation
-        cells = replace(
-            whole, directions=directions, centres=centres, variances=variances, shares=shares
+        points = white @ rotation
+        finest = float(_LEAST_VARIANCE + _FINEST * np.mean(np.diff(points, axis=0) ** 2) / 2)
+        mixture = fit_mixture(points, finest)
+        cells = cls(
+            low,
+            high,
+            mean,
+            scale,
+            correlation,
+            whitening @ rotation,
+            *mixture,
+            -np.inf,
+            finest,
+            symbols,
         )
         usual = cells._whole_densities(values)
         return replace(cells, thin=float(np.quantile(usual, 0.005))) if len(usual) else cells
@@ -111,163 +135,225 @@ class Quantiser:
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Quantiser) and np.array_equal(self.centres, other.centres)
 
+    @property
+    def alphabets(self) -> tuple[Alphabet | None, ...]:
+        """For each channel, its symbols if it holds any."""
+        return self.symbols or (None,) * len(self.mean)
+
     @cached_property
-    def likeness(self) -> Array:
-        distances = np.sum((self.centres[:, None] - self.centres) ** 2, axis=2)
-        return np.exp(-distances / (self.shares @ distances @ self.shares + _RIDGE))
+    def numeric(self) -> slice | Flags:
+        """Picks the channels that hold numbers."""
+        return np.array([not one for one in self.symbols]) if self.symbols else slice(None)
+
+    @cached_property
+    def units(self) -> Array:
+        """(channels,): what errors are divided by, which is NaN for symbols."""
+        units = np.full(len(self.alphabets), np.nan)
+        units[self.numeric] = self.scale
+        return units
 
     @cached_property
     def features(self) -> Array:
+        """(cells, features): smooth functions of the cells, by which streams are compared."""
+        distances = np.sum((self.centres[:, None] - self.centres) ** 2, axis=2)
+        likeness = np.exp(-distances / (self.shares @ distances @ self.shares + _RIDGE))
         root = np.sqrt(self.shares)
-        vectors = np.linalg.eigh(self.likeness * np.outer(root, root))[1][:, ::-1][:, :N_FEATURES]
+        vectors = np.linalg.eigh(likeness * np.outer(root, root))[1][:, ::-1][:, :N_FEATURES]
         return vectors / root[:, None]
 
     def index(self, values: Array) -> Cells:
-        """Return each row's cell, and `MISSING` if it has no value at all."""
-        parts = np.array_split(values, len(values) // _BATCH_ROWS + 1)
-        return np.concatenate([self.place(part).index for part in parts])
+        """Return each row's cell, and `MISSING` if it has no number at all.
 
-    def evidence(self, values: Array, emission: Array) -> Evidence:
-        """Return what the rows say, given `emission[g, j]`, which is P(cell g | state j)."""
-        placed = self.place(values)
-        # Scaled by the share of the row's cell, so that it reads as P(cell | state).
-        log_share = np.where(placed.index == MISSING, 0, placed.weights @ np.log(self.shares))
-        table = placed.weights @ (emission / self.shares[:, None]) * np.exp(log_share)[:, None]
-        table[placed.index == MISSING] = 1
-        return Evidence(placed.index, table, log_share - placed.log_density)
+        A whole row's is its likeliest. That of a row with gaps is drawn, with its values as the
+        seed, since the likeliest would favour the central cells.
+        """
+        index = np.full(len(values), MISSING, dtype=np.int16)
+        for seen in self.observed(values):
+            index[seen.rows] = self._index(seen)
+        return index
+
+    def place(self, values: Array) -> Placement:
+        """Return the rows' cells and points. What gaps leave open is drawn from the row's cell."""
+        index, rng = np.full(len(values), MISSING, dtype=np.int16), np.random.default_rng(0)
+        points, trust = np.zeros((self.centres.shape[1], len(values))), np.zeros(len(values))
+        for seen in self.observed(values):
+            index[seen.rows] = cell = self._index(seen)
+            points[:, seen.rows], trust[seen.rows] = seen.points, np.prod(1 - seen.noise) + 0.01
+            if seen.noise.any():
+                variance, shown = self.variances[cell, None], 1 - seen.noise
+                drawn = self.points_in(cell, rng)
+                echo = drawn @ seen.view + np.sqrt(seen.noise) * rng.standard_normal(drawn.shape)
+                gain = variance / (variance * shown + seen.noise)
+                points[:, seen.rows] = (drawn + gain * (seen.points.T - echo) @ seen.view.T).T
+        whole = np.eye(len(points)), np.zeros(len(points))
+        pooled = self.mixed(points, *whole, np.ones((len(self), 1)))[1]
+        rows = np.bincount(index[trust > 0], minlength=len(self)) + 1e-9
+        return Placement(
+            index, points, (pooled - np.log(rows / rows.sum())[index]) * (trust > 0), trust
+        )
+
+    def symbol_cells(self, values: Array) -> Cells:
+        """Return the cells of the symbols, (channels that hold symbols, rows)."""
+        cells = [one.index(values[:, c]) for c, one in enumerate(self.symbols) if one]
+        return np.array(cells, dtype=np.int16).reshape(len(cells), len(values))
+
+    def mixed(
+        self, points: Array, view: Array, noise: Array, figures: Array
+    ) -> tuple[Array, Array]:
+        """Return each point's posterior mean of the cells' `figures`, and its pooled log-density.
+
+        The figures are (cells, kinds), and their means (kinds, rows).
+        """
+        means, pooled = np.empty((figures.shape[1], points.shape[1])), np.empty(points.shape[1])
+        for rows, joint in self._joint(points, view, noise):
+            weights = softmax(joint, axis=0)
+            means[:, rows] = figures.T @ weights
+            pooled[rows] = joint.max(axis=0) - np.log(weights.max(axis=0))
+        return means, pooled
+
+    def log_rest(self, seen: Observed) -> Array:
+        """Return what turns the log-density of the rows' points into that of their numbers."""
+        whole = np.einsum("ij,ij->i", seen.standard @ self._precision, seen.standard)
+        return (np.einsum("ij,ij->j", seen.points, seen.points) - whole - seen.log_volume) / 2
 
     def count_outside(self, values: Array) -> int:
         """Count the rows with a value beyond the learned range."""
-        return int(np.count_nonzero(((values < self.low) | (values > self.high)).any(axis=1)))
+        numbers = values[:, self.numeric]
+        return int(np.count_nonzero(((numbers < self.low) | (numbers > self.high)).any(axis=1)))
 
     def uncovered(self, values: Array) -> float:
         """Return the share of the whole rows that lie where the pilot had next to none."""
         densities = self._whole_densities(values)
         return float(np.count_nonzero(densities < self.thin) / max(len(densities), 1))
 
-    def place(self, values: Array) -> Placement:
-        """Weigh the cells for each row.
+    def points_in(self, index: NDArray[Any], rng: np.random.Generator) -> Array:
+        """Draw one point from each of these cells, as (rows, directions)."""
+        noise = rng.standard_normal((len(index), self.centres.shape[1]))
+        return self.centres[index] + np.sqrt(self.variances[index, None]) * noise
 
-        A whole row's index is its likeliest cell. That of a row with gaps is drawn by the weights,
-        with its values as the seed, since the likeliest would favour the central cells.
-        """
-        index = np.full(len(values), MISSING, dtype=np.int16)
-        weights, log_density = np.empty((len(values), len(self))), np.full(len(values), np.nan)
-        for rows, gaps, filled, unknown in self._by_gaps(values):
-            if gaps.all():
-                weights[rows] = self.shares
+    def rows_at(self, points: Array, rng: np.random.Generator) -> Array:
+        """Draw the numbers of one row at each of these points. Its symbols are left as NaN."""
+        rows = rng.standard_normal((len(points), len(self.mean)))
+        rows = rows @ np.linalg.cholesky(self.correlation).T
+        rows += (points - rows @ self.directions) @ (self.correlation @ self.directions).T
+        values = np.full((len(points), len(self.units)), np.nan)
+        values[:, self.numeric] = np.clip(self.mean + self.scale * rows, self.low, self.high)
+        return values
+
+    def observed(self, values: Array) -> Iterator[Observed]:
+        """Yield the rows that lack the same channels, leaving out those that lack every number."""
+        standard = np.clip(values[:, self.numeric], self.low, self.high)
+        standard -= self.mean
+        standard /= self.scale
+        if not (missing := np.isnan(standard)).any():
+            width = self.directions.shape[1]
+            points, whole = self.directions.T @ standard.T, (np.eye(width), np.zeros(width))
+            yield Observed(slice(None), points, *whole, standard, self._log_volume)
+            return
+        patterns = np.packbits(missing, axis=1)
+        order = np.lexsort(patterns.T)
+        changes = (patterns[order[1:]] != patterns[order[:-1]]).any(axis=1)
+        for rows in np.split(order, np.flatnonzero(changes) + 1):
+            if (gaps := missing[rows[0]]).all():
                 continue
+            filled, unknown = standard[rows], np.linalg.inv(self._precision[gaps][:, gaps])
+            filled[:, gaps] = -filled[:, ~gaps] @ self._precision[~gaps][:, gaps] @ unknown
             # In each of these directions, the gaps leave the share `lost` of the variance open.
             lost, turn = np.linalg.eigh(self.directions[gaps].T @ unknown @ self.directions[gaps])
             left = np.clip(1 - lost, 1e-9, 1)
-            points = filled @ self.directions @ turn / np.sqrt(left)
-            spread = np.outer(self.variances, left) + (1 - left)
-            joint = log_joint(points, self.centres @ turn * np.sqrt(left), spread, self.shares)
-            index[rows] = joint.argmax(axis=1)
-            weights[rows] = posterior = softmax(joint, axis=1)
-            evidence = joint.max(axis=1) - np.log(posterior.max(axis=1))
-            if gaps.any():
-                draws = np.abs(1e4 * filled.sum(axis=1, keepdims=True)) % 1
-                index[rows] = np.count_nonzero(posterior.cumsum(axis=1)[:, :-1] < draws, axis=1)
-            elsewhere = np.sum(filled @ self._precision * filled, axis=1)
-            elsewhere -= np.sum(points**2, axis=1)
-            volume = self._log_determinant - np.linalg.slogdet(unknown)[1]
-            volume += np.log(2 * np.pi * self.scale[~gaps] ** 2).sum()
-            log_density[rows] = evidence - (elsewhere + volume) / 2
-        return Placement(index, weights, log_density)
-
-    def draw(self, index: NDArray[np.intp], rng: np.random.Generator) -> Array:
-        """Draw one row from each of these cells."""
-        noise = rng.standard_normal((len(index), self.centres.shape[1]))
-        points = self.centres[index] + np.sqrt(self.variances[index, None]) * noise
-        rows = rng.multivariate_normal(np.zeros(len(self.mean)), self.correlation, len(index))
-        rows += (points - rows @ self.directions) @ (self.correlation @ self.directions).T
-        return np.clip(self.mean + self.scale * rows, self.low, self.high)
+            points = (self.directions @ turn / np.sqrt(left)).T @ filled.T
+            volume = self._log_volume - np.linalg.slogdet(unknown)[1]
+            volume -= np.log(2 * np.pi * self.scale[gaps] ** 2).sum()
+            yield Observed(rows, points, turn * np.sqrt(left), 1 - left, filled, volume)
 
     @cached_property
     def _precision(self) -> Array:
         return np.asarray(np.linalg.inv(self.correlation), np.float64)
 
     @cached_property
-    def _log_determinant(self) -> float:
-        return float(np.linalg.slogdet(self.correlation)[1])
+    def _log_volume(self) -> float:
+        volume = np.linalg.slogdet(self.correlation)[1] + np.log(2 * np.pi * self.scale**2).sum()
+        return float(volume)
+
+    def _joint(self, points: Array, view: Array, noise: Array) -> Iterator[tuple[slice, Array]]:
+        spread = np.outer(self.variances, 1 - noise) + noise
+        for row in range(0, points.shape[1], _BATCH_ROWS):
+            rows = slice(row, row + _BATCH_ROWS)
+            yield rows, log_joint(points[:, rows], self.centres @ view, spread, self.shares)
+
+    def _index(self, seen: Observed) -> Cells:
+        index = np.empty(seen.points.shape[1], dtype=np.int16)
+        for rows, joint in self._joint(seen.points, seen.view, seen.noise):
+            if seen.noise.any():
+                draws = np.abs(1e4 * seen.standard[rows].sum(axis=1)) % 1
+                index[rows] = np.sum(softmax(joint, axis=0).cumsum(axis=0)[:-1] < draws, axis=0)
+            else:
+                index[rows] = joint.argmax(axis=0)
+        return index
 
     def _whole_densities(self, values: Array) -> Array:
-        whole = values[~np.isnan(values).any(axis=1)]
-        return self.place(whole[:: len(whole) // _TRIED_ROWS + 1]).log_density
-
-    def _by_gaps(
-        self, values: Array
-    ) -> Iterator[tuple[NDArray[np.intp], NDArray[np.bool_], Array, Array]]:
-        """Yield the rows that lack the same channels, and which those are.
-
-        With them come their standardised values, each gap at its mean given the rest of the row,
-        and the covariance of the gaps about those means.
-        """
-        standard = (np.clip(values, self.low, self.high) - self.mean) / self.scale
-        missing = np.isnan(standard)
-        groups = [np.arange(len(values))] if len(values) else []
-        if missing.any():
-            patterns = np.packbits(missing, axis=1)
-            order = np.lexsort(patterns.T)
-            changes = (patterns[order[1:]] != patterns[order[:-1]]).any(axis=1)
-            groups = np.split(order, np.flatnonzero(changes) + 1)
-        for rows in groups:
-            gaps, filled = missing[rows[0]], standard[rows]
-            unknown = np.linalg.inv(self._precision[gaps][:, gaps])
-            filled[:, gaps] = -filled[:, ~gaps] @ self._precision[~gaps][:, gaps] @ unknown
-            yield rows, gaps, filled, unknown
+        values = values[:: len(values) // _PLACING_ROWS + 1]
+        (seen,) = self.observed(values[~np.isnan(values).any(axis=1)])
+        pooled = self.mixed(seen.points, seen.view, seen.noise, np.ones((len(self), 1)))[1]
+        return pooled + self.log_rest(seen)
 
 
-def fit_mixture(points: Array) -> tuple[Array, Array, Array]:
+def fit_mixture(points: Array, finest: float) -> tuple[Array, Array, Array]:
     """Return the centres, variances and shares of round Gaussians, by EM from k-means."""
     from sklearn.cluster import KMeans  # slow to import, and most commands do without
 
-    least = LEAST_VARIANCE + _FINEST * np.mean(np.diff(points, axis=0) ** 2) / 2
     if len(points) > _PLACING_ROWS:
         points = np.random.default_rng(0).choice(points, _PLACING_ROWS, replace=False)
     rows, width = points.shape
     # On the rows as they are, k-means would spend most of the cells on a heavy tail.
-    norms = np.linalg.norm(points - np.median(points, axis=0), axis=1, keepdims=True) + 1e-6
-    drawn_in = (points - np.median(points, axis=0)) * np.arcsinh(norms) / norms
-    size = min(N_CELLS, rows // ROWS_PER_CELL, len(np.unique(drawn_in.round(6), axis=0)))
+    centred = points - np.median(points, axis=0)
+    norms = np.linalg.norm(centred, axis=1, keepdims=True) + 1e-6
+    drawn_in = centred * np.arcsinh(norms) / norms
+    size = min(_MOST_CELLS, rows // _ROWS_PER_CELL, len(np.unique(drawn_in.round(6), axis=0)))
     labels = KMeans(size, n_init=1, max_iter=20, random_state=0).fit_predict(drawn_in)
-    weights = np.eye(size)[labels]
+    weights = np.eye(size)[:, labels]
     for _ in range(_ITERATIONS):
-        weights = weights[:, weights.sum(axis=0) >= _LEAST_CELL_ROWS]
-        counts = weights.sum(axis=0)
-        centres = weights.T @ points / counts[:, None]
-        variances = weights.T @ np.sum(points**2, axis=1) / counts - np.sum(centres**2, axis=1)
-        variances, shares = variances / width + least, counts / counts.sum()
-        weights = softmax(
-            log_joint(points, centres, np.outer(variances, np.ones(width)), shares), 1
-        )
+        weights = weights[weights.sum(axis=1) >= _LEAST_CELL_ROWS]
+        counts = weights.sum(axis=1)
+        centres = weights @ points / counts[:, None]
+        variances = weights @ np.sum(points**2, axis=1) / counts - np.sum(centres**2, axis=1)
+        variances, shares = variances / width + finest, counts / counts.sum()
+        spread = np.outer(variances, np.ones(width))
+        weights = softmax(log_joint(points.T, centres, spread, shares), axis=0)
     return centres, variances, shares
 
 
 def log_joint(points: Array, centres: Array, variances: Array, shares: Array) -> Array:
-    """Return log P(cell) + log p(point | cell), less the constant in 2π."""
+    """Return log P(cell) + log p(point | cell), (cells, rows), less the constant in 2π."""
     constants = np.log(shares) - np.sum(centres**2 / variances + np.log(variances), axis=1) / 2
-    terms = np.column_stack([points, points**2, np.ones(len(points))])
-    return terms @ np.column_stack([centres / variances, -0.5 / variances, constants]).T
+    terms = np.vstack([points, points**2, np.ones(points.shape[1])])
+    return np.column_stack([centres / variances, -0.5 / variances, constants]) @ terms
 
 
-def _range(channel: Array) -> tuple[float, float]:
-    """Return bounds well beyond the bulk of the values, which a few gross ones do not move."""
+def placing_optimism(cells: Quantiser, rows: int) -> float:
+    """Return by how much the cells flatter each row that placed them: Akaike's count over rows."""
+    return float(len(cells) * (cells.centres.shape[1] + 2) / min(rows, _PLACING_ROWS))
+
+
+def _range(channel: Array) -> tuple[float, float, float, float]:
+    """Return bounds well beyond the bulk of the values, and the mean and spread within them."""
     if not len(values := channel[~np.isnan(channel)]):
-        return 0.0, 0.0
+        return 0.0, 0.0, 0.0, 1.0
     low, high = np.quantile(values, [0.005, 0.995])
     if low == high:
         low, high = values.min(), values.max()
-    if low < high:
-        check_scale(low, high)
-    return float(low - (high - low)), float(high + (high - low))
+    if low == high:
+        return low, high, low, 1.0
+    check_scale(low, high)
+    low, high = low - (high - low), high + (high - low)
+    values = np.clip(values, low, high)
+    return low, high, values.mean(), values.std()
 
 
-def _correlation(standard: Array, varies: NDArray[np.bool_]) -> Array:
+def _correlation(standard: Array, varies: Flags) -> Array:
     """Use the whole rows if they are most of the rows, and otherwise each pair's own."""
     known = ~np.isnan(standard) | ~varies
-    values, whole = np.nan_to_num(standard) * varies, known.all(axis=1)
+    values, whole = np.where(known & varies, standard, 0), known.all(axis=1)
     if whole.mean() > 0.5:
         matrix = values[whole].T @ values[whole] / whole.sum()
         least = _RIDGE if whole.sum() > 2 * len(matrix) else 0.5

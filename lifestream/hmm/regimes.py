@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Reversible, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
 from scipy.optimize import linear_sum_assignment
 
-from lifestream.hmm.cells import MISSING
+from lifestream.hmm.cells import Alphabet
 from lifestream.hmm.model import JointModel, StateModel
+from lifestream.hmm.smoothing import normalise
 from lifestream.hmm.stream import Chunk
-from lifestream.hmm.traits import Trait
+from lifestream.hmm.traits import MOST_TRAITS, Trait
 
 _LEAST_OVERLAP = 0.2
 """Of the rows that either model gives to a pair of regimes, the share that both do."""
@@ -27,11 +28,11 @@ class Regime:
     """Of the rows: in the long run for one channel, and of those learned from for several."""
     mean: float | None
     interval: tuple[float, float] | None
-    """The central 90% of its values. This and `mean` are None for several channels."""
+    """The central 90% of its values. This and `mean` are None for symbols or several channels."""
     duration: float
     """The mean rows of one stay."""
     traits: tuple[Trait, ...] = ()
-    """What sets it apart among several channels, the strongest first."""
+    """What sets it apart among symbols or several channels, the strongest first."""
 
 
 def regime_names(numbers: Sequence[int]) -> tuple[str, ...]:
@@ -52,6 +53,17 @@ def describe(
                 for trait in model.traits[state]
             )
             regimes.append(replace(regime, traits=traits))
+        elif isinstance(model.cells, Alphabet):
+            elsewhere = np.delete(model.emission * model.shares, state, axis=1).sum(axis=1)
+            here, there = model.emission[:, state].tolist(), normalise(elsewhere).tolist()
+            traits = tuple(
+                Trait(
+                    "frequency", (channels[0],), here[cell], there[cell], model.cells.symbols[cell]
+                )
+                for cell in np.argsort(np.subtract(there, here))[:MOST_TRAITS]
+                if here[cell] > there[cell] + 0.01 and len(names) > 1
+            )
+            regimes.append(replace(regime, traits=traits))
         else:
             low, high = model.emissions.quantiles([0.05, 0.95])[state].tolist()
             mean = float(model.emissions.mean[state])
@@ -59,16 +71,18 @@ def describe(
     return tuple(regimes)
 
 
-def follow(earlier: StateModel, later: StateModel, rows: Reversible[Chunk]) -> NDArray[np.intp]:
+def follow(earlier: StateModel, later: StateModel, rows: Sequence[Chunk]) -> NDArray[np.intp]:
     """Return, for each of the later regimes, the earlier one that it continues, or -1.
 
     Both models decode the rows, so their cells need not agree. The earlier model has to give a
     regime that it never saw some name, so pairs are also weighed by how well it predicts the rows.
     """
-    shared = np.zeros((later.n_states, earlier.n_states))
-    for (_, seen, new), (*_, old) in zip(later.smooth(rows), earlier.smooth(rows), strict=True):
-        expected = np.minimum(old.likelihood / new.likelihood, 1)
-        shared += new.posterior.T * np.where(seen.index == MISSING, 0, expected) @ old.posterior
+    both, shared = (later, earlier), np.zeros((later.n_states, earlier.n_states))
+    for new, old, after, before in zip(
+        *(m.filter(rows) for m in both), *(m.posteriors(rows) for m in both), strict=True
+    ):
+        expected = np.exp(np.minimum(old.log_density - new.log_density, 0))
+        shared += after.T * np.nan_to_num(expected) @ before
     overlap = shared / (shared.sum(axis=0) + shared.sum(axis=1)[:, None] - shared + 1e-300)
     places = np.full(later.n_states, -1, dtype=np.intp)
     for state, place in zip(*linear_sum_assignment(overlap, maximize=True), strict=True):

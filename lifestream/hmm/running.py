@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from itertools import chain
 
 import numpy as np
@@ -28,6 +29,8 @@ class Running:
     names: tuple[str, ...]
     """Of the channels, if a frame gave several."""
     sample: Sample
+    levels: dict[int, list[str]] = field(default_factory=dict)
+    """The symbols that each channel has held, until the cells are placed."""
     counted: Counts | None = None
     tail: Chunk | None = None
     """The last two rows, which complete the first triples of the next part."""
@@ -36,12 +39,20 @@ class Running:
     """Whether `solved` covers every row."""
     withheld: int = 0
     """How many rows pickling has dropped. A draw from their model stands in for them."""
-    reference: Reference | None = None
-    """What a check compares with, for those rows."""
+    references: tuple[Reference, ...] = ()
+    """What a check compares with for those rows, in each size of window."""
 
     @property
     def channels(self) -> int:
         return int(self.sample.values.shape[1])
+
+    @property
+    def symbolic(self) -> dict[int, bool]:
+        """Whether each channel holds symbols, for those that have held any value."""
+        if fitted := self.counted or (self.solved and self.solved.model):
+            return dict(enumerate(map(bool, fitted.cells.alphabets)))
+        held = np.flatnonzero(~np.isnan(self.sample.values).all(axis=0)).tolist()
+        return {channel: channel in self.levels for channel in held}
 
     def extended(self, series: Series) -> Running:
         """Return the result of going on with `series`."""
@@ -53,17 +64,30 @@ class Running:
                 tail = (tail.followed_by(chunk[-2:]) if tail else chunk)[-2:]
                 yield chunk
 
+        levels = {
+            c: [*{*self.levels.get(c, ()), *series.levels.get(c, ())}]
+            for c in {*self.levels, *series.levels}
+        }
         if counted:
             counted += Counts.of(counted.cells, chunks(), series.rows, self.tail)
         elif sample.seen >= (enough := pilot_rows(self.channels)):
             rows = chain(self.sample.chunk.split(), chunks())
-            counted = Counts.of(place_cells(sample.spread(enough)), rows, sample.seen)
-        return replace(self, sample=sample, counted=counted, tail=tail, current=False)
+            counted = Counts.of(place_cells(sample.spread(enough), levels), rows, sample.seen)
+        return replace(
+            self,
+            sample=sample,
+            levels={} if counted else levels,
+            counted=counted,
+            tail=tail,
+            current=False,
+        )
 
     def counts(self) -> Counts:
         """Return the statistic of all the rows so far."""
         rows = self.sample.chunk
-        return self.counted or Counts.of(place_cells(rows.values), rows.split(), len(rows))
+        return self.counted or Counts.of(
+            place_cells(rows.values, self.levels), rows.split(), len(rows)
+        )
 
     def solve(self, settings: Settings, expect: Expect | None = None) -> Fit:
         """Fit the rows so far. Regimes of several channels keep the order that they had."""
@@ -83,13 +107,26 @@ class Running:
         order = np.argsort(np.where(places < 0, earlier.n_states, places), kind="stable")
         return replace(solved, model=solved.regimes.reordered(order))
 
-    def without_rows(self, reference: Reference) -> Running:
+    def held_out(self, solved: Fit, window: int, block: int | None) -> Reference:
+        """Return the sample's reference under the current fit, which is worked out once."""
+        if (window, block) not in self._held_out:
+            self._held_out[window, block] = Reference.held_out(
+                solved, self.sample.chunk, window, block
+            )
+        return self._held_out[window, block]
+
+    @cached_property
+    def _held_out(self) -> dict[tuple[int, int | None], Reference]:
+        return {}
+
+    def without_rows(self, references: tuple[Reference, ...]) -> Running:
         """Return the counts and the model alone, which freezes the cells."""
         return replace(
             self,
             sample=Sample.empty(self.channels),
             counted=self.counts(),
+            levels={},
             tail=None,
             withheld=self.withheld + self.sample.seen,
-            reference=reference,
+            references=references,
         )

@@ -1,50 +1,38 @@
-"""The search for the likeliest model of each size, and for the regimes that last."""
+"""The search for the best model of a given size, with emissions as flexible as the rows support."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import combinations
-from math import comb
 
 import numpy as np
-from numpy.typing import NDArray
+from scipy.ndimage import uniform_filter1d
+from scipy.special import expit, stdtr
 
 from lifestream.core.arrays import Array
 from lifestream.heldout.bounds import correlation_time
-from lifestream.hmm.baum_welch import (
-    FLOOR,
-    CodedRows,
-    climb,
-    clustered_start,
-    operator_starts,
-    pair_start,
-)
-from lifestream.hmm.cells import MISSING, CellMap
-from lifestream.hmm.counts import LAGS, Counts
+from lifestream.hmm.baum_welch import FLOOR, CodedRows, climb, maximise
+from lifestream.hmm.cells import CellMap, rows_of
+from lifestream.hmm.counts import LAGS, Counts, Partition
 from lifestream.hmm.kernels import count_pairs
-from lifestream.hmm.model import StateModel
+from lifestream.hmm.model import StateModel, blended
+from lifestream.hmm.quantiser import Quantiser, placing_optimism
 from lifestream.hmm.smoothing import normalise, smoother
+from lifestream.hmm.starts import clusters, distinct, merged, operator_starts, pair_start
+from lifestream.hmm.student import DEGREES, Student, moments
 
-MOST_REGIMES = 16
-ROWS_PER_STATE = 10
 _NARROWING = 0.6
 """The bandwidth suits a density in two dimensions, and an emission has only one."""
-_SEARCH_ROWS = 60_000
-_SEARCH_PARTS = 30
-_PATIENCE = 4
-"""The search ends after this many sizes in a row that fail."""
-_LEAST_GAIN = 1.5
-"""In nats for each cell. Fitting noise gains under one."""
-_LEAST_LENGTH, _LEAST_INDEPENDENT = 8.0, 4.0
-"""The least `Stays.length` and `Stays.independent` of regimes that last. Bands of a quick
-autoregression fail the first, and those of a slow one the second."""
-_FAR_APART = 110.0
-"""From this `Stays.separation`, two states are regimes even if brief. Bands reach about 100."""
-_MINOR_GAIN, _MINOR_INDEPENDENT = 0.1, 12.0
-"""A regime that adds less than this share of the gain so far needs stays worth this much."""
-_LEAST_PIECES = 6
-"""A state of fewer stays is cut into this many, so that a trend does not pass for a step."""
+_SEARCH_ROWS = 40_000
+_SEARCH_PARTS = 100
+_CLUSTERING_ROWS = 40_000
+"""Each start from clusters costs a pass, so a short series gets more of them, up to eight."""
+_SHAPE_ROWS = 5000
+
+
+def emission_kernel(cells: Partition, bandwidth: float) -> Array:
+    """Return the smoother of the cells' shares, given the bandwidth that was chosen for pairs."""
+    return smoother(len(cells), _NARROWING * bandwidth) if bandwidth else np.eye(len(cells))
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,143 +48,173 @@ class Search:
 
     @cached_property
     def kernel(self) -> Array:
-        """Smooths the emissions."""
-        size = len(self.counts.cells)
-        return smoother(size, _NARROWING * self.bandwidth) if self.bandwidth else np.eye(size)
+        return emission_kernel(self.counts.cells, self.bandwidth)
 
     @cached_property
     def rows(self) -> CodedRows:
         """Evenly spaced parts of the sample, on which starts are compared."""
-        if len(self.sample) <= _SEARCH_ROWS:
-            return self.sample
-        place = np.arange(len(self.sample)) % (len(self.sample) // _SEARCH_PARTS)
-        kept = place < _SEARCH_ROWS // _SEARCH_PARTS
-        return CodedRows(self.sample.index[kept], (self.sample.starts | (place == 0))[kept])
+        rows, cells = self.sample, self.counts.cells
+        if len(rows) > _SEARCH_ROWS:
+            place = np.arange(len(rows)) % (len(rows) // _SEARCH_PARTS)
+            rows = rows.taken(place < _SEARCH_ROWS // _SEARCH_PARTS * 0.75)
+        if isinstance(cells, Quantiser):
+            optimism = placing_optimism(cells, int(self.counts.singles.sum()) + 1) * (
+                rows.trust > 0
+            )
+            rows = replace(rows, log_height=rows.log_height - optimism)
+        return rows
 
     def best(self, n_states: int) -> StateModel:
-        """Return the likeliest of the fits from each start."""
-        if n_states == 1:
-            emission = normalise(self.kernel @ self.counts.singles[:, None], FLOOR)
-            return StateModel(self.counts.cells, np.ones(1), np.ones((1, 1)), emission)
+        """Return the best fit of this size.
+
+        Every start climbs with cells alone, and with smooth densities alone. The likeliest of
+        each kind gets the blend of the two that held-out rows favour, and those rows choose.
+        """
         starts = self._starts(n_states)
-        model = self._likeliest(starts)
+        model = self._likeliest([self._model(start) for start in starts])
+        if not len(self.rows.points):
+            return self._likeliest([model], final=True)
+        if self.lasting and n_states > 1:
+            starts.append(self._merged(n_states))
+        # States that only predict may be many, and smooth densities cost far more than cells.
+        starts = distinct([self.rows.posterior(model), *(starts if self.lasting else starts[-2:])])
+        smooth = self._likeliest([self._model(start, 1.0, DEGREES[0]) for start in starts])
+        model = max(self._blended(smooth), self._blended(model), key=lambda pair: pair[0])[1]
+        models = [model]
         # Rows that repeat their neighbours must not each count as fresh evidence of a switch.
-        if self.lasting and (memory := self._stays(model).memory) > 1.5:
-            model = self._likeliest([replace(one, weight=memory**-0.5) for one in [model, *starts]])
-        return model
+        if self.lasting and (memory := self._memory(model)) > 1.5:
+            degrees = model.student.degrees if model.student else DEGREES[0]
+            models += [self._model(start, model.smooth_share, degrees) for start in starts]
+            models = [replace(one, weight=memory**-0.5) for one in models]
+        return self._likeliest(models, final=True)
 
     def finished(self, model: StateModel) -> StateModel:
         """Improve a model on the whole sample, and give each cell its share of all the rows."""
-        model = climb(model, self.sample.expect, self.kernel, 20)[1]
-        joint = model.emission * model.initial
+        if len(self.sample) > len(self.rows):
+            model = climb(model, self.sample.expect, self.kernel, 20)[1]
+        joint, cells, student = model.emission * model.initial, model.cells, model.student
         joint *= (self.kernel @ self.counts.singles / joint.sum(axis=1))[:, None]
-        return replace(
-            model, initial=normalise(joint.sum(axis=0)), emission=normalise(joint, FLOOR)
-        )
+        emission = normalise(joint, FLOOR)
+        if student and isinstance(cells, CellMap):
+            middle, span = cells.extent
+            edges = (
+                (cells.edges[:, None] - middle) / span - student.centres.T
+            ) / student.scales.ravel() ** 0.5
+            smooth = normalise(np.diff(stdtr(student.degrees, edges), axis=0), FLOOR)
+            emission, student = student.share * smooth + (1 - student.share) * emission, None
+        return replace(model, emission=emission, student=student)
 
-    def regimes(self) -> StateModel:
-        """Return the largest fit that is clearly likelier than the last, and whose states last."""
-        kept = self.best(1)
-        least = likeliest = self.rows.expect(kept).log_likelihood
-        most = min(len(self.rows) // ROWS_PER_STATE, int(np.count_nonzero(self.counts.singles)))
-        for n_states in range(2, min(MOST_REGIMES, most) + 1):
-            model = self.best(n_states)
-            # A weight below one would hide the brief crossings that give bands away.
-            score, plain = climb(replace(model, weight=1.0), self.rows.expect, self.kernel, 5)
-            gain, likeliest = score - likeliest, max(score, likeliest)
-            if gain < _LEAST_GAIN * len(self.kernel):
-                break
-            minor = gain < _MINOR_GAIN * (likeliest - least)
-            if _distinct(self._stays(plain), self._stays(model), n_states, minor):
-                kept = model
-            elif n_states >= max(kept.n_states, 4) + _PATIENCE:
-                break
-        return kept
-
-    def _starts(self, n_states: int) -> list[StateModel]:
-        cells, sampled = self.counts.cells, np.zeros_like(self.counts.pairs)
+    def _starts(self, n_states: int) -> list[Array]:
+        """Return several guesses at each row's probability of each state."""
+        cells, rows = self.counts.cells, self.rows
+        if n_states == 1:
+            return [np.ones((len(rows), 1))]
         # A store of very short files has pairs only across files, where the sample joins them.
+        sampled = np.zeros_like(self.counts.pairs)
         count_pairs(self.sample.index, self.sample.starts, 0, LAGS, sampled)
-        starts = [
+        models = [
             pair_start(cells, pairs, lags[0], n_states, self.seed)
             for pairs, lags in zip(np.maximum(self.counts.pairs, sampled), LAGS, strict=True)
-            if pairs.any()
+            if pairs.any() and n_states <= len(cells)
         ]
         if isinstance(cells, CellMap) and not self.lasting:
             triples = self.counts.folds.sum(axis=0)
             draws = operator_starts(cells, triples, n_states, self.bandwidth, self.seed)
-            starts += sorted(draws, key=lambda one: self.rows.expect(one).log_likelihood)[-1:]
-            # In a cycle, it takes a cell's neighbours to tell its state.
-            around = np.column_stack([np.roll(self.rows.index, by) for by in (-1, 0, 1)]).astype(
-                float
-            )
-            starts.append(clustered_start(cells, self.rows, around, n_states, self.seed))
-        return starts
-
-    def _likeliest(self, starts: list[StateModel]) -> StateModel:
-        short, long = (8, 20) if self.lasting else (30, 200)
-        tried = [climb(start, self.rows.expect, self.kernel, short) for start in starts]
-        return climb(max(tried, key=lambda pair: pair[0])[1], self.rows.expect, self.kernel, long)[
-            1
+            models += sorted(draws, key=lambda one: rows.expect(one).log_likelihood)[-1:]
+        views = self._views()
+        labels = [
+            clusters(views[number % len(views)], n_states, self.seed + number)
+            for number in range(int(np.clip(_CLUSTERING_ROWS // len(rows), len(views), 8)))
         ]
+        return distinct([*map(rows.posterior, models), *np.eye(n_states)[labels]])
 
-    def _stays(self, model: StateModel) -> Stays:
-        states = self.rows.smooth(model).posterior.argmax(axis=1)
-        return Stays.of(self.rows, states, self.counts.cells.likeness)
+    def _merged(self, n_states: int) -> Array:
+        """Fit twice as many states, and join the most alike until enough are left."""
+        rows, many = self.rows, 2 * n_states
+        start = np.eye(many)[clusters(self._views()[0], many, self.seed)]
+        model = climb(self._model(start, 1.0, DEGREES[0]), rows.expect, self.kernel, 3)[1]
+        posterior = rows.posterior(model)
+        sums = moments(rows.points, rows.trust * posterior.T)
+        return posterior @ merged(sums, n_states, model.cells.finest)
 
+    def _views(self) -> list[Array]:
+        """Return ways to see the rows, each (rows, figures), in which states may be clusters."""
+        cells, rows = self.counts.cells, self.rows
+        if isinstance(cells, CellMap):
+            # In a cycle, it takes a cell's neighbours to tell its state.
+            seen = rows.points.T if len(rows.points) else rows_of(cells.features, rows.index)
+            return [seen, np.hstack([np.roll(seen, by, axis=0) for by in (-1, 0, 1)])]
+        flags = [index[:, None] == np.arange(min(index.max() + 1, 16)) for index in rows.symbols]
+        sizes = np.linalg.norm(cells.correlation @ cells.directions, axis=0)
+        whitened, plain = (np.hstack([rows.points.T * size, *flags]) for size in (1, sizes))
+        return [plain, uniform_filter1d(whitened, 9, axis=0)]
 
-def _distinct(plain: Stays, weighted: Stays, n_states: int, minor: bool) -> bool:
-    """Say whether all the states occur, and each two of them either last or lie far apart."""
-    if not len(plain.length) == len(weighted.length) == comb(n_states, 2):
-        return False
-    worth = _MINOR_INDEPENDENT if minor else _LEAST_INDEPENDENT
-    lasts = (plain.length >= _LEAST_LENGTH) & (plain.independent >= worth)
-    return bool(np.all(lasts | (weighted.separation >= _FAR_APART)))
+    def _model(self, posterior: Array, share: float = 0.0, degrees: float = 0.0) -> StateModel:
+        """Return the model of these probabilities, with this `share` of smooth densities."""
+        rows, cells, n_states = self.rows, self.counts.cells, posterior.shape[1]
+        even, pooled = normalise(np.ones((n_states, n_states))), normalise(self.counts.singles + 1)
+        model = StateModel(cells, even[0], even, np.outer(pooled, np.ones(n_states)))
+        moves = posterior[1:].T * ~rows.starts[1:] @ posterior[:-1]
+        expected = rows.tally(model, posterior, moves, 0.0, 1.0)
+        model = maximise(model, expected, self.kernel, model.emission)
+        model = replace(model, emission=normalise(model.emission, 0.02))
+        if not share:
+            return model
+        student = Student.of(rows.points, rows.trust * posterior.T, degrees, cells.finest, passes=0)
+        return replace(model, student=replace(student, share=share))
 
+    def _likeliest(self, starts: list[StateModel], final: bool = False) -> StateModel:
+        """Let all the starts climb a little, the better half twice as far, and so on."""
+        passes = 3 if self.lasting else 10
+        while len(starts) > 1:
+            tried = [climb(start, self.rows.expect, self.kernel, passes) for start in starts]
+            tried.sort(key=lambda pair: -pair[0])
+            starts, passes = [model for _, model in tried[: len(tried) // 2]], 2 * passes
+        return climb(
+            starts[0], self.rows.expect, self.kernel, 100 if final and not self.lasting else 20
+        )[1]
 
-@dataclass(frozen=True)
-class Stays:
-    """Figures of the stays in each state.
+    def _blended(self, model: StateModel) -> tuple[float, StateModel]:
+        """Choose the smooth share on held-out rows, and return their log-likelihood too.
 
-    Each two states are compared along the smooth function of the cells that best tells them apart.
-    """
+        The earlier and the later half of each state's rows each predict the other. The cells get
+        a share only if that gains two standard errors, allowing for correlation in time.
+        """
+        rows, finest = self.rows, model.cells.finest
+        posterior = rows.posterior(model)
+        weights, step = rows.trust * posterior.T, len(rows) // _SHAPE_ROWS + 1
+        student = Student.likeliest(rows.points[:, ::step], weights[:, ::step], finest)[1]
+        pull, states = student.weigh(rows.points)[1], posterior.argmax(axis=1)
+        progress = posterior.cumsum(axis=0) / (posterior.sum(axis=0) + 1e-300)
+        early = progress[np.arange(len(rows)), states] < 0.5
+        smooth, coarse = np.empty((2, *weights.shape))
+        for half in early, ~early:
+            fitted = student.refitted(moments(rows.points, weights * half, pull), finest)
+            smooth[:, ~half] = fitted.weigh(rows.points[:, ~half])[0] * (rows.trust[~half] > 0)
+            counts = rows.tally(
+                replace(model, student=None), posterior * half[:, None], model.transition, 0, 1
+            )
+            emission = normalise(self.kernel @ counts.emitted, FLOOR)
+            coarse[:, ~half] = rows.log_cells(emission)[:, ~half]
+        odds, share = (smooth - coarse)[states, np.arange(len(rows))], 0.5
+        for _ in range(30):
+            share = float(np.clip(expit(odds + np.log(share / (1 - share))).mean(), 1e-6, 1 - 1e-6))
+        gains = np.logaddexp(np.log(share), np.log1p(-share) - odds)
+        if gains.mean() <= 2 * gains.std() * np.sqrt(correlation_time(gains) / len(gains)):
+            share = 1.0
+        symbols = model.log_symbols(rows.symbols)
+        table, top = blended(
+            [(share, smooth + symbols), (1 - share, coarse + symbols)][: 1 + (share < 1)]
+        )
+        score = np.log(model.forward(table, rows.starts, model.initial)[1]).sum() + top.sum()
+        return float(score), replace(model, student=replace(student, share=share))
 
-    memory: float
-    """The most rows that are worth one independent row within a state."""
-    length: Array
-    """For each two states, the shorter mean stay, over the memory that adjacent rows imply."""
-    independent: Array
-    """For each two states, how many independent rows a stay is worth."""
-    separation: Array
-    """For each two states, their squared distance over the variance of their stays' means."""
-
-    @classmethod
-    def of(cls, rows: CodedRows, states: NDArray[np.intp], likeness: Array) -> Stays:
-        """Describe the states that occur, given the cells' `likeness`."""
-        known = rows.index != MISSING
-        cells, runs = rows.index[known], np.cumsum(rows.starts)[known]
-        _, states, totals = np.unique(states[known], return_inverse=True, return_counts=True)
-        opens = np.append(True, (np.diff(states) != 0) | (np.diff(runs) != 0))
-        age = np.arange(len(cells)) - np.flatnonzero(opens)[np.cumsum(opens) - 1]
-        cuts = age % np.maximum(totals // _LEAST_PIECES, 1)[states] == 0
-        pieces, owners = np.cumsum(cuts) - 1, states[cuts]
-        sizes = np.bincount(pieces)
-        shares = np.zeros((len(totals), len(likeness)))
-        np.add.at(shares, (states, cells), 1 / totals[states])
-        stays = totals / np.bincount(states[opens])
-        memory, length, independent, separation = 1.0, [], [], []
-        for pair in map(list, combinations(range(len(totals)), 2)):
-            witness = likeness @ (shares[pair[0]] - shares[pair[1]])
-            means = shares @ witness
-            residual = np.where(np.isin(states, pair), witness[cells] - means[states], 0)
-            gap = (means[pair[0]] - means[pair[1]]) ** 2 * totals[pair].sum()
-            noise = 1e-9 * gap + 1e-300
-            within = residual @ residual + noise
-            between = np.sum((np.bincount(pieces, residual) ** 2 / sizes)[np.isin(owners, pair)])
-            correlation = min((residual[1:] * residual[:-1])[~opens[1:]].sum() / within, 0.999)
-            implied = max((1 + correlation) / (1 - correlation), 1.0)
-            memory = max(memory, correlation_time(residual[np.isin(states, pair)]))
-            length.append(stays[pair].min() / implied)
-            independent.append(within / (between + noise))
-            separation.append(gap / (between + noise))
-        return cls(float(memory), *map(np.array, (length, independent, separation)))
+    def _memory(self, model: StateModel) -> float:
+        """Return the most rows that are worth one independent row of evidence for a state."""
+        posterior = self.rows.posterior(model)
+        logs = np.log(self.rows.evidence(model)[0].table + 1e-300)
+        logs -= logs.mean(axis=1, keepdims=True)
+        residuals = logs - posterior @ (
+            posterior.T @ logs / (posterior.sum(axis=0) + 1e-9)[:, None]
+        )
+        return max(map(correlation_time, residuals.T))

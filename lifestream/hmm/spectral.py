@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from lifestream.core.arrays import Array, axes
 from lifestream.core.errors import DataError
 from lifestream.hmm import kernels
-from lifestream.hmm.cells import MISSING, CellMap, Predictive
+from lifestream.hmm.cells import MISSING, Alphabet, CellMap, Predictive
 from lifestream.hmm.model import Filtered, Model
 from lifestream.hmm.smoothing import features, normalise, pair_density, smoother
 from lifestream.hmm.stream import Chunk
@@ -31,7 +31,7 @@ class SpectralModel(Model):
     the latest value alone when more than 5% of the mass is negative.
     """
 
-    cells: CellMap
+    cells: CellMap | Alphabet
     final: Array = axes("regime")
     operators: Array = axes("cell", "next_regime", "regime")
     marginal: Array = axes("cell")
@@ -105,9 +105,9 @@ class SpectralModel(Model):
             beliefs,
         )
         likelihood = self.predictive(beliefs[:-1]).probabilities[np.arange(len(chunk)), index]
-        likelihood[index == MISSING] = 1
-        log_volume = np.log(self.cells.widths)[index]
-        return Filtered(self, chunk, index, beliefs, likelihood, log_volume, restarts)
+        log_width = np.log(self.cells.widths)[index]
+        log_density = np.where(index == MISSING, np.nan, np.log(likelihood) - log_width)
+        return Filtered(self, chunk, beliefs, log_density, log_width, restarts)
 
     def emissions(self, contrast: Array) -> Array:
         """Return the emissions, (cells, states), as the operators' joint eigenvalues.

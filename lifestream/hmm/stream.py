@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Reversible, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Reversible, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike, NDArray
 from lifestream.core.arrays import Array, axes
 from lifestream.core.errors import DataError
 from lifestream.core.wording import listed
+from lifestream_storage.levels import level_codes
 
 Flags = NDArray[np.bool_]
 
@@ -21,6 +22,7 @@ SAMPLE_ROWS = 250_000
 _SAMPLE_VALUES = 4_000_000
 _STRETCHES = 125
 _SLAB_VALUES = 1 << 20
+_NUMBERS = ("floating", "integer", "mixed-integer-float", "decimal", "boolean")
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,11 @@ class Chunk:
 
     def __getitem__(self, rows: slice) -> Chunk:
         return Chunk(self.values[rows], self.starts[rows], self.sequence)
+
+    @property
+    def known(self) -> Flags:
+        """True where a row has any value."""
+        return np.isnan(self.values).sum(axis=1) < self.values.shape[1]
 
     def followed_by(self, other: Chunk) -> Chunk:
         """Return these rows and then the other's, as one chunk."""
@@ -78,18 +85,25 @@ class Series:
     Parameters
     ----------
     values
-        Of shape (rows,) or (rows, channels). NaN is a missing value.
+        Of shape (rows,) or (rows, channels). NaN is a missing value. A channel of text or of
+        categories holds symbols, which are read as their `level_codes`.
     lengths
         The rows of each of several sequences that lie end to end.
     order
         Column names. A frame that has names is read in this order.
+    symbolic
+        Whether a channel must hold symbols, where that is settled.
     """
 
     def __init__(
-        self, values: Any, lengths: ArrayLike | None = None, order: Sequence[str] = ()
+        self,
+        values: Any,
+        lengths: ArrayLike | None = None,
+        order: Sequence[str] = (),
+        symbolic: Mapping[int, bool] | None = None,
     ) -> None:
         if not hasattr(values, "shape"):
-            values = _numbers(values)
+            values = _as_array(values)
         shape = tuple(values.shape)
         if len(shape) not in (1, 2) or shape[1:] == (0,):
             raise DataError(
@@ -108,7 +122,9 @@ class Series:
         if np.isnan(shape[0]):
             raise DataError("The series has chunks of unknown size. Call compute_chunk_sizes().")
         self._values = getattr(values, "iloc", values)
-        self.rows = int(shape[0])
+        self.rows, self._symbolic = int(shape[0]), dict(symbolic or {})
+        self.levels: dict[int, set[str]] = {}
+        """The symbols that have been read so far, by channel."""
         self._starts = np.empty(0, dtype=np.int64)
         if lengths is not None:
             sizes = np.asarray(lengths)
@@ -129,9 +145,9 @@ class Series:
             yield from reversed(self._slab(row).split())
 
     def _slab(self, row: int) -> Chunk:
-        values = _numbers(self._values[row : row + self._slab_rows])
-        values = values.reshape(-1, self.channels)[..., self._order]
-        if len(infinite := np.nonzero(np.isinf(values))[0]):
+        values = self._coded(self._values[row : row + self._slab_rows])
+        if np.isinf(values).any():
+            infinite = np.nonzero(np.isinf(values))[0]
             raise DataError(
                 f"The series is infinite in row {row + infinite[0]:,}. "
                 "Write NaN for a missing value."
@@ -141,23 +157,53 @@ class Series:
         chunk.starts[self._starts[first:last] - row] = True
         return chunk
 
+    def _coded(self, slab: Any) -> Array:
+        if hasattr(slab, "to_pandas") and not hasattr(slab, "dims"):  # Arrow or Polars
+            slab = slab.to_pandas()
+        if (
+            not hasattr(slab, "iloc")
+            and (slab := np.asanyarray(slab)).dtype.kind in "biuf"
+            and not any(self._symbolic.values())
+        ):
+            numbers = np.ma.filled(slab.astype(np.float64, copy=False), np.nan)
+            return numbers.reshape(-1, self.channels)[:, self._order]
+        import pandas as pd
+
+        frame = pd.DataFrame(slab).iloc[:, self._order].infer_objects()
+        values = np.empty(frame.shape)
+        for channel, (_, column) in enumerate(frame.items()):
+            kind = pd.api.types.infer_dtype(column)
+            is_text = kind in ("string", "categorical")
+            if column.isna().all():
+                values[:, channel] = np.nan
+            elif self._symbolic.setdefault(channel, is_text):
+                places, symbols = pd.factorize(column)
+                names = [str(symbol) for symbol in symbols]
+                values[:, channel] = np.append(level_codes(names), np.nan)[places]
+                self.levels.setdefault(channel, set()).update(names)
+            elif kind in _NUMBERS:
+                values[:, channel] = column.to_numpy(np.float64, na_value=np.nan)
+            else:
+                raise DataError(
+                    "Each channel must hold real numbers throughout, or else text or categories, "
+                    f"but channel {channel} holds {kind} values here."
+                )
+        return values
+
 
 def _names(frame: Any) -> tuple[str, ...]:
     names = tuple(getattr(frame, "column_names", getattr(frame, "columns", ())))
     return names if all(isinstance(n, str) for n in names) and len({*names}) == len(names) else ()
 
 
-def _numbers(values: Any) -> Array:
-    try:
-        if (dtype := np.asanyarray(getattr(values, "iloc", values)[:1]).dtype).kind not in "biufO":
-            raise TypeError(f"it holds {dtype}")
-        if hasattr(values, "iloc"):  # pandas, whose nullable columns hold NA
-            values = values.astype(np.float64)
-        if np.ma.isMaskedArray(values):
-            return np.ma.filled(values.astype(np.float64), np.nan)
-        return np.asarray(values, dtype=np.float64)
-    except (TypeError, ValueError) as error:
-        raise DataError(f"The series must be an array of real numbers: {error}.") from error
+def _as_array(values: Any) -> NDArray[Any]:
+    array = np.array(values, dtype=object)
+    # NumPy would turn the numbers and the NaN beside a text into text.
+    return (
+        array
+        if any(not isinstance(one, float | int) for one in array.flat)
+        else array.astype(float)
+    )
 
 
 @dataclass(frozen=True, eq=False)

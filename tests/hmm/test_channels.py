@@ -7,10 +7,13 @@ from scipy import special, stats
 from sklearn.metrics import adjusted_rand_score
 
 from benchmarks.hmm import planted_channels as planted
+from benchmarks.hmm.planted import slow_regimes
 from lifestream import DataError, NonparametricHMM, plots
 from lifestream.hmm import stream
+from lifestream.hmm.model import StateModel
 from lifestream.hmm.quantiser import Quantiser
-from lifestream.hmm.stream import Sample
+from lifestream.hmm.stream import Chunk, Sample
+from lifestream.hmm.student import Student
 from tests.hmm.oracles import unbroken
 
 VALUES, REGIMES = planted.correlated(np.random.default_rng(0), rows=10_000)
@@ -73,9 +76,45 @@ def test_the_density_of_the_known_channels_is_the_mixture_s_margin(known):
         parts.append(
             np.log(share) + stats.multivariate_normal.logpdf(rows[:, known], mean[known], spread)
         )
-    placed = cells.place(rows)
-    np.testing.assert_allclose(placed.log_density, special.logsumexp(parts, axis=0), atol=1e-4)
-    np.testing.assert_allclose(placed.weights, special.softmax(parts, axis=0).T, atol=1e-4)
+    model = StateModel(cells, np.ones(1), np.ones((1, 1)), cells.shares[:, None])
+    scores = next(model.filter([Chunk.unbroken(rows)])).log_density
+    np.testing.assert_allclose(scores, special.logsumexp(parts, axis=0), atol=1e-4)
+
+
+@pytest.mark.parametrize("known", [[0, 1], [1]])
+def test_the_smooth_density_is_student_s_and_so_is_its_margin(known):
+    values, rows = 3 + VALUES[:600, :2] @ [[2, 1], [0, 5]], np.full((20, 2), np.nan)
+    cells, rows[:, known] = Quantiser.from_pilot(values), values[:20, known]
+    student = Student(1.0, 4.0, np.array([[0.5, -1]]), np.array([[[2, 0.6], [0.6, 0.5]]]))
+    model = StateModel(cells, np.ones(1), np.ones((1, 1)), cells.shares[:, None], student=student)
+    loading = (cells.scale[:, None] * cells.correlation @ cells.directions)[known]
+    centre = cells.mean[known] + loading @ student.centres[0]
+    expected = stats.multivariate_t(centre, loading @ student.scales[0] @ loading.T, 4)
+    scores = next(model.filter([Chunk.unbroken(rows)])).log_density
+    np.testing.assert_allclose(scores, expected.logpdf(rows[:, known]), atol=1e-4)
+
+
+def test_held_out_rows_choose_smooth_densities_for_gaussians_and_cells_for_odd_shapes():
+    rng = np.random.default_rng(0)
+    values, regimes = planted.shifted(rng, 400, 3, 25)
+    few = NonparametricHMM(3).fit(values)
+    assert (few._fit.model.smooth_share, recovery(few, values, regimes) > 0.97) == (1, True)
+    # Four blobs on the axes, or on the diagonals: the means and covariances are the same.
+    regimes = slow_regimes(4000, 2, 50, rng)
+    angles = np.pi / 2 * rng.integers(4, size=4000) + np.pi / 4 * regimes
+    values = np.c_[np.cos(angles), np.sin(angles)] + 0.2 * rng.standard_normal((4000, 2))
+    odd = NonparametricHMM().fit(values)
+    assert (odd.n_states_, odd._fit.model.smooth_share < 0.2) == (2, True)
+    assert recovery(odd, values, regimes) > 0.97
+
+
+def test_few_gaussian_rows_of_one_channel_score_nearly_as_the_true_densities():
+    rng = np.random.default_rng(0)
+    regimes = slow_regimes(3300, 2, 30, rng)
+    values = rng.standard_normal(3300) + 5 * regimes
+    scores = NonparametricHMM(2).fit(values[:300]).score_samples(values[300:])
+    truth = stats.norm.entropy() + stats.bernoulli.entropy(1 / 30)
+    assert -scores.mean() < truth + 0.06
 
 
 def test_a_sample_has_each_regime_s_correlation_and_scores_as_well_as_its_own_density(hmm):
@@ -141,9 +180,25 @@ def test_a_smooth_channel_gets_its_regimes_and_still_predicts_by_bands():
     assert np.array_equal(hmm.predict(values), bands.predict(values))
 
 
-def test_smooth_noise_has_no_regimes():
-    values = planted.smooth(np.random.default_rng(7), 4000, 3, 0.97)
+@pytest.mark.parametrize(
+    "values",
+    [
+        planted.smooth(np.random.default_rng(7), 4000, 3, 0.97),
+        planted.smooth(np.random.default_rng(7), 2000, 1, 0.6),
+        planted.smooth(np.random.default_rng(7), 2000, 2, 0).cumsum(axis=0),
+        np.random.default_rng(7).exponential(size=(3000, 3)),
+    ],
+)
+def test_smooth_or_skewed_noise_has_no_regimes(values):
     assert NonparametricHMM().fit(values).n_states_ == 1
+
+
+def test_a_rare_regime_is_counted():
+    rng = np.random.default_rng(8)
+    values, regimes = planted.shifted(rng, 5000, 2, 50)
+    values[3000:3100], regimes[3000:3100] = rng.normal(-3, 1, (100, 6)), 2
+    hmm = NonparametricHMM().fit(values)
+    assert (hmm.n_states_, recovery(hmm, values, regimes) > 0.98) == (3, True)
 
 
 def test_the_chart_colours_the_telling_channels_by_regime(hmm):

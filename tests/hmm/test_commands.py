@@ -11,10 +11,11 @@ from scipy.stats import ortho_group
 from benchmarks.hmm import alarms as hmm_alarms
 from benchmarks.hmm import scale as hmm_scale
 from benchmarks.hmm import synthetic as hmm_synthetic
-from benchmarks.hmm.planted import slow_regimes
+from benchmarks.hmm.planted import Planted, slow_regimes
 from lifestream import NonparametricHMM, Store
 from lifestream.pipeline.hmm import timeline
 from lifestream.pipeline.hmm.checking import check_arrivals
+from lifestream.pipeline.hmm.fitting import refit
 from lifestream.pipeline.hmm.tagging import tag_arrivals
 from lifestream.pipeline.records.tables import HMM_CHECKS
 from tests.hmm.stores import catalogue_of, context_of, machine, saved, stored_tags
@@ -202,9 +203,9 @@ def test_drift_and_anomalies_exit_with_3_and_say_where(cli, store):
 def test_the_monitor_judges_each_arrival_once_and_lets_few_rows_wait(store):
     context = context_of(store)
     assert check_arrivals(context) == {}
-    add(store, NEW[:60], "a")
+    add(store, NEW[:20], "a")
     assert check_arrivals(context) == {}
-    add(store, NEW[60:1000], "b")
+    add(store, NEW[20:1000], "b")
     ((number, first),) = check_arrivals(context).items()
     assert (number, first.verdict, first.scores.rows) == (1, "ok", 1000)
     assert check_arrivals(context) == {}
@@ -259,3 +260,22 @@ def test_columns_that_cannot_tag_say_why(cli, tmp_path):
 def test_the_benchmarks_run(capsys, benchmark, expected):
     benchmark.main(["--quick"])
     assert expected in capsys.readouterr().out
+
+
+def test_tags_can_be_the_likeliest_path_and_arrivals_keep_to_that(cli, tmp_path):
+    values = Planted.draw(3, np.random.default_rng(0)).sample(3000, np.random.default_rng(1))[0]
+    frame, hmm = pd.DataFrame({"x": values}), NonparametricHMM(3).fit(values[:2000])
+    (store := Store(path := tmp_path / "store")).ingest(frame[:2000], no_state=True)
+    store.hmm.fit(n_states=3)
+    by_row = store.hmm.tag()
+    assert cli("hmm", "tag", path, "--viterbi", "--json").json["confidence"] < by_row.confidence
+    store.ingest(frame[2000:], no_state=True)
+    tag_arrivals(context_of(path))
+    assert np.array_equal(stored_tags(path)[2000:], hmm.decode(values, algorithm="viterbi")[2000:])
+    assert not np.array_equal(stored_tags(path)[2000:], hmm.decode(values)[2000:])
+
+
+def test_a_refit_keeps_the_settings(store):
+    Store(store).hmm.fit("x", 2, bandwidth=0.05)
+    again = refit(context_of(store), "x")
+    assert (again.n_states, again.bandwidth) == (2, 0.05)

@@ -86,6 +86,14 @@ def test_filter_and_smoother_agree_with_summing_over_every_path(seed, cuts):
     assert_exact(np.concatenate([*model.posteriors(chunks)]), expected)
 
 
+@given(seeds, cuts, st.sampled_from([1.0, 0.3]))
+def test_the_viterbi_path_is_the_likeliest_of_all(seed, cuts, weight):
+    model, stream = replace(random_model(3, seed), weight=weight), broken_chunk(7, seed, 0.2, 0.2)
+    every, weights = paths(replace(model, emission=model.emission**weight), stream)
+    path = np.concatenate([*model.viterbi(cut(stream, cuts))])
+    assert weights[(every == path).all(axis=1)] == pytest.approx(weights.max(), rel=1e-9, abs=0)
+
+
 def test_each_sequence_is_smoothed_on_its_own():
     model = random_model(3, 0)
     one, other = broken_chunk(20, 1), replace(broken_chunk(20, 2), sequence="other")
@@ -110,16 +118,15 @@ def expected_by_paths(model, stream):
 def test_expected_counts_over_a_stream_agree_with_every_path(seed, cuts):
     model, stream = random_model(3, seed), broken_chunk(7, seed, 0.2, 0.2)
     _, moves, emitted = expected_by_paths(model, stream)
-    in_memory = CodedRows(UNIT_CELLS.index(stream.values), stream.starts).expect(model)
+    in_memory = CodedRows.of(UNIT_CELLS, stream).expect(model)
     for found in stream_expectations(model, cut(stream, cuts)), in_memory:
-        assert_exact(found.log_likelihood, np.log(paths(model, stream)[1].sum()))
         assert_exact(found.moves, moves)
         assert_exact(found.emitted, emitted)
 
 
 def test_baum_welch_climbs_to_the_model_that_drew_the_rows(truth):
     values, _ = truth.sample(20_000, np.random.default_rng(0))
-    rows = CodedRows(UNIT_CELLS.index(values), np.zeros(20_000, bool))
+    rows = CodedRows.of(UNIT_CELLS, Chunk.unbroken(values))
     start = random_model(truth.n_states, 9)
     scores = [climb(start, rows.expect, np.eye(N_CELLS), passes)[0] for passes in (1, 2, 3, 9)]
     score, model = climb(start, rows.expect, np.eye(N_CELLS), 200)

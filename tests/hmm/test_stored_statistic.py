@@ -175,7 +175,7 @@ def test_a_replaced_file_keeps_its_place_and_leaves_no_trace(cli, fit, store):
 
     new = catalogue_of(store)
     assert old[HMM_STATISTICS]["x"].folders["statistic"] not in new.folders()
-    assert old[HMM_MODELS]["x"].folders["usual"] not in new.folders()
+    assert old[HMM_MODELS]["x"].folders["sample"] not in new.folders()
     assert "have been removed" in cli("hmm", "check", store).err
     assert cli("hmm", "fit", store, *SPECTRAL).err == ""
     assert stored_triples(store).cells.edges[-1] < 100

@@ -1,3 +1,4 @@
+import pickle
 from dataclasses import replace
 
 import numpy as np
@@ -10,9 +11,9 @@ from benchmarks.hmm.planted import Planted
 from benchmarks.hmm.planted_channels import smooth
 from lifestream import NonparametricHMM
 from lifestream.heldout.bounds import correlation_time
-from lifestream.hmm.checks import anomaly_limits
 from lifestream.hmm.drift import Perturbation, compare
-from lifestream.hmm.profile import MAX_BLOCKS, block_rows, profile
+from lifestream.hmm.limits import Limits
+from lifestream.hmm.profile import MAX_BLOCKS, REGIME_FIGURES, block_rows, profile
 from tests.hmm.oracles import broken_chunk, cut, random_model
 
 PLANTED = Planted.draw(4, np.random.default_rng(1))
@@ -53,6 +54,7 @@ def test_a_profile_does_not_depend_on_the_chunks():
     assert parts.windows.scores[-1] == pytest.approx(surprise[-30:].mean())
     assert set(parts.windows.ends) == {*known[29::30], known[-1]}
     np.testing.assert_allclose(parts.windows.scores, whole.windows.scores)
+    np.testing.assert_allclose(parts.windows.regime_figures, whole.windows.regime_figures)
     assert np.array_equal(parts.densities, whole.densities)
     steps = np.abs(np.diff(stream.values[:, 0]))[~stream.starts[1:]]
     assert parts.scores.persistence_error == pytest.approx(np.nanmean(steps))
@@ -94,7 +96,8 @@ def test_both_tails_raise_an_alarm_in_the_right_windows(hmm):
     values[7000:7100:2] += 1e-9
     check = hmm.check(values)
     assert check.verdict == "anomaly"
-    assert check.windows.ends[check.too_surprising].tolist() == [2099]
+    assert check.windows.ends[check.too_surprising].tolist() == [2099, 7199]
+    assert check.cause(71) == (0, "jump")
     assert check.windows.ends[check.too_predictable].tolist() == [7099]
 
 
@@ -111,7 +114,9 @@ def test_a_sensor_stuck_at_an_ordinary_score_is_found_unless_it_often_rests(hmm)
 
 def test_limits_allow_for_an_exponential_tail():
     scores = np.random.default_rng(0).exponential(size=(100, 3000))
-    alarms = sum(row[1000:].max() > anomaly_limits(row[:1000], 2000, 0.01)[1] for row in scores)
+    alarms = sum(
+        row[1000:].max() > Limits.of(row[:1000, None], 2000, 0.005).upper[0] for row in scores
+    )
     assert alarms <= 4
 
 
@@ -121,7 +126,7 @@ def test_another_reference_can_be_given(hmm):
     assert hmm.check(other, reference=one).verdict == "ok"
 
 
-@pytest.mark.parametrize("values", [series(1, 99), np.full(500, np.nan), []])
+@pytest.mark.parametrize("values", [series(1, 23), np.full(500, np.nan), []])
 def test_a_short_stream_is_never_ok(hmm, values):
     assert hmm.check(values).verdict == "too_few_rows"
 
@@ -134,8 +139,7 @@ def test_the_correlation_time_is_that_of_an_autoregression():
 
 def test_limits_hold_on_windows_that_resemble_their_neighbours():
     scores = smooth(np.random.default_rng(0), 260, 300, 0.95)[200:].T
-    limits = np.array([anomaly_limits(row[:40], 20, 0.01) for row in scores])
-    outside = (scores[:, 40:] < limits[:, :1]) | (scores[:, 40:] > limits[:, 1:])
+    outside = np.abs(Limits.of(scores.T[:40], 20, 0.005).excess(scores.T[40:])).T > 1
     assert outside.any(axis=1).sum() <= 6
 
 
@@ -154,3 +158,35 @@ def test_a_wandering_level_is_no_fault_but_a_jump_or_a_stuck_sensor_is():
     jumped = hmm.check(later + 3 * (np.arange(2000) >= 1000))
     assert (jumped.verdict, jumped.cause(10)) == ("anomaly", (0, "jump"))
     assert hmm.check(np.r_[later, np.full(100, later[-1])]).cause(20) == (0, "stuck")
+
+
+def shifts(days, seed, order=(0, 1, 2, 1)):
+    """Three regimes that follow each other in the same order, 12 rows at a time."""
+    regimes = np.tile(np.repeat(order, 12), days)
+    return 6.0 * regimes + np.random.default_rng(seed).standard_normal(len(regimes))
+
+
+@pytest.mark.parametrize(
+    ("day", "figure"),
+    [
+        (shifts(1, 1) + np.tile([-2, 2], 24), "misfit"),
+        (shifts(4, 1)[::4], "order"),
+        (shifts(1, 1, (0, 0, 2, 2)), "rarity"),
+    ],
+)
+def test_a_short_window_is_judged_by_its_regimes(day, figure):
+    hmm = NonparametricHMM(3).fit(shifts(60, 0))
+    for model in hmm, pickle.loads(pickle.dumps(hmm)):
+        assert model.check(shifts(1, 1)).verdict == "ok"
+        check = model.check(day)
+        assert (check.verdict, check.windows.size) == ("anomaly", 48)
+        assert check.unusual_regimes[0, REGIME_FIGURES.index(figure)]
+    assert check.unusual_regimes[0, 0] == (figure == "misfit")
+
+
+def test_a_level_far_beyond_its_wandering_is_found_though_it_never_jumps():
+    rng = np.random.default_rng(0)
+    values = smooth(rng, 9000, 2, 0.997) + 0.2 * rng.standard_normal((9000, 2))
+    hmm, later = NonparametricHMM(2).fit(values[:6000]), values[6000:]
+    assert (hmm.check(later).verdict, hmm.check(later).wandering.any()) == ("ok", True)
+    assert hmm.check(later + np.array([0, 9])).cause(0) == (1, "level")

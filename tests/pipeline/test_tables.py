@@ -148,8 +148,3 @@ def test_the_store_remembers_its_date_format(tmp_path):
     store.ingest({"t": np.array(["13/02/2018"]), "x": [1.0]}, time_column="t", state_from="day")
     store.ingest({"t": np.array(["01/03/2018"]), "x": [2.0]})
     assert sorted(store.status().states) == ["2018-02-13", "2018-03-01"]
-
-
-def test_hidden_states_are_not_sought_in_a_category(store):
-    with pytest.raises(InputError, match="numbers, which 'smoker' lacks"):
-        store.hmm.fit("smoker", 2)

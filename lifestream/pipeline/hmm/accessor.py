@@ -46,7 +46,13 @@ class HiddenStates:
         """
         return fitting.fit(self._context, column, options)
 
-    def tag(self, column: str | Sequence[str] | None = None, *, overwrite: bool = False) -> Tagged:
+    def tag(
+        self,
+        column: str | Sequence[str] | None = None,
+        *,
+        overwrite: bool = False,
+        viterbi: bool = False,
+    ) -> Tagged:
         """Make each row's likeliest regime its state, for `Store.fit` to learn from.
 
         Shards that this model has tagged are skipped.
@@ -55,12 +61,14 @@ class HiddenStates:
         ----------
         overwrite
             Also tag the shards that were ingested with states, which otherwise keep them.
+        viterbi
+            Tag by the likeliest path as a whole, which switches less often.
 
         Returns
         -------
         Tagged
         """
-        return tagging.tag(self._context, column, overwrite)
+        return tagging.tag(self._context, column, overwrite, viterbi)
 
     def forecast(
         self,

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Collection, Iterator
+from itertools import compress
 
 import numpy as np
 
 from lifestream.compute.progress import ticking
 from lifestream.hmm import checks
-from lifestream.hmm.profile import profile
+from lifestream.hmm.profile import REGIME_FIGURES
+from lifestream.hmm.stream import Chunk, Sample
 from lifestream.pipeline.context import Context, retried
 from lifestream.pipeline.hmm.files import Files, opened
 from lifestream.pipeline.hmm.models import Columns, Current, Named, identity
@@ -47,10 +50,10 @@ def check_arrivals(context: Context, level: float = checks.LEVEL) -> dict[int, C
     Each verdict is stored, and is returned by its number. Rows that are too few for one wait for
     the next call. A store without a model gives nothing, and reads nothing.
     """
-    found: dict[int, Checked] = {}
+    verdicts: dict[int, Checked] = {}
     for column in context.repository.read()[HMM_MODELS]:
-        found |= _check_arrivals(context, column, level)
-    return found
+        verdicts |= _check_arrivals(context, column, level)
+    return verdicts
 
 
 @retried
@@ -61,9 +64,9 @@ def _check_arrivals(context: Context, column: str, level: float) -> dict[int, Ch
     new = _other_shards(catalogue, checked.union(current.learned.shards))
     if not new:
         return {}
-    found = update_statistic(context, catalogue, current.columns, current.learned.ordering)
-    spans = found.timeline.within(new)
-    result = _judge(context, catalogue, current, found.timeline, spans, level, current.notes)
+    updated = update_statistic(context, catalogue, current.columns, current.learned.ordering)
+    spans = updated.timeline.within(new)
+    result = _judge(context, catalogue, current, updated.timeline, spans, level, current.notes)
     if result.verdict == "too_few_rows":
         return {}
 
@@ -73,7 +76,7 @@ def _check_arrivals(context: Context, column: str, level: float) -> dict[int, Ch
         record = HMMCheckRecord(now(), list(map(identity, new)), to_json(result))
         return latest.appended(HMM_CHECKS, record)
 
-    return {found.commit(context, [], decide).next_number(HMM_CHECKS) - 1: result}
+    return {updated.commit(context, [], decide).next_number(HMM_CHECKS) - 1: result}
 
 
 def _checked(catalogue: Catalogue, current: Current) -> set[str]:
@@ -86,17 +89,17 @@ def _other_shards(catalogue: Catalogue, identities: Collection[str]) -> list[Sha
     return [s for s in catalogue[SHARDS].values() if s.has_rows and identity(s) not in known]
 
 
-def _reference(context: Context, catalogue: Catalogue, current: Current) -> checks.Reference:
-    if "usual" in current.folders:
-        return context.repository.load(current.folders["usual"], checks.Reference)
-    timeline = update_statistic(
-        context, catalogue, current.columns, current.learned.ordering
-    ).timeline
+def _learned_rows(context: Context, catalogue: Catalogue, current: Current) -> Chunk:
+    """Return a sample of the rows that the model learned from, and that the store still has."""
+    if "sample" in current.folders:
+        return context.repository.load(current.folders["sample"], Sample).chunk
+    ordering, channels = current.learned.ordering, len(current.columns)
+    timeline = update_statistic(context, catalogue, current.columns, ordering).timeline
     new = timeline.within(_other_shards(catalogue, current.learned.shards))
     left = [index for index in range(len(timeline.spans)) if index not in new]
     spans = [timeline.spans[index] for index in left]
-    sample = [left[place] for place in sampled(spans, len(current.columns))]
-    return checks.Reference.of(profile(current.learned.fit.model, timeline.stream(sample)))
+    stream = timeline.stream([left[place] for place in sampled(spans, channels)])
+    return Sample.empty(channels).extended(stream).chunk
 
 
 def _judge(
@@ -108,38 +111,47 @@ def _judge(
     level: float,
     notes: list[str],
 ) -> Checked:
-    learned, stream = current.learned, timeline.stream(spans)
-    reference = _reference(context, catalogue, current)
+    fit, stream, order = current.learned.fit, timeline.stream(spans), timeline.ordered(spans)
+    lengths: Counter[str] = Counter()
+    for outline in (outline for index in order for outline in timeline.route.spans[index]):
+        lengths[outline.ends.sequence] += outline.rows
+    size, rows = (
+        checks.window_rows(max(lengths.values())),
+        _learned_rows(context, catalogue, current),
+    )
+    reference = checks.Reference.held_out(fit, rows, size, None)
     with context.compute.progress("Checking", stream.rows) as bar, ticking(bar):
-        found = checks.judge(learned.fit.model, learned.fit.bandwidth, reference, stream, level)
-    windows, flagged = found.windows, np.flatnonzero(found.too_predictable | found.too_surprising)
-    centre = float(np.mean(found.limits or 0))
-    distance = np.nan_to_num(np.abs(windows.scores[flagged] - centre))
-    worst = flagged[np.argsort(-distance, kind="stable")[:_LISTED]].tolist()
-    wandering = [current.columns[place] for place in np.flatnonzero(found.wandering)]
+        judged = checks.judge(fit.model, fit.bandwidth, reference, stream, level)
+    flagged = np.flatnonzero(judged.excess > 1)
+    # Each run of flagged windows is listed by its worst, so that a long one hides no other.
+    runs = np.split(flagged, np.flatnonzero(np.diff(flagged) > 1) + 1) if len(flagged) else []
+    peaks = [int(run[judged.excess[run].argmax()]) for run in runs]
+    worst = sorted(peaks, key=lambda window: -judged.excess[window])[:_LISTED]
+    wandering = [current.columns[place] for place in np.flatnonzero(judged.wandering)]
     return Checked(
         current.key,
         current.version,
-        found.verdict,
-        found.scores,
-        found.comparison,
-        len(windows.scores),
-        found.limits,
+        judged.verdict,
+        judged.scores,
+        judged.comparison,
+        len(judged.windows.scores),
+        judged.limits,
         len(flagged),
-        tuple(_located(timeline, timeline.ordered(spans), found, worst, current.columns)),
-        (*notes, *checks.cautions(found.scores), *checks.wandering_cautions(wandering)),
+        anomalies := tuple(_located(timeline, order, judged, worst, current.columns)),
+        (*notes, *checks.cautions(judged.scores), *checks.wandering_cautions(wandering)),
+        f"In the worst window, {anomalies[0].reason}." if anomalies else None,
     )
 
 
 def _located(
     timeline: Timeline,
     order: list[int],
-    found: checks.StreamCheck,
+    judged: checks.StreamCheck,
     picked: list[int],
     columns: Columns,
 ) -> Iterator[Anomaly]:
     """Trace each picked window from its place in a sequence to its row in a shard."""
-    windows = found.windows
+    windows = judged.windows
     for window in picked:
         name, offset = windows.sequences[window], int(windows.ends[window])
         for index in order:
@@ -152,13 +164,16 @@ def _located(
         time = segment.time[offset].item()
         if channel.holds_dates(span.shard):
             time = np.datetime_as_string(np.datetime64(time, "ns"), unit="auto", timezone="UTC")
-        cause = found.cause(window)
+        cause, figures = (
+            judged.cause(window),
+            compress(REGIME_FIGURES, judged.unusual_regimes[window]),
+        )
         yield Anomaly(
-            "too_surprising" if found.too_surprising[window] else "too_predictable",
+            "too_surprising" if judged.too_surprising[window] else "too_predictable",
             None if np.isnan(score) else float(score),
             span.shard.source,
             span.start + int(segment.rows[offset]),
             name,
             str(time) if channel.timed else None,
-            *((columns[cause[0]], cause[1]) if cause else ()),
+            *((columns[cause[0]], cause[1]) if cause else (None, next(figures, None))),
         )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Reversible
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -11,11 +11,12 @@ from typing import Any
 from lifestream.core.wording import counted
 from lifestream.hmm import fitting
 from lifestream.hmm.baum_welch import Expectations, stream_expectations
-from lifestream.hmm.checks import MOST_OUTSIDE, Reference, range_cautions, restart_cautions
+from lifestream.hmm.checks import MOST_OUTSIDE, range_cautions, restart_cautions
 from lifestream.hmm.model import StateModel
 from lifestream.hmm.profile import profile
 from lifestream.hmm.quantiser import Quantiser
 from lifestream.hmm.regimes import follow
+from lifestream.hmm.settings import Settings
 from lifestream.hmm.stream import Chunk, Sample
 from lifestream.pipeline.context import Context, retried
 from lifestream.pipeline.hmm.models import (
@@ -68,10 +69,15 @@ def fit(context: Context, column: Named, settings: HMMOptions) -> Fitted:
     counts, expect = statistic.whole(timeline), partial(_expect, context, timeline)
     with context.compute.progress("Fitting", None):
         solved, rows = fitting.fit(counts, sample.chunk, settings, expect), sample.chunk.split()
-        usual, shards = profile(solved.model, rows), tuple(map(identity, timeline.shards))
-        learned = Learned(solved, ordering, statistic.max_gap, shards, columns)
+        scores, shards = (
+            profile(solved.model, rows, windowed=False).scores,
+            tuple(map(identity, timeline.shards)),
+        )
+        learned = Learned(
+            solved, ordering, statistic.max_gap, shards, columns, settings=Settings.of(settings)
+        )
         learned = _named(learned, earlier, rows)
-    kept = {"model": learned, "usual": Reference.of(usual), "sample": sample}
+    kept = {"model": learned, "sample": sample}
     folders = {name: repository.save("hmm", value) for name, value in kept.items()}
     regimes, n_states = learned.regimes, solved.shown.n_states
 
@@ -102,16 +108,19 @@ def fit(context: Context, column: Named, settings: HMMOptions) -> Fitted:
         sequences=len({o.ends.sequence for outlines in timeline.route.spans for o in outlines}),
         gaps=statistic.counts.gaps + timeline.route.gaps,
         bandwidth=solved.bandwidth,
-        scores=usual.scores,
-        notes=(*_notes(updated), *restart_cautions(usual.scores.restart_share)),
+        scores=scores,
+        notes=(*_notes(updated), *restart_cautions(scores.restart_share)),
     )
 
 
 def refit(context: Context, name: str) -> Fitted:
-    """Fit a model again on all rows, with as many regimes."""
-    record = context.repository.read()[HMM_MODELS][name]
-    method: Any = record.method
-    return fit(context, name, HMMOptions(n_states=record.n_states, method=method))
+    """Fit a stored model again on all the rows, with the settings that it had."""
+    catalogue = context.repository.read()
+    current = Current.of(context.repository, catalogue, name)
+    record = catalogue[HMM_MODELS][current.key]
+    kept: dict[str, Any] = {"n_states": record.n_states, "method": record.method}
+    settings = vars(current.learned.settings) if current.learned.settings else kept
+    return fit(context, name, HMMOptions(**settings))
 
 
 def _sample(context: Context, updated: UpdatedStatistic, earlier: Current | None) -> Sample:
@@ -134,12 +143,15 @@ def _outgrown(updated: UpdatedStatistic, sample: Sample) -> bool:
     counts, cells = updated.statistic.counts, updated.statistic.inside.cells
     if updated.counted == counts.rows:
         return False
+    pairs = zip(cells.alphabets, sample.values.T, strict=True)
+    if any(one and one.share_of_new(values) > MOST_OUTSIDE for one, values in pairs):
+        return True
     if isinstance(cells, Quantiser):
         return cells.uncovered(sample.values) > MOST_OUTSIDE
     return counts.outside > MOST_OUTSIDE * counts.rows
 
 
-def _named(learned: Learned, earlier: Current | None, rows: Reversible[Chunk]) -> Learned:
+def _named(learned: Learned, earlier: Current | None, rows: Sequence[Chunk]) -> Learned:
     """Give each regime the number of the earlier one that it continues, or one never used."""
     before = earlier.learned.regimes if earlier else None
     if not (earlier and before and learned.regimes) or before.n_states == 1:

@@ -12,6 +12,7 @@ from lifestream.core.wording import listed
 from lifestream.hmm.fitting import Fit
 from lifestream.hmm.model import StateModel
 from lifestream.hmm.regimes import Regime, describe, regime_names
+from lifestream.hmm.settings import Settings
 from lifestream.pipeline.hmm.timeline import SequenceSource
 from lifestream.pipeline.records.schema import columns_of, roles_of
 from lifestream.pipeline.records.tables import HMM_MODELS
@@ -57,6 +58,8 @@ class Learned:
     """No earlier regime had this number or a higher one."""
     lineage: tuple[int, ...] = ()
     """The earlier versions whose regimes' names this one continues."""
+    settings: Settings | None = None
+    """Those of the fit. Up to format 2 they were not kept."""
 
     @property
     def regimes(self) -> StateModel | None:
@@ -81,8 +84,7 @@ class Current:
     stale: bool
     learned: Learned
     folders: Mapping[str, str]
-    """The folder "usual" holds a `Reference`, and "sample" a `Sample` of the rows. Both
-    go if rows that they cover are removed."""
+    """The folder "sample" holds a `Sample`. It goes if rows that it covers are removed."""
 
     @classmethod
     def of(cls, repository: Repository, catalogue: Catalogue, named: Named) -> Current:
@@ -121,12 +123,11 @@ def places_of(catalogue: Catalogue, columns: Columns) -> tuple[int, ...]:
 
 
 def choose_columns(catalogue: Catalogue, named: Named) -> Columns:
-    """Return the columns that are named, or else all the features that hold numbers."""
-    features, roles = columns_of(catalogue), roles_of(catalogue)
-    others = {*roles.categorical, *roles.blank}
+    """Return the columns that are named, or else all the features that hold any value."""
+    features, others = columns_of(catalogue), set(roles_of(catalogue).blank)
     chosen = {_feature(features, name) for name in _names(named)} or set(features) - others
     if refused := sorted(chosen & others if chosen else others):
-        raise InputError(f"Hidden states are found in numbers, which {listed(refused)} lacks.")
+        raise InputError(f"Hidden states are found in values, and {listed(refused)} has none.")
     columns = tuple(name for name in features if name in chosen)
     if len(columns) > 1 and (key := model_key(columns)) in features:
         raise InputError(

@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from lifestream.compute.progress import ticking
 from lifestream.core.wording import listed
-from lifestream.hmm.cells import checked_levels
+from lifestream.hmm.cells import Alphabet, checked_levels, spelled
 from lifestream.hmm.checks import cautions
 from lifestream.hmm.model import check_steps
 from lifestream.hmm.profile import profile
@@ -19,7 +19,7 @@ from lifestream.hmm.stream import sample_rows
 from lifestream.pipeline.context import Context, retried
 from lifestream.pipeline.guard import require_free
 from lifestream.pipeline.hmm.files import Files, opened
-from lifestream.pipeline.hmm.models import Current, Learned, Named
+from lifestream.pipeline.hmm.models import Columns, Current, Named
 from lifestream.pipeline.hmm.results import Forecast, Scored
 from lifestream.pipeline.hmm.timeline import Placed, Timeline
 from lifestream_storage.batch import Batch
@@ -65,11 +65,8 @@ def score(
         with context.compute.progress("Scoring", passes * stream.rows) as bar, ticking(bar):
             scores = profile(model, stream, windowed=False).scores
             if output is not None:
-                names = ["value", "mean", "mode", *(f"q{level}" for level in levels)]
-                if len(current.columns) > 1:
-                    names = [f"{column}.{name}" for column in current.columns for name in names]
-                rows = _rows(current.learned, timeline, levels)
-                write_table(output, [*names, "log_density"], rows)
+                names = _figure_names(current.columns, model.cells.alphabets, levels)
+                write_table(output, [*names, "log_density"], _rows(current, timeline, levels))
     return Scored(current.key, scores, (*notes, *cautions(scores)))
 
 
@@ -94,8 +91,9 @@ def _ending(timeline: Timeline, sequence: str | None) -> tuple[str, list[int]]:
     return sequence, spans
 
 
-def _rows(learned: Learned, timeline: Timeline, levels: Sequence[float]) -> Iterator[Batch]:
-    stream = timeline.stream()
+def _rows(current: Current, timeline: Timeline, levels: Sequence[float]) -> Iterator[Batch]:
+    learned, stream = current.learned, timeline.stream()
+    alphabets = learned.fit.model.cells.alphabets
     dates = timeline.channel.holds_dates(timeline.spans[0].shard)
     named = any(o.ends.sequence for outlines in timeline.route.spans for o in outlines)
     regimes, numbers = learned.regimes, np.array(learned.regime_numbers)
@@ -110,8 +108,33 @@ def _rows(learned: Learned, timeline: Timeline, levels: Sequence[float]) -> Iter
         if posterior is not None:
             place["regime"] = numbers[posterior.argmax(axis=1)]
             place["probability"] = posterior.max(axis=1)
-        parts = chunk.values, predictive.mean, predictive.mode
-        centres = np.dstack([part.reshape(chunk.values.shape) for part in parts])
-        quantiles = predictive.quantiles(levels).reshape(*centres.shape[:2], -1)
-        figures = np.dstack([centres, quantiles]).reshape(len(chunk), -1)
-        yield Batch(np.column_stack([figures, filtered.log_density]), carried=pa.table(place))
+        modes = predictive.mode.reshape(chunk.values.shape)
+        values, means = spelled(chunk.values, alphabets), predictive.mean.reshape(modes.shape)
+        quantiles, figures = predictive.quantiles(levels).reshape(*modes.shape, -1), []
+        for c, (prefix, alphabet) in enumerate(
+            zip(_prefixes(current.columns), alphabets, strict=True)
+        ):
+            if alphabet:
+                place[f"{prefix}value"] = pa.array(values[:, c], pa.string())
+                place[f"{prefix}mode"] = pa.array(modes[:, c], pa.string())
+            else:
+                figures += [
+                    chunk.values[:, c],
+                    means[:, c],
+                    modes[:, c].astype(float),
+                    quantiles[:, c],
+                ]
+        yield Batch(np.column_stack([*figures, filtered.log_density]), carried=pa.table(place))
+
+
+def _prefixes(columns: Columns) -> list[str]:
+    return [f"{column}." for column in columns] if len(columns) > 1 else [""]
+
+
+def _figure_names(
+    columns: Columns, alphabets: Sequence[Alphabet | None], levels: Sequence[float]
+) -> list[str]:
+    """Name the figures of the columns that hold numbers."""
+    names = ["value", "mean", "mode", *(f"q{level}" for level in levels)]
+    pairs = zip(_prefixes(columns), alphabets, strict=True)
+    return [prefix + name for prefix, alphabet in pairs if not alphabet for name in names]

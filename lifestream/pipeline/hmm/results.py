@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from lifestream.core.arrays import Array
 from lifestream.hmm.cells import Densities
 from lifestream.hmm.checks import Verdict
 from lifestream.hmm.drift import Comparison
@@ -16,6 +17,11 @@ from lifestream.hmm.regimes import Regime
 from lifestream.pipeline.context import Result
 
 QUANTILES = (0.05, 0.5, 0.95)
+_REASONS: dict[str | None, str] = {
+    "misfit": "the rows are unlike their regimes",
+    "order": "the regimes follow each other in an unusual order",
+    "rarity": "rare regimes are unusually common",
+}
 
 
 @dataclass(frozen=True)
@@ -58,16 +64,21 @@ class Forecast:
 
     def to_dict(self, quantiles: Sequence[float] = QUANTILES) -> dict[str, Any]:
         """Return what the command prints with `--json`."""
-        values = np.moveaxis(self.steps.quantiles(quantiles), -1, 0).tolist()
+        values = _listed(np.moveaxis(self.steps.quantiles(quantiles), -1, 0))
         return {
             "column": self.column,
             "columns": list(self.columns),
             "sequence": self.sequence,
-            "mean": self.steps.mean.tolist(),
+            "mean": _listed(self.steps.mean),
             "mode": self.steps.mode.tolist(),
             "quantiles": dict(zip(map(str, quantiles), values, strict=True)),
             "notes": list(self.notes),
         }
+
+
+def _listed(figures: Array) -> list[Any]:
+    """A column of symbols has no mean and no quantiles, which JSON shows as null."""
+    return np.where(np.isnan(figures), np.array(None), figures).tolist()
 
 
 @dataclass(frozen=True)
@@ -106,7 +117,17 @@ class Anomaly:
     time: str | None
     column: str | None = None
     figure: str | None = None
-    """If a column's own "level", "jump" or "roughness" is out of limits, or it is "stuck"."""
+    """A column's "level", "jump", "roughness" or "stuck"; or else "misfit", "order" or "rarity"."""
+
+    @property
+    def reason(self) -> str:
+        if self.column is not None:
+            return (
+                f"{self.column!r} is stuck"
+                if self.figure == "stuck"
+                else f"the {self.figure} of {self.column!r} is unusual"
+            )
+        return _REASONS.get(self.figure, f"the rows are {self.kind.replace('_', ' ')}")
 
 
 @dataclass(frozen=True)
@@ -125,5 +146,6 @@ class Checked(Result):
     """The range of ordinary window scores."""
     anomalous_windows: int
     anomalies: tuple[Anomaly, ...]
-    """The ten furthest out."""
+    """The worst window of each of the ten worst runs of them."""
     notes: tuple[str, ...]
+    explanation: str | None = None

@@ -151,7 +151,8 @@ def pilot(channel: Channel, spans: Sequence[Span], compute: Compute) -> tuple[Pa
     task = partial(_sample, pilot_rows(len(channel.places)) / length(sample))
     values, steps = zip(*total(compute, "Placing cells", task, streams), strict=True)
     max_gap = longest_usual_step(np.concatenate(steps)) if channel.timed else math.inf
-    return place_cells(np.concatenate(values)), max_gap
+    levels = channel.levels({span.shard.number: span.shard for span in sample}.values())
+    return place_cells(np.concatenate(values), levels), max_gap
 
 
 def count(channel: Channel, cells: Partition, spans: Sequence[Span], compute: Compute) -> Statistic:

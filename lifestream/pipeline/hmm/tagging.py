@@ -5,7 +5,7 @@ from __future__ import annotations
 import tempfile
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import groupby
+from itertools import groupby, repeat
 from typing import IO, cast
 
 import numpy as np
@@ -33,7 +33,7 @@ _UNSURE = 0.8
 
 
 @retried
-def tag(context: Context, column: Named, overwrite: bool) -> Tagged:
+def tag(context: Context, column: Named, overwrite: bool, viterbi: bool) -> Tagged:
     """Tag the shards that have no states, or have another model's regimes as theirs."""
     catalogue = context.repository.read()
     current = Current.of(context.repository, catalogue, column)
@@ -52,9 +52,9 @@ def tag(context: Context, column: Named, overwrite: bool) -> Tagged:
         shard
         for shard in shards
         if shard.number not in spared
-        and catalogue[HMM_TAGS].get(shard.number) != HMMTagRecord(current.version)
+        and catalogue[HMM_TAGS].get(shard.number) != HMMTagRecord(current.version, viterbi)
     ]
-    result = _tag(context, catalogue, current, due)
+    result = _tag(context, catalogue, current, due, viterbi)
     if spared:
         note = Message(
             f"{counted(len(spared), 'shard')} kept their own states. See ",
@@ -81,10 +81,13 @@ def tag_arrivals(context: Context) -> Tagged | None:
         if due and record.method != "spectral" and record.n_states > 1
     ]
     models = [one for one in models if used <= {one.version, *one.learned.lineage}]
-    return _tag(context, catalogue, models[0], due) if len(models) == 1 else None
+    viterbi = any(record.viterbi for record in catalogue[HMM_TAGS].values())
+    return _tag(context, catalogue, models[0], due, viterbi) if len(models) == 1 else None
 
 
-def _tag(context: Context, catalogue: Catalogue, current: Current, due: Sequence[Shard]) -> Tagged:
+def _tag(
+    context: Context, catalogue: Catalogue, current: Current, due: Sequence[Shard], viterbi: bool
+) -> Tagged:
     model = current.learned.fit.regimes
     if model.n_states == 1:
         raise InputError(
@@ -101,8 +104,11 @@ def _tag(context: Context, catalogue: Catalogue, current: Current, due: Sequence
     offsets = {shard.number: offset for shard, offset in zip(due, rows, strict=False)}
     # Time order is not row order, so the tags wait on disk, at a byte each.
     with tempfile.TemporaryFile() as scratch:
-        with context.compute.progress("Tagging", 2 * stream.rows) as bar, ticking(bar):
-            certainty, outside = _decode(model, stream, offsets, scratch)
+        with (
+            context.compute.progress("Tagging", (4 if viterbi else 2) * stream.rows) as bar,
+            ticking(bar),
+        ):
+            certainty, outside = _decode(model, stream, offsets, scratch, viterbi)
         scratch.seek(0)
         tagged = [_write(context.repository, shard, names, scratch) for shard in due]
 
@@ -114,7 +120,7 @@ def _tag(context: Context, catalogue: Catalogue, current: Current, due: Sequence
         require_unchanged(catalogue, now, offsets)
         return combine(
             retagged(now, tagged, "states that `hmm tag` has since replaced"),
-            HMM_TAGS.put_all(dict.fromkeys(offsets, HMMTagRecord(current.version))),
+            HMM_TAGS.put_all(dict.fromkeys(offsets, HMMTagRecord(current.version, viterbi))),
         )
 
     updated.commit(context, [shard.folders["tags"] for shard in tagged], decide)
@@ -130,7 +136,7 @@ def _tag(context: Context, catalogue: Catalogue, current: Current, due: Sequence
 
 
 def _decode(
-    model: StateModel, stream: Stream, offsets: dict[int, int], scratch: IO[bytes]
+    model: StateModel, stream: Stream, offsets: dict[int, int], scratch: IO[bytes], viterbi: bool
 ) -> tuple[float, int]:
     """Write each row's regime at its shard's offset.
 
@@ -138,13 +144,16 @@ def _decode(
     """
     certainty, outside = 0.0, 0
     smoothed = ((cast(Placed, chunk), rows.posterior) for chunk, _, rows in model.smooth(stream))
-    for span, chunks in groupby(smoothed, lambda pair: pair[0].span):
+    decoded = zip(smoothed, model.viterbi(stream) if viterbi else repeat(None), strict=False)
+    for span, chunks in groupby(decoded, lambda parts: parts[0][0].span):
         if span.shard.number not in offsets:
             continue  # It is only read for what it tells of its neighbours.
         regimes = np.empty(span.stop - span.start, np.uint8)
-        for chunk, posterior in chunks:
-            regimes[chunk.rows - span.start] = posterior.argmax(axis=1)
-            certainty += float(posterior.max(axis=1).sum())
+        for (chunk, posterior), path in chunks:
+            regimes[chunk.rows - span.start] = states = (
+                posterior.argmax(axis=1) if path is None else path
+            )
+            certainty += float(posterior[np.arange(len(chunk)), states].sum())
             outside += model.cells.count_outside(chunk.values)
         scratch.seek(offsets[span.shard.number] + span.start)
         scratch.write(regimes.tobytes())

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator, Sequence, Set
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence, Set
 from dataclasses import dataclass
 from itertools import pairwise
 from operator import add, attrgetter
@@ -21,6 +21,7 @@ from lifestream_storage.batch import Labels
 from lifestream_storage.format.repository import Repository
 from lifestream_storage.format.shard_reader import ShardReader
 from lifestream_storage.format.shards import Shard
+from lifestream_storage.levels import Levels
 from lifestream_storage.messages import Message, Option
 
 SequenceSource = Literal["column", "file", "state"]
@@ -111,6 +112,15 @@ class Channel:
         labels = self._sequences(reader, span)
         tick(len(values))
         return arrange(values, time, labels.codes, labels.names, self.max_gap)
+
+    def levels(self, shards: Iterable[Shard]) -> Levels:
+        """Return the symbols that these shards have, for each channel that holds any."""
+        levels: dict[int, list[str]] = {}
+        for shard in shards:
+            for place, names in ShardReader(self.repository, shard.as_ingested).levels.items():
+                if place in self.places:
+                    levels.setdefault(self.places.index(place), []).extend(names)
+        return levels
 
     def holds_dates(self, shard: Shard) -> bool:
         """Say whether times are nanoseconds since 1970, and not plain numbers."""

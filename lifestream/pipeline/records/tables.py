@@ -374,6 +374,7 @@ class HMMRecord(_OfSeries):
 class HMMTagRecord(Record):
     version: int
     """The model whose regimes are the shard's states."""
+    viterbi: bool = False
 
     def invalidated(self, key: int, removal: Removal) -> Self | None:
         return None if key in removal.emptied else self

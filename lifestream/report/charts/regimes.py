@@ -9,8 +9,8 @@ from typing import cast
 import numpy as np
 import plotly.graph_objects as go
 
-from lifestream.core.arrays import Array
-from lifestream.hmm.cells import CellMap
+from lifestream.core.arrays import Array, Rows
+from lifestream.hmm.cells import Alphabet, CellMap, JointPredictive
 from lifestream.hmm.model import JointModel, Model, StateModel
 from lifestream.hmm.stream import Chunk
 from lifestream.report.charts import style
@@ -18,19 +18,32 @@ from lifestream.report.charts.style import canvas, label
 
 MOST_CHANNELS = 6
 _MOST_POINTS = 600
+_MOST_SYMBOLS = 20
 
 
 def regimes(
     model: Model, recent: Chunk | None, columns: Sequence[str], names: Sequence[str]
 ) -> go.Figure:
     """Draw a model of these `columns`, whose regimes have these `names`."""
+    decoded = np.zeros(len(recent) if recent else 0, int)
+    if recent:
+        if isinstance(model, StateModel):
+            decoded = np.concatenate([*model.posteriors(recent.split())]).argmax(axis=1)
+        # A symbol is drawn at the number of its cell.
+        pairs = zip(model.cells.alphabets, recent.values.T, strict=True)
+        drawn = [np.where(np.isnan(x), x, one.index(x)) if one else x for one, x in pairs]
+        recent = Chunk(np.column_stack(drawn), recent.starts)
     if isinstance(model, JointModel):
-        return _channels(model, recent, columns, names)
-    return _one_channel(model, recent, columns[0], names)
+        return _channels(model, recent, decoded, columns, names)
+    return _one_channel(model, recent, decoded, columns[0], names)
 
 
 def _channels(
-    model: JointModel, recent: Chunk | None, columns: Sequence[str], names: Sequence[str]
+    model: JointModel,
+    recent: Chunk | None,
+    decoded: Rows,
+    columns: Sequence[str],
+    names: Sequence[str],
 ) -> go.Figure:
     """One row for each of the channels that set the regimes apart, the strongest traits first."""
     ranked = (trait for rank in zip_longest(*model.traits) for trait in rank if trait)
@@ -38,9 +51,12 @@ def _channels(
     shown = sorted(list(dict.fromkeys(telling or range(len(columns))))[:MOST_CHANNELS])
     titles = ["Each regime's median and central 90%", "The latest rows, by likeliest regime"]
     figure = canvas(titles if recent else titles[:1], 120 + 90 * len(shown))
-    quantiles = model.emissions.quantiles([0.05, 0.5, 0.95])
+    as_numbers = (None,) * len(columns)
+    emissions = JointPredictive(
+        model.edges, model.margins, model.means, np.eye(len(names)), as_numbers
+    )
+    quantiles = emissions.quantiles([0.05, 0.5, 0.95])
     if recent:
-        decoded = np.concatenate([*model.posteriors(recent.split())]).argmax(axis=1)
         drawn = np.arange(0, len(recent), -(-len(recent) // _MOST_POINTS))
         figure.update_layout(xaxis_domain=[0, 0.28], xaxis2_domain=[0.3, 1])
         figure.layout.annotations[1].x = 0.3
@@ -87,15 +103,12 @@ def _channels(
 
 
 def _one_channel(
-    model: Model, recent: Chunk | None, column: str, names: Sequence[str]
+    model: Model, recent: Chunk | None, decoded: Rows, column: str, names: Sequence[str]
 ) -> go.Figure:
     """The densities lie on their side, so that they share the series' axis of values."""
-    decoded = np.zeros(len(recent) if recent else 0, int)
     if isinstance(model, StateModel):
         densities = model.emissions.density * model.shares[:, None]
         titles = ["Each regime's density, by its share", "The latest rows, by likeliest regime"]
-        if recent:
-            decoded = next(model.posteriors([recent])).argmax(axis=1)
     else:
         names, densities = ["All rows"], model.predictive(model.initial[None]).density
         titles = ["Density", "The latest rows"]
@@ -114,7 +127,7 @@ def _one_channel(
     for i, (name, density) in enumerate(zip(names, densities, strict=True)):
         colour, common = style.COLOURS[i % len(style.COLOURS)], {"name": name, "legendgroup": name}
         figure.add_scatter(
-            x=_smoothed(density, cells.widths),
+            x=density if isinstance(cells, Alphabet) else _smoothed(density, cells.widths),
             y=cells.midpoints,
             mode="lines",
             line={"color": colour, "width": 1.5},
@@ -140,6 +153,9 @@ def _one_channel(
     low, high = np.interp([0.001, 0.999], mass / mass[-1], cells.edges)
     if recent and np.isfinite(recent.values).any():
         low, high = min(low, np.nanmin(recent.values)), max(high, np.nanmax(recent.values))
+    if isinstance(cells, Alphabet):
+        ticks = [label(symbol, 20) for symbol in cells.symbols[:_MOST_SYMBOLS]]
+        figure.update_layout(yaxis_tickvals=list(range(len(ticks))), yaxis_ticktext=ticks)
     margin = (high - low) / 20
     figure.update_yaxes(range=[low - margin, high + margin]).update_xaxes(showgrid=False)
     return figure.update_layout(

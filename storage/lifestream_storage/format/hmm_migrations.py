@@ -24,7 +24,8 @@ def estimator(hmm: Document) -> Document:
         draws = np.random.default_rng(0).random(seen)[np.arange(seen) // 2000]
         running["sample"] = rows | {"draws": draws, "seen": seen}
         running["tail"] = {name: rows[name][-2:] for name in ("values", "starts")}
-    withheld = {"withheld": running["withheld"], "reference": learned.get("withheld")}
+    references = [learned["withheld"]] if learned.get("withheld") else []
+    withheld = {"withheld": running["withheld"], "references": references}
     return hmm | {"_learned": running | learned | withheld}
 
 
