@@ -46,9 +46,8 @@ def main(arguments: list[str] | None = None) -> None:
             for step, both in steps.items():
                 one, other = (seconds(partial(call, X), 3) for call in both)
                 print(f"| {name} | {step} | {one:.3f} | {other:.3f} |")
-            print(
-                f"| {name} | Fit with `auto` | {seconds(partial(NonparametricHMM().fit, X), 1):.3f} | |"
-            )
+            auto = seconds(partial(NonparametricHMM().fit, X), 1)
+            print(f"| {name} | Fit with `auto` | {auto:.3f} | |")
 
 
 if __name__ == "__main__":

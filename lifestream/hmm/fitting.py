@@ -28,7 +28,7 @@ NOISE_MARGIN = 1.2
 CANDIDATES = (2, 4, 8, 16, 32)
 """The sizes that validation tries."""
 ROWS_PER_STATE = 10
-_DESCRIBED_ROWS = 50_000
+_DESCRIBED_ROWS = 40_000
 _MARGIN_BANDWIDTH = 0.01
 
 

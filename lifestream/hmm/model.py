@@ -229,7 +229,9 @@ class StateModel(Model):
         for seen in cells.observed(values):
             parts, rest = [], cells.log_rest(seen)
             if self.smooth_share < 1:
-                means, pooled = cells.mixed(seen.points, seen.view, seen.noise, figures)
+                means, pooled = cells.mixed(
+                    seen.points, seen.view, seen.noise, figures, not self.student
+                )
                 parts.append((1 - self.smooth_share, np.log(means[:-1]) + pooled))
                 log_volume[seen.rows] = means[-1] - pooled - rest
             if self.student:

@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 from scipy.special import softmax
 
 from lifestream.core.arrays import Array, axes
@@ -29,7 +29,7 @@ _FINEST = 0.03
 """Added to each density's variance, as a share of the variance from one row to the next. Finer
 ones spend the regimes on faint differences between quiet stretches."""
 _ROWS_PER_DIRECTION = 20
-_BATCH_ROWS = 1024
+_BATCH_ROWS = 2048
 """Their weights fit in a processor's cache."""
 _RIDGE = 1e-6
 
@@ -186,7 +186,7 @@ class Quantiser:
                 gain = variance / (variance * shown + seen.noise)
                 points[:, seen.rows] = (drawn + gain * (seen.points.T - echo) @ seen.view.T).T
         whole = np.eye(len(points)), np.zeros(len(points))
-        pooled = self.mixed(points, *whole, np.ones((len(self), 1)))[1]
+        pooled = self.mixed(points, *whole, np.empty((len(self), 0)))[1]
         rows = np.bincount(index[trust > 0], minlength=len(self)) + 1e-9
         return Placement(
             index, points, (pooled - np.log(rows / rows.sum())[index]) * (trust > 0), trust
@@ -198,18 +198,22 @@ class Quantiser:
         return np.array(cells, dtype=np.int16).reshape(len(cells), len(values))
 
     def mixed(
-        self, points: Array, view: Array, noise: Array, figures: Array
+        self, points: Array, view: Array, noise: Array, figures: Array, exact: bool = False
     ) -> tuple[Array, Array]:
         """Return each point's posterior mean of the cells' `figures`, and its pooled log-density.
 
-        The figures are (cells, kinds), and their means (kinds, rows).
+        The figures are (cells, kinds), and their means (kinds, rows). This is most of the cost of
+        decoding, so it works in place, and in single precision unless it must be `exact`.
         """
-        means, pooled = np.empty((figures.shape[1], points.shape[1])), np.empty(points.shape[1])
-        for rows, joint in self._joint(points, view, noise):
-            weights = softmax(joint, axis=0)
-            means[:, rows] = figures.T @ weights
-            pooled[rows] = joint.max(axis=0) - np.log(weights.max(axis=0))
-        return means, pooled
+        sums, top = np.empty((figures.shape[1] + 1, points.shape[1])), np.empty(points.shape[1])
+        kind = np.float64 if exact else np.float32
+        padded = np.vstack([figures.T, np.ones(len(self))]).astype(kind)
+        for rows, factors, powers in self._batches(points, view, noise, kind):
+            joint = factors @ powers
+            top[rows] = most = joint.max(axis=0)
+            joint -= most
+            sums[:, rows] = padded @ np.exp(np.maximum(joint, -50, out=joint), out=joint)
+        return sums[:-1] / sums[-1], top + np.log(sums[-1])
 
     def log_rest(self, seen: Observed) -> Array:
         """Return what turns the log-density of the rows' points into that of their numbers."""
@@ -275,26 +279,31 @@ class Quantiser:
         volume = np.linalg.slogdet(self.correlation)[1] + np.log(2 * np.pi * self.scale**2).sum()
         return float(volume)
 
-    def _joint(self, points: Array, view: Array, noise: Array) -> Iterator[tuple[slice, Array]]:
+    def _batches(
+        self, points: Array, view: Array, noise: Array, kind: DTypeLike = np.float32
+    ) -> Iterator[tuple[slice, Array, Array]]:
+        """Yield a batch of rows at a time, with the cells' `_factors` and the rows' `_powers`."""
         spread = np.outer(self.variances, 1 - noise) + noise
+        factors = _factors(self.centres @ view, spread, self.shares).astype(kind)
         for row in range(0, points.shape[1], _BATCH_ROWS):
             rows = slice(row, row + _BATCH_ROWS)
-            yield rows, log_joint(points[:, rows], self.centres @ view, spread, self.shares)
+            yield rows, factors, _powers(points[:, rows].astype(kind))
 
     def _index(self, seen: Observed) -> Cells:
         index = np.empty(seen.points.shape[1], dtype=np.int16)
-        for rows, joint in self._joint(seen.points, seen.view, seen.noise):
+        for rows, factors, powers in self._batches(seen.points, seen.view, seen.noise):
+            joint = powers.T @ factors.T
             if seen.noise.any():
-                draws = np.abs(1e4 * seen.standard[rows].sum(axis=1)) % 1
-                index[rows] = np.sum(softmax(joint, axis=0).cumsum(axis=0)[:-1] < draws, axis=0)
+                draws = np.abs(1e4 * seen.standard[rows].sum(axis=1, keepdims=True)) % 1
+                index[rows] = np.sum(softmax(joint, axis=1).cumsum(axis=1)[:, :-1] < draws, axis=1)
             else:
-                index[rows] = joint.argmax(axis=0)
+                index[rows] = joint.argmax(axis=1)
         return index
 
     def _whole_densities(self, values: Array) -> Array:
         values = values[:: len(values) // _PLACING_ROWS + 1]
         (seen,) = self.observed(values[~np.isnan(values).any(axis=1)])
-        pooled = self.mixed(seen.points, seen.view, seen.noise, np.ones((len(self), 1)))[1]
+        pooled = self.mixed(seen.points, seen.view, seen.noise, np.empty((len(self), 0)))[1]
         return pooled + self.log_rest(seen)
 
 
@@ -310,7 +319,7 @@ def fit_mixture(points: Array, finest: float) -> tuple[Array, Array, Array]:
     norms = np.linalg.norm(centred, axis=1, keepdims=True) + 1e-6
     drawn_in = centred * np.arcsinh(norms) / norms
     size = min(_MOST_CELLS, rows // _ROWS_PER_CELL, len(np.unique(drawn_in.round(6), axis=0)))
-    labels = KMeans(size, n_init=1, max_iter=20, random_state=0).fit_predict(drawn_in)
+    labels = KMeans(size, n_init=1, max_iter=10, random_state=0).fit_predict(drawn_in)
     weights = np.eye(size)[:, labels]
     for _ in range(_ITERATIONS):
         weights = weights[weights.sum(axis=1) >= _LEAST_CELL_ROWS]
@@ -319,15 +328,18 @@ def fit_mixture(points: Array, finest: float) -> tuple[Array, Array, Array]:
         variances = weights @ np.sum(points**2, axis=1) / counts - np.sum(centres**2, axis=1)
         variances, shares = variances / width + finest, counts / counts.sum()
         spread = np.outer(variances, np.ones(width))
-        weights = softmax(log_joint(points.T, centres, spread, shares), axis=0)
+        weights = softmax(_factors(centres, spread, shares) @ _powers(points.T), axis=0)
     return centres, variances, shares
 
 
-def log_joint(points: Array, centres: Array, variances: Array, shares: Array) -> Array:
-    """Return log P(cell) + log p(point | cell), (cells, rows), less the constant in 2π."""
+def _factors(centres: Array, variances: Array, shares: Array) -> Array:
+    """Times a point's `_powers`, these give log P(cell) + log p(point | cell), but for 2π."""
     constants = np.log(shares) - np.sum(centres**2 / variances + np.log(variances), axis=1) / 2
-    terms = np.vstack([points, points**2, np.ones(points.shape[1])])
-    return np.column_stack([centres / variances, -0.5 / variances, constants]) @ terms
+    return np.column_stack([centres / variances, -0.5 / variances, constants])
+
+
+def _powers(points: Array) -> Array:
+    return np.vstack([points, points**2, np.ones(points.shape[1], points.dtype)])
 
 
 def placing_optimism(cells: Quantiser, rows: int) -> float:

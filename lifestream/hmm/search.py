@@ -74,7 +74,7 @@ class Search:
         model = self._likeliest([self._model(start) for start in starts])
         if not len(self.rows.points):
             return self._likeliest([model], final=True)
-        if self.lasting and n_states > 1:
+        if self.lasting and len(starts) > 1:
             starts.append(self._merged(n_states))
         # States that only predict may be many, and smooth densities cost far more than cells.
         starts = distinct([self.rows.posterior(model), *(starts if self.lasting else starts[-2:])])

@@ -17,7 +17,7 @@ from lifestream.hmm.smoothing import cosines, normalise, pair_density
 from lifestream.hmm.spectral import SpectralModel, numerical_rank
 from lifestream.hmm.student import DEGREES, Student
 
-_PAIR_ITERATIONS = 100
+_PAIR_ITERATIONS = 50
 _SPECTRAL_DRAWS = 20
 _CLUSTERED_ROWS = 2500
 _SAME = 0.98
@@ -73,7 +73,7 @@ def clusters(points: Array, count: int, seed: int, weights: Array | None = None)
 
     step = len(points) // _CLUSTERED_ROWS + 1
     with warnings.catch_warnings(action="ignore"):  # of fewer distinct points than clusters
-        means = KMeans(count, n_init=1 if weights is None else 2, random_state=seed % 2**32)
+        means = KMeans(count, n_init=1, random_state=seed % 2**32)
         return means.fit(points[::step], sample_weight=weights).predict(points)
 
 

@@ -49,7 +49,7 @@ class Chunk:
     @property
     def known(self) -> Flags:
         """True where a row has any value."""
-        return np.isnan(self.values).sum(axis=1) < self.values.shape[1]
+        return ~np.isnan(self.values) @ np.ones(self.values.shape[1], np.float32) > 0
 
     def followed_by(self, other: Chunk) -> Chunk:
         """Return these rows and then the other's, as one chunk."""
