@@ -55,6 +55,7 @@ def test_a_fault_of_several_days_pages_once_and_resolves_despite_a_lull(day):
     first, second = day.store.incidents()
     assert (first.ending, first.alarms, first.columns) == ("recovered", 3, ["x"])
     assert (first.onset.state, second.ending) == ("2025-01-14", None)
+    assert second.onset.state == "2025-01-21"
 
 
 def test_days_that_arrive_together_give_an_incident_for_each_fault(day):
@@ -70,7 +71,7 @@ def test_a_lasting_incident_hides_neither_a_broken_column_nor_a_later_change(day
     assert [day(x=3, z=3), day(x=3, z=3)] == [WORSENED, []]
 
 
-@pytest.mark.parametrize("alarms", [3])
+@pytest.mark.parametrize("alarms", [1, 3])
 def test_an_accepted_change_is_the_new_normal(day, cli, alarms):
     for _ in range(alarms):
         day(x=3)
@@ -138,6 +139,15 @@ def test_many_incidents_at_once_share_a_finding(plant):
     checked(plant.fitted(), *(site(f"bad {name}", x=3) for name in "abcdefghijkl"))
     (event,), _ = notify(plant)
     assert (event["n_incidents"], event["n_states"]) == (12, 12)
+
+
+@pytest.mark.parametrize("setting", [{"mute": True}, {"tolerance": 4}])
+def test_a_setting_ends_the_incident_of_its_column_alone(plant, setting):
+    checked(plant.fitted(), site("bad", x=3), site("other", y=3))
+    notify(plant)
+    plant.store.column("x", **setting)
+    assert plant.store.check().drifted == ("other",)
+    assert [event["states"] for event in notify(plant)[0]] == [{"bad": "released"}]
 
 
 def test_one_value_beyond_a_hard_limit_is_a_drift(plant, cli):

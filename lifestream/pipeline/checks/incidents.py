@@ -69,6 +69,8 @@ class _Ledger:
     open: dict[tuple[bool, str], int] = field(default_factory=dict)
     owners: dict[tuple[str, int], int] = field(default_factory=dict)
     """The incident of each state's rows in each shard that alarmed."""
+    past: dict[tuple[bool, str], str] = field(default_factory=dict)
+    """For each series, the time of the last alarm or harmless window of its ended incidents."""
 
     def put(self, incident: Incident) -> None:
         number, key = incident.number, (incident.hidden, incident.series)
@@ -77,11 +79,16 @@ class _Ledger:
             self.owners |= {(s, n): number for s, shards in incident.rows.items() for n in shards}
         if not incident.ending:
             self.open[key] = number
-        elif self.open.get(key) == number:
+            return
+        if self.open.get(key) == number:
             del self.open[key]
+        self.past[key] = max(self.past.get(key, ""), incident.reached.time or "")
 
     def add(self, verdict: _Verdict) -> None:
-        ongoing = self.incidents.get(self.open.get((verdict.hidden, verdict.series), 0))
+        key = verdict.hidden, verdict.series
+        if verdict.onset.time and verdict.onset.time <= self.past.get(key, ""):
+            verdict = replace(verdict, onset=verdict.position)  # that was an earlier incident's
+        ongoing = self.incidents.get(self.open.get(key, 0))
         owners = [self.owners.get((verdict.position.state, n), 0) for n in verdict.shards]
         if not verdict.kind:
             if ongoing:
