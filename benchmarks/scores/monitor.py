@@ -8,14 +8,16 @@ Evidently pins an old plotly, so it runs in the Python that EVIDENTLY_PYTHON nam
 from __future__ import annotations
 
 import os
+import subprocess
+import tempfile
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
 from sklearn.decomposition import PCA
 from sklearn.preprocessing import StandardScaler
 
-from benchmarks.monitor.peers import evidently
 from benchmarks.scores import labels
 from benchmarks.scores.streams import TRIALS
 from lifestream import LIFE
@@ -57,8 +59,13 @@ def pca_chart(learning, later):
 def by_evidently(learning, later):
     """Its default: half of the columns have drifted. Only the windows that count are run."""
     learning, rows = pd.concat(less_first_window(learning)), less_first_window(later)
-    counted = [own for own, window in zip(rows, later, strict=True) if window.fault is not None]
-    counts = iter(evidently(os.environ["EVIDENTLY_PYTHON"], learning, counted))
+    counted = [rows[i].assign(window=i) for i, w in enumerate(later) if w.fault is not None]
+    with tempfile.TemporaryDirectory() as folder:
+        learning.to_parquet(Path(folder, "learned.parquet"), index=False)
+        pd.concat(counted).to_parquet(Path(folder, "windows.parquet"), index=False)
+        script = Path(__file__).with_name("evidently_counts.py")
+        command = os.environ["EVIDENTLY_PYTHON"], "-P", script, folder
+        counts = map(int, subprocess.check_output(command).split())
     return [w.fault is not None and next(counts) >= learning.shape[1] / 2 for w in later]
 
 

@@ -8,8 +8,7 @@ from functools import partial
 import numpy as np
 import pandas as pd
 
-from benchmarks.monitor.activity import faults
-from benchmarks.monitor.streams import ONSET, plant_windows, skab_runs, subject_folds
+from benchmarks.monitor.streams import ONSET, plant_windows, skab_runs, subject_folds, with_gain
 
 
 @dataclass(frozen=True)
@@ -78,10 +77,6 @@ def engines(folder, units):
 
 def subjects(folder):
     """The fault is an accelerometer whose x axis reads a tenth too high."""
-
-    def with_gain(rows):
-        return rows.assign(**next(new for kind, _, new in faults(rows) if kind == "ax gain 1.1"))
-
     return [unordered(old, new, map(with_gain, new)) for old, new, _ in subject_folds(folder)]
 
 

@@ -52,6 +52,8 @@ class Gauge:
     calendar: Calendar | None = None
     shares: bool = True
     """Whether the levels of categories are measured as shares, as they are since format 3."""
+    fineness: float = 1.0
+    """The spread within a window over the pool's, in the column where units differ most."""
 
     @cached_property
     def tests(self) -> dict[str, Test]:
@@ -79,9 +81,10 @@ class Gauge:
     def least(self, nats: float, rank: int, slack: Array | float = 0.0) -> Array:
         """The changes that are worth so many nats. A column may move by its `slack` in any case."""
         shift, scale = np.sqrt(nats), np.arcsinh(np.sqrt(nats / 2))
-        level = np.maximum(shift, slack + 0 * self.within)
+        fine = shift * self.fineness if nats <= LEAST_FLOOR else shift
+        level = np.maximum(fine, slack + 0 * self.within)
         timed = level[self.calendar.columns] if self.calendar else 0
-        parts = dict.fromkeys(["level", "low", "high"], level) | {"timed": timed, "axes": shift}
+        parts = dict.fromkeys(["level", "low", "high"], level) | {"timed": timed, "axes": fine}
         distance = np.cbrt(1 + shift + nats / rank) - 1
         return self.joined(parts | {"spread": scale, "misfit": scale, "distance": distance})
 
@@ -169,6 +172,9 @@ def learn_columns(
     rows = np.array([states.rows[name] for name in names], float)
     variances = [usable[n] if by_column else learning.facts[n].variance for n in names]
     gauge = Gauge(by_column, rows @ variances / rows.sum(), _leading_axes(model))
+    if learning.has_units and (varies := gauge.within * ranges.spread > 0).any():
+        fineness = np.min(np.sqrt(gauge.within[varies]) / ranges.spread[varies], initial=1)
+        gauge = replace(gauge, fineness=float(fineness))
     folds = [some for fold in learning.folds if (some := [n for n in fold if n in usable])]
     hourly = _hourly(states, folds, learning, ranges, view) if by_column else None
     if hourly:
@@ -208,7 +214,7 @@ class _Pool:
 
 
 def _timed(residuals: Array) -> dict[str, Array]:
-    misfit = np.log(residuals.var(axis=-2) + 1e-4) / 2
+    misfit = np.log(residuals.var(axis=-2) + 1e-6) / 2
     return {"timed": residuals.mean(axis=-2), "misfit": misfit}
 
 

@@ -27,7 +27,7 @@ from lifestream.monitor.stretches import Straying
 SPANS = 2, 4, 8, 16, 32
 """The numbers of latest windows whose mean is tested for a slow change."""
 OWN_WINDOWS = 8
-"""A unit's own normal rests on its first so many harmless windows, so wear cannot drag it along."""
+"""A unit's own normal stops learning at so many windows, so that wear cannot drag it along."""
 _LEAST_PERSISTENCE = 0.25
 """Seasons outlast most learning periods, so some of the variation is always taken to persist."""
 _PRIOR_WINDOWS = 4
@@ -118,7 +118,8 @@ class Normal:
         ones among them tell its own normal.
         """
         past = np.array([*(window.values for window in earlier), values]) - self.centre
-        teaching = [i for i, window in enumerate(earlier) if window.harmless][:OWN_WINDOWS]
+        room = max(OWN_WINDOWS - int(self._own(unit, past[:0])[0].max()), 0)
+        teaching = [i for i, window in enumerate(earlier) if window.harmless][:room]
 
         def expect(span: int) -> tuple[Array, Array]:
             own = self._own(unit, past[[i for i in teaching if i < len(past) - span]])

@@ -4,7 +4,6 @@ import re
 
 from benchmarks.monitor import activity as monitor_activity
 from benchmarks.monitor import alarms as monitor_alarms
-from benchmarks.monitor import peers as monitor_peers
 from benchmarks.monitor import scaling as monitor_scaling
 from benchmarks.monitor import streams as monitor_streams
 
@@ -22,11 +21,6 @@ def test_activity(shared_data, capsys):
 def test_streams(shared_data, capsys):
     monitor_streams.main(["--data", str(shared_data), "--quick", "--only", "skab"])
     assert re.search(r"\| whole \| [01]/12 \| 12/12 \| 96/96 \|", capsys.readouterr().out)
-
-
-def test_peers(shared_data, capsys):
-    monitor_peers.main(["--data", str(shared_data), "--quick"])
-    assert re.search(r"\| lifestream \| [01]/12 \| 12/12 \|", capsys.readouterr().out)
 
 
 def test_scaling(capsys):

@@ -97,8 +97,9 @@ class Scoring:
         return Performance(self.task.metric, score, False, expected, limit, guessing)
 
     def _guessing(self, values: Array) -> tuple[bool, bool]:
-        faint = _FAINT * self.normal.centre[1] if self.normal else 0
-        by_score, by_skill = values[3] < _guess(self.task), values[4] < faint
+        usual = self.normal.centre[1] if self.normal else 0
+        by_score = values[3] < _guess(self.task)
+        by_skill = np.nan_to_num(values[1]) < _FAINT * usual and values[4] < usual / 2
         return bool(by_score and self.beat_a_guess[0]), bool(by_skill and self.beat_a_guess[1])
 
 

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 from xxhash import xxh3_64_intdigest, xxh3_128
 
-from lifestream_storage.batch import BESIDE, Batch, Labels
+from lifestream_storage.batch import Batch, Labels
 
 
 class Identity:
-    """The content hashes the features, times and sequences; the tags, all other parts.
+    """The content hashes the features, times and sequences; the tags, the states and targets.
 
     Features are hashed in the order of their names, so that two stores agree on a file's identity
     however each orders its columns.
@@ -25,7 +25,7 @@ class Identity:
         self._parts: dict[str, xxh3_128] = {}
 
     def add(self, batch: Batch) -> None:
-        for part in "features", *BESIDE:
+        for part in ("features", "time", "sequence", "state", "target"):
             if (column := getattr(batch, part)) is None:
                 continue
             if part == "features" and self._order is not None:
@@ -36,8 +36,7 @@ class Identity:
     @property
     def contents(self) -> dict[str, str]:
         """One entry, from the hash of the content to the hash of the tags."""
-        tags = "state", "target", *["prediction"] * ("prediction" in self._parts)
-        return {self._joined("features", "time", "sequence"): self._joined(*tags)}
+        return {self._joined("features", "time", "sequence"): self._joined("state", "target")}
 
     def _joined(self, *parts: str) -> str:
         return "/".join(self._parts[p].hexdigest() if p in self._parts else "" for p in parts)

@@ -1,4 +1,4 @@
-"""Evidently's side of `peers`. It runs in an environment of its own, as it pins an old plotly."""
+"""Evidently's side of `monitor`. It runs in an environment of its own, as it pins an old plotly."""
 
 import os
 import sys

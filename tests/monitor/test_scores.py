@@ -1,0 +1,80 @@
+"""The score of the predictor and of the user's own model."""
+
+import pickle
+
+import numpy as np
+import pandas as pd
+import pytest
+from scipy.special import expit
+
+from lifestream import LIFE, Store
+
+pytestmark = pytest.mark.filterwarnings("ignore::lifestream.LifestreamWarning")
+COLUMNS = ["a", "b"]
+
+
+def days(rng, count, rows=200):
+    """The model is good on some days and poor on others, so its score has a wide normal."""
+    X = pd.DataFrame(rng.standard_normal((count * rows, 2)), columns=COLUMNS)
+    value = X.a + np.repeat(rng.uniform(0.2, 1.5, count), rows) * rng.standard_normal(len(X))
+    label = np.where(value > 0, "up", "down")
+    return X.assign(day=np.repeat(range(count), rows), value=value, label=label)
+
+
+FORMS = {
+    "labels": ("label", lambda a: np.where(a > 0, "up", "down")),
+    "the chance of the first class": ("label", lambda a: expit(-2 * a)),
+    "a chance for each class": ("label", lambda a: expit(np.outer(a, [2, -2]))),
+    "numbers": ("value", lambda a: a),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_your_own_model_is_scored_estimated_and_watched(form):
+    rng, (target, model) = np.random.default_rng(0), FORMS[form]
+    old, new = days(rng, 8), days(rng, 1)
+    life = LIFE(conditional=True)
+    life.fit(old[COLUMNS], old[target], old.day, predictions=model(old.a))
+    life = pickle.loads(pickle.dumps(life))
+
+    def check(a, y=None):
+        return life.check(new[COLUMNS], y, predictions=model(a)).states["new"]
+
+    calm, blind = check(new.a, new[target]), check(new.a)
+    right = np.mean((new.a > 0) == (new.value > 0))
+    if target == "value":
+        right = 1 - np.mean((new.a - new.value) ** 2) / old.value.var(ddof=0)
+    assert (calm.harmless, blind.harmless, calm.performance.deployed) == (True, True, True)
+    assert calm.performance.score == pytest.approx(right)
+    assert blind.performance.estimated
+    assert blind.performance.score == pytest.approx(calm.performance.expected, abs=0.1)
+    for broken in -new.a, pd.Series(rng.permutation(new.a)):
+        assert check(broken).changes["predictions"].kind == "detached"
+        assert check(broken, new[target]).causes[0] == "score"
+    assert "predictions" in check(new.a + 1.5).changes
+    assert "no predictions" in str(life.check(new[COLUMNS]))
+
+
+def test_a_score_no_better_than_a_guess_is_a_drift_however_wide_its_normal():
+    rng = np.random.default_rng(0)
+    old, new = days(rng, 4), days(rng, 1, 2000)
+    life = LIFE(conditional=True).fit(old[COLUMNS], old.label, old.day)
+    assert not life.check(new[COLUMNS], new.label).states["new"].performance.too_low
+    for y in new.label.map({"up": "down", "down": "up"}), rng.permutation(new.label):
+        found = life.check(new[COLUMNS], y).states["new"]
+        assert (found.verdict, found.performance.guessing) == ("drift", True)
+        assert "constant guess" in found.explanation
+
+
+def test_a_store_watches_a_prediction_column(tmp_path, cli):
+    rows = days(np.random.default_rng(0), 10).drop(columns="value")
+    rows["said"] = np.where((rows.a > 0) != (rows.day == 9), "up", "down")
+    rows[rows.day < 8].to_csv(old := tmp_path / "old.csv", index=False)
+    roles = "--state-column", "day", "--target", "label", "--prediction-column", "said"
+    assert cli("ingest", tmp_path / "store", old, *roles).code == 0
+    (store := Store(tmp_path / "store")).fit(heads="linear")
+    store.ingest(rows[rows.day >= 8])
+    states = store.check().states
+    assert states["8"].harmless
+    assert states["9"].explanation.startswith("Your model's accuracy")
+    assert states["9"].causes == ("score", "column:predictions")
