@@ -86,6 +86,14 @@ def test_plates_sites_drift_and_zeros_in_a_store_and_its_export(tmp_path, role):
         aligned(store, rows, tmp_path, order_column="run")
 
 
+def test_sites_that_share_only_summaries_may_have_gaps(tmp_path):
+    X, _, site = classes(6, states=3, rows=400)
+    X[(site == 0) & (np.arange(1200) % 3 > 0), 0], X[site == 1, 1] = np.nan, np.nan
+    rows = table(X, site)
+    out = aligned(fitted(tmp_path, rows, keep_rows=False), rows, tmp_path)[0]
+    assert_allclose(out[list("abcde")], Align(mix="same").fit_transform(X, states=site), atol=0.15)
+
+
 def test_yes_and_no_stay_and_a_settled_covariate_is_said_to_be_so(tmp_path, capsys):
     rng, site = np.random.default_rng(3), np.repeat(np.arange(4), 60)
     X, smoker = rng.normal(size=(240, 3)) + site[:, None], rng.random(240) < 0.05 + 0.3 * site

@@ -162,9 +162,8 @@ def _quota(states: dict[str, Draw]) -> int:
 def _keys(rows: Rows) -> Rows:
     """A hash of each row as float32, so that neither its place nor such rounding changes it."""
     bits = np.ascontiguousarray(rows, np.float32).view(np.uint32)
-    odd: Rows = (
-        2 * np.random.default_rng(0).integers(2**63, size=rows.shape[1], dtype=np.uint64) + 1
-    )
+    halves = np.random.default_rng(0).integers(0, 2**63, rows.shape[1])
+    odd = np.asarray(2 * halves.astype(np.uint64) + 1)
     keys: Rows = np.einsum("ij,j->i", bits, odd)
     keys ^= keys >> 32
     keys *= odd[0]

@@ -175,7 +175,7 @@ def _read(
 def _stand_ins(moments: Moments, encoding: Encoding | None) -> Iterator[tuple[Batch, np.ndarray]]:
     """For each class, weighted rows that have its mean and the classes' common covariance.
 
-    A gap is taken to hold its fill, and a category is given as a gap.
+    A column gets back the variance that filling its gaps took. Categories are given as gaps.
     """
     width, targets = moments.n_columns, moments.n_targets
     categories = [category.column for category in encoding.categories] if encoding else []
@@ -184,6 +184,8 @@ def _stand_ins(moments: Moments, encoding: Encoding | None) -> Iterator[tuple[Ba
     scale = np.sqrt(np.maximum(covariance.diagonal(), np.finfo(float).tiny))
     values, vectors = np.linalg.eigh(covariance / scale / scale[:, None])
     steps = (scale[:, None] * vectors * np.sqrt(values.clip(0) * len(used))).T
+    observed = 1 - moments.missing() / moments.count
+    steps[:, :width] /= np.sqrt(np.where(observed > 1e-6, observed, np.nan))
     for i, count in enumerate(moments.counts):
         rows = moments.means[i, used] + np.vstack([steps, -steps])
         rows[:, categories] = np.nan
