@@ -2,8 +2,9 @@
 
 The writers ingest the same files, partly under different names, and note each one that `ingest`
 acknowledges. A fourth process fits, checks, forgets, verifies and cleans with no grace, and is
-killed too. Each row's time is its identity. A third of the rows come with their labels. The others'
-come before or after them, in files of times or in labelled copies, and some are then corrected.
+killed too, as is a fifth that packs the store over and over. Each row's time is its identity. A
+third of the rows come with their labels. The others' come before or after them, in files of times
+or in labelled copies, and some are then corrected.
 """
 
 from __future__ import annotations
@@ -28,6 +29,7 @@ import pandas as pd
 from lifestream import DataError, InputError, Store
 from lifestream.pipeline.labels.stored import state_rows
 from lifestream_storage.errors import ConflictError
+from lifestream_storage.format.compaction import holding_disowned
 from lifestream_storage.format.repository import Repository
 from lifestream_storage.format.shards import SHARDS
 
@@ -107,6 +109,12 @@ def maintain(store: Store, folder: Path, rng: random.Random) -> None:
     note(folder, "step", step)
 
 
+def pack(store: Store, folder: Path, rng: random.Random) -> None:
+    if packed := store.clean().packed:
+        note(folder, "packed", packed)
+    time.sleep(rng.uniform(0, 0.5))
+
+
 def work(job: Callable[[Store, Path, random.Random], None], folder: Path, seed: int) -> None:
     store, rng = Store(folder / "store", workers=2), random.Random(seed)
     while (parent := multiprocessing.parent_process()) and parent.is_alive():
@@ -122,7 +130,7 @@ def kill_at_random(folder: Path, kills: int, pause: float, seed: int) -> Counter
     """Until the writers have been killed `kills` times. A kill waits for some progress."""
     context, rng = multiprocessing.get_context("forkserver"), random.Random(seed)
     context.set_forkserver_preload(_PRELOAD)
-    jobs = [write] * WRITERS + [maintain]
+    jobs = [write] * WRITERS + [maintain, pack]
 
     def start(job: Any) -> Any:
         process = context.Process(target=work, args=(job, folder, rng.getrandbits(32)))
@@ -138,7 +146,7 @@ def kill_at_random(folder: Path, kills: int, pause: float, seed: int) -> Counter
                     raise RuntimeError("A process ended by itself.")
                 time.sleep(0.01)
             time.sleep(rng.uniform(0, pause))
-            victim = WRITERS if rng.random() < 0.05 else rng.randrange(WRITERS)
+            (victim,) = rng.choices(range(len(jobs)), [6] * WRITERS + [1, 2])
             running[victim].kill()
             running[victim].join()
             running[victim] = start(jobs[victim])
@@ -195,6 +203,9 @@ def soak(folder: Path, kills: int, pause: float = 0.3, seed: int = 0) -> dict[st
     return {
         "kills of writers": killed["write"],
         "kills of the fourth process": killed["maintain"],
+        "kills of the fifth": killed["pack"],
+        "folders packed": sum(noted(folder, "packed")),
+        "archives of the log": len(list(folder.glob("store/archives/*"))),
         "commits": repository.read().version,
         "files acknowledged": len(acknowledged),
         "files committed but never acknowledged": len(present - acknowledged),
@@ -211,6 +222,7 @@ def soak(folder: Path, kills: int, pause: float = 0.3, seed: int = 0) -> dict[st
             "wrong fit": not np.allclose(model.eigenvalues, expected.eigenvalues_, rtol=1e-9),
             "damaged files": len(store.verify().damage),
             "folders left over": len(on_disk - repository.read().folders()),
+            "packs with deleted data": len(holding_disowned(repository.read())),
             "errors": noted(folder, "error"),
         },
     }

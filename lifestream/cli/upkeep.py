@@ -178,7 +178,7 @@ def clean(
     ] = 24,
     json: JsonOption = False,
 ) -> None:
-    """Delete superseded data, and whatever killed commands left behind.
+    """Delete superseded data and whatever killed commands left behind, and pack small files.
 
     It is safe at any time. At worst, a running command repeats some of its work.
     """
@@ -192,6 +192,8 @@ def clean(
     show.line(
         f"Deleted {counted(result.folders, 'folder')}, of {filesize.decimal(result.bytes)}.", "bold"
     )
+    if result.packed:
+        show.line(f"Packed {counted(result.packed, 'small folder')}.")
     if result.spared:
         show.line(
             f"Spared {counted(result.spared, 'uncommitted folder')}. --grace-hours 0 spares none."

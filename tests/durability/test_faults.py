@@ -120,7 +120,8 @@ def test_clean_takes_only_what_is_old_and_has_no_record(cli, store, frames):
     for path in helpers.files_of(store.location):
         os.utime(path, (0, time.time() - 25 * 3600))
     size = sum(path.stat().st_size for path in helpers.files_of(Path(store.location, left)))
-    assert cli("clean", store.location, "--json").json == {"folders": 1, "bytes": size, "spared": 0}
+    expected = {"folders": 1, "bytes": size, "spared": 0, "packed": 0}
+    assert cli("clean", store.location, "--json").json == expected
     assert helpers.unowned(store.location) == {"data/shards/notes.txt"}
     assert notes.exists()
     assert store.verify().ok

@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 from lifestream import DamagedStoreError, Store, StoreError
+from lifestream_storage.backends.local import LocalBackend
 from lifestream_storage.format import documents
 from lifestream_storage.format.catalogue import Folders, Table
 from lifestream_storage.format.repository import Repository
@@ -61,6 +62,72 @@ def test_a_commit_lost_with_its_copy_is_an_error(long):
         delete(long / folder / "000000000098.json")
     with pytest.raises(DamagedStoreError, match=r"log/000000000098\.json is missing.*backup"):
         notes(long)
+
+
+def add_notes(location, count):
+    repository = Repository(str(location))
+    for _ in range(count):
+        repository.commit(lambda now: now.appended(NOTES, Folders()))
+
+
+@pytest.fixture
+def archived(long):
+    add_notes(long, 100)
+    Store(long).clean()
+    assert [path.name for path in helpers.files_of(long / "archives")] == ["000000000128.json.gz"]
+    assert len(helpers.files_of(long / "log")) == 200 - 128
+    return long
+
+
+def test_archives_hold_the_whole_history(archived):
+    assert Store(archived).verify().damage == ()
+    shutil.rmtree(archived / "checkpoints")
+    assert len(notes(archived)) == 200
+
+
+@pytest.mark.parametrize("harm", [flip, cut, delete])
+def test_a_damaged_archive_loses_only_history(archived, harm):
+    harm(archived / (name := "archives/000000000128.json.gz"))
+    assert len(notes(archived)) == 200
+    assert [damage.file for damage in Store(archived).verify(repair=True).damage] == [name]
+    assert Store(archived).verify().damage == ()
+    add_notes(archived, 130)
+    Store(archived).clean()
+    assert len(helpers.files_of(archived / "archives")) == 2
+    assert len(notes(archived)) == 330
+
+
+@pytest.mark.parametrize("paused", ["before", "after"])
+def test_a_commit_counts_once_if_its_number_is_archived_meanwhile(long, monkeypatch, paused):
+    slow, reader, create = Repository(str(long)), Repository(str(long)), LocalBackend.create
+    reader.read()
+
+    def pausing(backend, key, data):
+        monkeypatch.undo()
+        won = paused == "after" and create(backend, key, data)
+        add_notes(long, 100)
+        Store(long).clean()
+        won = won or create(backend, key, data)
+        assert won  # even if the number was another's, since its name is free again
+        shutil.rmtree(long / "checkpoints")  # so that the reader goes through every commit
+        assert "slow" not in reader.read().tables or paused == "after"
+        return won
+
+    monkeypatch.setattr(LocalBackend, "create", pausing)
+    slow.commit(lambda now: now.appended(Table("slow", int, Folders, registered=False), Folders()))
+    for catalogue in reader.read(), slow.read(), helpers.catalogue_of(long):
+        assert (len(catalogue.tables["slow"]), len(catalogue[NOTES])) == (1, 200)
+
+
+@pytest.mark.parametrize("operations", [0, 1, 60])
+def test_archiving_survives_a_kill(long, operations):
+    add_notes(long, 100)
+    with helpers.killed_after(operations) as died:
+        Store(long).clean()
+    assert died
+    assert Store(long).verify().damage == ()
+    Store(long).clean()
+    assert (len(notes(long)), len(helpers.files_of(long / "log"))) == (200, 200 - 128)
 
 
 def test_an_open_store_notices_that_it_was_begun_again(store):

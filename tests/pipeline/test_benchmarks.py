@@ -1,6 +1,6 @@
 """The speed and memory benchmarks run. Their figures are not tested."""
 
-from benchmarks.performance import memory, speed
+from benchmarks.performance import memory, speed, workloads
 
 
 def test_the_speed_table_has_a_ratio_in_each_row(capsys):
@@ -9,6 +9,13 @@ def test_the_speed_table_has_a_ratio_in_each_row(capsys):
     rows = [line.split(" | ") for line in capsys.readouterr().out.splitlines() if " | " in line]
     assert len(rows[2:]) == 17
     assert all("× its" in row[3] for row in rows[2:])
+
+
+def test_the_table_of_workloads_has_a_figure_in_each_row(capsys):
+    workloads.main(["--quick"])
+    rows = capsys.readouterr().out.splitlines()[2:]
+    assert len(rows) >= len(workloads.ROWS)
+    assert all("×" in row.split(" | ")[1] for row in rows)
 
 
 def test_the_memory_table_has_a_peak_for_each_step_and_a_prediction(capsys):

@@ -44,11 +44,11 @@ from lifestream.pipeline.records import schema
 from lifestream.pipeline.records.erasures import erase
 from lifestream.pipeline.records.tables import LABEL_FILES, WAITING
 from lifestream.pipeline.streaming import HELPERS, block_size, has_spare_cores
-from lifestream_storage.errors import InputError
+from lifestream_storage.errors import DamagedStoreError, InputError
 from lifestream_storage.format.catalogue import Catalogue, Change
 from lifestream_storage.format.repository import Repository
 from lifestream_storage.format.shards import DELIVERIES, SHARDS, Delivery
-from lifestream_storage.format.sweep import sweep_superseded
+from lifestream_storage.format.sweep import sweep_packs
 from lifestream_storage.messages import Message, Option, joined
 from lifestream_storage.reading import expand, fingerprint
 from lifestream_storage.reading.messages import NoRowsError, UnavailableError
@@ -180,7 +180,8 @@ def ingest_inputs(
         if all(file.outcome in ("refused", "empty") for file in files.values()):
             repository.backend.prune()
     if not erase(repository) and changed == "replace" and repository.read(may_be_new=True).version:
-        sweep_superseded(repository, grace=0)
+        with suppress(DamagedStoreError):  # of a shard that is yet to be stored afresh
+            sweep_packs(repository)
     roles = schema.stored_roles(repository.read(may_be_new=True)) if is_new else None
     return Ingested(
         _reported(repository, [*files.values()]), schema.by_role(roles) if roles else {}

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -21,7 +23,9 @@ from lifestream.pipeline.records.tables import MODELS, MOMENTS
 from lifestream_storage.errors import DamagedStoreError
 from lifestream_storage.format.catalogue import Catalogue, Change, Owner, combine
 from lifestream_storage.format.chunks import CHUNK_BYTES
+from lifestream_storage.format.compaction import repack
 from lifestream_storage.format.folder import Folder
+from lifestream_storage.format.packs import PACKS, places
 from lifestream_storage.format.repository import Repository
 from lifestream_storage.format.shard_reader import ShardReader
 from lifestream_storage.format.shards import SHARDS, RowCounts, Shard, count_states, counted_labels
@@ -90,13 +94,18 @@ def verify(context: Context, *, repair: bool = False) -> Verified:
 
     # What another process has meanwhile retired and deleted is no damage.
     latest = repository.read()
-    live = {path: owner for path, owner in latest.owners() if path in faults}
+    # Nor is a file that it left behind when it packed the folder.
+    packed = places(latest[PACKS])
+    for path in faults.keys() & packed:
+        faults[path] = [fault for fault in faults[path] if not fault[0].startswith(f"{path}/")]
+    live = {path: owner for path, owner in latest.owners() if faults.get(path)}
     mended: set[str] = set()
     if repair:
         for item in damage:
             repository.log.mend(item.file)
         damage = [replace(item, repaired=True) for item in damage]
         repository.commit(partial(_repairs, repository, live, mended))
+        mended.update(_mended_packs(repository, [p for p in live if live[p].table is PACKS]))
         sweep_superseded(repository, grace=0)
     for path, owner in live.items():
         shard = owner.key if owner.table is SHARDS else None
@@ -138,7 +147,7 @@ def _check_folder(
     repository: Repository, columns: Sequence[str], path: str, role: str, shard: Shard | None
 ) -> _Faults:
     try:
-        folder = Folder(repository.backend, path)
+        folder = repository.folder(path)
     except DamagedStoreError as error:
         return [(error.key, error.problem)]
     # Hashing checks the features' chunks too, so a sound shard is read only once.
@@ -200,22 +209,30 @@ def _repairs(
     return change
 
 
+def _mended_packs(repository: Repository, damaged: Iterable[str]) -> Iterator[str]:
+    """Write each pack again, unless a member that is still in use is damaged too."""
+    for path in damaged:
+        with suppress(DamagedStoreError):
+            repository.retrying(partial(repack, repository, [path]))
+            yield path
+
+
 def _wrong_moments(context: Context, damaged: Collection[str]) -> tuple[int, list[str]]:
     """How many cached summaries were compared, and the folders of those that differ.
 
     Those that are `damaged`, or whose rows or basis are, cannot be compared.
     """
     catalogue = context.repository.read()
-    compared, wrong = 0, []
+    compared, wrong = 0, list[str]()
     for basis in _bases(catalogue, damaged):
         for cached in _rounds(catalogue, basis, damaged):
             compared += len(cached)
             paths = {request: path for path, request in cached.items()}
-            differs, label = partial(_differs, context.repository, paths), "Checking moments"
+            differs, label = partial(_differing, context.repository, paths), "Checking moments"
             results = summarise_requests(
                 context, catalogue, label, list(paths), "float64", basis, differs
             )
-            wrong += [paths[request] for request, is_wrong in results.items() if is_wrong]
+            wrong += chain(*results)
     return compared, wrong
 
 
@@ -254,17 +271,20 @@ def _rounds(
     return [cached for cached, _ in rounds]
 
 
-def _differs(
+def _differing(
     repository: Repository,
     paths: Mapping[SummaryRequest, str],
-    request: SummaryRequest,
-    fresh: Summary,
-) -> bool:
-    try:
-        stored = read_summary(repository, [paths[request]], samples=False)
-    except DamagedStoreError:
-        return False  # it was sound a moment ago, so a fit has since merged and deleted it
-    return not _agree(stored.moments, fresh.moments)
+    requests: Sequence[SummaryRequest],
+    summaries: Iterable[Summary],
+) -> list[str]:
+    wrong = []
+    for request, fresh in zip(requests, summaries, strict=True):
+        # It was sound a moment ago, so if it is missing, a fit has since merged and deleted it.
+        with suppress(DamagedStoreError):
+            stored = read_summary(repository, [paths[request]], samples=False)
+            if not _agree(stored.moments, fresh.moments):
+                wrong.append(paths[request])
+    return wrong
 
 
 def _agree(stored: Moments, fresh: Moments) -> bool:

@@ -9,7 +9,10 @@ from functools import cached_property, reduce
 from operator import add
 from pathlib import PurePosixPath
 
+import numpy as np
+
 from lifestream.core.extremes.bounds import Fences
+from lifestream.core.extremes.probe import Probe, probe_rows
 from lifestream.core.states import Summary
 from lifestream.core.summarising.kernel import Product
 from lifestream.pipeline.moments.basis import FrozenMap
@@ -143,7 +146,32 @@ def entered(records: Iterable[MomentsRecord]) -> Change:
     return MOMENTS.put_all(named) if named else {}
 
 
+@dataclass(frozen=True, eq=False)
+class StoredSummary(Summary):
+    categories: list[int] | None = None
+    """If given, the probe is left out: it is that of the sample's rows, with these categories."""
+
+    def restored(self) -> Summary:
+        probe = self.probe
+        if self.sample is not None and self.categories is not None:
+            probe = Probe.of(self.sample.features, self.categories)
+        return Summary(self.moments, self.sample, probe, self.extremes)
+
+
+def as_stored(summary: Summary) -> Summary:
+    """The summary without its probe, if that only repeats the sample, as in most small states."""
+    sample, probe = summary.sample, summary.probe
+    if not (sample and probe) or sample.features.shape[1] != probe.rows.shape[1]:
+        return summary
+    if not len(sample) == summary.rows <= probe_rows(probe.rows.shape[1]):
+        return summary
+    categories = np.flatnonzero(np.isnan(probe.ends[0])).tolist()
+    slim = StoredSummary(summary.moments, sample, None, summary.extremes, categories)
+    pairs = zip(vars(probe).values(), vars(slim.restored().probe).values(), strict=True)
+    return slim if all(np.array_equal(a, b, equal_nan=True) for a, b in pairs) else summary
+
+
 def read_summary(repository: Repository, parts: Iterable[str], *, samples: bool = True) -> Summary:
     """The sum of the summaries in these folders."""
     skip = () if samples else ("sample", "probe")
-    return reduce(add, (repository.load(path, Summary, skip=skip) for path in parts))
+    return reduce(add, (repository.load(p, StoredSummary, skip=skip).restored() for p in parts))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -12,14 +12,15 @@ from lifestream.core.states import Summary
 from lifestream.core.summarising.kernel import Product
 from lifestream.pipeline.context import Context, retried
 from lifestream.pipeline.moments.basis import WIDE, FrozenMap, model_basis
-from lifestream.pipeline.moments.cache import SummaryCache, SummaryRequest
+from lifestream.pipeline.moments.cache import SummaryCache, SummaryRequest, as_stored
 from lifestream.pipeline.moments.stored import StoredStates
 from lifestream.pipeline.moments.summarising import product_for, summarise_requests
 from lifestream.pipeline.records import row_status
 from lifestream.pipeline.records.schema import columns_of
 from lifestream.pipeline.records.tables import WINDOWS, Window
 from lifestream_storage.errors import StoreError
-from lifestream_storage.format.catalogue import Catalogue, Change
+from lifestream_storage.format.catalogue import Catalogue, Change, combine
+from lifestream_storage.format.packs import PACKS, Pack
 from lifestream_storage.format.repository import Repository
 from lifestream_storage.format.shards import SHARDS
 from lifestream_storage.format.sweep import sweep_superseded
@@ -152,27 +153,35 @@ def _summarise(
         (product,) = compute.map(partial(product_for, repository, "auto", columns), [unread])
 
     save, label = partial(_save, repository), "Computing moments"
-    paths = summarise_requests(context, catalogue, label, requests, product, basis, save)
-    made = {path: request for request, path in paths.items() if isinstance(path, str)}
-    for failure in paths.values():
+    saved = summarise_requests(context, catalogue, label, requests, product, basis, save)
+    made, packs = dict[str, SummaryRequest](), dict[str, Pack]()
+    for group in saved:
+        if not isinstance(group, StoreError):
+            made.update(group[0])
+            packs.update(group[1])
+    for failure in saved:
         if isinstance(failure, StoreError):  # a full disk is left as it was found
-            repository.discard(made)
+            repository.discard([*made, *packs])
             raise failure
 
     def decide(now: Catalogue) -> Change:
         row_status.require_unchanged(
             catalogue, now, {n for request in requests for n in request.shards}
         )
-        return SummaryCache(now, basis).added(made, product, merge)
+        return combine(SummaryCache(now, basis).added(made, product, merge), PACKS.put_all(packs))
 
     # What this step retires stays until the next one, so that running readers rarely start again.
     sweep_superseded(repository, grace=0)
-    repository.commit(decide, made)
+    repository.commit(decide, [*made, *packs])
     return made
 
 
-def _save(repository: Repository, request: SummaryRequest, summary: Summary) -> str | StoreError:
+def _save(
+    repository: Repository, requests: Sequence[SummaryRequest], summaries: Iterable[Summary]
+) -> tuple[dict[str, SummaryRequest], dict[str, Pack]] | StoreError:
+    """The requests by their new folders, and the packs that hold the small ones."""
     try:
-        return repository.save("moments", summary)
+        paths, packs = repository.save_all("moments", map(as_stored, summaries))
     except StoreError as error:
-        return type(error)(*error.args)  # without its frames, which hold the summary
+        return type(error)(*error.args)  # without its frames, which hold the summaries
+    return dict(zip(paths, requests, strict=True)), packs

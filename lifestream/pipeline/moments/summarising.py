@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import chain
+from itertools import starmap
 from typing import TypeVar
 
 import numpy as np
@@ -42,18 +42,19 @@ def summarise_requests(
     requests: Sequence[SummaryRequest],
     product: Product,
     basis: FrozenMap | None,
-    finish: Callable[[SummaryRequest, Summary], T],
-) -> dict[SummaryRequest, T]:
-    """What `finish` makes of each request's summary: that of its parts and its unread rows.
+    finish: Callable[[Sequence[SummaryRequest], Iterable[Summary]], T],
+) -> list[T]:
+    """What `finish` makes of each group of requests, and of their summaries.
 
-    `finish` runs on the workers, so that no summary travels to the caller.
+    A request's summary is that of its parts and its unread rows. `finish` runs on the workers, so
+    that no summary travels to the caller.
     """
     repository, compute, columns = context.repository, context.compute, len(columns_of(catalogue))
     width = basis.width if basis else columns
     plan = plan_work(compute, requests, catalogue[SHARDS], columns, width)
     groups = plan.state_groups
     with compute.progress(label, sum(map(length, plan.partitions))) as advance:
-        results: list[list[T]] = compute.reduce(
+        results: list[T] = compute.reduce(
             partial(_summarise_partition, repository, product, basis),
             [[(group.requests, partition) for partition in group.partitions] for group in groups],
             [partial(_finished, repository, finish, group.requests) for group in groups],
@@ -61,7 +62,7 @@ def summarise_requests(
             advance=advance,
             size=lambda work: length(work[1]),
         )
-    return dict(zip(chain(*(group.requests for group in groups)), chain(*results), strict=True))
+    return results
 
 
 def _summarise_partition(
@@ -110,16 +111,16 @@ def _renamed(batches: Iterable[Batch], keys: Mapping[str, str], labelled: bool) 
 
 def _finished(
     repository: Repository,
-    finish: Callable[[SummaryRequest, Summary], T],
+    finish: Callable[[Sequence[SummaryRequest], Iterable[Summary]], T],
     requests: Sequence[SummaryRequest],
     read: Mapping[str, Summary],
-) -> list[T]:
-    results = []
-    for i, request in enumerate(requests):
-        parts = [read_summary(repository, request.parts)] if request.parts else []
-        results.append(finish(request, summed([*parts, read[str(i)]] if request.unread else parts)))
+) -> T:
+    def summary(i: int, request: SummaryRequest) -> Summary:
         tick(0)
-    return results
+        parts = [read_summary(repository, request.parts)] if request.parts else []
+        return summed([*parts, read[str(i)]] if request.unread else parts)
+
+    return finish(requests, starmap(summary, enumerate(requests)))
 
 
 def product_for(

@@ -3,21 +3,11 @@
 from __future__ import annotations
 
 import uuid
-from dataclasses import asdict, dataclass
 
-from lifestream.pipeline.context import Result
 from lifestream.pipeline.records.tables import ERASURES, Erasure
 from lifestream_storage.format.catalogue import Change
 from lifestream_storage.format.repository import Repository
-from lifestream_storage.format.sweep import sweep
-
-
-@dataclass(frozen=True)
-class Cleaned(Result):
-    folders: int
-    bytes: int
-    spared: int
-    """Uncommitted folders that were left, as their writer may still be at work."""
+from lifestream_storage.format.sweep import Swept, sweep
 
 
 def erasure(what: str) -> Change:
@@ -25,7 +15,7 @@ def erasure(what: str) -> Change:
     return ERASURES.put(what, Erasure(uuid.uuid4().hex))
 
 
-def erase(repository: Repository) -> Cleaned | None:
+def erase(repository: Repository) -> Swept | None:
     """Finish the pending erasures, if any. Any folder without a record may hold their rows."""
     pending = repository.read(may_be_new=True)[ERASURES]
     if not pending:
@@ -36,4 +26,4 @@ def erase(repository: Repository) -> Cleaned | None:
             ERASURES, [k for k in pending if now[ERASURES].get(k) == pending[k]]
         )
     )
-    return Cleaned(**asdict(swept))
+    return swept

@@ -80,7 +80,7 @@ class LocalBackend:
     def children(self, folder: str) -> list[str]:
         try:
             with _reported("list", self._root / folder) as path:
-                return sorted(child.name for child in path.iterdir())
+                return sorted(os.listdir(path))  # noqa: PTH208, as paths take ten times as long
         except FileNotFoundError:
             return []
 

@@ -1,4 +1,4 @@
-"""One Zarr v3 array: uncompressed chunks of whole rows, each followed by its CRC-32C.
+"""One Zarr v3 array: chunks of whole rows, each followed by its CRC-32C.
 
 Chunks are read and written here, and not by the zarr library, which reads a missing chunk as fill
 values, does not sync its writes, and takes longer over copies than the matrix product that follows.
@@ -23,6 +23,7 @@ Damaged: TypeAlias = Callable[[str, str], DamagedStoreError]
 """Makes the error for a file and its problem."""
 
 CHUNK_BYTES = 8 << 20
+_ZSTD = {"level": 3, "checksum": False}
 _EPOCH = {"units": "nanoseconds since 1970-01-01", "calendar": "proleptic_gregorian"}
 
 
@@ -33,6 +34,13 @@ class Layout:
     dtype: str
     """A NumPy name. "object" is text."""
     chunk_rows: int
+    compressed: bool = False
+    """Whether its text is compressed by Zstandard."""
+
+    @property
+    def size(self) -> int:
+        """In bytes, if it holds numbers."""
+        return math.prod(self.shape) * np.dtype(self.dtype).itemsize
 
     @property
     def n_chunks(self) -> int:
@@ -57,19 +65,23 @@ class Layout:
             "chunk_key_encoding": {"name": "default", "configuration": {"separator": "/"}},
             "codecs": [
                 {"name": "vlen-utf8", "configuration": {}} if text else numbers,
+                *[{"name": "zstd", "configuration": _ZSTD}] * self.compressed,
                 {"name": "crc32c"},
             ],
             "attributes": _EPOCH if time else {},
         }
 
 
-def write_chunk(backend: Backend, key: str, blocks: list[NDArray[Any]], padding: int) -> None:
+def write_chunk(
+    backend: Backend, key: str, compressed: bool, blocks: list[NDArray[Any]], padding: int
+) -> None:
     """Write consecutive rows as one chunk, with `padding` rows of zeros to fill it."""
     parts: list[Any]
     if blocks[0].dtype == object:
-        from numcodecs import VLenUTF8
+        from numcodecs import VLenUTF8, Zstd
 
-        parts = [bytes(VLenUTF8().encode(np.concatenate(blocks).ravel()))]
+        text = bytes(VLenUTF8().encode(np.concatenate(blocks).ravel()))
+        parts = [Zstd(**_ZSTD).encode(text) if compressed else text]
     else:
         zeros = np.zeros((padding, *blocks[0].shape[1:]), blocks[0].dtype)
         parts = [as_bytes(np.ascontiguousarray(block)) for block in (*blocks, zeros)]
@@ -81,6 +93,9 @@ def write_chunk(backend: Backend, key: str, blocks: list[NDArray[Any]], padding:
 
 class StoredArray:
     """Reads check every chunk, and never give fill values."""
+
+    moved: Callable[[], StoredArray | None] | None = None
+    """Gives the array where it now lies, if it has been packed since it was opened."""
 
     def __init__(self, backend: Backend, path: str, layout: Layout, damaged: Damaged) -> None:
         self.layout = layout
@@ -94,6 +109,14 @@ class StoredArray:
         self, start: int = 0, stop: int | None = None, out: NDArray[Any] | None = None
     ) -> NDArray[Any]:
         """Rows `start:stop`, in the first rows of `out` if it is given."""
+        try:
+            return self._read(start, stop, out)
+        except DamagedStoreError:
+            if (moved := self.moved and self.moved()) is None:
+                raise
+        return moved.read(start, stop, out)
+
+    def _read(self, start: int, stop: int | None, out: NDArray[Any] | None) -> NDArray[Any]:
         layout, size = self.layout, self.layout.chunk_rows
         stop = len(self) if stop is None else min(stop, len(self))
         count = max(stop - start, 0)
@@ -139,11 +162,11 @@ class StoredArray:
         return f"{self._path}/{self.layout.chunk_key(index)}"
 
     def _chunk(self, index: int) -> NDArray[Any]:
-        if self._cached is None or self._cached[0] != index:
+        if (cached := self._cached) is None or cached[0] != index:
             chunk = np.empty((self.layout.chunk_rows, *self.layout.shape[1:]), self.layout.dtype)
             self._fill(index, chunk)
-            self._cached = index, chunk
-        return self._cached[1]
+            cached = self._cached = index, chunk
+        return cached[1]
 
     def _fill(self, index: int, into: NDArray[Any]) -> None:
         key, text = self._key(index), into.dtype == object
@@ -162,8 +185,9 @@ class StoredArray:
         if crc32c(body).to_bytes(4, "little") != trailer:
             raise self._damaged(key, "does not match its checksum")
         if text:
-            from numcodecs import VLenUTF8
+            from numcodecs import VLenUTF8, Zstd
 
+            body = Zstd().decode(body) if self.layout.compressed else body
             into[:] = VLenUTF8().decode(body).reshape(into.shape)
 
 

@@ -20,7 +20,7 @@ A class may have these class variables:
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import MISSING, fields, is_dataclass
 from functools import cache
@@ -31,7 +31,7 @@ import numpy as np
 
 T = TypeVar("T")
 
-Arrays = dict[str, tuple[tuple[str, ...], Any]]
+Arrays = dict[str, tuple[Sequence[str], Any]]
 """By dotted path, each array with the names of its dimensions."""
 Upgrade = Callable[[str, dict[str, Any]], dict[str, Any]]
 """Given a class's `stored_as` and an older document of it, gives today's."""

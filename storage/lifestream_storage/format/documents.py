@@ -18,13 +18,21 @@ def with_checksum(document: dict[str, Any]) -> dict[str, Any]:
     return {**body, "checksum": _checksum(body)}
 
 
+def sealed(document: dict[str, Any]) -> bytes:
+    """`encode(with_checksum(document))`, in half the time."""
+    body = encode({"format": FORMAT, **document})
+    return body[:-1] + _ending(body)
+
+
 def verified(key: str, data: bytes, *within: str) -> dict[str, Any]:
     """The document that the file `key` holds, or holds under the nested keys `within`."""
     try:
         document = json.loads(data)
         for name in within:
             document = document[name]
-        intact = document.pop("checksum") == _checksum(document)
+        stated, end = document.pop("checksum"), len(_ending(b""))
+        # A large file is checked as it lies, which is quicker than to encode it again.
+        intact = data.endswith(_ending(data[:-end] + b"}")) or stated == _checksum(document)
     except (ValueError, KeyError, TypeError, AttributeError):
         intact = False
     if not intact:
@@ -39,6 +47,10 @@ def verified(key: str, data: bytes, *within: str) -> dict[str, Any]:
 
 def encode(document: dict[str, Any]) -> bytes:
     return json.dumps(document, separators=(",", ":"), allow_nan=False).encode()
+
+
+def _ending(body: bytes) -> bytes:
+    return b',"checksum":"%08x"}' % crc32c(body)
 
 
 def _checksum(body: dict[str, Any]) -> str:

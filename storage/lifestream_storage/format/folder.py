@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections import deque
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any, Self
@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from lifestream_storage.backends.protocol import Backend
 from lifestream_storage.errors import DamagedStoreError, StoreError
 from lifestream_storage.format.chunks import CHUNK_BYTES, Damaged, Layout, StoredArray, write_chunk
-from lifestream_storage.format.codec import from_json, to_json
+from lifestream_storage.format.codec import Arrays, from_json, to_json
 from lifestream_storage.format.documents import encode, verified, with_checksum
 
 _WRITES_IN_FLIGHT = 3
@@ -51,6 +51,15 @@ class Folder:
 
         The chunks of the arrays in `skip` are left out.
         """
+        yield from self._metadata_damage()
+        for array in (array for name, array in self.arrays.items() if name not in skip):
+            for start in range(0, len(array), array.layout.chunk_rows):
+                try:
+                    array.read(start, start + array.layout.chunk_rows)
+                except DamagedStoreError as error:
+                    yield error
+
+    def _metadata_damage(self) -> Iterable[DamagedStoreError]:
         layouts = {name: array.layout for name, array in self.arrays.items()}
         for name, document in _documents(layouts, self._manifest).items():
             key = f"{self.path}/{name}"
@@ -59,12 +68,6 @@ class Folder:
                     yield DamagedStoreError(key, "is not what was written")
             except DamagedStoreError as error:
                 yield error
-        for array in (array for name, array in self.arrays.items() if name not in skip):
-            for start in range(0, len(array), array.layout.chunk_rows):
-                try:
-                    array.read(start, start + array.layout.chunk_rows)
-                except DamagedStoreError as error:
-                    yield error
 
     def _read(self, key: str) -> bytes:
         try:
@@ -97,6 +100,18 @@ class FolderWriter:
             while array.waiting >= array.chunk_rows:
                 self._write_next(name, array)
 
+    def add(
+        self, arrays: Arrays, chunk_bytes: int | None = None, *, compress_text: bool = False
+    ) -> None:
+        """Add whole arrays. Two of them may use a dimension's name for different lengths."""
+        sizes: dict[str, int] = {}
+        for name, (dims, array) in arrays.items():
+            shape = zip(dims, array.shape, strict=True)
+            names = [dim if sizes.setdefault(dim, n) == n else f"{name}.{dim}" for dim, n in shape]
+            whole = self._arrays[name] = _Growing(names, array, chunk_bytes or CHUNK_BYTES)
+            whole.add(array)
+            whole.compressed = compress_text and array.dtype == object
+
     def __enter__(self) -> Self:
         return self
 
@@ -114,7 +129,7 @@ class FolderWriter:
 
     def _write_next(self, name: str, array: _Growing) -> None:
         key = f"{self.path}/{name}/{array.layout().chunk_key(array.written)}"
-        self._submit(write_chunk, self._backend, key, *array.take_chunk())
+        self._submit(write_chunk, self._backend, key, array.compressed, *array.take_chunk())
 
     def _submit(self, *call: Any) -> None:
         if len(self._writes) >= _WRITES_IN_FLIGHT:
@@ -152,6 +167,7 @@ class _Growing:
         # Text is never padded, so it stays in one chunk.
         self.chunk_rows = 2**62 if like.dtype == object else max(chunk_bytes // row_bytes, 1)
         self.rows = self.waiting = self.written = 0
+        self.compressed = False
         self._blocks: deque[NDArray[Any]] = deque()
 
     def add(self, rows: NDArray[Any]) -> None:
@@ -175,7 +191,8 @@ class _Growing:
 
     def layout(self) -> Layout:
         chunk_rows = min(self.chunk_rows, max(self.rows, 1))
-        return Layout(self._dims, [self.rows, *self._tail], self._dtype.name, chunk_rows)
+        shape = [self.rows, *self._tail]
+        return Layout(self._dims, shape, self._dtype.name, chunk_rows, self.compressed)
 
 
 def _documents(layouts: dict[str, Layout], manifest: dict[str, Any]) -> dict[str, bytes]:

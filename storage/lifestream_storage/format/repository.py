@@ -3,26 +3,41 @@
 from __future__ import annotations
 
 import random
+import threading
 import time
 import uuid
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, TypeVar
 
 from lifestream_storage.backends.opening import open_backend
 from lifestream_storage.errors import ConflictError, DamagedStoreError, InputError, StoreError
 from lifestream_storage.format import codec
 from lifestream_storage.format.catalogue import Catalogue, Change, Record, Table, combine, owned
+from lifestream_storage.format.chunks import StoredArray
 from lifestream_storage.format.folder import Folder, FolderWriter
 from lifestream_storage.format.log import FOLDERS, Log
 from lifestream_storage.format.migrations import decoded, migrated
+from lifestream_storage.format.packs import (
+    FEWEST_MEMBERS,
+    PACKS,
+    SMALL_BYTES,
+    Contents,
+    Pack,
+    PackedFolder,
+    Place,
+    packfuls,
+    places,
+    write_pack,
+)
 
 T = TypeVar("T")
 
 _OWN_FOLDERS = {*FOLDERS, "data", "lost+found"}
 _ATTEMPTS = 10
+_OPEN_PACKS = 8
 
 
 @dataclass(frozen=True)
@@ -49,15 +64,18 @@ class Repository:
         self.location = self.backend.location
         self.log = Log(self.backend)
         self._known = Catalogue()
+        self._places: tuple[object, dict[str, Place]] = None, {}
+        self._opened = threading.local()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Repository, (self.location,)
+        return _connected, (self.location,)
 
     def read(self, *, may_be_new: bool = False) -> Catalogue:
         """The newest catalogue."""
         return migrated(self._read(may_be_new))[0]
 
     def _read(self, may_be_new: bool) -> Catalogue:
+        self._opened = threading.local()
         catalogue = self._known = self.log.catch_up(self._known)
         if not catalogue.version:
             if not may_be_new:
@@ -83,20 +101,21 @@ class Repository:
         gain none are deleted, unless an error leaves it unknown whether the commit landed.
         """
         try:
-            catalogue = self._commit(decide if callable(decide) else lambda _: decide)
+            catalogue, entered = self._commit(decide if callable(decide) else lambda _: decide)
         except (ConflictError, DamagedStoreError, ValueError):
             self.discard(new_folders)
             raise
-        if new_folders:
-            self.discard(set(new_folders) - catalogue.folders())
+        if unused := set(new_folders) - entered:
+            self.discard(unused - catalogue.folders())
         return catalogue
 
-    def _commit(self, decide: Callable[[Catalogue], Change]) -> Catalogue:
+    def _commit(self, decide: Callable[[Catalogue], Change]) -> tuple[Catalogue, set[str]]:
+        """The catalogue after the commit, and the folders of the records that it put."""
         while True:
             catalogue, migration = migrated(self._read(may_be_new=True))
             change = combine(decide(catalogue))
             if not change:
-                return catalogue
+                return catalogue, set()
             before: set[str] = set()
             for table, records in change.items():
                 for key, record in records.items():
@@ -110,7 +129,7 @@ class Repository:
             retired = GARBAGE.put_all(dict.fromkeys(before - after, Garbage(time.time())))
             if committed := self.log.append(catalogue, combine(migration, change, retired)):
                 self._known = committed
-                return committed
+                return committed, after
             time.sleep(random.uniform(0, 0.02))
 
     def discard(self, folders: Iterable[str]) -> None:
@@ -119,24 +138,77 @@ class Repository:
             self.backend.delete_folder(path)
 
     def new_folder(self, kind: str) -> FolderWriter:
-        return FolderWriter(self.backend, f"data/{kind}/{uuid.uuid4().hex}.zarr")
+        return FolderWriter(self.backend, _new_path(kind))
 
     def folder(self, path: str) -> Folder:
-        return Folder(self.backend, path, partial(self._damaged, path))
+        """A folder, wherever it lies. It can still be read if it is packed meanwhile."""
+        place, damaged = self._place(self._known, path), partial(self._damaged, path)
+        try:
+            if place is None:
+                folder = Folder(self.backend, path, damaged)
+            else:
+                folder = PackedFolder(self._pack(place.pack), place.position, path, damaged)
+        except DamagedStoreError as error:
+            if self.has_moved(path, place):
+                return self.folder(path)
+            raise damaged(error.key, error.problem) if place else error from None
+        for name, array in folder.arrays.items():
+            array.moved = partial(self._moved_array, path, place, name)
+        return folder
+
+    def has_moved(self, path: str, place: Place | None) -> bool:
+        """Whether a folder is no longer at this place in a pack, or for None, on its own."""
+        return self._place(self.read(may_be_new=True), path) != place
+
+    def _moved_array(self, path: str, place: Place | None, name: str) -> StoredArray | None:
+        return self.folder(path).arrays[name] if self.has_moved(path, place) else None
+
+    def _place(self, catalogue: Catalogue, path: str) -> Place | None:
+        if (known := self._places)[0] is not (packs := catalogue[PACKS]):
+            known = self._places = packs, places(packs)
+        return known[1].get(path)
+
+    def _pack(self, path: str) -> Folder:
+        """Each thread keeps a few packs open, with the chunks that it last read, until `read`."""
+        opened = vars(self._opened)
+        if "pack" not in opened:
+            opened["pack"] = lru_cache(_OPEN_PACKS)(partial(Folder, self.backend))
+        folder: Folder = opened["pack"](path)
+        return folder
 
     def save(self, kind: str, value: Any) -> str:
         """Write a dataclass to a new folder, for the caller to commit. Returns its path."""
-        arrays: codec.Arrays = {}
-        sizes: dict[str, int] = {}
-        with self.new_folder(kind) as folder:
-            folder.values = codec.to_json(value, arrays)
-            for name, (dims, array) in arrays.items():
-                # Two parts of one value may use a dimension's name for different lengths.
-                shape = zip(dims, array.shape, strict=True)
-                names = [
-                    dim if sizes.setdefault(dim, n) == n else f"{name}.{dim}" for dim, n in shape
-                ]
-                folder.append(name, names, array)
+        return self._write(_contents(kind, value))
+
+    def save_all(self, kind: str, values: Iterable[Any]) -> tuple[list[str], dict[str, Pack]]:
+        """`save` each value, and pack the small ones. The caller must commit the `PACKS` too."""
+        paths, packs = list[str](), dict[str, Pack]()
+
+        def small() -> Iterator[Contents]:
+            for contents in map(partial(_contents, kind), values):
+                paths.append(contents.path)
+                if contents.size < SMALL_BYTES:
+                    yield contents
+                else:
+                    self._write(contents)
+
+        try:
+            for members, full in packfuls(small()):
+                if len(members) >= FEWEST_MEMBERS:
+                    folder = self.new_folder(kind)
+                    packs[folder.path] = write_pack(folder, members, full)
+                else:
+                    for contents in members:
+                        self._write(contents)
+        except StoreError:
+            self.discard([*paths, *packs])
+            raise
+        return paths, packs
+
+    def _write(self, contents: Contents) -> str:
+        with FolderWriter(self.backend, contents.path) as folder:
+            folder.values = contents.values
+            folder.add(contents.arrays)
         return folder.path
 
     def load(self, path: str, kind: type[T], *, skip: Collection[str] = ()) -> T:
@@ -169,3 +241,18 @@ class Repository:
                     raise
             time.sleep(random.uniform(0, 0.05 * attempt))
         return step()
+
+
+@lru_cache(8)
+def _connected(location: str) -> Repository:
+    """A worker's tasks share one, so that only the first reads the catalogue to find the packs."""
+    return Repository(location)
+
+
+def _new_path(kind: str) -> str:
+    return f"data/{kind}/{uuid.uuid4().hex}.zarr"
+
+
+def _contents(kind: str, value: Any) -> Contents:
+    arrays: codec.Arrays = {}
+    return Contents(_new_path(kind), codec.to_json(value, arrays), arrays)

@@ -4,10 +4,15 @@ from __future__ import annotations
 
 import re
 import time
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
+from functools import partial
+from operator import add
 
+from lifestream_storage.errors import DamagedStoreError
 from lifestream_storage.format import log
 from lifestream_storage.format.catalogue import Catalogue, Change
+from lifestream_storage.format.compaction import holding_disowned, repack
+from lifestream_storage.format.packs import PACKS, places
 from lifestream_storage.format.repository import GARBAGE, Garbage, Repository
 
 _STAGED_COMMIT_SECONDS = 3600.0
@@ -19,6 +24,9 @@ class Swept:
     bytes: int = 0
     spared: int = 0
     """Uncommitted folders that are still within their grace."""
+
+    def __add__(self, other: Swept) -> Swept:
+        return Swept(*map(add, astuple(self), astuple(other)))
 
 
 def sweep(repository: Repository, grace: float) -> Swept:
@@ -53,16 +61,47 @@ def sweep(repository: Repository, grace: float) -> Swept:
         for entry in backend.walk(folder):
             if entry.key.endswith(".tmp") and entry.modified < time.time() - _STAGED_COMMIT_SECONDS:
                 backend.delete(entry.key)
-    second = _delete(repository, [path for path in present if path in catalogue[GARBAGE]])
-    spared = len(unknown(catalogue))
-    return Swept(first.folders + second.folders, first.bytes + second.bytes, spared)
+    packed = places(catalogue[PACKS])  # whose originals a killed compaction may have left
+    second = _delete(repository, [p for p in present if p in catalogue[GARBAGE] or p in packed])
+    return first + second + sweep_packs(repository) + Swept(spared=len(unknown(catalogue)))
+
+
+def sweep_packs(repository: Repository) -> Swept:
+    """Write the packs that hold superseded folders again without them, and delete what that frees.
+
+    If another member cannot be read, its pack stays as it is, and the damage is raised at the end.
+    """
+    damage = []
+    # Another process may move a pack's members on, but never those that have lost their records.
+    for path in holding_disowned(repository.read()):
+        try:
+            repository.retrying(partial(repack, repository, [path]))
+        except DamagedStoreError as error:
+            damage.append(error)
+    swept = sweep_superseded(repository, grace=0)
+    for first in damage:
+        remedy = f"{first.remedy} Until then, deleted data stays in the same pack."
+        raise DamagedStoreError(first.key, first.problem, first.owner, remedy)
+    return swept
 
 
 def sweep_superseded(repository: Repository, grace: float) -> Swept:
-    """The part of `sweep` that needs no listing of the store."""
+    """The part of `sweep` that needs no listing of the store, and writes no pack again."""
     cutoff = time.time() - grace if grace else float("inf")
-    garbage = repository.read()[GARBAGE].items()
-    return _delete(repository, [p for p, r in garbage if r.since and r.since <= cutoff])
+
+    def due(catalogue: Catalogue) -> set[str]:
+        return {p for p, r in catalogue[GARBAGE].items() if r.since and r.since <= cutoff}
+
+    def drop_unused_packs(catalogue: Catalogue) -> Change:
+        paths, packs = due(catalogue), catalogue[PACKS].items()
+        return catalogue.dropped(PACKS, [p for p, pack in packs if paths.issuperset(pack.members)])
+
+    if drop_unused_packs(catalogue := repository.read()):
+        catalogue = repository.commit(drop_unused_packs)
+    paths = due(catalogue)
+    for pack in catalogue[PACKS].values() if paths else ():
+        paths.difference_update(pack.members)
+    return _delete(repository, sorted(paths))
 
 
 def _delete(repository: Repository, paths: list[str]) -> Swept:

@@ -1,0 +1,197 @@
+"""The work that users really have: many small states, and years of small files.
+
+Each entry of `ROWS` takes the shared `Workloads`, and yields lines of the table: the work, what was
+measured, and the target.
+"""
+
+import argparse
+import itertools
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from functools import cache
+from pathlib import Path
+from statistics import mean, median
+from unittest import mock
+
+import numpy as np
+import pandas as pd
+
+from lifestream import LIFE, LIFEClassifier, Store
+
+YEAR = 365 * 24
+
+
+class Workloads:
+    """The inputs and stores that several rows share. Each is made when first needed."""
+
+    def __init__(self, scratch, options):
+        self.scratch, self.quick = scratch, options.quick
+        self.clock = time.process_time if options.cpu else time.perf_counter
+        self.many = 12 if self.quick else 1000
+        self.hours = options.hours or (24 if self.quick else 14 * 24)
+        self.fitted, self._names = cache(self._fitted), itertools.count()
+
+    def path(self, suffix=""):
+        return self.scratch / f"{next(self._names)}{suffix}"
+
+    def seconds(self, call, *args, **kwargs):
+        start = self.clock()
+        call(*args, **kwargs)
+        return self.clock() - start
+
+    def _fitted(self, states, labelled):
+        """A store of so many small states, its input, and the seconds that its first fit took."""
+        small_states(states, labelled).to_parquet(path := self.path(".parquet"))
+        store = Store(self.path())
+        store.ingest(path, state_column="site", target="y" if labelled else None)
+        return store, path, self.seconds(store.fit)
+
+    def hour(self, number):
+        """A CSV file of 3 KB that is a state of its own."""
+        rows = np.random.default_rng(number).normal(size=(58, 6)).round(4)
+        frame = pd.DataFrame(rows, columns=list("abcdef")).assign(hour=f"h{number:05}")
+        frame.to_csv(path := self.path(".csv"), index=False)
+        return path
+
+    def first_day(self):
+        store = Store(self.path())
+        store.ingest([self.hour(number) for number in range(24)], state_column="hour")
+        return store
+
+
+def small_states(states, labelled, seed=0):
+    """States of 100 rows and 20 columns, which differ in the last four."""
+    rng, site = np.random.default_rng(seed), np.repeat(np.arange(states), 100)
+    X = rng.normal(size=(len(site), 20))
+    X[:, -4:] += rng.normal(size=(states, 4))[site]
+    frame = pd.DataFrame(X.astype(np.float32)).add_prefix("x")
+    frame["site"] = [f"s{seed}-{number}" for number in site]
+    return frame.assign(y=X[:, 0] + rng.normal(size=len(X)) > 0) if labelled else frame
+
+
+def on_disk(store):
+    """Its bytes, and how many files they are in."""
+    sizes = [path.stat().st_size for path in Path(store.location).rglob("*") if path.is_file()]
+    return np.array([sum(sizes), len(sizes)])
+
+
+def ratio(slow, fast):
+    return f"{slow / fast:.2f}× ({slow:.3g} s against {fast:.3g} s)"
+
+
+def fit(work):
+    for labelled, estimator in (True, LIFEClassifier), (False, LIFE):
+        work.fitted(10, labelled)  # which loads the libraries
+        _, path, stored = work.fitted(work.many, labelled)
+        frame = pd.read_parquet(path)
+        X, y = frame.filter(like="x"), frame.get("y")
+        yield (
+            f"`fit` of a store with {work.many:,} small states, against `{estimator.__name__}`",
+            ratio(stored, work.seconds(estimator().fit, X, y, states=frame["site"])),
+            "1.5",
+        )
+
+
+def disk(work):
+    store, path, _ = work.fitted(work.many, True)
+    size, files = on_disk(store)
+    measured = f"{size / path.stat().st_size:.2f}× its input, in {files:,} files"
+    yield "That store, on disk", measured, "2.5, in under 300"
+
+
+def few_and_many(work, name, command, target):
+    """The first call learns and stores the alignment. Later ones open the store afresh."""
+    first, later = [], []
+    for states in (10, work.many):
+        location = work.fitted(states, True)[0].location
+        times = [work.seconds(command, Store(location)) for _ in range(1 if work.quick else 3)]
+        first, later = [times[0], *first], [min(times), *later]
+    yield f"{name} with {work.many:,} states, against 10", ratio(*later), target
+    yield "The same, the first time", ratio(*first), ""
+
+
+def align(work):
+    small_states(1, True, seed=1).to_parquet(new := work.path(".parquet"))
+
+    def command(store):
+        store.align(new, to=work.path(".parquet"))
+
+    command(work.fitted(9, True)[0])  # which loads the libraries
+    yield from few_and_many(work, "`align` of 100 rows", command, "1.2")
+
+
+def report(work):
+    def command(store):
+        store.report(work.path(".html"))
+
+    command(work.fitted(9, True)[0])  # which loads the libraries
+    yield from few_and_many(work, "`report`", command, "2")
+
+
+def hourly(work):
+    """Every hour a file is ingested and checked, and every day the store is cleaned."""
+    store = work.first_day()
+    store.fit()
+    store.check()  # which calibrates the model
+    store.clean()
+    before, times = on_disk(store), []
+    for number in range(24, 24 + work.hours):
+        times.append(work.seconds(store.ingest, work.hour(number)))
+        store.check()
+        if number % 24 == 23:
+            store.clean()
+    size, files = (on_disk(store) - before) / work.hours
+    slowing = ratio(mean(times[-72:]), mean(times[:72]))
+    yield (
+        f"Hourly ingest and check of 3 KB, for {work.hours // 24:,} days",
+        f"{size / 1000:.1f} KB and {files:.2f} files each; the last days' ingests {slowing}",
+        "20 KB and one file",
+    )
+
+
+def year(work):
+    """The year's files are ingested in one call and not checked, which would take too long."""
+    young, old, last = work.first_day(), work.first_day(), 48 if work.quick else YEAR
+    with mock.patch.object(os, "fsync"):
+        old.ingest([work.hour(number) for number in range(24, last)])
+        old.clean()
+    files = [work.hour(last + number) for number in range(3 if work.quick else 72)]
+    times = [[work.seconds(store.ingest, path) for store in (old, young)] for path in files]
+    name = f"An ingest of 3 KB after {last:,} such files, against one after 24"
+    yield name, ratio(*np.mean(times, axis=0)), "1.5"
+
+    def command(store):
+        words = "-m", "lifestream", "ingest", store.location, work.hour(next(later))
+        start = time.perf_counter()
+        subprocess.run([sys.executable, *words], check=True, capture_output=True)
+        return time.perf_counter() - start
+
+    if not work.quick:
+        later = itertools.count(last + len(files))
+        times = [median(command(store) for _ in range(3)) for store in (old, young)]
+        yield "The same, as a command", ratio(*times), "1.5"
+
+
+ROWS = {row.__name__: row for row in (fit, disk, align, report, hourly, year)}
+
+
+def main(arguments=None):
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=ROWS, default=ROWS)
+    parser.add_argument("--hours", type=int, help=f"of ingests and checks; a year has {YEAR}")
+    parser.add_argument("--cpu", action="store_true", help="time by this process's CPU clock")
+    parser.add_argument("--quick", action="store_true", help="tiny inputs, to test this command")
+    options = parser.parse_args(arguments)
+    print("| Work | Measured | Target |\n|---|---|---|")
+    with tempfile.TemporaryDirectory() as scratch:
+        work = Workloads(Path(scratch), options)
+        for name in options.only:
+            for line in ROWS[name](work):
+                print(f"| {' | '.join(line)} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
