@@ -194,15 +194,14 @@ def test_a_wild_value_gives_a_bounded_prediction_and_marks_only_its_row(regresso
     assert model.outside(X + 100, site).all()
 
 
-def test_the_estimated_score_falls_in_a_state_that_is_harder(fitted):
-    model, _, X, y, site = fitted
-    rows = site == site[0]
-    noisy = X[rows] + 2 * np.random.default_rng(0).normal(size=X[rows].shape)
-    estimates = model.estimate_scores(np.vstack([X[rows], noisy]), np.repeat(["a", "b"], 150))
-    assert estimates["a"] == pytest.approx(
-        model.score(X[rows], y[rows], states=site[rows]), abs=0.05
-    )
-    assert estimates["b"] < estimates["a"]
+def test_the_estimated_score_tells_hard_states_from_easy_ones():
+    X, y, site = classes(13, states=36, shift=0.5)
+    rng, old = np.random.default_rng(0), site < 20
+    X += rng.uniform(0, 2, 36)[site, None] * rng.normal(size=X.shape)
+    model = LIFEClassifier(heads="linear").fit(X[old], y[old], site[old])
+    estimates = np.array(list(model.estimate_scores(X[~old], site[~old]).values()))
+    real = (model.predict(X[~old], site[~old]) == y[~old]).reshape(16, -1).mean(axis=1)
+    assert np.abs(estimates - real).mean() < 0.7 * np.abs(model.expected_.mean - real).mean()
 
 
 @pytest.mark.parametrize("sampled", [False, True])

@@ -13,6 +13,8 @@ from lifestream.heldout.metrics import Task, area_under_curve, score_range
 from lifestream_storage.messages import Message, Option
 
 _LEVELS = np.concatenate([np.linspace(0, 0.98, 99), [0.99, 0.995, 0.998, 0.999, 1]])
+_PRIOR_STATES = 4
+"""How many held-out states it is worth that the probabilities are calibrated."""
 
 
 def misfits(outputs: Array, truth: Array, task: Task) -> Array:
@@ -92,7 +94,7 @@ def clues(
 class ScoreModel:
     """A batch's score from its `clues`, by a regression over held-out states.
 
-    With few states it stays near the implied score, less what that overstated in them.
+    With few states, or states that hardly differ, it stays near the implied score.
     """
 
     metric: str
@@ -105,11 +107,15 @@ class ScoreModel:
         if not known.any():
             return cls(metric, 0.0, slopes)
         clues, scores = clues[known], scores[known]
-        centred = clues - clues.mean(axis=0)
+        centred, misses = clues - clues.mean(axis=0), scores - clues @ slopes
         normal = centred.T @ centred
-        prior = np.diag(4 * normal.diagonal() / len(scores) + 1e-9)  # worth four states
-        slopes += np.linalg.solve(normal + prior, centred.T @ (scores - clues @ slopes))
-        return cls(metric, float(np.median(scores - clues @ slopes)), slopes)
+        prior = _PRIOR_STATES * (normal.diagonal() / len(scores) + misses.var()) + 1e-9
+        slopes += np.linalg.solve(normal + np.diag(prior), centred.T @ misses)
+        left = scores - clues @ slopes
+        if metric == "r2":  # one state can have any R² below zero
+            return cls(metric, float(np.median(left)), slopes)
+        luck = misses.mean() * _PRIOR_STATES / (_PRIOR_STATES + len(scores))
+        return cls(metric, float(left.mean() - luck), slopes)
 
     def __call__(self, clues: Array) -> float:
         return float(np.clip(clues @ self.slopes + self.intercept, *score_range(self.metric)))
