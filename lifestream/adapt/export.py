@@ -67,7 +67,7 @@ class Export:
                 return {"Y": Y.astype(np.float32)}
             names = labels.astype(object) if labels.dtype.kind == "U" else labels
             weighted = Y * np.array(rule.predictor.class_weights or 1)
-            return {"label": weighted.best_of(names), "probabilities": Y.astype(np.float32)}  # type: ignore[attr-defined]
+            return {"label": weighted.best_of(names), "probabilities": Y.astype(np.float32)}
 
         return self._onnx(
             len(rule.predictor.frame.order if prefilter is None else prefilter), outputs

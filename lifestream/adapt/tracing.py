@@ -111,7 +111,7 @@ class Traced(NDArrayOperatorsMixin):
         kind = helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
         return self.node("Cast", self.example.astype(dtype), self, to=kind)
 
-    def clip(self, low: Any, high: Any, out: Traced | None = None) -> Traced:
+    def clip(self: Any, low: Any, high: Any, out: Any = None) -> Any:
         return np.minimum(np.maximum(self, low), high, out=out)
 
     def take(self, indices: Rows, axis: int) -> Traced:
@@ -160,8 +160,8 @@ def _as_type(values: Any, dtype: Any) -> list[Any]:
     return [array if array.dtype == dtype else array.astype(dtype) for array in arrays]
 
 
-@softmax.register
-def _(logits: Traced) -> Traced:
+@softmax.register(Traced)
+def _(logits: Any) -> Any:
     return logits.node("Softmax", logits.example, logits, axis=1)
 
 
