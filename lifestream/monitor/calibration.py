@@ -137,8 +137,10 @@ def calibrate(model: Model, states: States, learning: Learning | None = None) ->
     states, names, rng = model.compared(states), learning.shuffled, np.random.default_rng(0)
     held_out, some = _hold_out(model, states, learning), states.only(names[:_MOST_HELD_OUT])
     learned, by_column = _try(model, some), model.feature_map.by_column
-    compared, pool = states.only(names[:_MOST_COMPARED]), _pool(model, learning)
-    ranges = learn_ranges(compared, learning.facts, learning.sources, by_column, pool)
+    ranges = None
+    if all(len(facts.mean) for facts in learning.facts.values()):
+        compared, pool = states.only(names[:_MOST_COMPARED]), _pool(model, learning)
+        ranges = learn_ranges(compared, learning.facts, learning.sources, by_column, pool)
 
     joint, watches = {}, []
     for mode in _modes(model):
@@ -159,9 +161,9 @@ def calibrate(model: Model, states: States, learning: Learning | None = None) ->
             noises = kept_noise, all_noise
             baselines.append(learn_baseline(trials, calibrated, jointly, model, noises))
         separate, joint[mode] = baselines
-        gauge, normal = learn_columns(model, states, learning, ranges, view)
+        columns = learn_columns(model, states, learning, ranges, view) if ranges else (None, None)
         stretches = measure_stretches(states.only(learning.some), view[: model.k], separate.weights)
-        watches.append(Watch(separate, stretches, gauge, normal))
+        watches.append(Watch(separate, stretches, *columns))
 
     return Calibration(
         pool_rows=float(1 / np.sum(model.priors**2 / model.rows)),

@@ -105,7 +105,8 @@ class Changes:
             for j in _ranked(each, each.max() / 2)[:_MOST_JOINT]:
                 self._note(self.novel, j, "joint")
         self.level_moved = bool(np.any(score["level"] > 1))
-        self.outside = _ranked(gauge.split(normal.past(compared, self.window.rows))["level"], 0)
+        past = gauge.split(normal.past(compared, self.window.rows))["level"]
+        self.outside = _ranked(np.where(self.muted, 0, past), 0)
 
     def _note(self, findings: dict[int, ColumnChange], j: int, kind: Change, **more: Any) -> None:
         if not self.muted[j] and j not in self.faults:

@@ -93,12 +93,12 @@ class Gauge:
         return view.columns(moments) if self.by_column else (window.mean - mean, window.variance)
 
     def __call__(
-        self, ranges: Ranges, view: View, summary: Summary, window: Window, blind: Array | None
+        self, ranges: Ranges, view: View, summary: Summary, window: Window, blind: Any = False
     ) -> dict[str, Array]:
         """A window's statistics, but for those of `overall`. `blind` marks spreads to leave out."""
         level, variance = self.columns(view, summary.moments, window, ranges.mean)
         parts = self._moments(ranges, window.categorical, level, variance, window.rows)
-        parts["spread"][window.constant if blind is None else window.constant | blind] = np.nan
+        parts["spread"][window.constant | blind] = np.nan
         if window.values is not None and len(window.values) >= _FEWEST_FOR_ENDS:
             ends = np.quantile(window.values[:_MOST_FOR_ENDS], [_END, 1 - _END], axis=0)
             parts["low"], parts["high"] = ranges.outwards(ends).max(axis=1)
@@ -181,10 +181,10 @@ def learn_columns(
         gauge = replace(gauge, calendar=choose_calendar(*hourly))
 
     moments = partial(_weighted_moments, view, priors)
-    total, measured = states.only(names).total(moments), {}
+    total, measured = states.only(names).total(moments), dict[str, Array]()
     for i, fold in enumerate(folds):
         held, without = states.only(fold), gauge
-        pool = _Pool.of(*map(np.subtract, total, held.total(moments))) if len(folds) > 1 else None
+        pool = _Pool.of(total, held.total(moments)) if len(folds) > 1 else None
         if hourly and (calendar := gauge.calendar):
             rest = sum(hourly[0]) - hourly[0][i]
             without = replace(gauge, calendar=Calendar.of(rest, calendar.period, calendar.columns))
@@ -208,8 +208,10 @@ class _Pool:
     precision: Array
 
     @classmethod
-    def of(cls, mass: Array, sums: Array, products: Array) -> _Pool:
-        covariance = products / mass - np.outer(mean := sums / mass, mean)
+    def of(cls, total: Sequence[Any], held: Sequence[Any]) -> _Pool:
+        """From the `_weighted_moments` of all states, and of those to leave out."""
+        mass, sums, products = (a - b for a, b in zip(total, held, strict=True))
+        covariance: Any = products / mass - np.outer(mean := sums / mass, mean)
         return cls(mean, np.linalg.inv((1 - _RIDGE) * covariance + _RIDGE * np.eye(len(mean))))
 
 
@@ -250,7 +252,7 @@ def _weighted_moments(
 def _measure(
     gauge: Gauge, ranges: Ranges, view: View, pool: _Pool | None, name: str, summary: Summary
 ) -> dict[str, Array]:
-    parts = gauge(ranges, view, summary, Window.of(summary, gauge.by_column), None)
+    parts = gauge(ranges, view, summary, Window.of(summary, gauge.by_column))
     return {name: gauge.joined(parts | gauge.overall(view, summary.moments, pool))}
 
 
@@ -262,7 +264,7 @@ def _hourly(
         return None
     term = partial(_hourly_sums, view, ranges, learning.offsets(ranges.mean))
     sums, squares = zip(*(states.only(f).total(term, samples=True) for f in folds), strict=True)
-    return (list(sums), sum(squares)) if np.any(sums) else None
+    return (list(sums), np.sum(squares, axis=0)) if np.any(sums) else None
 
 
 def _hourly_sums(

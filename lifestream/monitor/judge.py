@@ -114,7 +114,9 @@ class Judge:
         else:
             why = f"A verdict takes at least {FEWEST_ROWS} rows."
             result, blamed = StateCheck("too_few_rows", round(rows), why), {}
-        rounded = {self.watched[j]: float(case.steps[j]) for j in np.flatnonzero(case.steps)}
+        rounded = {
+            n: step for n, step in zip(self.watched, case.steps.tolist(), strict=True) if step
+        }
         result = replace(result, columns=blamed, rounded=rounded)
         return self._with_columns(result, changes) if changes else result
 

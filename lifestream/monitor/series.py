@@ -155,4 +155,7 @@ class Learning:
 
 
 def _facts(by_column: bool, name: str, summary: Summary) -> dict[str, Facts]:
+    if not (by_column or summary.probe):  # a pickle keeps none, and so the columns are not known
+        none = np.empty(0)
+        return {name: Facts(summary.rows, none, none, none, none, {}, None)}
     return {name: Window.of(summary, by_column).facts}

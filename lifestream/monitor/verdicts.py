@@ -109,7 +109,7 @@ def check_states(
     measured = states.total(partial(_measure, judge, watches), samples=True)
     names = list(order or rows)
     if all(one.reading.start is not None for one in measured.values()):
-        names.sort(key=lambda name: measured[name].reading.start)
+        names.sort(key=lambda name: measured[name].reading.start or 0)
     normals = {mode: watch.normal for mode, watch in zip(_MODES, calibration.watches, strict=False)}
     normals |= {name: watch.normal for name, watch in watches.items()}
     known = memory

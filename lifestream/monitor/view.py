@@ -92,7 +92,7 @@ class View:
     def blurred(self, noise: Array) -> View:
         """As if the rows and the pool both had more noise, of covariance `noise @ noise.T`."""
         inverse = np.linalg.inv(np.linalg.cholesky(np.eye(len(noise)) + noise @ noise.T))
-        ridge = np.hstack([self.ridge, np.linalg.qr(noise.T, mode="r").T])
+        ridge = np.hstack([self.ridge, np.transpose(np.linalg.qr(noise.T, mode="r"))])
         return replace(self, weights=inverse @ self.weights, ridge=inverse @ ridge)
 
     def blind_to(self, paths: Array) -> View:

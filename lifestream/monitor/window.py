@@ -82,7 +82,7 @@ def span_of(summary: Summary) -> tuple[float, float] | None:
 
 
 def _encoded(window: Window, summary: Filled) -> Window:
-    raw, encoding = summary.raw, summary.encoding
+    raw, rows, encoding = summary.raw, summary.raw.sample, summary.encoding
     sources, categorical = encoding.sources, np.array([n is not None for n in encoding.levels])
     first = np.searchsorted(sources, np.arange(raw.moments.n_columns)).tolist()
     counts, extremes = raw.moments.indicator_counts(), counts_by_column(raw.extremes)
@@ -98,7 +98,7 @@ def _encoded(window: Window, summary: Filled) -> Window:
         extremes=np.array([extremes[column] for column in sources], float),
         levels={(first[i.column], i.level): n for i, n in counts.items() if i.level and n},
         categorical=categorical,
-        as_read=raw.sample and np.where(categorical, np.nan, raw.sample.features[:, sources]),
+        as_read=None if rows is None else np.where(categorical, np.nan, rows.features[:, sources]),
         known=known,
         rare=frozenset((first[c.column], level) for c in encoding.categories for level in c.rare),
     )
