@@ -106,11 +106,7 @@ class Judge:
         case, rows = self._case(summary), summary.moments.count
         changes = self._changes(case, compared, source)
         if rows >= FEWEST_ROWS:
-            gauge, offset = case.watch.gauge, np.zeros(1)
-            if gauge and gauge.by_column and compared and case.window and self.calibration.ranges:
-                offset = gauge.split(compared.offset)["level"] * ~case.window.categorical
-                offset = offset * self.calibration.ranges.unit
-            result, blamed = self._test_features(case, self._moved_back(case, offset), changes)
+            result, blamed = self._test_features(case, self._nearest(case, compared), changes)
         else:
             why = f"A verdict takes at least {FEWEST_ROWS} rows."
             result, blamed = StateCheck("too_few_rows", round(rows), why), {}
@@ -141,6 +137,17 @@ class Judge:
 
     def _tolerated(self, names: Sequence[str]) -> Array:
         return np.array([self.tolerances.get(name, 0.0) for name in names])
+
+    def _nearest(self, case: _Case, compared: Comparison | None) -> Moments:
+        """The moments about the fleet's mean or the unit's own, whichever is the nearer."""
+        gauge, ranges, plain = case.watch.gauge, self.calibration.ranges, self._moved_back(case, 0)
+        if not (gauge and gauge.by_column and ranges and case.window and compared):
+            return plain
+        if not (offset := gauge.split(compared.own_mean)["level"] * ~case.window.categorical).any():
+            return plain
+        kept, test = case.view[: self.model.k], self.baseline(plain)
+        both = plain, self._moved_back(case, offset * ranges.unit)
+        return min(both, key=lambda moments: kept(moments).divergence(test.joint)[0] @ test.weights)
 
     def _moved_back(self, case: _Case, offset: Array | float) -> Moments:
         """The moments less the unit's own `offset`, and less the changes that are tolerated."""

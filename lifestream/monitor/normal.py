@@ -71,6 +71,8 @@ class Comparison:
     """For how many windows, with this one, the clearest slow change has lasted. 0 without one."""
     offset: Array
     """The unit's own normal, less the fleet's."""
+    own_mean: Array
+    """The same before it was drawn towards the fleet, so that linear relations still hold."""
 
     @property
     def flagged(self) -> Any:
@@ -144,8 +146,9 @@ class Normal:
             latest = _evidence(past[: -SPANS[-1] - 1 : -1, j] - offset[j], limit[j])
             sums = np.cumsum(latest) * np.sign(slow_deviation[j])
             lasted = 1 + int(np.argmax(sums / np.sqrt(np.arange(1, len(sums) + 1))))
-        offset = np.nan_to_num(offset)
-        return Comparison(deviation, limit, score, slow_score, lasted, offset)
+        count, total, _ = self._own(unit, past[teaching])
+        offset, own_mean = np.nan_to_num([offset, total / np.maximum(count, 1)])
+        return Comparison(deviation, limit, score, slow_score, lasted, offset, own_mean)
 
     def limits(self, rows: float) -> tuple[Array, Array]:
         """How far a new unit's window may lie from the centre, and its standard deviation."""

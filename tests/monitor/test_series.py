@@ -179,3 +179,14 @@ def test_bad_units_and_times_are_refused(life, fleet):
             life.check(X, **more)
     with pytest.raises(DataError, match="units with every batch"):
         LIFE().partial_fit(**given(fleet, "unit")).partial_fit(**given(fleet))
+
+
+def test_a_units_own_normal_keeps_the_relations_between_columns(rng):
+    def related(name, days):
+        rows = machine(name, name, days, rng, rng.normal(0, 1, len(days)))
+        rows["a"] += np.repeat(rng.normal(0, 1, len(days)), 48)
+        return rows.assign(b=rows["a"] + rows["heat"] + 1e-3 * rows["b"])
+
+    life = LIFE().fit(**given(pd.concat(related(i, range(3)) for i in range(8)), "unit"))
+    later = pd.concat(related(i, [3]) for i in range(8))
+    assert not life.check(**given(later, "unit")).drifted
