@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from functools import partial, reduce
+from functools import cached_property, partial, reduce
 from operator import methodcaller
 from typing import Any, Protocol, TypeVar
 
@@ -18,7 +18,7 @@ from lifestream.core.threads import in_partitions, stop_if_abandoned
 
 T = TypeVar("T")
 
-_THREADED_WIDTH = 128
+THREADED_WIDTH = 128
 """Narrower terms spend their time holding the GIL."""
 
 
@@ -89,7 +89,7 @@ def add(a: Any, b: Any) -> Any:
 
 
 def summed(terms: Iterable[T]) -> T:
-    """The terms' sum by `add`. After the first addition has made new arrays, they are reused."""
+    """The terms' sum by `add`. After the first addition has made new objects, they are reused."""
     total = next(rest := iter(terms))
     for count, term in enumerate(rest):
         total = _add_into(total, term) if count else add(total, term)
@@ -99,6 +99,9 @@ def summed(terms: Iterable[T]) -> T:
 def _add_into(a: Any, b: Any) -> Any:
     if isinstance(a, tuple):
         return tuple(_add_into(x, y) for x, y in zip(a, b, strict=True))
+    if isinstance(a, dict):
+        a.update({key: add(a[key], value) if key in a else value for key, value in b.items()})
+        return a
     arrays = isinstance(a, np.ndarray) and isinstance(b, np.ndarray)
     return np.add(a, b, out=a) if arrays and (a.shape, a.dtype) == (b.shape, b.dtype) else add(a, b)
 
@@ -109,7 +112,7 @@ class StatesInMemory:
     threaded: bool = False
     """Whether several states may be visited at once, which takes more memory."""
 
-    @property
+    @cached_property
     def rows(self) -> dict[str, int]:
         return {name: self.summaries[name].rows for name in sorted(self.summaries)}
 
@@ -127,7 +130,7 @@ class StatesInMemory:
             return summed(map(visit, share))
 
         features = self.summaries[names[0]].moments.n_features
-        pays = self.threaded and features >= _THREADED_WIDTH
+        pays = self.threaded and features >= THREADED_WIDTH
         return reduce(add, in_partitions(part, len(names) if pays else 1, features))
 
     def only(self, names: Iterable[str]) -> StatesInMemory:

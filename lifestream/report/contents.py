@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import cache, partial
 from typing import TYPE_CHECKING, Any
 
 from lifestream.adapt.prediction.predictor import Predictor
@@ -85,10 +86,12 @@ def collect(context: Context, evaluate: bool) -> Contents:
     found.settings = dict(catalogue[COLUMNS])
     number = row_status.current_model(catalogue)
     if number:
-        _add_model(found, context, catalogue, number)
-    if number and evaluate:
-        with found.section("alignment"):
-            _add_alignment(found, context, catalogue, number)
+        learned = cache(partial(_learned_states, context, catalogue, number))
+        _add_model(found, context, catalogue, number, learned)
+        if evaluate:
+            with found.section("alignment"):
+                _add_alignment(found, context, number, learned)
+        learned.cache_clear()
     if evaluate and len(found.status.states) > 1:
         with found.section("scores"):
             if not number and found.status.features > WIDE:
@@ -111,15 +114,24 @@ def collect(context: Context, evaluate: bool) -> Contents:
     return found
 
 
-def _add_model(found: Contents, context: Context, catalogue: Catalogue, number: int) -> None:
+def _learned_states(context: Context, catalogue: Catalogue, number: int) -> States:
+    return small_groups_rounded(in_memory_if_small(learning_states(context, catalogue, number)))
+
+
+def _add_model(
+    found: Contents,
+    context: Context,
+    catalogue: Catalogue,
+    number: int,
+    learned: Callable[[], States],
+) -> None:
     model = load_model(context.repository, catalogue, number)
     found.model = describe(context.repository, catalogue, number, model)
     found.charts["spectrum"] = model_charts.spectrum(model)
     columns, shifts = found.model.columns, None
     entries = [entry for entry in found.checks.entries if entry.model == number]
     with found.section("states"):
-        states = in_memory_if_small(learning_states(context, catalogue, number))
-        states = small_groups_rounded(states)
+        states = learned()
         if model.feature_map.by_column:
             encoded = model.feature_map.over(states)
             checked = _last_checked(context, catalogue, entries)
@@ -159,12 +171,12 @@ def _last_checked(
     return gather(context, catalogue, windows, None) if windows else None
 
 
-def _add_alignment(found: Contents, context: Context, catalogue: Catalogue, number: int) -> None:
+def _add_alignment(
+    found: Contents, context: Context, number: int, learned: Callable[[], States]
+) -> None:
     pooled = load_pooled(context, number, PoolOptions())
     design = pooled.alignment.design
-    states = design.feature_map.over(
-        small_groups_rounded(learning_states(context, catalogue, number))
-    )
+    states = design.feature_map.over(learned())
     found.alignment = before_and_after(pooled, states, design.feature_map.names(design.columns))
     found.charts["alignment"] = state_charts.alignment(found.alignment)
 

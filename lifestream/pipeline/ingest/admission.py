@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from operator import attrgetter
 from typing import Literal
 
 import numpy as np
@@ -20,12 +21,14 @@ from lifestream.pipeline.records.erasures import erasure
 from lifestream.pipeline.records.tables import CLASSES, LABEL_FILES, ROW_KEYS, Classes, LabelFile
 from lifestream_storage import limits
 from lifestream_storage.errors import ConflictError, InputError
-from lifestream_storage.format.catalogue import Catalogue, Change, combine, now
+from lifestream_storage.format.catalogue import Catalogue, Change, Index, combine, now
 from lifestream_storage.format.row_keys import MOST_KEYS
 from lifestream_storage.format.shards import DELIVERIES, SHARDS, Delivery, Shard, removal_of
 from lifestream_storage.messages import Message, Option
 
 Outcome = Literal["added", "replaced", "labelled", "duplicate", "empty", "refused"]
+
+_BY_SOURCE = Index(SHARDS, lambda shard: filter(None, [shard.source]))
 
 
 @dataclass(frozen=True)
@@ -257,7 +260,7 @@ class Admission:
     def _refuse_change(self, shard: Shard, originals: Sequence[int]) -> None:
         if self._options.changed != "refuse" or not shard.source:
             return
-        earlier = [n for n, old in self._catalogue[SHARDS].items() if old.source == shard.source]
+        earlier = self._catalogue.find(_BY_SOURCE, shard.source)
         if earlier and set(earlier).isdisjoint(originals):
             raise InputError(
                 Message(
@@ -311,7 +314,7 @@ class Admission:
     def _within_limits(self, staged: Staged, name: str) -> Change:
         where, width = f"With {name}, the store", len(staged.roles.features or ())
         shards = [staged.shard, *self._catalogue[SHARDS].values()]
-        if sum(len(shard.states) for shard in shards) > limits.MAX_STATES:
+        if sum(map(len, map(attrgetter("states"), shards))) > limits.MAX_STATES:
             limits.check_states(where, len({s for shard in shards for s in shard.states}), width)
         return self._with_classes(staged.classes, name, width)
 

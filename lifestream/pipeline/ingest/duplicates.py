@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from math import comb, sqrt
 
 from lifestream.pipeline.ingest.row_index import RowIndex
@@ -17,10 +18,10 @@ from lifestream.pipeline.options import IngestOptions
 from lifestream.pipeline.records.schema import stored_roles
 from lifestream.pipeline.records.tables import ROW_KEYS
 from lifestream_storage.errors import InputError
-from lifestream_storage.format.catalogue import Catalogue
+from lifestream_storage.format.catalogue import Catalogue, Index
 from lifestream_storage.format.identity import features_hash, same_rows
 from lifestream_storage.format.row_keys import row_hashes
-from lifestream_storage.format.shards import DELIVERIES, SHARDS
+from lifestream_storage.format.shards import DELIVERIES, SHARDS, Shard
 from lifestream_storage.messages import Message, Option
 
 LARGE = 0.05
@@ -49,21 +50,43 @@ class Match:
         return self.same_states and self.same_targets
 
 
+def _contents(shard: Shard) -> dict[str, str]:
+    return shard.contents | (shard.remains or {})
+
+
+_BY_FEATURES = Index(SHARDS, lambda shard: map(features_hash, _contents(shard)))
+_JOINT = Index(
+    DELIVERIES, lambda d: map(features_hash, d.contents if len(d.shards + d.copy_of) > 1 else ())
+)
+"""The files whose rows lie in several shards."""
+_BY_DIGEST = Index(ROW_KEYS, lambda keys: filter(None, [keys.digest]))
+
+
 class Copies:
     """The identities in a store: of shards, of what `forget` left of them, and of grown files."""
 
     def __init__(self, catalogue: Catalogue, options: IngestOptions) -> None:
-        self._options = options
-        self._by_features: dict[str, list[tuple[str, str, Sequence[int]]]] = {}
-        for number, shard in catalogue[SHARDS].items():
-            self.add(shard.contents | (shard.remains or {}), [number])
-        for delivery in catalogue[DELIVERIES].values():
-            if len(numbers := [*delivery.shards, *delivery.copy_of]) > 1:
-                self.add(delivery.contents, numbers)
+        self._catalogue, self._options = catalogue, options
+        self._added: list[tuple[Mapping[str, str], Sequence[int]]] = []
 
     def add(self, contents: Mapping[str, str], shards: Sequence[int]) -> None:
-        for content, tags in contents.items():
-            self._by_features.setdefault(features_hash(content), []).append((content, tags, shards))
+        self._added.append((contents, shards))
+
+    def _with_features(self, features: str) -> list[tuple[str, str, Sequence[int]]]:
+        """The contents with this hash of features, each with its tags and its shards."""
+        catalogue = self._catalogue
+        numbers, paths = catalogue.find(_BY_FEATURES, features), catalogue.find(_JOINT, features)
+        stored = [(_contents(catalogue[SHARDS][number]), [number]) for number in numbers]
+        joint = [
+            (d.contents, d.shards + d.copy_of)
+            for d in map(catalogue[DELIVERIES].__getitem__, paths)
+        ]
+        return [
+            (content, tags, shards)
+            for contents, shards in chain(stored, joint, self._added)
+            for content, tags in contents.items()
+            if features_hash(content) == features
+        ]
 
     def matches(self, catalogue: Catalogue, new: Staged, ignored: Collection[int]) -> list[Match]:
         """Where the store holds these rows in this order, apart from the `ignored` shards."""
@@ -72,7 +95,7 @@ class Copies:
         path = None if self._options.changed == "add" else new.shard.source
         for content, tags in new.shard.contents.items():
             states, targets = tags.split("/")
-            for stored, stored_tags, numbers in self._by_features.get(features_hash(content), ()):
+            for stored, stored_tags, numbers in self._with_features(features_hash(content)):
                 present = all(number in shards and number not in ignored for number in numbers)
                 if not (present and same_rows(content, stored)):
                     continue
@@ -127,8 +150,9 @@ def _has_target(catalogue: Catalogue, new: Staged) -> bool:
 
 def reordered(catalogue: Catalogue, new: Staged, ignored: Collection[int]) -> list[int]:
     """The shard that holds these rows in another order, or rounded to float32, if one does."""
-    digest, keys = new.keys and new.keys.digest, catalogue[ROW_KEYS].items()
-    return [n for n, old in keys if digest and old.digest == digest and n not in ignored][:1]
+    return [
+        n for n in catalogue.find(_BY_DIGEST, new.keys and new.keys.digest) if n not in ignored
+    ][:1]
 
 
 @dataclass(frozen=True)

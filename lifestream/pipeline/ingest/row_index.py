@@ -82,8 +82,9 @@ def update_index(context: Context) -> None:
     """Hash the stored rows that have no keys, as in an older store, and merge what is due."""
     repository = context.repository
     catalogue = repository.read(may_be_new=True)
-    hashed = catalogue[ROW_KEYS]
-    if due := [s for n, s in catalogue[SHARDS].items() if n not in hashed and s.has_rows]:
+    shards = catalogue[SHARDS]
+    unhashed = sorted(shards.keys() - catalogue[ROW_KEYS].keys())
+    if due := [shards[number] for number in unhashed if shards[number].has_rows]:
         with context.compute.progress("Hashing rows", sum(s.rows for s in due)) as advance:
             records = write_all(context, partial(_hash, repository), due, 12 * CHUNK_BYTES, advance)
         new = [(shard, record) for shard, record in zip(due, records, strict=True) if record]
@@ -111,9 +112,9 @@ def _hash(repository: Repository, shard: Shard) -> KeysRecord | None:
 def _runs(catalogue: Catalogue) -> list[_Run]:
     """Folders that between them hold each shard's keys once."""
     runs = [_Run(path, run.shards, run.size) for path, run in catalogue[ROW_INDEX].items()]
-    covered = {number for run in runs for number in run.shards}
-    by_shard = catalogue[ROW_KEYS].items()
-    return runs + [_Run(r.folders["keys"], [n], r.size) for n, r in by_shard if n not in covered]
+    keys = catalogue[ROW_KEYS]
+    others = sorted(set(keys).difference(*(run.shards for run in runs)))
+    return runs + [_Run(keys[n].folders["keys"], [n], keys[n].size) for n in others]
 
 
 def _due_for_merging(catalogue: Catalogue) -> list[_Run]:

@@ -14,7 +14,7 @@ from lifestream.pipeline.models.fit import prepare
 from lifestream.pipeline.moments.cache import SummaryCache
 from lifestream.pipeline.moments.principal_axes import PASSES, basis_memory
 from lifestream.pipeline.moments.spans import length
-from lifestream.pipeline.moments.stored import reducer_memory, summaries_held
+from lifestream.pipeline.moments.stored import is_narrow, reducer_memory, summaries_held
 from lifestream.pipeline.moments.workplan import plan_work
 from lifestream.pipeline.options import FitRequest
 from lifestream.pipeline.records import row_status
@@ -67,7 +67,7 @@ def estimate(context: Context, options: FitRequest) -> Estimate:
     n_states, read, tasks = len(learning.rows), 0, 0
     conditional = bool(learning.settings.conditional)
     sizes = (row_status.count_rows(catalogue, *state) for state in learning.rows.items())
-    held = summaries_held(context, width, sizes) if conditional else 0
+    held = summaries_held(context, width, sizes) if conditional or is_narrow(context, width) else 0
     peaks = [held + peak(*reducer_memory(width, conditional), n_states)]
     if requests:
         plan = plan_work(context.compute, requests, shards, columns, width)

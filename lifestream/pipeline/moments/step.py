@@ -13,7 +13,7 @@ from lifestream.core.summarising.kernel import Product
 from lifestream.pipeline.context import Context, retried
 from lifestream.pipeline.moments.basis import WIDE, FrozenMap, model_basis
 from lifestream.pipeline.moments.cache import SummaryCache, SummaryRequest, as_stored
-from lifestream.pipeline.moments.stored import StoredStates
+from lifestream.pipeline.moments.stored import StoredStates, in_memory_if_small, is_narrow
 from lifestream.pipeline.moments.summarising import product_for, summarise_requests
 from lifestream.pipeline.records import row_status
 from lifestream.pipeline.records.schema import columns_of
@@ -80,12 +80,18 @@ def gather(
     counts = {state: count(state, rows[state]) for state in sorted(rows)}
     width, how = basis.width if basis else len(columns_of(catalogue)), (basis, merge, only_labelled)
     parts = _parts(context, catalogue, rows, *how, dict.fromkeys(rows, ()))
-    whole = StoredStates(context, counts, parts, width)
+
+    def loaded(states: StoredStates) -> StoredStates:
+        return in_memory_if_small(states) if is_narrow(context, width) else states
+
+    whole = loaded(StoredStates(context, counts, parts, width))
 
     def reread(fences: Mapping[str, Fences]) -> StoredStates:
         latest = context.repository.read()
         row_status.require_unchanged(catalogue, latest, row_status.shards_in(rows))
-        return replace(whole, parts=parts | _parts(context, latest, rows, *how, fences))
+        fenced = _parts(context, latest, rows, *how, fences)
+        held = {name: summary for name, summary in whole.held.items() if name not in fenced}
+        return loaded(replace(whole, parts=parts | fenced, held=held))
 
     if not rows:
         return whole

@@ -11,9 +11,10 @@ from typing import TypeVar
 from lifestream.compute.budget import BASELINE, MB
 from lifestream.compute.progress import tick
 from lifestream.core.extremes.bounds import Bounds
+from lifestream.core.extremes.probe import probe_rows
 from lifestream.core.sample import capacity
 from lifestream.core.screening import Oddities
-from lifestream.core.states import States, StatesInMemory, Summary, summed
+from lifestream.core.states import THREADED_WIDTH, Mapped, StatesInMemory, Summary, summed
 from lifestream.core.threads import MATRICES_PER_PARTITION
 from lifestream.pipeline.context import Context
 from lifestream.pipeline.moments.cache import read_summary
@@ -39,7 +40,7 @@ def reducer_memory(features: int, validating: bool = False) -> tuple[int, int]:
 
 @dataclass(frozen=True)
 class StoredStates:
-    """The `States` of the mathematics. It holds no summary itself."""
+    """The `States` of the mathematics."""
 
     context: Context
     rows: Mapping[str, int]
@@ -49,8 +50,13 @@ class StoredStates:
     bounds: Bounds | None = None
     """By which extreme values were judged."""
     oddities: Oddities = field(default_factory=Oddities)
+    held: Mapping[str, Summary] = field(default_factory=dict, repr=False)
+    """The summaries that `in_memory_if_small` has loaded."""
 
     def total(self, term: Callable[[str, Summary], T], *, samples: bool = False) -> T:
+        if self.held and self.held.keys() >= self.rows.keys():
+            held = StatesInMemory({name: self.held[name] for name in self.rows})
+            return (held if samples else Mapped(held, _without_rows)).total(term)
         compute, states = self.context.compute, [(name, self.parts[name]) for name in self.rows]
         memory, beside = reducer_memory(self.features)
         count = min(compute.slots(memory, beside), len(states))
@@ -77,21 +83,34 @@ class StoredStates:
         return self.oddities.notes(columns_of(catalogue), place, ingested=True)
 
 
-def in_memory_if_small(states: StoredStates) -> States:
+def in_memory_if_small(states: StoredStates) -> StoredStates:
     """Load the summaries if they are small, since reopening them would dominate many passes."""
-    if not summaries_held(states.context, states.features, states.rows.values()):
+    lacking = states.rows.keys() - states.held.keys()
+    if not (lacking and summaries_held(states.context, states.features, states.rows.values())):
         return states
-    return StatesInMemory(states.total(_itself, samples=True))
+    return replace(
+        states, held={**states.held, **states.only(lacking).total(_itself, samples=True)}
+    )
+
+
+def is_narrow(context: Context, features: int) -> bool:
+    """Whether small summaries are always held, as workers would spend their time opening them."""
+    return features < THREADED_WIDTH and not context.compute.cluster
 
 
 def summaries_held(context: Context, features: int, rows: Iterable[int]) -> int:
     """The bytes that `in_memory_if_small` holds for states of these sizes. 0 if it streams them."""
-    size = sum(8 * features * (features + min(n, capacity(features))) for n in rows)
+    kept = capacity(features), probe_rows(features)
+    size = sum(8 * features * (features + min(n, kept[0]) + min(n, kept[1])) for n in rows)
     return size if size <= min(_SMALL, (context.compute.budget.memory - BASELINE) / 4) else 0
 
 
+def _without_rows(summary: Summary) -> Summary:
+    return Summary(summary.moments, extremes=summary.extremes)
+
+
 def _itself(name: str, summary: Summary) -> dict[str, Summary]:
-    return {name: replace(summary, probe=None)}
+    return {name: summary}
 
 
 def _reduce_states(

@@ -6,7 +6,7 @@ record's methods say what becomes of it when rows leave the store or its files a
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Self, TypeAlias, TypeVar, overload
@@ -140,6 +140,27 @@ class Slot(Generic[R]):
         return self.table.put(self.key, record)
 
 
+@dataclass(frozen=True, eq=False)
+class Index(Generic[K, R]):
+    """Finds a table's records by a term, without a scan: `catalogue.find(index, term)`."""
+
+    table: Table[K, R]
+    terms: Callable[[R], Iterable[Hashable]]
+
+    def updated(
+        self, keys: Mapping[Hashable, set[K]], old: Mapping[K, R], new: Mapping[K, R]
+    ) -> dict[Hashable, set[K]]:
+        """A copy of the keys by term, with the `new` records in place of the `old`."""
+        keys = dict(keys)
+        for key, record in old.items():
+            for term in self.terms(record):
+                keys[term] = keys[term] - {key}
+        for key, record in new.items():
+            for term in self.terms(record):
+                keys[term] = keys.get(term, set()) | {key}
+        return keys
+
+
 class Owner(NamedTuple):
     """The record that holds a folder, and the folder's role in it."""
 
@@ -168,6 +189,7 @@ class Catalogue:
     """The store format of that commit."""
     _parsed: dict[Table[Any, Any], dict[Any, Any]] = field(default_factory=dict, compare=False)
     """A table is parsed on first use. Later catalogues then parse only what changes."""
+    _indexed: dict[Index[Any, Any], Any] = field(default_factory=dict, compare=False)
 
     @overload
     def __getitem__(self, table: Table[K, R]) -> Mapping[K, R]: ...
@@ -183,14 +205,25 @@ class Catalogue:
             self._parsed[table] = _updated({}, self.tables.get(table.name, {}), _parser(table))
         return self._parsed[table]
 
+    def find(self, index: Index[K, R], term: Hashable) -> list[K]:
+        """The keys of the records that have this term, ascending."""
+        if index not in self._indexed:
+            self._indexed[index] = index.updated({}, {}, self[index.table])
+        return sorted(self._indexed[index].get(term, ()))
+
     def after(self, change: Change) -> Catalogue:
-        tables, parsed = dict(self.tables), dict(self._parsed)
+        indexed, tables, parsed = dict(self._indexed), dict(self.tables), dict(self._parsed)
         for name, records in change.items():
             tables[name] = _updated(tables.get(name, {}), records, lambda *pair: pair)
         for table in parsed:
             if table.name in change:
                 parsed[table] = _updated(parsed[table], change[table.name], _parser(table))
-        return Catalogue(self.version + 1, tables, _parsed=parsed)
+        for index, table in ((index, index.table) for index in indexed):
+            if keys := list(map(table.key, change.get(table.name, ()))):
+                versions = self[table], parsed[table]
+                old, new = ({key: one[key] for key in keys if key in one} for one in versions)
+                indexed[index] = index.updated(indexed[index], old, new)
+        return Catalogue(self.version + 1, tables, _parsed=parsed, _indexed=indexed)
 
     def next_number(self, table: Table[Any, Any]) -> int:
         """A number that the table has never given out."""

@@ -21,7 +21,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from copy import deepcopy
+from copy import copy
 from dataclasses import MISSING, fields, is_dataclass
 from functools import cache
 from types import NoneType, UnionType
@@ -105,15 +105,16 @@ def to_document(value: Any) -> Any:
 
 def with_arrays(json: dict[str, Any], arrays: Mapping[str, Any]) -> dict[str, Any]:
     """The document of what `to_json` gave: each array is put back at its dotted path."""
-    document = deepcopy(json)
+    document = dict(json)
     for path, array in arrays.items():
         *steps, name = path.split(".")
         part: Any = document
-        for step in steps:
+        for step in steps:  # each is copied on the way, so that `json` stays as it is
+            key: Any = step
             if step.isdigit():
-                part = (list(part.values()) if isinstance(part, dict) else part)[int(step)]
-            else:
-                part = part[step]
+                key = list(part)[int(step)] if isinstance(part, dict) else int(step)
+            part[key] = copy(part[key])
+            part = part[key]
         part[name] = array
     return document
 

@@ -59,7 +59,8 @@ def migrated(catalogue: Catalogue) -> tuple[Catalogue, Change]:
         if catalogue.version and catalogue.format < target <= documents.FORMAT:
             step = migration(catalogue.tables)
             change = combine(change, step)
-            catalogue = replace(catalogue, tables=catalogue.after(step).tables, _parsed={})
+            tables = catalogue.after(step).tables
+            catalogue = replace(catalogue, tables=tables, _parsed={}, _indexed={})
     return catalogue, change
 
 
