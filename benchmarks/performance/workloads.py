@@ -11,6 +11,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from statistics import mean, median
@@ -20,8 +21,13 @@ import numpy as np
 import pandas as pd
 
 from lifestream import LIFE, LIFEClassifier, Store
+from lifestream_storage.batch import Batch, Labels
+from lifestream_storage.format.catalogue import COUNTERS, Counter
+from lifestream_storage.format.repository import Repository
+from lifestream_storage.format.shards import DELIVERIES, SHARDS, write_shard
 
 YEAR = 365 * 24
+COLUMNS = list("abcdef")
 
 
 class Workloads:
@@ -51,8 +57,7 @@ class Workloads:
 
     def hour(self, number):
         """A CSV file of 3 KB that is a state of its own."""
-        rows = np.random.default_rng(number).normal(size=(58, 6)).round(4)
-        frame = pd.DataFrame(rows, columns=list("abcdef")).assign(hour=f"h{number:05}")
+        frame = pd.DataFrame(hour_rows(number), columns=COLUMNS).assign(hour=f"h{number:05}")
         frame.to_csv(path := self.path(".csv"), index=False)
         return path
 
@@ -70,6 +75,25 @@ def small_states(states, labelled, seed=0):
     frame = pd.DataFrame(X.astype(np.float32)).add_prefix("x")
     frame["site"] = [f"s{seed}-{number}" for number in site]
     return frame.assign(y=X[:, 0] + rng.normal(size=len(X)) > 0) if labelled else frame
+
+
+def hour_rows(number):
+    return np.random.default_rng(number).normal(size=(58, 6)).round(4)
+
+
+def age(store, hours):
+    """Add the shards and records that ingesting these hours' files would have added."""
+    repository, shards, deliveries = Repository(store.location), {}, {}
+    first = repository.read()[SHARDS][1]
+    delivery = repository.read()[DELIVERIES][first.source]
+    for hour in hours:
+        rows = hour_rows(hour)
+        batch = Batch(rows, Labels(np.zeros(len(rows), np.int32), (f"h{hour:05}",)))
+        shard, source = write_shard(repository, COLUMNS, [batch])[0], f"{first.source}-{hour}"
+        shards[hour + 1] = replace(shard, source=source, ingested=first.ingested, arrival=2)
+        deliveries[source] = replace(delivery, contents=shard.contents, shards=[hour + 1])
+    counter = COUNTERS.put(SHARDS.name, Counter(max(shards)))
+    repository.commit(SHARDS.put_all(shards) | DELIVERIES.put_all(deliveries) | counter)
 
 
 def on_disk(store):
@@ -153,12 +177,14 @@ def hourly(work):
 
 
 def year(work):
-    """The year's files are ingested in one call and not checked, which would take too long."""
+    """A year of hours would take too long, so its shards are stored in one commit, unchecked."""
     young, old, last = work.first_day(), work.first_day(), 48 if work.quick else YEAR
+    later = itertools.count(last + 1)
     with mock.patch.object(os, "fsync"):
-        old.ingest([work.hour(number) for number in range(24, last)])
+        age(old, range(24, last))
+        old.ingest(work.hour(last))  # which hashes and indexes their rows
         old.clean()
-    files = [work.hour(last + number) for number in range(3 if work.quick else 72)]
+    files = [work.hour(next(later)) for _ in range(3 if work.quick else 72)]
     times = [[work.seconds(store.ingest, path) for store in (old, young)] for path in files]
     name = f"An ingest of 3 KB after {last:,} such files, against one after 24"
     yield name, ratio(*np.mean(times, axis=0)), "1.5"
@@ -170,7 +196,6 @@ def year(work):
         return time.perf_counter() - start
 
     if not work.quick:
-        later = itertools.count(last + len(files))
         times = [median(command(store) for _ in range(3)) for store in (old, young)]
         yield "The same, as a command", ratio(*times), "1.5"
 
