@@ -4,23 +4,26 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from copy import deepcopy
 from dataclasses import KW_ONLY, dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Self, TypeVar
 
 import numpy as np
+import pandas as pd
 from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
 from sklearn.metrics import accuracy_score, r2_score
 from sklearn.utils import Tags
 from sklearn.utils.multiclass import check_classification_targets
-from sklearn.utils.validation import check_is_fitted, validate_data
+from sklearn.utils.validation import _check_sample_weight, check_is_fitted, validate_data
 
 from lifestream.adapt.export import Export
 from lifestream.adapt.linear import Linear
 from lifestream.adapt.prediction.examples import Block, Reading, all_sampled
 from lifestream.adapt.prediction.learning import Learned, learn
+from lifestream.adapt.prediction.memory import Memory, learning_states
 from lifestream.adapt.prediction.predictor import Predictor, Rule
 from lifestream.adapt.prediction.settings import PredictorSettings
 from lifestream.core.arrays import Array, Rows
@@ -31,6 +34,7 @@ from lifestream.core.features.feature_map import FeatureMap
 from lifestream.core.settings import Settings
 from lifestream.core.summarising.kernel import Coded
 from lifestream.core.summarising.small_groups import small_groups_rounded
+from lifestream.core.summarising.tags import encode_target
 from lifestream.core.wording import listed
 from lifestream.estimators import blocks, inputs, state_column, tagged
 from lifestream.estimators.base import warn
@@ -43,6 +47,8 @@ from lifestream_storage.roles import Roles
 T = TypeVar("T")
 _Use = Callable[[Rule, Rows], Rows]
 
+_NO_STATE = ""
+"""The name under which rows that came without states are remembered."""
 _NOT_ADAPTED = (
     "No states were given, so the rows are predicted one by one: expect a score of {:.3f}, against "
     "{:.3f} when adapting. Pass states=, or set state_column= so that they travel in X."
@@ -96,6 +102,7 @@ _CLASS_PARAMETERS = """
 @dataclass(eq=False, repr=False)
 class _Predictor(Pickled, BaseEstimator):
     __metadata_request__fit: ClassVar = {"states": True}
+    __metadata_request__partial_fit: ClassVar = {"states": True}
     __metadata_request__predict: ClassVar = {"states": True}
     __metadata_request__score: ClassVar = {"states": True}
     stored_as: ClassVar = "LIFEPredictor"
@@ -104,6 +111,7 @@ class _Predictor(Pickled, BaseEstimator):
         "_encoding": Encoding,
         "_bounds": Bounds,
         "_predictor": Predictor,
+        "_memories": dict[str, Memory],
         **dict.fromkeys(["expected_", "unadapted_", "plain_"], Expected),
     }
 
@@ -127,7 +135,8 @@ class _Predictor(Pickled, BaseEstimator):
         ----------
         X : (rows, features) array or data frame
         y : (rows,) array
-            For `LIFERegressor` it may also be (rows, targets).
+            NaN or None marks a row without a label. For `LIFERegressor` it may also be
+            (rows, targets).
         states : (rows,) array
             The state of each row. With only one, nothing can be learned about adapting.
         sample_weight : (rows,) array, optional
@@ -140,14 +149,98 @@ class _Predictor(Pickled, BaseEstimator):
         self._fit(X, y, states, sample_weight)
         return self
 
+    def partial_fit(
+        self,
+        X: ArrayLike,
+        y: ArrayLike | None = None,
+        states: ArrayLike | None = None,
+        sample_weight: ArrayLike | None = None,
+        classes: ArrayLike | None = None,
+    ) -> Self:
+        """Remember these rows and their labels, for later predictions in the same states.
+
+        Other states' predictions do not change. On a model that is not fitted, it is `fit`.
+
+        Parameters
+        ----------
+        X, states, sample_weight
+            As for `fit`. Rows without states correct the predictions that are made without states.
+        y : (rows,) array, optional
+            As for `fit`, with no class that `fit` lacked. By default no row has a label.
+        classes : array, optional
+            Not needed. If it is given, `fit` must have seen each of them.
+
+        Returns
+        -------
+        self
+        """
+        if fresh := not hasattr(self, "_predictor"):
+            self._fit(X, y, states, sample_weight)  # type: ignore[arg-type]
+        if classes is not None:
+            self._coded(np.asarray(classes))
+        if fresh:
+            return self
+        rows, states = self._given(X, states)
+        tags = tagged.state_tags(states, count := rows.shape[0], _NO_STATE)
+        target = np.full(
+            (count, 1 if self._predictor.task.classes else self._predictor.width), np.nan
+        )
+        if y is not None:
+            labels, known = _labelled(y)
+            tagged.require_length("y", known, count)
+            if known.any():
+                target[known] = self._coded(labels)
+        weights = np.ones(count)
+        if sample_weight is not None:
+            weights = _check_sample_weight(sample_weight, rows, ensure_non_negative=True)
+        self._remember(rows, target, tags, weights)
+        return self
+
+    def _remember(self, rows: Rows, y: Array, tags: Coded, weights: Array) -> None:
+        """Nothing changes unless all of it can be done."""
+        blocks.refuse_infinity(rows)
+        predictor, changed = self._predictor, {}
+        reading = Reading(FeatureMap(self._encoding), vars(self).get("_bounds"))
+        for name, at in tagged.by_state(tags):
+            memory = self._memory(name) or Memory.empty(predictor)
+            for part, X in blocks.dense_blocks(rows[at]):
+                for block in reading.blocks(X, y[at[part]], at[part], weights[at[part]]):
+                    memory = memory.after(
+                        predictor, predictor.frame(block.X), block.y, block.copies
+                    )
+            changed[name] = memory
+        vars(self).setdefault("_memories", {}).update(changed)
+
+    def _memory(self, state: str) -> Memory | None:
+        return vars(self).get("_memories", {}).get(state)  # type: ignore[no-any-return]
+
+    def _attributes_to_pickle(self) -> dict[str, Any]:
+        state = dict(vars(self))
+        if memories := state.get("_memories"):
+            state["_memories"] = {s: one.rounded(self._predictor) for s, one in memories.items()}
+        return state
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        """A copy stays in this process, and so nothing in it is rounded."""
+        twin = object.__new__(type(self))
+        twin.__dict__.update(deepcopy(vars(self), memo))
+        return twin
+
     def _fit(
         self, X: ArrayLike, y: ArrayLike, states: ArrayLike | None, sample_weight: ArrayLike | None
     ) -> Learned:
         X, states = state_column.split(self, X, states, reset=True)
         settings = Settings(self.n_components, conditional=True)
-        target, given = self._target(y), inputs.validated(self, X, reset=True)
-        tagged.require_length("y", target, rows := given.rows.shape[0])
+        labels, known = _labelled(y)
+        partly = known.any() and not known.all()
+        target, given = self._target(labels if partly else y), inputs.validated(self, X, reset=True)
+        tagged.require_length("y", known if partly else target, rows := given.rows.shape[0])
         predicting, tags = self._settings(), tagged.state_tags(states, rows)
+        if partly:
+            copies, rest = tagged.copies_of(sample_weight, given.rows), np.flatnonzero(~known)
+            unlabelled = given.rows[rest], tags[rest], copies[rest]
+            given, tags = given[np.flatnonzero(known)], tags[known]
+            sample_weight = None if sample_weight is None else copies[known]
         if states is None:
             tagged.warn_of_no_states("the model can neither adapt nor say what score to expect")
         screened = tagged.screened(given, tags, target, sample_weight)
@@ -163,7 +256,13 @@ class _Predictor(Pickled, BaseEstimator):
             copies = tagged.copies_of(sample_weight, given.rows)
             reader = partial(_RowsInMemory, reading, given.rows, target, tags, copies)
         learned = learn(learning, model, reader, predicting, estimator=self.estimator)
-        self._predictor = learned.predictor
+        self._predictor, self._memories = learned.predictor, {}
+        if self._predictor.adapts:
+            memories = learning_states(self._predictor, learned.sums.draw.sample)
+            self._memories = {learned.sums.names[i]: memory for i, memory in memories}
+        if partly and states is not None:
+            blank = np.full((len(rest), learned.sums.draw.rows.y.shape[1]), np.nan)
+            self._remember(unlabelled[0], blank, *unlabelled[1:])
         self.expected_, self.unadapted_ = self._predictor.expected, self._predictor.unadapted
         self.plain_, self.summary_ = self._predictor.plain, self._predictor.summary()
         warn(screened.oddities.notes(inputs.column_names(self)))
@@ -218,7 +317,9 @@ class _Predictor(Pickled, BaseEstimator):
     def intercept_(self) -> Array:
         return self._linear().bias[0] if self._flat else self._linear().bias
 
-    def export(self, path: str | os.PathLike[str], X: ArrayLike | None = None) -> None:
+    def export(
+        self, path: str | os.PathLike[str], X: ArrayLike | None = None, state: Any = None
+    ) -> None:
         """Write the model as a file that needs no lifestream.
 
         Parameters
@@ -228,11 +329,21 @@ class _Predictor(Pickled, BaseEstimator):
         X : (rows, features) array or data frame, optional
             Rows of one state, to which the exported model is adapted. By default it is the model
             that needs no adapting.
+        state : optional
+            With `X`, the name of that state, to use what is remembered of it as `predict` does. By
+            default it is taken from `state_column`.
         """
         check_is_fitted(self)
         rule = self._predictor.rule()
         if X is not None:
-            rule = self._rule(self._predictor, self._given(X, None)[0])
+            rows, states = self._given(X, None)
+            names = tagged.state_tags(
+                states if state is None else np.full(rows.shape[0], state), rows.shape[0], _NO_STATE
+            ).names
+            memory = self._memory(names[0]) if len(names) == 1 else None
+            rule = self._rule(self._predictor, rows, memory)
+        elif state is not None or self._memory(_NO_STATE):
+            raise DataError("To export what is remembered of a state, give some of its rows as X.")
         export = Export(os.fspath(path), inputs.column_names(self), self._encoding)
         Path(path).write_bytes(export.predictor(rule, self._learned_classes()))
 
@@ -256,6 +367,13 @@ class _Predictor(Pickled, BaseEstimator):
     def _target(self, y: ArrayLike) -> Coded | Array:
         raise NotImplementedError
 
+    def _coded(self, labels: Rows) -> Array:
+        """Labels that come after the fit, as in `Examples`."""
+        numbers = encode_target(labels, "numeric")
+        if (width := np.shape(numbers)[1]) != self._predictor.width:  # type: ignore[arg-type]
+            raise DataError(f"y has {width} columns, but had {self._predictor.width} in `fit`.")
+        return np.asarray(numbers)
+
     def _learned_classes(self) -> Rows | None:
         return None
 
@@ -265,10 +383,11 @@ class _Predictor(Pickled, BaseEstimator):
         X, states = state_column.split(self, X, states)
         return inputs.validated(self, X, reset=False).rows, states
 
-    def _rule(self, predictor: Predictor, rows: Rows) -> Rule:
+    def _rule(self, predictor: Predictor, rows: Rows, memory: Memory | None = None) -> Rule:
         blocks.refuse_infinity(rows)
         features = (self._encoding(block) for _, block in blocks.dense_blocks(rows))
-        return predictor.rule(predictor.draw(features).sample)
+        sample = predictor.draw(features).sample
+        return memory.rule(predictor, sample) if memory else predictor.rule(sample)
 
     def _applied(self, rule: Rule, use: _Use, rows: Rows) -> Rows:
         return blocks.applied(lambda block: use(rule, self._encoding(block)), rows)
@@ -276,15 +395,17 @@ class _Predictor(Pickled, BaseEstimator):
     def _by_rule(self, X: ArrayLike, states: ArrayLike | None, use: _Use) -> Rows:
         """`use(rule, features)` for the rows of each state, in the order of `X`."""
         (rows, states), predictor = self._given(X, states), self._predictor
-        tags = tagged.state_tags(states, rows.shape[0])
-        if states is None and predictor.adapts and rows.shape[0] > 1:
+        tags = tagged.state_tags(states, rows.shape[0], _NO_STATE)
+        remembered = any(map(self._memory, tags.names))
+        if states is None and predictor.adapts and rows.shape[0] > 1 and not remembered:
             warn([_NOT_ADAPTED.format(predictor.unadapted.mean, predictor.expected.mean)])
-        if states is None or not predictor.adapts:
+        if (states is None or not predictor.adapts) and not remembered:
             return self._applied(predictor.rule(), use, rows)
         places, parts = [], []
-        for _, at in tagged.by_state(tags):
+        for name, at in tagged.by_state(tags):
             places.append(at)
-            parts.append(self._applied(self._rule(predictor, own := rows[at]), use, own))
+            rule = self._rule(predictor, own := rows[at], self._memory(name))
+            parts.append(self._applied(rule, use, own))
         return np.concatenate(parts)[np.argsort(np.concatenate(places))]
 
     def _held_out(
@@ -300,6 +421,13 @@ class _Predictor(Pickled, BaseEstimator):
             predictor = learned.held_out.get(learned.sums.folds.get(name, -1), learned.predictor)
             outputs[at] = self._applied(self._rule(predictor, rows[at]), Rule.__call__, rows[at])
         return outputs
+
+
+def _labelled(y: Any) -> tuple[Rows, Rows]:
+    """The labels that there are, and which rows have one. With several targets, that takes all."""
+    values = np.atleast_1d(np.asarray(y, object if isinstance(y, list | tuple) else None))
+    known = ~pd.isna(values).any(axis=tuple(range(1, values.ndim)))
+    return np.array(values[known].tolist()) if values.dtype == object else values[known], known
 
 
 @dataclass(frozen=True, eq=False)
@@ -431,6 +559,15 @@ class LIFEClassifier(ClassifierMixin, _Predictor):
                 raise DataError(f"class_weight names {listed(map(str, unknown))}, which y lacks.")
             weights = {places[label]: weight for label, weight in weights.items()}
         return replace(super()._settings(), class_weight=weights, threshold=self.threshold)
+
+    def _coded(self, labels: Rows) -> Array:
+        if labels.size != len(labels):
+            raise DataError(f"y must hold one class per row, but its shape is {labels.shape}.")
+        places = positions(labels.ravel(), tuple(self._learned_classes().tolist()))
+        if (places < 0).any():
+            unknown = listed(sorted(set(map(str, labels.ravel()[places < 0]))))
+            raise DataError(f"`fit` saw no rows of the class {unknown}. Fit again, with some.")
+        return places[:, None].astype(float)
 
     def _of_all_classes(self, learned: Rows) -> Rows:
         """With a column of zeros for each class whose rows had no weight."""

@@ -39,6 +39,7 @@ from lifestream.adapt.prediction.learners import (
     learners_for,
 )
 from lifestream.adapt.prediction.predictor import Blend, Member, Predictor, Rule
+from lifestream.adapt.prediction.residuals import HeldOut, Residuals
 from lifestream.adapt.prediction.settings import PredictorSettings
 from lifestream.adapt.prediction.validation import Fold, Validation
 from lifestream.adapt.prediction.views import Context, Frame, Views, widened
@@ -161,6 +162,8 @@ def learn(
     wrapped = (estimator, _to_own_units(frame, views)) if own else None
     training = Training(layout, moments, sample, wrapped)
     unknown = Expected.of(task.metric, {})
+    centre = task.shares or np.average(sample.y, axis=0, weights=sample.weights)
+    units = np.sqrt(task.variances or np.ones(len(centre)))
     blank = Predictor(
         task,
         frame,
@@ -173,6 +176,7 @@ def learn(
         plain=unknown,
         target_range=np.array(widened(first.low[width:], first.high[width:], _TARGET_MARGIN)),
         class_weights=class_weights,
+        residuals=Residuals.of(views.own, sample.X, np.array(centre), units),
     )
     numbers = {name: i for i, name in enumerate(names)}
     order = [numbers[name] for name in shuffled(states)]
@@ -234,9 +238,11 @@ def _validated(
         }
         rules = [predictors[episode.fold].rule() for episode in episodes[: len(held)]]
         unadapted = adapted = validation.judged(rules, outputs)
+        residuals = blank.residuals
         if adapts:
             predictors, rules = validation.gated(predictors, outputs)
             adapted = validation.judged(rules, outputs)
+            residuals = _residuals(validation, sample, rules, outputs)
 
     def expected(scores: Array) -> Expected:
         return Expected.of(
@@ -257,9 +263,23 @@ def _validated(
         plain=expected(validation.scores(blank, blank.finished(tuned[0].plain))),
         coverage=(unadapted[1], adapted[1]),
         score_model=adapted[2],
+        residuals=residuals,
     )
     evidence = replace(adapted[3], importances=_importances(final, layout, sample, pooled))
     return predictors | {None: replace(final, evidence=evidence)}
+
+
+def _residuals(
+    validation: Validation, sample: Examples, rules: Sequence[Rule], outputs: Array
+) -> Residuals:
+    """How far a state's labels are trusted, from the whole held-out states and their rules."""
+    states, predictor = [], rules[0].predictor
+    for i, rule in enumerate(rules):
+        batch, X = validation.batch(i, outputs), sample.X[validation.episodes[i].rows]
+        both = (one.mixed(batch.outputs, batch.relative) for one in (rule.predictor.rule(), rule))
+        states.append(HeldOut(X, validation.truth[validation.spans[i]], *both))
+    assert predictor.residuals is not None
+    return predictor.residuals.learned(states, bool(predictor.task.classes))
 
 
 def _used(predictor: Predictor) -> list[int]:

@@ -18,6 +18,7 @@ from lifestream.adapt.prediction.corrections import Batch, ClassModel, Level, Pa
 from lifestream.adapt.prediction.evidence import Evidence
 from lifestream.adapt.prediction.examples import Block, Draw, Examples, Quota, draw
 from lifestream.adapt.prediction.gate import Gate, Usual, class_signs, number_signs
+from lifestream.adapt.prediction.residuals import Correction, Residuals
 from lifestream.adapt.prediction.uncertainty import Coverage, ScoreModel, clues
 from lifestream.adapt.prediction.views import Context, Frame, Seen, Views, wild
 from lifestream.core.arrays import Array, Rows, axes
@@ -104,6 +105,8 @@ class Predictor:
     """Row by row, and in whole states. Like the next two, it needs held-out rows."""
     score_model: ScoreModel | None = None
     evidence: Evidence | None = None
+    residuals: Residuals | None = None
+    """How a state's own labels correct it."""
 
     @property
     def adapts(self) -> bool:
@@ -263,6 +266,7 @@ class Rule:
     """Whether that holds, or any sampled row has a value outside the limits."""
     estimate: float = np.nan
     """The batch's score, estimated without its labels."""
+    correction: Correction | None = None
 
     @property
     def trust(self) -> float:
@@ -293,9 +297,14 @@ class Rule:
             needed = predictor.alone.weights > 0
             pairs = zip(predictor.members, needed, strict=True)
             outputs = [member(seen, predictor.usual) if used else X[:0] for member, used in pairs]
-            return predictor.finished(predictor.alone(outputs, predictor.usual))
-        outputs = [member(seen, predictor.usual) for member in predictor.members]
-        return self.mixed(outputs, seen["relative"])
+            adapted = predictor.finished(predictor.alone(outputs, predictor.usual))
+        else:
+            outputs = [member(seen, predictor.usual) for member in predictor.members]
+            adapted = self.mixed(outputs, seen["relative"])
+        if self.correction is None:
+            return adapted
+        alone = predictor.finished(predictor.alone(outputs, predictor.usual))
+        return self.correction(X, alone, adapted, bool(predictor.task.classes))
 
     def mixed(self, outputs: Rows | Sequence[Array], relative: Rows) -> Array:
         """The same from the members' outputs."""
@@ -333,7 +342,7 @@ class Rule:
         predictor, linear = self.predictor, self.predictor.linear
         if linear is None:
             raise DataError("Your own estimator cannot be exported. Use its own tools.")
-        if self.context is not None or predictor.alone.weights[1:].any():
+        if self.context is not None or self.correction or predictor.alone.weights[1:].any():
             raise DataError(
                 Message(
                     "Arrays hold only a linear model that predicts row by row. Export to .onnx, "

@@ -1,0 +1,149 @@
+"""The predictors remember each state's rows and labels."""
+
+import pickle
+from copy import deepcopy
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from lifestream import LIFEClassifier, LIFERegressor
+from lifestream.core.errors import DataError
+from tests.durability.test_leaks import pickled
+
+pytestmark = pytest.mark.filterwarnings("ignore::lifestream.LifestreamWarning")
+
+
+def state(seed, rows=80):
+    """Each state has its own level and slope, of which its columns show nothing."""
+    rng = np.random.default_rng(seed)
+    level, slope = 2 * rng.normal(size=2)
+    X = rng.normal(size=(rows, 4))
+    return X, X[:, 0] + level + slope * X[:, 1] + 0.2 * rng.normal(size=rows)
+
+
+X, y = map(np.concatenate, zip(*map(state, range(12)), strict=True))
+STATES = np.repeat(np.arange(12), 80)
+NEW_X, NEW_Y = state(100, 300)
+NEW = np.full(300, "new")
+
+
+def classes(y):
+    return np.where(y > 0, "high", "low")
+
+
+@pytest.fixture(scope="module")
+def fitted():
+    return {
+        "numbers": LIFERegressor(heads="linear").fit(X, y, STATES),
+        "classes": LIFEClassifier(heads="linear").fit(X, classes(y), STATES),
+    }
+
+
+@pytest.fixture
+def regressor(fitted):
+    return deepcopy(fitted["numbers"])
+
+
+@pytest.fixture
+def classifier(fitted):
+    return deepcopy(fitted["classes"])
+
+
+def test_a_few_labels_correct_their_own_state_and_no_other(regressor, classifier):
+    before = regressor.predict(NEW_X, ["other"] * 300)
+    assert regressor.score(NEW_X, NEW_Y, states=NEW) < 0.5
+    assert classifier.score(NEW_X, classes(NEW_Y), states=NEW) < 0.8
+    regressor.partial_fit(NEW_X[:20], NEW_Y[:20], NEW[:20])
+    classifier.partial_fit(NEW_X[:40], classes(NEW_Y[:40]), NEW[:40])
+    one_by_one = [regressor.predict([row], ["new"])[0] for row in NEW_X[20:40]]
+    assert np.std(one_by_one - NEW_Y[20:40]) < 0.2 * NEW_Y.std()
+    assert regressor.score(NEW_X[20:], NEW_Y[20:], states=NEW[20:]) > 0.95
+    assert classifier.score(NEW_X[40:], classes(NEW_Y[40:]), states=NEW[40:]) > 0.85
+    np.testing.assert_allclose(classifier.predict_proba(NEW_X, NEW).sum(axis=1), 1)
+    np.testing.assert_array_equal(regressor.predict(NEW_X, ["other"] * 300), before)
+
+
+def test_a_learning_state_has_its_own_correction_which_later_labels_move(regressor):
+    rows, level = X[STATES == 3], y[STATES == 3]
+    assert regressor.score(rows, level, states=[3] * 80) > 0.95
+    regressor.partial_fit(rows, level + 2, [3] * 80)
+    assert np.mean(regressor.predict(rows, [3] * 80) - level) == pytest.approx(1, abs=0.15)
+
+
+@pytest.mark.parametrize("kind", ["numbers", "classes"])
+def test_rows_one_at_a_time_end_as_rows_together(fitted, kind):
+    labels = (NEW_Y if kind == "numbers" else classes(NEW_Y)).astype(object)[:30]
+    labels[::3] = None
+    together, singly = deepcopy(fitted[kind]), deepcopy(fitted[kind])
+    together.partial_fit(NEW_X[:30], labels, NEW[:30])
+    for i in np.random.default_rng(0).permutation(30):
+        singly.partial_fit(NEW_X[[i]], [labels[i]], ["new"])
+    singly, method = pickle.loads(pickle.dumps(singly)), "predict" + "_proba" * (kind == "classes")
+    outputs = (getattr(model, method)(NEW_X[30:], NEW[30:]) for model in (singly, together))
+    np.testing.assert_allclose(*outputs, atol=1e-5)
+
+
+def test_the_memory_does_not_grow(regressor):
+    sizes = [len(pickle.dumps(regressor.partial_fit(NEW_X, NEW_Y, NEW))) for _ in range(10)]
+    assert sizes[0] == sizes[-1]
+
+
+def test_unlabelled_rows_adapt_a_later_single_row():
+    rng = np.random.default_rng(0)
+    target, states = rng.normal(size=1300), np.repeat(np.arange(13), 100)
+    rows = target[:, None] + 0.1 * rng.normal(size=(1300, 2)) + 3 * rng.normal(size=(13, 2))[states]
+    labels = np.where(states == 12, np.nan, target)
+    model = LIFERegressor(heads="linear").fit(rows[:-20], labels[:-20], states[:-20])
+    errors = {
+        name: np.mean([(model.predict(rows[[i]], [name]) - target[i]) ** 2 for i in range(-20, 0)])
+        for name in (12, "unseen")
+    }
+    assert errors[12] < 0.25 * errors["unseen"]
+
+
+def test_the_state_column_and_missing_classes_in_a_frame():
+    frame = pd.DataFrame(X, columns=list("abcd")).assign(site=STATES)
+    labels = pd.Series(y > 0, dtype="Int64").mask(np.arange(len(y)) % 4 == 0)
+    model = LIFEClassifier(heads="linear", state_column="site").partial_fit(frame, labels)
+    assert model.classes_.tolist() == [0, 1]
+    new = pd.DataFrame(NEW_X, columns=list("abcd")).assign(site=99)
+    model.partial_fit(new[:60], (NEW_Y[:60] > 0) * 1)
+    assert (
+        model.score(new[60:], NEW_Y[60:] > 0) > 0.85 > model.score(new.assign(site=98), NEW_Y > 0)
+    )
+
+
+def test_rows_without_states_correct_predictions_without_states(regressor):
+    assert regressor.partial_fit(NEW_X[:30], NEW_Y[:30]).score(NEW_X[30:], NEW_Y[30:]) > 0.95
+
+
+def test_bad_input_changes_nothing(regressor, classifier):
+    before = pickle.dumps((regressor, classifier))
+    with pytest.raises(DataError, match="no rows of the class 'odd'"):
+        classifier.partial_fit(NEW_X[:2], ["low", "odd"], NEW[:2])
+    with pytest.raises(DataError, match="X has 2 rows, but y has 3"):
+        regressor.partial_fit(NEW_X[:2], NEW_Y[:3], NEW[:2])
+    with pytest.raises(DataError, match="infinite"):
+        regressor.partial_fit(NEW_X[:2], [1, np.inf], NEW[:2])
+    assert pickle.dumps((regressor, classifier)) == before
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_a_pickle_gives_back_no_group_of_one_or_two_labels(fitted, count):
+    def numbers(nudge):
+        model = deepcopy(fitted["numbers"]).partial_fit(NEW_X[10:], None, NEW[10:])
+        return pickled(model.partial_fit(NEW_X[:count] + nudge, NEW_Y[:count] + nudge, NEW[:count]))
+
+    np.testing.assert_array_equal(numbers(0), numbers(1e-3))
+
+
+def test_onnx_has_the_correction_and_arrays_refuse_it(classifier, tmp_path):
+    runtime = pytest.importorskip("onnxruntime")
+    classifier.partial_fit(NEW_X[:40], classes(NEW_Y[:40]), NEW[:40])
+    classifier.export(path := tmp_path / "model.onnx", NEW_X, state="new")
+    given = {"X": NEW_X.astype(np.float32)}
+    (exported,) = runtime.InferenceSession(path).run(["probabilities"], given)
+    np.testing.assert_allclose(exported, classifier.predict_proba(NEW_X, NEW), atol=1e-4)
+    with pytest.raises(DataError, match="row by row"):
+        classifier.export(tmp_path / "model.npz", NEW_X[:1], state="new")
