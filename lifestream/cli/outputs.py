@@ -51,6 +51,9 @@ def predict(
         show.line(
             f"Adapted to {adapted}. " * bool(adapted) + f"In a new state, expect {result.expected}."
         )
+        if count := sum(used.labels + used.earlier_labels > 0 for used in result.used.values()):
+            states = counted(count, "state")
+            show.line(f"Stored labels corrected {states}. The scores here leave that out.")
         if worst := sorted(result.estimates.items(), key=lambda item: item[1])[:3]:
             lowest = ", from the lowest" * (len(result.estimates) > 1)
             scores = "; ".join(f"{listed([name])} {score:.3f}" for name, score in worst)

@@ -209,10 +209,10 @@ class _Predictor(Pickled, BaseEstimator):
                         predictor, predictor.frame(block.X), block.y, block.copies
                     )
             changed[name] = memory
-        vars(self).setdefault("_memories", {}).update(changed)
+        self.__dict__.setdefault("_memories", {}).update(changed)
 
     def _memory(self, state: str) -> Memory | None:
-        return vars(self).get("_memories", {}).get(state)  # type: ignore[no-any-return]
+        return vars(self).get("_memories", {}).get(state)
 
     def _attributes_to_pickle(self) -> dict[str, Any]:
         state = dict(vars(self))

@@ -91,7 +91,7 @@ def test_onnx_gives_the_whole_blend_alone_and_adapted(tmp_path, count):
     new = X[site == 0] + np.float32(1)
     new[3, 0] = 1e6
     for rows, states in (None, None), (new, np.zeros(len(new))):
-        model.export(tmp_path / "m.onnx", rows)
+        model.export(tmp_path / "m.onnx", rows, None if states is None else 0)
         outputs, predicted = run(tmp_path / "m.onnx", new), model.predict(new, states)
         wanted = model.predict_proba(new, states) if count else predicted[:, None]
         assert_allclose(outputs[-1], wanted, atol=1e-4)

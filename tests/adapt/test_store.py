@@ -124,19 +124,25 @@ def test_the_commands(world, tmp_path, capsys):
 
 
 def test_exports_give_what_the_store_gives(world, tmp_path):
-    store, old, _, _ = world
-    (own := old[old.site == "s1"]).to_parquet(file := tmp_path / "s1.parquet")
+    store, _, new, _ = world
+    store = Store(shutil.copytree(store.location, tmp_path / "store"))
+    own = new[new.site == "s8"].reset_index(drop=True)
+    own.assign(y=own.y.astype("Int64").where(own.index < 20)).to_parquet(
+        file := tmp_path / "s8.parquet"
+    )
+    store.ingest(file)
     for what, step in (
         ("features", store.transform),
         ("alignment", store.align),
         ("predictor", store.predict),
     ):
         store.export(
-            path := tmp_path / "m.onnx", what=what, state=None if what == "features" else "s1"
+            path := tmp_path / "m.onnx", what=what, state=None if what == "features" else "s8"
         )
         step(file, to=tmp_path / "out.npy")
         found = onnxruntime.InferenceSession(path).run(None, {"X": own[COLUMNS].to_numpy("f4")})
-        assert_allclose(found[-1], np.load(tmp_path / "out.npy"), atol=1e-4)
+        # A labelled row is predicted without its own label, which an export cannot do.
+        assert_allclose(found[-1][20:], np.load(tmp_path / "out.npy")[20:], atol=1e-4)
     with pytest.raises(InputError, match="state="):
         store.export(tmp_path / "m.npz", what="alignment")
 
@@ -193,7 +199,9 @@ def test_each_version_has_its_own_predictor_of_numbers(tmp_path):
     store = fitted(tmp_path, rows, target="y")
     store.fit(states=["s0", "s1"]), store.fit(states=["s2", "s3"])
     for model, sign in ((2, 1), (None, -1)):
-        store.predict(tmp_path / "learn.parquet", to=tmp_path / "p.parquet", model=model)
+        store.predict(
+            tmp_path / "learn.parquet", to=tmp_path / "p.parquet", model=model, no_state=True
+        )
         assert_allclose(
             pd.read_parquet(tmp_path / "p.parquet").predicted_y, sign * X[:, 0], atol=0.05
         )

@@ -70,7 +70,7 @@ class Memory:
         whole, residuals = self._with(predictor, self.waiting), _residuals(predictor)
         if not whole.products[0, 0]:
             return predictor.rule(batch)
-        earlier, sums = whole._stand_ins(residuals), whole.labels
+        earlier, sums = whole._stand_ins(residuals, predictor.views.sampled_rows), whole.labels
         rows = Examples.stacked([batch, earlier])
         if self.fitted is not None:
             X, size = earlier.X, len(self.fitted)
@@ -80,7 +80,11 @@ class Memory:
             usual[:size, size:] = precision @ self.fitted
             sums = usual if sums is None else sums + usual
         rule = predictor.rule(rows)
-        return rule if sums is None else corrected(rule, suggested(rule, rows), [sums])
+        if sums is None:
+            return rule
+        start = suggested(rule, rows)
+        change = residuals.posterior(sums, start) - start
+        return replace(rule, correction=Correction(residuals, change, sums[0, 0]))
 
     def _with(self, predictor: Predictor, rows: Array) -> Memory:
         residuals, width = _residuals(predictor), len(self.squares)
@@ -97,35 +101,41 @@ class Memory:
             self, products=products, squares=self.squares + weights @ Z**2, labels=labels
         )
 
-    def _stand_ins(self, residuals: Residuals) -> Examples:
+    def _stand_ins(self, residuals: Residuals, most: int) -> Examples:
+        """They count as no more than `most` rows, so that a large batch speaks for itself."""
         count, means = self.products[0, 0], self.products / self.products[0, 0]
         mean, crossed = means[0, 1:], means[1:, 1:] - means[1:, :1] * means[0, 1:]
         sizes, axes = np.linalg.eigh(residuals.leading(crossed))
-        loadings = axes / np.sqrt(sizes.clip(0) + 1e-6) @ axes.T @ crossed
+        loadings = axes / np.sqrt(np.abs(sizes) + 1 / count) @ axes.T @ crossed
         rest = (self.squares / count - mean**2 - np.sum(loadings**2, axis=0)).clip(1e-9)
         noise = np.random.default_rng(0).standard_normal((_STAND_INS // 2, sum(crossed.shape)))
         noise /= np.sqrt(np.mean(noise**2, axis=0))
         Z = noise[:, : len(axes)] @ loadings + noise[:, len(axes) :] * np.sqrt(rest)
         X = residuals.limits.centre + residuals.limits.scale * (mean + np.vstack([Z, -Z]))
         keys, ones = mixed(np.arange(len(X), dtype=np.uint64)), np.ones(len(X))
-        return Examples(keys, X, 0 * X[:, :1], np.zeros(len(X), int), ones * count / len(X), ones)
+        return Examples(
+            keys, X, 0 * X[:, :1], np.zeros(len(X), int), ones * min(count, most) / len(X), ones
+        )
 
 
 def learning_states(predictor: Predictor, sample: Examples) -> Iterator[tuple[int, Memory]]:
-    """Each learning state's number and memory. It is small, and has no sums of single labels."""
+    """Each learning state's number and memory. It is small, and has no sums of its labels.
+
+    Its moments are rounded, or a small group would follow from them and those of all rows. So
+    are its weights, to within their standard errors.
+    """
     residuals, empty = _residuals(predictor), Memory.empty(predictor)
     sample = thinned(sample, max(_LEARNING_ROWS, 64 * (sample.states.max() + 1)), 0)
     for state, at in sample.by_state():
         memory = empty.after(predictor, sample.X[at], sample.y[at], sample.copies[at])
         memory = memory._with(predictor, memory.rounded(predictor).waiting)
         assert memory.labels is not None
-        fitted, count = residuals.posterior(memory.labels), float(memory.labels[0, 0])
-        yield (
-            state,
-            Memory(
-                empty.groups, memory.products, memory.squares, empty.waiting, None, fitted, count
-            ),
-        )
+        products, count = memory.products.round(), float(memory.labels[0, 0])
+        products[0, 0], fitted = count, residuals.posterior(memory.labels)
+        precision = memory.labels.diagonal()[: len(fitted)] + 1 / residuals.variances
+        step = 2 ** np.floor(np.log2(precision[:, None] ** -0.5 / 2))
+        rounded = replace(empty, products=products, squares=memory.squares.round())
+        yield state, replace(rounded, fitted=step * np.round(fitted / step), fitted_labels=count)
 
 
 def label_sums(predictor: Predictor, X: Array, y: Array, weights: Array) -> Array:
@@ -143,14 +153,6 @@ def suggested(rule: Rule, rows: Examples) -> Array:
     residuals, alone = _residuals(rule.predictor), rule.predictor.rule().of(rows.X)
     weights = rows.weights * len(rows) / rows.weights.sum()
     return residuals.posterior(residuals.sums(rows.X, alone, rule.of(rows.X), weights))
-
-
-def corrected(rule: Rule, start: Array, periods: list[Array]) -> Rule:
-    """The rule after the labels of these periods, oldest first. `start` is what it `suggested`."""
-    residuals = _residuals(rule.predictor)
-    weights, forgetting = residuals.followed(periods, start)
-    labels = float(sum(sums[0, 0] for sums in periods))
-    return replace(rule, correction=Correction(residuals, weights - start, labels, forgetting))
 
 
 def _residuals(predictor: Predictor) -> Residuals:

@@ -159,9 +159,12 @@ class Predictor:
 
     def rule_for(self, summary: Summary) -> Rule:
         """The rule for a state, from the sample in its summary. Its targets are not looked at."""
+        return self.rule(self.sample_of(summary))
+
+    def sample_of(self, summary: Summary) -> Examples:
         sample = self.draw([rows_of(summary).features]).sample
         share = sample.weights.sum() / summary.moments.count
-        return self.rule(replace(sample, chances=sample.chances * share))
+        return replace(sample, chances=sample.chances * share)
 
     def batch(self, rows: Examples) -> Batch:
         """The rows as the corrections take them. One with a wild value harms no other."""

@@ -21,7 +21,7 @@ from lifestream.adapt.prediction.blending import log, softmax, stacked
 from lifestream.adapt.prediction.views import Limits
 from lifestream.core.arrays import Array, Rows, axes
 
-HALF_LIVES = 0.5, 2.0, 8.0, np.inf
+_HALF_LIVES = 0.5, 2.0, 8.0, np.inf
 """In periods of a stream."""
 _AXES, _FREQUENCIES, _BANDS, _BANDWIDTHS = 48, 64, 4, (0.5, 6.0)
 _TRIALS, _LABELS, _SCORED = 96, 48, 64
@@ -42,12 +42,12 @@ class Residuals:
     """The features `φ` and their prior variances `λ`, as multiples of the noise's."""
 
     limits: Limits
-    projection: Array | None = axes("feature", "axis")
-    """The leading principal axes, if the rows are wide."""
     frequencies: Array = axes("axis", "frequency")
     centre: Array = axes("output")
     units: Array = axes("output")
     variances: Array = axes("term")
+    projection: Array | None = axes("feature", "axis", default=None)
+    """The leading principal axes, if the rows are wide."""
 
     @classmethod
     def of(cls, limits: Limits, X: Array, centre: Array, units: Array) -> Residuals:
@@ -63,7 +63,7 @@ class Residuals:
         frequencies = np.random.default_rng(0).standard_normal((width, _FREQUENCIES))
         frequencies *= np.geomspace(*_BANDWIDTHS, _FREQUENCIES) / np.sqrt(width)
         wider = replace(limits, low=limits.low - reach, high=limits.high + reach)
-        blank = cls(wider, leading, frequencies, centre, units, np.zeros(0))
+        blank = cls(wider, frequencies, centre, units, np.zeros(0), leading)
         return replace(blank, variances=0.25 / np.bincount(blank.groups)[blank.groups])
 
     @property
@@ -95,16 +95,19 @@ class Residuals:
         precision = sums[:size, :size] * root * root.T + np.eye(size)
         return root * np.linalg.solve(precision, root * sums[:size, size:] + start / root)
 
-    def followed(self, periods: Sequence[Array], start: Array | float = 0) -> tuple[Array, float]:
-        """The same for the period after these, and the weight of forgetting in it.
+    def followed(
+        self, periods: Sequence[Array], start: Array, *, same_state: bool
+    ) -> tuple[Array, float]:
+        """The same for the period after these, and the half-life with most weight in it.
 
         Each half-life and scale gives a regression. They are blended, with no correction at all, by
-        their errors in each recent period when they had seen only the earlier ones.
+        their errors in each recent period when they had seen only the earlier ones. Without such
+        evidence, the `same_state`'s labels all count, and other states' count for nothing.
         """
-        if len(periods) == 1:
-            return self.posterior(periods[0], start), 0.0
+        if len(periods) < 2:
+            return self.posterior(periods[0], start) if same_state and periods else start, np.inf
         size, outputs = len(self.variances), len(self.units)
-        kept = 0.5 ** (1 / np.array(HALF_LIVES))[:, None, None]
+        kept = 0.5 ** (1 / np.array(_HALF_LIVES))[:, None, None]
         running, count = np.zeros((len(kept), *periods[0].shape)), len(kept) * len(_SCALES) + 1
         products = np.zeros((count, count))
 
@@ -118,9 +121,12 @@ class Residuals:
                 new = np.tensordot(errors, sums @ errors, ([1, 2], [1, 2]))
                 products += new * 0.5 ** (2 * age / _VALIDATED)
             running = running * kept + sums
-        steady = np.arange(count) == count - len(_SCALES)
-        weights = stacked(products, steady * 1.0, _STREAM_PULL) if products.any() else steady * 1.0
-        return np.tensordot(weights, experts(start), 1), float(weights[1 : -len(_SCALES)].sum())
+        weights = np.eye(count)[-len(_SCALES) if same_state else 0]
+        if products.any():
+            weights = stacked(products, weights, _STREAM_PULL)
+        by_life = weights[1:].reshape(len(kept), -1).sum(axis=1)
+        half_life = _HALF_LIVES[by_life.argmax()] if by_life.any() else np.inf
+        return np.tensordot(weights, experts(start), 1), half_life
 
     def learned(self, states: Sequence[HeldOut], classes: bool) -> Residuals:
         """With the `λ` by which some of a held-out state's labels best correct its other rows."""
@@ -196,8 +202,6 @@ class Correction:
     weights: Array
     labels: float
     """How many it was learned from."""
-    forgetting: float = 0.0
-    """The weight of the regressions that have a half-life."""
 
     def __call__(self, X: Array, alone: Array, outputs: Array, classes: bool) -> Array:
         moved = outputs + self.residuals.features(X, alone) @ (self.weights * self.residuals.units)

@@ -10,11 +10,12 @@ from functools import partial
 import numpy as np
 
 from lifestream.adapt.prediction.examples import Block, Draw, Quota, draw
-from lifestream.adapt.prediction.predictor import Predictor, Rule
+from lifestream.adapt.prediction.predictor import Predictor
 from lifestream.core.states import add
 from lifestream.life.model import Model
 from lifestream.pipeline.context import Context
 from lifestream.pipeline.outputs.extreme_values import extreme_notes
+from lifestream.pipeline.outputs.history import History, StateRules
 from lifestream.pipeline.outputs.writer import Inputs
 from lifestream.pipeline.streaming import has_spare_cores, ticked
 from lifestream_storage.reading.messages import NoRowsError
@@ -43,11 +44,10 @@ def rules_for(
     context: Context,
     inputs: Inputs,
     files: Sequence[str],
-    model: Model,
-    predictor: Predictor,
-) -> tuple[dict[str, Rule], list[str]]:
+    history: History,
+) -> tuple[dict[str, StateRules], list[str]]:
     """The rule for each state in the files, and notes on their extreme values."""
-    compute = context.compute
+    compute, model, predictor = context.compute, history.model, history.predictor
     inputs = replace(inputs, read_ahead=has_spare_cores(compute, 1))
     tasks = min(compute.cluster.processes() if compute.cluster else 1, len(files))
     room = _SAMPLED_VALUES // predictor.frame.width
@@ -59,15 +59,15 @@ def rules_for(
         with compute.progress("Sampling states", None) as advance:
             return compute.reduce(task, [partitions], need=need, advance=advance)[0]
 
-    def rules(found: _Pass) -> dict[str, Rule]:
-        return {name: predictor.rule(one.sample) for name, one in (found.draws or {}).items()}
+    def rules(found: _Pass) -> dict[str, StateRules]:
+        return history.rules({name: one.sample for name, one in (found.draws or {}).items()})
 
     first = read(None, files)
     # Only files that have extreme values are worth the pass that says where they are.
     notes = extreme_notes(context, inputs, files, model) if first.extreme else []
     if first.draws is not None:
         return rules(first), notes
-    names, result = sorted(first.rows), dict[str, Rule]()
+    names, result = sorted(first.rows), dict[str, StateRules]()
     sizes = np.minimum([first.rows[name] for name in names], predictor.views.sampled_rows)
     for group in np.split(names, np.flatnonzero(np.diff(sizes.cumsum() // room)) + 1):
         wanted = set(group.tolist())

@@ -13,7 +13,8 @@ from lifestream.adapt.aligning.state_map import StateMap
 from lifestream.adapt.aligning.verdict import refusals
 from lifestream.adapt.export import Export
 from lifestream.adapt.linear import Linear
-from lifestream.adapt.prediction.predictor import Predictor, Rule
+from lifestream.adapt.prediction.examples import Examples
+from lifestream.adapt.prediction.predictor import Predictor
 from lifestream.core.options import with_keywords
 from lifestream.core.states import Summary
 from lifestream.pipeline.context import Context, Result
@@ -21,6 +22,7 @@ from lifestream.pipeline.guard import require_free
 from lifestream.pipeline.models import versions
 from lifestream.pipeline.models.predictor import class_labels, on_columns, require_predictor
 from lifestream.pipeline.models.versions import stale_notes
+from lifestream.pipeline.outputs.history import History
 from lifestream.pipeline.outputs.options import ExportOptions
 from lifestream.pipeline.outputs.pool import one_state, stored_map
 from lifestream.pipeline.records.schema import columns_of
@@ -77,7 +79,9 @@ def export(
         rule = predictor.rule()
         if options.state is not None:
             states = one_state(context, catalogue, number, options.state)
-            (rule,) = states.total(partial(_rule, predictor), samples=True)
+            batches = states.total(partial(_batch, predictor), samples=True)
+            history = History(context.repository, catalogue, fitted, predictor)
+            rule = history.rules(batches)[options.state].rule
         classes = class_labels(predictor) if predictor.task.classes else None
         file = Export(path, columns_of(catalogue), fitted.encoder, about)
         content = file.predictor(rule, classes, feature_map.folded)
@@ -95,8 +99,8 @@ def export(
     return Exported(number, path, (*stale_notes(catalogue, number), *notes))
 
 
-def _rule(predictor: Predictor, name: str, summary: Summary) -> list[Rule]:
-    return [predictor.rule_for(summary)]
+def _batch(predictor: Predictor, name: str, summary: Summary) -> dict[str, Examples]:
+    return {name: predictor.sample_of(summary)}
 
 
 def _of_columns(state_map: StateMap, design: Design) -> StateMap:

@@ -16,10 +16,11 @@ from lifestream.core.features.feature_map import FeatureMap
 from lifestream.core.options import with_keywords
 from lifestream.core.wording import listed
 from lifestream.heldout.metrics import Expected
-from lifestream.pipeline.context import Context
+from lifestream.pipeline.context import Context, retried
 from lifestream.pipeline.models.predictor import class_labels, require_predictor
 from lifestream.pipeline.models.versions import load_model, resolve_number
 from lifestream.pipeline.outputs.batches import rules_for
+from lifestream.pipeline.outputs.history import History, StateRules, Used
 from lifestream.pipeline.outputs.options import PredictOptions
 from lifestream.pipeline.outputs.writer import (
     ONE_STATE,
@@ -34,7 +35,7 @@ from lifestream.pipeline.records.schema import roles_of
 from lifestream_storage.batch import Batch
 from lifestream_storage.reading import Table
 
-OUTSIDE = "lifestream_outside"
+OUTSIDE, LABELS, COMMIT = "lifestream_outside", "lifestream_labels", "lifestream_commit"
 _NOTABLE_TRUST = 0.05
 
 
@@ -46,9 +47,14 @@ class Predicted(Written):
     """The score to expect in a new state, for the way in which these rows were predicted."""
     estimates: dict[str, float]
     """Each state's own score, estimated without labels. Empty if rows were predicted alone."""
+    used: dict[str, Used]
+    """For each state, the stored rows and labels that its predictions drew on."""
+    commit: int
+    """The store's commit as of which they were read."""
 
 
 @partial(with_keywords, kind=PredictOptions)
+@retried
 def predict(
     context: Context,
     *sources: str | os.PathLike[str],
@@ -59,6 +65,7 @@ def predict(
     """Write the predicted target of the rows in these files, in their order.
 
     Each state is adapted to from its rows in all the files, as far as they look like a whole state.
+    The store's rows and labels of it, and of its stream's earlier periods, then correct it.
 
     Parameters
     ----------
@@ -82,14 +89,17 @@ def predict(
     jobs = plan_jobs(context, sources, to, bool(options.keep))
     adapts = predictor.adapts and not options.no_state
     inputs = Inputs.with_states(context, catalogue, options, stateless=not adapts)
-    rules, notes = {ONE_STATE: predictor.rule()}, list[str]()
+    inputs = replace(inputs, about={COMMIT: str(catalogue.version)})
+    states, notes = {ONE_STATE: StateRules(predictor.rule())}, list[str]()
     if options.level is not None:
-        rules[ONE_STATE].limits(options.level)  # refuses before the long part
+        predictor.rule().limits(options.level)  # refuses before the long part
     if adapts:
         files = [file for some in jobs.values() for file in some]
-        rules, notes = rules_for(context, inputs, files, fitted, predictor)
+        history = History(context.repository, catalogue, fitted, predictor)
+        states, notes = rules_for(context, inputs, files, history)
+    rules = {name: one.rule for name, one in states.items()}
     convert = _Convert(
-        predictor, fitted.feature_map, rules, roles_of(catalogue).target, options.level
+        predictor, fitted.feature_map, states, roles_of(catalogue).target, options.level
     )
     written = write(context, catalogue, number, inputs, jobs, convert)
     notes = [*written.notes, *notes]
@@ -103,6 +113,8 @@ def predict(
         adapted=tuple(sorted(name for name, rule in rules.items() if rule.trust >= _NOTABLE_TRUST)),
         expected=predictor.expected_with(reliance),
         estimates={name: rules[name].estimate for name in sorted(rules) if adapts},
+        used={name: states[name].used for name in sorted(states) if adapts},
+        commit=catalogue.version,
         **vars(replace(written, notes=tuple(notes))),
     )
 
@@ -113,7 +125,7 @@ class _Convert:
 
     predictor: Predictor
     feature_map: FeatureMap
-    rules: Mapping[str, Rule]
+    rules: Mapping[str, StateRules]
     targets: Sequence[str]
     level: float | None
 
@@ -127,14 +139,23 @@ class _Convert:
             kinds = ["predicted", "lower", "upper"] if self.level else ["predicted"]
             names, more = [f"{kind}_{name}" for kind in kinds for name in self.targets], []
         present = set(batch.state.names if batch.state else ()) & self.rules.keys()
-        maps = {name: partial(self._columns, self.rules[name]) for name in present}
-        outputs = by_state(maps, batch, len(names) + len(more) + 1)
+        count = len(names) + len(more) + 2
+        maps = {name: partial(self._of_state, self.rules[name], count) for name in present}
+        outputs = by_state(maps, batch, count)
         flags = outputs[:, len(names) :]
         columns = {name: pa.array(flags[:, j] > 0) for j, name in enumerate([*more, OUTSIDE])}
+        columns[LABELS] = pa.array(flags[:, -1].round().astype(np.int64))
         if len(classes):
             chosen = flags[:, width if self.level else 0].astype(int)
             columns[more[-1]] = pa.array(classes.tolist()).take(chosen)
         return Columns(names, np.ascontiguousarray(outputs[:, : len(names)]), columns)
+
+    def _of_state(self, rules: StateRules, count: int, rows: Rows) -> Array:
+        outputs = np.empty((len(rows), count))
+        for rule, at in rules.split(rows):
+            outputs[at, :-1] = self._columns(rule, rows[at])
+            outputs[at, -1] = rule.correction.labels if rule.correction else 0
+        return outputs
 
     def _columns(self, rule: Rule, rows: Rows) -> Array:
         X, level = self.feature_map(rows), self.level

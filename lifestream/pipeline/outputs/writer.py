@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -86,6 +86,8 @@ class Inputs:
     """Rows have no states, and only `keep` passes through. Otherwise an empty `keep` stands for
     all columns that are no features, and the step's columns replace those of the same name."""
     read_ahead: bool = False
+    about: Mapping[str, str] = field(default_factory=dict)
+    """What the output's metadata records beside the model's version."""
 
     @classmethod
     def with_states(
@@ -228,7 +230,8 @@ def _write_one(
             notes.extend(table.notes)
 
     like = [assembled(*sample) for sample in samples]
-    return write_table(path, names, batches(), like, {VERSION: str(model)}), dropped, notes
+    about = {VERSION: str(model), **inputs.about}
+    return write_table(path, names, batches(), like, about), dropped, notes
 
 
 def _add_to_input(
@@ -242,7 +245,7 @@ def _add_to_input(
     made = (convert(table, batch, ".h5ad") for batch in ticked(table.batches()))
     batches = (Batch(one.numbers, carried=pa.table(dict(one.others))) for one in made)
     with staging(path) as staged:
-        about = {VERSION: str(model)}
+        about = {VERSION: str(model), **inputs.about}
         rows, place = add_to_h5ad(staged, file, first.matrix, first.names, batches, about)
     return rows, 0, [*table.notes, f"{path} is {file}, with the result added in {place}."]
 

@@ -1,0 +1,256 @@
+"""What a store already holds of the states to be predicted, and how it changes their rules.
+
+Nothing is stored for this. Each `predict` reads a bounded window of rows with their current labels,
+so a label counts from the commit that brings it until one corrects or forgets it.
+"""
+
+from __future__ import annotations
+
+from bisect import bisect_left
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+import numpy as np
+
+from lifestream.adapt.prediction.examples import Examples, Keys, Reading, hashed, mixed
+from lifestream.adapt.prediction.memory import label_sums, suggested
+from lifestream.adapt.prediction.predictor import Predictor, Rule
+from lifestream.adapt.prediction.residuals import Correction
+from lifestream.core.arrays import Array, Rows
+from lifestream.core.wording import natural
+from lifestream.heldout.rows import positions
+from lifestream.life.model import Model
+from lifestream.pipeline.checks.incidents import series_of
+from lifestream.pipeline.labels.stored import state_rows
+from lifestream.pipeline.records import row_status
+from lifestream.pipeline.records.alarms import INCIDENTS
+from lifestream.pipeline.records.schema import roles_of
+from lifestream_storage.batch import Labels
+from lifestream_storage.format.catalogue import Catalogue
+from lifestream_storage.format.repository import Repository
+from lifestream_storage.format.shards import SHARDS, Shard
+
+PERIODS, SHARDS_READ, LABELS = 48, 128, 8192
+"""The window: so many earlier periods, shards and labels of the state, the newest of each."""
+_PERIOD_LABELS, _FEWEST_IN_PERIOD, _FOLDS = 2048, 16, 8
+
+
+@dataclass(frozen=True)
+class Used:
+    """What of the store went into one state's predictions.
+
+    Attributes
+    ----------
+    rows : int
+        Its stored rows that were added to the batch, to adapt to.
+    labels, earlier_labels : int
+        Its own labels, and those of the earlier periods of its stream.
+    left_out : int
+        Labels that were passed over, as their rows had a broken column.
+    half_life : float or None
+        In periods, the one that had most weight. None if old labels counted as much as new ones.
+    """
+
+    rows: int = 0
+    labels: int = 0
+    earlier_labels: int = 0
+    left_out: int = 0
+    half_life: float | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class StateRules:
+    """A state's rule, and for its labelled rows the rules that have not seen their labels."""
+
+    rule: Rule
+    used: Used = field(default_factory=Used)
+    labelled: Keys = field(default_factory=lambda: np.zeros(0, np.uint64))
+    without: Sequence[Correction] = ()
+    """Each leaves out the labels of one fold."""
+
+    def split(self, rows: Rows) -> Iterator[tuple[Rule, Rows | slice]]:
+        """Each rule, and which of these rows, as they were read, it is for."""
+        if not self.without:
+            yield self.rule, slice(None)
+            return
+        keys = _keys(rows)
+        folds = np.where(np.isin(keys, self.labelled), (keys % _FOLDS).astype(int), -1)
+        for fold in np.unique(folds):
+            rule = self.rule if fold < 0 else replace(self.rule, correction=self.without[fold])
+            yield rule, folds == fold
+
+
+@dataclass(frozen=True, eq=False)
+class History:
+    """The stored rows as of one commit."""
+
+    repository: Repository
+    catalogue: Catalogue
+    model: Model
+    predictor: Predictor
+    _sums: dict[str, Array] = field(default_factory=dict)
+
+    def rules(self, batches: Mapping[str, Examples]) -> dict[str, StateRules]:
+        """For each state, from a sample of its rows that are to be predicted."""
+        if self.predictor.residuals is None:
+            return {name: StateRules(self.predictor.rule(one)) for name, one in batches.items()}
+        order = sorted(batches, key=lambda name: (self._series(name), natural(name)))
+        return {name: self._rules(name, batches[name]) for name in order}
+
+    def _rules(self, state: str, batch: Examples) -> StateRules:
+        predictor, residuals, size = self.predictor, self.predictor.residuals, batch.weights.sum()
+        assert residuals is not None
+        rows = self._topped_up(state, batch)
+        rule, earlier = predictor.rule(rows), self._earlier(state)
+        own, times = self._labelled(state, LABELS)
+        passed = (
+            self.catalogue[SHARDS][n].labelled_rows(state) for n in self._broken.get(state, ())
+        )
+        counted = round(sum(sums[0, 0] for sums in earlier))
+        used = Used(len(rows) - len(batch), len(own), counted, sum(passed))
+        if not (len(own) or earlier):
+            return StateRules(rule, used)
+
+        def sums_of(some: Examples) -> Array:
+            return label_sums(predictor, some.X, some.y, some.copies)
+
+        start = suggested(rule, rows)
+        weights, half_life = prior, _ = residuals.followed(earlier, start, same_state=False)
+        folds = [sums_of(own[own.keys % _FOLDS == i]) for i in range(_FOLDS)] if len(own) else []
+        without = []
+        for i in range(len(folds)):
+            others = np.sum(folds[:i] + folds[i + 1 :], axis=0)
+            change = residuals.posterior(others, prior) - start
+            without.append(Correction(residuals, change, counted + others[0, 0]))
+        if folds:
+            periods = [np.sum(folds, axis=0)]
+            if times is not None:
+                periods = [sums_of(own[at]) for at in _periods(times, size)]
+            weights, within = residuals.followed(periods, prior, same_state=True)
+            half_life = min(half_life, within)
+        rule = replace(rule, correction=Correction(residuals, weights - start, counted + len(own)))
+        used = replace(used, half_life=half_life if half_life < np.inf else None)
+        return StateRules(rule, used, own.keys, without)
+
+    def _topped_up(self, state: str, batch: Examples) -> Examples:
+        """A small batch with the state's newest other rows."""
+        room, parts = self.predictor.views.sampled_rows - len(batch), [batch]
+        given = hashed(batch.X)
+        for shard in self._newest(state)[:PERIODS]:
+            if room <= 0 or (batch.chances < 1).any():
+                break
+            rows = self._read(state, [shard], room + len(batch), labelled=False)[0]
+            rows = rows[~np.isin(hashed(rows.X), given)][-room:]
+            parts.append(replace(rows, y=np.zeros((len(rows), 1))))
+            room -= len(rows)
+        return Examples.stacked(parts)
+
+    def _earlier(self, state: str) -> list[Array]:
+        """The sums of the labelled periods before this one, oldest first. It takes two."""
+        names = self._streams.get(self._series(state), [])
+        names = names[: bisect_left(names, natural(state), key=natural)][-PERIODS:]
+        for name in self._sums.keys() - set(names) if len(names) > 1 else ():
+            del self._sums[name]
+        for name in set(names) - self._sums.keys() if len(names) > 1 else ():
+            rows = self._labelled(name, _PERIOD_LABELS)[0]
+            self._sums[name] = label_sums(self.predictor, rows.X, rows.y, rows.copies)
+        return [self._sums[name] for name in names] if len(names) > 1 else []
+
+    def _labelled(self, state: str, most: int) -> tuple[Examples, Rows | None]:
+        shards, count = list[Shard](), 0
+        for shard in self._newest(state):
+            if count < most and len(shards) < SHARDS_READ and shard.labelled_rows(state):
+                shards.append(shard)
+                count += shard.labelled_rows(state)
+        return self._read(state, shards, most, labelled=True)
+
+    def _read(
+        self, state: str, shards: Sequence[Shard], most: int, *, labelled: bool
+    ) -> tuple[Examples, Rows | None]:
+        """The latest rows, in order, and their times. Without times, the keys choose."""
+        predictor, classes = self.predictor, self.predictor.task.classes
+        timed = bool(shards) and all(shard.time_range for shard in shards)
+        width = 1 if classes else predictor.width
+        held: list[list[Rows]] = []
+
+        def latest() -> list[Rows]:
+            if not held:
+                return [np.zeros(0, np.uint64)] * 4
+            columns = [np.concatenate(column) for column in zip(*held, strict=True)]
+            order = np.lexsort(columns[:2])[-most:]
+            return [column[order] for column in columns]
+
+        for batch in (b for shard in shards for b in state_rows(self.repository, shard, state)):
+            target, y = batch.target, np.full((len(batch), width), np.nan)
+            if isinstance(target, Labels):  # a class that the model lacks counts against all others
+                places = positions(target.names, classes)
+                y[:, 0] = np.append(places, np.nan)[target.codes]
+            elif target is not None:
+                y[:] = target
+            at = batch.labelled if labelled else slice(None)
+            times = batch.time if timed and batch.time is not None else np.zeros(len(batch))
+            held.append([_keys(batch.features[at]), times[at], batch.features[at], y[at]])
+            if sum(len(part[0]) for part in held) > 2 * most:
+                held = [latest()]
+        keys, times, X, y = latest()
+        ones, states = np.ones(len(keys)), np.zeros(len(keys), int)
+        reading, framed = (
+            Reading(self.model.feature_map, self.model.bounds),
+            [np.zeros((0, predictor.frame.width))],
+        )
+        if len(keys):
+            framed = [predictor.frame(block.X) for block in reading.blocks(X, y, states, ones)]
+        X = np.vstack(framed)
+        return Examples(keys, X, y, states, ones, ones), times if timed else None
+
+    def _newest(self, state: str) -> list[Shard]:
+        """The state's shards that have sound rows, newest first."""
+        numbers = set(self._shards.get(state, ())).difference(self._broken.get(state, ()))
+        shards = [s for n in sorted(numbers) if (s := self.catalogue[SHARDS][n]).has_rows]
+        if all(shard.time_range for shard in shards):
+            shards.sort(key=lambda shard: (shard.time_range or [])[1:])
+        return shards[::-1]
+
+    def _series(self, state: str) -> str:
+        return series_of(state, roles_of(self.catalogue).state_columns)
+
+    @cached_property
+    def _shards(self) -> row_status.Selection:
+        return row_status.everything(self.catalogue)
+
+    @cached_property
+    def _broken(self) -> dict[str, set[int]]:
+        """The rows of incidents with a broken column, unless the user has vouched for them."""
+        broken: dict[str, set[int]] = {}
+        for incident in self.catalogue[INCIDENTS].values():
+            if incident.broken and incident.ending not in ("dismissed", "accepted"):
+                for state, shards in incident.rows.items():
+                    broken.setdefault(state, set()).update(
+                        set(shards) & {*self._shards.get(state, ())}
+                    )
+        return broken
+
+    @cached_property
+    def _streams(self) -> dict[str, list[str]]:
+        """Each series' periods that have usable labels, in order."""
+        streams: dict[str, list[str]] = {}
+        for state in sorted(self._shards, key=natural):
+            if (series := self._series(state)) != state and any(
+                shard.labelled_rows(state) for shard in self._newest(state)
+            ):
+                streams.setdefault(series, []).append(state)
+        return streams
+
+
+def _periods(times: Rows, size: float) -> list[Rows]:
+    """Ascending times cut into periods as long as the batch. The first takes all that is older."""
+    step = max(int(min(size, len(times) // 8)), _FEWEST_IN_PERIOD)
+    starts = np.unique(np.searchsorted(times, times[::-1][step - 1 :: step][: PERIODS - 1]))
+    return np.split(np.arange(len(times)), starts[starts > 0])
+
+
+def _keys(rows: Rows) -> Keys:
+    """They name a row whether a file holds it in single or in double precision."""
+    with np.errstate(over="ignore"):
+        return mixed(hashed(np.nan_to_num(rows.astype(np.float32), nan=np.pi).astype(float)))

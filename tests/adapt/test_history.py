@@ -1,0 +1,126 @@
+"""`predict` uses the store's rows and labels of a state, and follows a stream."""
+
+import shutil
+
+import numpy as np
+import pandas as pd
+import pyarrow.parquet as pq
+import pytest
+
+from lifestream import Store
+from lifestream.pipeline.outputs import history
+from tests.estimators.test_partial_fit import state
+
+ROLES = {"state_column": "site", "target": "y", "key_column": "id", "time_column": "time"}
+
+
+def table(name, seed, rows=80, start=0):
+    X, y = state(seed, rows)
+    numbers = np.arange(start, start + rows)
+    time = pd.Timestamp("2024") + pd.to_timedelta(numbers, "h")
+    frame = pd.DataFrame(X, columns=list("abcd"))
+    return frame.assign(y=y, site=name, id=[f"{name}:{i}" for i in numbers], time=time)
+
+
+NEW = table("new", 100, 200)
+
+
+@pytest.fixture(scope="module")
+def fitted(tmp_path_factory):
+    store = Store(tmp_path_factory.mktemp("fitted") / "store", workers=1)
+    store.ingest(pd.concat([table(f"s{i}", i) for i in range(12)]), **ROLES)
+    store.fit(heads="linear")
+    return store
+
+
+@pytest.fixture
+def store(fitted, tmp_path):
+    return Store(shutil.copytree(fitted.location, tmp_path / "store"), workers=1)
+
+
+@pytest.fixture
+def predict(store, tmp_path):
+    def run(rows):
+        rows.to_parquet(file := tmp_path / "in.parquet", index=False)
+        done = store.predict(file, to=tmp_path / "out.parquet")
+        out = pd.read_parquet(done.outputs[0])
+        return out, np.mean((out.predicted_y - rows.y.to_numpy()) ** 2), done
+
+    return run
+
+
+def test_late_labels_correct_a_state_until_they_are_forgotten(store, predict):
+    before, error, _ = predict(NEW[40:])
+    store.ingest(NEW[:40].drop(columns="y"))
+    assert predict(NEW[40:])[2].used == {"new": history.Used(rows=40)}
+    store.ingest(NEW[:20][["id", "y"]])
+    out, corrected, done = predict(NEW[40:])
+    assert corrected < 0.05 * error
+    assert (done.model, done.used["new"].labels, set(out.lifestream_labels)) == (1, 20, {20})
+    assert pq.read_schema(done.outputs[0]).metadata[b"lifestream_commit"] == b"%d" % done.commit
+    assert predict(NEW[-1:])[1] < 0.1 * error
+    store.forget(state="new")
+    pd.testing.assert_frame_equal(predict(NEW[40:])[0], before)
+
+
+def test_a_label_moves_other_rows_and_never_its_own(store, predict):
+    store.ingest(NEW.assign(y=NEW.y.where(NEW.index < 60)))
+    before, error, _ = predict(NEW)
+    assert error < 0.1 * NEW.y.var()
+    store.ingest(NEW[55:56][["id", "y"]].assign(y=15.0))
+    moved = (predict(NEW)[0].predicted_y - before.predicted_y).abs()
+    assert moved[55] == 0
+    assert (moved[:60] > 0).mean() > 0.7
+    assert (moved[60:] > 0).all()
+
+
+def test_labels_in_many_files_give_what_one_file_gives(store, predict):
+    store.ingest(NEW[:100])
+    together = predict(NEW[100:])[0]
+    store.forget(state="new")
+    for start in 60, 0, 80, 20, 40:
+        store.ingest(NEW[start : start + 20].assign(id=lambda rows: rows.id + "b"))
+    np.testing.assert_allclose(predict(NEW[100:])[0].predicted_y, together.predicted_y, atol=1e-5)
+
+
+def days(levels, name):
+    """One state's relation, with another level each day."""
+    rows = table("", 100, 40 * len(levels))
+    day = np.arange(len(rows)) // 40
+    return rows.assign(y=rows.y + np.array(levels)[day], site=[name(i + 1) for i in day])
+
+
+@pytest.mark.parametrize("name", [lambda day: f"2024-01-{day:02}", lambda day: "meter"])
+def test_a_change_is_followed_and_a_steady_stream_is_not_forgotten(store, predict, name):
+    rows = days([0] * 16 + [4] * 5, name)
+    store.ingest(rows[:600])
+    _, steady, _ = predict(rows[600:640])
+    assert steady < 0.08  # the noise is 0.04
+    store.ingest(rows[600:800])
+    _, changed, done = predict(rows[800:])
+    assert changed < 0.3  # weighing all days equally gives 10
+    assert [used.half_life <= 2 for used in done.used.values()] == [True]
+
+
+def test_unrelated_periods_lend_each_other_next_to_nothing(store, predict):
+    batch = table("run30", 100)
+    alone = predict(batch)[0].predicted_y
+    store.ingest(pd.concat([table(f"run{i}", 200 + i) for i in range(20)]))
+    out, _, done = predict(batch)
+    assert done.used["run30"].earlier_labels == 1600
+    assert np.mean((out.predicted_y - alone) ** 2) < 0.1 * batch.y.var()
+
+
+def test_what_is_read_does_not_grow_with_the_history(store, predict, monkeypatch):
+    monkeypatch.setattr(history, "PERIODS", 3)
+    rows = days([0] * 31, lambda day: f"day{day}")
+    store.ingest(rows[:-40])
+    assert predict(rows[120:160])[2].used["day4"].earlier_labels == 120
+    assert predict(rows[-40:])[2].used["day31"].earlier_labels == 120
+
+
+def test_labels_of_rows_with_a_broken_column_are_left_out(store, predict):
+    store.ingest(NEW[:80].assign(a=0.0))
+    assert predict(NEW[80:])[2].used["new"].labels == 80
+    store.check()
+    assert predict(NEW[80:])[2].used == {"new": history.Used(left_out=80)}
