@@ -104,5 +104,5 @@ def _show_evaluation(found: Evaluation) -> None:
 def _fit_command(store: str, found: Evaluation, scored: TrainingOptions) -> str:
     """The fit that was scored."""
     k: int | Literal["all"] = found.recommended_k or "all"
-    options = replace(scored, n_components=k, rank=found.settings.rank).keywords()
+    options = replace(scored, n_components=k, robustness=None, rank=found.settings.rank).keywords()
     return shlex.join(["lifestream", "fit", store, *as_arguments(options)])

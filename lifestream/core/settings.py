@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal
 
 from lifestream.core.errors import DataError
 from lifestream.core.options import Options, option
 from lifestream.core.wording import listed
+from lifestream_storage.messages import Message, Option
 
 MODEL = "The model"
 
@@ -73,16 +74,45 @@ class Parameters:
         flags=("--whiten/--no-whiten",),
         older=True,
     )
+    avoid: str | Sequence[str] = option(
+        (),
+        'A column not to rely on, such as the background, or "state". It is removed with all that '
+        "the other columns show of it, and a predictor reports its worst group.",
+        "COLUMN",
+        MODEL,
+    )
+    robustness: float | None = option(
+        None,
+        "The share of the dependence on the state to remove, in place of choosing k. 0 keeps "
+        "everything, even a shortcut, and 1 keeps only what is independent.",
+        "X",
+        MODEL,
+        least=0,
+        most=1,
+    )
+    kernel: int | None = option(
+        None,
+        "Fit in the space of a Gaussian kernel, through this many random features, such as 1024.",
+        "N",
+        MODEL,
+        least=2,
+    )
 
 
 @dataclass
 class Settings(Parameters, Options):
     """The settings, checked."""
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.robustness is not None and self.n_components != "auto":
+            both = Option("robustness"), " and ", Option("n_components")
+            raise DataError(Message(*both, " each say how much to keep. Give only one."))
+
 
 def keeps_independent(settings: Settings) -> bool:
     """Whether the noise floor chooses k. `conditional` must have been settled."""
-    if settings.n_components == "auto":
+    if settings.n_components == "auto" and settings.robustness is None:
         return not settings.conditional or settings.method == "paper"
     return settings.n_components == "independent"
 

@@ -89,7 +89,10 @@ def evaluate(
         # Named as `encode` names them, which is by their values in a NumPy array.
         names = map(as_text, np.asarray(pd.factorize(column, sort=True)[1]))
         order = [name for name in dict.fromkeys(names) if name in summarised.summaries]
-    found = evaluate_states(summarised, settings, folds, scoring=named, order=order, scorer=scorer)
+    columns = inputs.column_names(reader) if reader._feature_map.by_column else ()
+    found = evaluate_states(
+        summarised, settings, folds, scoring=named, order=order, scorer=scorer, columns=columns
+    )
     notes = (*found.notes, *screened.oddities.notes(inputs.column_names(reader)))
     warn(notes)
     return replace(found, notes=notes)

@@ -501,7 +501,8 @@ class LIFE(Parameters, SolvedOnDemand, Pickled, TransformerMixin, BaseEstimator)
         return PredictorWatch.of(model, model.feature_map.over(self._states), self._learning)
 
     def _solve(self, screened: Screened[StatesInMemory]) -> Model:
-        model = fit_model(small_groups_rounded(screened.states), self._settings())
+        columns = inputs.column_names(self) if self._feature_map.by_column else ()
+        model = fit_model(small_groups_rounded(screened.states), self._settings(), columns)
         self._value_notes = screened.oddities.notes(inputs.column_names(self))
         self._solved = replace(model.behind(self._feature_map), bounds=screened.bounds)
         return self._solved

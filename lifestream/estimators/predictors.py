@@ -22,9 +22,10 @@ from sklearn.utils.validation import _check_sample_weight, check_is_fitted, vali
 from lifestream.adapt.export import Export
 from lifestream.adapt.linear import Linear
 from lifestream.adapt.prediction.examples import Block, Reading, all_sampled
-from lifestream.adapt.prediction.learning import Learned, learn
+from lifestream.adapt.prediction.learning import Learned
 from lifestream.adapt.prediction.memory import Memory, learning_states
 from lifestream.adapt.prediction.predictor import Predictor, Rule
+from lifestream.adapt.prediction.robust import learn_robustly
 from lifestream.adapt.prediction.settings import PredictorSettings
 from lifestream.core.arrays import Array, Rows
 from lifestream.core.errors import DataError
@@ -65,6 +66,11 @@ _SHARED = """
         on the columns moved onto a typical state, without each of five folds and with all rows.
     n_components : int, "auto" or "all"
         How many of LIFE's directions to predict from. "auto" drops only shortcuts.
+    avoid : str or list of str, optional
+        Columns not to rely on, such as the background, or "state". `expected_` then has the worst
+        group's score. At prediction those columns may be empty.
+    robustness : float, optional
+        The share of the dependence on the state to remove, from 0 to 1, in place of `n_components`.
     heads : "auto" or "linear"
         "linear" blends linear models alone, which is faster and gives `coef_`.
     scoring : str, optional
@@ -78,7 +84,8 @@ _SHARED = """
     ----------
     expected_ : Expected
         The score to expect in a new state when `states` is given to `predict`: its `mean`, an
-        interval from `low` to `high`, and the held-out states' `scores`.
+        interval from `low` to `high`, and the held-out states' `scores`. Where an effect that
+        changes with the state is kept, it also has the score `if_turned` and its `suspects`.
     unadapted_ : Expected
         The same without `states`.
     plain_ : Expected
@@ -118,6 +125,8 @@ class _Predictor(Pickled, BaseEstimator):
     estimator: BaseEstimator | None = None
     _: KW_ONLY
     n_components: int | Literal["auto", "all"] = "auto"
+    avoid: str | Sequence[str] = ()
+    robustness: float | None = None
     heads: Literal["auto", "linear"] = "auto"
     scoring: str | None = None
     state_column: str | int | None = None
@@ -230,7 +239,7 @@ class _Predictor(Pickled, BaseEstimator):
         self, X: ArrayLike, y: ArrayLike, states: ArrayLike | None, sample_weight: ArrayLike | None
     ) -> Learned:
         X, states = state_column.split(self, X, states, reset=True)
-        settings = Settings(self.n_components, conditional=True)
+        settings = Settings(self.n_components, True, avoid=self.avoid, robustness=self.robustness)
         labels, known = _labelled(y)
         partly = known.any() and not known.all()
         target, given = self._target(labels if partly else y), inputs.validated(self, X, reset=True)
@@ -246,16 +255,24 @@ class _Predictor(Pickled, BaseEstimator):
         screened = tagged.screened(given, tags, target, sample_weight)
         learning, self._bounds = small_groups_rounded(screened.states), screened.bounds
         varies = len(target.names) > 1 if isinstance(target, Coded) else np.ptp(target, 0).all()
-        model = None
-        if len(learning.rows) > 1 and varies and self.n_components != "all":
-            model = fit_model(learning, settings)
+        model, columns = None, inputs.column_names(self)
+        if settings.avoid or (len(learning.rows) > 1 and varies and self.n_components != "all"):
+            model = fit_model(learning, settings, columns)
         self._encoding = model.encoder if model else any_encoding(learning)
         learning, reader = self._encoding.over(learning), None
         if sample_weight is not None or not all_sampled(learning):
             reading = Reading(FeatureMap(self._encoding), self._bounds)
             copies = tagged.copies_of(sample_weight, given.rows)
             reader = partial(_RowsInMemory, reading, given.rows, target, tags, copies)
-        learned = learn(learning, model, reader, predicting, estimator=self.estimator)
+        learned = learn_robustly(
+            learning,
+            model,
+            reader,
+            predicting,
+            columns,
+            estimator=self.estimator,
+            spelled=self._spelled,
+        )
         self._predictor, self._memories = learned.predictor, {}
         if self._predictor.adapts:
             memories = learning_states(self._predictor, learned.sums.draw.sample)
@@ -374,6 +391,9 @@ class _Predictor(Pickled, BaseEstimator):
             raise DataError(f"y has {width} columns, but had {self._predictor.width} in `fit`.")
         return np.asarray(numbers)
 
+    def _spelled(self, label: str) -> str:
+        return str(self.classes_[int(label)])
+
     def _learned_classes(self) -> Rows | None:
         return None
 
@@ -413,8 +433,10 @@ class _Predictor(Pickled, BaseEstimator):
     ) -> Array:
         learned = self._fit(X, y, states, sample_weight)
         rows, states = self._given(X, states)
-        if not learned.predictor.expected.scores:
-            raise DataError("Held-out predictions need two states or more.")
+        if not (learned.predictor.expected.scores and learned.held_out):
+            raise DataError(
+                "Held-out predictions need two states or more, and five once a shortcut is removed."
+            )
         outputs = np.full((rows.shape[0], learned.predictor.width), np.nan)
         for name, at in tagged.by_state(tagged.state_tags(states, rows.shape[0])):
             # A state whose weights are all zero is in no fold, and was not learned from.

@@ -155,6 +155,12 @@ class Expected:
         A Student interval that should hold one new state's score nine times in ten.
     scores
         Each held-out state's score.
+    if_turned, suspects
+        Where the predictor keeps an effect that changes with the state: the mean to expect if it
+        pointed the other way, and the columns that move most with it. Otherwise None and empty.
+    worst_group
+        With `avoid`, the name and held-out score of the worst group: the accuracy of one class
+        within it, or its R².
     """
 
     stored_as: ClassVar = "scored"
@@ -164,6 +170,9 @@ class Expected:
     low: float
     high: float
     scores: Mapping[str, float]
+    if_turned: float | None = None
+    suspects: tuple[str, ...] = ()
+    worst_group: tuple[str, float] | None = None
 
     @classmethod
     def of(cls, metric: str, scores: Mapping[str, float]) -> Expected:
@@ -177,4 +186,10 @@ class Expected:
         name = METRICS.get(self.metric, self.metric)
         if not self.scores:
             return f"{name} unknown"
-        return f"{name} {self.mean:.3f} ({self.low:.3f} to {self.high:.3f} in 9 states of 10)"
+        text = f"{name} {self.mean:.3f} ({self.low:.3f} to {self.high:.3f} in 9 states of 10)"
+        if self.worst_group:
+            text += f", and {self.worst_group[1]:.3f} in the worst group ({self.worst_group[0]})"
+        if self.if_turned is not None:
+            where = listed(self.suspects)
+            text += f", but {self.if_turned:.3f} if an unsteady effect led by {where} turned"
+        return text

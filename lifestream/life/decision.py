@@ -16,16 +16,17 @@ import numpy as np
 from lifestream.core.arrays import Array
 from lifestream.core.errors import DataError
 from lifestream.core.features.encoding import learn_encoding
-from lifestream.core.settings import Settings, keeps_independent
+from lifestream.core.settings import Settings
 from lifestream.core.states import States, completed
 from lifestream.core.subspace import find_subspace
 from lifestream.core.wording import listed
 from lifestream.heldout.bounds import standard_error, student
 from lifestream.heldout.folds import Split
 from lifestream.life.model import Decision, HeldOutScore, Model
-from lifestream.life.shortcuts import count_shortcuts, fit_leading_axes
+from lifestream.life.shortcuts.ranking import avoiding, examined, fit_leading_axes, ranked_like
 from lifestream.life.solver import solve, solve_within, survey_states
 from lifestream.life.validation import Validation
+from lifestream_storage.messages import Message, Option
 
 LEVEL = 0.05
 NEGLIGIBLE = 0.005
@@ -33,30 +34,50 @@ NEGLIGIBLE = 0.005
 MOST_KS = 32
 
 
-def fit_model(states: States, settings: Settings) -> Model:
-    """Fit LIFE. With a target, "auto" also decides what to drop, and scores what it keeps."""
+def fit_model(states: States, settings: Settings, columns: Sequence[str] = ()) -> Model:
+    """Fit LIFE. With a target, "auto" also decides what to drop, and scores what it keeps.
+
+    `columns` are the names that `avoid` may use, if the summaries are of the user's own columns.
+    """
     encoding = learn_encoding(states)
-    model = _fit(encoding.over(states) if encoding else states, settings)
+    columns = encoding.columns(columns) if encoding and len(columns) else list(columns)
+    model = _fit(encoding.over(states) if encoding else states, settings, columns)
     return replace(model, encoding=encoding)
 
 
-def _fit(states: States, settings: Settings) -> Model:
+def _fit(states: States, settings: Settings, columns: Sequence[str]) -> Model:
     learned = completed(states)
     overview = survey_states(learned, settings)
     settings = replace(settings, conditional=overview.embedder.conditional)
-    decides = settings.n_components == "auto" and not keeps_independent(settings)
-    searches = decides and settings.rank is None and settings.shrinkage != 0
-    if searches and (model := fit_leading_axes(learned, settings, overview)):
-        return scored(model, states)
-    model = solve_within(learned, settings, overview, find_subspace(overview.total, settings.rank))
-    return decide(model, states) if decides else model
+    supervised = settings.conditional and settings.method != "paper"
+    if settings.avoid and not supervised:
+        raise DataError(Message(Option("avoid"), " needs a target, and the default method."))
+    chooses = supervised and settings.n_components == "auto"
+    searches = chooses and settings.rank is None and settings.shrinkage != 0
+    searches = searches and not settings.avoid and settings.robustness != 0
+    if not (searches and (model := fit_leading_axes(learned, settings, overview))):
+        subspace = find_subspace(overview.total, settings.rank)
+        model = solve_within(learned, settings, overview, subspace)
+        if chooses or (supervised and settings.shrinkage != 0):
+            model = examined(model, learned, overview, subspace)
+        if settings.avoid:
+            model = avoiding(model, learned, subspace, columns)
+    most = model.pool.rank - model.barred
+    if settings.robustness is not None:
+        k = max(int(np.sum(model.robustness[: model.pool.rank] >= settings.robustness - 1e-9)), 1)
+        k = k if model.robustness.any() else model.pool.rank
+        model = replace(model, k=min(k, most) if settings.robustness else k)
+    elif chooses:
+        return decide(model, states)
+    return replace(model, k=min(model.k, most)) if settings.avoid else model
 
 
 def decide(model: Model, states: States) -> Model:
     """The conditional `model` with the k that is worth keeping, the reason, and its score."""
     rank = model.pool.rank
-    if count := count_shortcuts(model, completed(states)):
-        return scored(replace(model, k=rank - count, decision=Decision("shortcut")), states)
+    if model.barred:
+        decision = model.decision or Decision("shortcut")
+        return scored(replace(model, k=rank - model.barred, decision=decision), states)
     validation = Validation(states, model.settings)
     model = replace(model, k=rank, decision=Decision("nothing"))
     ks = [k for k in grid(rank, {model.independent}) if k >= model.independent]
@@ -70,8 +91,8 @@ def decide(model: Model, states: States) -> Model:
             except DataError:  # the other states alone cannot be fitted, so nothing can be shown
                 return scored(model, states, validation)
             if k := choose(scores):
-                score = _score(validation, scores[:, ks.index(k)], optimistic=False)
-                return replace(model, k=k, decision=Decision("helps"), score=score)
+                model = replace(model, k=k, decision=Decision("helps"))
+                return _with_score(model, validation, scores[:, ks.index(k)], optimistic=False)
     return scored(model, states, validation)
 
 
@@ -83,13 +104,14 @@ def scored(model: Model, states: States, validation: Validation | None = None) -
     dropped, scores = model.k < model.pool.rank, validation.raw
     if dropped or model.cut:
         scores = validation.by_k(lambda _: model.directions, [model.k])[:, 0]
-    return replace(model, score=_score(validation, scores, optimistic=dropped))
+    return _with_score(model, validation, scores, optimistic=dropped)
 
 
 def refit(model: Model, states: States, split: Split) -> Model:
-    """The model as the learning states alone would give it."""
+    """The model as the learning states alone would give it, but for what is barred."""
+    settings = replace(model.settings, n_components="all", robustness=None)
     try:
-        return solve(states.only(split.learning), replace(model.settings, n_components="all"))
+        return ranked_like(solve(states.only(split.learning), settings), model)
     except DataError as error:
         raise DataError(f"With {listed(split.held)} held out, the fit fails. {error}") from None
 
@@ -146,9 +168,15 @@ def _merit(scores: Array) -> Array:
     return (scores.mean(axis=0) + worst.mean(axis=0)) / 2
 
 
-def _score(validation: Validation, scores: Array, optimistic: bool) -> HeldOutScore | None:
+def _with_score(model: Model, validation: Validation, scores: Array, optimistic: bool) -> Model:
     if not (known := np.isfinite(scores)).any():
-        return None
+        return model
     by_state = scores, validation.raw, validation.trivial
     features, raw, trivial = (float(values[known].mean()) for values in by_state)
-    return HeldOutScore(validation.task.metric, features, raw, trivial, optimistic)
+    turned = None
+    if suspect := model.kept_suspect:
+        turned = float(
+            validation.by_k(lambda _: model.directions, [model.k], suspect)[known].mean()
+        )
+    score = HeldOutScore(validation.task.metric, features, raw, trivial, optimistic, turned)
+    return replace(model, score=score)

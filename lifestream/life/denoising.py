@@ -16,6 +16,7 @@ import numpy as np
 from lifestream.core.arrays import EPS, Array, symmetric
 from lifestream.core.states import States, Summary
 from lifestream.core.subspace import Subspace
+from lifestream.heldout.rows import rows_of
 from lifestream.life.pool import Pool
 from lifestream.life.selection import SamplingNoise, count_independent
 
@@ -33,6 +34,9 @@ _MOST_EXCESS = 2
 """The most that the measured noise may be, as a multiple of its Gaussian value."""
 _LEAST_CHANGE = 100
 """`_balance` needs this much squared change of effect, times the rows, to be good to 7%."""
+_SOFTNESS = 0.15
+"""A hit is counted softly, over this share of the predictor's deviation."""
+_LEAST_MIXED = 0.01
 _STEPS = 50
 _CHANCE = 9.0
 """Three standard errors, squared."""
@@ -50,6 +54,8 @@ class Dependent:
     """(count,). The sampling variance of one coordinate of each."""
     faint: bool = False
     """Whether the first was found by starting from the target's effect."""
+    two_clusters: bool = False
+    """Whether there is one, and the rows lie in two clusters along it."""
 
 
 def target_effects(pool: Pool) -> Array:
@@ -167,7 +173,8 @@ def denoise(
     clean, triangle = np.linalg.qr(np.linalg.solve(to_axes, shrunk))
     clean *= np.sign(triangle.diagonal())
     noise = variances * freedom / np.abs(triangle.diagonal())
-    turns = _corrections(raw, clean, targets, noise, partial(_balance, states, priors, pool))
+    wanted = partial(_even_odds if dependent.two_clusters else _balance, states, priors, pool)
+    turns = _corrections(raw, clean, targets, noise, wanted)
     # A direction that was sought along the target's effect shares that effect's errors already.
     turns[:, : dependent.faint] = 0
     clean += turns
@@ -239,6 +246,63 @@ def _spread(
     strength = np.sum(clean * (state.G @ contrasts), axis=0)
     variance = np.sum(kept * (state.H @ kept - kept), axis=0)
     return priors[name] * strength * variance, priors[name] * strength**2
+
+
+def _even_odds(
+    states: States,
+    priors: Mapping[str, float],
+    pool: Pool,
+    clean: Array,
+    targets: Array,
+    kept: Array,
+) -> Array:
+    """The leak at which a predictor is as often right in either cluster, from the states' samples.
+
+    Unlike `_balance` it sees skew, and no other difference between the states can mislead it.
+    """
+    embedder, contrast = pool.embedder, (_effect_columns(pool).T @ targets)[:, 0]
+    coding = contrast[:-1] if embedder.shares is None else contrast / np.sqrt(embedder.shares)
+    term = partial(_hits, pool, priors, coding, np.hstack([clean, kept]))
+    gain, rate, covariance, variance = states.total(term, samples=True)
+    return np.array([covariance / variance - gain / rate if rate > 0 else 0.0])
+
+
+def _hits(
+    pool: Pool,
+    priors: Mapping[str, float],
+    coding: Array,
+    directions: Array,
+    name: str,
+    summary: Summary,
+) -> Array:
+    """A state's terms in `_even_odds`, for the shortcut's and the predictor's `directions`.
+
+    They are the hits that the favourable cluster gains, the rate at which a leak adds to those, the
+    covariance of the two directions, and the shortcut's variance.
+    """
+    from scipy.special import expit
+
+    rows, filters = rows_of(summary), pool.whitener.T @ directions
+    variance, covariance = filters[:, 0] @ pool.embedder(summary.moments).H @ filters
+    shortcut, score = (rows.features @ filters).T
+    target, upper = pool.embedder.design(rows) @ coding, shortcut > shortcut.mean()
+    for _ in range(4):
+        if upper.all() or not upper.any():
+            return np.zeros(4)
+        upper = shortcut > (shortcut[upper].mean() + shortcut[~upper].mean()) / 2
+    known, side = np.column_stack([target, np.ones(len(rows))]), np.sign(target)
+    cluster, shortcut, noise = (
+        one - known @ np.linalg.lstsq(known, one)[0] for one in (upper * 1.0, shortcut, score)
+    )
+    # The moments know the mean leak far better than the sample does, so they take its place.
+    leak = (cluster @ noise) / max(cluster @ cluster, EPS)
+    width = _SOFTNESS * noise.std() + EPS
+    hits = expit(side * (score - score.mean() - leak * cluster) / width)
+    rate = np.mean(hits * (1 - hits) / width * cluster * shortcut)
+    gain = np.mean(hits * side * cluster) + rate * covariance / max(variance, EPS)
+    # A state counts by its rows and not by how mixed its clusters are, unless they hardly are.
+    weight = 1 / (cluster.var() + _LEAST_MIXED)
+    return priors[name] * np.array([weight * gain, weight * rate, covariance, variance])
 
 
 def _shrink(observed: Array, noise: Array, targets: Array, sizes: Array) -> tuple[Array, Array]:

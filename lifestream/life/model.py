@@ -20,6 +20,7 @@ from lifestream.core.states import States, completed
 from lifestream.core.subspace import Null, nearest_to_columns, reciprocal
 from lifestream.core.summarising.precision import suits_float32
 from lifestream.life.pool import Pool
+from lifestream.life.suspect import Suspect
 
 Output = Literal["features", "columns"]
 
@@ -37,6 +38,8 @@ class HeldOutScore:
         From the kept features, from all the columns, and from the target's distribution alone.
     optimistic : bool
         Whether the scored states helped to find the dropped directions, which flatters `features`.
+    if_turned : float or None
+        Where the features keep a suspect, their score if its effect pointed the other way.
     """
 
     metric: str
@@ -44,6 +47,7 @@ class HeldOutScore:
     raw: float
     trivial: float
     optimistic: bool
+    if_turned: float | None = None
 
 
 @dataclass(frozen=True)
@@ -104,6 +108,12 @@ class Model:
     steps: tuple[Step, ...] = ()
     bounds: Bounds | None = None
     """What is plausible in the user's columns. None in formats 1 and 2, and without rows."""
+    suspect: Suspect | None = None
+    """What a predictor leans on, though its relation to the target changes with the state."""
+    avoided: Suspect | None = None
+    """What the user named as not to be relied on."""
+    barred: int = 0
+    """How many of the last directions hold that and any shortcut, whatever their dependence."""
 
     def behind(self, feature_map: FeatureMap) -> Model:
         """This model of summaries that were made with `feature_map`, as a model of the rows."""
@@ -138,6 +148,22 @@ class Model:
     def directions(self) -> Array:
         """(features, directions), least dependent first."""
         return self.pool.whitener.T @ self.eigenvectors
+
+    @property
+    def drops_shortcut(self) -> bool:
+        return bool(self.suspect and self.suspect.is_shortcut) and (
+            self.k <= self.pool.rank - self.barred
+        )
+
+    @property
+    def kept_suspect(self) -> Suspect | None:
+        return None if self.drops_shortcut else self.suspect
+
+    @property
+    def robustness(self) -> Array:
+        """For k from 1, the share of the dependence beyond noise that dropping the rest removes."""
+        excess = (self.eigenvalues - 1) * (np.arange(len(self.eigenvalues)) >= self.independent)
+        return np.append(np.cumsum(excess[::-1])[-2::-1], 0) / (np.sum(excess[::-1]) or 1)
 
     @property
     def has_basis(self) -> bool:
@@ -195,8 +221,11 @@ class Model:
         The unit is the column's own deviation. A direction's weights would mislead, as they also
         hold the columns that cancel its noise (Haufe et al., 2014).
         """
-        pattern = self.to_columns(self.pool.colouring @ self.eigenvectors[:, chosen])
-        return (pattern * reciprocal(self._deviations)[:, None]) ** 2
+        return self.moves_with(self.pool.colouring @ self.eigenvectors[:, chosen])
+
+    def moves_with(self, patterns: Array) -> Array:
+        """The same for any (features, patterns)."""
+        return (self.to_columns(patterns) * reciprocal(self._deviations)[:, None]) ** 2
 
     @cached_property
     def _deviations(self) -> Array:

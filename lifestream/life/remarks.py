@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from lifestream.core.arrays import Array
 from lifestream.core.settings import keeps_independent
 from lifestream.core.wording import METRICS, counted, format_score, listed, totals
 from lifestream.life.model import Model
@@ -38,6 +39,14 @@ def summary(model: Model, columns: Sequence[str]) -> list[str]:
             + " The first is optimistic, as all states helped to find what is dropped."
             * score.optimistic
         )
+    if suspect := model.kept_suspect:
+        where = _mostly_in(model, columns, suspect.patterns)
+        text = f"The features keep an effect that changes with the state{where}."
+        if not suspect.is_shortcut:
+            text += " These states cannot tell whether it is a shortcut or an honest effect."
+        if score and score.if_turned is not None:
+            text += f" If it turned, expect {format_score(score.if_turned, score.metric)}."
+        sentences.append(text)
     return sentences
 
 
@@ -45,15 +54,24 @@ def _what_was_dropped(model: Model, columns: Sequence[str]) -> str:
     rank, decision = model.pool.rank, model.decision
     text = "Nothing was dropped." if not model.cut else "Nothing else was dropped."
     if model.k < rank:
-        if decision and decision.reason == "shortcut":
+        if model.avoided and model.k == rank - model.barred:
+            why = (
+                f"to avoid {listed(model.settings.avoid)}"
+                + " and a shortcut" * model.drops_shortcut
+            )
+        elif decision and decision.reason == "shortcut" and model.settings.robustness is None:
             why = "as a shortcut: its effect on the target changes with the state"
-        elif decision:
+        elif decision and decision.reason == "helps":
             why = "as held-out states score better so"
         elif keeps_independent(model.settings):
             why = "as dependent on the state"
         else:
             why = "as asked"
-        where = _where(model, columns) if model.has_basis else ""
+        where = ""
+        if model.has_basis and not model.avoided:
+            where = _mostly_in(
+                model, columns, model.pool.colouring @ model.eigenvectors[:, model.k :]
+            )
         text = f"Dropped {counted(rank - model.k, 'direction')}{where}, {why}."
     elif decision:
         text = f"{text[:-1]}: no direction is a clear shortcut"
@@ -67,12 +85,17 @@ def _what_was_dropped(model: Model, columns: Sequence[str]) -> str:
     return f"Only the {rank:,} leading principal axes are used{why}. {text}"
 
 
-def _where(model: Model, columns: Sequence[str]) -> str:
-    """The few columns that hold most of what was dropped, if there are such."""
-    moves = model.movements(np.arange(model.k, model.pool.rank))
+def behind(model: Model, columns: Sequence[str], patterns: Array) -> tuple[list[str], bool]:
+    """The few columns that move most with these patterns, and whether they hold most of it."""
+    moves = model.moves_with(patterns)
     shares = totals(model.columns(columns), (moves / moves.sum(axis=0)).mean(axis=1))
     needed = int(np.searchsorted(np.cumsum(list(shares.values())), 0.8)) + 1
-    return f", mostly in {listed(list(shares)[:needed])}" if needed <= _NAMED else ""
+    return list(shares)[: min(needed, _NAMED)], needed <= _NAMED
+
+
+def _mostly_in(model: Model, columns: Sequence[str], patterns: Array) -> str:
+    names, few = behind(model, columns, patterns)
+    return f", {'mostly in' if few else 'led by'} {listed(names)}"
 
 
 def remarks(model: Model, columns: Sequence[str]) -> list[str]:

@@ -31,7 +31,12 @@ def turned_onto(model: Model, earlier: Model, *, steady: bool = False) -> Model:
         return model
     if model.keeps_columns:
         return replace(model, origin=earlier.mean, scale=earlier.scale)
-    if steady and (held := _within(model, earlier)):
+    if (
+        steady
+        and not model.avoided
+        and model.barred == earlier.barred
+        and (held := _within(model, earlier))
+    ):
         new = held.components
         cross, covariance = _covariance(held, earlier.components, new), _covariance(held, new, new)
         return replace(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
 from functools import partial, reduce
 
 import numpy as np
@@ -15,6 +16,7 @@ from lifestream.core.subspace import deviations
 from lifestream.heldout.folds import Split, out_of_fold, split_states
 from lifestream.heldout.metrics import Task
 from lifestream.heldout.ridge import Path, Ridge
+from lifestream.life.suspect import Suspect
 
 PENALTIES = (10, 1, 0.1, 1e-2, 1e-3, 1e-4, 1e-6)
 """As shares of a column's variance, from the strongest, which wins ties."""
@@ -56,12 +58,19 @@ class Validation:
         """The penalty under which these states scored best when each was held out."""
         return PENALTIES[int(np.argmax(np.nansum(self._by_penalty[self._among(learning)], axis=0)))]
 
-    def by_k(self, directions: Callable[[Split], Array], ks: Sequence[int]) -> Array:
-        """(states, ks): the scores from the first k of each fold's `directions`."""
-        return self._scores(
-            lambda split, ridge: ridge.by_k(directions(split), ks, self.penalty(split.learning)),
-            len(ks),
-        )
+    def by_k(
+        self, directions: Callable[[Split], Array], ks: Sequence[int], turned: Suspect | None = None
+    ) -> Array:
+        """(states, ks): the scores from the first k of each fold's `directions`.
+
+        With `turned`, they are those of states in which that suspect points the other way.
+        """
+
+        def fit(split: Split, ridge: Ridge) -> Path:
+            path = ridge.by_k(directions(split), ks, self.penalty(split.learning))
+            return replace(path, weights=turned.turned_weights(path.weights)) if turned else path
+
+        return self._scores(fit, len(ks))
 
     def _scores(self, fit: Callable[[Split, Ridge], Path], count: int) -> Array:
         def learn(split: Split) -> Callable[[Summary], Array] | None:

@@ -17,6 +17,7 @@ from lifestream.core.states import States, Summary, add
 from lifestream.core.wording import listed
 from lifestream.heldout.folds import Split, deal, splits_of
 from lifestream.life.model import Model
+from lifestream.life.shortcuts.ranking import ranked_like
 from lifestream.life.solver import solve
 from lifestream.monitor.baseline import Baseline, Trial, learn_baseline
 from lifestream.monitor.budget import LEAST_FLOOR
@@ -215,11 +216,11 @@ def _modes(model: Model) -> tuple[bool, ...]:
 
 def _hold_out(model: Model, states: States, learning: Learning) -> _Trials:
     trials: _Trials = {}
-    settings = replace(model.settings, n_components=model.k)
+    settings = replace(model.settings, n_components=model.k, robustness=None)
     for split in _splits(model, states.rows, learning):
         # The other states alone may not support k features. Such a fold tells nothing.
         with suppress(DataError):
-            refit = solve(states.only(split.learning), settings)
+            refit = ranked_like(solve(states.only(split.learning), settings), model)
             trials = add(trials, _try(_break_ties(refit, model), states.only(split.held)))
     return trials
 

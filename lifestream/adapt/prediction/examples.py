@@ -224,6 +224,13 @@ def thinned(rows: Examples, most: int, classes: int) -> Examples:
     return Quota.of(np.bincount(rows.states).tolist(), most, classes).drawn(rows)
 
 
+def evened(rows: Examples) -> Examples:
+    """Rows of equal weight, each kept with a chance in proportion to its weight."""
+    top = np.quantile(rows.weights, 0.99, weights=rows.weights, method="inverted_cdf")
+    kept = rows[mixed(mixed(rows.keys)) / 2.0**64 < rows.weights / top]
+    return replace(kept, copies=np.ones(len(kept)), chances=np.ones(len(kept)))
+
+
 def _key_at_rank(keys: Keys, groups: Indices, rank: int) -> Keys:
     """For each group, the key at this rank among its ascending `keys`, or else the largest key."""
     sizes = np.bincount(groups)

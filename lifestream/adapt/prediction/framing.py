@@ -14,6 +14,7 @@ from lifestream.core.arrays import Array
 from lifestream.core.features.feature_map import FeatureMap
 from lifestream.core.moments import Moments
 from lifestream.core.states import States, Summary
+from lifestream.core.subspace import nearest_to_columns
 from lifestream.life.model import Model
 
 MOST_FEATURES, MOST_AXES = 1024, 512
@@ -40,6 +41,9 @@ def frame_for(
     dropped, wide = basis is not None, narrow and len(scale) > MOST_FEATURES
     if not (dropped or wide):
         return Frame(order), False
+    if basis is not None and model and not (wide or model.cut):  # trees need the columns unmixed
+        nearest = nearest_to_columns(basis[order], np.ones(len(scale))) / scale[order, None]
+        return Frame(order, Linear(nearest, -total.mean[order] @ nearest)), True
     inner = correlation if basis is None else basis.T @ correlation @ basis
     values, vectors = np.linalg.eigh(inner)
     if wide:

@@ -21,6 +21,7 @@ from lifestream.adapt.prediction.examples import (
     Block,
     Examples,
     Indices,
+    evened,
     examples_of,
     thinned,
 )
@@ -182,6 +183,9 @@ class Training:
     ----------
     own
         The user's estimator, and for each view the map back to what it takes.
+    balanced
+        Whether the weights hide a shortcut. Trees and the user's estimator then get `evened` rows,
+        since a head that can fit each row heeds no weights.
     """
 
     def __init__(
@@ -190,15 +194,17 @@ class Training:
         moments: FoldMoments,
         rows: Examples,
         own: tuple[Any, Mapping[str, Linear]] | None = None,
+        balanced: bool = False,
     ) -> None:
         self.layout, self._moments, self._rows, self._own = layout, moments, rows, own
+        self.balanced, self._flexible = balanced, evened(rows) if balanced else rows
 
     def heads(self, learner: Learner, without: int | None) -> Callable[[float], Head]:
         """A function from a setting to the head, which learns from all folds but one."""
         classes = len(self.layout.task.classes)
         if learner.kind == "ridge":
             return partial(_ridge, self.ridge(learner.view, without))
-        rows = self._rows
+        rows = self._rows if learner.kind == "logistic" else self._flexible
         if learner.kind == "extra trees" or (self._own and without is not None):
             rows = self._fewer
         rows = rows if without is None else rows[self.layout.fold_of(rows) != without]
@@ -226,7 +232,7 @@ class Training:
 
     @cached_property
     def _fewer(self) -> Examples:
-        return thinned(self._rows, _MOST_FOR_EXTRA_TREES, len(self.layout.task.classes))
+        return thinned(self._flexible, _MOST_FOR_EXTRA_TREES, len(self.layout.task.classes))
 
     def _whitening(self, view: str) -> Ridge:
         """It only speeds the solver, so all folds share one."""

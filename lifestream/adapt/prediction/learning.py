@@ -101,6 +101,7 @@ def learn(
     *,
     estimator: Any = None,
     earlier: tuple[Sums, Reader] | None = None,
+    balanced: bool = False,
 ) -> Learned:
     """A predictor of the states' target. States without one are passed over.
 
@@ -116,6 +117,8 @@ def learn(
         A scikit-learn estimator, in place of the heads. It learns from every row.
     earlier
         The sums of an earlier fit on some of these rows, and the rows that they lack.
+    balanced
+        Whether the rows are weighted to hide a shortcut, as by `learn_robustly`.
     """
     settings, names = settings or PredictorSettings(), tuple(sorted(states.total(_labelled)))
     if not names:
@@ -124,8 +127,6 @@ def learn(
     task, pooled = Task.of(states, settings.scoring), states.total(_moments)
     class_weights = settings.weights_for(task)
     frame, dropped = frame_for(states, pooled, model, narrow=not own)
-    # A head that is not linear would find a shortcut again in what is left.
-    heads = "linear" if dropped and model and model.decision else settings.heads
     state_weights = _state_weights(model, names)
     kept, unread = earlier or (None, rows)
     if kept and (dropped or (state_weights != 1).any() or kept.classes != task.classes):
@@ -141,7 +142,7 @@ def learn(
     first = (add(drawn, {"draw": _renumbered(kept, names, quota)}) if kept else drawn)["draw"]
     sample, size, width = first.sample, (pooled.count, len(names)), frame.width
     complete = bool((sample.chances == 1).all())
-    learners = learners_for(task, len(sample), heads, own=own, adapt=len(names) > 1)
+    learners = learners_for(task, len(sample), settings.heads, own=own, adapt=len(names) > 1)
     needed = sorted({one.view for one in learners if one.kind in ("ridge", "logistic")})
     if kept and (complete or _outgrown(kept, sample, size, needed)):
         kept, unread = None, rows
@@ -160,7 +161,7 @@ def learn(
     sums = Sums(names, task.classes, folds, frame, first, views, {} if complete else moments, size)
 
     wrapped = (estimator, _to_own_units(frame, views)) if own else None
-    training = Training(layout, moments, sample, wrapped)
+    training = Training(layout, moments, sample, wrapped, balanced)
     unknown = Expected.of(task.metric, {})
     centre = task.shares or np.average(sample.y, axis=0, weights=sample.weights)
     units = np.sqrt(task.variances or np.ones(len(centre)))
@@ -182,10 +183,6 @@ def learn(
     order = [numbers[name] for name in shuffled(states)]
     predictors = _validated(blank, training, sample, learners, names, order, pooled)
     predictor = predictors.pop(None)
-    if dropped:
-        linear = replace(settings, heads="linear")
-        plain = learn(states, None, rows if own else None, linear, estimator=estimator)
-        predictor = replace(predictor, plain=plain.predictor.plain)
     return Learned(predictor, {k: p for k, p in predictors.items() if k is not None}, layout, sums)
 
 

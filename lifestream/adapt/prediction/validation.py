@@ -42,6 +42,8 @@ _SLIGHT = 0.003
 """A setting is left only for one whose loss is lower by more than this share."""
 _PULL, _LEVEL_PULL = 0.5, 3.0
 """How many states' evidence the prior weights are worth, for heads and for levels."""
+_ROW_PULL = 0.01
+"""The same in folds of rows, which differ far less than states do."""
 _LEVEL_PENALTIES = 0.01, 0.3
 _FAR = 3
 """A state is outside if it lies this many times as far out as any held-out state did."""
@@ -175,10 +177,11 @@ class Validation:
                 truth = truth - self.shares[span] @ truth
             products.append(error_products(heads, truth, self.weights[span]))
         prior, blends = _prior(allowed.sum(), plain), {}
+        pull = _ROW_PULL if self.training.balanced and len(self.layout.folds) == 1 else _PULL
         for fold in *self.folds, None:
             weights, learning = np.zeros(len(allowed)), self._learning(fold)
             mean = np.mean([products[i] for i in learning], axis=0)
-            weights[allowed] = stacked(mean, prior, _PULL / len(learning))
+            weights[allowed] = stacked(mean, prior, pull / len(learning))
             blends[fold] = Blend(weights)
         if self.usual is None:
             return blends

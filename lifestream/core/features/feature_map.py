@@ -19,6 +19,7 @@ import numpy as np
 from lifestream.core.arrays import EPS, Array, Rows, axes
 from lifestream.core.errors import DataError
 from lifestream.core.features.encoding import Encoding, any_encoding
+from lifestream.core.features.fourier import Fourier
 from lifestream.core.features.step import Scaling, Space, Step
 from lifestream.core.indicators import with_indicators
 from lifestream.core.moments import Moments
@@ -29,6 +30,7 @@ from lifestream.core.subspace import deviations
 STEPS = Step.stored_kinds
 """Register a new kind of step here. Its name is stored, so it must never change."""
 STEPS["scaling"] = Scaling
+STEPS["fourier"] = Fourier
 
 
 @dataclass(frozen=True, eq=False)

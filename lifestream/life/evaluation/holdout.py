@@ -17,7 +17,7 @@ from lifestream.core.wording import METRICS, listed
 from lifestream.heldout.bounds import Interval
 from lifestream.heldout.folds import Split, score_held, split_states
 from lifestream.life.decision import MOST_KS, best_k, decide, fit_model, grid, refit
-from lifestream.life.evaluation.methods import TRIVIAL, Fold, Scores, excerpt, learn_fold
+from lifestream.life.evaluation.methods import TRIVIAL, TURNED, Fold, Scores, excerpt, learn_fold
 from lifestream.life.evaluation.recommendation import recommend
 from lifestream.life.evaluation.results import Curve, Evaluation, Score
 from lifestream.life.model import Model
@@ -53,6 +53,7 @@ def evaluate_states(
     scoring: str | None = None,
     order: Sequence[str] | None = None,
     scorer: Scorer | None = None,
+    columns: Sequence[str] = (),
 ) -> Evaluation:
     """Score LIFE and its rivals on states that they did not learn from.
 
@@ -60,12 +61,13 @@ def evaluate_states(
     fold and one more. Memory holds a few features² matrices, a few thousand rows and each state's
     scores. `on_fold(1)` is called as each fold ends.
     """
-    model = fit_model(states, settings)
+    model = fit_model(states, settings, columns)
     states = model.feature_map.over(states)
     settings, names, rank = model.settings, list(states.rows), model.pool.rank
     splits = split_states(states, folds, order)
     decides = settings.conditional and model.has_basis
-    advised = decide(model, states) if decides and not model.decision else model
+    settled = model.decision and settings.robustness is None
+    advised = decide(model, states) if decides and not settled else model
     automatic = model.independent or min(widest_gap(model.eigenvalues), rank)
     ks = grid(rank, {model.k, advised.k, automatic}, _FEWER_KS if scorer else MOST_KS)
     excerpts = states.total(partial(excerpt, state_priors(settings, states.rows)), samples=True)
@@ -75,6 +77,7 @@ def evaluate_states(
     metrics = task.metrics if task else ()
     metrics = scorer.metrics(metrics) if scorer else metrics
 
+    suspect = model.suspect or model.avoided
     scores: dict[str, Scores] = {}
     variances: dict[str, list[Array]] = {}
     for split in splits:
@@ -86,7 +89,7 @@ def evaluate_states(
             inner = order and len(known) > 1 and Validation(rest.only(known), settings)
             penalty = (inner or validation).penalty(known)
         reference = [excerpts[name] for name in split.learning]
-        fold = learn_fold(refitted, rest, reference, ks, task, metrics, penalty)
+        fold = learn_fold(refitted, rest, reference, ks, task, metrics, penalty, suspect)
         scores |= score_held(states, split, fold)
         if scorer:
             _rescore(scores, scorer, split, fold, refitted)
@@ -102,7 +105,7 @@ def evaluate_states(
         return np.array([scores[s][method][which] if s in scores else blank for s in names])
 
     def curve(method: str, kept: Sequence[int], part: slice = slice(None)) -> Curve:
-        variance = np.mean(variances[method], axis=0)[part]
+        variance = np.mean(variances.get(method, variances["life"]), axis=0)[part]
         return Curve(tuple(kept), table(method, 0)[:, 0, part], table(method, 1)[:, part], variance)
 
     everything = max(everything, rank)
@@ -130,6 +133,8 @@ def evaluate_states(
         erased=curve("erased", [remaining])
         if len(variances.get("erased", ())) == len(splits)
         else None,
+        turned=curve(TURNED, ks) if all(TURNED in own for own in scores.values()) else None,
+        robustness=tuple(model.robustness[np.array(ks) - 1].tolist()),
         forward=order is not None,
         predictor=scorer.name if scorer else None,
     )

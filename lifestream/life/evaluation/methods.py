@@ -21,6 +21,7 @@ from lifestream.heldout.rows import has_rows, rows_of
 from lifestream.life.evaluation.guessing import FEWEST_ROWS, guess, whiten
 from lifestream.life.model import Model
 from lifestream.life.survey import Embedder
+from lifestream.life.suspect import Suspect
 from lifestream.life.validation import standardised_ridge
 
 GUESS_ROWS = 1024
@@ -30,7 +31,7 @@ _REFERENCE_ROWS = 3072
 
 Scores = dict[str, tuple[Array, Array]]
 """One state's, by method: the (metrics, ks) task scores, and the guess for each k."""
-TRIVIAL = "trivial"
+TRIVIAL, TURNED = "trivial", "turned"
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,6 +84,8 @@ class Fold:
     """Each feature's mean and deviation among the learning rows."""
     metrics: tuple[str, ...]
     trivial: Path | None
+    suspect: Suspect | None
+    """LIFE's features are also scored as if this pointed the other way."""
 
     def __call__(self, summary: Summary) -> Scores:
         moments, rows = summary.moments, rows_of(summary)
@@ -106,6 +109,11 @@ class Fold:
                 seen = [((z - method.centred * at) @ weights, design) for z, at, design in sides]
                 guesses = guess(seen, np.minimum(method.ks, weights.shape[1]).tolist())
             scores[name] = task_scores(predictors, len(method.ks)), guesses
+            if name == "life" and predictors and self.suspect:
+                turned = replace(
+                    predictors, weights=self.suspect.turned_weights(predictors.weights)
+                )
+                scores[TURNED] = task_scores(turned, len(method.ks)), guesses
         return scores
 
 
@@ -126,6 +134,7 @@ def learn_fold(
     task: Task | None,
     metrics: tuple[str, ...],
     penalty: float | None,
+    suspect: Suspect | None,
 ) -> Fold:
     """Fit every method from these states alone, and with a `penalty`, a predictor on each."""
     pools, means = states.total(partial(_pools, state_priors(model.settings, states.rows)))
@@ -176,9 +185,8 @@ def learn_fold(
     reference = [np.vstack(part) for part in parts]
     picked = np.random.default_rng(0).permutation(len(reference[0]))[:GUESS_ROWS]
     shuffled = tuple(part[picked] for part in reference)
-    return Fold(
-        methods, embedder, centre, shuffled, total.mean, scale, metrics, predictors(axes, [0])
-    )
+    trivial = predictors(axes, [0])
+    return Fold(methods, embedder, centre, shuffled, total.mean, scale, metrics, trivial, suspect)
 
 
 def _pools(

@@ -57,6 +57,13 @@ def _worded(
     *grounds: str,
     k: int | None = None,
 ) -> Evaluation:
+    if turned := evaluation.turned:
+        kept = k or evaluation.life.k[-1]
+        at_k, raw = (
+            format_score(turned.mean[i], evaluation.metric) for i in (turned.k.index(kept), -1)
+        )
+        also = f", and {at_k} at k = {kept:,}" * (kept < turned.k[-1])
+        grounds += (f"If the unsteady effect turned, expect {raw} from all directions{also}.",)
     text = " ".join(filter(None, grounds))
     return replace(evaluation, verdict=verdict, recommended_k=k, headline=headline, grounds=text)
 
@@ -120,8 +127,12 @@ def _use(evaluation: Evaluation, k: int, shortcut: bool, gains: Array) -> Evalua
     if shortcut:
         sentences.insert(
             0,
-            f"What that drops is a shortcut: {counted(life.k[-1] - k, 'isolated direction')} whose "
-            "effect on the target changes with the state.",
+            f"What that drops is a shortcut: {counted(life.k[-1] - k, 'direction')} "
+            + (
+                "that you named."
+                if evaluation.settings.avoid
+                else "whose effect on the target changes with the state."
+            ),
         )
     if two:
         sentences.append(_TWO_STATES)

@@ -142,6 +142,11 @@ class Evaluation:
         All the features, as they are and less each state's own mean.
     erased : Curve or None
         All but the directions in which the learning states' means differ. None if that is none.
+    turned : Curve or None
+        LIFE's features again, in states where a shortcut or a suspect points the other way. None
+        if there is neither, or with your own estimator.
+    robustness : tuple of float
+        For each of `life.k`, the value of the setting `robustness` that keeps so many.
     notes : tuple of str
     """
 
@@ -165,6 +170,8 @@ class Evaluation:
     scores: tuple[Score, ...] = field(default=(), repr=False)
     forward: bool = field(default=False, repr=False)
     predictor: str | None = field(default=None, repr=False)
+    turned: Curve | None = field(default=None, repr=False)
+    robustness: tuple[float, ...] = field(default=(), repr=False)
     notes: tuple[str, ...] = ()
 
     @property
@@ -230,9 +237,12 @@ class Evaluation:
     def _rows(self, curve: Curve) -> list[dict[str, Any]]:
         mean, worst, guess = curve.mean, curve.worst, curve.guess
         intervals = [Interval.of(scores, score_range(self.metric)) for scores in curve.scores.T]
+        spectrum = curve is self.life
         return [
             {
                 "k": k,
+                "robustness": self.robustness[i] if spectrum and self.robustness else None,
+                "if_turned": _plain(self.turned.mean[i]) if spectrum and self.turned else None,
                 "mean": _plain(mean[i]),
                 "low": _plain(intervals[i].low),
                 "high": _plain(intervals[i].high),

@@ -183,6 +183,7 @@ def _run(context: Context, catalogue: Catalogue, question: _Question) -> Evaluat
             advance,
             scoring=question.scoring,
             order=order,
+            columns=() if basis else columns_of(catalogue),
         )
     found = replace(found, notes=(*found.notes, *learning.omissions, *notes))
 

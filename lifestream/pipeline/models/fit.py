@@ -32,7 +32,7 @@ from lifestream_storage.errors import DamagedStoreError
 from lifestream_storage.format import codec
 from lifestream_storage.format.catalogue import Catalogue, Change, combine, now
 
-_SAME = "shrinkage", "priors"
+_SAME = "shrinkage", "priors", "avoid", "robustness"
 """The settings that must match for one model to be turned onto another. `turned_onto` compares
 the rest itself."""
 
@@ -119,7 +119,7 @@ def fit_once(
     )
     visited = in_memory_if_small(states) if conditional else states
     visited = small_groups_rounded(visited, has_classes=bool(catalogue[CLASSES]))
-    model = scored(fit_model(visited, learning.settings), visited)
+    model = scored(fit_model(visited, learning.settings, () if basis else columns), visited)
     model = replace(model, bounds=states.bounds)
     if basis:
         model = model.behind(basis.read(repository))

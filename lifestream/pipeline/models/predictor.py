@@ -16,7 +16,7 @@ from lifestream.core.states import States
 from lifestream.life.model import Model
 from lifestream.pipeline.context import Context
 from lifestream.pipeline.records.row_status import Selection
-from lifestream.pipeline.records.schema import roles_of
+from lifestream.pipeline.records.schema import columns_of, roles_of
 from lifestream.pipeline.records.tables import MODELS, PredictorSumsRecord
 from lifestream_storage.errors import InputError
 from lifestream_storage.format.catalogue import Catalogue
@@ -37,20 +37,23 @@ def predictor_for(
     If shards had to be read, their sums are saved too, for the caller to commit.
     """
     from lifestream.adapt.prediction.examples import all_sampled
-    from lifestream.adapt.prediction.learning import NoTargetError, learn
+    from lifestream.adapt.prediction.learning import NoTargetError
+    from lifestream.adapt.prediction.robust import learn_robustly
     from lifestream.pipeline.models.learning_rows import StoredRows, earlier_sums, saved_sums
 
     if not roles_of(catalogue).target:
         return None, None
-    states = model.feature_map.over(states)
+    states, columns = model.feature_map.over(states), columns_of(catalogue)
     try:
         if all_sampled(states):
-            return learn(states, model, None, settings).predictor, None
+            return learn_robustly(states, model, None, settings, columns).predictor, None
         reader = partial(StoredRows, context, catalogue, model, rows)
         earlier = earlier_sums(context, catalogue, model, rows)
-        learned = learn(states, model, reader, settings, earlier=earlier)
+        learned = learn_robustly(states, model, reader, settings, columns, earlier=earlier)
     except NoTargetError:
         return None, None
+    if model.barred:  # sums of weighted or projected rows would serve no later fit
+        return learned.predictor, None
     return learned.predictor, saved_sums(context.repository, learned.sums, model, rows)
 
 

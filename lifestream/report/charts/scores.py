@@ -54,6 +54,19 @@ def scores(found: Evaluation, current_k: int | None = None) -> go.Figure:
                 **hover([f"{name}, k = {k}: {format_score(v, unit)}" for k, v in each]),
                 **at,
             )
+        if figures == "mean" and found.turned:
+            points = zip(ks, found.robustness, found.turned.mean, strict=True)
+            figure.add_scatter(
+                x=ks,
+                y=found.turned.mean,
+                name="LIFE, if the unsteady effect turned",
+                mode="lines",
+                line=_LOOKS["life"] | {"dash": "dot"},
+                **hover(
+                    [f"k = {k}, robustness {r:.2f}: {format_score(v, unit)}" for k, r, v in points]
+                ),
+                **at,
+            )
         figure.update_yaxes(tickformat="~g" if unit in ("r2", "roc_auc") else ".1~%", **at)
         if unit == "r2" and lowest < -1 < getattr(found.life, figures).max():
             figure.update_yaxes(range=[-1, 1.02], **at)  # an R² has no lower bound

@@ -1,0 +1,160 @@
+"""Row weights under which a shortcut says nothing about the target.
+
+Projecting a shortcut out hides it only from a linear model. A kernel or a tree can work it out from
+what is left, as it can tell an image's colour from which pixels are empty. So rows are also sorted
+into groups by the shortcut, and weighted by `p(target) / p(target | group)`. No head then gains by
+finding it (Sagawa et al. 2020, arXiv 2005.04345; Makar et al. 2022, arXiv 2105.06422).
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import TypeVar
+
+import numpy as np
+
+from lifestream.adapt.prediction.examples import (
+    Block,
+    Examples,
+    Indices,
+    Keys,
+    Quota,
+    Source,
+    draw,
+    hashed,
+)
+from lifestream.core.arrays import Array, Rows
+from lifestream.life.model import Model
+from lifestream.life.shortcuts.attributes import MOST_CLUSTERS, Clusters
+
+T = TypeVar("T")
+
+_ROWS, _ROWS_TO_CLUSTER = 2**17, 8192
+_BINS = 5
+"""A numeric target, or a named column of more values, is cut into so many equal parts."""
+_COVERED = 0.9
+"""Weights can undo a shortcut only if nearly every target occurs in every group."""
+
+
+@dataclass(frozen=True, eq=False)
+class Grouping:
+    """Sorts rows by the columns or the state that a model avoids, and by its shortcut."""
+
+    named: Array
+    """(features, columns): picks the named columns out."""
+    edges: tuple[Array, ...]
+    by_state: bool
+    filters: Array
+    """(features, dimensions): measures the shortcut."""
+    clusters: Clusters | None
+
+    def __call__(self, X: Rows, states: Indices) -> Keys:
+        """A key for each row's group."""
+        return self.of_measured(X @ np.hstack([self.named, self.filters]), states)
+
+    def of_measured(self, Z: Array, states: Indices) -> Keys:
+        named, shortcut = np.hsplit(Z, [len(self.edges)])
+        parts = [states * self.by_state, *map(np.searchsorted, self.edges, named.T)]
+        if self.clusters:
+            own = states * (len(self.clusters.centres) > 1)
+            parts.append(self.clusters.distances(shortcut, own).argmin(axis=1))
+        return hashed(np.column_stack(parts).astype(float))
+
+
+@dataclass(frozen=True, eq=False)
+class Balance:
+    grouping: Grouping
+    groups: Keys
+    """Sorted."""
+    target_edges: Array
+    """Between the classes' numbers, or between the bins of the first target."""
+    weights: Array
+    """(groups, classes or bins)"""
+    possible: bool
+
+    @classmethod
+    def of(cls, model: Model, source: Source, sizes: Sequence[int], classes: int) -> Balance:
+        """By one pass over the rows of states of these `sizes`."""
+        avoided, shortcut = model.avoided, model.suspect if model.drops_shortcut else None
+        nothing = np.zeros((len(model.pool.mean), 0))
+        named = avoided.filters if avoided and avoided.kind == "columns" else nothing
+        filters = shortcut.filters if shortcut else nothing
+        measure = partial(_measured, np.hstack([named, filters]))
+        rows = source.total(partial(draw, measure, Quota.of(sizes, _ROWS)))["draw"].sample
+        columns, Z = np.hsplit(rows.X[:, :-1], [named.shape[1]])
+        grouping = Grouping(
+            named,
+            tuple(map(_edges, columns.T)),
+            avoided is not None and avoided.kind == "state",
+            filters,
+            _clusters(Z, rows, shortcut.kind == "attribute") if shortcut else None,
+        )
+        keys = grouping.of_measured(rows.X[:, :-1], rows.states)
+        groups, members = np.unique(keys, return_inverse=True)
+        edges = np.arange(1, classes) - 0.5 if classes else _edges(rows.y[:, 0])
+        counts = np.zeros((len(groups), len(edges) + 1))
+        np.add.at(counts, (members, np.searchsorted(edges, rows.y[:, 0])), rows.weights)
+        independent = np.outer(counts.sum(axis=1), counts.sum(axis=0)) / counts.sum()
+        one = rows.weights.mean()
+        weights = (independent + one) / (counts + one)
+        covered = np.minimum(independent, counts * (independent + one) / one).sum() / counts.sum()
+        return cls(grouping, groups, edges, weights, bool(covered >= _COVERED))
+
+    def __call__(self, X: Rows, y: Rows, states: Indices) -> Array:
+        """Each row's weight. It is 1 in a group that the sample lacked."""
+        keys = self.grouping(X, states)
+        places = np.searchsorted(self.groups, keys).clip(max=len(self.groups) - 1)
+        targets = np.searchsorted(self.target_edges, y.reshape(len(y), -1)[:, 0])
+        return np.where(self.groups[places] == keys, self.weights[places, targets], 1)
+
+
+@dataclass(frozen=True, eq=False)
+class Balanced:
+    """A `Source` whose rows count by a balance's weights. If `pooled`, all are of state 0."""
+
+    source: Source
+    balance: Balance
+    pooled: bool
+
+    def total(self, term: Callable[[Iterable[Block]], T]) -> T:
+        return self.source.total(partial(_balanced, self.balance, self.pooled, term))
+
+
+def _balanced(
+    balance: Balance, pooled: bool, term: Callable[[Iterable[Block]], T], blocks: Iterable[Block]
+) -> T:
+    def weighted(block: Block) -> Block:
+        copies = block.copies * balance(block.X, block.y, block.states)
+        return replace(block, copies=copies, states=block.states * (not pooled))
+
+    return term(map(weighted, blocks))
+
+
+def _measured(filters: Array, X: Rows) -> tuple[Keys, Array]:
+    """The rows' keys, and what the filters measure beside a constant, which keeps it non-empty."""
+    return hashed(X.astype(float)), np.column_stack([X @ filters, np.ones(len(X))])
+
+
+def _edges(values: Array) -> Array:
+    """Between each two values if they are few, and otherwise between equal parts."""
+    if len(levels := np.unique(values)) <= MOST_CLUSTERS:
+        return np.asarray((levels[1:] + levels[:-1]) / 2)
+    return np.unique(np.quantile(values, np.arange(1, _BINS) / _BINS))
+
+
+def _clusters(Z: Array, rows: Examples, separate: bool) -> Clusters:
+    """Each state's own clusters if they are `separate`, and otherwise many that all share."""
+    from sklearn.cluster import KMeans
+
+    count = Z.shape[1] + 1 if separate else min(MOST_CLUSTERS * Z.shape[1], len(Z) // 50 + 2)
+    states = rows.states * separate
+    centred = Z - Clusters.of(Z, states, 0 * states, 1).centres[states, 0]
+    members = (
+        KMeans(count, n_init=3, random_state=0).fit(centred[:_ROWS_TO_CLUSTER]).predict(centred)
+    )
+    for _ in range(3):
+        clusters = Clusters.of(Z, states, members, count)
+        members = clusters.distances(Z, states).argmin(axis=1) if separate else members
+    return clusters
