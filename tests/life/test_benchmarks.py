@@ -5,11 +5,11 @@ import pandas as pd
 import pytest
 from scipy.optimize import check_grad
 
-from benchmarks.accuracy import images as accuracy_images
 from benchmarks.accuracy import methods, tables, waterbirds
 from benchmarks.accuracy import real as accuracy_real
 from benchmarks.accuracy import unit_tests as accuracy_unit_tests
 from benchmarks.accuracy.waterbirds_standin import compose
+from benchmarks.scores import shortcuts
 from lifestream import LIFE
 from lifestream.datasets import make_planted, make_unit_test
 
@@ -22,13 +22,6 @@ def first_figures(printed):
     return {
         r[0][2:]: float(r[1].split()[0]) for r in rows if r[1][:1].isdigit() and "," not in r[1]
     }
-
-
-def test_images(capsys):
-    accuracy_images.main(["--quick"])
-    accuracy = first_figures(capsys.readouterr().out)
-    assert accuracy["The same, not denoised"] < accuracy["The same, not corrected"]
-    assert accuracy["ERM"] < 20 < accuracy["The same, not corrected"]
 
 
 def test_unit_tests(capsys):
@@ -59,9 +52,7 @@ def test_real_data(capsys, tmp_path):
     assert sum(name.startswith("| drawn") for name in figures) == 2
 
 
-@pytest.mark.parametrize(
-    ("script", "file"), [(accuracy_images, "mnist"), (accuracy_real, "pbmc"), (tables, "vowel")]
-)
+@pytest.mark.parametrize(("script", "file"), [(accuracy_real, "pbmc"), (tables, "vowel")])
 def test_missing_data_is_named(script, file, tmp_path):
     with pytest.raises(SystemExit, match=f"lacks .*{file}"):
         script.main(["--data", str(tmp_path)])
@@ -84,8 +75,7 @@ def test_waterbirds_names_what_its_folder_lacks(tmp_path):
 
 
 def test_colored_mnist_with_default_settings(shared_data):
-    make = accuracy_images.read_tasks(shared_data / "images")[0]["Colored MNIST"]
-    p = make(seed=0)
+    p = shortcuts.coloured(shared_data, 0, 0.1)
     life = LIFE().fit(p.X, p.y, states=p.states)
     predict = methods.logistic(p.X, p.y, life.transform)
     assert np.mean(predict(p.X_test) == p.y_test) > 0.63  # one seed; 0.59 without denoising
