@@ -71,7 +71,8 @@ def state_figures(model, state, learning, draws, rng):
         truth = y[:, None] == model.classes_
         yield "covered at 90%", 100 * np.mean((model.predict_set(X, states) & truth).any(axis=1))
         for figure, given in ("log loss", states), ("alone", None):
-            yield figure, -np.mean(np.log((model.predict_proba(X, given) * truth).sum(1) + 1e-15))
+            chances = np.sum(model.predict_proba(X, given) * truth, axis=1)
+            yield figure, -np.mean(np.log(chances.clip(1e-15)))
     for kind, rows in batches(state, learning, draws, rng):
         batch = replace(state[rows], metric=state.metric.replace("auc", "accuracy"))
         gain = score(model, batch, learning, states=batch.states) - score(model, batch, learning)

@@ -48,7 +48,9 @@ def temperature(
 ) -> tuple[float, float]:
     """The scale for `tempered` with the least log loss, and that loss (Guo et al. 2017).
 
-    With `robust` it is the Brier score, which a few sure mistakes do not dominate.
+    The labels are smoothed by one row's worth (Platt 1999), so that a perfect record does not make
+    the model certain. With `robust` it is the Brier score, which a few sure mistakes do not
+    dominate.
     """
     from scipy.optimize import minimize_scalar
 
@@ -60,7 +62,8 @@ def temperature(
         if robust:
             losses = 1 - 2 * right + np.einsum("ij,ij->i", probabilities, probabilities)
         else:
-            losses = -np.log(right + 1e-4)
+            doubt = np.log(probabilities + 1e-9).mean(axis=1) / (len(labels) + 2)
+            losses = -np.log(right + 1e-4) - doubt
         return float(weights @ losses + 1e-5 * log_scale**2)  # the last term settles a flat loss
 
     best = minimize_scalar(loss, bounds=(-6 if robust else -3, 1.5), options={"xatol": 0.05})

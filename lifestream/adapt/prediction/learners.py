@@ -42,10 +42,10 @@ MOST_CLASSES = 64
 _MOST_BOOSTED = 32
 """Boosting grows separate trees for each class or target."""
 _FEWEST_FOR_TREES = 100
-_MOST_FOR_EXTRA_TREES = 16_384
+_MOST_FOR_EXTRA_TREES = 20_000
 _EXTRA_TREES = 16, 40
 """For a fold, and for the final head."""
-_ROWS_AT_ONCE = 4096
+_ROWS_AT_ONCE, _ROWS_IN_A_PIECE = 4096, 1024
 
 
 @dataclass(frozen=True)
@@ -131,8 +131,8 @@ def fold_moments(layout: Layout, views: Sequence[str], parts: Iterable[Examples]
 
     def add_fold(fold: int) -> None:
         together = Examples.stacked(waiting.pop(fold))
-        for start in range(0, len(together), 2 * _ROWS_AT_ONCE):
-            rows = together[start : start + 2 * _ROWS_AT_ONCE]
+        for start in range(0, len(together), _ROWS_AT_ONCE):
+            rows = together[start : start + _ROWS_AT_ONCE]
             seen = layout.views(rows.X, layout.contexts[rows.states])
             for view, by_fold in totals.items():
                 X = seen.once(view)
@@ -144,7 +144,7 @@ def fold_moments(layout: Layout, views: Sequence[str], parts: Iterable[Examples]
         for fold in np.unique(folds).tolist():
             waiting[fold].append(rows[folds == fold])
             held = sum(map(len, waiting[fold]))
-            if held >= min(_ROWS_AT_ONCE, 2**20 // rows.X.shape[1]):
+            if held >= min(_ROWS_AT_ONCE, 2**20 // rows.X.shape[1]) // 2:
                 add_fold(fold)
     for fold in list(waiting):
         add_fold(fold)
@@ -207,9 +207,11 @@ class Training:
         rows = self._rows if learner.kind == "logistic" else self._flexible
         if learner.kind == "extra trees" or (self._own and without is not None):
             rows = self._fewer
-        rows = rows if without is None else rows[self.layout.fold_of(rows) != without]
-        X = self.layout.views(rows.X, self.layout.contexts[rows.states])[learner.view]
-        y, weights = self.layout.targets(rows, learner.view), self.layout.weights(rows)
+        at = np.flatnonzero(self.layout.fold_of(rows) != without)
+        pieces = (rows[part] for part in np.array_split(at, -(-len(at) // _ROWS_IN_A_PIECE)))
+        views, contexts = self.layout.views, self.layout.contexts
+        X = np.concatenate([views(one.X, contexts[one.states])[learner.view] for one in pieces])
+        y, weights = self.layout.targets(rows, learner.view)[at], self.layout.weights(rows)[at]
         head: Head
         if learner.kind == "logistic":
             return Logistic(X, y, weights, self._whitening(learner.view))

@@ -376,7 +376,7 @@ def _in_threads(jobs: Sequence[Callable[[], T]]) -> list[T]:
                 return
             results[i] = jobs[i]()
 
-    in_partitions(work, len(jobs), 1)
+    in_partitions(work, min(len(jobs), 4), 1)  # each thread holds its own views of the sample
     return [results[i] for i in range(len(jobs))]
 
 

@@ -22,7 +22,7 @@ from lifestream.pipeline.models.versions import describe, load_model, made_curre
 from lifestream.pipeline.moments.basis import FrozenMap, basis_for, store_basis
 from lifestream.pipeline.moments.freezing import learned_basis
 from lifestream.pipeline.moments.step import gather
-from lifestream.pipeline.moments.stored import in_memory_if_small, reducer_memory
+from lifestream.pipeline.moments.stored import in_memory_if_small, reducer_memory, summaries_held
 from lifestream.pipeline.options import FitOptions, FitRequest
 from lifestream.pipeline.records import row_status
 from lifestream.pipeline.records.row_status import Selection
@@ -35,6 +35,8 @@ from lifestream_storage.format.catalogue import Catalogue, Change, combine, now
 _SAME = "shrinkage", "priors", "avoid", "robustness"
 """The settings that must match for one model to be turned onto another. `turned_onto` compares
 the rest itself."""
+_HELD_BESIDE_PREDICTOR = 50 << 20
+"""Summaries of more bytes are let go while the predictor is learned, which needs the room."""
 
 Review = Callable[
     [Catalogue, ModelRecord],
@@ -125,6 +127,8 @@ def fit_once(
         model = model.behind(basis.read(repository))
     if among is None:
         model = scored(_turned(context, catalogue, model, options, bool(review), steady), visited)
+    if summaries_held(context, states.features, states.rows.values()) > _HELD_BESIDE_PREDICTOR:
+        visited = small_groups_rounded(states, has_classes=bool(catalogue[CLASSES]))
     predictor, sums = predictor_for(context, catalogue, learning.rows, visited, model, options)
     path = repository.save("models", model)
     whole = options.states is None and options.window is None
