@@ -29,8 +29,13 @@ def row_keys(first_column: Rows, start: int) -> NDArray[np.uint64]:
 
     The position is hashed with the value, so that repeated rows are drawn independently.
     """
-    keys = first_column.astype(np.float64).view(np.uint64)
-    keys += np.arange(start + 1, start + 1 + len(keys), dtype=np.uint64) * _STRIDE
+    bits = first_column.astype(np.float64).view(np.uint64)
+    return keyed(bits, np.arange(start, start + len(bits)))
+
+
+def keyed(bits: NDArray[np.uint64], places: Rows) -> NDArray[np.uint64]:
+    """A hash of each value and its place, by SplitMix64."""
+    keys: NDArray[np.uint64] = bits + (places + 1).astype(np.uint64) * _STRIDE
     for shift, factor in _SPLITMIX:
         keys ^= keys >> shift
         keys *= factor

@@ -3,12 +3,9 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Collection
-from contextlib import nullcontext
 from dataclasses import KW_ONLY, dataclass, replace
-from functools import reduce
 from pathlib import Path
-from typing import Any, ClassVar, Self, TypeVar
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import pandas as pd
@@ -18,78 +15,30 @@ from sklearn.utils import Tags
 from sklearn.utils.validation import check_array, check_is_fitted
 
 from lifestream.adapt.aligning.alignment import Alignment
-from lifestream.adapt.aligning.design import Design, chunks
+from lifestream.adapt.aligning.design import Design
 from lifestream.adapt.aligning.learning import learn_alignment
-from lifestream.adapt.aligning.rows import Block, Blocks, Draw, Draws, in_order
 from lifestream.adapt.aligning.settings import AlignParameters, AlignSettings
 from lifestream.adapt.aligning.state_map import StateMap
 from lifestream.adapt.aligning.verdict import Verdict, judge
 from lifestream.adapt.export import Export
-from lifestream.core.arrays import Array, Rows
+from lifestream.core.arrays import Rows
 from lifestream.core.errors import DataError
 from lifestream.core.features.encoding import any_encoding
 from lifestream.core.features.feature_map import FeatureMap
 from lifestream.core.options import documented
-from lifestream.core.screening import Screened
-from lifestream.core.states import StatesInMemory, add
-from lifestream.core.summarising.kernel import Coded, Target
+from lifestream.core.summarising.kernel import Coded
 from lifestream.core.summarising.small_groups import small_groups_rounded
-from lifestream.core.threads import blas_limited, in_partitions
-from lifestream.core.wording import as_text, listed
+from lifestream.core.wording import as_text
 from lifestream.estimators import blocks, inputs, state_column, tagged
+from lifestream.estimators.align_rows import TaggedRows
 from lifestream.estimators.base import warn
 from lifestream.estimators.covariates import Covariates
 from lifestream.estimators.pickling import Pickled
-from lifestream_storage.batch import Labels, crossed
 from lifestream_storage.roles import Roles
 
-T = TypeVar("T")
 _FLOATS = [np.float64, np.float32]
 _NEEDED = {"states": True, "covariates": True, "order": True}
 _ROUTED = _NEEDED | {"controls": True}
-_BLOCK_NUMBERS = 1 << 20
-
-
-@dataclass(frozen=True, eq=False)
-class _Rows:
-    """Rows in memory, followed by their covariates and run order, as an alignment's `Source`."""
-
-    given: inputs.Given
-    tags: Coded
-    weights: Array
-    target: Array
-
-    def total(self, task: Callable[[Blocks], T], states: Collection[str] | None = None) -> T:
-        def blocks_of(pieces: list[tuple[str, Rows]]) -> Blocks:
-            for name, some in pieces:
-                yield (
-                    name,
-                    Block(
-                        self.given.rows.take(some, axis=0), self.weights[some], self.target[some]
-                    ),
-                )
-
-        return reduce(add, self.in_parallel(lambda pieces: task(blocks_of(pieces)), states))
-
-    def in_parallel(
-        self, task: Callable[[list[tuple[str, Rows]]], T], states: Collection[str] | None = None
-    ) -> list[T]:
-        """`task` for each thread's share of the pieces: a state's name, and some of its rows."""
-        rows, step = self.given.rows, max(_BLOCK_NUMBERS // self.given.rows.shape[1], 512)
-        pieces = [
-            (name, numbers[start : start + step])
-            for name, numbers in tagged.by_state(self.tags)
-            if states is None or name in states
-            for start in range(0, len(numbers), step)
-        ]
-        most = min(len(pieces), rows.size // _BLOCK_NUMBERS)
-        if most < 2:
-            with blas_limited(1):
-                return [task(pieces)]
-        return in_partitions(lambda i, count: task(pieces[i::count]), most, rows.shape[1])
-
-    def draws(self, states: Collection[str] | None = None) -> dict[str, Draw]:
-        return in_order(self.total(Draws.of, states))
 
 
 @dataclass(eq=False, repr=False)
@@ -193,7 +142,7 @@ class Align(AlignParameters, Pickled, OneToOneFeatureMixin, TransformerMixin, Ba
             crossed=_has_several_columns(states),
         )
         rows = self._rows(design, given, states, covariates, order)
-        rows, target = _of_controls(design, rows, controls), None
+        rows, target = rows.of_controls(design, controls), None
         if y is not None and self._tagged and settings.mix == "auto" and not design.controlled:
             target = tagged.target_of(y, len(given.rows), "auto")
             if isinstance(target, Coded):
@@ -204,7 +153,7 @@ class Align(AlignParameters, Pickled, OneToOneFeatureMixin, TransformerMixin, Ba
             else:
                 design, numbers = replace(design, targets=target.shape[1]), target
             rows = replace(rows, target=numbers.astype(float))
-        screened = _screened(design, rows, np.arange(len(given.rows)), target, sample_weight)
+        screened = rows.screened(design, np.arange(len(given.rows)), target, sample_weight)
         encoding = replace(any_encoding(small_groups_rounded(screened.states)), reference=None)
         design = replace(design, feature_map=FeatureMap(encoding), bounds=screened.bounds)
         del screened
@@ -244,7 +193,8 @@ class Align(AlignParameters, Pickled, OneToOneFeatureMixin, TransformerMixin, Ba
             A data frame if `X` has categories or lists, and otherwise an array.
         """
         given, rows, maps = self._mapped(X, states, covariates, controls, order)
-        return self._like(X, given, self._applied(maps.__getitem__, rows, given.rows))
+        aligned = rows.mapped(self._alignment.design, maps.__getitem__, given.rows)
+        return self._like(X, given, aligned)
 
     def fit_transform(
         self,
@@ -331,7 +281,7 @@ class Align(AlignParameters, Pickled, OneToOneFeatureMixin, TransformerMixin, Ba
             the type's mean, in standard deviations, and so is about 1 for a usual row.
         """
         _, rows, maps = self._mapped(X, states, covariates, controls, order)
-        aligned = self._applied(maps.__getitem__, rows, rows.given.rows)
+        aligned = rows.mapped(self._alignment.design, maps.__getitem__, rows.given.rows)
         types, unlike = self._alignment.described(aligned)
         index = X.index if isinstance(X, pd.DataFrame) else None
         return pd.DataFrame({"type": types, "unlike": unlike}, index)
@@ -363,8 +313,8 @@ class Align(AlignParameters, Pickled, OneToOneFeatureMixin, TransformerMixin, Ba
             given = inputs.Given(check_array(X, dtype=_FLOATS, ensure_all_finite="allow-nan"))
             if (width := given.rows.shape[1]) != self.n_features_in_:
                 raise DataError(f"X has {width} features, not {self.n_features_in_}.")
-        rows = self._rows(self._alignment.design, given, states, covariates, order)
-        out = self._applied(lambda name: self._known(name).inverse, rows, given.rows)
+        rows = self._rows(design := self._alignment.design, given, states, covariates, order)
+        out = rows.mapped(design, lambda name: self._known(name).inverse, given.rows)
         return self._like(X, given, out)
 
     def export(self, path: str | os.PathLike[str], state: object) -> None:
@@ -379,6 +329,7 @@ class Align(AlignParameters, Pickled, OneToOneFeatureMixin, TransformerMixin, Ba
         state : str or number
             One of `states_`.
         """
+        check_is_fitted(self)
         design = self._alignment.design
         columns = [*inputs.column_names(self), *self._covariates.names]
         columns += design.columns[len(columns) :]
@@ -413,23 +364,11 @@ class Align(AlignParameters, Pickled, OneToOneFeatureMixin, TransformerMixin, Ba
         states: ArrayLike | None,
         covariates: ArrayLike | None,
         order: ArrayLike | None,
-    ) -> _Rows:
-        """Rows that have a level of a covariate that is not known get no weight."""
-        X, count = self._covariates.after(given.rows, covariates), len(given.rows)
-        weights = np.isfinite(X[:, given.rows.shape[1] :]).all(axis=1).astype(float)
-        if (order is None) != (design.order is None):
-            raise DataError("order must be given if, and only if, `fit` had it.")
-        if order is not None:
-            X = np.hstack([X, _order_column(order, count)])
+    ) -> TaggedRows:
         if states is None and self._tagged:
             raise DataError("Align needs the state of each row: pass states=.")
-        if design.crossed:
-            parts = [tagged.state_tags(one, count) for _, one in pd.DataFrame(states).items()]
-            joined = crossed([Labels(part.codes, tuple(part.names)) for part in parts])
-            tags = Coded(joined.codes, joined.names)
-        else:
-            tags = tagged.state_tags(states, count)
-        return _Rows(inputs.Given(X, given.levels), tags, weights, np.empty((count, 0)))
+        X = self._covariates.after(given.rows, covariates)
+        return TaggedRows.of(design, given, X, states, order)
 
     def _mapped(
         self,
@@ -438,7 +377,7 @@ class Align(AlignParameters, Pickled, OneToOneFeatureMixin, TransformerMixin, Ba
         covariates: ArrayLike | None,
         controls: ArrayLike | None,
         order: ArrayLike | None,
-    ) -> tuple[inputs.Given, _Rows, dict[str, StateMap]]:
+    ) -> tuple[inputs.Given, TaggedRows, dict[str, StateMap]]:
         """The rows, and the fixed maps together with those of any new states among them."""
         check_is_fitted(self)
         X, states = state_column.split(self, X, states)
@@ -446,30 +385,14 @@ class Align(AlignParameters, Pickled, OneToOneFeatureMixin, TransformerMixin, Ba
         rows = self._rows(design := alignment.design, given, states, covariates, order)
         if not (new := set(rows.tags.names) - self._maps.keys()):
             return given, rows, self._maps
-        rows = _of_controls(design, rows, controls, new)
+        rows = rows.of_controls(design, controls, new)
         draws = rows.draws(new)
         for name, numbers in tagged.by_state(rows.tags):
             if name in new and design.fences(draws[name]):
-                _screened(design, rows, numbers)
+                rows.screened(design, numbers)
         maps = alignment.maps(effects := alignment.later(rows, draws))
         warn(judge(alignment, maps, effects.refused, draws, whole_pool=False).failures)
         return given, rows, self._maps | maps
-
-    def _applied(
-        self, maps: Callable[[str], Callable[[Rows], Array]], rows: _Rows, like: Rows
-    ) -> Rows:
-        out, feature_map = np.empty_like(like, order="C"), self._alignment.design.feature_map
-
-        def apply(pieces: list[tuple[str, Rows]]) -> None:
-            for name, numbers in pieces:
-                for some in chunks(len(numbers), rows.given.rows.shape[1]):
-                    moved = feature_map.moved(
-                        maps(name), rows.given.rows.take(numbers[some], axis=0)
-                    )
-                    out[numbers[some]] = moved[:, : out.shape[1]]
-
-        rows.in_parallel(apply)
-        return out
 
     def _like(self, X: ArrayLike, given: inputs.Given, rows: Rows) -> Rows | pd.DataFrame:
         """The rows as a frame with the labels of `X`, if it has more than plain numbers."""
@@ -492,44 +415,3 @@ Align.__doc__ = documented(Align.__doc__, AlignParameters)
 def _has_several_columns(states: Any) -> bool:
     shape = np.shape(states)
     return len(shape) == 2 and shape[-1] > 1
-
-
-def _order_column(order: Any, rows: int) -> Array:
-    """(rows, 1) numbers. Times count in seconds."""
-    values = pd.Series(np.ravel(order)).infer_objects()
-    if values.dtype.kind == "M":
-        values = (values - pd.Timestamp(0, tz=values.dt.tz)).dt.total_seconds()
-    tagged.require_length("order", values.to_numpy(), rows)
-    return np.asarray(check_array(values.to_frame(), dtype=float, input_name="order"))
-
-
-def _of_controls(
-    design: Design, rows: _Rows, controls: ArrayLike | None, states: Collection[str] | None = None
-) -> _Rows:
-    """The rows with no weight on any but the controls, which these states must have."""
-    if not design.controlled:
-        return rows
-    mask = np.asarray(controls)
-    if mask.dtype != bool or mask.shape != rows.weights.shape:
-        raise DataError("controls must hold True or False for each row, as in `fit`.")
-    lacking = [name for name, own in tagged.by_state(rows.tags) if not mask[own].any()]
-    if lacking := [name for name in lacking if states is None or name in states]:
-        raise DataError(f"There are no control rows in {listed(lacking)}.")
-    return replace(rows, weights=rows.weights * mask)
-
-
-def _screened(
-    design: Design,
-    rows: _Rows,
-    numbers: Rows,
-    target: Target = None,
-    weights: ArrayLike | None = None,
-) -> Screened[StatesInMemory]:
-    """The summaries of the rows with these numbers. It warns of their extreme values."""
-    given, tags = rows.given, rows.tags
-    if len(numbers) < len(given.rows):
-        given, tags = given[numbers], tags[numbers]
-    with design.small_products() if given.rows.size < _BLOCK_NUMBERS else nullcontext():
-        screened = tagged.screened(given, tags, target, weights, bounds=design.bounds)
-    warn(screened.oddities.notes(design.columns, lambda _, row: f"row {numbers[row]}"))
-    return screened

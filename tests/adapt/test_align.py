@@ -9,6 +9,7 @@ from sklearn.metrics import adjusted_rand_score
 
 from benchmarks.scores import align as scores
 from lifestream import Align, DataError, LifestreamWarning
+from lifestream.adapt.aligning.rows import Block, Draws
 from tests.adapt.worlds import classes, misfit, types
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -305,3 +306,23 @@ def test_a_level_that_only_a_new_state_has_is_not_taken_for_its_batch_effect():
     only = group == "new"
     with pytest.warns(LifestreamWarning, match="a level of a covariate that the pool lacks"):
         assert_array_equal(align.transform(X[only], site[only], group[only]), X[only])
+
+
+@pytest.mark.parametrize("zeros", [0, 0.3])
+def test_rows_that_recur_do_not_fill_the_sample(zeros):
+    rng, site = np.random.default_rng(0), np.repeat(np.arange(2), 20_000)
+    X = rng.poisson(20 + 8 * site[:, None], (40_000, 2)) * (rng.random((40_000, 1)) >= zeros)
+    for draw in Draws.of((str(s), Block.of(X[site == s])) for s in (0, 1)).states.values():
+        assert np.mean(draw.shown.block.rows[:1000] == 0) == pytest.approx(zeros, abs=0.05)
+    align, order = Align(keep_zeros=True, mix="same"), rng.permutation(40_000)
+    aligned = align.fit_transform(X, states=site)
+    means = [aligned[(site == s) & (X[:, 0] > 0)].mean() for s in (0, 1)]
+    assert_allclose(means, 24, atol=0.1)
+    assert_allclose(align.fit_transform(X[order], states=site[order]), aligned[order])
+
+
+def test_what_is_constant_within_states_raises_no_false_alarm():
+    rng, X, site = blob(0)
+    X += rng.normal(size=(4, 5))[site]
+    assert Align().fit(np.c_[X, 0.37 * site], states=site).verdict_.worked
+    assert Align().fit(X, states=site, covariates=np.full(len(X), 0.1)).verdict_.worked

@@ -1,13 +1,17 @@
 """A store's alignment is the estimator's, is kept with its model, and comes back as it went in."""
 
+import errno
+
 import numpy as np
 import onnxruntime
 import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from lifestream import Align, InputError, Store
+from lifestream import Align, DataError, InputError, Store
 from lifestream.pipeline.outputs import pool
+from lifestream.pipeline.outputs.options import PoolOptions
+from lifestream_storage.backends import local
 from tests.adapt.test_store import command, fitted, table
 from tests.adapt.worlds import classes, misfit, types
 
@@ -47,6 +51,51 @@ def test_it_is_learned_once_from_all_rows_and_is_the_estimators(tmp_path, monkey
     store.forget(state="s0")
     assert len(before) == 1
     assert not any(folder.exists() for folder in before)
+
+
+@pytest.mark.parametrize("numeric", [False, True])
+def test_rows_without_labels_teach_nothing_and_later_rows_change_nothing(tmp_path, numeric):
+    X, y, site = classes(1, states=4, rows=400)
+    rows, columns = table(X, site, y=y + 0.5 if numeric else y.astype(str)), list("abcde")
+    labelled = np.where(site < 3, np.arange(1600) % 4 > 0, np.arange(1600) % 400 < 2)
+    store = fitted(tmp_path, rows.assign(y=rows.y.where(labelled)), target="y")
+    later = table(X[:200] + 5, site[:200], y=9.5 if numeric else "another")
+    store.ingest(later)
+    out, _ = aligned(store, rows, tmp_path)
+    learned = labelled & (site < 3)
+    align = Align().fit(X[learned], rows.y[learned], site[learned])
+    assert_allclose(out[columns], align.transform(X, site), atol=1e-6)
+    alignment = pool.load_pooled(store._context, 1, PoolOptions()).alignment
+    assert "another" not in alignment.design.classes
+
+
+def test_labels_that_come_after_the_fit_change_no_alignment(tmp_path):
+    X, y, site = classes(1, states=3, rows=100)
+    rows = table(X, site, y=y.astype(str), id=np.arange(300))
+    store = fitted(tmp_path, rows.assign(y=None), target="y", key_column="id")
+    store.ingest(rows[["id", "y"]])
+    out = aligned(store, rows, tmp_path)[0]
+    assert_allclose(out[list("abcde")], Align().fit_transform(X, states=site), atol=1e-6)
+    store.fit()
+    out = aligned(store, rows, tmp_path)[0]
+    store.ingest(rows[["id"]].assign(y=np.roll(rows.y, 1)))
+    assert aligned(store, rows, tmp_path)[0].equals(out)
+    with pytest.raises(DataError, match=r"added or corrected since\. Fit again"):
+        aligned(store, rows, tmp_path, match="means")
+
+
+def test_a_store_that_cannot_be_written_still_aligns(tmp_path, monkeypatch):
+    def refuse(*_):  # permissions would not stop root
+        raise OSError(errno.EROFS, "Read-only file system")
+
+    X, _, site = classes(2, states=3, rows=100)
+    store = fitted(tmp_path, rows := table(X, site))
+    commit = store.status().commit
+    with monkeypatch.context() as patch:
+        patch.setattr(local, "_write_synced", refuse)
+        out = aligned(store, rows, tmp_path)[0]
+    assert store.status().commit == commit
+    assert aligned(store, rows, tmp_path)[0].equals(out)
 
 
 @pytest.mark.parametrize("control", [None, "rare"])

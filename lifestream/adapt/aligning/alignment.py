@@ -37,7 +37,7 @@ from lifestream.core.summarising.small_groups import SMALLEST_GROUP
 from lifestream.core.wording import counted
 
 FEW_ROWS = f"they have under {SMALLEST_GROUP} rows"
-NOTHING_KNOWN = "all their rows have a level of a covariate that the pool lacks"
+NOTHING_KNOWN = "all their rows have no weight, or a level of a covariate that the pool lacks"
 UNLIKE = "they are so unlike the pool that they may hold other kinds of rows"
 
 

@@ -250,7 +250,9 @@ def _notes(design: Design, regression: Regression) -> tuple[str, ...]:
     scatters = {}
     for name in dict.fromkeys(names):
         own = np.ix_(*[np.flatnonzero(np.array(names) == name)] * 2)
-        scatters[f"the covariate {name!r}"] = within[own], between[own]
+        size = counts.sum() * np.abs(regression.regressors[..., own[1]]).max() ** 2
+        if np.trace(within[own] + between[own]) > 1e-16 * size:  # or else it is constant
+            scatters[f"the covariate {name!r}"] = within[own], between[own]
     if design.targets:
         own = np.ix_(*[np.arange(len(names), design.shared)] * 2)
         scatters["the target"] = within[own], between[own]

@@ -129,7 +129,7 @@ def learn_types(samples: Sequence[Array], safe: Array, most: int) -> Types | Non
     centred = np.vstack([rows - rows.mean(axis=0) for rows in samples])
     if (count := min(most, MOST_TYPES, len(centred) // _ROWS_PER_TYPE)) < 2:
         return None
-    weights = column_weights(spread := centred.std(axis=0))
+    weights = column_weights(spread := spreads_within(samples))
     axes = weights[:, None] * (vectors := _leading_axes(centred * weights))
     # The first split is along fixed directions, so that it is a smooth function of the rows.
     directions = vectors.T @ np.random.default_rng(0).normal(size=(len(axes), count))
@@ -160,6 +160,13 @@ def _leading_axes(centred: Array) -> Array:
     if centred.shape[1] > 8 * MOST_AXES:
         return np.asarray(randomized_svd(centred, MOST_AXES, transpose=False, random_state=0)[2].T)
     return np.linalg.eigh(centred.T @ centred)[1][:, -MOST_AXES:]
+
+
+def spreads_within(samples: Sequence[Array]) -> Array:
+    """Each column's standard deviation within states, or 0 where that is only rounding."""
+    spreads = np.vstack([X - X.mean(axis=0) for X in samples]).std(axis=0)
+    sizes = np.max([np.abs(X[0]) for X in samples], axis=0)
+    return np.where(spreads > 1e-10 * sizes, spreads, 0)
 
 
 def column_weights(spreads: Array) -> Array:

@@ -10,6 +10,7 @@ import numpy as np
 
 from lifestream.core.arrays import Array, Rows
 from lifestream.core.extremes.probe import column_ends
+from lifestream.core.sample import keyed
 
 T = TypeVar("T")
 _MOST_ROWS, _FEWEST_ROWS, _MOST_VALUES = 4096, 32, 2**23
@@ -124,7 +125,7 @@ class Draws:
             earlier = states.get(name) or states.setdefault(name, Draw.empty(block))
             if _quota(states) < most / 1.5:
                 states, most = cls._trimmed(states).states, _quota(states)
-            shown = learned = Drawn(_keys(block.rows), block)
+            shown = learned = Drawn(_told_apart(_keys(block.rows), earlier.count), block)
             if not (counted := block.weights > 0).all():
                 learned = Drawn(shown.keys[counted], block[counted])
             ends = column_ends(block.rows, np.fmin, np.fmax)
@@ -168,6 +169,22 @@ def _keys(rows: Rows) -> Rows:
     keys ^= keys >> 32
     keys *= odd[0]
     return keys
+
+
+def _told_apart(keys: Rows, earlier: int) -> Rows:
+    """The keys with each copy of a row given its own, after so many `earlier` rows of the state.
+
+    Otherwise a few common rows, such as those that are all zeros, would fill the sample.
+    """
+    ordered = np.sort(keys)
+    if not (repeats := np.append(False, ordered[1:] == ordered[:-1])).any() and keys.all():
+        return keys
+    places = np.arange(len(keys))
+    turns = places - np.maximum.accumulate(np.where(repeats, 0, places))
+    copies = repeats | np.roll(repeats, -1) | (ordered == 0)
+    apart = np.empty_like(keys)
+    apart[np.argsort(keys)] = np.where(copies, keyed(ordered, turns + earlier), ordered)
+    return apart
 
 
 def in_order(draws: Draws) -> dict[str, Draw]:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from lifestream.adapt.aligning.alignment import UNLIKE, Alignment
-from lifestream.adapt.aligning.mixture import column_weights
+from lifestream.adapt.aligning.mixture import column_weights, spreads_within
 from lifestream.adapt.aligning.rows import Draw
 from lifestream.adapt.aligning.state_map import StateMap
 from lifestream.core.arrays import Array, Rows
@@ -146,7 +146,7 @@ def judge(
                 samples.append(pair[:, : max(_MOST_ROWS * draw.count // total, SMALLEST_GROUP)])
     counts = np.array([draws[name].count for name in names])
     explained = _explained(np.array(means), np.array(variances), counts) if len(names) > 1 else None
-    weights = column_weights(np.vstack([X - X.mean(axis=0) for X, _ in samples]).std(axis=0))
+    weights = column_weights(spreads_within([before for before, _ in samples]))
     with design.small_products():
         mixing, best, kept, apart = _neighbours([pair * weights for pair in samples])
     guided = design.controlled or design.targets or design.classes

@@ -22,15 +22,10 @@ from lifestream.core.wording import listed
 from lifestream.life.model import Projection
 from lifestream.pipeline.context import Context
 from lifestream.pipeline.models.versions import load_model, resolve_number
+from lifestream.pipeline.outputs.aligned_rows import TASK_MEMORY, Weighing, with_time
 from lifestream.pipeline.outputs.extreme_values import extreme_notes
 from lifestream.pipeline.outputs.options import AlignOptions
-from lifestream.pipeline.outputs.pool import (
-    TASK_MEMORY,
-    Weighing,
-    load_pooled,
-    require_controls,
-    with_time,
-)
+from lifestream.pipeline.outputs.pool import load_pooled, require_controls
 from lifestream.pipeline.outputs.writer import Columns, Inputs, Written, by_state, plan_jobs, write
 from lifestream.pipeline.streaming import has_spare_cores, ticked
 from lifestream_storage.batch import Batch

@@ -3,53 +3,43 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from hashlib import sha256
-from typing import TypeVar
 
 import numpy as np
 
 from lifestream.adapt.aligning.alignment import Alignment, Effects
 from lifestream.adapt.aligning.design import Design
 from lifestream.adapt.aligning.learning import learn_alignment
-from lifestream.adapt.aligning.rows import Block, Blocks, Draw, Draws, in_order
+from lifestream.adapt.aligning.rows import Blocks, Draw, Draws, in_order
 from lifestream.adapt.aligning.settings import AlignSettings
 from lifestream.adapt.aligning.state_map import StateMap
 from lifestream.adapt.aligning.verdict import Verdict, judge
-from lifestream.core.arrays import Array
 from lifestream.core.errors import DataError
 from lifestream.core.extremes.bounds import LARGEST, Bounds
-from lifestream.core.features.encoding import Encoding
 from lifestream.core.features.feature_map import FeatureMap
-from lifestream.core.moments import Moments
 from lifestream.core.states import States
 from lifestream.core.wording import listed
 from lifestream.life.model import Model
 from lifestream.pipeline.context import Context
 from lifestream.pipeline.models.versions import load_model
 from lifestream.pipeline.moments.basis import model_basis
-from lifestream.pipeline.moments.cache import read_summary
-from lifestream.pipeline.moments.spans import Span, divide
 from lifestream.pipeline.moments.step import gather
+from lifestream.pipeline.outputs.aligned_rows import StoredRows, Weighing
 from lifestream.pipeline.outputs.options import PoolOptions
 from lifestream.pipeline.records import row_status
 from lifestream.pipeline.records.schema import columns_of, roles_of
 from lifestream.pipeline.records.tables import ALIGNMENTS, CLASSES, MODELS, OfModel
-from lifestream.pipeline.streaming import ticked
-from lifestream_storage.batch import Batch, Labels
-from lifestream_storage.errors import InputError
+from lifestream_storage.errors import ConflictError, InputError, StoreError
 from lifestream_storage.format import codec
 from lifestream_storage.format.catalogue import Catalogue, Change
-from lifestream_storage.format.repository import Repository
-from lifestream_storage.format.shard_reader import ShardReader
-from lifestream_storage.format.shards import SHARDS, Shard
+from lifestream_storage.format.shards import SHARDS
 from lifestream_storage.messages import Message, Option
 
-T = TypeVar("T")
-TASK_MEMORY = 250 << 20
-"""For the states' samples, twice over while they merge, and a block of rows."""
+_ENOUGH_LABELS = 200
+"""A state that has labels on under half of its rows needs so many, to be learned from by them."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,136 +64,12 @@ class Pooled:
         return replace(self, alignment=replace(self.alignment, design=design))
 
 
-@dataclass(frozen=True)
-class Weighing:
-    """How a batch becomes blocks: which rows are learned from, and with what target."""
-
-    control: str | None = None
-    classes: tuple[str, ...] = ()
-    targets: int = 0
-    timed: bool = False
-    """Whether the time follows the features, as their run order."""
-
-    def blocks(self, batch: Batch, states: Collection[str] | None) -> Blocks:
-        assert batch.state is not None
-        whole, codes = self.block(batch), batch.state.codes
-        order = np.argsort(codes, stable=True)
-        for rows in (
-            np.split(order, np.flatnonzero(np.diff(codes[order])) + 1) if len(order) else ()
-        ):
-            name = batch.state.names[codes[rows[0]]]
-            if states is None or name in states:
-                yield name, whole if len(rows) == len(whole) else whole[rows]
-
-    def block(self, batch: Batch) -> Block:
-        rows, target = with_time(batch) if self.timed else batch.features, batch.target
-        if self.control is not None or self.classes:
-            places = {name: i for i, name in enumerate(self.classes or [self.control])}
-            numbers = np.full(len(rows), -1.0)
-            if isinstance(target, Labels):
-                numbers = np.array([places.get(name, -1.0) for name in target.names])[target.codes]
-            return Block.of(rows, numbers >= 0, numbers[:, None] if self.classes else None)
-        if not self.targets:
-            return Block.of(rows)
-        if isinstance(target, np.ndarray):
-            return Block.of(rows, None, target)
-        return Block.of(rows, np.zeros(len(rows)), np.zeros((len(rows), self.targets)))
-
-
-def with_time(batch: Batch) -> Array:
-    """The features, followed by the time as a number. Dates count in seconds."""
-    if (time := batch.time) is None:
-        raise InputError(Message(Option("order_column"), " names a time that some rows lack."))
-    numbers = time.astype(np.int64) / 1e9 if time.dtype.kind == "M" else time
-    return np.hstack([batch.features, numbers[:, None]], dtype=float)
-
-
-@dataclass(frozen=True)
-class StoredRows:
-    """Some of the store's rows, as an alignment's `Source`."""
-
-    context: Context
-    shards: Mapping[int, Shard]
-    rows: Mapping[str, Sequence[int]]
-    """The shards of each state."""
-    weighing: Weighing
-    encoding: Encoding | None = field(repr=False)
-
-    def total(self, task: Callable[[Blocks], T], states: Collection[str] | None = None) -> T:
-        wanted: dict[int, set[str]] = {}
-        for name in self.rows if states is None else states:
-            for number in self.rows[name]:
-                wanted.setdefault(number, set()).add(name)
-        compute, shards = self.context.compute, [self.shards[number] for number in sorted(wanted)]
-        read = partial(_read, self.context.repository, self.weighing, self.encoding, wanted, task)
-        with compute.progress("Aligning states", None) as advance:
-            spans = divide(shards, compute.slots(TASK_MEMORY))
-            totals: list[T] = compute.reduce(read, [spans], need=TASK_MEMORY, advance=advance)
-        return totals[0]
-
-
-def _read(
-    repository: Repository,
-    weighing: Weighing,
-    encoding: Encoding | None,
-    wanted: Mapping[int, Collection[str]],
-    task: Callable[[Blocks], T],
-    spans: Sequence[Span],
-) -> T:
-    def blocks() -> Blocks:
-        for shard, start, stop in spans:
-            states = wanted[shard.number]
-            if shard.has_rows:
-                reader = ShardReader(repository, shard, any_order=True)
-                for batch in ticked(reader.batches(start, stop, states=states)):
-                    yield from weighing.blocks(batch, states)
-            elif not start:
-                for name in states:
-                    summary = read_summary(repository, [shard.folders[f"summary:{name}"]])
-                    for batch, weights in _stand_ins(summary.moments, encoding):
-                        block = weighing.block(batch)
-                        yield (
-                            name,
-                            replace(
-                                block, weights=block.weights * weights, size=round(weights.sum())
-                            ),
-                        )
-
-    return task(blocks())
-
-
-def _stand_ins(moments: Moments, encoding: Encoding | None) -> Iterator[tuple[Batch, np.ndarray]]:
-    """For each class, weighted rows that have its mean and the classes' common covariance.
-
-    A column gets back the variance that filling its gaps took. Categories are given as gaps.
-    """
-    width, targets = moments.n_columns, moments.n_targets
-    categories = [category.column for category in encoding.categories] if encoding else []
-    used = [*range(width), *range(moments.n_features, moments.n_features + targets)]
-    covariance = moments.scatter[np.ix_(used, used)] / moments.count
-    scale = np.sqrt(np.maximum(covariance.diagonal(), np.finfo(float).tiny))
-    values, vectors = np.linalg.eigh(covariance / scale / scale[:, None])
-    steps = (scale[:, None] * vectors * np.sqrt(values.clip(0) * len(used))).T
-    observed = 1 - moments.missing() / moments.count
-    steps[:, :width] /= np.sqrt(np.where(observed > 1e-6, observed, np.nan))
-    for i, count in enumerate(moments.counts):
-        rows = moments.means[i, used] + np.vstack([steps, -steps])
-        rows[:, categories] = np.nan
-        labels = (
-            Labels(np.full(len(rows), i, np.int32), moments.classes) if moments.classes else None
-        )
-        batch = Batch(rows[:, :width], target=rows[:, width:] if targets else labels)
-        yield batch, np.full(len(rows), count / len(rows))
-
-
 def load_pooled(context: Context, number: int, options: PoolOptions) -> Pooled:
     """A model's alignment with these options. Call it in a `retried` step."""
     repository, catalogue = context.repository, context.repository.read()
     model = load_model(repository, catalogue, number)
     design = _design(catalogue, model, options)
-    chosen = codec.to_json(PoolOptions.of(options))
-    chosen["covariates"] = sorted(set(options.covariates))
-    key = sha256(json.dumps(chosen, sort_keys=True).encode()).hexdigest()[:16]
+    key = _key(options)
     if path := catalogue[ALIGNMENTS].get(number, OfModel()).folders.get(key):
         return repository.load(path, Pooled).with_features(design.feature_map)
     if stale := catalogue[MODELS][number].stale:
@@ -211,8 +77,19 @@ def load_pooled(context: Context, number: int, options: PoolOptions) -> Pooled:
             f"This needs model {number}'s rows, but it learned from {stale[0]}. Fit again."
         )
     rows = row_status.learned(catalogue, number)
+    by_target = model.settings.conditional and options.mix == "auto" and options.control is None
+    if by_target or options.control is not None:
+        changed = row_status.changed_since(catalogue, catalogue[MODELS][number].version)
+        if row_status.without(rows, changed) != rows:
+            raise DataError(
+                f"This needs the labels that model {number} learned from, but some have been "
+                "added or corrected since. Fit again."
+            )
+    if by_target:
+        classes = tuple(sorted(known.names)) if (known := catalogue[CLASSES]) else ()
+        targets = 0 if classes else len(roles_of(catalogue).target)
+        design = replace(design, classes=classes, targets=targets)
     pooled = _learn(context, catalogue, rows, design, options)
-    path = repository.save("alignments", pooled.with_features(FeatureMap()))
 
     def decide(latest: Catalogue) -> Change:
         row_status.require_unchanged(catalogue, latest, row_status.shards_in(rows))
@@ -221,8 +98,23 @@ def load_pooled(context: Context, number: int, options: PoolOptions) -> Pooled:
             return {}
         return ALIGNMENTS.put(number, OfModel(folders | {key: path}))
 
-    repository.commit(decide, [path])
+    try:
+        path = repository.save("alignments", pooled.with_features(FeatureMap()))
+        repository.commit(decide, [path])
+    except ConflictError:
+        raise
+    except StoreError:
+        pass  # A store that is read-only learns the same alignment on each use.
     return pooled
+
+
+def _key(options: PoolOptions) -> str:
+    """A hash of the options that are not at their defaults, so that a new option changes none."""
+    covariates = tuple(sorted(set(options.covariates)))
+    chosen = codec.to_json(replace(PoolOptions.of(options), covariates=covariates))
+    defaults = codec.to_json(PoolOptions())
+    changed = {name: value for name, value in chosen.items() if value != defaults[name]}
+    return sha256(json.dumps(changed, sort_keys=True).encode()).hexdigest()[:16]
 
 
 def _design(catalogue: Catalogue, model: Model, options: PoolOptions) -> Design:
@@ -265,15 +157,6 @@ def _learn(
     options: PoolOptions,
 ) -> Pooled:
     shards = {number: catalogue[SHARDS][number] for number in row_status.shards_in(rows)}
-    if (
-        options.control is None
-        and options.mix == "auto"
-        and any(s.labelled for s in shards.values())
-    ):
-        classes = tuple(sorted(known.names)) if (known := catalogue[CLASSES]) else ()
-        design = replace(
-            design, classes=classes, targets=0 if classes else len(roles_of(catalogue).target)
-        )
     has_rows = all(shard.has_rows for shard in shards.values())
     if not has_rows and set(design.covariates) & set(design.categories):
         raise InputError(
@@ -281,9 +164,15 @@ def _learn(
         )
     weighing = Weighing(options.control, design.classes, design.targets, design.timed)
     source = StoredRows(context, shards, rows, weighing, design.feature_map.encoding)
-    draws = in_order(source.total(Draws.of))
-    require_controls(draws, options.control)
-    usable = {name: draw for name, draw in draws.items() if draw.learned_count}
+    drawn, seen = source.total(partial(_drawn, design.classes))
+    if set(design.classes) - set(seen):  # the store knows classes that these rows lack
+        design = replace(design, classes=tuple(sorted(seen)))
+        return _learn(context, catalogue, rows, design, options)
+    require_controls(draws := in_order(drawn), options.control)
+    usable = draws
+    if design.classes or design.targets:
+        enough = {s: draws[s] for s in draws if _has_enough_labels(catalogue, s, rows[s])}
+        usable = enough if len(enough) > 1 else draws
     alignment, effects = learn_alignment(source, usable, design, AlignSettings.of(options))
     pooled = Pooled(alignment, (effects,), Verdict((), None, None, None, None, {}))
     if unlabelled := draws.keys() - usable.keys():
@@ -292,6 +181,24 @@ def _learn(
         pooled = replace(pooled, effects=(effects, later))
     verdict = judge(alignment, pooled.maps(draws.keys()), pooled.refused, draws)
     return replace(pooled, verdict=verdict)
+
+
+def _drawn(classes: Sequence[str], blocks: Blocks) -> tuple[Draws, dict[str, int]]:
+    """The states' samples, and the classes that any row has, as keys."""
+    seen: dict[str, int] = {}
+
+    def noted() -> Blocks:
+        for name, block in blocks:
+            for place in np.unique(block.target[block.weights > 0]) if classes else ():
+                seen[classes[int(place)]] = 1
+            yield name, block
+
+    return Draws.of(noted()), seen
+
+
+def _has_enough_labels(catalogue: Catalogue, state: str, shards: Sequence[int]) -> bool:
+    labels = row_status.count_rows(catalogue, state, shards, only_labelled=True)
+    return labels >= min(row_status.count_rows(catalogue, state, shards) / 2, _ENOUGH_LABELS)
 
 
 def require_controls(draws: Mapping[str, Draw], control: str | None) -> None:
