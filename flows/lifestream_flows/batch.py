@@ -49,7 +49,7 @@ def ingest(
 ) -> Ingested:
     """Add files, folders, globs or URLs to a store."""
     with compute.opened(store, progress.get()) as context:
-        ingested = tasks.ingest(context, files, **vars(options))
+        ingested = tasks.ingest(context, files, options)
     publish(context.repository.location, files=ingested.files)
     return ingested
 
@@ -96,7 +96,7 @@ def run(
     if listing:
         files = [*files, *json.loads(Path(listing).read_bytes())]
     with compute.opened(store, progress.get()) as context:
-        ingested = tasks.ingest(context, files, **vars(ingest))
+        ingested = tasks.ingest(context, files, ingest)
         tasks.moments(context)
         if row_status.current_model(context.repository.read()):
             checked = tasks.check(context)

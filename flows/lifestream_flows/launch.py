@@ -35,7 +35,7 @@ def launch(
 ) -> Run:
     """Run the flow on the configured Prefect server, or else on a temporary one."""
     with any_server(progress), TemporaryDirectory(prefix="lifestream-") as folder:
-        from lifestream_flows import batch
+        from lifestream_flows import batch, tasks
 
         token = batch.progress.set(progress)
         try:
@@ -43,6 +43,9 @@ def launch(
                 return batch.run(store, list(files), ingest, fit, compute)
             (listing := Path(folder, "files.json")).write_text(listed)
             return batch.run(store, [], ingest, fit, compute, str(listing))
+        except tasks.RefusedError as error:
+            error.ingested.raise_refusals()  # in full, for the terminal
+            raise
         finally:
             batch.progress.reset(token)
 

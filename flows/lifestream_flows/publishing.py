@@ -16,6 +16,7 @@ from xxhash import xxh3_64_hexdigest
 from lifestream.pipeline.checks.step import StoreCheck
 from lifestream.pipeline.ingest.admission import IngestedFile
 from lifestream.pipeline.models.results import StoredModel
+from lifestream.service.config_messages import for_log
 from lifestream.service.logs import printable
 from lifestream.service.outbox import DeliveryError
 from lifestream.service.passes import describe_file, describe_model
@@ -38,11 +39,12 @@ def publish(
     listed: bool = True,
 ) -> None:
     """One artifact for this run. If `listed`, it also becomes the newest under the store's key."""
+    refused_first = sorted(files, key=lambda file: file.outcome != "refused")
     sections = {
         "Summary": [f"Store: {store}", *remarks],
         "Verdicts": _verdicts(check) if check and check.states else [],
         "Model": describe_model(model) if model else [],
-        "Files": [describe_file(f) for f in sorted(files, key=lambda f: f.outcome != "refused")],
+        "Files": [describe_file(for_log(file)) for file in refused_first],
     }
     markdown = "\n".join(
         f"### {name}\n\n{_fenced(text)}" for name, text in sections.items() if text

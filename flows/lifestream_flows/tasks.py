@@ -12,12 +12,16 @@ from prefect.client.schemas.objects import State
 
 from lifestream.pipeline.checks.refit import refit as refit_step
 from lifestream.pipeline.checks.step import check as check_step
+from lifestream.pipeline.context import Context
+from lifestream.pipeline.ingest.step import Ingested
 from lifestream.pipeline.ingest.step import ingest as ingest_step
 from lifestream.pipeline.maintenance.clean import clean as clean_step
 from lifestream.pipeline.models.fit import fit as fit_step
 from lifestream.pipeline.moments.step import update
+from lifestream.pipeline.options import IngestOptions
 from lifestream.report.page import report as report_step
-from lifestream_storage.errors import DamagedStoreError, StoreError
+from lifestream.service.config_messages import for_log
+from lifestream_storage.errors import DamagedStoreError, InputError, StoreError
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -44,7 +48,24 @@ def step(name: str, function: Callable[P, T]) -> Task[P, T]:
     )(function)
 
 
-ingest = step("ingest", ingest_step)
+class RefusedError(InputError):
+    """Some files were refused. Prefect logs this message, so only `ingested` quotes their cells."""
+
+    def __init__(self, message: str, ingested: Ingested) -> None:
+        super().__init__(message)
+        self.ingested = ingested
+
+
+def _ingest(context: Context, files: list[str], options: IngestOptions) -> Ingested:
+    ingested = ingest_step(context, files, **vars(options), errors="report")
+    try:
+        Ingested(tuple(map(for_log, ingested.files))).raise_refusals()
+    except InputError as error:
+        raise RefusedError(str(error), ingested) from None
+    return ingested
+
+
+ingest = step("ingest", _ingest)
 moments = step("moments", update)
 fit = step("fit", fit_step)
 check = step("check", check_step)

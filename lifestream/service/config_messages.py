@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import re
-from dataclasses import fields
+from dataclasses import fields, replace
 from difflib import get_close_matches
 from typing import TYPE_CHECKING, Any, get_args
 
@@ -16,6 +16,8 @@ from lifestream_storage.messages import Option, worded
 
 if TYPE_CHECKING:
     from pydantic_core import ErrorDetails
+
+    from lifestream.pipeline.ingest.admission import IngestedFile
 
 
 def as_keys(message: str) -> str:
@@ -32,6 +34,16 @@ def without_values(refusal: str, file: str) -> str:
     safe = rf"{re.escape(file)}|column '[^'\\]*'|\(line [\d,]+\)| = \"\w+\"|\w'|[^'\"(]"
     rest = re.sub(f"^(?:{safe})*", "", text := as_keys(refusal))
     return f"{text.removesuffix(rest)}…" if rest else text
+
+
+def for_log(file: IngestedFile) -> IngestedFile:
+    """What became of a file, less the cells that its refusal quotes and the keys of its labels."""
+    name = file.source or ""
+    quoting = file.outcome == "refused" and not file.unavailable
+    message = without_values(file.message, name) if quoting else as_keys(file.message)
+    keyed = file.labels.notes(name)  # a key may name a person
+    notes = tuple(without_values(note, name) if note in keyed else note for note in file.notes)
+    return replace(file, message=message, notes=notes)
 
 
 def _as_key(option: Option) -> str:

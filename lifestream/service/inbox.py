@@ -10,7 +10,7 @@ import os
 import time
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -21,7 +21,7 @@ from lifestream.pipeline.ingest.admission import IngestedFile
 from lifestream.pipeline.ingest.step import ingest_inputs
 from lifestream.service import findings, logs
 from lifestream.service.config import Config, Inbox
-from lifestream.service.config_messages import as_keys, without_values
+from lifestream.service.config_messages import as_keys, for_log
 from lifestream.service.tables import INBOX, Taken
 from lifestream_storage.backends import s3
 from lifestream_storage.backends.opening import open_backend
@@ -95,14 +95,10 @@ def take(context: Context, config: Config, arrivals: Sequence[Arrival]) -> list[
         arrival = seen[file.source or ""]
         if file.outcome == "refused" and tokens.get(arrival.location) != arrival.token:
             continue
-        message = as_keys(file.message)
         if file.outcome == "refused" and not file.unavailable:
             with suppress(StoreError, OSError):  # `set_aside` will report such an inbox
-                _write_reason(config.inbox, arrival, message)
-            message = without_values(message, arrival.location)
-        keyed = file.labels.notes(arrival.location)  # a key may name a person
-        notes = tuple(without_values(n, arrival.location) if n in keyed else n for n in file.notes)
-        files.append(replace(file, message=message, notes=notes))
+                _write_reason(config.inbox, arrival, as_keys(file.message))
+        files.append(for_log(file))
 
     def decide(catalogue: Catalogue) -> Change:
         taken, reasons = {}, {}

@@ -65,12 +65,20 @@ def test_bad_input_gets_one_message_and_makes_no_store(plant, cli, api, argument
     assert not Path(plant.store.location).exists()
 
 
-def test_a_bad_file_is_not_retried(plant, cli, api):
+def test_a_bad_file_is_not_retried_and_only_the_terminal_gets_its_cell(plant, cli, api):
     before = plant.fitted().stored_bytes()
     (bad := plant.inbox / "bad.csv").write_text("x,y,z,site\n1,2,oops,a\n")
     ran = cli("run", plant.store.location, bad)
     assert (ran.code, len(ran.err.splitlines()), plant.stored_bytes()) == (2, 1, before)
-    assert tasks_of(api, api.last_run(), 1)["ingest"]["run_count"] == 1
+    task = tasks_of(api, run := api.last_run(), 1)["ingest"]
+    assert (task["run_count"], "oops" in ran.err) == (1, True)
+
+    def logged():
+        logs = api.post("logs/filter", logs={"flow_run_id": {"any_": [run["id"]]}})
+        return str(logs).count("Finished in state Failed") == 2 and logs
+
+    kept = f"{run}{task}{until(logged, 'the log')}"
+    assert ("column 'z'" in kept, "oops" in kept) == (True, False)
 
 
 def test_a_failing_store_is_retried_and_its_rows_count_once(plant, api, monkeypatch):
@@ -80,8 +88,8 @@ def test_a_failing_store_is_retried_and_its_rows_count_once(plant, api, monkeypa
 
     commit, failures = Repository.commit, [StoreError("The answer was lost.")]
 
-    def flaky(self, decide):
-        result = commit(self, decide)
+    def flaky(*arguments):
+        result = commit(*arguments)
         if failures:
             raise failures.pop()
         return result
