@@ -121,6 +121,19 @@ def test_keys_that_match_no_row_or_several_are_reported(store):
     assert "repeats keys of shard 1" in file.notes[0]
 
 
+@pytest.mark.parametrize("changed", ["refuse", "replace"])
+def test_a_known_file_gains_its_keys_and_the_labels_that_waited(store, tmp_path, changed):
+    frames = [table(seed, rows=30) for seed in range(10)]  # so that the index has merged some
+    files = [saved(tmp_path, f"rows{i}", partly(frame)) for i, frame in enumerate(frames)]
+    store.ingest(files, state_column="site", target="y")
+    store.ingest(frames[0][["id", "y"]], key_column="id")
+    assert store.ingest(files, key_column="id", changed=changed).rows == 0
+    assert store.ingest(pd.concat(frames[1:])[["id", "y"]]).labels.waiting == ()
+    assert_holds(store, *frames)
+    store.forget(state="a")
+    assert not helpers.traces(store.location, frames[0].query("site == 'a'")[FEATURES].to_numpy())
+
+
 def test_a_correction_outlasts_the_files_that_it_corrects(store, tmp_path):
     frame = table(0)
     first = saved(tmp_path, "rows", partly(frame)), saved(tmp_path, "a", frame[["id", "y"]][:60])

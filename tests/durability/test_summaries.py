@@ -95,6 +95,14 @@ def test_a_summary_that_overlaps_the_store_is_refused_unless_it_replaces(summari
     assert store.status().rows == 120
 
 
+def test_summaries_of_a_stuck_sensor_are_not_taken_for_copies(summarize, tmp_path):
+    store, stuck = Store(tmp_path / "store"), table(0, "a").assign(p=1.0, q=0.0, r=2.0)
+    days = [summarize("mon", stuck), summarize("tue", stuck), summarize("wed", stuck, table(1))]
+    days += [summarize("other site", stuck.assign(site="b"))]
+    assert [file.rows for file in store.ingest(days).files] == [60, 60, 120, 60]
+    assert store.ingest(days, shutil.copy(days[2], tmp_path / "copy.moments.npz")).rows == 0
+
+
 def test_a_state_is_forgotten_from_a_summary(summarize, tmp_path):
     frame, store = table(1, "abc"), Store(tmp_path / "store")
     store.ingest(path := summarize("site", frame))

@@ -18,7 +18,14 @@ from lifestream.pipeline.moments.cache import entered
 from lifestream.pipeline.options import IngestOptions
 from lifestream.pipeline.records import schema
 from lifestream.pipeline.records.erasures import erasure
-from lifestream.pipeline.records.tables import CLASSES, LABEL_FILES, ROW_KEYS, Classes, LabelFile
+from lifestream.pipeline.records.tables import (
+    CLASSES,
+    LABEL_FILES,
+    ROW_KEYS,
+    Classes,
+    LabelFile,
+    rehashed,
+)
 from lifestream_storage import limits
 from lifestream_storage.errors import ConflictError, InputError
 from lifestream_storage.format.catalogue import Catalogue, Change, Index, combine, now
@@ -78,6 +85,8 @@ class Admission:
         before = self.change, self._catalogue
         try:
             file, whole = self._admit(staged, last or Delivery({}), whole)
+            if file.outcome == "duplicate" and file.shard:
+                file = self._with_keys(file, staged, self._catalogue[SHARDS][file.shard])
         except InputError as error:
             self.change, self._catalogue = before
             return IngestedFile(shard.source, "refused", message=str(error))
@@ -253,9 +262,29 @@ class Admission:
         states = old.states if old.is_tagged else new.states
         mended = replace(old, states=states, folders=old.folders | new.folders)
         self._apply(SHARDS.put(old.number, mended))
-        if staged.keys and old.number not in self._catalogue[ROW_KEYS]:
-            self._apply(ROW_KEYS.put(old.number, staged.keys))
-        return IngestedFile(new.source, "duplicate", old.number, message="unchanged; stored afresh")
+        known = self._catalogue[ROW_KEYS].get(old.number)
+        if staged.keys and (known is None or known.size < staged.keys.size):
+            self._apply(rehashed(self._catalogue, old.number, staged.keys))
+        joined = self._join(self._labeller.claim(self._catalogue, old.number))
+        message = "unchanged; stored afresh"
+        return IngestedFile(new.source, "duplicate", old.number, message=message, labels=joined)
+
+    def _with_keys(self, file: IngestedFile, staged: Staged, old: Shard) -> IngestedFile:
+        """Take from a copy of stored rows what they lack: their keys, and codes for gaps."""
+        read, new = staged.roles, staged.shard
+        roles = schema.roles_of(self._catalogue)
+        roles = replace(roles, key_column=read.key_column, missing_values=read.missing_values)
+        self._apply(schema.remember(self._catalogue, roles))
+        if not (read.key_column and self._has_keys(new)) or self._has_keys(old):
+            return file
+        if old.has_rows and old.contents == new.contents and not old.forgotten:
+            return replace(self._store_afresh(old, staged), message="stored again, with its keys")
+        note = f"{old.label} does not hold just these rows in this order, so it still has no keys."
+        return replace(file, notes=(*file.notes, note))
+
+    def _has_keys(self, shard: Shard) -> bool:
+        rows = shard.folders.get("rows")
+        return bool(rows and "key_end" in self._labeller.repository.folder(rows).arrays)
 
     def _refuse_change(self, shard: Shard, originals: Sequence[int]) -> None:
         if self._options.changed != "refuse" or not shard.source:

@@ -105,8 +105,11 @@ class Copies:
                 if other_states and has_target and not (targets and same_targets):
                     continue
                 certain = (
-                    hashed is None  # a summary file, which stands for many rows
-                    or hashed.feature_bits + same_targets * hashed.target_bits >= BEYOND_CHANCE
+                    (
+                        hashed.feature_bits + same_targets * hashed.target_bits >= BEYOND_CHANCE
+                        if hashed
+                        else content not in new.plain
+                    )
                     or bool(same_states and new.shard.time_range and content == stored)
                     or bool(path and path == shards[numbers[0]].source)
                 )
@@ -118,7 +121,7 @@ class Copies:
         source, name = new.shard.source, new.shard.source or "The input"
         certain = [match for match in matches if match.certain]
         if equal := [match for match in certain if match.is_equal]:
-            if len({match.content for match in equal}) == len(new.shard.contents):
+            if len({m.content for m in matches if m.is_equal}) == len(new.shard.contents):
                 return equal[0].shards
             raise InputError(
                 f"{name} summarises some files that {catalogue[SHARDS][equal[0].shards[0]].label} "

@@ -81,6 +81,8 @@ class Staged:
     """The whole file, if `shard` holds only the rows that were appended to it."""
     moments: Sequence[MomentsRecord] = ()
     """The summaries that were formed on the way, for the cache."""
+    plain: Sequence[str] = ()
+    """Those of a summary file's `contents` that another input could equal by chance."""
 
     @property
     def folders(self) -> dict[str, str]:
@@ -148,6 +150,7 @@ class NewRows:
             gaps=table.gaps if dropped else {},
             offset=earlier.rows if earlier else 0,
             indicators=self._indicators,
+            bits=int(hashed.feature_bits + hashed.target_bits),
         )
         return Staged(shard, table.roles, classes, list(table.notes), keys, hashed.probes(), grown)
 

@@ -363,14 +363,15 @@ def _stage(
 
 
 def _fingerprint(reading: Reading, source: str) -> str:
-    """A fingerprint that changes with the file, and with the options that give its states."""
+    """A fingerprint that changes with the file, and with the options that say what it holds."""
     roles = reading.roles
     how = roles.state_column, roles.state, roles.state_from, roles.target, reading.decimal
+    declared = filter(None, [roles.key_column, roles.missing_values])
     with suppress(InputError):  # the reader will say what is wrong
         tokens = [fingerprint(one) for one in (source, second_table(roles, source)) if one]
         if all(tokens):  # a server without ETags gives none
             token = "/".join(tokens)
-            return f"{token}/{xxh3_64_hexdigest(ascii(how).encode())}"
+            return f"{token}/{xxh3_64_hexdigest(ascii((*how, *declared)).encode())}"
     return ""
 
 

@@ -17,6 +17,7 @@ from lifestream.core.summarising.withholding import unmarked
 from lifestream.core.wording import listed
 from lifestream.pipeline.context import Context, Result
 from lifestream.pipeline.guard import require_free
+from lifestream.pipeline.ingest.duplicates import BEYOND_CHANCE
 from lifestream.pipeline.ingest.step import ingest
 from lifestream.pipeline.ingest.summary_file import SUFFIX, write_summary_file
 from lifestream.pipeline.moments.cache import read_summary
@@ -85,7 +86,9 @@ def summarize(
                     small.append(state)
                 yield state, moments
 
-        size = write_summary_file(output, roles, whole, states())
+        untimed = (shard for shard in shards.values() if not shard.time_range)
+        plain = [content for s in untimed if s.bits < BEYOND_CHANCE for content in s.contents]
+        size = write_summary_file(output, roles, whole, plain, states())
     notes = [note for file in result.files for note in file.notes]
     notes += [
         f"{f.source} repeats another file, and is counted once."

@@ -48,11 +48,18 @@ _SHARD_FIELDS = "dtype", "contents", "dropped"
 
 
 def write_summary_file(
-    location: str, roles: Roles, shard: Shard, states: Iterator[tuple[str, Moments]]
+    location: str,
+    roles: Roles,
+    shard: Shard,
+    plain: Sequence[str],
+    states: Iterator[tuple[str, Moments]],
 ) -> int:
-    """Write the states' moments, one state at a time, and return the file's size."""
+    """Write the states' moments, one state at a time, and return the file's size.
+
+    `plain` is as in `Staged`.
+    """
     header = {name: getattr(shard, name) for name in _SHARD_FIELDS}
-    header |= {"format": _FORMAT, "roles": asdict(roles), "states": []}
+    header |= {"format": _FORMAT, "roles": asdict(roles), "plain": plain, "states": []}
     with tempfile.TemporaryFile() as file:
         with zipfile.ZipFile(file, "w") as archive:
 
@@ -118,7 +125,7 @@ def stage_summary_file(repository: Repository, wanted: Roles, source: str) -> St
     if wanted.features is not None:  # the site's other columns are nothing to this store
         roles = replace(roles, exclude=(), include=(), state_column=None, state_from=None)
         roles = replace(roles, time_column=None, sequence_column=None, date_format=None)
-        roles = replace(roles, prediction_column=())
+        roles = replace(roles, prediction_column=(), key_column=None, missing_values=())
     named = {
         name: None if i is None else offered[i] for name, i in zip(features, order, strict=True)
     }
@@ -133,7 +140,7 @@ def stage_summary_file(repository: Repository, wanted: Roles, source: str) -> St
         notes.append(f"{source}: lacks {listed(missing)}, taken as missing in every row.")
     if added := sorted({*offered} - left_out - {*named.values()}):
         notes.append(f"{source}: passed over {listed(added)}, not among the store's features.")
-    return Staged(shard, roles, classes, notes)
+    return Staged(shard, roles, classes, notes, plain=header.get("plain", ()))
 
 
 def _header(source: str, data: bytes) -> dict[str, Any]:

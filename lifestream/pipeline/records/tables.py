@@ -88,8 +88,13 @@ class KeysRecord(Folders):
         return f"the row keys of {catalogue[SHARDS][at.key].label}", remedy
 
     def repaired(self, at: Owner, repository: Repository, catalogue: Catalogue) -> Change:
-        merged = [path for path, run in catalogue[ROW_INDEX].items() if at.key in run.shards]
-        return ROW_KEYS.put(at.key, None) | catalogue.dropped(ROW_INDEX, merged)
+        return rehashed(catalogue, at.key, None)
+
+
+def rehashed(catalogue: Catalogue, shard: int, keys: KeysRecord | None) -> Change:
+    """The change that gives a shard other row keys, and drops the merged copies of its old ones."""
+    merged = [path for path, run in catalogue[ROW_INDEX].items() if shard in run.shards]
+    return ROW_KEYS.put(shard, keys) | catalogue.dropped(ROW_INDEX, merged)
 
 
 @dataclass(frozen=True, kw_only=True)

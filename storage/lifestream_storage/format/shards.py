@@ -89,6 +89,8 @@ class Shard(Record):
     """If its rows were appended to a file, how many came before them."""
     indicators: int = 0
     """How many levels, and columns with gaps, its rows have at most. Each widens their moments."""
+    bits: int = 0
+    """A cautious −log₂ of the chance that another input has just these features and targets."""
     labels: dict[str, int] | None = None
     """How many rows of each state have a label. None if `labelled` has always said it all."""
     relabelled: dict[str, int] = field(default_factory=dict)
