@@ -53,6 +53,7 @@ def with_indicators(
     for column in np.flatnonzero(lacking).tolist():
         marked[Indicator(column, None, float(fills[column]))] = gaps[:, column]
     indicators = tuple(sorted(marked, key=Indicator.order))
+    check_encoded("A state", X.shape[1], len(indicators))  # A block may join many small files.
     flags = np.array([marked[one] for one in indicators], bool).reshape(-1, len(X))
     return np.concatenate([filled, flags.T], axis=1, dtype=dtype), indicators
 

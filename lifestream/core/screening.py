@@ -66,7 +66,8 @@ class Oddities:
             names = listed(columns[j] for value, j in sorted(codes) if value == code)
             text = f"{code:g} recurs in {names}, and looks like a code for “missing”. If it is, "
             option = Option("missing_values", int(code) if code.is_integer() else code)
-            advice = "ingest the files again with ", option, " and ", Option("replace", True), "."
+            replacing = Option("changed", "replace")
+            advice = "ingest the files again with ", option, " and ", replacing, "."
             notes.append(Message(text, *(advice if ingested else ["make it NaN."])))
         return notes + [
             f"In state {name!r}, {str(columns[column])!r} is on a scale over {_OTHER_UNITS:,} "

@@ -83,7 +83,7 @@ def status_at(location: str, catalogue: Catalogue) -> Status:
         )
     }
     roles = dict(vars(schema.roles_of(catalogue)))
-    del roles["state"], roles["roles_from"], roles["classes"]
+    del roles["state"], roles["roles_from"], roles["classes"], roles["label_names"]
     return Status(
         location=location,
         commit=catalogue.version,

@@ -54,6 +54,8 @@ class Roles:
     """Numbers that stand for a gap in features and targets, such as -999."""
     common_levels: dict[str, list[str]] | None = None
     """If the first table had too many levels, those that each large category keeps apart."""
+    label_names: bool = field(default=True, metadata={"older": False})
+    """Whether a `ClassLabel` gives its names to states, sequences and levels, or its numbers."""
     classes: tuple[str, ...] = field(default=(), compare=False)
     """The classes that are known, whose spelling later tables follow."""
 
@@ -71,7 +73,7 @@ class Roles:
     def of_features(self) -> Roles:
         """Without the roles whose columns are `named`."""
         kept: tuple[str, ...] = "exclude", "features", "include", "categorical", "blank", "padded"
-        kept += "missing_values", "common_levels"
+        kept += "missing_values", "common_levels", "label_names"
         return Roles(**{name: getattr(self, name) for name in kept})
 
     def check(self) -> None:

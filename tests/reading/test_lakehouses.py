@@ -1,6 +1,9 @@
 """Folders whose own log says which files count."""
 
+import json
+import struct
 import sys
+import zlib
 
 import numpy as np
 import pandas as pd
@@ -42,10 +45,22 @@ def test_a_delta_table_is_one_source_of_its_live_rows(tmp_path):
             expand([pattern])
 
 
-def test_a_delta_table_with_deletion_vectors_enabled(tmp_path):
+def test_rows_that_a_deletion_vector_marks_are_gone(tmp_path):
+    """deltalake rewrites files instead, so the vector is written here, by Delta's protocol."""
     write_deltalake(tmp_path, sites(), configuration={"delta.enableDeletionVectors": "true"})
-    DeltaTable(tmp_path).delete("site = 'q'")
-    assert_holds(tmp_path, sites().query("site != 'q'"))
+    log, gone = tmp_path / "_delta_log", [0, 7, 61, 179]
+    actions = map(json.loads, (log / f"{0:020}.json").read_text().splitlines())
+    (file,) = (action["add"] for action in actions if "add" in action)
+    # The magic number, and one Roaring bitmap, which has one container that lists the rows.
+    bitmap = struct.pack("<IQI II HHI 4H", 1681511377, 1, 0, 12346, 1, 0, 3, 16, *gone)
+    framed = struct.pack(f">BI{len(bitmap)}sI", 1, len(bitmap), bitmap, zlib.crc32(bitmap))
+    (path := tmp_path / "vector.bin").write_bytes(framed)
+    vector = {"storageType": "p", "pathOrInlineDv": path.as_uri(), "offset": 1}
+    vector |= {"sizeInBytes": len(bitmap), "cardinality": len(gone)}
+    remove = {"path": file["path"], "dataChange": True}
+    actions = {"remove": remove}, {"add": file | {"deletionVector": vector}}
+    (log / f"{1:020}.json").write_text("\n".join(map(json.dumps, actions)))
+    assert_holds(tmp_path, sites().drop(index=gone))
 
 
 def test_a_delta_table_on_s3(s3):

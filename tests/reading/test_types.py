@@ -9,9 +9,12 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from lifestream import Store
+from lifestream import InputError, Store
+from lifestream.pipeline.records.schema import resolve, stored_roles
 from lifestream.pipeline.records.tables import CLASSES
 from lifestream_storage.format.repository import Repository
+from lifestream_storage.roles import Roles
+from tests.durability.test_format import V2
 from tests.reading.helpers import mentions, read, refusal, sites
 
 
@@ -59,6 +62,29 @@ def test_a_data_frame_in_obsm_is_read_by_name(tmp_path):
         np.testing.assert_array_equal(read(later, **vars(first.roles)).features, rows)
 
 
+def test_a_store_that_numbered_a_frame_in_obsm_goes_on_doing_so():
+    rows = sites().rename(index=str)
+    data = anndata.AnnData(rows[list("abc")], obsm={"qc": rows[list("ca")]})
+    table = read(data, features=("a", "b", "c", "qc_0", "qc_1"), include=("X", "qc"))
+    np.testing.assert_array_equal(table.features, rows[list("abcca")])
+
+
+def test_a_released_store_goes_on_numbering_a_class_labels_states_and_levels(tmp_path):
+    label = {"_type": "ClassLabel", "names": ["north", "south"]}
+    about = {"huggingface": json.dumps({"info": {"features": {"site": label, "kind": label}}})}
+    columns = {"a": [0.5, 1.5, 3.5], "site": [1, 0, 1], "kind": [0, 0, 1]}
+    pq.write_table(pa.table(columns, metadata=about), path := tmp_path / "t.parquet")
+    today = read(path, state_column="site")
+    assert (today.state, today.batches[0].levels[1]) == (
+        ["south", "north", "south"],
+        (*label["names"],),
+    )
+    stored = stored_roles(Repository(str(V2 / "store")).read())
+    roles = resolve(stored, Roles(state_column="site"), stateless=False)
+    older = read(path, **vars(today.roles) | {"label_names": roles.label_names})
+    assert (older.state, older.batches[0].levels[1]) == (["1", "0", "1"], ("0", "1"))
+
+
 def test_serial_dates(csv_file):
     path = csv_file("visit_date,t,a\n45294,45294,1.5\n45296.75,45296.75,2.5\n")
     dates = np.array(["2024-01-03", "2024-01-05T18"], "M8[ns]")
@@ -96,9 +122,21 @@ def test_a_store_remembers_the_codes(tmp_path):
     rows.replace(-999, np.nan).to_csv(tmp_path / "gaps.csv", index=False)
     with Store(tmp_path / "s") as store:
         store.ingest(tmp_path / "t.csv", state_column="site", missing_values=[-999])
-        store.fit(n_components=2)
+        model = store.fit(n_components=2)
         store.transform(tmp_path / "*.csv", to=tmp_path / "{name}.npy")
+    np.testing.assert_allclose(model.transform(rows), np.load(tmp_path / "gaps.npy"), atol=1e-6)
     np.testing.assert_array_equal(np.load(tmp_path / "t.npy"), np.load(tmp_path / "gaps.npy"))
+
+
+def test_codes_that_are_declared_for_known_files_are_not_passed_over(tmp_path):
+    sites().to_csv(clean := tmp_path / "clean.csv", index=False)
+    sites(seed=1).assign(a=[-999, 1] * 90).to_csv(coded := tmp_path / "coded.csv", index=False)
+    with Store(tmp_path / "s", workers=1) as store:
+        store.ingest(clean, coded, state_column="site")
+        assert store.ingest(clean, missing_values=[-999]).rows == 0
+        assert store.status().roles["missing_values"] == (-999,)
+        with pytest.raises(InputError, match="changed='replace'"):
+            store.ingest(coded)
 
 
 def categories(columns, levels, rows=4000):
@@ -125,3 +163,23 @@ def test_only_the_levels_that_a_model_uses_are_kept(tmp_path):
 def test_too_many_encoded_columns_are_refused_as_they_are_read():
     message = refusal(categories(90, 100, rows=10), state_column="site", categorical=("c*",))
     mentions(message, "9,090 columns once its categories are encoded", "8,192", "--exclude")
+
+
+@pytest.mark.parametrize("rows", [60, 1200])
+def test_levels_that_pile_up_over_files_are_refused(tmp_path, monkeypatch, rows):
+    monkeypatch.setattr("lifestream_storage.limits.MAX_DENSE_FEATURES", 32)
+    kinds = np.arange(2 * rows) % 20
+    files = [sites("pq", rows, seed=i).assign(kind=kinds + 20 * i) for i in range(2)]
+    with Store(tmp_path / "s", workers=1) as store:
+        store.ingest(files, state_column="site", categorical="kind")
+        with pytest.raises(InputError, match="44 columns once its categories are encoded"):
+            store.fit()
+
+
+def test_states_may_have_more_levels_between_them_even_beside_a_rare_class(tmp_path, monkeypatch):
+    monkeypatch.setattr("lifestream_storage.limits.MAX_DENSE_FEATURES", 32)
+    kinds, y = np.arange(60) % 20, ["rare", *np.resize(["no", "yes"], 59)]
+    files = [sites(s, seed=i).assign(kind=kinds + 20 * i, y=y) for i, s in enumerate("pq")]
+    with Store(tmp_path / "s", workers=1) as store:
+        store.ingest(files, state_column="site", categorical="kind", target="y")
+        assert store.fit(2, heads="linear").rows == 120

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from lifestream.core.arrays import Array
 from lifestream.core.moments import Moments
-from lifestream.core.states import Mapped, States, Summary, pooled
+from lifestream.core.states import Mapped, States, Summary
 
 SMALLEST_GROUP = 3
 """Fewer rows can be worked out from their mean and covariance."""
@@ -42,7 +42,7 @@ def small_groups_rounded(states: States, *, has_classes: bool = True) -> States:
     exposed = {name for name, (_, rows) in counts.items() if 0 < rows < SMALLEST_GROUP}
     if not (rare or exposed):
         return states
-    total = pooled(states)
+    total = states.total(_without_levels)
     width = total.n_columns
     mean, covariance = total.mean[:width], total.covariance[:width, :width]
     spread = np.sqrt(covariance.diagonal().clip(0))
@@ -53,6 +53,15 @@ def small_groups_rounded(states: States, *, has_classes: bool = True) -> States:
     axes, deviations = axes[:, real], np.sqrt(variances[real])
     whitening, colouring = inverse[:, None] * axes / deviations, (axes * deviations).T * spread
     return Mapped(states, _Rounding(rare, exposed, mean, whitening, colouring * varies))
+
+
+def _without_levels(name: str, summary: Summary) -> Moments:
+    """The moments of the columns and their gaps. All states' levels might be too many to pool."""
+    moments = summary.moments.marginal()
+    gaps = {one: i for i, one in enumerate(moments.indicators, moments.n_columns) if not one.level}
+    kept = [*range(moments.n_columns), *gaps.values()]
+    means, scatter = moments.means[:, kept], moments.scatter[np.ix_(kept, kept)]
+    return replace(moments, means=means, scatter=scatter, indicators=tuple(gaps))
 
 
 def _class_counts(name: str, summary: Summary) -> dict[str, tuple[float, float]]:

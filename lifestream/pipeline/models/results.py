@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import numpy as np
@@ -22,6 +22,7 @@ from lifestream_storage.backends.opening import write_file
 from lifestream_storage.errors import InputError
 from lifestream_storage.format import codec
 from lifestream_storage.format.repository import Repository
+from lifestream_storage.roles import Roles
 
 _MOST_BARS = 160
 
@@ -53,6 +54,7 @@ class StoredModel(ModelVersion):
     """A model version with its numbers."""
 
     columns: tuple[str, ...] = field(repr=False)
+    _roles: Roles = field(repr=False)
     _model: Model = field(repr=False)
     _repository: Repository = field(repr=False)
 
@@ -132,11 +134,12 @@ class StoredModel(ModelVersion):
     def transform(self, X: Any, output: Literal["features", "columns"] = "features") -> Any:
         """The kept features of rows in memory. A data frame's columns are taken by name."""
         from lifestream_storage.reading import Table
-        from lifestream_storage.roles import Roles
 
         projection = self._model.projection(output)
         categorical = tuple(self.columns[c.column] for c in self._model.encoder.categories)
-        table = Table(X, Roles(features=self.columns, categorical=categorical), features_only=True)
+        # Cells are read as the store's were. An array has none of the columns that it included.
+        roles = replace(self._roles, categorical=categorical, include=(), exclude=(), blank=())
+        table = Table(X, roles, features_only=True)
         return np.concatenate([projection(batch.features) for batch in table.batches()])
 
     def _repr_html_(self) -> str:

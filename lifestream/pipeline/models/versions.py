@@ -14,7 +14,7 @@ from lifestream.pipeline.context import Context, Result
 from lifestream.pipeline.models.results import ModelVersion, StoredModel
 from lifestream.pipeline.records import row_status
 from lifestream.pipeline.records.erasures import erase, erasure
-from lifestream.pipeline.records.schema import columns_of
+from lifestream.pipeline.records.schema import columns_of, roles_of
 from lifestream.pipeline.records.tables import (
     BASIS,
     CURRENT,
@@ -149,8 +149,9 @@ def describe(
     repository: Repository, catalogue: Catalogue, number: int, model: Model
 ) -> StoredModel:
     version = vars(_version(catalogue, number))
+    columns, roles = columns_of(catalogue), roles_of(catalogue)
     return StoredModel(
-        **version, columns=columns_of(catalogue), _model=model, _repository=repository
+        **version, columns=columns, _roles=roles, _model=model, _repository=repository
     )
 
 

@@ -15,7 +15,7 @@ from lifestream_storage.reading.columns import Column, ColumnIndex
 from lifestream_storage.reading.kinds import Use
 from lifestream_storage.reading.messages import EXCLUDE, names, refusal
 from lifestream_storage.reading.source import Field, Source
-from lifestream_storage.roles import Roles
+from lifestream_storage.roles import Roles, loose
 
 _CATEGORICAL = Option("categorical")
 UNNAMED = re.compile(r"Unnamed: \d+(\.\d+)?|__index_level_\d+__|__null_dask_index__|")
@@ -92,6 +92,27 @@ def assign(index: ColumnIndex, roles: Roles, also_used: Sequence[str]) -> Assign
         raise refusal(problem, EXCLUDE, ".")
     parts = state, target, time, sequence, key, unit, outputs
     return Assignment(features, feature_names, unusable, *parts)
+
+
+def as_stored(fields: Sequence[Field], roles: Roles) -> list[Field]:
+    """The fields without the names of their values, where the store knows those by number.
+
+    Formats 1 and 2 numbered the columns of a frame in `obsm`, and the labels of a `ClassLabel`.
+    """
+    features = set(roles.features or ())
+    coded = *roles.state_columns, *roles.categorical, roles.sequence_column or ""
+    numbered = set() if roles.label_names else set(map(loose, coded))
+
+    def known(field: Field) -> Field:
+        if field.classes and loose(field.name) in numbered:
+            return replace(field, classes=tuple(map(str, range(len(field.classes)))))
+        if field.elements and field.is_index and features:
+            positions = (f"{field.name}_{i}" for i in range(len(field.elements)))
+            if features.isdisjoint(field.elements) and not features.isdisjoint(positions):
+                return replace(field, elements=None)
+        return field
+
+    return list(map(known, fields))
 
 
 def roles_for_labels(index: ColumnIndex, roles: Roles) -> Roles | None:

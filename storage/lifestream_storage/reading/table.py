@@ -18,6 +18,7 @@ from lifestream_storage.batch import Batch, Labels
 from lifestream_storage.errors import InputError
 from lifestream_storage.messages import Message, Option
 from lifestream_storage.reading import labels
+from lifestream_storage.reading.assignment import as_stored
 from lifestream_storage.reading.columns import Column
 from lifestream_storage.reading.conversion import Converter, Gap, LateLabels
 from lifestream_storage.reading.formats.text_cells import PADDED
@@ -129,6 +130,8 @@ class Table:
                 with reading(second):
                     sheet = open_location(second)
                 sheet.decimal = decimal
+            for one in filter(None, [self._source, sheet]):
+                one.fields = as_stored(one.fields, roles)
             self._source, roles = joined(self._source, sheet, roles)
             self._label, self.notes = self._source.label, self._source.notes
             kept = not drop_nonfinite, keep_unlabelled and not (drop_unlabelled or drop_nonfinite)
