@@ -9,6 +9,7 @@ import numpy as np
 
 from lifestream.core.arrays import Array, symmetric
 from lifestream.core.errors import DataError
+from lifestream.core.sample import capacity
 from lifestream.core.settings import Settings, state_priors
 from lifestream.core.states import States
 from lifestream.core.subspace import Subspace, find_subspace
@@ -166,11 +167,12 @@ def fit_leading_axes(states: States, settings: Settings, overview: Survey) -> Mo
     ranks = [FIRST_RANK << i for i in range((most // FIRST_RANK).bit_length())]
     axes = find_subspace(overview.total, ranks[-1])
     ranks = [rank for rank in ranks if rank <= axes.basis.shape[1]]
+    sampled = sum(min(count, capacity(features)) for count in states.rows.values())
     models: list[Model] = []
     for rank in [*ranks, *[None] * (features * ROWS_PER_AXIS <= rows and bool(ranks))]:
         kind = models and models[-1].suspect and models[-1].suspect.kind
-        if not rank and kind == "attribute":
-            break  # a sample cannot show what clusters do to columns that are rarely used
+        if kind == "attribute" and not (rank and rank * ROWS_PER_AXIS <= sampled):
+            break  # the sample cannot show what clusters do to more axes, or to rarely used columns
         subspace = axes.leading(rank) if rank else find_subspace(overview.total, None)
         model = solve_within(states, replace(settings, rank=rank), overview, subspace)
         model = examined(model, states, overview, subspace, known=kind == "effect")
