@@ -1,56 +1,134 @@
-"""Watching a model of electricity prices, whose labels or predictions are spoilt.
+"""A few labels from a held-out state. `tables` has the folds and the scores.
 
-The user's model is a logistic regression of the first six months. lifestream learns from the next
-twelve, as months, and checks each later day. Only alarms about a score or the predictions count,
-since the columns themselves do drift. A fault lasts a week, and follows a harmless week.
+*A few* are each class's first three rows, and the later half of each class is scored; or for
+numbers 20 random rows, and the rest are scored. The curve takes random labels from one half of a
+state, as far as it has them, and scores the other half. States of under 40 rows are skipped.
 """
 
 from __future__ import annotations
 
+from collections import defaultdict
+from copy import deepcopy
+from itertools import product
+
 import numpy as np
-import pandas as pd
-from sklearn.linear_model import LogisticRegression
-from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import StandardScaler
+from sklearn.dummy import DummyClassifier
 
-from lifestream import LIFE
+from benchmarks.scores.tables import folds, load, plain_model, score
+from lifestream import LIFEClassifier, LIFERegressor
 
-FAULTS = {
-    "inverted labels": ("class", lambda values: 1 - values),
-    "inverted predictions": ("prediction", lambda values: 1 - values),
-    "shuffled labels": ("class", lambda values: np.random.default_rng(0).permutation(values)),
-    "shuffled predictions": ("prediction", lambda v: np.random.default_rng(0).permutation(v)),
-}
-CASES = [f"elec, {name}" for name in ("as it is", *FAULTS)]
-
-
-def prices(folder):
-    """The rows with the user's predictions: those to learn from, and the later ones."""
-    frame = pd.read_parquet(folder / "series/elec.parquet")
-    X, day = frame.drop(columns=["time", "class"]), np.arange(len(frame)) // 48
-    model = make_pipeline(StandardScaler(), LogisticRegression())
-    model.fit(X[day < 180], frame["class"][day < 180])
-    frame = frame.assign(prediction=model.predict_proba(X)[:, 1], day=day)
-    return frame[(day >= 180) & (day < 540)], frame[day >= 540], list(X)
+CASES = [
+    "emg_gestures",
+    "vowel",
+    "weight_lifting",
+    "gas",
+    "house_prices",
+    "parkinsons",
+    "gas_turbine",
+    "fcon1000_age",
+]
+CURVE = 0, 2, 5, 20, 50, 200
 
 
-def figures(folder, case):
-    learning, later, columns = prices(folder)
+def trials(state, rng):
+    """Each figure's name, its labelled rows and its scored rows."""
+    order = rng.permutation(len(state.y))
+    few, rest = order[:20], order[20:]
+    if state.metric != "r2":
+        classes = [np.flatnonzero(state.y == name) for name in np.unique(state.y)]
+        few = np.concatenate([rows[:3] for rows in classes])
+        rest = np.concatenate([rows[max(len(rows) // 2, 3) :] for rows in classes])
+    yield "a few labels", few, rest
+    yield "the same rows, without the labels", few[:0], rest
+    given, scored = np.array_split(order, 2)
+    for count in CURVE:
+        yield f"{count} random labels", given[:count], scored
 
-    def arguments(rows, states):
-        beside = {"times": rows["time"], "predictions": rows["prediction"]}
-        return {"X": rows[columns], "y": rows["class"], "states": states, **beside}
 
-    life = LIFE().fit(**arguments(learning, learning["day"] // 30))
-    days = np.unique(later["day"])
-    spoilt = days[(days - days[0]) // 7 % 2 == 1]
-    if fault := FAULTS.get(case.removeprefix("elec, ")):
-        rows, later = later["day"].isin(spoilt), later.copy()
-        later.loc[rows, fault[0]] = fault[1](later.loc[rows, fault[0]].to_numpy())
-    states = life.check(**arguments(later, later["day"])).states
-    about_model = {"score", "column:predictions"}
-    flagged = pd.Series({day: bool(about_model & {*states[str(day)].causes}) for day in days})
-    if not fault:
-        return {"false alarms, %": 100 * flagged.mean()}
-    weeks = flagged[spoilt].groupby((spoilt - days[0]) // 7).any()
-    return {"caught, %": 100 * flagged[spoilt].mean(), "events, %": 100 * weeks.mean()}
+def measured(folder, name, learner):
+    """`learner(learning rows)` gives a function from a state and its labelled rows to a score."""
+    figures, rng = defaultdict(list), np.random.default_rng(0)
+    for learning, held in folds(load(folder, name)):
+        scorer = learner(learning)
+        for state in (state for state in held if len(state.y) >= 40):
+            for figure, labelled, scored in trials(state, rng):
+                if (value := scorer(state[labelled], state[scored])) is not None:
+                    figures[figure].append(value)
+    return {figure: np.mean(values) for figure, values in figures.items()}
+
+
+def ours(folder, name):
+    def learner(learning):
+        kind = LIFERegressor if learning.metric == "r2" else LIFEClassifier
+        fitted = kind().fit(learning.X, learning.y, states=learning.states)
+
+        def scorer(given, scored):
+            model = fitted
+            if len(given.y):
+                model = deepcopy(fitted).partial_fit(given.X, given.y, states=given.states)
+            return score(model, scored, learning, states=scored.states)
+
+        return scorer
+
+    return measured(folder, name, learner)
+
+
+def labels_alone(folder, name):
+    def scorer(learning, given, scored):
+        if not len(given.y):
+            return None
+        one_class = given.metric != "r2" and len(set(given.y)) == 1
+        model = DummyClassifier() if one_class else plain_model(given.metric)
+        return score(model.fit(given.X, given.y), scored, learning)
+
+    return measured(folder, name, lambda learning: lambda *rows: scorer(learning, *rows))
+
+
+class MixedModel:
+    """A linear model with a random intercept and random slopes, of numbers or class indicators.
+
+    The fixed effects are generalised least squares, and the two variances are the best of a grid
+    by maximum likelihood. A new state's effects are their best linear unbiased predictions.
+    """
+
+    def __init__(self, learning):
+        self.learning, self.classes = learning, np.unique(learning.y)
+        states = [learning[learning.states == name] for name in np.unique(learning.states)]
+        sums, width = [self._sums(state) for state in states], learning.X.shape[1] + 1
+        best, rows = np.inf, len(learning.y)
+        for level, slopes in product(10.0 ** np.arange(-2, 3), 10.0 ** np.arange(-5, 1)):
+            prior = np.diag(1 / np.append(level, np.full(width - 1, slopes)))
+            left, volume = 0, 0
+            for one in sums:
+                precision = one[:width, :width] + prior
+                left += one - one[:, :width] @ np.linalg.solve(precision, one[:width])
+                volume += np.linalg.slogdet(precision)[1] - np.log(prior.diagonal()).sum()
+            fixed = np.linalg.solve(left[:width, :width] + np.eye(width), left[:width, width:])
+            noise = np.trace(left[width:, width:] - left[width:, :width] @ fixed)
+            if (deviance := rows * np.log(noise) + volume) < best:
+                best, self.prior, self.fixed = deviance, prior, fixed
+
+    def _sums(self, rows):
+        numbers = self.learning.metric == "r2"
+        y = rows.y - self.learning.y.mean() if numbers else rows.y[:, None] == self.classes
+        columns = np.column_stack([np.ones(len(y)), rows.X, y])
+        return columns.T @ columns
+
+    def __call__(self, given, scored):
+        sums, width = self._sums(given), len(self.prior)
+        known = sums[:width, width:] + self.prior @ self.fixed
+        self.weights = np.linalg.solve(sums[:width, :width] + self.prior, known)
+        return score(self, scored, self.learning)
+
+    def predict(self, X):
+        outputs = self.weights[0] + X @ self.weights[1:]
+        if self.learning.metric == "r2":
+            return outputs[:, 0] + self.learning.y.mean()
+        return self.classes[outputs.argmax(axis=1)]
+
+
+def mixed_effects(folder, name):
+    return measured(folder, name, MixedModel)
+
+
+METHODS = {"labels alone": labels_alone, "mixed effects": mixed_effects, "lifestream": ours}

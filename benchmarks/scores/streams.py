@@ -1,128 +1,105 @@
-"""The protocols by which streams are watched: what is learned, and what is harmless or a fault."""
+"""Following a stream whose labels come a day late.
+
+From day 56, each day of elec is predicted with the labels of earlier days only. "elec, shuffled"
+has 200 days of its rows in random order, and so does not change. The figure is the accuracy.
+"""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
-from functools import partial
+import tempfile
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
+from sklearn.linear_model import LogisticRegression
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
 
-from benchmarks.monitor.streams import ONSET, plant_windows, skab_runs, subject_folds, with_gain
+from lifestream import Store
+from lifestream.service import inbox, policy, predictions
+from lifestream.service.config import load
 
-
-@dataclass(frozen=True)
-class Window:
-    """`fault` is 0 if it is harmless, the number of its event, or None if it is not counted."""
-
-    rows: pd.DataFrame
-    fault: int | None = 0
-    times: pd.Series | None = None
-    unit: object = None
-
-
-def unordered(learning, harmless, faulty):
-    """A trial whose windows have no times or units, so that each is judged alone."""
-    later = [*map(Window, harmless), *(Window(rows, i) for i, rows in enumerate(faulty, 1))]
-    return list(map(Window, learning)), later
+CASES = ["elec", "elec, shuffled"]
+DAY, FIRST = 48, 56
+CONFIG = """
+store = "store"
+inbox = { path = "inbox", settle = 0 }
+ingest = { state_column = "day", target = "class", key_column = "id" }
+predictions.path = "out"
+"""
 
 
-def days_of(frame, channels):
-    days = [day for _, day in frame.groupby(frame["time"].dt.floor("D"))]
-    usual = np.median(list(map(len, days)))
-    return [Window(d[channels], d["fault"].max(), d["time"]) for d in days if len(d) >= usual]
+def days_of(folder, name):
+    rows = pd.read_parquet(folder / "series" / "elec.parquet")
+    dates = rows.pop("time").dt.strftime("%Y-%m-%d")
+    if name.endswith("shuffled"):
+        rows = rows.sample(200 * DAY, random_state=0, ignore_index=True)
+    rows = rows.assign(day=dates, id=rows.index.astype(str))
+    return [day for _, day in rows.groupby("day")]
 
 
-def by_day(folder, name, learn_before):
-    """The whole days of a series. Those with a fault are not learned."""
-    frame = pd.read_parquet(folder / f"series/{name}.parquet")
-    days = days_of(frame, frame.columns.drop(["time", "fault", "part"], errors="ignore"))
-    return split(days, learn_before)
+def split(rows):
+    return rows.drop(columns=["day", "id", "class"]), rows["class"]
 
 
-def split(days, learn_before):
-    early = [day for day in days if day.times.iloc[0] < pd.Timestamp(learn_before)]
-    return [([day for day in early if not day.fault], days[len(early) :])]
+def served(folder, name):
+    """The steps of `serve`'s passes on its default policy, without Prefect around them."""
+    days, right = days_of(folder, name), {"accuracy": [], "accuracy without the late labels": []}
+    with tempfile.TemporaryDirectory() as work:
+        (work := Path(work)).joinpath("inbox").mkdir()
+        (work / "lifestream.toml").write_text(CONFIG)
+        config, store = load(work / "lifestream.toml"), Store(work / "store")
+        with config.compute.opened(config.store) as context:
+
+            def take(**files):
+                for stem, rows in files.items():
+                    rows.to_parquet(work / "inbox" / f"{stem}.parquet", index=False)
+                catalogue = context.repository.read(may_be_new=True)
+                inbox.take(context, config, inbox.scan(config.inbox, catalogue).ready)
+
+            take(first=pd.concat(days[:FIRST]))
+            store.fit(**policy.first_fit(context.repository.read(), config))
+            pd.concat(days[FIRST:]).to_parquet(work / "all.parquet", index=False)
+            store.predict(work / "all.parquet", to=work / "frozen.parquet", no_state=True)
+            frozen = pd.read_parquet(work / "frozen.parquet")["predicted_class"].to_numpy()
+            late = {}
+            for number, day in enumerate(days[FIRST:]):
+                take(**late, **{f"rows{number}": day.drop(columns="class")})
+                store.check()
+                predictions.write(context, config)
+                out = pd.read_parquet(work / "out" / f"rows{number}.parquet.parquet")
+                for figure, predicted in zip(
+                    right, (out["predicted_class"], frozen[number * DAY :][:DAY]), strict=True
+                ):
+                    right[figure].append(np.mean(predicted == day["class"].to_numpy()))
+                for file in (work / "inbox").iterdir():
+                    file.unlink()
+                late = {f"labels{number}": day[["id", "class"]]}
+    return {figure: 100 * np.mean(values) for figure, values in right.items()}
 
 
-def swapped(trial, folder):
-    """Every third harmless day has its day and night swapped. The others are not counted."""
-    ((learning, later),) = trial(folder)
-
-    def changed(i, day):
-        if day.fault or i % 3:
-            return replace(day, fault=None)
-        return replace(day, rows=day.rows.apply(np.roll, shift=len(day.rows) // 2), fault=i + 1)
-
-    return [(learning, [changed(*pair) for pair in enumerate(later)])]
+def sliding(folder, name):
+    """Logistic regression on the last seven days."""
+    days, right = days_of(folder, name), []
+    for number in range(FIRST, len(days)):
+        model = make_pipeline(StandardScaler(), LogisticRegression(max_iter=2000))
+        model.fit(*split(pd.concat(days[number - 7 : number])))
+        right.append(model.score(*split(days[number])))
+    return {"accuracy": 100 * np.mean(right)}
 
 
-def engines(folder, units):
-    """Windows of 20 cycles. At least 120 cycles left is harmless, and 40 to 79 is a fault.
+def online(folder, name):
+    """river's logistic regression on its running standardisation, with its defaults."""
+    from river import linear_model, preprocessing
 
-    An engine's first 20 cycles, and its windows between those kinds, are checked and not counted.
-    """
-    learning, later = [], []
-    for unit, engine in pd.read_parquet(folder / "series/cmapss.parquet").groupby("unit"):
-        stages = (engine["rul"] // 20).where(engine["cycle"] > 20, 99)
-        for stage, window in engine.groupby(stages, sort=False):
-            rows, name = window.drop(columns=["unit", "cycle", "rul"]), unit if units else None
-            fault = 0 if 6 <= stage < 99 else unit if stage in (2, 3) else None
-            if len(rows) == 20 and unit > 50 and stage >= 2:
-                later.append(Window(rows, fault, unit=name))
-            elif len(rows) == 20 and fault == 0:
-                learning.append(Window(rows, unit=name))
-    return [(learning, later)]
+    model, right = preprocessing.StandardScaler() | linear_model.LogisticRegression(), []
+    for number, (X, y) in enumerate(map(split, days_of(folder, name))):
+        pairs = list(zip(X.to_dict("records"), y == 1, strict=True))
+        if number >= FIRST:
+            right += [model.predict_one(row) == label for row, label in pairs]
+        for row, label in pairs:
+            model.learn_one(row, label)
+    return {"accuracy": 100 * np.mean(right)}
 
 
-def subjects(folder):
-    """The fault is an accelerometer whose x axis reads a tenth too high."""
-    return [unordered(old, new, map(with_gain, new)) for old, new, _ in subject_folds(folder)]
-
-
-def cells(folder):
-    """Batteries in windows of 20 cycles. Every other one is learned, up to its fifth window.
-
-    Those five are harmless. A window whose capacity is a tenth below the first one's is a fault.
-    """
-    learning, later = [], []
-    frame = pd.read_parquet(folder / "tables/battery_capacity.parquet")
-    for i, (unit, cell) in enumerate(frame.groupby("state")):
-        for n in range(len(cell) // 20):
-            window = cell.iloc[20 * n : 20 * n + 20]
-            rows = window.drop(columns=["state", "target", "time"], errors="ignore")
-            worn = window["target"].mean() < 0.9 * cell["target"].iloc[:20].mean()
-            if i % 2:
-                later.append(Window(rows, i if worn else 0 if n < 5 else None, unit=unit))
-            elif n < 5:
-                learning.append(Window(rows, unit=unit))
-    return [(learning, later)]
-
-
-def bikes(folder):
-    """The weather and the rentals of 2012, against those of 2011. Holidays are not counted."""
-    frame = pd.read_csv(folder / "bike_hourly.csv")
-    time = pd.to_datetime(frame["dteday"]) + pd.to_timedelta(frame["hr"], "h")
-    # Rentals grew by two thirds, so each year's are taken as shares of its mean.
-    rentals = frame["cnt"] / frame.groupby("yr")["cnt"].transform("mean")
-    frame = frame.assign(time=time, rentals=rentals, fault=frame["holiday"])
-    ((learning, later),) = split(days_of(frame, ["temp", "hum", "windspeed", "rentals"]), "2012")
-    return [(learning, [replace(day, fault=None) if day.fault else day for day in later])]
-
-
-taxi = partial(by_day, name="taxi", learn_before="2014-10-01")
-TRIALS = {
-    "batadal": partial(by_day, name="batadal", learn_before="2016"),
-    "machine_temperature": partial(by_day, name="machine_temperature", learn_before="2014-01-10"),
-    "taxi": taxi,
-    "taxi, swapped": partial(swapped, taxi),
-    "cmapss": partial(engines, units=False),
-    "cmapss, units": partial(engines, units=True),
-    "tennessee_eastman": lambda folder: [unordered(*plant_windows(folder, ONSET))],
-    "skab": lambda folder: [unordered(*skab_runs(folder))],
-    "activity": subjects,
-    "battery, units": cells,
-    "bike": bikes,
-    "bike, swapped": partial(swapped, bikes),
-}
-"""For each, from the data's folder: pairs of learning windows and later ones, in order."""
+METHODS = {"sliding logistic": sliding, "river": online, "lifestream": served}
