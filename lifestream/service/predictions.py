@@ -13,7 +13,7 @@ from lifestream.pipeline.context import Context
 from lifestream.pipeline.outputs.options import PredictOptions
 from lifestream.pipeline.outputs.predict import predict
 from lifestream.pipeline.records import row_status
-from lifestream.pipeline.records.tables import MODELS
+from lifestream.pipeline.records.tables import LABEL_FILES, MODELS
 from lifestream.service import logs
 from lifestream.service.config import Config
 from lifestream.service.config_messages import as_keys, without_values
@@ -34,6 +34,7 @@ def due(catalogue: Catalogue, config: Config) -> list[Arrival]:
         one
         for one in list_inbox(config.inbox.path)[0]
         if taken.get(one.location) == Taken(one.token) != predicted.get(one.location)
+        and one.location not in catalogue[LABEL_FILES]
     ]
 
 

@@ -55,6 +55,8 @@ class _Verdict:
     kind: Kind | None
     causes: tuple[str, ...]
     broken: tuple[str, ...] = ()
+    spoiled: bool = False
+    """Whether a column that the predictor reads is broken. It reads none that was constant."""
     shards: tuple[int, ...] = ()
     scored: bool = False
     recovery: int = _RECOVERY
@@ -150,6 +152,7 @@ def _opened(number: int, alarm: _Verdict, kind: Kind) -> Incident:
         check=alarm.check,
         model=alarm.model,
         rows={} if alarm.hidden else {alarm.position.state: list(alarm.shards)},
+        broken_rows={alarm.position.state: list(alarm.shards)} if alarm.spoiled else {},
         reached=alarm.position,
     )
 
@@ -162,6 +165,10 @@ def _revised(incident: Incident, alarm: _Verdict, settled: bool = False) -> Inci
         incident = replace(incident, kind=alarm.kind, check=alarm.check, model=alarm.model)
     elif "score" in new or set(broken).intersection(new) or (settled and new):
         incident = replace(incident, check=alarm.check, model=alarm.model)
+    if alarm.spoiled:
+        state, rows = alarm.position.state, incident.broken_rows
+        shards = sorted({*rows.get(state, ()), *alarm.shards})
+        incident = replace(incident, broken_rows=rows | {state: shards})
     return replace(incident, causes=incident.causes + new, broken=incident.broken + broken)
 
 
@@ -238,6 +245,10 @@ def _verdict(finding: Finding, state_columns: Sequence[str], check: int, model: 
         kind="drift" if result.verdict == "drift" else "novel" if result.novel else None,
         causes=result.causes,
         broken=tuple(cause for cause in result.causes if cause in broken),
+        spoiled=any(
+            f"column:{name}" in result.causes and how.kind in set(FAULTS) - {"varying", "reset"}
+            for name, how in result.changes.items()
+        ),
         shards=finding.shards,
         scored=result.performance is not None and not result.performance.estimated,
         recovery=1 if series == finding.state else _RECOVERY,  # a site may send rows seldom

@@ -221,11 +221,11 @@ class History:
 
     @cached_property
     def _broken(self) -> dict[str, set[int]]:
-        """The rows of incidents with a broken column, unless the user has vouched for them."""
+        """The rows that had a broken column, unless the user has vouched for them."""
         broken: dict[str, set[int]] = {}
         for incident in self.catalogue[INCIDENTS].values():
-            if incident.broken and incident.ending not in ("dismissed", "accepted"):
-                for state, shards in incident.rows.items():
+            if incident.ending not in ("dismissed", "accepted"):
+                for state, shards in incident.broken_rows.items():
                     broken.setdefault(state, set()).update(
                         set(shards) & {*self._shards.get(state, ())}
                     )

@@ -61,6 +61,8 @@ class Incident(Record):
         That check, or the last that made it worse, and the version of its model.
     rows : dict of list of int
         For each state, the shards that alarmed.
+    broken_rows : dict of list of int
+        Those of them from which `predict` does not learn, as a column that it reads was broken.
     reached : Position
         The last window that counted, for or against it.
     calm : int
@@ -83,6 +85,7 @@ class Incident(Record):
     check: int
     model: int
     rows: dict[str, list[int]] = field(repr=False)
+    broken_rows: dict[str, list[int]] = field(default_factory=dict, repr=False)
     reached: Position = field(repr=False)
     calm: int = 0
     steady: int = field(default=0, repr=False)
