@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import field
 from math import gcd
 from typing import Any, TypeAlias
@@ -14,6 +15,7 @@ Rows: TypeAlias = NDArray[Any]
 """Data as users hold it: (rows, features), of any real type."""
 
 EPS = float(np.finfo(np.float64).eps)
+_CACHED_NUMBERS = 1 << 17
 
 
 def axes(*dims: str, **options: Any) -> Any:
@@ -41,6 +43,12 @@ def taken(X: Rows, rows: NDArray[np.intp]) -> Rows:
     return X.take(rows, axis=0) if X.flags.c_contiguous else X[rows]
 
 
+def chunks(rows: int, width: int) -> list[slice]:
+    """Pieces of so many rows, whose float64 steps stay in the cache."""
+    step = max(_CACHED_NUMBERS // width, 512)
+    return [slice(start, start + step) for start in range(0, rows, step)]
+
+
 def symmetric(matrix: Array) -> Array:
     return (matrix + matrix.T) / 2
 
@@ -57,3 +65,20 @@ def inverse_root(matrix: Array) -> Array:
         raise np.linalg.LinAlgError("the matrix is not positive definite")
     half = vectors * values**-0.25
     return half @ half.T
+
+
+def root(covariance: Array) -> Array:
+    """An `F` with `F Fᵀ = covariance`, which may be singular, and in any units."""
+    scale = np.sqrt(np.maximum(covariance.diagonal(), np.finfo(float).tiny))
+    values, vectors = np.linalg.eigh(covariance / scale / scale[:, None])
+    return scale[:, None] * vectors * np.sqrt(values.clip(0))
+
+
+def grouped(codes: Rows) -> Iterator[tuple[int, NDArray[np.intp]]]:
+    """Each code that occurs, from 0 upwards, with its positions in ascending order."""
+    counts = np.bincount(codes)
+    # NumPy's stable sort is a radix sort only for keys of 16 bits.
+    order = np.argsort(codes.astype(np.uint16) if len(counts) <= 2**16 else codes, stable=True)
+    ends = np.cumsum(counts)
+    for code in np.flatnonzero(counts).tolist():
+        yield code, order[ends[code] - counts[code] : ends[code]]

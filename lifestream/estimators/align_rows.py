@@ -13,9 +13,9 @@ import pandas as pd
 from numpy.typing import ArrayLike
 from sklearn.utils.validation import check_array
 
-from lifestream.adapt.aligning.design import Design, chunks
+from lifestream.adapt.aligning.design import Design
 from lifestream.adapt.aligning.rows import Block, Blocks, Draw, Draws, in_order
-from lifestream.core.arrays import Array, Rows
+from lifestream.core.arrays import Array, Rows, chunks
 from lifestream.core.errors import DataError
 from lifestream.core.screening import Screened
 from lifestream.core.states import StatesInMemory, add

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from sklearn.utils.validation import _check_sample_weight
 
-from lifestream.core.arrays import Array, Rows
+from lifestream.core.arrays import Array, Rows, grouped
 from lifestream.core.errors import DataError
 from lifestream.core.extremes.bounds import Bounds, Fences
 from lifestream.core.extremes.tally import with_gaps
@@ -63,11 +63,7 @@ def warn_of_no_states(consequence: str) -> None:
 
 def by_state(tags: Coded) -> Iterator[tuple[str, Rows]]:
     """Each state's name and the numbers of its rows."""
-    order = np.argsort(tags.codes, stable=True)
-    ends = np.cumsum(np.bincount(tags.codes, minlength=len(tags.names)))
-    for name, rows in zip(tags.names, np.split(order, ends[:-1]), strict=True):
-        if len(rows):
-            yield name, rows
+    return ((tags.names[code], rows) for code, rows in grouped(tags.codes))
 
 
 def screened(

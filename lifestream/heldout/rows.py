@@ -6,6 +6,7 @@ from zlib import crc32
 
 import numpy as np
 
+from lifestream.core.arrays import root
 from lifestream.core.sample import Sample, capacity
 from lifestream.core.states import Summary
 
@@ -25,8 +26,7 @@ def rows_of(summary: Summary) -> Sample:
     m, n = moments.n_features, capacity(moments.n_features)
     scale = np.sqrt(np.maximum(moments.scatter.diagonal(), np.finfo(float).tiny))
     rng = np.random.default_rng(crc32(f"{moments.mean.sum():.3g} {scale.sum():.3g}".encode()))
-    values, vectors = np.linalg.eigh(moments.scatter / scale / scale[:, None])
-    factor = scale[:, None] * vectors * np.sqrt(values.clip(0) / moments.count)
+    factor = root(moments.scatter) / np.sqrt(moments.count)
     cells = rng.choice(len(moments.counts), n, p=moments.counts / moments.count)
     drawn = moments.means[cells] + rng.standard_normal((n, len(factor))) @ factor.T
     return Sample(

@@ -2,34 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import TypeVar
-
-import numba
 import numpy as np
 from numpy.typing import NDArray
 
 from lifestream.core.arrays import Array
+from lifestream.core.compiling import compiled
 from lifestream.hmm.cells import Cells
 from lifestream.hmm.stream import Flags
 
 Integers = NDArray[np.int64]
 
-_Function = TypeVar("_Function", bound=Callable[..., object])
-
 _TINY = 1e-12
 _NEGATIVE_MASS = 0.05
 
 
-def _compiled(function: _Function) -> _Function:
-    options = {"nogil": True, "error_model": "numpy", "fastmath": {"reassoc", "contract"}}
-    try:
-        return numba.njit(cache=True, **options)(function)
-    except RuntimeError:  # No folder is writable, as in a read-only container.
-        return numba.njit(**options)(function)
-
-
-@_compiled
+@compiled
 def forward(
     transition: Array,
     table: Array,
@@ -59,7 +46,7 @@ def forward(
             beliefs[t + 1, i] = ahead / total
 
 
-@_compiled
+@compiled
 def backward(
     transition: Array, table: Array, starts: Flags, beliefs: Array, ahead: Array, moves: Array
 ) -> None:
@@ -91,7 +78,7 @@ def backward(
             ahead[j] = future[j] / norm if linked else 0.0
 
 
-@_compiled
+@compiled
 def best_backward(
     transition: Array, table: Array, starts: Flags, ahead: Array, best: Array
 ) -> None:
@@ -114,7 +101,7 @@ def best_backward(
             ahead[j] = best[t, j] / total if linked else 0.0
 
 
-@_compiled
+@compiled
 def best_forward(
     transition: Array,
     best: Array,
@@ -133,7 +120,7 @@ def best_forward(
         path[t] = state
 
 
-@_compiled
+@compiled
 def add_by_cell(cells: Cells, weights: Array, sums: Array) -> None:
     """Add each row of `weights` to the row of `sums` for its cell."""
     for t in range(len(cells)):
@@ -142,7 +129,7 @@ def add_by_cell(cells: Cells, weights: Array, sums: Array) -> None:
                 sums[cells[t], j] += weights[t, j]
 
 
-@_compiled
+@compiled
 def count_pairs(cells: Cells, starts: Flags, first: int, lags: Integers, pairs: Integers) -> None:
     """Add each row from `first` on to `pairs[scale, its cell, the cell at lags[scale] before]`."""
     age = 0
@@ -155,7 +142,7 @@ def count_pairs(cells: Cells, starts: Flags, first: int, lags: Integers, pairs: 
                         pairs[scale, cells[t], cells[t - lag]] += 1
 
 
-@_compiled
+@compiled
 def _apply(operator: Array, belief: Array, final: Array, out: Array) -> bool:
     """Write the normalised `operator @ belief` to `out`, and say whether there is one."""
     total = 0.0
@@ -170,7 +157,7 @@ def _apply(operator: Array, belief: Array, final: Array, out: Array) -> bool:
     return total > _TINY
 
 
-@_compiled
+@compiled
 def _is_density(readout: Array, belief: Array) -> bool:
     negative = 0.0
     for g in range(len(readout)):
@@ -181,7 +168,7 @@ def _is_density(readout: Array, belief: Array) -> bool:
     return negative <= _NEGATIVE_MASS
 
 
-@_compiled
+@compiled
 def spectral_forward(
     operators: Array,
     readout: Array,

@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose
 from lifestream import LIFERegressor, Store
 from lifestream.adapt.prediction import learning
 from lifestream.adapt.prediction.learning import Sums
-from lifestream.pipeline.models import learning_rows
+from lifestream.pipeline import stored_rows
 from lifestream.pipeline.records.tables import PREDICTOR_SUMS
 from lifestream_storage.format.repository import Repository
 from tests.adapt.test_predictors import curved
@@ -20,7 +20,7 @@ COLUMNS = list("abc")
 @pytest.fixture
 def rows(monkeypatch):
     monkeypatch.setattr(learning, "_SAMPLE_ROWS", (1200, 1200))
-    monkeypatch.setattr(learning_rows, "_FEWEST_ROWS", 1000)
+    monkeypatch.setattr(stored_rows, "_FEWEST_ROWS", 1000)
     X, y, site = curved(0, states=5, rows=4500)
     return pd.DataFrame(X, columns=COLUMNS).assign(y=y, site=site.astype(str))
 
@@ -52,9 +52,9 @@ def test_a_refit_reads_only_new_rows_and_forgetting_erases_the_sums(rows, tmp_pa
     store.ingest(rows[first], state_column="site", target="y")
     store.fit(heads="linear")
     store.ingest(rows[~first])
-    read, reader = [], learning_rows.ShardReader
+    read, reader = [], stored_rows.ShardReader
     monkeypatch.setattr(
-        learning_rows, "ShardReader", lambda *a, **k: read.append(a[1].number) or reader(*a, **k)
+        stored_rows, "ShardReader", lambda *a, **k: read.append(a[1].number) or reader(*a, **k)
     )
     store.fit(heads="linear")
     assert set(read) == {2}

@@ -25,7 +25,6 @@ DEGREE = 6
 """Of the polynomial that follows a drift."""
 _MOST_CODES = 8
 _THREADED_WIDTH = 1024
-_CACHED_NUMBERS = 1 << 17
 
 
 class Prepared(NamedTuple):
@@ -176,9 +175,3 @@ def codes_among(blocks: Sequence[Block]) -> tuple[int, ...]:
         flags[j] |= few[j] and distinct <= 2
     counts = np.count_nonzero(few & ~flags) > X.shape[1] / 2
     return tuple(np.flatnonzero(flags | (few & (not counts))).tolist())
-
-
-def chunks(rows: int, width: int) -> list[slice]:
-    """Pieces of so many rows, whose float64 steps stay in the cache."""
-    step = max(_CACHED_NUMBERS // width, 512)
-    return [slice(start, start + step) for start in range(0, rows, step)]

@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from lifestream.adapt.aligning.design import Design, Prepared, chunks
+from lifestream.adapt.aligning.design import Design, Prepared
 from lifestream.adapt.aligning.mixture import Placing, memberships_of
 from lifestream.adapt.aligning.rows import Blocks, Draw, Source
-from lifestream.core.arrays import Array
+from lifestream.core.arrays import Array, chunks
 from lifestream.core.extremes.bounds import Fences
 
 

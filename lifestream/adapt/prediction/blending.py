@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from lifestream.adapt.linear import softmax as softmax
+from lifestream.adapt.linear import softmax
 from lifestream.core.arrays import Array, Rows
 
 _LEAST_WEIGHT = 0.02

@@ -11,8 +11,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from lifestream.adapt.linear import Linear, power
-from lifestream.adapt.prediction.blending import softmax
+from lifestream.adapt.linear import Linear, power, softmax
 from lifestream.adapt.prediction.views import Context, Views
 from lifestream.core.arrays import Array, Rows, axes
 from lifestream.heldout.metrics import log_shares

@@ -15,9 +15,10 @@ from typing import Any, Protocol, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from lifestream.core.arrays import Array, Rows, axes
+from lifestream.core.arrays import Array, Rows, axes, grouped
 from lifestream.core.extremes.bounds import Bounds
 from lifestream.core.features.feature_map import FeatureMap
+from lifestream.core.sample import keyed
 from lifestream.core.states import States, Summary
 from lifestream.heldout.metrics import Task
 from lifestream.heldout.rows import rows_of
@@ -181,9 +182,7 @@ class Examples:
 
     def by_state(self) -> Iterator[tuple[int, Indices]]:
         """Each state's number and the positions of its rows."""
-        order = np.argsort(self.states, stable=True)
-        for rows in np.split(order, np.flatnonzero(np.diff(self.states[order])) + 1):
-            yield int(self.states[rows[0]]), rows
+        return grouped(self.states)
 
 
 @dataclass(frozen=True)
@@ -321,7 +320,5 @@ def hashed(X: Array) -> Keys:
 
 def mixed(keys: Keys) -> Keys:
     """SplitMix64's output function (Steele, Lea and Flood 2014)."""
-    keys = keys + np.uint64(0x9E3779B97F4A7C15)
-    for shift, factor in (30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB):
-        keys = (keys ^ (keys >> np.uint64(shift))) * np.uint64(factor)
+    keys = keyed(keys, np.zeros(1))
     return keys ^ (keys >> np.uint64(31))

@@ -14,8 +14,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from lifestream.adapt.linear import Linear
-from lifestream.adapt.prediction.blending import log, softmax
+from lifestream.adapt.linear import Linear, softmax
+from lifestream.adapt.prediction.blending import log
 from lifestream.adapt.prediction.corrections import Batch
 from lifestream.core.arrays import Array, Rows, axes
 

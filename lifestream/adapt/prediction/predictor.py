@@ -11,9 +11,9 @@ from typing import ClassVar
 import numpy as np
 
 from lifestream.adapt.head import Head
-from lifestream.adapt.linear import Linear
+from lifestream.adapt.linear import Linear, softmax
 from lifestream.adapt.prediction import foreign, trees  # noqa: F401 (they register their heads)
-from lifestream.adapt.prediction.blending import log, softmax, tempered
+from lifestream.adapt.prediction.blending import log, tempered
 from lifestream.adapt.prediction.corrections import Batch, ClassModel, Level, Part, profile
 from lifestream.adapt.prediction.evidence import Evidence
 from lifestream.adapt.prediction.examples import Block, Draw, Examples, Quota, draw

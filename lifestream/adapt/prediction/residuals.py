@@ -17,7 +17,8 @@ from itertools import cycle, islice
 
 import numpy as np
 
-from lifestream.adapt.prediction.blending import log, softmax, stacked
+from lifestream.adapt.linear import softmax
+from lifestream.adapt.prediction.blending import log, stacked
 from lifestream.adapt.prediction.views import Limits
 from lifestream.core.arrays import Array, Rows, axes
 

@@ -86,11 +86,6 @@ class Bounds:
         return tuple((j, float(low[j]), float(high[j])) for j in crossed)
 
 
-def clipped(bounds: Bounds | None, X: Rows) -> Rows:
-    """The rows within these bounds. A model of format 1 or 2 has none."""
-    return X if bounds is None else bounds.clip(X)
-
-
 def learn_bounds(pool: Probe, ends: Iterable[Array] = ()) -> Bounds:
     """The bounds of the pooled rows. Each state's `ends` carry the tails past the probe's rows."""
     return _followed(pool.typical_rows(), np.concatenate([pool.ends, *ends]), sparse=True)

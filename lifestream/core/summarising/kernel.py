@@ -9,7 +9,7 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from lifestream.core.arrays import Array, Rows, taken
+from lifestream.core.arrays import Array, Rows, grouped, taken
 from lifestream.core.extremes.bounds import Fences
 from lifestream.core.features.feature_map import FeatureMap
 from lifestream.core.sample import row_keys
@@ -184,9 +184,5 @@ def _rows_by_state(states: Coded) -> Iterator[tuple[str, Any]]:
         for run in np.argsort(codes[starts]):
             yield states.names[codes[starts[run]]], range(starts[run], stops[run])
         return
-    # NumPy's stable sort is a radix sort only for keys of 16 bits.
-    order = np.argsort(codes.astype(np.uint16) if len(states.names) < 2**16 else codes, stable=True)
-    counts = np.bincount(codes)
-    ends = np.cumsum(counts)
-    for code in np.flatnonzero(counts).tolist():
-        yield states.names[code], order[ends[code] - counts[code] : ends[code]]
+    for code, rows in grouped(codes):
+        yield states.names[code], rows

@@ -37,13 +37,18 @@ def explain(context: Context, directions: int = 10, *, model: int | None = None)
     return explain_model(fitted, states, columns_of(catalogue), directions)
 
 
-def learning_states(context: Context, catalogue: Catalogue, number: int) -> StoredStates:
-    """The states that a model learned from, as they were then."""
+def learned_rows(catalogue: Catalogue, number: int) -> row_status.Selection:
+    """The rows that a model learned from, which must all still be in the store."""
     if stale := catalogue[MODELS][number].stale:
         raise DataError(
             f"This needs model {number}'s rows, but it learned from {stale[0]}. Fit again."
         )
-    rows = row_status.learned(catalogue, number)
+    return row_status.learned(catalogue, number)
+
+
+def learning_states(context: Context, catalogue: Catalogue, number: int) -> StoredStates:
+    """The states that a model learned from, as they were then."""
+    rows = learned_rows(catalogue, number)
     model, basis = load_model(context.repository, catalogue, number), model_basis(catalogue, number)
     labelled = model.pool.embedder.conditional
     return gather(context, catalogue, rows, basis, bounds=model.bounds, only_labelled=labelled)

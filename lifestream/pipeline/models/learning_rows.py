@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from hashlib import sha256
@@ -13,27 +13,22 @@ import numpy as np
 from lifestream.adapt.prediction.examples import Block, Reading, sampled_block
 from lifestream.adapt.prediction.learning import Reader, Sums
 from lifestream.compute.budget import MB
-from lifestream.compute.progress import tick
+from lifestream.core.states import Summary
 from lifestream.heldout.metrics import Task
 from lifestream.heldout.rows import positions
 from lifestream.life.model import Model
 from lifestream.pipeline.context import Context
-from lifestream.pipeline.moments.cache import read_summary
-from lifestream.pipeline.moments.spans import Span, divide, length
 from lifestream.pipeline.records import row_status
 from lifestream.pipeline.records.row_status import Selection
 from lifestream.pipeline.records.tables import PREDICTOR_SUMS, PredictorSumsRecord
-from lifestream_storage.batch import Labels
+from lifestream.pipeline.stored_rows import total_over
+from lifestream_storage.batch import Batch, Labels
 from lifestream_storage.errors import DamagedStoreError
 from lifestream_storage.format.catalogue import Catalogue
 from lifestream_storage.format.repository import Repository
-from lifestream_storage.format.shard_reader import ShardReader
 from lifestream_storage.format.shards import SHARDS
 
 T = TypeVar("T")
-
-_FEWEST_ROWS, _MOST_ROWS = 2**15, 2**21
-"""The rows that are worth a task, and the most that a lost worker should cost."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,63 +43,39 @@ class StoredRows:
     names: Sequence[str]
 
     def total(self, term: Callable[[Iterable[Block]], T]) -> T:
-        compute, shards = self.context.compute, self.catalogue[SHARDS]
-        wanted: dict[int, dict[str, int]] = {}
-        for number, name in enumerate(self.names):
-            for shard in self.rows.get(name, ()):
-                wanted.setdefault(shard, {})[name] = number
-        if not wanted:
-            return term(())
-        chosen = [shards[number] for number in sorted(wanted)]
-        rows = sum(shard.rows for shard in chosen)
-        need = min(100 * MB + 32 * rows * len(self.model.encoder.fill), 300 * MB)
-        count = min(compute.slots(need), max(rows // _FEWEST_ROWS, 1))
-        partitions = divide(chosen, max(count, rows // _MOST_ROWS) if compute.cluster else count)
+        rows = {name: self.rows[name] for name in self.names if name in self.rows}
+        shards = self.catalogue[SHARDS]
+        size = sum(shards[number].rows for number in row_status.shards_in(rows))
+        need = min(100 * MB + 32 * size * len(self.model.encoder.fill), 300 * MB)
         reading = Reading(self.model.feature_map, self.model.bounds)
-        blocks = partial(_blocks, self.context.repository, reading, self.task, wanted)
-        with compute.progress("Learning the predictor", rows) as advance:
-            task = partial(_applied, term, blocks)
-            return compute.reduce(task, [partitions], need=need, advance=advance, size=length)[0]
+        cutter = _Labelled(reading, self.task, {name: i for i, name in enumerate(self.names)})
+        title = "Learning the predictor"
+        return total_over(self.context, shards, rows, cutter, term, need=need, title=title)
 
 
-def _applied(
-    term: Callable[[Iterable[Block]], T],
-    blocks: Callable[[Sequence[Span]], Iterable[Block]],
-    partition: Sequence[Span],
-) -> T:
-    return term(blocks(partition))
+@dataclass(frozen=True, eq=False)
+class _Labelled:
+    """The `Cutter` that gives the labelled rows as features."""
 
+    reading: Reading
+    task: Task
+    numbers: Mapping[str, int]
+    """Of the states."""
 
-def _blocks(
-    repository: Repository,
-    reading: Reading,
-    task: Task,
-    wanted: Mapping[int, Mapping[str, int]],
-    partition: Sequence[Span],
-) -> Iterator[Block]:
-    """`wanted` holds, for each shard, the number of each state whose rows are to be read."""
-    for shard, start, stop in partition:
-        numbers = wanted[shard.number]
-        if not shard.has_rows:
-            for name, number in numbers.items() if start == 0 else ():
-                summary = read_summary(repository, [shard.folders[f"summary:{name}"]])
-                yield sampled_block(reading.feature_map.summary(summary), task, number)
-            continue
-        only = None if len(numbers) == len(shard.states) else numbers
-        for batch in ShardReader(repository, shard, any_order=True).batches(
-            start, stop, states=only
-        ):
-            assert batch.state is not None
-            states = np.array([numbers.get(name, -1) for name in batch.state.names])
-            states, y = np.where(batch.labelled, states[batch.state.codes], -1), batch.target
-            if isinstance(y, Labels):
-                y = np.append(positions(y.names, task.classes), 0)[y.codes]
-            elif y is not None:
-                y = np.nan_to_num(y)
-            yield from reading.blocks(
-                batch.features, np.asarray(y), states, np.where(states < 0, 0.0, 1.0)
-            )
-            tick(len(batch))
+    def of_batch(self, batch: Batch, states: Collection[str]) -> Iterator[Block]:
+        assert batch.state is not None
+        places = np.array([self.numbers[s] if s in states else -1 for s in batch.state.names])
+        places, y = np.where(batch.labelled, places[batch.state.codes], -1), batch.target
+        if isinstance(y, Labels):
+            y = np.append(positions(y.names, self.task.classes), 0)[y.codes]
+        elif y is not None:
+            y = np.nan_to_num(y)
+        copies = np.where(places < 0, 0.0, 1.0)
+        return self.reading.blocks(batch.features, np.asarray(y), places, copies)
+
+    def of_summary(self, state: str, summary: Summary) -> Iterator[Block]:
+        features = self.reading.feature_map.summary(summary)
+        yield sampled_block(features, self.task, self.numbers[state])
 
 
 def earlier_sums(

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import TypeVar
@@ -13,10 +12,10 @@ import numpy as np
 import pyarrow as pa
 
 from lifestream.adapt.aligning.alignment import Alignment
-from lifestream.adapt.aligning.design import chunks
 from lifestream.adapt.aligning.rows import Blocks, Draws, in_order
 from lifestream.adapt.aligning.state_map import StateMap
 from lifestream.adapt.aligning.verdict import Verdict, judge
+from lifestream.core.arrays import chunks
 from lifestream.core.options import with_keywords
 from lifestream.core.wording import listed
 from lifestream.life.model import Projection
@@ -27,11 +26,10 @@ from lifestream.pipeline.outputs.extreme_values import extreme_notes
 from lifestream.pipeline.outputs.options import AlignOptions
 from lifestream.pipeline.outputs.pool import load_pooled, require_controls
 from lifestream.pipeline.outputs.writer import Columns, Inputs, Written, by_state, plan_jobs, write
-from lifestream.pipeline.streaming import has_spare_cores, ticked
+from lifestream.pipeline.streaming import has_spare_cores
 from lifestream_storage.batch import Batch
 from lifestream_storage.messages import Message
 from lifestream_storage.reading import Table
-from lifestream_storage.reading.messages import NoRowsError
 
 T = TypeVar("T")
 
@@ -77,14 +75,9 @@ def _read(
     task: Callable[[Blocks], T],
     files: Sequence[str],
 ) -> T:
-    def blocks() -> Blocks:
-        for file in files:
-            with suppress(NoRowsError):  # an empty partition, which the writer passes over too
-                for table in inputs.tables([file], target=weighing.control is not None):
-                    for batch in ticked(table.batches()):
-                        yield from weighing.blocks(batch, states)
-
-    return task(blocks())
+    target = weighing.control is not None
+    batches = (batch for file in files for batch in inputs.batches(file, target=target))
+    return task(block for batch in batches for block in weighing.of_batch(batch, states))
 
 
 @partial(with_keywords, kind=AlignOptions)

@@ -17,8 +17,7 @@ from lifestream.pipeline.context import Context
 from lifestream.pipeline.outputs.extreme_values import extreme_notes
 from lifestream.pipeline.outputs.history import History, StateRules
 from lifestream.pipeline.outputs.writer import Inputs
-from lifestream.pipeline.streaming import has_spare_cores, ticked
-from lifestream_storage.reading.messages import NoRowsError
+from lifestream.pipeline.streaming import has_spare_cores
 
 _SAMPLED_VALUES = 12 << 20
 """For the samples of the states that are read together. More states take more passes."""
@@ -87,10 +86,10 @@ def _sample(
     rows, holders, numbers = Counter[str](), dict[str, list[str]](), dict[str, int]()
     quota, held, extreme = Quota(predictor.views.sampled_rows), 0, False
 
-    def blocks(file: str) -> Iterator[Block]:
+    def blocks() -> Iterator[Block]:
         nonlocal held, extreme
-        for table in inputs.tables([file]):
-            for batch in ticked(table.batches()):
+        for file in files:
+            for batch in inputs.batches(file):
                 assert batch.state is not None
                 extreme |= bool(model.bounds and model.bounds.outside(batch.features).any())
                 names, codes = batch.state.names, batch.state.codes
@@ -108,14 +107,7 @@ def _sample(
                     X = model.feature_map(X)
                     yield Block(X, np.zeros((len(at), 1)), states[codes[at]], np.ones(len(at)))
 
-    def all_blocks() -> Iterator[Block]:
-        for file in files:
-            try:
-                yield from blocks(file)
-            except NoRowsError:  # an empty partition, which the writer passes over too
-                continue
-
-    drawn = draw(predictor.frame.keyed, quota, all_blocks()).get("draw")
+    drawn = draw(predictor.frame.keyed, quota, blocks()).get("draw")
     if not wanted and held > room:
         return _Pass(rows, holders, None, extreme)
     names = list(numbers)

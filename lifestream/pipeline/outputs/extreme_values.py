@@ -12,8 +12,7 @@ from lifestream.life.model import Model
 from lifestream.pipeline.context import Context
 from lifestream.pipeline.moments.streams import Pass, StreamSummariser, Wanted, screened_groups
 from lifestream.pipeline.outputs.writer import Inputs
-from lifestream.pipeline.streaming import has_spare_cores, helpers_beside, ticked
-from lifestream_storage.reading.messages import NoRowsError
+from lifestream.pipeline.streaming import has_spare_cores, helpers_beside
 
 _SUMMARY_BYTES = 256 << 20
 """For the summaries of the states that are read together. More states take more passes."""
@@ -70,11 +69,7 @@ def _summarise(
     summariser, holders = start(), dict[str, list[int]]()
     for number, file in files:
         names: set[str] = set()
-        try:
-            batches = (batch for table in inputs.tables([file]) for batch in table.batches())
-            for batch in summariser.watch(ticked(batches), number):
-                names.update(batch.state.names if batch.state else ())
-        except NoRowsError:  # an empty partition, which the writer passes over too
-            continue
+        for batch in summariser.watch(inputs.batches(file), number):
+            names.update(batch.state.names if batch.state else ())
         holders = add(holders, {name: [number] for name in names})
     return summariser.finish(), holders

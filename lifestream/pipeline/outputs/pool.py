@@ -24,6 +24,7 @@ from lifestream.core.states import States
 from lifestream.core.wording import listed
 from lifestream.life.model import Model
 from lifestream.pipeline.context import Context
+from lifestream.pipeline.models.explain import learned_rows
 from lifestream.pipeline.models.versions import load_model
 from lifestream.pipeline.moments.basis import model_basis
 from lifestream.pipeline.moments.step import gather
@@ -70,13 +71,9 @@ def load_pooled(context: Context, number: int, options: PoolOptions) -> Pooled:
     model = load_model(repository, catalogue, number)
     design = _design(catalogue, model, options)
     key = _key(options)
-    if path := catalogue[ALIGNMENTS].get(number, OfModel()).folders.get(key):
-        return repository.load(path, Pooled).with_features(design.feature_map)
-    if stale := catalogue[MODELS][number].stale:
-        raise DataError(
-            f"This needs model {number}'s rows, but it learned from {stale[0]}. Fit again."
-        )
-    rows = row_status.learned(catalogue, number)
+    if stored := catalogue[ALIGNMENTS].get(number, OfModel()).folders.get(key):
+        return repository.load(stored, Pooled).with_features(design.feature_map)
+    rows = learned_rows(catalogue, number)
     by_target = model.settings.conditional and options.mix == "auto" and options.control is None
     if by_target or options.control is not None:
         changed = row_status.changed_since(catalogue, catalogue[MODELS][number].version)
@@ -162,8 +159,10 @@ def _learn(
         raise InputError(
             Message(Option("covariates"), " must hold numbers, as some rows are not kept.")
         )
-    weighing = Weighing(options.control, design.classes, design.targets, design.timed)
-    source = StoredRows(context, shards, rows, weighing, design.feature_map.encoding)
+    weighing = Weighing(
+        options.control, design.classes, design.targets, design.timed, design.categories
+    )
+    source = StoredRows(context, shards, rows, weighing)
     drawn, seen = source.total(partial(_drawn, design.classes))
     if set(design.classes) - set(seen):  # the store knows classes that these rows lack
         design = replace(design, classes=tuple(sorted(seen)))
@@ -176,7 +175,7 @@ def _learn(
     alignment, effects = learn_alignment(source, usable, design, AlignSettings.of(options))
     pooled = Pooled(alignment, (effects,), Verdict((), None, None, None, None, {}))
     if unlabelled := draws.keys() - usable.keys():
-        source = replace(source, weighing=Weighing(timed=design.timed))
+        source = replace(source, weighing=replace(weighing, classes=(), targets=0))
         later = alignment.later(source, in_order(source.total(Draws.of, unlabelled)))
         pooled = replace(pooled, effects=(effects, later))
     verdict = judge(alignment, pooled.maps(draws.keys()), pooled.refused, draws)
@@ -217,8 +216,8 @@ def stored_map(
     if maps := pooled.maps([state]):
         return maps[state], alignment, {s: why for s, why in pooled.refused.items() if s == state}
     rows = {state: _shards_of(catalogue, state)}
-    weighing = Weighing(options.control, timed=design.timed)
-    source = StoredRows(context, catalogue[SHARDS], rows, weighing, design.feature_map.encoding)
+    weighing = Weighing(options.control, timed=design.timed, categories=design.categories)
+    source = StoredRows(context, catalogue[SHARDS], rows, weighing)
     require_controls(draws := in_order(source.total(Draws.of)), options.control)
     effects = alignment.later(source, draws)
     return alignment.maps(effects)[state], alignment, effects.refused

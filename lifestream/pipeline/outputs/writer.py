@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -15,7 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from lifestream.core.arrays import Array, Rows
+from lifestream.core.arrays import Array, Rows, chunks, grouped
 from lifestream.core.wording import listed
 from lifestream.life.model import Projection
 from lifestream.pipeline.context import Context, Result
@@ -30,6 +31,7 @@ from lifestream_storage.errors import InputError
 from lifestream_storage.format.catalogue import Catalogue
 from lifestream_storage.reading import Table, expand, open_tables
 from lifestream_storage.reading.locations import normalise, split_name
+from lifestream_storage.reading.messages import NoRowsError
 from lifestream_storage.reading.opening import annotations_of
 from lifestream_storage.roles import Roles
 from lifestream_storage.writing import check_output, write_table
@@ -40,8 +42,6 @@ VERSION = "lifestream_model"
 ONE_STATE = "all"
 """The state of every row, where the files' own states do not matter."""
 _BLOCK_BYTES = 16 << 20
-_CACHED_NUMBERS = 1 << 17
-"""So many numbers are mapped at a time, so that the float64 steps in between stay in the cache."""
 
 Jobs = dict[str, list[str]]
 """The input files of each output."""
@@ -122,6 +122,12 @@ class Inputs:
             else:
                 yield Table(file, roles, carry=(keep or table.others) if carry else (), **how)
 
+    def batches(self, file: str, *, target: bool = False) -> Iterator[Batch]:
+        """One file's rows, counted as progress. An empty partition has none, as for the writer."""
+        with suppress(NoRowsError):
+            for table in self.tables([file], target=target):
+                yield from ticked(table.batches())
+
 
 def plan_jobs(
     context: Context,
@@ -150,14 +156,12 @@ def by_state(maps: Mapping[str, Callable[[Rows], Array]], batch: Batch, width: i
     out = np.zeros((len(batch), width), Projection.dtype(batch.features.dtype))
     if batch.state is None:
         return out
-    codes, step = batch.state.codes, max(_CACHED_NUMBERS // batch.features.shape[1], 512)
-    order = np.argsort(codes, stable=True)
-    for rows in np.split(order, np.flatnonzero(np.diff(codes[order])) + 1):
-        if (name := batch.state.names[codes[rows[0]]]) not in maps:
+    for code, rows in grouped(batch.state.codes):
+        if (name := batch.state.names[code]) not in maps:
             raise InputError(f"A file gained the state {name!r} while it was read. Run this again.")
         together = rows[-1] - rows[0] + 1 == len(rows)
-        for start in range(0, len(rows), step):
-            some = rows[start : start + step]
+        for piece in chunks(len(rows), batch.features.shape[1]):
+            some = rows[piece]
             where = slice(some[0], some[-1] + 1) if together else some
             out[where] = maps[name](batch.features[where])
     return out
