@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from benchmarks.scores.monitor import TRIALS
+from benchmarks.scores.streams import TRIALS
 from lifestream import NonparametricHMM
 
 SERIES = ("taxi", "machine_temperature", "skab", "batadal")
@@ -16,18 +16,14 @@ SERIES = ("taxi", "machine_temperature", "skab", "batadal")
 
 def counts(folder: Path, name: str) -> list[str]:
     """Check each later day, or each run of SKAB, on its own. An event may span several days."""
-    ((learning, harmless, faulty),) = TRIALS[name](folder)
-    lengths = [len(run) for run in learning] if name == "skab" else None
-    hmm = NonparametricHMM().fit(pd.concat(learning), lengths)
-    alarms, caught = (
-        pd.Series([hmm.check(rows).verdict in ("drift", "anomaly") for rows in group])
-        for group in (harmless, faulty)
-    )
-    events = caught
-    if name != "skab":
-        fault = pd.read_parquet(folder / f"series/{name}.parquet")["fault"]
-        events = caught.groupby(pd.Series([fault[day.index].max() for day in faulty])).any()
-    return [f"{flags.sum()} of {len(flags)}" for flags in (alarms, caught, events)]
+    ((learning, later),) = TRIALS[name](folder)
+    lengths = [len(run.rows) for run in learning] if name == "skab" else None
+    hmm = NonparametricHMM().fit(pd.concat([window.rows for window in learning]), lengths)
+    flags = pd.Series([hmm.check(window.rows).verdict in ("drift", "anomaly") for window in later])
+    faults = pd.Series([window.fault for window in later])
+    caught = flags[faults > 0]
+    groups = flags[faults == 0], caught, caught.groupby(faults).any()
+    return [f"{group.sum()} of {len(group)}" for group in groups]
 
 
 def main(arguments: list[str] | None = None) -> None:

@@ -22,8 +22,8 @@ from lifestream.hmm import checks
 from lifestream.hmm.baum_welch import stream_expectations
 from lifestream.hmm.cells import Densities, spelled
 from lifestream.hmm.checks import Reference, StreamCheck
+from lifestream.hmm.filtering import Filtered
 from lifestream.hmm.fitting import Fit
-from lifestream.hmm.model import Filtered
 from lifestream.hmm.profile import WINDOW_ROWS
 from lifestream.hmm.regimes import Regime, describe, regime_names
 from lifestream.hmm.running import Running
@@ -56,7 +56,7 @@ class NonparametricHMM(Parameters, SolvedOnDemand, Pickled, BaseEstimator):
         Each state's share, its mean stay and, among several channels, what sets it apart.
     emissions_ : Predictive or JointPredictive
         Each state's `density` between the `edges`, with its `mean`, `mode` and `quantiles`.
-        States are numbered by rising mean for one channel, and by falling share for several.
+        States are numbered by rising mean for one channel of numbers, else by falling share.
     bandwidth_ : float
     singular_values_ : array
         Of the density of consecutive pairs. Those well above `noise_` count the states.
@@ -80,7 +80,7 @@ class NonparametricHMM(Parameters, SolvedOnDemand, Pickled, BaseEstimator):
         settings, series = self._settings(), Series(X, lengths)
         learned = self._empty(series).extended(series)
         solved = learned.solve(settings, partial(stream_expectations, chunks=series))
-        self._learned: Running = replace(learned, solved=solved, current=True)
+        self._learned: Running = learned.with_fit(solved)
         rows = learned.sample.chunk
         warn(checks.range_cautions(solved.model.cells.count_outside(rows.values) / len(rows)))
         if settings.method == "spectral":
@@ -347,7 +347,7 @@ class NonparametricHMM(Parameters, SolvedOnDemand, Pickled, BaseEstimator):
         if learned.solved is not None and learned.current:
             return learned.solved
         solved = learned.solve(self._settings())
-        self._learned = replace(learned, solved=solved, current=True)
+        self._learned = learned.with_fit(solved)
         return solved
 
     def _each_row(

@@ -12,7 +12,8 @@ from lifestream.core.arrays import Array
 from lifestream.hmm import kernels
 from lifestream.hmm.cells import N_CELLS, CellMap, Cells, Placement, rows_of
 from lifestream.hmm.counts import Partition
-from lifestream.hmm.model import Evidence, StateModel, blended
+from lifestream.hmm.filtering import Evidence
+from lifestream.hmm.model import StateModel, blended
 from lifestream.hmm.smoothing import normalise
 from lifestream.hmm.stream import Chunk, Flags
 from lifestream.hmm.student import moments

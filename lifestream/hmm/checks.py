@@ -14,9 +14,10 @@ from lifestream.core.errors import DataError
 from lifestream.core.wording import listed
 from lifestream.hmm.baum_welch import CodedRows, climb
 from lifestream.hmm.drift import PERMUTATIONS, Comparison, compare
+from lifestream.hmm.filtering import Model
 from lifestream.hmm.fitting import Fit
 from lifestream.hmm.limits import MIN_REFERENCE_WINDOWS, Limits, wanders
-from lifestream.hmm.model import Model, StateModel
+from lifestream.hmm.model import StateModel
 from lifestream.hmm.profile import (
     FIGURES,
     MAX_BLOCKS,
@@ -240,8 +241,8 @@ def wandering_cautions(names: list[str]) -> list[str]:
         return []
     return [
         f"The level of {listed(names)} wandered in the rows that were learned from, so a new level "
-        "is no surprise. Each channel was judged by its level, jumps, roughness and repeats, and "
-        "the drift test was not run."
+        "is no surprise. Each channel was judged by its level, jumps, roughness and repeats. "
+        "The regimes were not judged, and the drift test was not run."
     ]
 
 

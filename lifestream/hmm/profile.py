@@ -13,7 +13,8 @@ from numpy.typing import NDArray
 
 from lifestream.core.arrays import Array
 from lifestream.core.errors import DataError
-from lifestream.hmm.model import Filtered, Model, StateModel
+from lifestream.hmm.filtering import Filtered, Model
+from lifestream.hmm.model import StateModel
 from lifestream.hmm.stream import Chunk
 
 WINDOW_ROWS = 100

@@ -107,6 +107,19 @@ class Running:
         order = np.argsort(np.where(places < 0, earlier.n_states, places), kind="stable")
         return replace(solved, model=solved.regimes.reordered(order))
 
+    def with_fit(self, solved: Fit) -> Running:
+        """Return the same rows under a fit that covers them all."""
+        references = self.references
+        if (
+            self.solved
+            and isinstance(model := self.solved.model, JointModel)
+            and not model.student
+            and solved.regimes.student
+        ):
+            # Cells alone score a row by its probability, and a blend by its density.
+            references = tuple(replace(usual, scores=np.empty(0)) for usual in references)
+        return replace(self, solved=solved, current=True, references=references)
+
     def held_out(self, solved: Fit, window: int, block: int | None) -> Reference:
         """Return the sample's reference under the current fit, which is worked out once."""
         if (window, block) not in self._held_out:

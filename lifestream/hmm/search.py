@@ -170,9 +170,8 @@ class Search:
             tried = [climb(start, self.rows.expect, self.kernel, passes) for start in starts]
             tried.sort(key=lambda pair: -pair[0])
             starts, passes = [model for _, model in tried[: len(tried) // 2]], 2 * passes
-        return climb(
-            starts[0], self.rows.expect, self.kernel, 100 if final and not self.lasting else 20
-        )[1]
+        passes = 100 if final and not self.lasting else 20
+        return climb(starts[0], self.rows.expect, self.kernel, passes)[1]
 
     def _blended(self, model: StateModel) -> tuple[float, StateModel]:
         """Choose the smooth share on held-out rows, and return their log-likelihood too.

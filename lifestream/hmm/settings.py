@@ -18,7 +18,7 @@ class Parameters:
 
     n_states: int | Literal["auto", "validate"] = option(
         "auto",
-        '"auto" finds the regimes that stand out from sampling noise and that last, which suits '
+        '"auto" finds the regimes that help to predict the series and that last, which suits '
         'tagging and errs low. "validate" takes whichever of 2, 4, 8, 16 and 32 best predicts the '
         "end of the series, which suits forecasting.",
         "N",

@@ -13,7 +13,7 @@ from lifestream.core.arrays import Array, axes
 from lifestream.core.errors import DataError
 from lifestream.hmm import kernels
 from lifestream.hmm.cells import MISSING, Alphabet, CellMap, Predictive
-from lifestream.hmm.model import Filtered, Model
+from lifestream.hmm.filtering import Filtered, Model
 from lifestream.hmm.smoothing import features, normalise, pair_density, smoother
 from lifestream.hmm.stream import Chunk
 

@@ -7,7 +7,8 @@ from dataclasses import dataclass, replace
 from functools import reduce
 from typing import Any
 
-from lifestream.hmm.model import JointModel, Model
+from lifestream.hmm.filtering import Model
+from lifestream.hmm.model import JointModel
 from lifestream.hmm.regimes import Regime
 from lifestream.hmm.stream import Chunk, last_rows
 from lifestream.pipeline.hmm.models import Columns, Current, Named, places_of

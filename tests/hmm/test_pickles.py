@@ -11,6 +11,7 @@ from sklearn.metrics import adjusted_rand_score
 
 from benchmarks.hmm.planted import slow_regimes
 from lifestream import DataError, LifestreamWarning, NonparametricHMM
+from tests.fixtures import make_pickles
 
 
 def series(seed, channels, rows=4000, count=2):
@@ -96,3 +97,11 @@ def test_a_pickle_of_the_first_release_gives_what_it_gave_and_goes_on(name):
             np.testing.assert_allclose(predicted, predictions[name], atol=1e-6)
     before = hmm.score(values + 1)
     assert hmm.partial_fit(np.tile(values + 1, 5)).score(values + 1) > before
+
+
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.InconsistentVersionWarning")
+def test_a_model_of_cells_alone_learns_on_and_raises_no_false_alarm():
+    file = Path(__file__).parents[1] / "fixtures" / "estimators-v2.pickle.xz"
+    hmm = pickle.loads(pickle.loads(lzma.decompress(file.read_bytes()))["hmm, channels"][0])
+    hmm.partial_fit(make_pickles.series(2, 3)[:200])
+    assert hmm.check(make_pickles.series(3, 3)).verdict == "ok"

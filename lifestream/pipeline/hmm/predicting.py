@@ -13,7 +13,7 @@ from lifestream.compute.progress import ticking
 from lifestream.core.wording import listed
 from lifestream.hmm.cells import Alphabet, checked_levels, spelled
 from lifestream.hmm.checks import cautions
-from lifestream.hmm.model import check_steps
+from lifestream.hmm.filtering import check_steps
 from lifestream.hmm.profile import profile
 from lifestream.hmm.stream import sample_rows
 from lifestream.pipeline.context import Context, retried

@@ -11,7 +11,8 @@ import plotly.graph_objects as go
 
 from lifestream.core.arrays import Array, Rows
 from lifestream.hmm.cells import Alphabet, CellMap, JointPredictive
-from lifestream.hmm.model import JointModel, Model, StateModel
+from lifestream.hmm.filtering import Model
+from lifestream.hmm.model import JointModel, StateModel
 from lifestream.hmm.stream import Chunk
 from lifestream.report.charts import style
 from lifestream.report.charts.style import canvas, label
