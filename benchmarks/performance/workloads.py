@@ -5,22 +5,25 @@ measured, and the target.
 """
 
 import argparse
+import io
 import itertools
 import os
 import subprocess
 import sys
 import tempfile
 import time
+from contextlib import redirect_stdout
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
-from statistics import mean, median
+from statistics import mean
 from unittest import mock
 
 import numpy as np
 import pandas as pd
 
 from lifestream import LIFE, LIFEClassifier, Store
+from lifestream.cli.app import app
 from lifestream_storage.batch import Batch, Labels
 from lifestream_storage.format.catalogue import COUNTERS, Counter
 from lifestream_storage.format.repository import Repository
@@ -35,9 +38,9 @@ class Workloads:
 
     def __init__(self, scratch, options):
         self.scratch, self.quick = scratch, options.quick
-        self.clock = time.process_time if options.cpu else time.perf_counter
-        self.many = 12 if self.quick else 1000
-        self.hours = options.hours or (24 if self.quick else 14 * 24)
+        self.clock = cpu_seconds if options.cpu else time.perf_counter
+        self.many = 10 if self.quick else 1000
+        self.hours = options.hours or (3 if self.quick else 30 * 24)
         self.fitted, self._names = cache(self._fitted), itertools.count()
 
     def path(self, suffix=""):
@@ -47,6 +50,14 @@ class Workloads:
         start = self.clock()
         call(*args, **kwargs)
         return self.clock() - start
+
+    def command(self, *words):
+        """Its seconds, in a process of its own. A quick run spares the imports."""
+        if self.quick:
+            with redirect_stdout(io.StringIO()):
+                return self.seconds(app, list(map(str, words)), standalone_mode=False)
+        line = [sys.executable, "-m", "lifestream", *words]
+        return self.seconds(subprocess.run, line, check=True, capture_output=True)
 
     def _fitted(self, states, labelled):
         """A store of so many small states, its input, and the seconds that its first fit took."""
@@ -75,6 +86,10 @@ def small_states(states, labelled, seed=0):
     frame = pd.DataFrame(X.astype(np.float32)).add_prefix("x")
     frame["site"] = [f"s{seed}-{number}" for number in site]
     return frame.assign(y=X[:, 0] + rng.normal(size=len(X)) > 0) if labelled else frame
+
+
+def cpu_seconds():
+    return time.process_time() + os.times().children_user + os.times().children_system
 
 
 def hour_rows(number):
@@ -126,33 +141,24 @@ def disk(work):
     yield "That store, on disk", measured, "2.5, in under 300"
 
 
-def few_and_many(work, name, command, target):
-    """The first call learns and stores the alignment. Later ones open the store afresh."""
+def few_and_many(work, name, target, words):
+    """A first command learns and stores the alignment or the evaluation, which later ones reuse."""
     first, later = [], []
-    for states in (10, work.many):
+    for states in (work.many, 10):
         location = work.fitted(states, True)[0].location
-        times = [work.seconds(command, Store(location)) for _ in range(1 if work.quick else 3)]
-        first, later = [times[0], *first], [min(times), *later]
-    yield f"{name} with {work.many:,} states, against 10", ratio(*later), target
-    yield "The same, the first time", ratio(*first), ""
+        times = [work.command(name, location, *words()) for _ in range(1 if work.quick else 3)]
+        first, later = [*first, times[0]], [*later, min(times)]
+    yield f"`lifestream {name}` with {work.many:,} states, against 10", ratio(*later), target
+    yield "The same, the first time after a fit", ratio(*first), target
 
 
 def align(work):
     small_states(1, True, seed=1).to_parquet(new := work.path(".parquet"))
-
-    def command(store):
-        store.align(new, to=work.path(".parquet"))
-
-    command(work.fitted(9, True)[0])  # which loads the libraries
-    yield from few_and_many(work, "`align` of 100 rows", command, "1.2")
+    yield from few_and_many(work, "align", "1.2", lambda: (new, "-o", work.path(".parquet")))
 
 
 def report(work):
-    def command(store):
-        store.report(work.path(".html"))
-
-    command(work.fitted(9, True)[0])  # which loads the libraries
-    yield from few_and_many(work, "`report`", command, "2")
+    yield from few_and_many(work, "report", "2", lambda: ("-o", work.path(".html")))
 
 
 def hourly(work):
@@ -188,16 +194,11 @@ def year(work):
     times = [[work.seconds(store.ingest, path) for store in (old, young)] for path in files]
     name = f"An ingest of 3 KB after {last:,} such files, against one after 24"
     yield name, ratio(*np.mean(times, axis=0)), "1.5"
-
-    def command(store):
-        words = "-m", "lifestream", "ingest", store.location, work.hour(next(later))
-        start = time.perf_counter()
-        subprocess.run([sys.executable, *words], check=True, capture_output=True)
-        return time.perf_counter() - start
-
-    if not work.quick:
-        times = [median(command(store) for _ in range(3)) for store in (old, young)]
-        yield "The same, as a command", ratio(*times), "1.5"
+    times = [
+        min(work.command("ingest", store.location, work.hour(next(later))) for _ in files[:3])
+        for store in (old, young)
+    ]
+    yield "The same, as a command", ratio(*times), "1.5"
 
 
 ROWS = {row.__name__: row for row in (fit, disk, align, report, hourly, year)}
@@ -207,7 +208,7 @@ def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=ROWS, default=ROWS)
     parser.add_argument("--hours", type=int, help=f"of ingests and checks; a year has {YEAR}")
-    parser.add_argument("--cpu", action="store_true", help="time by this process's CPU clock")
+    parser.add_argument("--cpu", action="store_true", help="count CPU time, on a busy machine")
     parser.add_argument("--quick", action="store_true", help="tiny inputs, to test this command")
     options = parser.parse_args(arguments)
     print("| Work | Measured | Target |\n|---|---|---|")

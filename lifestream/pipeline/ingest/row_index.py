@@ -10,6 +10,7 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 from functools import partial
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -27,6 +28,7 @@ from lifestream_storage.format.row_keys import (
     KeyReader,
     Keys,
     RowHasher,
+    among,
     merged,
     row_hashes,
     write_keys,
@@ -40,6 +42,9 @@ _MOST_SHARDS = (int(LABEL) + 1) // _MOST_MERGED
 """A folder of more shards is merged no further, as the labels could not tell them all apart."""
 _SMALL = 2048
 """Folders of up to so many keys count as one size, since smaller ones are no quicker to search."""
+_MOST_HELD = 1 << 19
+_held = WeakKeyDictionary[Repository, dict[str, Keys]]()
+"""The merged folders of up to `_MOST_HELD` keys, of which every look-up would read nearly all."""
 
 
 class _Run(NamedTuple):
@@ -58,10 +63,15 @@ class RowIndex:
 
     def count(self, catalogue: Catalogue, probes: Keys, ignored: Collection[int]) -> Counter[int]:
         """For each shard, how many of these `row_hashes` it holds."""
-        counts = Counter[int]()
-        for path, shards, size in _runs(catalogue):
+        counts, runs = Counter[int](), _runs(catalogue)
+        held = _held.get(self._repository, {})
+        held = _held[self._repository] = {r.path: held[r.path] for r in runs if r.path in held}
+        for path, shards, size in runs:
             if size and len(probes) and any(number not in ignored for number in shards):
-                keys = self._reader(path).matching(probes)
+                if path not in held and len(shards) > 1 and size <= _MOST_HELD:
+                    held[path] = self._reader(path).array.read()
+                find = partial(among, held[path]) if path in held else self._reader(path).matching
+                keys = find(probes)
                 labels = np.unique(keys if len(shards) > 1 else keys & ~LABEL) & LABEL
                 hits = np.bincount(labels.astype(np.intp))
                 counts.update({shards[i]: int(hits[i]) for i in np.flatnonzero(hits).tolist()})

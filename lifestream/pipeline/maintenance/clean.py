@@ -8,6 +8,7 @@ from lifestream.pipeline.context import Context, Result
 from lifestream.pipeline.records.erasures import erase
 from lifestream_storage.errors import InputError
 from lifestream_storage.format.compaction import compact
+from lifestream_storage.format.documents import FORMAT
 from lifestream_storage.format.sweep import sweep, sweep_superseded
 from lifestream_storage.messages import Message, Option
 from lifestream_storage.scratch import remove_abandoned
@@ -41,5 +42,6 @@ def clean(context: Context, grace_hours: float = 24) -> Cleaned:
     swept = erase(repository) or sweep(repository, 3600 * grace_hours)
     packed = compact(repository)
     swept += sweep_superseded(repository, grace=0)  # the packs that were merged
-    repository.log.archive()
+    if repository.read().format == FORMAT:  # or an older release could still write to the log
+        repository.log.archive()
     return Cleaned(swept.folders, swept.bytes, swept.spared, packed)

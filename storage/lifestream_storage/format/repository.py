@@ -75,7 +75,7 @@ class Repository:
         return migrated(self._read(may_be_new))[0]
 
     def _read(self, may_be_new: bool) -> Catalogue:
-        self._opened = threading.local()
+        self.close_packs()
         catalogue = self._known = self.log.catch_up(self._known)
         if not catalogue.version:
             if not may_be_new:
@@ -169,12 +169,15 @@ class Repository:
         return known[1].get(path)
 
     def _pack(self, path: str) -> Folder:
-        """Each thread keeps a few packs open, with the chunks that it last read, until `read`."""
+        """Each thread keeps a few packs open, with the chunks that it last read."""
         opened = vars(self._opened)
         if "pack" not in opened:
             opened["pack"] = lru_cache(_OPEN_PACKS)(partial(Folder, self.backend))
         folder: Folder = opened["pack"](path)
         return folder
+
+    def close_packs(self) -> None:
+        self._opened = threading.local()
 
     def save(self, kind: str, value: Any) -> str:
         """Write a dataclass to a new folder, for the caller to commit. Returns its path."""
@@ -243,10 +246,13 @@ class Repository:
         return step()
 
 
-@lru_cache(8)
+_shared = lru_cache(8)(Repository)
+
+
 def _connected(location: str) -> Repository:
     """A worker's tasks share one, so that only the first reads the catalogue to find the packs."""
-    return Repository(location)
+    (repository := _shared(location)).close_packs()
+    return repository
 
 
 def _new_path(kind: str) -> str:

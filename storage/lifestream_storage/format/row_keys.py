@@ -221,8 +221,7 @@ class KeyReader:
                     self._last = page, self.array.read(page * _PAGE, (page + 1) * _PAGE)
                 keys = self._last[1]
                 near = slice(high.searchsorted(keys[0]), low.searchsorted(keys[-1], "right"))
-                starts, stops = keys.searchsorted(low[near]), keys.searchsorted(high[near], "right")
-                found += [keys[starts[i] : stops[i]] for i in np.flatnonzero(stops > starts)]
+                found.append(among(keys, probes[near]))
         return np.concatenate(found)
 
     def between(self, low: np.uint64, high: np.uint64) -> Keys:
@@ -230,6 +229,13 @@ class KeyReader:
         first, last = self.firsts.searchsorted(low), self.firsts.searchsorted(high, "right")
         keys = self.array.read(max(int(first) - 1, 0) * _PAGE, int(last) * _PAGE)
         return keys[(low <= keys) & (keys <= high)]
+
+
+def among(keys: Keys, probes: Keys) -> Keys:
+    """Those of the ascending `keys` that hash the same row as a probe."""
+    starts, stops = keys.searchsorted(probes & ~LABEL), keys.searchsorted(probes | LABEL, "right")
+    spans = (keys[starts[i] : stops[i]] for i in np.flatnonzero(stops > starts))
+    return np.concatenate([keys[:0], *spans])
 
 
 def merged(readers: Sequence[KeyReader], labels: Sequence[Keys]) -> Iterator[Keys]:
