@@ -5,7 +5,6 @@ from __future__ import annotations
 import argparse
 import json
 import tempfile
-import time
 from collections.abc import Callable
 from itertools import product
 from typing import Any
@@ -37,19 +36,6 @@ def refusals(tables: list[Any]) -> list[bool]:
     return [file.outcome != "added" for file in found.files[1:]]
 
 
-def cost(rng: np.random.Generator, counts: list[int]) -> dict[int, float]:
-    """By the shards in the store, the mean CPU milliseconds of an ingest, merges included."""
-    with tempfile.TemporaryDirectory() as folder:
-        store, found, shards = Store(folder, workers=1), {}, 0
-        for count in counts:
-            store.ingest([rng.normal(size=(5000, 8)) for _ in range(count - shards)], state="a")
-            start = time.process_time()
-            for _ in range(16):
-                store.ingest(rng.normal(size=(5000, 8)), state="a")
-            found[count], shards = round(1000 * (time.process_time() - start) / 16, 1), count + 16
-    return found
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--repeats", type=int, default=3)
@@ -63,7 +49,6 @@ def main() -> None:
     result = {
         "overlaps refused": [sum(caught), len(caught)],
         "fresh tables refused": [sum(mistaken), len(mistaken)],
-        "milliseconds by shards": cost(rng, [10, 100, 1000]),
     }
     print(json.dumps(result, indent=2))
 

@@ -40,6 +40,7 @@ class Workloads:
         self.scratch, self.quick = scratch, options.quick
         self.clock = cpu_seconds if options.cpu else time.perf_counter
         self.many = 10 if self.quick else 1000
+        self.settings = {"heads": "linear"} if self.quick else {}
         self.hours = options.hours or (3 if self.quick else 30 * 24)
         self.fitted, self._names = cache(self._fitted), itertools.count()
 
@@ -64,7 +65,7 @@ class Workloads:
         small_states(states, labelled).to_parquet(path := self.path(".parquet"))
         store = Store(self.path())
         store.ingest(path, state_column="site", target="y" if labelled else None)
-        return store, path, self.seconds(store.fit)
+        return store, path, self.seconds(store.fit, **self.settings)
 
     def hour(self, number):
         """A CSV file of 3 KB that is a state of its own."""
@@ -122,14 +123,14 @@ def ratio(slow, fast):
 
 
 def fit(work):
-    for labelled, estimator in (True, LIFEClassifier), (False, LIFE):
+    for labelled, estimator in (True, LIFEClassifier(**work.settings)), (False, LIFE()):
         work.fitted(10, labelled)  # which loads the libraries
         _, path, stored = work.fitted(work.many, labelled)
         frame = pd.read_parquet(path)
         X, y = frame.filter(like="x"), frame.get("y")
         yield (
-            f"`fit` of a store with {work.many:,} small states, against `{estimator.__name__}`",
-            ratio(stored, work.seconds(estimator().fit, X, y, states=frame["site"])),
+            f"`fit` of a store with {work.many:,} small states, against `{type(estimator).__name__}`",
+            ratio(stored, work.seconds(estimator.fit, X, y, states=frame["site"])),
             "1.5",
         )
 

@@ -33,6 +33,11 @@ INGESTS = {
 }
 
 
+@pytest.fixture(autouse=True)
+def _clean_packs_however_few_folders(monkeypatch):
+    monkeypatch.setattr("lifestream_storage.format.compaction.FEWEST_MEMBERS", 1)
+
+
 def rows_in(tables):
     return pd.concat([TABLES[number] for number in tables])
 
