@@ -1,4 +1,4 @@
-"""How often is an overlap of 5% missed, or a fresh table refused? Does a large store cost more?"""
+"""How often is an overlap of 5% missed, or a fresh table refused?"""
 
 from __future__ import annotations
 

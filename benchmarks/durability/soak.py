@@ -94,7 +94,7 @@ def write(store: Store, folder: Path, rng: random.Random) -> None:
 def maintain(store: Store, folder: Path, rng: random.Random) -> None:
     step = rng.choice(["fit", "fit", "check", "check", "clean", "forget", "verify"])
     if step == "fit":
-        store.fit(2, states=KEPT, accept=KEPT)
+        store.fit(2, states=KEPT, accept=KEPT, heads="linear")
     elif step == "check":
         store.check()
     elif step == "clean":

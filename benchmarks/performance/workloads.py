@@ -128,8 +128,9 @@ def fit(work):
         _, path, stored = work.fitted(work.many, labelled)
         frame = pd.read_parquet(path)
         X, y = frame.filter(like="x"), frame.get("y")
+        name = type(estimator).__name__
         yield (
-            f"`fit` of a store with {work.many:,} small states, against `{type(estimator).__name__}`",
+            f"`fit` of a store with {work.many:,} small states, against `{name}`",
             ratio(stored, work.seconds(estimator.fit, X, y, states=frame["site"])),
             "1.5",
         )

@@ -12,6 +12,7 @@ from lifestream_storage.backends import s3 as s3_clients
 from lifestream_storage.backends.opening import open_backend
 from lifestream_storage.errors import DamagedStoreError, StoreError
 from lifestream_storage.format.catalogue import COUNTERS, Counter
+from lifestream_storage.format.compaction import compact
 from lifestream_storage.format.repository import Repository
 from lifestream_storage.format.sweep import sweep
 from lifestream_storage.reading import expand
@@ -35,6 +36,26 @@ def commit_rows(repository):
     record = {"folders": {"rows": folder.path}}
     repository.commit(lambda c: count(c) | {"kept": {"1": record}}, [folder.path])
     return folder.path
+
+
+def test_small_folders_and_old_commits_are_packed(s3, monkeypatch):
+    monkeypatch.setattr("lifestream_storage.format.log.CHECKPOINT_EVERY", 2)
+    monkeypatch.setattr("lifestream_storage.format.log.ARCHIVE_SIZE", 4)
+    repository, paths = Repository(url := s3.url()), []
+    for number in range(8):
+        paths.append(repository.save("notes", {"number": number}))
+        repository.commit({"kept": {str(number): {"folders": {"notes": paths[-1]}}}})
+    assert compact(repository) == 8
+    repository.log.archive()
+    repository.commit({"kept": {"0": None}})
+    sweep(repository, grace=0)
+    fresh = Repository(url)
+    assert [fresh.folder(path).values["number"] for path in paths[1:]] == [*range(1, 8)]
+    assert len({entry.key.split("/")[2] for entry in fresh.backend.walk("data")}) == 1
+    assert fresh.log.numbers("archives") == [4]
+    with pytest.raises(DamagedStoreError, match="is missing"):
+        fresh.folder(paths[0])
+    assert not list(fresh.log.damage(fresh.read()))
 
 
 def test_racing_writers_lose_no_commit(s3):

@@ -68,8 +68,9 @@ class Log:
         try:
             if archived := self._archived(number):
                 won = archived["id"] == body["id"]
-        except DamagedStoreError as error:  # on which a caller would take the commit as not made
-            raise StoreError(f"{error} The last commit may or may not have been made.") from None
+        except StoreError as error:  # on damage, a caller would take the commit as not made
+            unknown = "The last commit may or may not have been made; `status` will show."
+            raise StoreError(f"{error} {unknown}") from None
         if not won:
             return None
         catalogue = _applied(catalogue, json.loads(data))
