@@ -161,7 +161,7 @@ def _as_type(values: Any, dtype: Any) -> list[Any]:
 
 
 @softmax.register(Traced)
-def _(logits: Any) -> Any:
+def _(logits: Any) -> Any:  # type: ignore[misc]  # `Traced` stands in for an array
     return logits.node("Softmax", logits.example, logits, axis=1)
 
 

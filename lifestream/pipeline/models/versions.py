@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from lifestream.core.arrays import root
 from lifestream.core.errors import DataError
 from lifestream.life.model import Model
 from lifestream.pipeline.context import Context, Result
@@ -197,11 +198,9 @@ def compare(context: Context, first: int, second: int | None = None) -> Comparis
     a, b = (load_model(context.repository, catalogue, number) for number in numbers)
     if not a.feature_map.has_columns_of(b.feature_map):
         raise DataError(f"Models {numbers[0]} and {numbers[1]} were fitted in different spaces.")
-    scale = np.sqrt(np.maximum(a.pool.covariance.diagonal(), np.finfo(float).tiny))
-    values, vectors = np.linalg.eigh(a.pool.covariance / scale / scale[:, None])
-    root = np.sqrt(np.maximum(values, 0))[:, None] * vectors.T * scale
+    factor = root(a.pool.covariance).T
     spans = [a.feature_map.from_columns(model.components.T) for model in (a, b)]
-    angles = np.degrees(subspace_angles(root @ spans[0], root @ spans[1]))
+    angles = np.degrees(subspace_angles(factor @ spans[0], factor @ spans[1]))
     if not len(angles):
         raise DataError(
             f"Model {numbers[1]}'s features do not vary over model {numbers[0]}'s rows."
