@@ -103,6 +103,18 @@ def test_bad_cells_do_not_move_the_other_rows_of_an_aligned_state(rows, count, b
     assert np.abs((moved - wanted).mean(axis=0)).max() < 1.5 / np.sqrt(rows)
 
 
+@pytest.mark.parametrize("bad", [-999, np.nan])
+@pytest.mark.parametrize("rows", [1000, 9000])
+def test_nor_do_they_pass_for_a_class_in_a_state_that_lies_far_off(rows, bad):
+    rng, site = np.random.default_rng(0), np.repeat(range(6), 300)
+    X, clean = rng.normal(size=(1800, 4)), rng.normal(size=(rows, 4)) + np.array([9, 0, 0, 0])
+    align = Align().fit(X + site[:, None] * [1, 0, 0, 0], X[:, 0] > 0, states=site)
+    dirty, count = clean.copy(), rows // 10
+    dirty[:count, 0] = bad
+    moved, wanted = (align.transform(one, states=["new"] * rows)[count:] for one in (dirty, clean))
+    assert np.abs(moved - wanted).mean(axis=0).max() < 1.5 / np.sqrt(rows)
+
+
 @pytest.mark.parametrize("learned_too", [False, True])
 def test_a_code_in_a_twentieth_of_all_cells_leaves_the_clean_rows_accuracy(learned_too):
     def spoilt(X):

@@ -162,6 +162,10 @@ class Alignment:
             if len(E) < SMALLEST_GROUP:
                 return replace(estimate, placing=Placing(means, np.log(pool.counts))), True
             if not self.soft:
+                if rows.gaps is not None and not self.settings.keep_zeros:
+                    # Filled rows would fill the valley between classes, so the fuller half decides.
+                    lacking = rows.gaps.sum(axis=1)
+                    U = U[lacking <= np.median(lacking)]
                 return replace(estimate, placing=place_classes(U, means, pool.counts)), True
             placing = place_types(U, means, pool.counts)
             estimate = replace(estimate, placing=placing)

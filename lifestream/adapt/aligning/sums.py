@@ -12,7 +12,7 @@ import numpy as np
 from lifestream.adapt.aligning.design import Design, Prepared
 from lifestream.adapt.aligning.mixture import Placing, memberships_of
 from lifestream.adapt.aligning.rows import Blocks, Draw, Source
-from lifestream.core.arrays import Array, chunks
+from lifestream.core.arrays import Array, Rows, chunks
 from lifestream.core.extremes.bounds import Fences
 
 
@@ -77,7 +77,13 @@ def first_estimate(design: Design, draw: Draw, keep_zeros: bool) -> tuple[Estima
     rows = design.prepared(draw.learned.block, fences, span, keep_zeros)
     slopes = np.zeros((design.regressors, len(design.moved)))
     middle = rows.Z.sum(axis=0) / max(len(rows.Z), 1)
-    return Estimate(fences, span, _centre(rows, slopes), middle, slopes), rows
+    estimate = Estimate(fences, span, _centre(rows, slopes), middle, slopes)
+    return estimate, rows._replace(X=_filled(rows.X, rows.gaps, estimate.centre, keep_zeros))
+
+
+def _filled(X: Array, gaps: Rows | None, values: Array, keep_zeros: bool) -> Array:
+    """Gaps take the state's own values, as the pool's would pass for a type. Kept zeros stay."""
+    return X if gaps is None else np.where(gaps & (X != 0) if keep_zeros else gaps, values, X)
 
 
 def with_slopes(estimate: Estimate, rows: Prepared, slopes: Array) -> Estimate:
@@ -123,7 +129,8 @@ class Summing:
         return totals
 
     def sums(self, rows: Prepared, estimate: Estimate) -> Sums:
-        E, Z, weights = rows.X - estimate.centre, rows.Z - estimate.middle, rows.weights
+        X = _filled(rows.X, rows.gaps, estimate.centre, self.keep_zeros)
+        E, Z, weights = X - estimate.centre, rows.Z - estimate.middle, rows.weights
         if Z.size:
             E -= rows.Z @ estimate.slopes
         if (placing := estimate.placing) and self.axes is not None:
