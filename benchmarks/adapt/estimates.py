@@ -19,7 +19,7 @@ from benchmarks.scores.predict import CASES
 from benchmarks.scores.tables import folds, load, score
 from lifestream import LIFEClassifier, LIFERegressor
 
-MOST_ROWS = 4000
+MOST_ROWS = 2500
 
 
 def for_nannyml(model, rows, outputs, unit):

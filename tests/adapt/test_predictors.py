@@ -13,6 +13,7 @@ from lifestream import DataError, LIFEClassifier, LIFERegressor
 from lifestream.adapt.prediction import learning
 from lifestream.adapt.prediction.learners import Logistic
 from lifestream.adapt.prediction.learning import learn
+from lifestream.adapt.prediction.settings import PredictorSettings
 from lifestream.core.states import StatesInMemory, Summary
 from lifestream.core.summarising.kernel import summarise
 from lifestream.core.summarising.tags import encode
@@ -83,7 +84,7 @@ def numbers(seed, offsets, levels):
 @pytest.mark.parametrize(("offsets", "levels"), [(2, 0), (0, 2)])
 def test_a_regressor_centres_states_only_if_their_means_say_nothing(offsets, levels, own):
     X, y, site, old = numbers(2, offsets, levels)
-    model = LIFERegressor(own).fit(X[old], y[old], site[old])
+    model = LIFERegressor(own, heads="linear").fit(X[old], y[old], site[old])
     assert model.score(X[~old], y[~old], states=site[~old]) > 0.9
     assert (Ridge().fit(X[old], y[old]).score(X[~old], y[~old]) < 0.4) == bool(offsets)
 
@@ -100,7 +101,8 @@ def test_moments_alone_are_enough():
     X, y, site = classes(4, states=9)
     found = summarise(X, encode(site, "states"), encode(y, "y"))
     bare = {name: Summary(summary.moments) for name, summary in found.items()}
-    predictor = learn(StatesInMemory(bare).only(map(str, range(8)))).predictor
+    old, linear = StatesInMemory(bare).only(map(str, range(8))), PredictorSettings(heads="linear")
+    predictor = learn(old, settings=linear).predictor
     right = predictor.rule_for(Summary(bare["8"].moments.marginal()))(X[site == 8]).argmax(axis=1)
     assert np.mean(right == y[site == 8]) > 0.88
 
