@@ -119,7 +119,7 @@ def fit_once(
         exact=exact,
         only_labelled=conditional,
     )
-    visited = in_memory_if_small(states) if conditional else states
+    visited: States = in_memory_if_small(states) if conditional else states
     visited = small_groups_rounded(visited, has_classes=bool(catalogue[CLASSES]))
     model = scored(fit_model(visited, learning.settings, () if basis else columns), visited)
     model = replace(model, bounds=states.bounds)
