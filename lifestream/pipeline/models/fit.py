@@ -9,6 +9,7 @@ from lifestream.core.errors import DataError
 from lifestream.core.features.feature_map import space_for
 from lifestream.core.options import taking
 from lifestream.core.settings import Settings
+from lifestream.core.states import States
 from lifestream.core.summarising.small_groups import small_groups_rounded
 from lifestream.life.decision import fit_model, scored
 from lifestream.life.model import Model
