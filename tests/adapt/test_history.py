@@ -1,6 +1,7 @@
 """`predict` uses the store's rows and labels of a state, and follows a stream."""
 
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pandas as pd
@@ -81,6 +82,17 @@ def test_labels_in_many_files_give_what_one_file_gives(store, predict):
     for start in 60, 0, 80, 20, 40:
         store.ingest(NEW[start : start + 20].assign(id=lambda rows: rows.id + "b"))
     np.testing.assert_allclose(predict(NEW[100:])[0].predicted_y, together.predicted_y, atol=1e-5)
+
+
+def test_labels_that_race_with_each_other_and_with_predict_count_once(store, predict):
+    store.ingest(NEW[:60].drop(columns="y"))
+    files = [NEW[start : start + 20][["id", "y"]] for start in (0, 20, 40, 20)]
+    with ThreadPoolExecutor(4) as pool:
+        sent = [pool.submit(Store(store.location, workers=1).ingest, file) for file in files]
+        seen = [predict(NEW[60:])[2].used["new"].labels for _ in range(3)]
+    assert sum(one.result().labels.added for one in sent) == 60
+    assert set(seen) <= {0, 20, 40, 60}
+    assert predict(NEW[60:])[2].used["new"].labels == 60
 
 
 def days(levels, name):
