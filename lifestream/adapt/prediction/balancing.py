@@ -11,7 +11,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -56,7 +56,7 @@ class Grouping:
 
     def of_measured(self, Z: Array, states: Indices) -> Keys:
         named, shortcut = np.hsplit(Z, [len(self.edges)])
-        parts = [states * self.by_state, *map(np.searchsorted, self.edges, named.T)]
+        parts: list[Any] = [states * self.by_state, *map(np.searchsorted, self.edges, named.T)]
         if self.clusters:
             own = states * (len(self.clusters.centres) > 1)
             parts.append(self.clusters.distances(shortcut, own).argmin(axis=1))
@@ -100,7 +100,7 @@ class Balance:
         one = rows.weights.mean()
         weights = (independent + one) / (counts + one)
         covered = np.minimum(independent, counts * (independent + one) / one).sum() / counts.sum()
-        return cls(grouping, groups, edges, weights, bool(covered >= _COVERED))
+        return cls(grouping, groups, edges.astype(float), weights, bool(covered >= _COVERED))
 
     def __call__(self, X: Rows, y: Rows, states: Indices) -> Array:
         """Each row's weight. It is 1 in a group that the sample lacked."""

@@ -147,8 +147,8 @@ class Views:
     """For `both`. The narrower views take their own half of it."""
 
     @classmethod
-    def of(cls, rows: Examples, low: Array, high: Array, *, alike: bool) -> Views:
-        """From a sample, and the range of every learning row."""
+    def of(cls, rows: Examples, low: Array, high: Array, *, alike: bool, most: int = 384) -> Views:
+        """From a sample and the range of every learning row, with at `most` so many frequencies."""
         X, weights = rows.X, rows.weights
         plain = Limits.of(X, weights, *widened(low, high, 0.5), alike)
         bulk = np.quantile(X[:8192], [_TAIL, 1 - _TAIL], axis=0)  # the first rows are a sample too
@@ -166,7 +166,9 @@ class Views:
         relative = within / own.scale**2
         unit = np.sqrt(relative / relative.mean()) if alike else np.ones(len(within))
         prior = Prior(own.centre, within, within / between, 2 / unsteady, unit)
-        return cls(plain, own, prior, _frequencies(X.shape[1], int(np.clip(len(X) // 16, 64, 384))))
+        return cls(
+            plain, own, prior, _frequencies(X.shape[1], int(np.clip(len(X) // 16, 64, most)))
+        )
 
     @property
     def sampled_rows(self) -> int:

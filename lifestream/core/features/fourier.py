@@ -42,6 +42,8 @@ class Fourier(Space):
         total, width, rng = pooled(states), settings.kernel or 0, np.random.default_rng(0)
         scale = deviations(total)
         frequencies = rng.standard_normal((len(scale), -(-width // 2))) * (scale > 0)[:, None]
-        frequencies = frequencies.repeat(2, axis=1)[:, :width] / np.sqrt(max(np.sum(scale > 0), 1))
+        frequencies = frequencies.repeat(2, axis=1)[:, :width] / np.sqrt(
+            np.count_nonzero(scale) or 1
+        )
         scaling = Scaling(total.mean, np.where(scale > 0, scale, 1), _MOST_DEVIATIONS)
         return scaling, cls(frequencies, np.arange(width) % 2 * np.pi / 2)

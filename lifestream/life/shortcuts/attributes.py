@@ -156,7 +156,7 @@ def _chance(indicators: Array, offsets: Array, design: Array, known: Array) -> f
         @ np.linalg.svd(design - design.mean(axis=0), full_matrices=False)[2][:MOST_CLUSTERS].T
     )
     products = (offsets[:, :, None] * targets[:, None]).reshape(len(design), -1)
-    terms = _span(products - known @ (known.T @ products), np.linalg.norm(products))
+    terms = _span(products - known @ (known.T @ products), float(np.linalg.norm(products)))
     errors = (indicators - known @ (known.T @ indicators)).T
     if not terms.size or np.sum(errors**2) - np.sum((errors @ terms) ** 2) < 2 * IN_GAP * len(
         terms
