@@ -87,14 +87,14 @@ class Effects:
         carried = np.sum((along.T @ self.usual) ** 2) + self.change(along)
         return float(carried / (np.sum(self.usual**2) + self.change(along) + 1e-300))
 
-    def steady_without(self, along: Array, error: float) -> bool:
+    def steady_without(self, along: Array, error: Array | float) -> bool:
         """Whether the other directions predict the target, with the same sign in a typical state.
 
-        `error` is the sampling variance of a coordinate of `along`, by which its effect leaks.
+        `error` is the sampling variance of a coordinate of each, by which its effect leaks.
         """
         carried = along.T @ self.usual
         rest = self.usual - along @ carried
-        noise = self._inflation / self.rows + error * np.sum(carried**2, axis=0)
+        noise = self._inflation / self.rows + np.sum(error * carried.T**2, axis=1)
         limit = np.sqrt(len(rest) * noise.sum()) + _tail(LEVEL) * np.sqrt(noise.max())
         size = float(np.linalg.norm(rest))
         return bool(size > limit and self.change(rest) < size**4)
@@ -146,8 +146,9 @@ def unsteady_effect(
             partial(_of_strength, embedder, effects.whitener, effects.slopes, along)
         )
         allowance = uneven ** max(1 - of_strength / effects.changes[:count].sum(), 0)
-        if effects.count_unsteady(allowance * controls) and effects.share(along) >= LEANS:
-            steady = effects.steady_without(along, 1 / effects.changes[count - 1])
+        clear = min(effects.count_unsteady(allowance * controls), count)
+        if clear and effects.share(along) >= LEANS:
+            steady = effects.steady_without(along[:, :clear], 1 / effects.changes[:clear])
             enough = effects.rows >= ROWS_PER_AXIS * axes
             return effects.suspect("effect", steady and enough, along)
     changing = effects.directions[:, : effects.count_unsteady(1.0)]
