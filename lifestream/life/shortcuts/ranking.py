@@ -45,6 +45,8 @@ UNEVEN = 10
 _GAP = 3
 FIRST_RANK = 64
 _ROWS_PER_FURTHER_AXIS = 32
+_HEAVIER = 1.2
+"""Further axes may raise the kurtosis by at most this factor."""
 
 
 def examined(
@@ -171,10 +173,15 @@ def fit_leading_axes(states: States, settings: Settings, overview: Survey) -> Mo
     models: list[Model] = []
     for rank in [*ranks, *[None] * (features * ROWS_PER_AXIS <= rows and bool(ranks))]:
         kind = models and models[-1].suspect and models[-1].suspect.kind
-        if kind == "attribute" and not (rank and rank * ROWS_PER_AXIS <= sampled):
+        if kind == "attribute" and not (
+            rank and rank <= min(sampled / ROWS_PER_AXIS, 2 * FIRST_RANK)
+        ):
             break  # the sample cannot show what clusters do to more axes, or to rarely used columns
         subspace = axes.leading(rank) if rank else find_subspace(overview.total, None)
         model = solve_within(states, replace(settings, rank=rank), overview, subspace)
+        # An axis that few rows use is nearly pure shortcut in all others, once that is taken off.
+        if models and model.kurtosis > _HEAVIER * models[0].kurtosis:
+            break
         model = examined(model, states, overview, subspace, known=kind == "effect")
         if not model.barred:
             break
