@@ -148,10 +148,10 @@ def learn(
         kept, unread = None, rows
 
     alike = bool(frame.projection or (model and model.feature_map.folded is not None))
-    ranges = first.low[:width], first.high[:width]
+    low, high = first.low[:width], first.high[:width]
     # Balanced states that count as one have one kernel in place of three, so it can be larger.
-    size_of_kernel = {"most": 1024} if balanced and len(names) == 1 else {}
-    views = kept.views if kept else Views.of(sample, *ranges, alike=alike, **size_of_kernel)
+    frequencies = 1024 if balanced and len(names) == 1 else 384
+    views = kept.views if kept else Views.of(sample, low, high, alike=alike, most=frequencies)
     folds = deal(ranked(states), count_folds(max(len(names), 2)), kept.folds if kept else None)
     layout = _layout(task, frame, views, sample, [folds[name] for name in names], state_weights)
     if complete:

@@ -147,7 +147,7 @@ class Views:
     """For `both`. The narrower views take their own half of it."""
 
     @classmethod
-    def of(cls, rows: Examples, low: Array, high: Array, *, alike: bool, most: int = 384) -> Views:
+    def of(cls, rows: Examples, low: Array, high: Array, *, alike: bool, most: int) -> Views:
         """From a sample and the range of every learning row, with at `most` so many frequencies."""
         X, weights = rows.X, rows.weights
         plain = Limits.of(X, weights, *widened(low, high, 0.5), alike)
