@@ -28,7 +28,7 @@ def test_it_shows_the_change_from_the_saved_run(run, tmp_path):
     assert "(" not in run(1, "--save")
     saved = json.loads((tmp_path / "saved").read_text())["predict"]["score"]["vowel"]
     assert saved == pytest.approx({"plain": 50, "lifestream": 50}, abs=6)
-    assert run(2).count("(-") == 2
+    assert run(2).split("\n\n")[0].count("(-") == 2
 
 
 def test_it_measures_again_only_when_the_data_change(run, tmp_path):

@@ -7,9 +7,9 @@ import pandas as pd
 import pytest
 
 from lifestream import LIFE, DataError, Store
+from lifestream.monitor import normal as normals
 from lifestream.monitor.budget import BUDGET
 from lifestream.monitor.normal import Earlier, learn_normal, winsorised
-from lifestream.monitor.normal import Test as Tested
 from lifestream.monitor.stretches import Straying
 from lifestream_storage.reading.times import periods
 
@@ -52,7 +52,10 @@ def test_the_budget_is_three_in_a_hundred():
 
 
 def normal_of(values, **how):
-    rows, tests = np.full(len(values), 100.0), [Tested("distance", values.shape[1], slow=True)]
+    rows, tests = (
+        np.full(len(values), 100.0),
+        [normals.Test("distance", values.shape[1], slow=True)],
+    )
     return learn_normal(tests, values, rows, Straying.unknown(0 * values, rows), **how)
 
 

@@ -12,6 +12,7 @@ import xarray
 from lifestream import LIFE, DataError, Store
 from lifestream.pipeline.checks import recording
 from lifestream.pipeline.records.tables import MOMENTS, RUNNING_SUMS
+from lifestream_storage.format.packs import PACKS
 from lifestream_storage.format.repository import Repository
 from lifestream_storage.format.shards import SHARDS
 from tests.monitor.worlds import KEPT, MIXING, WIDTH, draw, learning
@@ -201,9 +202,13 @@ def test_a_model_is_calibrated_on_what_remains_of_its_rows(store, rng):
 
 
 def test_a_check_reads_no_learning_state(store, rng):
-    for record in [*catalogue(store)[MOMENTS].values(), catalogue(store)[SHARDS][1]]:
-        for path in record.folders.values():
-            shutil.rmtree(f"{store.location}/{path}")
+    learned = catalogue(store)
+    paths = [
+        p for r in (*learned[MOMENTS].values(), learned[SHARDS][1]) for p in r.folders.values()
+    ]
+    packed = {path: name for name, pack in learned[PACKS].items() for path in pack.members}
+    for folder in {packed.get(path, path) for path in paths}:
+        shutil.rmtree(f"{store.location}/{folder}")
     arrive(store, "a", draw(rng, shift=1))
     assert store.check().verdict == "drift"
 

@@ -134,7 +134,7 @@ def test_a_fit_leads_with_the_predictor_and_a_novel_verdict_says_so(cli, tmp_pat
     assert told.index("among 2 classes: '0', '1'") < told.index("The model keeps")
 
     plain = Store(path := tmp_path / "plain")
-    table.loc[new, "c0"] += 25
+    table.loc[new, "c0"] += 15
     plain.ingest(table[~new].drop(columns="y"), state_column="site")
     plain.fit()
     plain.ingest(table[new].drop(columns="y"))

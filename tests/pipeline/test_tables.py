@@ -82,7 +82,10 @@ def test_a_check_raises_a_lost_column_and_a_new_level_and_judges_the_rest(store)
         clinic(6, "no assay").drop(columns="assay"),
         clinic(7, "no marker").drop(columns="marker"),
         clinic(8, "vapes").pipe(
-            lambda own: own.assign(smoker=own.smoker.mask(own.index < 4, "vape"))
+            lambda own: own.assign(smoker=own.smoker.mask(own.index < 40, "vape"))
+        ),
+        clinic(9, "cigars").pipe(  # fewer than the pipes that one learning state had
+            lambda own: own.assign(smoker=own.smoker.mask(own.index < 4, "cigar"))
         ),
     )
     found = store.check().states
@@ -90,7 +93,7 @@ def test_a_check_raises_a_lost_column_and_a_new_level_and_judges_the_rest(store)
     assert "drift" not in (found[name].verdict for name in ("usual", "no assay", "vapes"))
     assert (found["no marker"].verdict, list(found["no marker"].columns)) == ("drift", ["marker"])
     assert "'marker' is missing in 100%" in found["no marker"].explanation
-    assert found["vapes"].novel == ("smoker",)
+    assert (found["vapes"].novel, found["cigars"].flagged) == (("smoker",), False)
     assert "'vape'" in found["vapes"].explanation
 
 

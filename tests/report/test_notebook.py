@@ -25,8 +25,10 @@ def test_a_ring_is_its_states_rows_at_two_deviations(target_type):
     life = LIFE(5, conditional=bool(target_type), target_type=target_type or "auto", whiten=True)
     z = life.fit(X, y, states=site).transform(X)[:, [4, 3]]
     if target_type:
-        z -= np.array([z[y == 0].mean(axis=0), z[y == 1].mean(axis=0)])[y]
-    own = (z / z.std(axis=0))[site == "b"]
+        # The pool expects of a class the mean of its means in the states.
+        cells = [[z[(y == c) & (site == s)].mean(axis=0) for s in "abc"] for c in (0, 1)]
+        z -= np.mean(cells, axis=1)[y]
+    own = (z / np.sqrt(np.mean(z**2, axis=0)))[site == "b"]
     points, ring = [trace for trace in plots.states(life).data if trace.name == "b"][:2]
     offsets = np.c_[ring.x, ring.y] - own.mean(axis=0)
     distances = np.sum(offsets @ np.linalg.inv(np.cov(own.T, bias=True)) * offsets, axis=1)
@@ -79,10 +81,9 @@ def test_displays_hold_the_facts_and_no_markup_of_the_users(full, tmp_path):
     assert "There is no store" in Store(tmp_path / "none")._repr_html_()
 
 
-def test_a_state_that_the_fit_left_out_is_not_drawn():
+def test_a_state_in_other_units_is_drawn_like_the_rest():
     site = np.repeat(["a", "b", "c", "other units"], 100)
     X = np.random.default_rng(0).normal(size=(400, 3))
     X[site == "other units", 0] *= 1e6
     drawn = {trace.name for trace in plots.states(LIFE(2).fit(X, states=site)).data}
-    assert "a" in drawn
-    assert "other units" not in drawn
+    assert drawn == set(site)

@@ -54,7 +54,7 @@ def _add_confusion(figure: go.Figure, confusion: Array, classes: Sequence[str]) 
         for true, row in zip(names, shares, strict=True)
     ]
     figure.add_heatmap(
-        z=shares,
+        z=shares.tolist(),  # as the page counts its cells
         zmin=0,
         zmax=1,
         colorscale=["white", style.KEPT],

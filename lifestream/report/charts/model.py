@@ -143,13 +143,22 @@ def locate(
 ) -> dict[str, Place]:
     """Each state's place, in the pool's standard deviations."""
     pool, weights = model.pool, model.directions[:, directions].T
-    place = partial(_place, View(pool.embedder, weights, pool.centre, np.zeros((len(weights), 0))))
-    return states.total(place) | states.only(with_points).total(place, samples=True)
+    view = View(pool.embedder, weights, pool.centre, np.zeros((len(weights), 0)))
+    places = states.total(partial(_place, view))
+    places |= states.only(with_points).total(partial(_place, view), samples=True)
+    squares = [places[name].covariance.diagonal() + places[name].mean ** 2 for name in model.states]
+    # A direction has no variance if the target leaves no noise in it.
+    unit = np.sqrt(np.maximum(np.average(squares, axis=0, weights=model.priors), 1e-6))
+    return {
+        name: Place(one.mean / unit, one.covariance / np.outer(unit, unit), one.points / unit)
+        for name, one in places.items()
+    }
 
 
 def _place(view: View, name: str, summary: Summary) -> dict[str, Place]:
     state, mean = view(summary.moments).state, view.weights @ view.columns(summary.moments)[0]
-    covariance = state.H + state.G @ state.G.T - np.outer(mean, mean)
+    within = view.weights @ view.embedder(summary.moments).H @ view.weights.T  # of these very rows
+    covariance = within + state.G @ state.G.T - np.outer(mean, mean)
     return {name: Place(mean, covariance, view.residuals(summary.sample, MOST_POINTS))}
 
 
