@@ -17,7 +17,7 @@ def warn(notes: Iterable[str]) -> None:
     while frame and frame.f_globals.get("__name__", "").startswith(("lifestream.", "sklearn.")):
         frame, level = frame.f_back, level + 1
     for note in notes:
-        warnings.warn(note, LifestreamWarning, stacklevel=level)
+        warnings.warn(str.__str__(note), LifestreamWarning, stacklevel=level)  # as plain text
 
 
 class SolvedOnDemand:
