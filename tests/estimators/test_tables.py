@@ -124,6 +124,15 @@ def test_other_forms_give_what_a_dense_array_gives(kind, monkeypatch):
     assert np.allclose(aligned, Align().fit_transform(dense, states=SITE), atol=1e-4)
 
 
+def test_a_site_that_lacks_a_column_is_aligned_like_the_rest():
+    align = Align().fit(X, states=SITE)
+    assert align.verdict_.failures == ()
+    new = clinic(9, "c")[FEATURES].eval("age = age + 12")
+    aligned = align.transform(new, ["new"] * len(new))
+    assert aligned.age.mean() == pytest.approx(X.age.mean(), abs=1)
+    assert aligned.assay.isna().all()
+
+
 def test_an_aligned_frame_keeps_its_labels():
     numbered = X.set_axis(range(X.shape[1]), axis=1).rename_axis(index="patient")
     aligned = Align().fit_transform(numbered, states=SITE)

@@ -94,7 +94,8 @@ def _centre(rows: Prepared, slopes: Array) -> Array:
     E = rows.X - rows.Z @ slopes if rows.Z.size else rows.X
     if rows.gaps is None:
         return rows.weights @ E / (rows.weights.sum() or 1)
-    seen = rows.weights[:, None] * ~rows.gaps
+    # A column that the state lacks altogether stays at the pool's value, with which it was filled.
+    seen = rows.weights[:, None] * (~rows.gaps | rows.gaps.all(axis=0))
     return np.sum(seen * E, axis=0) / np.maximum(seen.sum(axis=0), 1e-300)
 
 
