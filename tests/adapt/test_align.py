@@ -326,3 +326,13 @@ def test_what_is_constant_within_states_raises_no_false_alarm():
     X += rng.normal(size=(4, 5))[site]
     assert Align().fit(np.c_[X, 0.37 * site], states=site).verdict_.worked
     assert Align().fit(X, states=site, covariates=np.full(len(X), 0.1)).verdict_.worked
+
+
+def test_a_state_with_tight_classes_does_not_have_them_pulled_apart():
+    rng = np.random.default_rng(0)
+    site, y = np.repeat(range(4), 600), rng.integers(2, size=2400)
+    X = 10 * y[:, None] + rng.normal(size=(2400, 3)) * np.where(site == 0, 0.3, 1)[:, None]
+    aligned = Align().fit_transform(X + site[:, None], y, states=site)
+    for state in range(4):
+        ill, well = (aligned[(site == state) & (y == c)].mean(axis=0) for c in (1, 0))
+        assert ill - well == pytest.approx(10, abs=0.7)

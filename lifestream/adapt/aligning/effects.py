@@ -196,11 +196,29 @@ def stretches_of(cells: Cells, pool: Pool, match: str, soft: bool) -> Array:
         squares = freedom * varies * (np.log(each) - ratios[:, None]) ** 2
         noise += squares.sum(axis=1) / (freedom.sum(axis=1) + _TINY)
     factors = np.exp(-_shrunk(ratios, noise) / 2)
+    if match == "auto" and not soft:
+        factors = _sparing_classes(factors, cells, pool)
     factors[cells.sizes < SMALLEST_GROUP - _TINY] = 1
     if pool.covariance is None:
         return factors
     states = zip(cells.covariances, cells.sizes, factors, strict=True)
     return np.array([_transport(*state, pool.covariance, pool.unit) for state in states])
+
+
+def _sparing_classes(factors: Array, cells: Cells, pool: Pool) -> Array:
+    """The factors, as far as the distances between classes bear them out.
+
+    Rows are mapped without their classes, so a factor stretches those distances too. This is the
+    least-squares factor for the spreads within and between classes together.
+    """
+    shares = cells.seen / (cells.seen.sum(axis=1, keepdims=True) + _TINY)
+    have, want = (
+        means - np.sum(shares * means, axis=1, keepdims=True) for means in (cells.means, pool.means)
+    )
+    within = cells.scatters.sum(axis=1) + _TINY * pool.unit**2
+    both = within * factors + np.sum(cells.seen * have * want, axis=1)
+    both /= within + np.sum(cells.seen * have**2, axis=1)
+    return both.clip(np.minimum(factors, 1), np.maximum(factors, 1))
 
 
 def _transport(own: Array, count: float, factors: Array, wanted: Array, unit: Array) -> Array:
