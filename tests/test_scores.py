@@ -1,12 +1,13 @@
 """The benchmark of scores, on a small table of its own."""
 
 import json
+from importlib import import_module
 
 import numpy as np
 import pandas as pd
 import pytest
 
-from benchmarks.scores.__main__ import main
+from benchmarks.scores.__main__ import JOBS, main
 
 
 @pytest.fixture
@@ -22,6 +23,13 @@ def run(tmp_path, capsys):
         return capsys.readouterr().out
 
     return scores
+
+
+@pytest.mark.parametrize("name", JOBS)
+def test_each_job_has_cases_and_scores_lifestream(name):
+    job = import_module(f"benchmarks.scores.{name}")
+    assert job.CASES
+    assert callable(job.METHODS["lifestream"])
 
 
 def test_it_shows_the_change_from_the_saved_run(run, tmp_path):

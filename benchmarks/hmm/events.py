@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from benchmarks.scores.streams import TRIALS
+from benchmarks.scores.windows import TRIALS
 from lifestream import NonparametricHMM
 
 SERIES = ("taxi", "machine_temperature", "skab", "batadal")

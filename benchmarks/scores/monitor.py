@@ -19,7 +19,7 @@ from sklearn.decomposition import PCA
 from sklearn.preprocessing import StandardScaler
 
 from benchmarks.scores import labels
-from benchmarks.scores.streams import TRIALS
+from benchmarks.scores.windows import TRIALS
 from lifestream import LIFE
 
 CASES = [*TRIALS, *labels.CASES]
