@@ -18,16 +18,16 @@ import pandas as pd
 from sklearn.decomposition import PCA
 from sklearn.preprocessing import StandardScaler
 
-from benchmarks.scores import labels
+from benchmarks.scores import spoilt
 from benchmarks.scores.windows import TRIALS
 from lifestream import LIFE
 
-CASES = [*TRIALS, *labels.CASES]
+CASES = [*TRIALS, *spoilt.CASES]
 
 
 def figures(flag, folder, case):
-    if case in labels.CASES:
-        return labels.figures(folder, case) if flag is ours else {}
+    if case in spoilt.CASES:
+        return spoilt.figures(folder, case) if flag is ours else {}
     alarms, caught, events = [], [], {}
     for trial, (learning, later) in enumerate(TRIALS[case](folder)):
         for window, flagged in zip(later, flag(learning, later), strict=True):
