@@ -53,9 +53,10 @@ def validated(
         vars(estimator).pop("_roles", None)
     X = _from_tensor(as_pandas(X))
     known: Roles | None = getattr(estimator, "_roles", None)
-    if known and isinstance(X, np.ndarray) and X.dtype == object:  # as MAPIE and SHAP pass a frame
+    if known and isinstance(X, np.ndarray):  # as MAPIE and SHAP pass a frame
         names = getattr(estimator, "feature_names_in_", None)
         if names is not None and X.shape[1:] == names.shape:
+            warn(["X has no column names, so it is read in the order of the data frame of `fit`."])
             X = pd.DataFrame(X, columns=names).infer_objects()
     if not isinstance(X, pd.DataFrame) or (known is None and len(_numeric(X)) == X.shape[1]):
         if known is not None:

@@ -38,6 +38,11 @@ def test_the_column_gives_what_states_give(sites, model):
     np.testing.assert_allclose(model.predict_proba(X, states), apart)
 
 
+def test_a_model_of_categories_passes_the_probe_by_which_mapie_sees_that_it_is_fitted(model):
+    with pytest.warns(LifestreamWarning, match="no column names"):
+        assert model.predict(np.zeros((1, model.n_features_in_)))[0] in model.classes_
+
+
 def test_scorers_and_searches_adapt(sites, model):
     frame, y = sites
     folds = list(GroupKFold(2).split(frame, groups=frame["site"]))
